@@ -1,0 +1,111 @@
+// Loops over columns that NumPy cannot express. Callers allocate the outputs, which may be mapped files.
+#include <nanobind/stl/tuple.h>
+
+#include <cmath>
+#include <deque>
+
+#include "bindings.hpp"
+#include "cell_text.hpp"
+#include "lexer.hpp"
+#include "nesting.hpp"
+
+namespace stepscope {
+namespace {
+
+template <typename First, typename... Rest>
+size_t common_size(const First& first, const Rest&... rest) {
+    if (((rest.size() != first.size()) || ...)) throw std::invalid_argument("columns differ in length");
+    return first.size();
+}
+
+size_t nest_columns(In<int32_t> track, In<int64_t> start, In<int64_t> duration, In<uint8_t> level, size_t track_count,
+                    bool children_first, Out<int32_t> order, Out<int32_t> parent, Out<int32_t> depth,
+                    Out<int32_t> frame, Out<int64_t> self_time) {
+    const size_t count = common_size(track, start, duration, level, order, parent, depth, frame, self_time);
+    return nest({count, track.data(), start.data(), duration.data(), level.data()}, track_count, children_first,
+                {order.data(), parent.data(), depth.data(), frame.data(), self_time.data()});
+}
+
+void inherit(In<int32_t> order, In<int32_t> parent, Out<int32_t> values) {
+    for (size_t i = 0, count = common_size(order, parent, values); i < count; ++i) {
+        const int32_t id = order(i);
+        if (values(id) < 0 && parent(id) >= 0) values(id) = values(parent(id));
+    }
+}
+
+void add_to_ancestors(In<int32_t> order, In<int32_t> parent, Out<int64_t> values) {
+    for (size_t i = common_size(order, parent, values); i-- > 0;) {
+        const int32_t id = order(i);
+        if (parent(id) >= 0) __builtin_add_overflow(values(parent(id)), values(id), &values(parent(id)));
+    }
+}
+
+void pair_up(In<int64_t> group, In<bool> opens, bool first_in_first_out, Out<int64_t> partner) {
+    std::deque<size_t> waiting;
+    for (size_t i = 0, count = common_size(group, opens, partner); i < count; ++i) {
+        if (i > 0 && group(i) != group(i - 1)) waiting.clear();
+        partner(i) = -1;
+        if (opens(i)) {
+            waiting.push_back(i);
+        } else if (!waiting.empty()) {
+            const size_t opener = first_in_first_out ? waiting.front() : waiting.back();
+            first_in_first_out ? waiting.pop_front() : waiting.pop_back();
+            partner(opener) = static_cast<int64_t>(i);
+            partner(i) = static_cast<int64_t>(opener);
+        }
+    }
+}
+
+TextsView texts_view(In<int64_t> offsets, In<uint8_t> bytes) {
+    return {offsets.data(), reinterpret_cast<const char*>(bytes.data())};
+}
+
+// Python's own conversion is exact and ignores the locale. It needs the GIL.
+void texts_as_floats(In<int64_t> offsets, In<uint8_t> bytes, In<int64_t> indices, Out<double> numbers) {
+    const TextsView texts = texts_view(offsets, bytes);
+    std::string padded;
+    for (size_t i = 0, count = common_size(indices, numbers); i < count; ++i) {
+        const std::string_view text = texts[indices(i)];
+        const size_t quotes = text.size() > 2 && text.front() == '"';
+        padded.assign(text.substr(quotes, text.size() - 2 * quotes));
+        const char* end = padded.c_str();
+        const bool is_number = skip_number(end) && *end == '\0';
+        numbers(i) = is_number ? PyOS_string_to_double(padded.c_str(), nullptr, nullptr) : std::nan("");
+    }
+}
+
+std::tuple<nb::object, nb::object> objects_as_text(In<int32_t> shape, In<int64_t> first_cell, uint8_t scope,
+                                                   In<int64_t> cells, In<int64_t> shape_start, In<int32_t> member_key,
+                                                   In<uint8_t> member_scope, In<int64_t> key_offsets,
+                                                   In<uint8_t> key_bytes, In<int64_t> value_offsets,
+                                                   In<uint8_t> value_bytes) {
+    const CellStore store{cells.data(),        shape_start.data(),
+                          member_key.data(),   member_scope.data(),
+                          texts_view(key_offsets, key_bytes), texts_view(value_offsets, value_bytes)};
+    Column<int64_t> offsets;
+    Column<char> text;
+    {
+        const nb::gil_scoped_release release;
+        offsets.push(0);
+        for (size_t i = 0, count = common_size(shape, first_cell); i < count; ++i) {
+            append_object(store, shape(i), first_cell(i), static_cast<Scope>(scope), text);
+            offsets.push(static_cast<int64_t>(text.size()));
+        }
+    }
+    return {hand_over(offsets), hand_over(text)};
+}
+
+}  // namespace
+
+void bind_loops(nb::module_& module) {
+    module.attr("FRAME_LEVEL") = kFrameLevel;
+    module.attr("FLAT_LEVEL") = kFlatLevel;
+    module.def("nest", &nest_columns, WithoutGil());
+    module.def("inherit", &inherit, nb::arg(), nb::arg(), nb::arg().noconvert(), WithoutGil());
+    module.def("add_to_ancestors", &add_to_ancestors, nb::arg(), nb::arg(), nb::arg().noconvert(), WithoutGil());
+    module.def("pair_up", &pair_up, nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert(), WithoutGil());
+    module.def("texts_as_floats", &texts_as_floats);
+    module.def("objects_as_text", &objects_as_text);
+}
+
+}  // namespace stepscope

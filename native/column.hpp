@@ -1,0 +1,60 @@
+// A growing array whose memory can be handed to Python without a copy.
+#pragma once
+
+#include <cstdlib>
+#include <cstring>
+#include <new>
+#include <utility>
+
+namespace stepscope {
+
+template <typename T>
+class Column {
+public:
+    Column() = default;
+    Column(const Column&) = delete;
+    Column& operator=(const Column&) = delete;
+    ~Column() { std::free(data_); }
+
+    void push(T value) {
+        reserve_more(1);
+        data_[size_++] = value;
+    }
+    void append(const T* values, size_t count) {
+        reserve_more(count + 1);
+        std::memcpy(data_ + size_, values, count * sizeof(T));
+        size_ += count;
+    }
+    void reserve_more(size_t count) {
+        if (size_ + count > capacity_) grow(size_ + count);
+    }
+    void extend(size_t count) { size_ += count; }  // over values written into reserved room
+    void truncate(size_t size) { size_ = size < size_ ? size : size_; }
+    size_t size() const { return size_; }
+    T* data() { return data_; }
+    const T* data() const { return data_; }
+    const T& operator[](size_t index) const { return data_[index]; }
+
+    // The caller frees the result with std::free.
+    T* release() {
+        reserve_more(1);
+        size_ = capacity_ = 0;
+        return std::exchange(data_, nullptr);
+    }
+
+private:
+    // realloc moves large blocks by remapping pages, where std::vector would copy them.
+    __attribute__((noinline)) void grow(size_t needed) {
+        const size_t capacity = needed * 2 + 256;
+        void* grown = std::realloc(data_, capacity * sizeof(T));
+        if (!grown) throw std::bad_alloc();
+        data_ = static_cast<T*>(grown);
+        capacity_ = capacity;
+    }
+
+    T* data_ = nullptr;
+    size_t size_ = 0;
+    size_t capacity_ = 0;
+};
+
+}  // namespace stepscope

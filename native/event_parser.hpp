@@ -1,0 +1,90 @@
+// Reads one strictly valid event into columns.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <unordered_map>
+
+#include "lexer.hpp"
+#include "records.hpp"
+
+namespace stepscope {
+
+class EventParser {
+public:
+    explicit EventParser(Records& records);
+
+    // `p` is on the opening brace, and moves as the lexer's functions move it. Nothing is added until commit().
+    bool parse(const char*& p);
+    void commit(int64_t offset);
+
+    bool is_empty() const { return last_->parent == &nodes_.front(); }
+    bool has_phase() const { return event_.phase != 0; }
+    bool has_time() const { return event_.start != kNoTime || event_.phase == 'M'; }
+    size_t count() const { return count_; }
+
+private:
+    enum class Role : uint8_t {
+        phase, name, category, process, thread, start, duration, cell, open_args, close_args, close_event
+    };
+    struct Node;
+
+    // The bytes that once led from one value to the next, such as `, "pid": `. Writers repeat them exactly, so one
+    // comparison usually replaces lexing a comma, spaces, a key and a colon, and looking that key up.
+    struct Shortcut {
+        std::array<char, 48> text;
+        uint32_t length;
+        Role role;
+        Node* target;
+    };
+
+    // The keys read so far, as a path from the event's opening brace.
+    struct Node {
+        std::vector<Shortcut> shortcuts;
+        Node* parent = nullptr;
+        int32_t key = 0;
+        int32_t shape = -1;
+        Role role = Role::cell;
+        bool in_args = false;
+    };
+
+    using Pair = std::pair<uint64_t, uint64_t>;
+    struct PairHash {
+        size_t operator()(const Pair& pair) const { return hash_pair(pair.first, pair.second); }
+    };
+
+    struct Event {
+        uint8_t phase = 0;
+        int32_t name = 0, category = 0;
+        Cell process = text_cell(0), thread = text_cell(0);
+        int64_t start = kNoTime, duration = kNoTime;
+    };
+
+    struct KnownLane {
+        Cell process = -1, thread = -1;
+        int32_t lane = 0;
+    };
+
+    Node* lex_to_next_value(Node* from, const char*& p);
+    Node* child(Node* parent, int32_t key, Role role);
+    Role role_of(int32_t key, char first_of_value) const;
+    bool read_phase(const char*& p);
+    bool read_text(const char*& p, int32_t& id);
+    bool read_identifier(const char*& p, Cell& cell);
+    bool read_time(const char*& p, int64_t& ns);
+    bool read_cell(const char*& p);
+    int32_t lane();
+    int32_t shape();
+
+    Records& records_;
+    std::deque<Node> nodes_;
+    std::unordered_map<Pair, Node*, PairHash> children_;
+    std::unordered_map<Pair, int32_t, PairHash> lanes_;
+    std::array<KnownLane, 64> recent_lanes_;
+    Event event_;
+    Node* last_ = nullptr;
+    size_t pending_cells_ = 0;
+    size_t count_ = 0;
+};
+
+}  // namespace stepscope

@@ -1,0 +1,350 @@
+#include "scanner.hpp"
+
+#include <algorithm>
+
+namespace stepscope {
+namespace {
+
+constexpr size_t kPieceBytes = size_t{128} << 10;  // stays in the core's own cache between the copy and the scan
+constexpr ptrdiff_t kHeaderReach = 1 << 16;
+constexpr size_t kRepairWorkPerByte = 200;
+constexpr size_t kRepairWorkAllowance = kMaxUnitBytes * 8;
+
+}  // namespace
+
+void Scanner::feed(const char* bytes, size_t length) {
+    while (length > 0) {
+        const size_t piece = std::min(length, kPieceBytes);
+        const auto kept = static_cast<size_t>(end_ - p_);
+        if (p_ != buffer_.data()) {
+            buffer_offset_ = offset_of(p_);
+            std::memmove(buffer_.data(), p_, kept);
+        }
+        if (buffer_.size() < kept + piece + kPadding) buffer_.resize(kept + piece + kPadding);
+        std::memcpy(buffer_.data() + kept, bytes, piece);
+        std::memset(buffer_.data() + kept + piece, 0, kPadding);
+        p_ = buffer_.data();
+        end_ = p_ + kept + piece;
+        bytes += piece;
+        length -= piece;
+        if (kept + piece >= retry_size_) run();
+    }
+}
+
+void Scanner::finish() {
+    finished_ = true;
+    run();
+    const int64_t size = offset_of(end_);
+    if (state_ == State::trailing || (state_ == State::lost && is_bare_array_ && !in_events_)) {
+        note(FaultKind::trailing_data, lost_since_, size - lost_since_);
+    } else if (state_ != State::start && state_ != State::closed && !cut_noted_) {
+        const int64_t cut = state_ == State::lost ? lost_since_ : size;
+        note(FaultKind::truncated, cut, size - cut);
+    }
+    // The list's end is written only now, since damage can look like one.
+    if (has_event_list_) write(is_bare_array_ ? "\n]\n" : "\n  ]");
+    wrote_element_ = true;
+    for (size_t i = fields_before_events_; has_event_list_ && i < header.size(); ++i) write_element(header[i]);
+    if (!is_bare_array_) write("\n}\n");
+}
+
+void Scanner::run() {
+    for (bool moved = true; moved;) {
+        switch (state_) {
+            case State::start: moved = step_start(); break;
+            case State::header: moved = step_header(); break;
+            case State::events: moved = step_events(); break;
+            case State::lost: moved = step_lost(); break;
+            case State::closed: moved = step_closed(); break;
+            case State::trailing: p_ = end_, moved = false; break;
+        }
+    }
+    const auto waiting = static_cast<size_t>(end_ - p_);
+    if (waiting > kMaxUnitBytes) throw LimitError("one string, event or header field is longer than 128 MiB");
+    // An unfinished unit is read again from its start. Waiting until it has doubled keeps that linear.
+    retry_size_ = std::min(waiting * 2, kMaxUnitBytes + 1);
+}
+
+bool Scanner::step_start() {
+    if (offset_of(p_) == 0 && *p_ == '\xEF') {
+        if (end_ - p_ < 3 && !finished_) return false;
+        if (std::memcmp(p_, "\xEF\xBB\xBF", 3) == 0) note(FaultKind::encoding, 0, 3), p_ += 3;
+    }
+    p_ = skip_space(p_);
+    if (p_ == end_) return false;
+    Window window(end_);
+    bool lacks_bracket = window.opens_like_event(p_);
+    for (const char* p = p_; lacks_bracket && p - p_ < kHeaderReach && !window.at_end(p); ++p) {
+        lacks_bracket = !window.is_events_key(p);
+    }
+    if (must_wait(window)) return false;
+    if (*p_ == '[' || lacks_bracket) {
+        if (lacks_bracket) note(FaultKind::punctuation, offset_of(p_), 1);
+        p_ += !lacks_bracket;
+        is_bare_array_ = true;
+        open_events();
+        return true;
+    }
+    write("{");
+    if (*p_ != '{') return lose_track();
+    ++p_;
+    state_ = State::header;
+    return true;
+}
+
+bool Scanner::skip_separators() {
+    for (p_ = skip_space(p_); *p_ == ','; p_ = skip_space(p_ + 1)) {
+        ++commas_;
+        last_comma_ = offset_of(p_);
+    }
+    return p_ < end_;
+}
+
+void Scanner::settle_commas(bool element_follows) {
+    const int64_t expected = needs_comma_ && element_follows;
+    if (commas_ != expected) note(FaultKind::punctuation, commas_ > 0 ? last_comma_ : offset_of(p_), 1);
+    commas_ = 0;
+    needs_comma_ = true;
+}
+
+bool Scanner::step_header() {
+    if (!skip_separators()) return false;
+    if (*p_ == '"') return read_header_field();
+    if (*p_ != '}') return lose_track();
+    Window window(end_);
+    const char* const next = window.after_space(p_ + 1);
+    const bool ended_cleanly = has_event_list_ && records.fault_kind.size() == list_end_.faults;
+    const bool closes = window.at_end(next) || (ended_cleanly && *next != ',' && *next != '}');
+    if (must_wait(window)) return false;
+    if (!closes) return lose_track();
+    settle_commas(false);
+    ++p_;
+    state_ = State::closed;
+    return true;
+}
+
+bool Scanner::read_header_field() {
+    Window window(end_);
+    const char* end = p_;
+    std::string_view key;
+    const bool has_key = window.read_key(end, key);
+    if (has_key && window.at(end) == '[' && unescape(key) == "traceEvents") {
+        settle_commas(true);
+        p_ = end + 1;
+        open_events();
+        return true;
+    }
+    const bool valid = has_key && window.lex(end, [](const char*& p) { return skip_value(p, 1); });
+    // A number that touches the end of the text may have lost digits.
+    if (window.reached_end() && (!valid || is_digit(end[-1]))) return finished_ && give_up_on_cut_unit();
+    const bool settled = valid && window.may_follow_header_field(end);
+    Mender mender(window, Mender::Unit::header_field);
+    const char* mended_end = p_;
+    const bool mended = !settled && mender.mend(mended_end);
+    if (must_wait(window)) return false;
+    if (mended) {
+        settle_commas(true);
+        note(mender.faults);
+        accept_header_field(std::move(mender.text), mended_end);
+    } else if (valid) {
+        settle_commas(true);
+        accept_header_field({p_, end}, end);
+    } else {
+        lose_track();
+    }
+    return true;
+}
+
+void Scanner::accept_header_field(std::string text, const char* next) {
+    header_bytes_ += text.size() + sizeof text;
+    if (header_bytes_ > 2 * kMaxUnitBytes) throw LimitError("the fields beside its events exceed 256 MiB");
+    if (!has_event_list_) write_element(text);
+    header.push_back(std::move(text));
+    p_ = next;
+}
+
+void Scanner::open_events() {
+    if (!has_event_list_) {
+        is_bare_array_ ? write("[") : write_element("\"traceEvents\": [");
+        wrote_element_ = false;
+        fields_before_events_ = header.size();
+    }
+    has_event_list_ = in_events_ = true;
+    needs_comma_ = false;
+    state_ = State::events;
+}
+
+bool Scanner::close_events() {
+    settle_commas(false);
+    list_end_ = {offset_of(p_), header.size(), records.fault_kind.size()};
+    ++p_;
+    in_events_ = false;
+    state_ = is_bare_array_ ? State::closed : State::header;
+    return true;
+}
+
+bool Scanner::step_events() {
+    while (skip_separators() && *p_ == '{') {
+        const char* end = p_;
+        if (!parser_.parse(end) || !parser_.has_time()) return read_event();
+        accept_event(p_, end, end);
+    }
+    if (p_ == end_) return false;
+    return *p_ == ']' ? close_events() : read_other_element();
+}
+
+// An event that is unfinished, invalid, or valid but suspiciously short: a name may have closed it early.
+bool Scanner::read_event() {
+    const char* end = p_;
+    const bool valid = parser_.parse(end);
+    if (!valid && end >= end_) return finished_ && give_up_on_cut_unit();
+    Window window(end_);
+    const bool settled = valid && window.may_follow_event(end);
+    Mender mender(window, Mender::Unit::event);
+    const char* mended_end = p_;
+    const bool mended = !settled && mender.mend(mended_end);
+    // A search that ran into the size limit has failed; it does not make the event itself too long.
+    if (must_wait(window) && static_cast<size_t>(end_ - p_) < kMaxUnitBytes) return false;
+    if (mended) {
+        mender.text.append(kPadding, '\0');
+        const char* text_end = mender.text.data();
+        if (!parser_.parse(text_end)) return lose_track();
+        note(mender.faults);
+        accept_event(mender.text.data(), text_end, mended_end);
+        return true;
+    }
+    if (!valid) return lose_track();
+    accept_event(p_, end, end);
+    return true;
+}
+
+void Scanner::accept_event(const char* text, const char* text_end, const char* next) {
+    settle_commas(true);
+    if (parser_.has_phase()) {
+        parser_.commit(offset_of(p_));
+    } else if (!parser_.is_empty()) {
+        note(FaultKind::not_an_event, offset_of(p_), next - p_);
+    }
+    if (rewrite_) write_element({text, static_cast<size_t>(text_end - text)});
+    p_ = next;
+}
+
+// Valid JSON in the place of an event, such as null, is kept as it is. Anything else is damage.
+bool Scanner::read_other_element() {
+    Window window(end_);
+    const char* end = p_;
+    const bool hides_events = *p_ == '[' && window.is_event_start(window.after_space(p_ + 1));
+    const bool valid = !hides_events && (commas_ > 0 || !needs_comma_) &&
+                       window.lex(end, [](const char*& p) { return skip_value(p, 1); }) &&
+                       std::string_view(",]").find(window.at(window.after_space(end))) != std::string_view::npos;
+    if (must_wait(window)) return false;
+    if (!valid) return lose_track();
+    settle_commas(true);
+    note(FaultKind::not_an_event, offset_of(p_), end - p_);
+    write_element({p_, static_cast<size_t>(end - p_)});
+    p_ = end;
+    return true;
+}
+
+bool Scanner::lose_track() {
+    lost_since_ = offset_of(p_);
+    lost_content_ = false;
+    p_ += *p_ == '{' && state_ == State::events;  // or the search would find the same event again
+    state_ = State::lost;
+    return true;
+}
+
+// Looks for the next event, the end of the event list, or the next header field.
+bool Scanner::step_lost() {
+    for (; p_ < end_; ++p_) {
+        Window window(end_);
+        const char* found = nullptr;
+        if (*p_ == '{') {
+            if (window.is_event_start(p_)) found = p_;
+        } else if (in_events_) {
+            const char* const next = *p_ == '}' || *p_ == '\n' ? window.after_commas(p_ + 1) : p_;
+            // An indented array in "args" also ends a line with a bracket, but deeper than the list does.
+            if (next > p_ && window.at(next) == ']' && (*p_ == '}' || next - p_ <= 5)) found = next;
+            if (!found && next > p_ + 1 && !window.reached_end()) p_ = next - 1;
+        } else if (!is_bare_array_) {
+            if (*p_ == '"' ? window.is_events_key(p_)
+                : *p_ == ',' ? window.is_key(window.after_space(p_ + 1))
+                             : *p_ == '}' && window.at_end(window.after_space(p_ + 1))) {
+                found = p_;
+            }
+        }
+        if (must_wait(window)) return false;
+        if (found) return regain_track(found);
+        lost_content_ |= !is_space(*p_) && std::string_view("{}[],:\"").find(*p_) == std::string_view::npos;
+    }
+    return false;
+}
+
+bool Scanner::regain_track(const char* at) {
+    p_ = at;
+    if (*at == '{' && has_event_list_ && !in_events_) {
+        // The list had not ended after all, so what was read as fields since then was the remains of an event.
+        lost_since_ = list_end_.offset;
+        lost_content_ |= header.size() > list_end_.fields;
+        header.resize(list_end_.fields);
+        records.fault_kind.truncate(list_end_.faults);
+        records.fault_offset.truncate(list_end_.faults);
+        records.fault_length.truncate(list_end_.faults);
+    }
+    const FaultKind kind = lost_content_ ? FaultKind::unreadable_text : FaultKind::punctuation;
+    note(kind, lost_since_, std::max<int64_t>(offset_of(at) - lost_since_, 1));
+    commas_ = 0;
+    if (*at == ']') return close_events();
+    if (*at == '{') {
+        open_events();
+    } else {
+        state_ = State::header;
+        needs_comma_ = *at == ',';
+    }
+    return true;
+}
+
+bool Scanner::step_closed() {
+    p_ = skip_space(p_);
+    if (p_ == end_) return false;
+    lose_track();
+    if (!is_bare_array_) state_ = State::trailing;  // two lists may be parts of one trace; two objects are not
+    return true;
+}
+
+bool Scanner::give_up_on_cut_unit() {
+    note(FaultKind::truncated, offset_of(p_), end_ - p_);
+    cut_noted_ = true;
+    p_ = end_;
+    return false;
+}
+
+bool Scanner::must_wait(const Window& window) {
+    repair_work_ += window.work();
+    if (repair_work_ > kRepairWorkAllowance + kRepairWorkPerByte * static_cast<size_t>(offset_of(p_))) {
+        throw LimitError("it is too damaged to repair in reasonable time");
+    }
+    return window.reached_end() && !finished_;
+}
+
+void Scanner::note(FaultKind kind, int64_t offset, int64_t length) {
+    records.fault_kind.push(static_cast<uint8_t>(kind));
+    records.fault_offset.push(offset);
+    records.fault_length.push(length);
+}
+
+void Scanner::note(const std::vector<Fault>& faults) {
+    for (const Fault& fault : faults) note(fault.kind, offset_of(fault.first), fault.end - fault.first);
+}
+
+void Scanner::write(std::string_view text) {
+    if (rewrite_) rewritten.append(text.data(), text.size());
+}
+
+void Scanner::write_element(std::string_view text) {
+    write(wrote_element_ ? ",\n  " : "\n  ");
+    write(text);
+    wrote_element_ = true;
+}
+
+}  // namespace stepscope

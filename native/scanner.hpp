@@ -1,0 +1,89 @@
+// Walks a Chrome trace document that arrives in pieces, holding no more text than the event being read.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "event_parser.hpp"
+#include "mender.hpp"
+
+namespace stepscope {
+
+class Scanner {
+public:
+    // With `rewrite`, the document is also written to `rewritten` as strictly valid JSON.
+    explicit Scanner(bool rewrite) : rewrite_(rewrite), parser_(records) {}
+
+    void feed(const char* bytes, size_t length);
+    void finish();
+
+    bool has_event_list() const { return has_event_list_; }
+    bool is_event_list_closed() const { return has_event_list_ && !in_events_; }
+    bool is_bare_array() const { return is_bare_array_; }
+    size_t event_count() const { return parser_.count(); }
+
+    Records records;
+    std::vector<std::string> header;  // every top-level field but the events, each as valid `"key": value`
+    Column<char> rewritten;
+
+private:
+    enum class State { start, header, events, lost, closed, trailing };
+
+    // Each of these consumes something or changes the state, or returns false to wait for more text.
+    bool step_start();
+    bool step_header();
+    bool step_events();
+    bool step_lost();
+    bool step_closed();
+    bool read_event();
+    bool read_header_field();
+    bool read_other_element();
+
+    void run();
+    bool skip_separators();
+    void settle_commas(bool element_follows);
+    void accept_event(const char* text, const char* text_end, const char* next);
+    void accept_header_field(std::string text, const char* next);
+    void open_events();
+    bool close_events();
+    bool lose_track();
+    bool give_up_on_cut_unit();
+    bool regain_track(const char* at);
+    bool must_wait(const Window& window);
+    void note(FaultKind kind, int64_t offset, int64_t length);
+    void note(const std::vector<Fault>& faults);
+    void write(std::string_view text);
+    void write_element(std::string_view text);
+    int64_t offset_of(const char* p) const { return buffer_offset_ + (p - buffer_.data()); }
+
+    const bool rewrite_;
+    EventParser parser_;
+    std::vector<char> buffer_ = std::vector<char>(kPadding);
+    int64_t buffer_offset_ = 0;
+    const char* p_ = buffer_.data();
+    const char* end_ = p_;
+    size_t retry_size_ = 0;
+    bool finished_ = false;
+
+    State state_ = State::start;
+    bool is_bare_array_ = false;
+    bool has_event_list_ = false;
+    bool in_events_ = false;
+    bool needs_comma_ = false;
+    bool wrote_element_ = false;
+    bool cut_noted_ = false;
+    int64_t commas_ = 0;
+    int64_t last_comma_ = 0;
+    int64_t lost_since_ = 0;
+    bool lost_content_ = false;  // more than punctuation has been skipped
+    struct {
+        int64_t offset;
+        size_t fields, faults;
+    } list_end_{};
+    size_t fields_before_events_ = 0;
+    size_t header_bytes_ = 0;
+    size_t repair_work_ = 0;
+};
+
+}  // namespace stepscope
