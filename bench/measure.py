@@ -1,0 +1,71 @@
+"""Times whole processes, and prints the results as ratios."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+WORK = Path(__file__).resolve().parents[1] / "build" / "bench"
+STEPSCOPE = str(Path(sys.executable).with_name("stepscope"))
+
+# It times itself, so that starting Python and freeing the objects are not held against it.
+_JSON_LOAD = """
+import json, os, sys, time
+started = time.perf_counter()
+with open(sys.argv[1], encoding="utf-8") as file:
+    document = json.load(file)
+print(time.perf_counter() - started, flush=True)
+os._exit(0)
+"""
+
+
+@dataclass
+class Cost:
+    seconds: float
+    peak_bytes: int
+    failure: str | None = None
+
+
+def measure(command: Sequence[str | Path], *, cache: Path | None = None, times_itself: bool = False) -> Cost:
+    """Without `cache`, stepscope gets an empty one, which it fills."""
+    with (
+        tempfile.TemporaryDirectory(dir=WORK) as empty,
+        tempfile.TemporaryFile("w+") as out,
+        tempfile.TemporaryFile("w+") as err,
+    ):
+        started = time.perf_counter()
+        process = subprocess.Popen(
+            command, stdout=out, stderr=err, env=os.environ | {"STEPSCOPE_CACHE_DIR": str(cache or empty)}
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        process.returncode = status
+        out.seek(0)
+        err.seek(0)
+        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        if status:
+            return Cost(seconds, peak, (err.read().strip().splitlines() or [f"status {status}"])[-1][:70])
+        return Cost(float(out.read().split()[-1]) if times_itself else seconds, peak)
+
+
+def json_load(path: Path) -> Cost:
+    return measure([sys.executable, "-c", _JSON_LOAD, path], times_itself=True)
+
+
+def median(costs: Sequence[Cost]) -> Cost:
+    failure = next((cost.failure for cost in costs if cost.failure), None)
+    return Cost(statistics.median(cost.seconds for cost in costs), max(cost.peak_bytes for cost in costs), failure)
+
+
+def report(costs: dict[str, Cost], baseline: str) -> None:
+    base = costs[baseline]
+    print(f"{'':30}{'seconds':>9}{'peak MB':>9}{'speed':>9}{'memory':>9}   (ratios to {baseline})")
+    for name, cost in costs.items():
+        figures = f"{cost.seconds:9.2f}{cost.peak_bytes / 1e6:9.0f}"
+        ratios = "" if base.failure else f"{base.seconds / cost.seconds:8.2f}x{cost.peak_bytes / base.peak_bytes:8.2f}x"
+        print(f"{name:30}" + (f"failed: {cost.failure}" if cost.failure else figures + ratios))

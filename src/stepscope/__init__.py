@@ -1,0 +1,32 @@
+"""Opens any deep-learning profiler trace, damaged or huge, and says where the step's time goes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stepscope.api.repair import repair
+    from stepscope.api.result import Result
+    from stepscope.api.run import Run, load
+    from stepscope.model.errors import StepscopeError
+
+__version__ = "0.1.0"
+__all__ = ["Result", "Run", "StepscopeError", "load", "repair"]
+
+# Names load on first use, so that importing the package costs nothing.
+_HOMES = {
+    "Result": "api.result",
+    "Run": "api.run",
+    "StepscopeError": "model.errors",
+    "load": "api.run",
+    "repair": "api.repair",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stepscope' has no attribute {name!r}")
+    return getattr(import_module(f"stepscope.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,73 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+_Array = NDArray[Any]
+
+FRAME_LEVEL: int
+FLAT_LEVEL: int
+
+class LimitError(Exception): ...
+
+class Scanner:
+    def __init__(self, rewrite: bool) -> None: ...
+    def feed(self, text: bytes, /) -> None: ...
+    def finish(self) -> dict[str, memoryview]:
+        """Ends the scan and gives the tables that batches refer to. Only `take_*` may follow."""
+
+    def take_batch(self) -> dict[str, memoryview]: ...
+    def take_rewritten(self) -> memoryview: ...
+    @property
+    def batch_bytes(self) -> int: ...
+    @property
+    def event_count(self) -> int: ...
+    @property
+    def has_event_list(self) -> bool: ...
+    @property
+    def is_event_list_closed(self) -> bool: ...
+    @property
+    def is_bare_array(self) -> bool: ...
+    @property
+    def header(self) -> list[str]: ...
+
+def nest(
+    track: _Array,
+    start: _Array,
+    duration: _Array,
+    level: _Array,
+    track_count: int,
+    children_first: bool,
+    order: _Array,
+    parent: _Array,
+    depth: _Array,
+    frame: _Array,
+    self_time: _Array,
+    /,
+) -> int:
+    """Fills the last five columns, and returns the number of slices that cross another."""
+
+def inherit(order: _Array, parent: _Array, values: _Array, /) -> None:
+    """Replaces each negative value by that of the nearest ancestor that has one."""
+
+def add_to_ancestors(order: _Array, parent: _Array, values: _Array, /) -> None:
+    """Turns each value into the sum over its subtree."""
+
+def pair_up(group: _Array, opens: _Array, first_in_first_out: bool, partner: _Array, /) -> None:
+    """Matches openers with closers within each run of equal `group`; -1 where there is none."""
+
+def texts_as_floats(offsets: _Array, data: _Array, indices: _Array, numbers: _Array, /) -> None: ...
+def objects_as_text(
+    shape: _Array,
+    first_cell: _Array,
+    scope: int,
+    cells: _Array,
+    shape_start: _Array,
+    member_key: _Array,
+    member_scope: _Array,
+    key_offsets: _Array,
+    key_bytes: _Array,
+    value_offsets: _Array,
+    value_bytes: _Array,
+    /,
+) -> tuple[memoryview, memoryview]:
+    """The offsets and bytes of one JSON object per event."""

@@ -1,0 +1,50 @@
+"""When devices and the host were doing what, as layers of intervals in order of precedence."""
+
+import numpy as np
+
+from stepscope.model.arrays import Array, is_any
+from stepscope.model.intervals import Intervals
+from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.trace import Trace
+
+DEVICE_PARTS = ("compute", "communication", "copy", "idle")
+HOST_PARTS = ("data loading", "waiting for the device", "operators", "communication", "outside operators")
+
+
+def device_layers(trace: Trace, work: Array) -> list[Intervals]:
+    """Compute, communication and copies, for the work of one device."""
+    events = trace.events
+    is_copy = events.kind[work] == int(Kind.COPY)
+    is_communication = events.family[work] == int(Family.COMMUNICATION)
+    return [events.covered(work[chosen]) for chosen in (~is_copy & ~is_communication, is_communication, is_copy)]
+
+
+def driving_tracks(trace: Trace) -> Array:
+    """A mask of the host threads that the step waits for: those that mark it, and the backward pass's."""
+    events, steps = trace.events, trace.steps
+    leading = is_any(events.role, *map(int, (Role.BACKWARD, Role.OPTIMIZER, Role.ITERATION, Role.FORWARD)))
+    driving = np.zeros(len(trace.tracks), bool)
+    driving[events.track[leading]] = True
+    driving[events.track[steps.marker[steps.marker >= 0]]] = True
+    calls = is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))
+    per_track = np.bincount(events.track[calls], minlength=len(trace.tracks))
+    # Where those threads make few of the calls, as in a server with a pool of workers, no thread can be left out.
+    return driving if per_track[driving].sum() > per_track.sum() / 2 else trace.track_device < 0
+
+
+def host_layers(trace: Trace) -> list[Intervals]:
+    """One layer for each of HOST_PARTS but the last."""
+    events = trace.events
+    driving = driving_tracks(trace)[events.track]
+    communicates = events.role == int(Role.COMMUNICATION)
+    # A collective on a thread of its own is the transfer itself. On a GPU job the host only enqueues it.
+    transfers = communicates & (not trace.devices)
+    calls = is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME)) & driving & ~transfers
+    rows = np.flatnonzero(calls)
+    parent = events.parent[rows]
+    return [
+        events.covered(np.flatnonzero(driving & (events.role == int(Role.DATA_LOADING)))),
+        events.covered(np.flatnonzero(driving & (events.role == int(Role.WAIT)))),
+        events.covered(rows[(parent < 0) | ~(calls[parent] | transfers[parent])]),
+        events.covered(np.flatnonzero(transfers)),
+    ]

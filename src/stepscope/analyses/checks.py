@@ -1,0 +1,199 @@
+"""Whether a trace can be believed, in words, and what it cannot tell."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from stepscope.analyses.subject import Subject
+from stepscope.model.answer import TRACE_ID, Schema, Table
+from stepscope.model.damage import Damage
+from stepscope.model.kinds import Kind
+from stepscope.model.trace import Trace
+from stepscope.model.units import counted, duration, percent
+
+CHECKS = Schema.of(
+    "checks",
+    "What may make this trace's figures wrong, and what it was not asked to record. A check that passes has no row.",
+    trace_id=TRACE_ID,
+    check=("text", "The check's fixed name."),
+    level=("text", "`warning` if figures may be wrong, `note` if worth knowing, `missing` for an option left off."),
+    count=("count", "How many events or places it concerns."),
+    message=("text", "What was found, and what follows from it."),
+    advice=("text", "What to do, or which capture option supplies what is missing."),
+)
+
+_LEVELS = ("warning", "note", "missing")
+_NOTABLE_SHARE = 0.01
+
+
+class Check(NamedTuple):
+    check: str
+    level: str
+    count: int | None  # type: ignore[assignment]
+    message: str
+    advice: str | None = None
+
+
+def check_table(subject: Subject) -> Table:
+    trace = subject.trace
+    checks = [*_of_the_file(trace), *_of_times(trace), *_of_device_work(trace), *_of_the_capture(trace)]
+    checks.sort(key=lambda check: _LEVELS.index(check.level))
+    return CHECKS.table({"trace_id": subject.trace_id, **check._asdict()} for check in checks)
+
+
+def _counts(trace: Trace) -> dict[Damage, int]:
+    return {kind: count for kind, count, _ in trace.faults.tally()}
+
+
+def _of_the_file(trace: Trace) -> Iterator[Check]:
+    counts, capture = _counts(trace), trace.capture
+    if Damage.CORRUPT_COMPRESSION in counts:
+        yield Check(
+            "corrupt-compression",
+            "warning",
+            1,
+            "The compressed data is corrupt, so no checksum vouches for what was read, least of all its last events.",
+            "Most often several ranks wrote to one path: give each its own file name.",
+        )
+    if capture.is_cut:
+        placed = trace.events.placed(np.arange(len(trace.events)))
+        kept = "It holds no complete event."
+        if capture.last_good_ns is not None:
+            into = duration(capture.last_good_ns - int(trace.events.start[placed].min()))
+            kept = f"Its last good event is {into} into the trace, and steps that may lack events are marked partial."
+        yield Check(
+            "cut-file", "warning", 1, f"The file is cut short. {kept}", "Let the export finish, or copy it again."
+        )
+    elif Damage.TRUNCATED in counts or Damage.CUT_COMPRESSION in counts:
+        yield Check("cut-file", "note", 1, "The file is cut after its last event; closing fields may be lost.")
+    if lost := sum(counts.get(kind, 0) for kind in (Damage.UNREADABLE_TEXT, Damage.NOT_AN_EVENT, Damage.TRAILING_DATA)):
+        yield Check(
+            "skipped-text", "warning", lost, f"Text was skipped in {counted(lost, 'place')}; events may be missing."
+        )
+    if repaired := sum(count for kind, count in counts.items() if kind.severity == "repaired"):
+        yield Check(
+            "repaired",
+            "note",
+            repaired,
+            f"Invalid JSON was repaired in {counted(repaired, 'place')}, at no loss of events.",
+        )
+    if not len(trace.events) and not capture.is_cut:
+        yield Check(
+            "empty",
+            "warning",
+            0,
+            "The trace holds no event with a duration.",
+            "Check that the profiler was active while the work ran.",
+        )
+
+
+def _of_times(trace: Trace) -> Iterator[Check]:
+    counts, trust = _counts(trace), trace.trust
+    if count := counts.get(Damage.IMPOSSIBLE_START):
+        message = f"A zero or missing start on {counted(count, 'event')}: counted, but left out of spans and idle time."
+        yield Check("impossible-start", "warning", count, message)
+    if count := counts.get(Damage.IMPOSSIBLE_DURATION, 0) + counts.get(Damage.UNPAIRED, 0):
+        yield Check(
+            "unknown-end",
+            "warning",
+            count,
+            f"No valid end on {counted(count, 'event')}: counted, but in no total of time.",
+        )
+    if count := counts.get(Damage.OVERLONG_KERNEL):
+        yield Check(
+            "overlong-kernels",
+            "warning",
+            count,
+            f"{counted(count, 'kernel')} ran far past later work on the same stream. Device work totals "
+            f"{duration(trust.work_ns)} as recorded, which other figures use, and "
+            f"{duration(trust.work_ns - trust.overlong_excess_ns)} clipped at the next start.",
+            "The driver stamped their ends late. Record again.",
+        )
+    if count := trust.work_before_launch:
+        message = (
+            f"Device work starts before its own launch {counted(count, 'time')}: the host and device clocks disagree."
+        )
+        yield Check(
+            "work-before-launch",
+            "warning" if count > _NOTABLE_SHARE * len(trace.events.work) else "note",
+            count,
+            message,
+        )
+    if count := trust.crossing_slices:
+        yield Check(
+            "crossing-slices",
+            "note",
+            count,
+            f"{counted(count, 'slice')} overlapping another without nesting in it; all are kept.",
+        )
+
+
+def _of_device_work(trace: Trace) -> Iterator[Check]:
+    capture, trust = trace.capture, trace.trust
+    if capture.missing_device_time:
+        message = f"Device time is unknown: {capture.missing_device_time}."
+        advice = None if capture.is_cut else _how_to(trace, "device")
+        yield Check("no-device-time", "warning", trust.launches or None, message, advice)
+        return
+    if count := trust.launches_without_work:
+        share = count / trust.launches
+        yield Check(
+            "launches-without-kernels",
+            "warning" if share >= _NOTABLE_SHARE else "note",
+            count,
+            f"No kernel for {count:,} of {counted(trust.launches, 'launch', 'launches')} ({percent(share)}), "
+            "so the device was busier than it looks.",
+            "Synchronise before the profiler stops, and record fewer steps so that its buffers do not fill.",
+        )
+    if count := trust.work_without_launch:
+        yield Check(
+            "kernels-without-launches",
+            "note",
+            count,
+            f"No launch in the file for {counted(count, 'device event')} ({duration(trust.work_without_launch_ns)}): "
+            "counted as busy time, but owned by no step.",
+            "Work queued before recording began is the usual cause: synchronise before the profiler starts.",
+        )
+    launched = trust.work_ns - trust.work_without_launch_ns
+    if trust.attributed_work_ns < 0.9 * launched:
+        yield Check(
+            "unattributed-work",
+            "note",
+            None,
+            f"Only {percent(trust.attributed_work_ns / trust.work_ns)} of device time can be traced to an operator.",
+            "Kernels replayed from a graph have none. Record an eager run, with host activity, to see operators.",
+        )
+
+
+def _of_the_capture(trace: Trace) -> Iterator[Check]:
+    capture, events = trace.capture, trace.events
+    if count := capture.lost_names:
+        yield Check(
+            "lost-names",
+            "note",
+            count,
+            f"The writer replaced {counted(count, 'name')} with `unknown`.",
+            _how_to(trace, "names"),
+        )
+    frames = len(events.of_kind(Kind.PYTHON))
+    if frames or capture.has_stacks:
+        message = "Stack recording was on, which inflates host time and can add idle time on the device."
+        yield Check(
+            "stack-overhead", "note", frames or None, message, "Take step times from a recording without stacks."
+        )
+    lacks = {
+        "steps": (trace.steps.method != "markers", "No step markers."),
+        "device": (not trace.devices, "No device activity: this is a CPU-only trace."),
+        "shapes": (not capture.has_shapes, "No input shapes."),
+        "stacks": (not frames and not capture.has_stacks, "No call stacks, so no source lines."),
+        "memory": (not len(trace.memory.start), "No memory events."),
+    }
+    for feature, (is_missing, message) in lacks.items():
+        if is_missing and feature in capture.options and not capture.is_cut:
+            yield Check(f"no-{feature}", "missing", None, message, _how_to(trace, feature))
+
+
+def _how_to(trace: Trace, feature: str) -> str | None:
+    option = trace.capture.options.get(feature)
+    return f"{option[0].upper()}{option[1:]}." if option else None

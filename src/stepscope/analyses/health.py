@@ -1,0 +1,61 @@
+"""Can this trace be trusted? Every repair, with its place in the file, and then the checks."""
+
+from contextlib import closing
+
+import numpy as np
+
+from stepscope.analyses.checks import CHECKS, check_table
+from stepscope.analyses.inventory import DAMAGE, TRACES, damage_table, trace_table
+from stepscope.analyses.subject import Subject
+from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
+from stepscope.model.damage import Damage
+from stepscope.model.display import printable
+from stepscope.sources.excerpts import excerpts
+
+REPAIRS = Schema.of(
+    "repairs",
+    "Each repair or loss that has a place in the text. Unprintable characters are written as escapes.",
+    trace_id=TRACE_ID,
+    kind=("text", "The kind of damage."),
+    offset=("count", "Its byte offset in the decompressed text."),
+    length_bytes=("bytes", "Its length; 0 for a fault of a whole event, or of the file."),
+    line=("id", "Its line, from 1."),
+    column=("id", "Its column in characters, from 1."),
+    before=("text", "The text before it on that line, shortened."),
+    text=("text", "The damaged text, shortened."),
+    after=("text", "The text after it on that line, shortened."),
+)
+TABLES = (DAMAGE, REPAIRS, CHECKS, TRACES)
+
+_EVENT_EXCERPT_BYTES = 200
+
+
+def per_trace(subject: Subject, *, limit: int | None = None) -> Answer:
+    return Answer([damage_table(subject), _repairs(subject, limit), check_table(subject), trace_table(subject)])
+
+
+def _repairs(subject: Subject, limit: int | None) -> Table:
+    faults = subject.trace.faults
+    by_kind = (np.flatnonzero((faults.kind == kind) & (faults.offset >= 0)) for kind in Damage)
+    rows = np.concatenate([each[np.argsort(faults.offset[each], kind="stable")][:limit] for each in by_kind])
+    rows = rows[np.argsort(faults.offset[rows], kind="stable")]
+    kinds, offsets, lengths = (column[rows].tolist() for column in (faults.kind, faults.offset, faults.length))
+    shown = [
+        _EVENT_EXCERPT_BYTES if kind >= Damage.IMPOSSIBLE_START else n for kind, n in zip(kinds, lengths, strict=True)
+    ]
+    with closing(subject.read_text()) as chunks:
+        places = excerpts(chunks, zip(offsets, shown, strict=True))
+        return REPAIRS.table(
+            {
+                "trace_id": subject.trace_id,
+                "kind": Damage(kind).label,
+                "offset": offset,
+                "length_bytes": length,
+                "line": place.line,
+                "column": place.column,
+                "before": printable(place.before.expandtabs(4)),
+                "text": printable(" ".join(place.span.split()) if kind >= Damage.IMPOSSIBLE_START else place.span),
+                "after": "" if kind >= Damage.IMPOSSIBLE_START else printable(place.after.expandtabs(4)),
+            }
+            for kind, offset, length, place in zip(kinds, offsets, lengths, places, strict=True)
+        )

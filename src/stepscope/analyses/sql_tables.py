@@ -1,0 +1,291 @@
+"""A trace's columns as the documented Arrow tables that SQL sees."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from stepscope.analyses.inventory import DAMAGE, TRACES, damage_table, trace_table
+from stepscope.analyses.subject import Subject
+from stepscope.model.answer import TRACE_ID, Schema, Table
+from stepscope.model.arguments import Scope, header_fields
+from stepscope.model.arrays import UNKNOWN, Array, follow, is_any
+from stepscope.model.arrow import from_numbers, from_texts, to_arrow
+from stepscope.model.kinds import Family, Kind, Labelled, Role
+from stepscope.model.texts import Texts
+
+EVENTS = Schema.of(
+    "events",
+    "Everything with a duration.",
+    trace_id=TRACE_ID,
+    id=("id", "The event's number, unique within its trace."),
+    track_id=("id", "Its thread or stream, in `tracks`."),
+    kind=("text", "One of " + ", ".join(f"`{kind.label}`" for kind in Kind) + "."),
+    name=("text", "Its name."),
+    category=("text", "The producer's own category."),
+    start_ns=("ns", "Its start, from the trace's origin; unknown if the recorded one is impossible."),
+    duration_ns=("ns", "Its length; unknown if it has no valid end."),
+    self_ns=("ns", "Its length outside its children."),
+    parent_id=("id", "The innermost event around it on its track. Python frames nest only among themselves."),
+    depth=("count", "How many ancestors it has."),
+    frame_id=("id", "The innermost Python frame around it."),
+    launch_id=("id", "For device work, the host event that launched it."),
+    op_id=("id", "For device work and runtime calls, the innermost operator responsible."),
+    forward_id=("id", "For a backward operator, the forward operator that it differentiates."),
+    device_id=("id", "Its track's device; unknown on the host."),
+    step=("id", "The step that it started in or, for device work, that launched it."),
+    family=("text", "For a kernel, one of " + ", ".join(f"`{family.label}`" for family in Family if family) + "."),
+    role=("text", "For some host events, one of " + ", ".join(f"`{role.label}`" for role in Role if role) + "."),
+    args=("json", "Its arguments, whole."),
+    fields=("json", "Its other fields that have no column here."),
+)
+STEPS = Schema.of(
+    "steps",
+    "Steps. Each runs from the end of the one before to the end of its marker or of its device work, if that is later.",
+    trace_id=TRACE_ID,
+    step=("id", "The marker's number, or else an ordinal from 0."),
+    name=("text", "The marker's name, or how the step was found."),
+    start_ns=("ns", "Its start, from the trace's origin."),
+    duration_ns=("ns", "Its length."),
+    host_duration_ns=("ns", "The marker's own length, which is often far shorter."),
+    inferred=("flag", "True if the trace has no markers."),
+    partial=("flag", "True if it was recorded only in part."),
+)
+TRACKS = Schema.of(
+    "tracks",
+    "Threads, streams and other rows of a timeline.",
+    trace_id=TRACE_ID,
+    track_id=("id", "The track's number, unique within its trace."),
+    process=("text", "The producer's process id."),
+    thread=("text", "The producer's thread id."),
+    name=("text", "The thread's or stream's name."),
+    process_name=("text", "The process's name."),
+    device_id=("id", "The device that it belongs to; unknown on the host."),
+)
+DEVICES = Schema.of(
+    "devices",
+    "The devices that were used.",
+    trace_id=TRACE_ID,
+    device_id=("id", "The device's number in its process."),
+    name=("text", "Its model."),
+    memory_bytes=("bytes", "Its total memory."),
+    properties=("json", "Whatever else the trace says about it."),
+)
+_MARK: dict[str, Any] = {
+    "trace_id": TRACE_ID,
+    "track_id": ("id", "Its track."),
+    "phase": ("text", "The Chrome trace format's letter for it."),
+    "name": ("text", "Its name."),
+    "category": ("text", "The producer's own category."),
+    "time_ns": ("ns", "Its time, from the trace's origin."),
+    "args": ("json", "Its arguments, whole."),
+    "fields": ("json", "Its other fields that have no column here."),
+}
+FLOWS = Schema.of(
+    "flows",
+    "The points of arrows: starts (`s`), steps (`t`) and finishes (`f`).",
+    **_MARK,
+    flow_id=("text", "Shared by the points of one arrow, within a category."),
+)
+COUNTERS = Schema.of(
+    "counters",
+    "Counter samples, one row per series.",
+    **{key: _MARK[key] for key in ("trace_id", "track_id", "name", "time_ns")},
+    series=("text", "The series within the counter."),
+    value=("number", "The sample; unknown if it is not a number."),
+)
+INSTANTS = Schema.of("instants", "Instants, and events of any phase that has no other table.", **_MARK)
+MEMORY = Schema.of(
+    "memory",
+    "Allocations and frees.",
+    **{key: _MARK[key] for key in ("trace_id", "track_id", "time_ns")},
+    device_id=("id", "The device whose memory it is; unknown for the host's."),
+    address=("id", "The block's address."),
+    size_bytes=("bytes", "Its size; negative for a free."),
+    allocated_bytes=("bytes", "The allocator's total in use afterwards."),
+    reserved_bytes=("bytes", "The total that the allocator holds afterwards."),
+)
+METADATA = Schema.of(
+    "metadata",
+    "The file's own top-level fields.",
+    trace_id=TRACE_ID,
+    key=("text", "The field's name."),
+    value=("json", "Its value, as written."),
+)
+
+
+def _assemble(schema: Schema, subject: Subject, count: int, columns: dict[str, Any]) -> pa.Table:
+    columns["trace_id"] = from_numbers(np.full(count, subject.trace_id, np.int32))
+    return pa.table({column.name: columns[column.name] for column in schema.columns if column.name in columns})
+
+
+def _ids(column: Array) -> pa.Array:
+    return from_numbers(column, column < 0)
+
+
+def _times(column: Array) -> pa.Array:
+    return from_numbers(column, column == UNKNOWN)
+
+
+def _lookup(column: Array, texts: Texts, unknown: Array | None = None) -> pa.Array:
+    return pa.DictionaryArray.from_arrays(from_numbers(column.astype(np.int32, copy=False), unknown), from_texts(texts))
+
+
+def _labels(column: Array, labels: type[Labelled]) -> pa.Array:
+    unknown = None if labels(0).label else column == 0
+    return _lookup(column, Texts.of(label.label or "" for label in labels), unknown)
+
+
+def _events(subject: Subject, with_arguments: bool) -> pa.Table:
+    trace, events = subject.trace, subject.trace.events
+    columns = {
+        "id": from_numbers(np.arange(len(events), dtype=np.int32)),
+        "track_id": from_numbers(events.track),
+        "kind": _labels(events.kind, Kind),
+        "name": _lookup(events.name, trace.names),
+        "category": _lookup(events.category, trace.names, events.category == 0),
+        "start_ns": _times(events.start),
+        "duration_ns": _ids(events.duration),
+        "self_ns": _ids(events.self_time),
+        "parent_id": _ids(events.parent),
+        "depth": from_numbers(events.depth),
+        "frame_id": _ids(events.frame),
+        "launch_id": _ids(events.launch),
+        "op_id": _ids(events.operator),
+        "forward_id": _ids(events.forward),
+        "device_id": _ids(trace.track_device[events.track]),
+        "step": _ids(follow(trace.steps.number, events.step)),
+        "family": _labels(events.family, Family),
+        "role": _labels(events.role, Role),
+    }
+    if with_arguments:
+        columns["args"] = from_texts(trace.arguments.as_json(events, slice(None)))
+        columns["fields"] = from_texts(trace.arguments.as_json(events, slice(None), Scope.OUTER))
+    table = _assemble(EVENTS, subject, len(events), columns)
+    return table if subject.step_ranges is None else table.take(from_numbers(subject.chosen(np.arange(len(events)))))
+
+
+def _marks(schema: Schema, subject: Subject, rows: Array, with_arguments: bool, **more: pa.Array) -> pa.Table:
+    trace, marks = subject.trace, subject.trace.marks
+    columns = {
+        "track_id": from_numbers(marks.track[rows]),
+        "phase": _lookup(marks.phase[rows], Texts.of(map(chr, range(256)))),
+        "name": _lookup(marks.name[rows], trace.names),
+        "category": _lookup(marks.category[rows], trace.names, marks.category[rows] == 0),
+        "time_ns": _times(marks.start[rows]),
+    }
+    if with_arguments:
+        columns["args"] = from_texts(trace.arguments.as_json(marks, rows))
+        columns["fields"] = from_texts(trace.arguments.as_json(marks, rows, Scope.OUTER))
+    return _assemble(schema, subject, len(rows), columns | more)
+
+
+def _cell_texts(subject: Subject, cells: Array) -> pa.Array:
+    """Cells as text, strings without their quotes."""
+    import pyarrow.compute as compute
+
+    is_text = (cells & 1) == 1
+    texts = from_texts(subject.trace.arguments.values).take(from_numbers(cells >> 1, ~is_text))
+    numbers = from_numbers(cells >> 1, is_text | (cells == UNKNOWN)).cast(pa.large_string())
+    return compute.coalesce(numbers, compute.utf8_trim(texts, '"'))
+
+
+def _flows(subject: Subject, with_arguments: bool) -> pa.Table:
+    trace = subject.trace
+    rows = np.flatnonzero(is_any(trace.marks.phase, *b"stf"))
+    flow_id = _cell_texts(subject, trace.arguments.cells_of(trace.marks, rows, "id", "id2", scope=Scope.OUTER))
+    return _marks(FLOWS, subject, rows, with_arguments, flow_id=flow_id)
+
+
+def _instants(subject: Subject, with_arguments: bool) -> pa.Table:
+    return _marks(INSTANTS, subject, np.flatnonzero(~is_any(subject.trace.marks.phase, *b"stfCM")), with_arguments)
+
+
+def _counters(subject: Subject, _: bool) -> pa.Table:
+    trace = subject.trace
+    rows, keys, cells = trace.arguments.members(trace.marks, np.flatnonzero(trace.marks.phase == ord("C")))
+    value = trace.arguments.as_floats(cells)
+    return _marks(
+        COUNTERS,
+        subject,
+        rows,
+        False,
+        series=_lookup(keys, trace.names),
+        value=from_numbers(value, ~np.isfinite(value)),
+    )
+
+
+def _memory(subject: Subject, _: bool) -> pa.Table:
+    memory = subject.trace.memory
+    wide = {
+        "time_ns": memory.start,
+        "address": memory.address,
+        "size_bytes": memory.size,
+        "allocated_bytes": memory.allocated,
+        "reserved_bytes": memory.reserved,
+    }
+    columns = {name: _times(column.astype(np.int64)) for name, column in wide.items()}
+    columns |= {"track_id": from_numbers(memory.track), "device_id": _ids(memory.device.astype(np.int64))}
+    return _assemble(MEMORY, subject, len(memory.start), columns)
+
+
+def _steps(subject: Subject) -> Table:
+    trace, steps = subject.trace, subject.trace.steps
+    found_by = "whole trace" if steps.method == "window" else f"inferred from {steps.anchor}"
+    return STEPS.table(
+        {
+            "trace_id": subject.trace_id,
+            "step": int(steps.number[row]),
+            "name": trace.names[trace.events.name[steps.marker[row]]] if steps.marker[row] >= 0 else found_by,
+            "start_ns": int(steps.start[row]),
+            "duration_ns": int(steps.end[row] - steps.start[row]),
+            "host_duration_ns": int(steps.host_end[row] - steps.host_start[row])
+            if steps.host_end[row] != UNKNOWN
+            else None,
+            "inferred": steps.method != "markers",
+            "partial": bool(steps.partial[row]),
+        }
+        for row in np.flatnonzero(subject.chosen_steps).tolist()
+    )
+
+
+def _tracks(subject: Subject) -> Table:
+    return TRACKS.table(
+        vars(track) | {"trace_id": subject.trace_id, "track_id": number, "device_id": track.device}
+        for number, track in enumerate(subject.trace.tracks)
+    )
+
+
+def _devices(subject: Subject) -> Table:
+    return DEVICES.table(
+        vars(device)
+        | {"trace_id": subject.trace_id, "device_id": device.id, "properties": json.dumps(device.properties)}
+        for device in subject.trace.devices
+    )
+
+
+def _metadata(subject: Subject) -> Table:
+    fields = header_fields(subject.trace.header)
+    return METADATA.table({"trace_id": subject.trace_id, "key": key, "value": value} for key, value in fields.items())
+
+
+def _small(build: Callable[[Subject], Table]) -> Callable[[Subject, bool], pa.Table]:
+    return lambda subject, _: to_arrow(build(subject))
+
+
+# Each builder is told whether the query may read `args` or `fields`, which cost more than all other columns.
+BUILDERS: dict[Schema, Callable[[Subject, bool], pa.Table]] = {
+    TRACES: _small(trace_table),
+    EVENTS: _events,
+    STEPS: _small(_steps),
+    DAMAGE: _small(damage_table),
+    TRACKS: _small(_tracks),
+    DEVICES: _small(_devices),
+    FLOWS: _flows,
+    COUNTERS: _counters,
+    INSTANTS: _instants,
+    MEMORY: _memory,
+    METADATA: _small(_metadata),
+}

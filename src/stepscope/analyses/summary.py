@@ -1,0 +1,111 @@
+"""What was profiled, whether to trust it, how long a step takes, and where that time goes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses import totals
+from stepscope.analyses.activity import DEVICE_PARTS, HOST_PARTS, device_layers, host_layers
+from stepscope.analyses.checks import CHECKS, check_table
+from stepscope.analyses.devices import DEVICES, device_table
+from stepscope.analyses.inventory import DAMAGE, TRACES, damage_table, trace_table
+from stepscope.analyses.merging import concatenated
+from stepscope.analyses.subject import Subject
+from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
+from stepscope.model.intervals import partition
+
+STEP_TIME = Schema.of(
+    "step_time",
+    "How long a step takes, without partial and warm-up steps unless there are no others.",
+    trace_id=TRACE_ID,
+    method=("text", "`markers`; `repetition` if steps were inferred; `window` if the whole trace is taken as one."),
+    anchor=("text", "The event whose repetition gave inferred steps."),
+    steps=("count", "The number of steps that these figures rest on."),
+    partial_steps=("count", "The number of steps that were recorded only in part."),
+    warm_up_steps=("count", "The number of slow first steps set aside."),
+    complete=("flag", "False if only partial steps were left to measure."),
+    median_ns=("ns", "The median step."),
+    mean_ns=("ns", "The mean step."),
+    min_ns=("ns", "The shortest step."),
+    max_ns=("ns", "The longest step."),
+    stdev_ns=("ns", "The standard deviation; unknown for one step."),
+)
+BREAKDOWN = Schema.of(
+    "breakdown",
+    "The mean step, split once as each device saw it and once as the host did.",
+    trace_id=TRACE_ID,
+    device_id=("id", "The device; unknown for the host."),
+    part=("text", "What was going on. An instant that fits several parts goes to the first."),
+    mean_ns=("ns", "Its time in the mean step."),
+    share=("share", "Its part of the step."),
+)
+TABLES = (DEVICES, STEP_TIME, BREAKDOWN, totals.KERNELS, totals.OPERATORS, CHECKS, DAMAGE, TRACES)
+
+
+def per_trace(subject: Subject) -> Answer:
+    return Answer(
+        [
+            device_table(subject),
+            _step_time(subject),
+            _breakdown(subject),
+            totals.kernel_table(subject),
+            totals.operator_table(subject),
+            check_table(subject),
+            damage_table(subject),
+            trace_table(subject),
+        ]
+    )
+
+
+def merge(answers: Sequence[Answer]) -> Answer:
+    whole = concatenated(answers)
+    pooled = {"kernels": totals.merge_kernels([whole["kernels"]]), "ops": totals.merge_operators([whole["ops"]])}
+    return Answer([pooled.get(table.schema.name, table) for table in whole.tables], whole.notes)
+
+
+def _step_time(subject: Subject) -> Table:
+    steps, typical = subject.trace.steps, subject.typical_steps
+    if not len(typical):
+        return STEP_TIME.table([])
+    length = (steps.end - steps.start)[typical]
+    row = {
+        "trace_id": subject.trace_id,
+        "method": steps.method,
+        "anchor": steps.anchor,
+        "steps": len(typical),
+        "partial_steps": int(steps.partial[subject.chosen_steps].sum()),
+        "warm_up_steps": int(subject.warm_up[subject.chosen_steps].sum() - subject.warm_up[typical].sum()),
+        "complete": not steps.partial[typical].any(),
+        "median_ns": round(float(np.median(length))),
+        "mean_ns": round(float(length.mean())),
+        "min_ns": int(length.min()),
+        "max_ns": int(length.max()),
+        "stdev_ns": round(float(length.std(ddof=1))) if len(length) > 1 else None,
+    }
+    return STEP_TIME.table([row])
+
+
+def _breakdown(subject: Subject) -> Table:
+    trace, typical = subject.trace, subject.typical_steps
+    start, end = trace.steps.start[typical], trace.steps.end[typical]
+    whole = int((end - start).sum())
+    # In a partial step the missing work would read as idle time.
+    is_partial = trace.steps.partial[typical].any() and trace.capture.is_cut
+    sides: list[tuple[int | None, Sequence[str], Any]] = [
+        (device, DEVICE_PARTS, device_layers(trace, work)) for device, work in trace.work_by_device.items()
+    ]
+    layers = host_layers(trace)
+    if any(layer.length for layer in layers):
+        sides.append((None, HOST_PARTS, layers))
+    return BREAKDOWN.table(
+        {
+            "trace_id": subject.trace_id,
+            "device_id": device,
+            "part": name,
+            "mean_ns": round(int(part.sum()) / len(typical)),
+            "share": int(part.sum()) / whole,
+        }
+        for device, names, layers in (sides if whole and not is_partial else ())
+        for name, part in zip(names, partition(layers, start, end), strict=True)
+    )

@@ -1,0 +1,1 @@
+"""`load`, `Run` and `Result`: what Python users and every front call."""

@@ -1,0 +1,77 @@
+"""Writing a damaged trace again as strictly valid JSON."""
+
+import os
+from typing import BinaryIO
+
+from isal import isal_zlib
+
+from stepscope.api.result import Result
+from stepscope.model.answer import Answer, Schema
+from stepscope.model.errors import FileError, UsageError, cause_of
+from stepscope.model.units import counted
+from stepscope.readers.chrome.scan import Sink, rewrite
+from stepscope.readers.registry import require_json_trace
+from stepscope.sources.atomic import replacing
+from stepscope.sources.content import Content, Progress
+from stepscope.sources.scratch import Scratch
+from stepscope.sources.source import Source
+
+REPAIRED = Schema.of(
+    "damage",
+    "What was wrong with the text. Impossible times are valid JSON, and stay as they were recorded.",
+    kind=("text", "The kind of damage."),
+    severity=("text", "`repaired` if nothing was lost, `lost` if something was."),
+    count=("count", "How many strings, values or stretches of text it affects."),
+    first_offset=("count", "The first one's byte offset in the decompressed input."),
+)
+
+
+def repair(path: str | os.PathLike[str], output: str | os.PathLike[str]) -> Result:
+    """Writes the JSON trace at `path` to `output` as strictly valid JSON, with gzip if that name ends in `.gz`.
+
+    Undamaged events and fields are copied byte for byte. `output` appears only once it is whole.
+    """
+    return repair_source(Source(os.fspath(path)), os.fspath(output))
+
+
+def repair_source(source: Source, output: str, progress: Progress | None = None) -> Result:
+    target = os.path.realpath(output)
+    if target == source.identity:
+        raise UsageError(f"{output}: the output is the input, which stepscope never changes; name another file")
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise FileError(output, "it exists, and is not a regular file")
+    content = Content(source, progress)
+    require_json_trace(content)
+    try:
+        with replacing(target) as file:
+            writer = _Writer(file, compress=output.lower().endswith(".gz"))
+            scan = rewrite(content, Scratch(), writer.start)
+            writer.finish()
+    except OSError as error:
+        raise FileError(output, f"cannot write it: {cause_of(error)}") from error
+    rows = (
+        {"kind": kind.label, "severity": kind.severity, "count": count, "first_offset": offset}
+        for kind, count, offset in scan.faults.tally()
+    )
+    notes = [f"Wrote {counted(scan.event_count, 'event')} to {output}."]
+    return Result(
+        Answer([REPAIRED.table(rows)], notes if len(scan.faults.kind) else [*notes, "The input was valid."]), "repair"
+    )
+
+
+class _Writer:
+    def __init__(self, file: BinaryIO, *, compress: bool) -> None:
+        self._file = file
+        self._compress = compress
+
+    def start(self) -> Sink:
+        self._file.seek(0)
+        self._file.truncate()
+        if not self._compress:
+            return self._file.write
+        self._gzip = isal_zlib.compressobj(1, wbits=31)
+        return lambda text: self._file.write(self._gzip.compress(text))
+
+    def finish(self) -> None:
+        if self._compress:
+            self._file.write(self._gzip.flush())

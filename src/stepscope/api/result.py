@@ -1,0 +1,107 @@
+"""An answer in the hands of a Python user."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from importlib import import_module
+from typing import IO, TYPE_CHECKING, Any
+
+from stepscope.api.registry import ANALYSES
+from stepscope.model.answer import Answer, Table
+from stepscope.model.errors import UsageError
+from stepscope.render import data
+
+if TYPE_CHECKING:
+    import pandas
+    import polars
+    import pyarrow
+
+_QUERY_ROWS = 40
+
+
+class Result:
+    """Named tables, findings and notes. It prints as the command does, and shows itself in a notebook.
+
+    Wherever a method takes a table's name, leaving it out means the first table.
+    """
+
+    def __init__(self, answer: Answer, command: str) -> None:
+        self._answer = answer
+        self._command = command
+
+    @cached_property
+    def tables(self) -> Mapping[str, "pyarrow.Table"]:
+        """Each table as Arrow. A field's metadata holds its `unit` and `description`."""
+        from stepscope.model.arrow import to_arrow
+
+        return {table.schema.name: to_arrow(table) for table in self._answer.tables}
+
+    @property
+    def findings(self) -> list[dict[str, Any]]:
+        """What to fix, largest saving first."""
+        return []
+
+    @property
+    def notes(self) -> list[str]:
+        """What to know when reading the tables."""
+        return list(self._answer.notes)
+
+    def rows(self, table: str | None = None) -> list[dict[str, Any]]:
+        """A table as dictionaries, with None for unknown."""
+        return self._table(table).rows()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, in the form that `--format json` prints."""
+        return data.as_dict(self._answer)
+
+    def to_csv(self, table: str | None = None) -> str:
+        return data.as_csv(self._table(table))
+
+    def to_pandas(self, table: str | None = None) -> "pandas.DataFrame":
+        """Integer columns stay integers when they hold unknowns: a float cannot hold a wall clock's nanoseconds."""
+        pandas, pyarrow = _optional("pandas"), _optional("pyarrow")
+        exact = {pyarrow.int64(): pandas.Int64Dtype(), pyarrow.int32(): pandas.Int32Dtype()}
+        return self.tables[self._table(table).schema.name].to_pandas(types_mapper=exact.get)
+
+    def to_polars(self, table: str | None = None) -> "polars.DataFrame":
+        frame: polars.DataFrame = _optional("polars").DataFrame(self.tables[self._table(table).schema.name])
+        return frame
+
+    def __repr__(self) -> str:
+        import io
+
+        self._draw(text := io.StringIO())
+        return text.getvalue().rstrip("\n")
+
+    def _repr_html_(self) -> str:
+        from html import escape
+
+        from stepscope.render.html import as_html
+
+        has_layout = self._command in ANALYSES and ANALYSES[self._command].layout
+        return f"<pre>{escape(repr(self))}</pre>" if has_layout else as_html(self._answer)
+
+    def _table(self, name: str | None) -> Table:
+        names = [table.schema.name for table in self._answer.tables]
+        if name is not None and name not in names:
+            raise UsageError(f"{self._command} has no table {name!r}; it has {', '.join(names)}")
+        return self._answer[name or names[0]]
+
+    def _draw(self, file: IO[str], table: str | None = None, top: int | None = None) -> None:
+        from stepscope.render.screen import Screen, draw_tables
+
+        screen, analysis = Screen(file), ANALYSES.get(self._command)
+        if table is not None or self._command == "sql":
+            screen.table(
+                self._table(table), top or (_QUERY_ROWS if screen.is_terminal else None), cut=screen.is_terminal
+            )
+        elif analysis and analysis.layout:
+            import_module(f"stepscope.render.{analysis.layout}").draw(screen, self._answer, top or analysis.top)
+        else:
+            draw_tables(screen, self._answer, top or (analysis.top if analysis else None))
+
+
+def _optional(package: str) -> Any:
+    try:
+        return import_module(package)
+    except ImportError:
+        raise UsageError(f"this needs {package}: pip install {package}") from None

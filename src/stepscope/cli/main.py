@@ -1,0 +1,58 @@
+"""The one place where failures become messages and exit statuses."""
+
+import gc
+import io
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from stepscope.cli.arguments import parse
+from stepscope.model.display import printable
+from stepscope.model.errors import FileError, StepscopeError, cause_of
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Runs one command, and returns its exit status."""
+    try:
+        options = parse(arguments)
+        from stepscope.cli import commands
+
+        status = commands.execute(options)
+        sys.stdout.flush()
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except StepscopeError as error:
+        return _fail(printable(str(error), keep="" if isinstance(error, FileError) else "\n"))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        return _PIPE_CLOSED
+    except OSError as error:
+        return _fail(printable(f"{error.filename or 'cannot write the result'}: {cause_of(error)}"))
+    except MemoryError:
+        return _fail("there is not enough memory for this; choose fewer steps or ranks")
+    return status
+
+
+def _fail(message: str) -> int:
+    print(f"stepscope: {message}", file=sys.stderr)
+    return 2
+
+
+def run() -> NoReturn:
+    """The program's entry. It makes the economies that suit a process about to end, and that a library must not."""
+    gc.disable()
+    sys.setswitchinterval(0.0005)  # threads that release the GIL between chunks get it back sooner
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's would spin on the cores that the scan needs
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    status = main(sys.argv[1:])
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)

@@ -1,0 +1,48 @@
+"""A progress bar that appears only on a terminal, and only once a read has proved long."""
+
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    import rich.progress
+
+_DELAY_S = 0.7
+
+
+class ReadProgress:
+    def __init__(self) -> None:
+        self.total = 0
+        self._done = 0
+        self._show_from = time.monotonic() + _DELAY_S if sys.stderr.isatty() else float("inf")
+        self._bar: rich.progress.Progress | None = None
+        self._lock = threading.Lock()
+
+    def __call__(self, more_bytes: int) -> None:
+        with self._lock:
+            self._done += more_bytes
+            if not self._bar and time.monotonic() >= self._show_from:
+                self._bar = _start_bar()
+            if self._bar:
+                self._bar.update(self._bar.task_ids[0], completed=self._done, total=self.total)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._show_from = float("inf")
+            if self._bar:
+                self._bar.stop()
+
+
+def _start_bar() -> "rich.progress.Progress":
+    from rich import progress
+    from rich.console import Console
+
+    columns = ("Reading", progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
+    bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    bar.add_task("")
+    bar.start()
+    return bar

@@ -1,0 +1,1 @@
+"""Columns that follow from any producer's tables, computed once and cached."""

@@ -1,0 +1,68 @@
+"""Parents, depths, frames and self time."""
+
+import numpy as np
+
+from stepscope import _native
+from stepscope.model.arrays import Array
+from stepscope.model.kinds import Kind, Role
+from stepscope.model.trace import Events, Trace
+from stepscope.sources.scratch import Scratch
+
+_SAMPLE = 20_000
+
+
+def nest(trace: Trace, scratch: Scratch) -> None:
+    events = trace.events
+    nests = np.array([track.nests for track in trace.tracks], bool)
+    # Kinds are numbered from the outside in, with Python frames at the scanner's frame level.
+    level = np.where(nests[events.track], events.kind, np.uint8(_native.FLAT_LEVEL))
+    level[events.role == int(Role.PROFILER)] = _native.FLAT_LEVEL
+    events.order, events.parent, events.depth, events.frame = (scratch.empty(len(events), np.int32) for _ in range(4))
+    events.self_time = scratch.empty(len(events), np.int64)
+    trace.trust.crossing_slices = _native.nest(
+        events.track,
+        events.start,
+        events.duration,
+        level,
+        len(trace.tracks),
+        _writes_children_first(events),
+        events.order,
+        events.parent,
+        events.depth,
+        events.frame,
+        events.self_time,
+    )
+
+
+def _writes_children_first(events: Events) -> bool:
+    """Some writers list a slice when it ends. Their habit decides which of two slices with equal times is outside."""
+    rows = events.timed(np.flatnonzero(np.isin(events.kind[:_SAMPLE], (Kind.OP, Kind.OTHER))))
+    same_track = np.diff(events.track[rows]) == 0
+    later_start, later_end = np.diff(events.start[rows]), np.diff(events.end(rows))
+    child_follows = same_track & (later_start > 0) & (later_end < 0)
+    parent_follows = same_track & (later_start < 0) & (later_end > 0)
+    return bool(parent_follows.sum() > child_follows.sum())
+
+
+def nearest(events: Events, rows: Array) -> Array:
+    """For every event, the innermost of `rows` that is it or contains it, else -1."""
+    found = np.full(len(events), -1, np.int32)
+    found[rows] = rows
+    _native.inherit(events.order, events.parent, found)
+    return found
+
+
+def outermost(events: Events, rows: Array) -> Array:
+    """Those of `rows` that no other of them contains, in order of time."""
+    rows = events.placed(rows)
+    if len(rows):
+        parent = events.parent[rows]
+        rows = rows[(parent < 0) | (nearest(events, rows)[parent] < 0)]
+    ordered: Array = rows[np.argsort(events.start[rows], kind="stable")]
+    return ordered
+
+
+def subtree_sums(events: Events, values: Array) -> Array:
+    totals = values.astype(np.int64)
+    _native.add_to_ancestors(events.order, events.parent, totals)
+    return totals

@@ -1,0 +1,18 @@
+"""The order in which derived columns are filled."""
+
+from stepscope.derive.families import assign_families
+from stepscope.derive.links import link
+from stepscope.derive.nesting import nest
+from stepscope.derive.steps import find_steps
+from stepscope.derive.trust import measure_trust
+from stepscope.model.trace import Links, Trace
+from stepscope.sources.scratch import Scratch
+
+
+def derive(trace: Trace, links: Links, scratch: Scratch) -> Trace:
+    nest(trace, scratch)
+    link(trace, links, scratch)
+    assign_families(trace)
+    find_steps(trace, links, scratch)
+    measure_trust(trace, links)
+    return trace

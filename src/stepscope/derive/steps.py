@@ -1,0 +1,158 @@
+"""Steps: their windows, the events that they own, and which are incomplete."""
+
+import numpy as np
+
+from stepscope.derive.repetition import infer_steps
+from stepscope.model.arrays import UNKNOWN, Array, follow, ids, is_any, max_by
+from stepscope.model.kinds import Kind, Role
+from stepscope.model.trace import Events, Links, Steps, Trace
+from stepscope.sources.scratch import Scratch
+
+
+def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
+    events = trace.events
+    events.step = scratch.full(len(events), -1, np.int32)
+    steps = _marked_steps(trace, links) or infer_steps(trace) or _one_window(events)
+    if steps is None:
+        return
+    trace.steps = steps
+    if steps.method == "window":
+        events.step[:] = 0
+        steps.partial = np.array([trace.capture.is_cut])
+        return
+    _assign_events(trace)
+    work = events.timed(events.work)
+    owned = work[events.step[work] >= 0]
+    first = max(int(steps.host_start[0]), _end_of_earlier_work(trace, links, work))
+    last_work = max_by(events.step[owned], events.end(owned), len(steps))
+    steps.end = np.maximum.accumulate(np.maximum(np.maximum(_host_limit(trace), last_work), first))
+    steps.start = np.concatenate([[first], steps.end[:-1]])
+    steps.partial = _incomplete(trace) | _cut_off(trace) | (steps.host_end == UNKNOWN)
+
+
+def _marked_steps(trace: Trace, links: Links) -> Steps | None:
+    events = trace.events
+    markers = events.placed(events.of_kind(Kind.STEP))
+    if not len(markers):
+        return None
+    markers = markers[np.lexsort((-events.duration[markers], events.start[markers]))]
+    start, end = events.start[markers], events.end(markers)
+    # Several threads or processes can each mark the same step.
+    opens = np.ones(len(markers), bool)
+    opens[1:] = (np.diff(events.name[markers]) != 0) | (start[1:] >= np.maximum.accumulate(end)[:-1])
+    end = np.maximum.reduceat(end, np.flatnonzero(opens))
+    markers = markers[opens]
+    number = np.array([links.step_numbers.get(name, -1) for name in events.name[markers].tolist()], np.int64)
+    if number.min() < 0 or len(np.unique(number)) < len(number):
+        number = np.arange(len(markers))
+    host_end = np.where(events.duration[markers] < 0, UNKNOWN, end)
+    return Steps(number, host_start=start[opens], host_end=host_end, marker=markers.astype(np.int32), method="markers")
+
+
+def _one_window(events: Events) -> Steps | None:
+    recorded = events.role != int(Role.PROFILER)
+    # Python frames start before the profiler does and end after it, so they only count where nothing else exists.
+    for candidates in (recorded & ~is_any(events.kind, int(Kind.PYTHON), int(Kind.OTHER)), recorded):
+        if len(rows := events.placed(np.flatnonzero(candidates))):
+            start, end = events.start[rows].min(keepdims=True), events.end(rows).max(keepdims=True)
+            return Steps(np.zeros(1, np.int64), start, end, start, np.full(1, UNKNOWN), ids(1))
+    return None
+
+
+def _host_limit(trace: Trace) -> Array:
+    """Where each step ends on the host. A marker with no end lasts until the next, or the last host event."""
+    events, steps = trace.events, trace.steps
+    if (steps.host_end != UNKNOWN).all():
+        return steps.host_end
+    last = events.end(events.placed(np.flatnonzero(events.kind <= int(Kind.RUNTIME)))).max()
+    return np.where(steps.host_end == UNKNOWN, np.append(steps.host_start[1:], last), steps.host_end)
+
+
+def _assign_events(trace: Trace) -> None:
+    """Host events belong to the step that they start in; device work to the step of its launch."""
+    events, steps = trace.events, trace.steps
+    latest = np.searchsorted(steps.host_start, events.start, "right") - 1
+    inside = (latest >= 0) & (events.start < _host_limit(trace)[latest])
+    inside &= (trace.track_device < 0)[events.track] & (events.role != int(Role.PROFILER))
+    np.copyto(events.step, latest, where=inside, casting="unsafe")
+    marked = np.flatnonzero(steps.marker >= 0)
+    events.step[steps.marker[marked]] = marked
+    work = events.work
+    origin = np.where(events.launch[work] >= 0, events.launch[work], events.operator[work])
+    events.step[work] = follow(events.step, origin)
+
+
+def _end_of_earlier_work(trace: Trace, links: Links, work: Array) -> int:
+    """When the device finished what it had been given before the first step."""
+    events, steps = trace.events, trace.steps
+    own = work[events.step[work] == 0]
+    if not len(own):
+        return UNKNOWN
+    unowned = work[(events.step[work] < 0) & (events.end(work) <= events.start[own].min())]
+    launch, correlation = events.launch[unowned], links.correlation[unowned]
+    calls = events.of_kind(Kind.RUNTIME)
+    in_step = links.correlation[calls[events.step[calls] == 0]]
+    first_in_step = np.min(in_step, where=in_step != UNKNOWN, initial=np.iinfo(np.int64).max)
+    is_earlier = np.where(
+        launch >= 0,
+        follow(events.start, launch) < steps.host_start[0],
+        (correlation != UNKNOWN) & (correlation < first_in_step),
+    )
+    return int(events.end(unowned[is_earlier]).max(initial=UNKNOWN))
+
+
+def _per_step(trace: Trace, rows: Array) -> Array:
+    step = trace.events.step[rows]
+    return np.bincount(step[step >= 0], minlength=len(trace.steps))
+
+
+def _incomplete(trace: Trace) -> Array:
+    """Steps that lost their kernels, and steps at the edges that the recording caught only part of."""
+    events, steps = trace.events, trace.steps
+    partial = np.zeros(len(steps), bool)
+    if trace.work_by_device:
+        launches = launches_that_run(events)
+        lost = _per_step(trace, without_work(events, launches, events.timed(events.work)))
+        partial = lost > 0.2 * _per_step(trace, launches)
+    size = _per_step(trace, np.flatnonzero(is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))))
+    edges = [len(steps) - 1] if steps.method == "markers" else [0, len(steps) - 1]
+    for edge in edges if len(steps) > 1 else ():
+        others = np.delete(size, edges if len(steps) > 2 else edge)
+        # One other step could be a warm-up many times the usual size, so it is weak evidence.
+        partial[edge] |= size[edge] < others.min() * (0.8 if len(others) > 1 else 0.05)
+    return partial
+
+
+def _cut_off(trace: Trace) -> Array:
+    """In a cut file, a step is whole only if the last records that survive come after it."""
+    capture, events, steps = trace.capture, trace.events, trace.steps
+    if not capture.is_cut:
+        return np.zeros(len(steps), bool)
+    if capture.missing_device_time or capture.last_good_ns is None:
+        return np.ones(len(steps), bool)
+    horizon = capture.last_good_ns
+    if len(events.work):
+        horizon = min(horizon, int(follow(events.start, events.launch[events.work], UNKNOWN).max()))
+    after: Array = _host_limit(trace) > horizon
+    return after
+
+
+def launches_that_run(events: Events) -> Array:
+    """Kernel and graph launches, but for those that were only being captured into a graph."""
+    launches = np.flatnonzero(is_any(events.role, int(Role.LAUNCH), int(Role.GRAPH_LAUNCH)))
+    begins, ends = (np.sort(events.start[events.with_role(role)]) for role in (Role.CAPTURE_BEGIN, Role.CAPTURE_END))
+    start = events.start[launches]
+    running: Array = launches[np.searchsorted(begins, start) <= np.searchsorted(ends, start)]
+    return running
+
+
+def without_work(events: Events, launches: Array, work: Array) -> Array:
+    """Those of `launches` that none of `work` came from, directly or through a driver call inside or around."""
+    used = events.launch[work]
+    used = used[used >= 0]
+    has_work = np.zeros(len(events) + 1, bool)
+    has_work[used] = True
+    inside_used = has_work[events.parent[launches]]
+    has_work[events.parent[used]] = True
+    idle: Array = launches[~has_work[launches] & ~inside_used]
+    return idle

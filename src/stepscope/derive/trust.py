@@ -1,0 +1,47 @@
+"""Measures the ways in which a valid file can still mislead."""
+
+import numpy as np
+
+from stepscope.derive.steps import launches_that_run, without_work
+from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.damage import Damage
+from stepscope.model.trace import Events, Links, Trace
+
+_OVERLONG_FROM_NS = 500_000  # dependent launches overlap by microseconds
+_CLOCK_SLACK_NS = 1000  # old traces round every time to this
+
+
+def measure_trust(trace: Trace, links: Links) -> None:
+    events, trust = trace.events, trace.trust
+    work = events.work
+    launches = launches_that_run(events)
+    trust.launches = len(launches)
+    trust.launches_without_work = len(without_work(events, launches, work))
+    unlaunched = work[events.launch[work] < 0]
+    trust.work_without_launch = len(unlaunched)
+    trust.work_without_launch_ns = int(events.known_duration(unlaunched).sum())
+    trust.work_ns = int(events.known_duration(work).sum())
+    trust.attributed_work_ns = int(events.known_duration(work[events.operator[work] >= 0]).sum())
+    linked = events.placed(work[events.launch[work] >= 0])
+    launched_at = events.start[events.launch[linked]]
+    trust.work_before_launch = int(np.count_nonzero(events.start[linked] + _CLOCK_SLACK_NS < launched_at))
+
+    # Without a correlation, a track may be a pool of engines and not a queue.
+    rows, excess = overlong_work(events)
+    queued = links.correlation[rows] != UNKNOWN
+    trust.overlong_excess_ns = int(excess[queued].sum())
+    trace.faults = trace.faults.plus(Damage.OVERLONG_KERNEL, events.offset[rows[queued]])
+
+
+def overlong_work(events: Events) -> tuple[Array, Array]:
+    """Device work that outlasts the next two on its stream, and by how much it passes the start of the next."""
+    is_work = np.zeros(len(events), bool)
+    is_work[events.timed(events.work)] = True
+    rows = events.order[is_work[events.order]]
+    track, start, end = events.track[rows], events.start[rows], events.end(rows)
+    excess = end[:-2] - start[1:-1]
+    outlasts = (track[:-2] == track[2:]) & (end[:-2] > np.maximum(end[1:-1], end[2:])) & (excess >= _OVERLONG_FROM_NS)
+    # The branches of one graph may run side by side and still be shown on one stream.
+    launch = events.launch[rows]
+    outlasts &= (launch[:-2] < 0) | (launch[:-2] != launch[1:-1]) | (excess >= 100 * _OVERLONG_FROM_NS)
+    return rows[:-2][outlasts], excess[outlasts]

@@ -1,0 +1,1 @@
+"""Plain data: traces, answers and errors, and what each column means."""

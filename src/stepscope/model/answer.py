@@ -1,0 +1,65 @@
+"""What an analysis returns: tables whose columns explain themselves, findings and notes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+# "ns", "bytes" and "count" are integers with a unit; "share" runs from 0 to 1; "id" is an integer that is a name.
+Unit = Literal["ns", "bytes", "count", "id", "share", "number", "text", "flag", "json"]
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    unit: Unit
+    description: str
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str
+    description: str
+    columns: tuple[Column, ...]
+
+    @classmethod
+    def of(cls, name: str, description: str, /, **columns: tuple[Unit, str]) -> Self:
+        return cls(name, description, tuple(Column(key, *meaning) for key, meaning in columns.items()))
+
+    def table(self, rows: Iterable[Mapping[str, Any]]) -> "Table":
+        """A column that a row lacks is unknown."""
+        rows = list(rows)
+        return Table(self, {column.name: [row.get(column.name) for row in rows] for column in self.columns})
+
+
+@dataclass(frozen=True)
+class Table:
+    """Plain Python values, None for unknown. Answers are small, and Arrow takes longer to import than to fill."""
+
+    schema: Schema
+    columns: Mapping[str, Sequence[Any]]
+    arrow: Any = None  # the same as a pyarrow.Table, where the values came from one
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    def rows(self, limit: int | None = None) -> list[dict[str, Any]]:
+        values = (column[:limit] for column in self.columns.values())
+        return [dict(zip(self.columns, row, strict=True)) for row in zip(*values, strict=True)]
+
+    def where(self, **wanted: Any) -> list[dict[str, Any]]:
+        matching: Iterable[int] = range(len(self))
+        for key, value in wanted.items():
+            matching = [index for index in matching if self.columns[key][index] == value]
+        return [{key: column[index] for key, column in self.columns.items()} for index in matching]
+
+
+@dataclass(frozen=True)
+class Answer:
+    tables: list[Table]
+    notes: list[str] = field(default_factory=list)
+
+    def __getitem__(self, name: str) -> Table:
+        return {table.schema.name: table for table in self.tables}[name]
+
+
+TRACE_ID: tuple[Unit, str] = ("id", "The trace, as in the `traces` table.")

@@ -1,0 +1,132 @@
+"""The arguments of events, stored sparsely and assembled when asked for.
+
+An event has a *shape*, its keys in order, and one *cell* per key. An even cell is an integer times two; an odd one is
+the id of a pooled JSON text, times two, plus one. Shapes and texts repeat, so a million events need few of either.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Protocol
+
+import numpy as np
+
+from stepscope import _native
+from stepscope.model.arrays import UNKNOWN, Array, ranges
+from stepscope.model.texts import Texts
+
+
+class Scope(IntEnum):
+    ARGUMENT = 0  # inside "args"
+    OUTER = 1  # a field of the event that has no column, such as a flow's "id"
+
+
+class HasArguments(Protocol):
+    @property
+    def shape(self) -> Array: ...
+    @property
+    def first_cell(self) -> Array: ...
+
+
+def parse_json(text: str) -> Any:
+    """The value of valid JSON, or None where Python refuses it: nesting past its stack, or thousands of digits."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def header_fields(header: Texts) -> dict[str, str]:
+    """The JSON text of each value, from texts of the form `"key": value`."""
+    fields = (
+        re.match(r'("(?:[^"\\]|\\.)*")\s*:\s*(.*)', text, re.DOTALL) for text in header.take(np.arange(len(header)))
+    )
+    return {parse_json(field[1]): field[2] for field in fields if field}
+
+
+def as_integer(value: Any) -> int | None:
+    """Writers give integers as numbers, as whole floats and as strings."""
+    if isinstance(value, str):
+        try:
+            value = int(value, 16 if value.startswith("0x") else 10)
+        except ValueError:
+            return None
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if type(value) is int and abs(value) < 2**63 else None
+
+
+@dataclass(frozen=True)
+class Arguments:
+    cells: Array
+    shape_start: Array
+    member_key: Array
+    member_scope: Array
+    keys: Texts
+    values: Texts
+
+    def cells_of(self, events: HasArguments, rows: Array, *keys: str, scope: Scope = Scope.ARGUMENT) -> Array:
+        """Each row's cell for the first of `keys` that it has, else UNKNOWN. Equal values have equal cells."""
+        slot_of_shape = np.full(len(self.shape_start), -1, np.int32)
+        for key in reversed(keys):
+            members = np.flatnonzero((self.member_key == self.keys.find(key)) & (self.member_scope == scope))
+            shapes = np.searchsorted(self.shape_start, members, "right") - 1
+            slot_of_shape[shapes] = members - self.shape_start[shapes]
+        found = np.full(len(rows), UNKNOWN, np.int64)
+        if slot_of_shape.max() >= 0:
+            slots = slot_of_shape[events.shape[rows]]
+            having = np.flatnonzero(slots >= 0)
+            found[having] = self.cells[events.first_cell[rows[having]] + slots[having]]
+        return found
+
+    def integers(self, events: HasArguments, rows: Array, *keys: str, scope: Scope = Scope.ARGUMENT) -> Array:
+        """The value of the first of `keys` that each row has; UNKNOWN where there is none, or it is no integer."""
+        cells = self.cells_of(events, rows, *keys, scope=scope)
+        numbers = np.where(cells == UNKNOWN, UNKNOWN, cells >> 1)
+        if len(texts := np.flatnonzero(cells & 1)):
+            numbers[texts] = self.values.classify(numbers[texts], _integer_or_unknown, np.int64)
+        return numbers
+
+    def as_floats(self, cells: Array) -> Array:
+        """NaN for a cell that is absent or holds no number."""
+        numbers = np.where(cells == UNKNOWN, np.nan, cells >> 1)
+        if len(texts := np.flatnonzero(cells & 1)):
+            numbers[texts] = self.values.floats(cells[texts] >> 1)
+        return numbers
+
+    def members(self, events: HasArguments, rows: Array) -> tuple[Array, Array, Array]:
+        """Every argument of `rows`, as three columns: its row, its key and its cell."""
+        shape = events.shape[rows]
+        sizes = np.diff(self.shape_start)[shape]
+        members = ranges(self.shape_start[shape], sizes)
+        kept = self.member_scope[members] == Scope.ARGUMENT
+        cells = self.cells[ranges(events.first_cell[rows], sizes)]
+        return np.repeat(rows, sizes)[kept], self.member_key[members[kept]], cells[kept]
+
+    def value(self, cell: int) -> Any:
+        if cell == UNKNOWN:
+            return None
+        return parse_json(self.values[cell >> 1]) if cell & 1 else int(cell) >> 1
+
+    def as_json(self, events: HasArguments, rows: Array | slice, scope: Scope = Scope.ARGUMENT) -> Texts:
+        """One JSON object per row, with every value as it was written."""
+        offsets, data = _native.objects_as_text(
+            events.shape[rows],
+            events.first_cell[rows],
+            scope,
+            self.cells,
+            self.shape_start,
+            self.member_key,
+            self.member_scope,
+            self.keys.offsets,
+            self.keys.data,
+            self.values.offsets,
+            self.values.data,
+        )
+        return Texts(np.asarray(offsets), np.asarray(data))
+
+
+def _integer_or_unknown(text: str) -> int:
+    number = as_integer(parse_json(text))
+    return UNKNOWN if number is None else number

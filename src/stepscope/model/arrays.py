@@ -1,0 +1,92 @@
+"""Array types, the values that stand for unknown, and a few operations that NumPy lacks."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+# Any other negative number is a possible start. Durations and ids are unknown whenever they are negative.
+UNKNOWN = np.iinfo(np.int64).min
+
+
+def ids(count: int, fill: int = -1) -> Array:
+    return np.full(count, fill, np.int32)
+
+
+def follow(column: Array, rows: Array, missing: int = -1) -> Array:
+    """`column[rows]`, with `missing` wherever the row is -1."""
+    if not len(column):
+        return np.full(len(rows), missing, column.dtype)
+    values: Array = column[rows]
+    values[rows < 0] = missing
+    return values
+
+
+def sum_by(group: Array, values: Array, size: int) -> Array:
+    """Exact integer sums; `np.bincount` would pass them through floats."""
+    totals = np.zeros(size, np.int64)
+    np.add.at(totals, group, values.astype(np.int64, copy=False))
+    return totals
+
+
+def max_by(group: Array, values: Array, size: int) -> Array:
+    highest = np.full(size, UNKNOWN, np.int64)
+    np.maximum.at(highest, group, values.astype(np.int64, copy=False))
+    return highest
+
+
+def present(values: Array, size: int) -> Array:
+    """The distinct values of a column of ids below `size`, in order."""
+    seen = np.zeros(size, bool)
+    seen[values] = True
+    return np.flatnonzero(seen)
+
+
+def is_any(values: Array, *wanted: int) -> Array:
+    """For a few wanted values, many times faster than `np.isin`."""
+    found: Array = values == wanted[0]
+    for value in wanted[1:]:
+        found |= values == value
+    return found
+
+
+def group_numbers(*keys: Array) -> tuple[Array, Array]:
+    """Numbers the distinct rows of several columns. Returns each row's number, and each number's first row."""
+    order = np.lexsort(keys[::-1])
+    opens = np.zeros(len(order), bool)
+    opens[:1] = True
+    for key in keys:
+        ordered = key[order]
+        opens[1:] |= ordered[1:] != ordered[:-1]
+    numbers = np.empty(len(order), np.int64)
+    numbers[order] = np.cumsum(opens) - 1
+    return numbers, order[opens]
+
+
+def latest_match(keys: Array, times: Array, wanted_keys: Array, wanted_times: Array, *, or_next: bool = False) -> Array:
+    """For each wanted key, the index of the last equal key whose time is not later, else -1.
+
+    With `or_next`, the earliest equal key is taken where all of them are later.
+    """
+    if not len(keys):
+        return np.full(len(wanted_keys), -1)
+    order = np.lexsort((times, keys))
+    keys, times = keys[order], times[order]
+    first = np.searchsorted(keys, wanted_keys, "left")
+    end = np.searchsorted(keys, wanted_keys, "right")
+    low, high = first.copy(), end.copy()
+    while len(unsettled := np.flatnonzero(low < high)):
+        middle = (low[unsettled] + high[unsettled]) // 2
+        early = times[middle] <= wanted_times[unsettled]
+        low[unsettled[early]] = middle[early] + 1
+        high[unsettled[~early]] = middle[~early]
+    found = np.where(low > first, low - 1, np.where(or_next & (end > first), first, -1))
+    return follow(order, found)
+
+
+def ranges(firsts: Array, sizes: Array) -> Array:
+    """Several ranges of indices, end to end."""
+    indices: Array = np.repeat(firsts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
+    return indices

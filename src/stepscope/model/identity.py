@@ -1,0 +1,16 @@
+"""Where a trace stands among others. It depends on paths and neighbours, so it is not cached with the trace."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Identity:
+    trace_id: int
+    path: str
+    run: str
+    worker: str
+    span: int
+    rank: int | None
+    worker_source: str
+    span_source: str
+    rank_source: str | None

@@ -1,0 +1,61 @@
+"""Sets of instants, for every figure that must not count overlapping work twice."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from stepscope.model.arrays import Array
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """Disjoint half-open intervals, in order."""
+
+    start: Array
+    end: Array
+
+    @classmethod
+    def union_of(cls, start: Array, end: Array) -> Self:
+        order = np.argsort(start, kind="stable")
+        start, reach = start[order], np.maximum.accumulate(end[order])
+        opens = np.ones(len(start), bool)
+        opens[1:] = start[1:] > reach[:-1]
+        return cls(start[opens], reach[np.roll(opens, -1)])
+
+    def __or__(self, other: "Intervals") -> Self:
+        return self.union_of(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))
+
+    @property
+    def length(self) -> int:
+        return int((self.end - self.start).sum())
+
+    def within(self, start: Array, end: Array) -> Array:
+        """The length covered inside each of the given windows."""
+        covered: Array = self._before(end) - self._before(start)
+        return covered
+
+    def contains(self, times: Array) -> Array:
+        inside: Array = np.searchsorted(self.start, times, "right") > np.searchsorted(self.end, times, "right")
+        return inside
+
+    def _before(self, times: Array) -> Array:
+        if not len(self.start):
+            return np.zeros(len(times), np.int64)
+        through = np.cumsum(self.end - self.start)
+        times = np.maximum(times, self.start[0])
+        last = np.searchsorted(self.start, times, "right") - 1
+        covered: Array = through[last] - np.maximum(self.end[last] - times, 0)
+        return covered
+
+
+def partition(layers: list[Intervals], start: Array, end: Array) -> list[Array]:
+    """Splits windows among layers, giving each instant to the first that covers it. The last part is the rest."""
+    parts, taken = [], np.zeros(len(start), np.int64)
+    so_far = None
+    for layer in layers:
+        so_far = layer if so_far is None else so_far | layer
+        covered = so_far.within(start, end)
+        parts.append(covered - taken)
+        taken = covered
+    return [*parts, end - start - taken]

@@ -1,0 +1,77 @@
+"""The vocabulary that readers translate every producer's events into."""
+
+from enum import IntEnum
+
+
+class Labelled(IntEnum):
+    @property
+    def label(self) -> str | None:
+        """The spelling in tables."""
+        return None if self.name == "NONE" else self.name.lower().replace("_", "-")
+
+
+class Kind(Labelled):
+    """Host kinds are listed from the outside in, which settles the nesting of slices with equal times."""
+
+    PYTHON = 0
+    STEP = 1
+    PHASE = 2
+    ANNOTATION = 3
+    OTHER = 4
+    OP = 5
+    RUNTIME = 6
+    SYNC = 7
+    KERNEL = 8
+    COPY = 9
+    MEMSET = 10
+
+
+FIRST_WORK_KIND = Kind.KERNEL  # this and every later kind is device work
+
+
+class Role(Labelled):
+    """What a host event is for, where its producer's naming tells."""
+
+    NONE = 0
+    LAUNCH = 1
+    GRAPH_LAUNCH = 2
+    COPY_CALL = 3
+    WAIT = 4
+    ALLOCATION = 5
+    CAPTURE_BEGIN = 6  # launches from here to the next CAPTURE_END are recorded into a graph, not run
+    CAPTURE_END = 7
+    DATA_LOADING = 8
+    FORWARD = 9
+    BACKWARD = 10
+    OPTIMIZER = 11
+    COMMUNICATION = 12
+    ITERATION = 13  # one turn of a serving loop
+    SETUP = 14  # makes or moves a tensor, and computes nothing
+    COMPILATION = 15
+    GARBAGE_COLLECTION = 16
+    PROFILER = 17
+
+
+class Family(Labelled):
+    """What a kernel does."""
+
+    NONE = 0
+    OTHER = 1
+    COMMUNICATION = 2
+    ATTENTION = 3
+    CONVOLUTION = 4
+    MATMUL = 5
+    NORMALISATION = 6
+    SOFTMAX = 7
+    OPTIMIZER = 8
+    EMBEDDING = 9
+    POOLING = 10
+    LOSS = 11
+    SORT = 12
+    INDEXING = 13
+    LAYOUT = 14
+    QUANTISATION = 15
+    RANDOM = 16
+    FFT = 17
+    REDUCTION = 18
+    ELEMENTWISE = 19

@@ -1,0 +1,56 @@
+"""A pool of distinct texts, which columns refer to by id."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from stepscope import _native
+from stepscope.model.arrays import Array, present
+
+
+@dataclass(frozen=True)
+class Texts:
+    """UTF-8, end to end, as in Arrow's large strings. Text 0 is empty."""
+
+    offsets: Array
+    data: Array
+
+    @classmethod
+    def of(cls, texts: Iterable[str]) -> Self:
+        encoded = [text.encode(errors="replace") for text in texts]
+        return cls(np.cumsum([0, *map(len, encoded)], dtype=np.int64), np.frombuffer(b"".join(encoded), np.uint8))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int | np.integer[Any]) -> str:
+        return str(self.data[self.offsets[index] : self.offsets[index + 1]].data, "utf-8")
+
+    def take(self, indices: Array) -> list[str]:
+        view = self.data.data
+        bounds = zip(self.offsets[indices].tolist(), self.offsets[indices + 1].tolist(), strict=True)
+        return [str(view[first:end], "utf-8") for first, end in bounds]
+
+    def find(self, text: str) -> int:
+        """The id of `text`, or -1."""
+        wanted = text.encode()
+        candidates = np.flatnonzero(np.diff(self.offsets) == len(wanted))
+        for position, byte in enumerate(wanted):
+            candidates = candidates[self.data[self.offsets[candidates] + position] == byte]
+        return int(candidates[0]) if len(candidates) else -1
+
+    def floats(self, indices: Array) -> Array:
+        """Each text as a JSON number, quoted or not; NaN if it is none."""
+        numbers = np.empty(len(indices))
+        _native.texts_as_floats(self.offsets, self.data, indices.astype(np.int64), numbers)
+        return numbers
+
+    def classify(self, column: Array, classifier: Callable[[str], int], dtype: Any = np.uint8) -> Array:
+        """`classifier` of each text in `column`, which is called once per distinct text."""
+        used = present(column, len(self))
+        classes = np.zeros(len(self), dtype)
+        classes[used] = [classifier(text) for text in self.take(used)]
+        per_row: Array = classes[column]
+        return per_row

@@ -1,0 +1,221 @@
+"""One process's recording: what a reader fills in, and what is derived from that once."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stepscope.model.arguments import Arguments
+from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.damage import Faults
+from stepscope.model.intervals import Intervals
+from stepscope.model.kinds import FIRST_WORK_KIND, Kind
+from stepscope.model.texts import Texts
+
+
+def _no_rows() -> Array:
+    return np.zeros(0, np.int32)
+
+
+@dataclass
+class Events:
+    """Everything with a duration, as columns. An event's id is its row. Times are nanoseconds."""
+
+    track: Array
+    name: Array
+    category: Array
+    start: Array  # UNKNOWN if missing or impossible
+    duration: Array  # negative if unknown
+    shape: Array
+    first_cell: Array
+    offset: Array  # in the file's text, or -1
+    kind: Array
+    role: Array
+    family: Array
+
+    # Filled by `derive`. Each that names an event is -1 for none.
+    order: Array = field(default_factory=_no_rows)  # ids by track and start, parents first
+    parent: Array = field(default_factory=_no_rows)
+    depth: Array = field(default_factory=_no_rows)
+    frame: Array = field(default_factory=_no_rows)
+    self_time: Array = field(default_factory=_no_rows)
+    launch: Array = field(default_factory=_no_rows)
+    operator: Array = field(default_factory=_no_rows)  # of a runtime call or of device work
+    forward: Array = field(default_factory=_no_rows)
+    step: Array = field(default_factory=_no_rows)  # a row of Steps
+
+    def __len__(self) -> int:
+        return len(self.track)
+
+    def of_kind(self, kind: Kind) -> Array:
+        return np.flatnonzero(self.kind == int(kind))
+
+    def with_role(self, role: int) -> Array:
+        return np.flatnonzero(self.role == int(role))
+
+    @cached_property
+    def work(self) -> Array:
+        """The ids of kernels, copies and memsets."""
+        return np.flatnonzero(self.kind >= int(FIRST_WORK_KIND))
+
+    def placed(self, rows: Array) -> Array:
+        """Those of `rows` whose start is known."""
+        kept: Array = rows[self.start[rows] != UNKNOWN]
+        return kept
+
+    def timed(self, rows: Array) -> Array:
+        """Those of `rows` whose start and end are both known."""
+        kept: Array = rows[(self.start[rows] != UNKNOWN) & (self.duration[rows] >= 0)]
+        return kept
+
+    def known_duration(self, rows: Array) -> Array:
+        known: Array = np.maximum(self.duration[rows], 0)
+        return known
+
+    def end(self, rows: Array) -> Array:
+        """The start stands in for an unknown end."""
+        ends: Array = self.start[rows] + self.known_duration(rows)
+        return ends
+
+    def covered(self, rows: Array) -> Intervals:
+        rows = self.timed(rows)
+        return Intervals.union_of(self.start[rows], self.end(rows))
+
+
+@dataclass
+class Marks:
+    """Everything without a duration: flow points, counter samples, instants. `phase` is the Chrome format's letter."""
+
+    phase: Array
+    track: Array
+    name: Array
+    category: Array
+    start: Array
+    shape: Array
+    first_cell: Array
+
+
+@dataclass
+class Memory:
+    """Allocations and frees. Any number but `track` may be UNKNOWN."""
+
+    track: Array = field(default_factory=_no_rows)
+    start: Array = field(default_factory=_no_rows)
+    device: Array = field(default_factory=_no_rows)  # -1 for host memory
+    address: Array = field(default_factory=_no_rows)
+    size: Array = field(default_factory=_no_rows)  # negative for a free
+    allocated: Array = field(default_factory=_no_rows)
+    reserved: Array = field(default_factory=_no_rows)
+
+
+@dataclass
+class Steps:
+    number: Array = field(default_factory=_no_rows)
+    start: Array = field(default_factory=_no_rows)
+    end: Array = field(default_factory=_no_rows)
+    host_start: Array = field(default_factory=_no_rows)
+    host_end: Array = field(default_factory=_no_rows)  # UNKNOWN if the marker has no end
+    marker: Array = field(default_factory=_no_rows)  # an event, or -1 if the step is inferred
+    partial: Array = field(default_factory=_no_rows)
+    method: str = "window"  # or "markers" or "repetition"
+    anchor: str | None = None  # the event whose repetition gave inferred steps
+
+    def __len__(self) -> int:
+        return len(self.number)
+
+
+@dataclass
+class Track:
+    process: str
+    thread: str
+    name: str | None = None
+    process_name: str | None = None
+    device: int | None = None
+    nests: bool = True  # false where overlap is concurrency: device streams, async slices
+
+
+@dataclass
+class Device:
+    id: int | None  # None if something was launched, but nothing says where
+    name: str | None = None
+    memory_bytes: int | None = None
+    properties: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Capture:
+    """Who recorded the trace, and how."""
+
+    format: str
+    producer: str  # for people
+    origin_ns: int | None = None
+    rank: int | None = None
+    rank_source: str | None = None
+    world_size: int | None = None
+    host: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    has_shapes: bool = False
+    has_stacks: bool = False  # as arguments of operators; Python frames show themselves
+    lost_names: int = 0
+    missing_device_time: str | None = None  # why a device was used, yet its work is not in the file
+    # How to record what a view lacks, by "steps", "device", "shapes", "stacks", "memory" and "names".
+    options: dict[str, str] = field(default_factory=dict)
+    is_cut: bool = False  # events were lost from the end of the file
+    last_good_ns: int | None = None  # of a cut file
+
+
+@dataclass
+class Trust:
+    """The measurements behind the trust checks."""
+
+    launches: int = 0
+    launches_without_work: int = 0
+    work_without_launch: int = 0
+    work_without_launch_ns: int = 0
+    work_before_launch: int = 0
+    work_ns: int = 0
+    attributed_work_ns: int = 0
+    overlong_excess_ns: int = 0
+    crossing_slices: int = 0
+
+
+@dataclass
+class Trace:
+    capture: Capture
+    names: Texts
+    arguments: Arguments
+    events: Events
+    marks: Marks
+    memory: Memory
+    tracks: list[Track]
+    devices: list[Device]
+    faults: Faults
+    header: Texts  # the file's own top-level fields, each as `"key": value`
+    steps: Steps = field(default_factory=Steps)
+    trust: Trust = field(default_factory=Trust)
+
+    @cached_property
+    def track_device(self) -> Array:
+        """Each track's device, or -1 for the host."""
+        return np.array([-1 if track.device is None else track.device for track in self.tracks], np.int64)
+
+    @cached_property
+    def work_by_device(self) -> dict[int, Array]:
+        """The ids of each device's work that has a place in time."""
+        work = self.events.timed(self.events.work)
+        device = self.track_device[self.events.track[work]]
+        order = np.argsort(device, kind="stable")
+        numbers, firsts = np.unique(device[order], return_index=True)
+        return dict(zip(numbers.tolist(), np.split(work[order], firsts[1:]), strict=False))
+
+
+@dataclass
+class Links:
+    """A producer's own evidence of what belongs together. `derive` turns it into columns, and it is not stored."""
+
+    correlation: Array  # per event: shared by a launch and its device work, and growing with time; UNKNOWN if none
+    # Each a pair of columns: events, and the operators that the producer names for them.
+    operators: tuple[Array, Array] = field(default_factory=lambda: (_no_rows(), _no_rows()))
+    forward: tuple[Array, Array] = field(default_factory=lambda: (_no_rows(), _no_rows()))
+    step_numbers: dict[int, int] = field(default_factory=dict)  # by the marker's name id

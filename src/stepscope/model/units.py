@@ -1,0 +1,36 @@
+"""Numbers as people read them."""
+
+UNKNOWN_TEXT = "unknown"
+
+
+def _scaled(value: float, units: tuple[str, ...], base: int) -> str:
+    for unit in units:
+        if abs(value) < 999.5 or unit == units[-1]:
+            break
+        value /= base
+    decimals = 0 if unit == units[0] or abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
+    return f"{value:,.{decimals}f} {unit}"
+
+
+def duration(ns: float | None) -> str:
+    if ns is None:
+        return UNKNOWN_TEXT
+    return _scaled(ns, ("ns", "us", "ms", "s"), 1000) if ns else "0"
+
+
+def size(count: float | None) -> str:
+    return UNKNOWN_TEXT if count is None else _scaled(count, ("B", "KiB", "MiB", "GiB", "TiB"), 1024)
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return UNKNOWN_TEXT
+    return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def share_of(part: int | None, whole: int | None) -> float | None:
+    return None if part is None or not whole else part / whole

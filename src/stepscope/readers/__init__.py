@@ -1,0 +1,1 @@
+"""One module per producer. Vendor knowledge ends here."""

@@ -1,0 +1,1 @@
+"""Chrome trace JSON, before any one producer's meaning is put on it."""

@@ -1,0 +1,66 @@
+"""What PyTorch, its runtimes and the servers built on it call things."""
+
+import re
+from collections.abc import Callable
+
+from stepscope.model.kinds import Kind, Role
+
+_COLLECTIVE = r"(nccl|gloo|hccl|xccl|ccl|oneccl_bindings_for_pytorch|mpi|ucc|mccl|cncl|rccl)::?\w+.*"
+_LOADER = r"enumerate\((DataLoader|DataPipe)\)#.*"
+
+_OPERATOR_ROLES = {
+    Role.DATA_LOADING: _LOADER + r"|\[pl\]\[profile\].*_dataloader_next",
+    Role.OPTIMIZER: r"Optimizer\.step#.*",
+    Role.BACKWARD: r"autograd::engine::evaluate_function: .*|torch::autograd::\w+|[\w:]+Backward\d*",
+    Role.FORWARD: r"(Distributed|FullySharded)?DataParallel\.forward",
+    Role.COMMUNICATION: _COLLECTIVE + r"|c10d::.*|_c10d_functional::.*|record_param_comms",
+    Role.ITERATION: r"execute_(\d+_)?context_\d.*|step\[[A-Z_]+ .*\]",
+    Role.COMPILATION: r".*\(dynamo_timed\)|entire_frame_compile|_compile\.compile_inner|backend_compile",
+    Role.GARBAGE_COLLECTION: r"Python GC.*",
+    Role.SETUP: r"aten::(empty|zeros?|ones|full|rand|randn|randint|arange|tensor|fill|uniform|normal|random|lift_fresh"
+    r"|to|_to_copy|copy|detach|clone|pin_memory)(_like|_strided|_)?|detach_?",
+}
+_CALL_ROLES = {
+    Role.GRAPH_LAUNCH: r"\w*GraphLaunch\w*",
+    Role.LAUNCH: r"\w*(Launch(Cooperative)?Kernel|KernelLaunch)\w*|runFunction .*",
+    Role.CAPTURE_BEGIN: r"\w*StreamBeginCapture\w*",
+    Role.CAPTURE_END: r"\w*StreamEndCapture\w*",
+    Role.WAIT: r"\w*Synchronize\w*|synchronize\w*|urQueueFinish|urEventWait",
+    Role.COPY_CALL: r"\w*Mem(cpy|set)\w*|urEnqueueUSMFill|enqueueCommand memcpy.*",
+    Role.ALLOCATION: r"(cuda|hip|musa)(Host)?(Malloc|Alloc|Free)\w*|cuMem(Alloc|Free|Create|Map|Unmap|Release)\w*",
+}
+_FRAME_ROLES = {
+    Role.FORWARD: r"nn\.Module: .*",
+    Role.GARBAGE_COLLECTION: r"Python GC.*|<built-in function collect>",
+}
+
+
+def _first_match(patterns: dict[Role, str]) -> Callable[[str], Role]:
+    joined = "|".join(f"(?P<{role.name}>{pattern})" for role, pattern in patterns.items())
+
+    def role_of(name: str) -> Role:
+        match = re.fullmatch(joined, name[:1000], re.DOTALL)
+        return Role[match.lastgroup] if match and match.lastgroup else Role.NONE
+
+    return role_of
+
+
+role_of_operator = _first_match(_OPERATOR_ROLES)
+role_of_call = _first_match(_CALL_ROLES)
+role_of_frame = _first_match(_FRAME_ROLES)
+
+
+def kind_on_host(name: str) -> Kind:
+    """Before 2022, and in some ports, annotations have the category of operators."""
+    if re.fullmatch(r"ProfilerStep#\d{1,18}", name):
+        return Kind.STEP
+    if re.fullmatch(rf"{_LOADER}|{_COLLECTIVE}|Optimizer\.\w+#.*|\w*DataParallel\.forward", name):
+        return Kind.ANNOTATION
+    return Kind.OP
+
+
+def kind_on_mtia(name: str) -> Kind:
+    """MTIA has one category for everything that the device does."""
+    if name.startswith("dma_"):
+        return Kind.COPY
+    return Kind.SYNC if name in ("event_wait", "event_record") else Kind.KERNEL

@@ -1,0 +1,1 @@
+"""An answer as terminal text, JSON, CSV or HTML."""

@@ -1,0 +1,56 @@
+"""Values and headings as people read them, in a terminal or a page."""
+
+from typing import Any
+
+from stepscope.model import units
+from stepscope.model.answer import Column, Table
+from stepscope.model.display import printable
+
+_CONTEXT_COLUMNS = ("trace_id", "run", "span")
+
+
+def heading(column: Column) -> str:
+    if not column.description:
+        return printable(column.name)
+    return column.name.removesuffix("_ns").removesuffix("_bytes").replace("_", " ")
+
+
+def cell(value: Any, column: Column) -> str:
+    if value is None:
+        return "-"
+    match column.unit:
+        case "ns":
+            return units.duration(value)
+        case "bytes":
+            return units.size(value)
+        case "share":
+            return units.percent(value)
+        case "count":
+            return f"{value:,}"
+        case "number":
+            return (
+                f"{value:,.0f}"
+                if abs(value) >= 1000 and column.description
+                else f"{value:.4g}"
+                if column.description
+                else str(value)
+            )
+        case "flag":
+            return "yes" if value else "no"
+    return printable(str(value))
+
+
+def is_numeric(column: Column) -> bool:
+    return column.unit not in ("text", "json", "flag")
+
+
+def telling_columns(table: Table) -> list[Column]:
+    """Without the columns that say nothing here: all unknown, or naming the only trace there is."""
+
+    def tells(column: Column) -> bool:
+        values = table.columns[column.name]
+        if column.name in _CONTEXT_COLUMNS:
+            return len(set(values)) > 1
+        return any(value is not None for value in values)
+
+    return [column for column in table.schema.columns if not column.description or not len(table) or tells(column)]

@@ -1,0 +1,101 @@
+"""A terminal to draw on. All text enters as `Text`, never as markup, and only after `printable`."""
+
+import io
+from collections.abc import Iterable, Sequence
+from typing import IO
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from stepscope.model.answer import Answer, Table
+from stepscope.model.display import printable
+from stepscope.render.cells import cell, heading, is_numeric, telling_columns
+
+_WIDTH_WITHOUT_TERMINAL = 120
+_NARROWEST_TEXT = 12
+
+Cell = str | Text
+
+
+class Screen:
+    def __init__(self, file: IO[str] | None = None) -> None:
+        self.file = file or io.StringIO()
+        self._console = Console(file=self.file, markup=False, emoji=False, highlight=False)
+        self.is_terminal = self._console.is_terminal
+        self.width = self._console.width if self.is_terminal else _WIDTH_WITHOUT_TERMINAL
+        self.is_unicode = self._console.encoding.startswith("utf")
+
+    def line(self, *parts: Cell | tuple[str, str]) -> None:
+        """A part may be (text, style)."""
+        text = Text.assemble(*map(_safe, parts))
+        text.rstrip()
+        if self.is_terminal:
+            self._console.print(text, soft_wrap=True)
+        else:
+            self.file.write(text.plain + "\n")
+
+    def paragraph(self, label: Cell | tuple[str, str], *parts: Cell | tuple[str, str]) -> None:
+        """Wraps the parts, hanging after the label."""
+        lead = Text.assemble(_safe(label))
+        for index, line in enumerate(
+            Text.assemble(*map(_safe, parts)).wrap(self._console, max(self.width - lead.cell_len, 20))
+        ):
+            self.line(lead if index == 0 else " " * lead.cell_len, line)
+
+    def grid(
+        self, rows: Sequence[Sequence[Cell]], right: Sequence[bool], *, headed: bool = True, cut: bool = True
+    ) -> None:
+        """Aligned columns. If they are too wide, the widest text columns give way, and numbers never do."""
+        texts = [[Text.assemble(_safe(each)) for each in row] for row in rows]
+        widths = [max(cell_len(row[index].plain) for row in texts) for index in range(len(right))]
+        excess = sum(widths) + 2 * (len(widths) - 1) - self.width if cut else 0
+        flexible = [index for index, is_number in enumerate(right) if not is_number]
+        while excess > 0 and flexible and widths[widest := max(flexible, key=widths.__getitem__)] > _NARROWEST_TEXT:
+            step = max(min(excess, widths[widest] - self.width), 1)
+            widths[widest], excess = widths[widest] - step, excess - step
+        for number, row in enumerate(texts):
+            for text, width, is_number in zip(row, widths, right, strict=True):
+                text.truncate(width, overflow="ellipsis")
+                text.align("right" if is_number else "left", width)
+            joined = Text("  ").join(row)
+            if headed and number == 0:
+                joined.stylize("bold")
+            self.line(joined)
+
+    def table(self, table: Table, top: int | None, *, cut: bool = True) -> None:
+        columns = telling_columns(table)
+        if columns:
+            body = ([cell(row[column.name], column) for column in columns] for row in table.rows(top))
+            self.grid(
+                [[heading(column) for column in columns], *body], [is_numeric(column) for column in columns], cut=cut
+            )
+        if top is not None and len(table) > top:
+            self.line((f"{len(table) - top:,} more rows: use --top, or --format csv", "dim"))
+
+    def notes(self, notes: Iterable[str]) -> None:
+        for index, note in enumerate(notes):
+            if index == 0:
+                self.line()
+            self.paragraph(("Note: ", "dim"), note)
+
+    def bar(self, share: float, cells: int = 20) -> str:
+        return ("█" if self.is_unicode else "#") * round(share * cells)
+
+
+def _safe(part: Cell | tuple[str, str]) -> Cell | tuple[str, str]:
+    if isinstance(part, Text):
+        return part
+    return printable(part) if isinstance(part, str) else (printable(part[0]), part[1])
+
+
+def draw_tables(screen: Screen, answer: Answer, top: int | None) -> None:
+    """The layout of every answer that has none of its own."""
+    shown = [table for table in answer.tables if len(table)] or answer.tables[:1]
+    for index, table in enumerate(shown):
+        if index:
+            screen.line()
+        if len(answer.tables) > 1:
+            screen.paragraph((f"{table.schema.name}  ", "bold cyan"), (table.schema.description, "dim"))
+        screen.table(table, top)
+    screen.notes(answer.notes)

@@ -1,0 +1,221 @@
+"""The layout of `summary`: one screen, however many workers there are."""
+
+import os
+from collections import Counter
+from statistics import median
+from typing import Any
+
+from rich.text import Text
+
+from stepscope.model.answer import Answer
+from stepscope.model.units import counted, duration, percent
+from stepscope.readers.kernel_names import short_name
+from stepscope.render.health_screen import LEVEL_STYLES
+from stepscope.render.screen import Cell, Screen
+
+Row = dict[str, Any]
+
+_MOST_CHECKS = 4
+_MOST_WORKERS = 8
+_PART_STYLES = {"compute": "green", "operators": "green", "communication": "blue", "copy": "magenta"}
+_PART_STYLES |= {"idle": "red", "data loading": "yellow", "waiting for the device": "cyan"}
+_HOST_PHRASES = {
+    "data loading": "loading data",
+    "waiting for the device": "waiting for the device",
+    "operators": "in operators",
+    "communication": "communicating",
+    "outside operators": "outside operators (Python, or code that was not recorded)",
+}
+
+
+def draw(screen: Screen, answer: Answer, top: int | None) -> None:
+    traces = answer["traces"].rows()
+    if len({(trace["run"], trace["span"]) for trace in traces}) > 1:
+        _draw_workers(screen, answer, traces, with_runs=True)
+    else:
+        _draw_subject(screen, answer, traces)
+        _draw_trust(screen, answer, len(traces))
+        _draw_step(screen, answer)
+        if len(traces) > 1:
+            screen.line()
+            _draw_workers(screen, answer, traces, with_runs=False)
+        else:
+            _draw_breakdown(screen, answer)
+        _draw_kernels(screen, answer, top)
+        _draw_operators(screen, answer, top)
+    screen.notes(answer.notes)
+
+
+def _label(text: str) -> tuple[str, str]:
+    return f"{text:7}", "bold cyan"
+
+
+def _draw_subject(screen: Screen, answer: Answer, traces: list[Row]) -> None:
+    first = traces[0]
+    facts = [" and ".join(dict.fromkeys(trace["format"] for trace in traces)) + " format"]
+    if len(traces) == 1 and first["rank"] is not None:
+        facts.append(f"rank {first['rank']}" + (f" of {first['world_size']}" if first["world_size"] else ""))
+    elif len(traces) > 1:
+        facts.append(counted(len(traces), "worker") + (f" of {first['world_size']}" if first["world_size"] else ""))
+    devices = Counter(device["name"] or "unnamed device" for device in answer["devices"].rows())
+    facts += [name if count == 1 else f"{count} x {name}" for name, count in devices.items()]
+    if not devices and first["format"] != "chrome":
+        facts.append("CPU only")
+    longest = max((trace["duration_ns"] for trace in traces if trace["duration_ns"] is not None), default=None)
+    facts.append(
+        counted(sum(trace["events"] for trace in traces), "event") + (f" over {duration(longest)}" if longest else "")
+    )
+    screen.paragraph(_label("Trace"), (os.path.basename(first["path"]) if len(traces) == 1 else first["run"], "bold"))
+    screen.paragraph(_label(""), ", ".join(facts))
+
+
+def _draw_trust(screen: Screen, answer: Answer, trace_count: int) -> None:
+    checks = [check for check in answer["checks"].rows() if check["level"] != "missing"]
+    warned = any(check["level"] == "warning" for check in checks)
+    verdict = ("Read with care.", "bold yellow") if warned else ("Good: no check failed.", "green")
+    screen.paragraph(_label("Trust"), verdict, (" `stepscope health` has the details." if checks else "", "dim"))
+    by_name: dict[str, list[Row]] = {}
+    for check in sorted(checks, key=lambda check: check["level"] != "warning"):
+        by_name.setdefault(check["check"], []).append(check)
+    for first, *others in list(by_name.values())[:_MOST_CHECKS]:
+        where = f" ({len(others) + 1} of {trace_count} workers)" if trace_count > 1 else ""
+        mark = "! " if first["level"] == "warning" else "- "
+        screen.paragraph((" " * 7 + mark, LEVEL_STYLES[first["level"]]), first["message"], (where, "dim"))
+
+
+def _draw_step(screen: Screen, answer: Answer) -> None:
+    rows = answer["step_time"].rows()
+    if not rows:
+        screen.paragraph(_label("Step"), "unknown: nothing in the trace has a place in time")
+        return
+    step = max(rows, key=lambda row: row["median_ns"])
+    if step["method"] == "window":
+        parts = ["unknown. With no markers and nothing that repeats, the whole trace is one window of "]
+        screen.paragraph(_label("Step"), *parts, (duration(step["median_ns"]), "bold"), ".")
+    else:
+        spread = f" median, {duration(step['min_ns'])} to {duration(step['max_ns'])} over {step['steps']:,} steps"
+        aside = [
+            counted(step[f"{key}_steps"], f"{key.replace('_', '-')} step")
+            for key in ("warm_up", "partial")
+            if step[f"{key}_steps"]
+        ]
+        remarks = [f"{' and '.join(aside)} set aside"] if aside and step["complete"] else []
+        remarks += [] if step["complete"] else ["every step is partial, so the real one may be longer"]
+        remarks += [f"inferred from the repetition of {short_name(step['anchor'])[:60]}"] if step["anchor"] else []
+        remarks += ["the slowest worker"] if len(rows) > 1 else []
+        screen.paragraph(
+            _label("Step"),
+            (duration(step["median_ns"]), "bold"),
+            spread if step["steps"] > 1 else " (one step, so no spread)",
+            (f" ({'; '.join(remarks)})" if remarks else "", "dim"),
+        )
+    if verdict := _verdict(answer["breakdown"].rows()):
+        screen.paragraph(_label(""), verdict)
+
+
+def _verdict(breakdown: list[Row]) -> str:
+    def typical(on_device: bool) -> dict[str, float]:
+        rows = [row for row in breakdown if (row["device_id"] is not None) == on_device]
+        return {
+            part: median(row["share"] for row in rows if row["part"] == part)
+            for part in {row["part"]: 0 for row in rows}
+        }
+
+    device, host = typical(True), typical(False)
+    busiest = max(host, key=host.__getitem__, default=None)
+    if host.get("data loading", 0) > max(device.get("idle", 1) / 2, 0.05):
+        busiest = "data loading"
+    on_host = f"he host spends {host[busiest]:.0%} of the time {_HOST_PHRASES[busiest]}." if busiest else ""
+    if not device:
+        return on_host and f"T{on_host}"
+    worst = max(("idle", "communication", "copy"), key=device.__getitem__)
+    if device[worst] < 0.1:
+        return f"The device computes {device['compute']:.0%} of the time: only faster or fewer kernels will gain much."
+    if worst == "idle":
+        return f"The device is idle {device['idle']:.0%} of the time" + (f"; t{on_host}" if on_host else ".")
+    return (
+        f"The device spends {device[worst]:.0%} of the time on {worst.replace('copy', 'copies')} that no compute hides."
+    )
+
+
+def _draw_breakdown(screen: Screen, answer: Answer) -> None:
+    sides: dict[int | None, list[Row]] = {}
+    for row in answer["breakdown"].rows():
+        sides.setdefault(row["device_id"], []).append(row)
+    if len(sides) > 3:
+        screen.line()
+        _draw_workers(screen, answer, answer["traces"].rows(), with_runs=False)
+        sides = {None: sides[None]} if None in sides else {}
+    grid: list[list[Cell]] = []
+    for device, rows in sides.items():
+        for index, row in enumerate(row for row in rows if row["mean_ns"]):
+            side = "" if index else "Host" if device is None else f"Device {device}"
+            bar = Text(screen.bar(row["share"]), _PART_STYLES.get(row["part"], "bright_black"))
+            grid.append([Text(side, "bold"), row["part"], duration(row["mean_ns"]), percent(row["share"]), bar])
+    if grid:
+        screen.line()
+        screen.grid(grid, [False, False, True, True, False], headed=False)
+
+
+def _draw_workers(screen: Screen, answer: Answer, traces: list[Row], *, with_runs: bool) -> None:
+    steps = {row["trace_id"]: row for row in answer["step_time"].rows()}
+    warned = {row["trace_id"] for row in answer["checks"].where(level="warning")}
+    shares: dict[int, dict[int | None, dict[str, float]]] = {}
+    for row in answer["breakdown"].rows():
+        shares.setdefault(row["trace_id"], {}).setdefault(row["device_id"], {})[row["part"]] = row["share"]
+    on_devices = any(device is not None for sides in shares.values() for device in sides)
+    parts = (
+        ("compute", "communication", "copy", "idle") if on_devices else ("operators", "communication", "data loading")
+    )
+    rows = []
+    for trace in traces:
+        step = steps.get(trace["trace_id"])
+        length = step["median_ns"] if step else None
+        sides = {
+            device: side
+            for device, side in shares.get(trace["trace_id"], {}).items()
+            if (device is not None) == on_devices
+        }
+        for device, side in (sides or {None: {}}).items():
+            names = [trace["run"], str(trace["span"])] if with_runs else []
+            names += [
+                trace["worker"] + (f" device {device}" if len(sides) > 1 else ""),
+                "-" if trace["rank"] is None else str(trace["rank"]),
+            ]
+            shown = duration(length) if step and step["method"] != "window" else "-"
+            figures = [percent(side[part]) if side else "-" for part in parts]
+            rows.append((length or 0, [*names, shown, *figures, "warning" if trace["trace_id"] in warned else "ok"]))
+    most = _MOST_WORKERS * (4 if with_runs else 1)
+    kept = rows if len(rows) <= most else rows[:most] if with_runs else sorted(rows, key=lambda row: -row[0])[:most]
+    headings = [*(["run", "span"] if with_runs else []), "worker", "rank", "step", *parts, "trust"]
+    screen.grid([headings, *(row for _, row in kept)], [name not in ("run", "worker", "trust") for name in headings])
+    if len(rows) > most:
+        screen.line((f"{len(rows) - most:,} more, {'' if with_runs else 'none slower, '}in --format json", "dim"))
+
+
+def _draw_kernels(screen: Screen, answer: Answer, top: int | None) -> None:
+    if rows := answer["kernels"].rows(top):
+        body = (
+            [
+                short_name(row["name"]),
+                row["family"],
+                f"{row['calls']:,}",
+                duration(row["total_ns"]),
+                percent(row["share"]),
+            ]
+            for row in rows
+        )
+        screen.line()
+        screen.grid(
+            [["Top kernels, in total", "family", "calls", "time", "share"], *body], [False, False, True, True, True]
+        )
+
+
+def _draw_operators(screen: Screen, answer: Answer, top: int | None) -> None:
+    if rows := answer["ops"].rows(top):
+        keys = ["device_self_ns", "host_self_ns"] if rows[0]["device_self_ns"] else ["host_self_ns", "host_total_ns"]
+        title = "Top slices" if answer["traces"].columns["format"][0] == "chrome" else "Top operators"
+        headings = [f"{title}, in total", "calls", *(key.removesuffix("_ns").replace("_", " ") for key in keys)]
+        body = ([row["name"], f"{row['calls']:,}", *(duration(row[key]) for key in keys)] for row in rows)
+        screen.line()
+        screen.grid([headings, *body], [False, True, True, True])

@@ -1,0 +1,1 @@
+"""Bytes in and out: opening, decompressing, scratch space and the cache."""

@@ -1,0 +1,91 @@
+"""Parsed traces, kept on disk. The cache is disposable: whatever goes wrong with it, the file is simply read again."""
+
+import hashlib
+import os
+import time
+from contextlib import suppress
+from functools import cache
+
+from stepscope import _native
+from stepscope.model.trace import Trace
+from stepscope.sources.atomic import PARTIAL_SUFFIX, replacing
+from stepscope.sources.settings import size_setting
+from stepscope.sources.trace_file import map_traces, write_traces
+
+_VERSION = 1
+_SUFFIX = ".stepscope-cache"
+_DEFAULT_BYTES = 20 << 30
+_ABANDONED_AFTER_S = 24 * 3600
+
+
+def cache_folder() -> str:
+    if folder := os.environ.get("STEPSCOPE_CACHE_DIR"):
+        return os.path.expanduser(folder)
+    import platformdirs
+
+    return platformdirs.user_cache_dir("stepscope")
+
+
+class Cache:
+    def __init__(self) -> None:
+        self.folder = cache_folder()
+        self._capacity = size_setting("STEPSCOPE_CACHE_BYTES", _DEFAULT_BYTES)
+
+    def get(self, identity: str, fingerprint: str) -> list[Trace] | None:
+        path = self._path(identity)
+        try:
+            with open(path, "rb") as file:
+                traces = map_traces(file, _key(identity, fingerprint))
+        except OSError:
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return traces
+
+    def put(self, identity: str, fingerprint: str, traces: list[Trace]) -> None:
+        with suppress(OSError, RecursionError):
+            os.makedirs(self.folder, mode=0o700, exist_ok=True)
+            # The checksum catches an entry that a power cut left incomplete, so it need not be synced.
+            with replacing(self._path(identity), durable=False, mode=0o600) as file:
+                write_traces(file, _key(identity, fingerprint), traces)
+                if file.tell() > self._capacity:
+                    raise OSError("larger than the whole cache")
+        with suppress(OSError):
+            self._evict()
+
+    def _path(self, identity: str) -> str:
+        return os.path.join(self.folder, hashlib.sha256(os.fsencode(identity)).hexdigest()[:32] + _SUFFIX)
+
+    def _evict(self) -> None:
+        """Removes the least recently used entries, and never a file that is not ours."""
+        entries = []
+        with os.scandir(self.folder) as listing:
+            for entry in listing:
+                with suppress(OSError):
+                    status = entry.stat()
+                    if entry.name.endswith(_SUFFIX):
+                        entries.append((status.st_mtime_ns, status.st_size, entry.path))
+                    elif entry.name.endswith(PARTIAL_SUFFIX) and status.st_mtime < time.time() - _ABANDONED_AFTER_S:
+                        os.unlink(entry.path)
+        kept = 0
+        for _, size, path in sorted(entries, reverse=True):
+            kept += size
+            if kept > self._capacity:
+                with suppress(OSError):
+                    os.unlink(path)
+
+
+def _key(identity: str, fingerprint: str) -> str:
+    return f"{_VERSION} {_code_stamp()} {fingerprint} {identity}"
+
+
+@cache
+def _code_stamp() -> str:
+    """Changes with the code that fills the cache, so that no upgrade is answered from an older reading."""
+    package = os.path.dirname(os.path.dirname(__file__))
+    paths = [str(_native.__file__)]
+    for part in ("model", "sources", "readers", "derive"):
+        for folder, _, names in os.walk(os.path.join(package, part)):
+            paths += (os.path.join(folder, name) for name in names if name.endswith(".py"))
+    stamps = sorted((status.st_size, status.st_mtime_ns) for status in map(os.stat, paths))
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]

@@ -1,0 +1,126 @@
+"""Streaming gzip and zstd that give up nothing before a cut or a corrupt block."""
+
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from isal import igzip_lib
+
+CHUNK_BYTES = 1 << 20
+_CAREFUL_BYTES = 1 << 12
+
+Chunks = Iterator[bytes]
+
+
+@dataclass
+class Flaws:
+    """What was wrong with a stream, known once it has been read to its end."""
+
+    is_cut: bool = False
+    has_trailing_data: bool = False
+    corrupt_from: int | None = None  # the start, in the text, of the member that failed; those before it were verified
+
+
+@dataclass(frozen=True)
+class Codec:
+    name: str
+    magic: tuple[bytes, ...]
+    # Each gives a decompressor for one member, and the errors that it raises.
+    fast: Callable[[], tuple[Any, Any]]
+    careful: Callable[[], tuple[Any, type[Exception]]]
+
+
+def _zstd() -> tuple[Any, type[Exception]]:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}), zstd.ZstdError
+
+
+_CODECS = (
+    Codec(
+        "gzip",
+        (b"\x1f\x8b",),
+        lambda: (igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP), igzip_lib.IsalError),
+        lambda: (zlib.decompressobj(31), zlib.error),
+    ),
+    # A zstd file may open with a skippable frame, as the parallel compressor's do.
+    Codec("zstd", (b"\x28\xb5\x2f\xfd", *(bytes([0x50 + n]) + b"\x2a\x4d\x18" for n in range(16))), _zstd, _zstd),
+)
+
+
+def codec_of(head: bytes) -> Codec | None:
+    return next((codec for codec in _CODECS if head.startswith(codec.magic)), None)
+
+
+def decompress(codec: Codec, reopen: Callable[[], Chunks], flaws: Flaws) -> Chunks:
+    """The text of every member. `reopen` gives the compressed bytes, and is called again only after an error."""
+    packed = reopen()
+    pending, consumed, produced = b"", 0, 0
+    while True:
+        # Zero padding may follow a member, as tape and block writers leave it.
+        while len(pending := pending.lstrip(b"\0")) < 4 and (more := next(packed, b"")):
+            pending, consumed = pending + more, consumed + len(more)
+        if not pending.startswith(codec.magic):
+            flaws.has_trailing_data |= bool(pending)
+            return
+        member_start, text_start = consumed - len(pending), produced
+        member, error = codec.fast()
+        try:
+            while not member.eof:
+                if text := member.decompress(pending, CHUNK_BYTES):
+                    produced += len(text)
+                    yield text
+                pending = b""
+                if not member.eof and not text:
+                    consumed += len(pending := next(packed, b""))
+                    if not pending:
+                        flaws.is_cut = True
+                        return
+        except error:
+            flaws.corrupt_from = text_start
+            yield from _skip(_up_to_error(codec, reopen, member_start), produced - text_start)
+            return
+        pending = member.unused_data
+
+
+def _up_to_error(codec: Codec, reopen: Callable[[], Chunks], member_start: int) -> Chunks:
+    """A call that fails loses its output. So find the piece that fails, then approach the error byte by byte."""
+    good_pieces = 0
+    member, error = codec.careful()
+    try:
+        for piece in _pieces(_skip(reopen(), member_start), _CAREFUL_BYTES):
+            member.decompress(piece)
+            good_pieces += 1
+            if member.eof:
+                break
+    except error:
+        pass
+    member, error = codec.careful()
+    pieces = _pieces(_skip(reopen(), member_start), _CAREFUL_BYTES)
+    whole = (piece for _, piece in zip(range(good_pieces), pieces, strict=False))
+    try:
+        for piece in chain(whole, _pieces(pieces, 1)):
+            if text := member.decompress(piece):
+                yield text
+            if member.eof:
+                return
+    except error:
+        return
+
+
+def _pieces(chunks: Chunks, size: int) -> Chunks:
+    for chunk in chunks:
+        for start in range(0, len(chunk), size):
+            yield chunk[start : start + size]
+
+
+def _skip(chunks: Chunks, count: int) -> Chunks:
+    for chunk in chunks:
+        if count < len(chunk):
+            yield chunk[count:]
+        count = max(count - len(chunk), 0)

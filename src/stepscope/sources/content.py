@@ -1,0 +1,137 @@
+"""The content of a source: decompressed, as UTF-8, in chunks, and within the limits."""
+
+import codecs
+import queue
+import threading
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
+from functools import cached_property, partial
+from itertools import chain
+
+from stepscope.model.errors import FileError
+from stepscope.sources.compression import CHUNK_BYTES, Chunks, Flaws, codec_of, decompress
+from stepscope.sources.settings import size_setting
+from stepscope.sources.source import Source
+
+HEAD_BYTES = 256 << 10
+_MAX_LAYERS = 3
+# Real traces shrink 10 to 60 times. Deflate cannot pass 1,032, and a bomb comes close.
+_MAX_RATIO = 500
+_RATIO_APPLIES_FROM = 256 << 20
+
+Progress = Callable[[int], None]  # told how many more bytes of the file have been read
+
+
+class Content:
+    def __init__(self, source: Source, progress: Progress | None = None) -> None:
+        self.source = source
+        self.path = source.path
+        self.flaws = Flaws()
+        self.encoding: str | None = None  # set if the text is in UTF-16 or UTF-32
+        self._progress = progress
+        self._file_position = 0
+
+    @cached_property
+    def head(self) -> bytes:
+        """The first bytes, by which a format is recognised."""
+        head = b""
+        with closing(self.chunks()) as chunks:
+            while len(head) < HEAD_BYTES and (chunk := next(chunks, b"")):
+                head += chunk
+        return head[:HEAD_BYTES]
+
+    def chunks(self) -> Generator[bytes, None, None]:
+        """Reads from the start. `flaws` is complete when this ends."""
+        self.flaws = Flaws()
+        limit = size_setting("STEPSCOPE_MAX_BYTES", None)
+        total = 0
+        for chunk in self._as_utf8(self._unpacked(_MAX_LAYERS, self.flaws)):
+            total += len(chunk)
+            if total > (limit or 200 << 30):
+                raise FileError(self.path, f"its text exceeds {limit or 200 << 30:,} bytes; raise STEPSCOPE_MAX_BYTES")
+            if not limit and total > max(_RATIO_APPLIES_FROM, _MAX_RATIO * self._file_position):
+                raise FileError(
+                    self.path,
+                    f"it expands more than {_MAX_RATIO} times, as no trace does; set STEPSCOPE_MAX_BYTES to read it",
+                )
+            yield chunk
+
+    def chunks_read_ahead(self) -> Generator[bytes, None, None]:
+        """As `chunks`, with reading and decompression on another core."""
+        ready: queue.Queue[bytes | BaseException] = queue.Queue(8)
+        abandoned = threading.Event()
+
+        def produce() -> None:
+            try:
+                with closing(self.chunks()) as chunks:
+                    for chunk in chain(filter(None, chunks), [b""]):
+                        ready.put(chunk)
+                        if abandoned.is_set():
+                            return
+            except BaseException as error:
+                ready.put(error)
+
+        threading.Thread(target=produce, name="stepscope-read", daemon=True).start()
+        try:
+            while item := ready.get():
+                if isinstance(item, BaseException):
+                    raise item
+                yield item
+        finally:
+            abandoned.set()
+            with suppress(queue.Empty):
+                while True:
+                    ready.get_nowait()
+
+    def _file_chunks(self) -> Chunks:
+        position = 0
+        with self.source.open() as file:
+            while chunk := file.read(CHUNK_BYTES // 4 if position == 0 else CHUNK_BYTES):
+                position += len(chunk)
+                if position > self._file_position:
+                    if self._progress:
+                        self._progress(position - self._file_position)
+                    self._file_position = position
+                yield chunk
+
+    def _unpacked(self, layers: int, flaws: Flaws) -> Chunks:
+        """Removes up to `layers` of compression: a file named .gz is sometimes compressed again."""
+        if layers == 0:
+            return self._file_chunks()
+        head, chunks = _peek(self._unpacked(layers - 1, flaws))
+        codec = codec_of(head)
+        if not codec:
+            return chunks
+        openings = chain([chunks], iter(partial(self._unpacked, layers - 1, Flaws()), None))
+        return decompress(codec, partial(next, openings), flaws)
+
+    def _as_utf8(self, chunks: Chunks) -> Chunks:
+        head, chunks = _peek(chunks)
+        self.encoding = _wide_encoding(head)
+        if not self.encoding:
+            yield from chunks
+            return
+        # A lone surrogate passes through as bytes that are not UTF-8, so that the scanner repairs and counts it.
+        decoder = codecs.getincrementaldecoder(self.encoding)("surrogatepass")
+        try:
+            for chunk in chunks:
+                yield decoder.decode(chunk).encode(errors="surrogatepass")
+        except UnicodeDecodeError as error:
+            raise FileError(self.path, f"it starts as {self.encoding} text, but is not") from error
+
+
+def _peek(chunks: Chunks) -> tuple[bytes, Chunks]:
+    head = b""
+    while len(head) < 8 and (chunk := next(chunks, b"")):
+        head += chunk
+    return head[:8], chain([head] if head else [], chunks)
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
+        if head.startswith("\ufeff".encode(encoding)):
+            return "utf-16" if "16" in encoding else "utf-32"
+        text = head.decode(encoding, "replace")
+        if len(head) == 8 and text.isascii() and text.strip().strip("\0") == text.strip() and text[0] in "{[ \t\r\n":
+            return encoding
+    return None

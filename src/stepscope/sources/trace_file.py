@@ -1,0 +1,83 @@
+"""Traces as one mappable file: a JSON description, then each column's bytes, all under a checksum."""
+
+import dataclasses
+import json
+import mmap
+import struct
+from typing import Any, BinaryIO
+
+import numpy as np
+from isal.isal_zlib import crc32
+
+from stepscope.model import trace as model
+from stepscope.model.arguments import Arguments
+from stepscope.model.arrays import Array
+from stepscope.model.damage import Faults
+from stepscope.model.texts import Texts
+from stepscope.model.trace import Trace
+
+_ALIGNMENT = 64
+_PIECE_BYTES = 8 << 20
+_FOOTER = struct.Struct("<QI")  # where the description starts; the checksum of everything before the footer
+_CLASSES = {
+    kind.__name__: kind
+    for kind in (Arguments, Faults, Texts, *vars(model).values())
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind)
+}
+
+
+def write_traces(file: BinaryIO, key: str, traces: list[Trace]) -> None:
+    checksum = position = 0
+    places: dict[int, int] = {}
+
+    def put(data: bytes | memoryview) -> None:
+        nonlocal checksum, position
+        for start in range(0, len(data), _PIECE_BYTES):
+            checksum = crc32(piece := data[start : start + _PIECE_BYTES], checksum)
+            file.write(piece)
+        position += len(data)
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            if id(value) not in places:
+                put(bytes(-position % _ALIGNMENT))
+                places[id(value)] = position
+                put(np.ascontiguousarray(value).view(np.uint8).data)
+            return {"array": [value.dtype.str, len(value), places[id(value)]]}
+        if dataclasses.is_dataclass(value):
+            return {type(value).__name__: [describe(getattr(value, each.name)) for each in dataclasses.fields(value)]}
+        if isinstance(value, dict):
+            return {"dict": value}
+        return [describe(item) for item in value] if isinstance(value, list) else value
+
+    description = json.dumps([key, describe(traces)]).encode()
+    start = position
+    put(description)
+    file.write(_FOOTER.pack(start, checksum))
+
+
+def map_traces(file: BinaryIO, key: str) -> list[Trace] | None:
+    """None if the file is not whole, or was written under another key."""
+    try:
+        mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        start, checksum = _FOOTER.unpack(mapped[-_FOOTER.size :])
+        written_key, description = json.loads(bytes(mapped[start : -_FOOTER.size][: 1 << 30]))
+    except (ValueError, TypeError, RecursionError, struct.error):
+        return None
+    body, actual = mapped[: -_FOOTER.size], 0
+    for at in range(0, len(body) if written_key == key else 0, _PIECE_BYTES):
+        actual = crc32(body[at : at + _PIECE_BYTES], actual)
+    if written_key != key or actual != checksum:
+        return None
+
+    def build(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return [build(item) for item in value] if isinstance(value, list) else value
+        [(kind, content)] = value.items()
+        if kind == "array":
+            column: Array = np.frombuffer(mapped, *content)
+            return column
+        return content if kind == "dict" else _CLASSES[kind](*map(build, content))
+
+    traces: list[Trace] = build(description)
+    return traces
