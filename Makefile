@@ -1,0 +1,44 @@
+# Every target sets up what it needs. Requires Python 3.11 or later and a C++17 compiler.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+NATIVE := $(wildcard native/*) CMakeLists.txt
+
+.PHONY: demo test bench docs clean
+
+demo: .venv/.built
+	$(BIN)/stepscope summary examples/demo.pt.trace.json.gz
+
+test: .venv/.built .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+# `make bench TRACE=path` measures a trace of your own.
+bench: .venv/.built .venv-peers/.built
+	$(BIN)/python bench/summary.py --peers .venv-peers/bin/python $(TRACE)
+
+docs: .venv/.built
+	$(BIN)/python docs/write_reference.py
+
+clean:
+	rm -rf .venv .venv-peers build dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+	$(PIP) 'pip>=25.1'
+
+.venv/.built: pyproject.toml $(NATIVE) | $(BIN)/python
+	$(PIP) --editable .
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(PIP) --group dev
+	touch $@
+
+.venv-peers/.built: bench/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --requirement $<
+	touch $@

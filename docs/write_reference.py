@@ -1,0 +1,45 @@
+"""Writes tables.md and answers.md from the schemas, so that the manual and the help say the same."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from stepscope.analyses.sql_tables import BUILDERS
+from stepscope.api.registry import ANALYSES
+from stepscope.model.answer import Schema
+
+NOTICE = "<!-- Written by `make docs` from the descriptions in the source. -->"
+UNITS = "Times are integer nanoseconds, sizes are bytes, and shares run from 0 to 1. Unknown is null, never 0."
+
+
+def described(schema: Schema, level: str) -> list[str]:
+    rows = (f"| `{column.name}` | {column.description} |" for column in schema.columns)
+    return [f"{level} `{schema.name}`", "", schema.description, "", "| Column | Meaning |", "|---|---|", *rows, ""]
+
+
+def tables() -> Iterable[str]:
+    yield from ("# SQL tables", "", NOTICE, "", f"These are the tables of `stepscope sql`. {UNITS}", "")
+    for schema in BUILDERS:
+        yield from described(schema, "##")
+
+
+def answers() -> Iterable[str]:
+    yield from ("# The tables in each answer", "", NOTICE, "", UNITS, "")
+    yield from ("A table that pools traces also has the columns `run` and `span`, and pools only within them.", "")
+    home: dict[Schema, str] = dict.fromkeys(BUILDERS, "[SQL](tables.md)")
+    for analysis in ANALYSES.values():
+        yield from (f"## {analysis.name}", "")
+        if shared := [f"`{schema.name}` as in {home[schema]}" for schema in analysis.module.TABLES if schema in home]:
+            yield from (f"It includes {', '.join(shared)}.", "")
+        for schema in analysis.module.TABLES:
+            if schema not in home:
+                home[schema] = analysis.name
+                yield from described(schema, "###")
+
+
+def pages() -> dict[Path, str]:
+    return {Path(__file__).with_name(f"{page.__name__}.md"): "\n".join(page()) for page in (tables, answers)}
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")
