@@ -62,7 +62,8 @@ nb::dict finish(Scanner& scanner) {
 void bind_scanner(nb::module_& module) {
     nb::exception<LimitError>(module, "LimitError");
     nb::class_<Scanner>(module, "Scanner")
-        .def(nb::init<bool>(), nb::arg("rewrite"))
+        .def(nb::init<bool, bool, bool>(), nb::arg("rewrite"), nb::arg("timed_names") = false,
+             nb::arg("literal_names") = false)
         .def("feed",
              [](Scanner& scanner, const nb::bytes& text) {
                  const char* const bytes = text.c_str();

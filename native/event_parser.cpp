@@ -25,7 +25,9 @@ inline const char* guess_array_end(const char* p) {
 
 }  // namespace
 
-EventParser::EventParser(Records& records) : records_(records), nodes_(1) { records_.shape_start.push(0); }
+EventParser::EventParser(Records& records, bool timed_names) : records_(records), timed_names_(timed_names), nodes_(1) {
+    records_.shape_start.push(0);
+}
 
 bool EventParser::parse(const char*& cursor) {
     event_ = {};
@@ -54,7 +56,7 @@ bool EventParser::parse(const char*& cursor) {
         node = next;
         switch (role) {
             case Role::phase: valid = read_phase(p); break;
-            case Role::name: valid = read_text(p, event_.name); break;
+            case Role::name: valid = timed_names_ ? read_timed_name(p) : read_text(p, event_.name); break;
             case Role::category: valid = read_text(p, event_.category); break;
             case Role::process: valid = read_identifier(p, event_.process); break;
             case Role::thread: valid = read_identifier(p, event_.thread); break;
@@ -154,6 +156,19 @@ inline bool EventParser::read_text(const char*& p, int32_t& id) {
     if (!skip_string(p, has_escapes)) return false;
     const std::string_view body(first + 1, static_cast<size_t>(p - first - 2));
     id = has_escapes ? records_.names.intern_unpadded(unescape(body)) : records_.names.intern(body.data(), body.size());
+    return true;
+}
+
+bool EventParser::read_timed_name(const char*& p) {
+    if (*p != '"') return read_text(p, event_.name);
+    const char* const first = p + 1;
+    if (!skip_string(p, event_.name_has_escapes)) return false;
+    std::string_view body(first, static_cast<size_t>(p - first - 1));
+    const size_t suffix = duration_suffix_length(body);
+    event_.name_is_timed = suffix > 0;
+    body.remove_suffix(suffix);
+    event_.name = event_.name_has_escapes ? records_.names.intern_unpadded(unescape(body))
+                                          : records_.names.intern(body.data(), body.size());
     return true;
 }
 

@@ -12,7 +12,7 @@ namespace stepscope {
 
 class EventParser {
 public:
-    explicit EventParser(Records& records);
+    EventParser(Records& records, bool timed_names);
 
     // `p` is on the opening brace, and moves as the lexer's functions move it. Nothing is added until commit().
     bool parse(const char*& p);
@@ -21,6 +21,8 @@ public:
     bool is_empty() const { return last_->parent == &nodes_.front(); }
     bool has_phase() const { return event_.phase != 0; }
     bool has_time() const { return event_.start != kNoTime || event_.phase == 'M'; }
+    // With timed names: it had an escape, or a slice's name ended before its duration.
+    bool has_doubtful_name() const { return event_.name_has_escapes || (event_.phase == 'X' && !event_.name_is_timed); }
     size_t count() const { return count_; }
 
 private:
@@ -55,6 +57,7 @@ private:
 
     struct Event {
         uint8_t phase = 0;
+        bool name_has_escapes = false, name_is_timed = false;
         int32_t name = 0, category = 0;
         Cell process = text_cell(0), thread = text_cell(0);
         int64_t start = kNoTime, duration = kNoTime;
@@ -70,6 +73,7 @@ private:
     Role role_of(int32_t key, char first_of_value) const;
     bool read_phase(const char*& p);
     bool read_text(const char*& p, int32_t& id);
+    bool read_timed_name(const char*& p);
     bool read_identifier(const char*& p, Cell& cell);
     bool read_time(const char*& p, int64_t& ns);
     bool read_cell(const char*& p);
@@ -77,6 +81,7 @@ private:
     int32_t shape();
 
     Records& records_;
+    const bool timed_names_;
     std::deque<Node> nodes_;
     std::unordered_map<Pair, Node*, PairHash> children_;
     std::unordered_map<Pair, int32_t, PairHash> lanes_;

@@ -144,6 +144,14 @@ std::string unescape(std::string_view body) {
     return text;
 }
 
+size_t duration_suffix_length(std::string_view name) {
+    if (name.size() < 6) return 0;
+    const std::string_view unit = name.substr(name.size() - 4);
+    if (unit != " ms]" && unit != " us]") return 0;
+    const size_t opener = name.find_last_not_of("0123456789.-", name.size() - 5);
+    return opener < name.size() - 5 && name[opener] == '[' ? name.size() - opener : 0;
+}
+
 int64_t microseconds_to_ns(std::string_view number) {
     const bool negative = number.front() == '-';
     number.remove_prefix(negative);

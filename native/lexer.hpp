@@ -21,6 +21,9 @@ bool skip_key(const char*& p);  // with its colon and the space around that
 // The text between the quotes of a string that skip_string accepted.
 std::string unescape(std::string_view body);
 
+// The length of an ending such as "[3.636 ms]" or "[12.000 us]", or 0.
+size_t duration_suffix_length(std::string_view name);
+
 // Nanoseconds, rounded to nearest, from a number that skip_number accepted. kNoTime if it is out of range.
 int64_t microseconds_to_ns(std::string_view number);
 

@@ -30,8 +30,9 @@ Habits habits_of(const char* first, const char* end) {
 
 }  // namespace
 
-void append_mended_string(const char* first, const char* end, std::string& text, std::vector<Fault>& faults) {
-    const Habits habits = habits_of(first, end);
+void append_mended_string(const char* first, const char* end, std::string& text, std::vector<Fault>& faults,
+                          bool nothing_is_escaped) {
+    const Habits habits = nothing_is_escaped ? Habits{true, false} : habits_of(first, end);
     const size_t earlier = faults.size();
     // One fault per kind and string, from its first bad byte to its last.
     const auto note = [&](FaultKind kind, const char* from, const char* to) {

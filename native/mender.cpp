@@ -63,7 +63,7 @@ bool Mender::attempt() {
 
 bool Mender::value(Place place) {
     switch (window_.at(p_)) {
-        case '"': return string_value(place);
+        case '"': return (place.is_event_name && literal_names_ && literal_name()) || string_value(place);
         case '{':
             if (unit_ == Unit::event && window_.is_whole_event(p_) && place.closer == '}') return false;
             [[fallthrough]];
@@ -184,6 +184,23 @@ bool Mender::string_value(Place place) {
     }
     p_ = p;
     return false;
+}
+
+// A name that ends in its duration runs to the last such ending before the event's phase.
+bool Mender::literal_name() {
+    const char* end = nullptr;
+    for (const char* p = p_ + 1; !window_.at_end(p) && !is_next_unit(p); ++p) {
+        if (*p != '"') continue;
+        const char* next = p;
+        std::string_view key;
+        if (end && window_.read_key(next, key) && key == "ph") break;
+        const bool is_timed = duration_suffix_length({p_ + 1, static_cast<size_t>(p - p_ - 1)}) > 0;
+        if (is_timed && window_.at(p + 1) == ',') end = p;
+    }
+    if (!end) return false;
+    append_mended_string(p_ + 1, end, text, faults, true);
+    p_ = end + 1;
+    return true;
 }
 
 bool Mender::may_end_string(const char* quote, size_t bare_quotes, Place place) {

@@ -21,7 +21,8 @@ class Mender {
 public:
     enum class Unit { event, header_field };
 
-    Mender(Window& window, Unit unit) : window_(window), unit_(unit) {}
+    Mender(Window& window, Unit unit, bool literal_names = false)
+        : window_(window), unit_(unit), literal_names_(literal_names) {}
 
     // On success, `p` moves past the damaged unit, and `text` and `faults` describe its repair.
     bool mend(const char*& p);
@@ -45,6 +46,7 @@ private:
     bool member(int depth);
     bool key(std::string_view& name);
     bool string_value(Place place);
+    bool literal_name();
     bool bare_value();
     bool may_end_string(const char* quote, size_t bare_quotes, Place place);
     bool is_next_unit(const char* p);
@@ -54,6 +56,7 @@ private:
 
     Window& window_;
     const Unit unit_;
+    const bool literal_names_;
     Quotes quotes_ = Quotes::all_escaped;
     const char* first_ = nullptr;
     const char* p_ = nullptr;
@@ -66,6 +69,7 @@ private:
 };
 
 // Appends the bytes from `first` to `end` as a valid JSON string, noting what had to change.
-void append_mended_string(const char* first, const char* end, std::string& text, std::vector<Fault>& faults);
+void append_mended_string(const char* first, const char* end, std::string& text, std::vector<Fault>& faults,
+                          bool nothing_is_escaped = false);
 
 }  // namespace stepscope

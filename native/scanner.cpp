@@ -186,7 +186,7 @@ bool Scanner::close_events() {
 bool Scanner::step_events() {
     while (skip_separators() && *p_ == '{') {
         const char* end = p_;
-        if (!parser_.parse(end) || !parser_.has_time()) return read_event();
+        if (!parser_.parse(end) || !parser_.has_time() || misread_name()) return read_event();
         accept_event(p_, end, end);
     }
     if (p_ == end_) return false;
@@ -199,8 +199,8 @@ bool Scanner::read_event() {
     const bool valid = parser_.parse(end);
     if (!valid && end >= end_) return finished_ && give_up_on_cut_unit();
     Window window(end_);
-    const bool settled = valid && window.may_follow_event(end);
-    Mender mender(window, Mender::Unit::event);
+    const bool settled = valid && !misread_name() && window.may_follow_event(end);
+    Mender mender(window, Mender::Unit::event, literal_names_);
     const char* mended_end = p_;
     const bool mended = !settled && mender.mend(mended_end);
     // A search that ran into the size limit has failed; it does not make the event itself too long.

@@ -13,7 +13,9 @@ namespace stepscope {
 class Scanner {
 public:
     // With `rewrite`, the document is also written to `rewritten` as strictly valid JSON.
-    explicit Scanner(bool rewrite) : rewrite_(rewrite), parser_(records) {}
+    // For the other two, see NameStyle in readers/chrome/scan.py.
+    Scanner(bool rewrite, bool timed_names, bool literal_names)
+        : rewrite_(rewrite), literal_names_(literal_names), parser_(records, timed_names) {}
 
     void feed(const char* bytes, size_t length);
     void finish();
@@ -41,6 +43,7 @@ private:
     bool read_other_element();
 
     void run();
+    bool misread_name() const { return literal_names_ && parser_.has_doubtful_name(); }
     bool skip_separators();
     void settle_commas(bool element_follows);
     void accept_event(const char* text, const char* text_end, const char* next);
@@ -57,7 +60,7 @@ private:
     void write_element(std::string_view text);
     int64_t offset_of(const char* p) const { return buffer_offset_ + (p - buffer_.data()); }
 
-    const bool rewrite_;
+    const bool rewrite_, literal_names_;
     EventParser parser_;
     std::vector<char> buffer_ = std::vector<char>(kPadding);
     int64_t buffer_offset_ = 0;

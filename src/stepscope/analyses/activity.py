@@ -22,7 +22,7 @@ def device_layers(trace: Trace, work: Array) -> list[Intervals]:
 def driving_tracks(trace: Trace) -> Array:
     """A mask of the host threads that the step waits for: those that mark it, and the backward pass's."""
     events, steps = trace.events, trace.steps
-    leading = is_any(events.role, *map(int, (Role.BACKWARD, Role.OPTIMIZER, Role.ITERATION, Role.FORWARD)))
+    leading = is_any(events.role, *map(int, (Role.BACKWARD, Role.OPTIMIZER, Role.ITERATION, Role.FORWARD, Role.MODULE)))
     driving = np.zeros(len(trace.tracks), bool)
     driving[events.track[leading]] = True
     driving[events.track[steps.marker[steps.marker >= 0]]] = True

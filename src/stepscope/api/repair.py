@@ -10,7 +10,7 @@ from stepscope.model.answer import Answer, Schema
 from stepscope.model.errors import FileError, UsageError, cause_of
 from stepscope.model.units import counted
 from stepscope.readers.chrome.scan import Sink, rewrite
-from stepscope.readers.registry import require_json_trace
+from stepscope.readers.registry import is_json, name_style, probe
 from stepscope.sources.atomic import replacing
 from stepscope.sources.content import Content, Progress
 from stepscope.sources.scratch import Scratch
@@ -41,11 +41,12 @@ def repair_source(source: Source, output: str, progress: Progress | None = None)
     if os.path.exists(target) and not os.path.isfile(target):
         raise FileError(output, "it exists, and is not a regular file")
     content = Content(source, progress)
-    require_json_trace(content)
+    if not is_json(content):
+        raise FileError(source.path, f"repair mends JSON, and this is a {probe(content).format} file of another kind")
     try:
         with replacing(target) as file:
             writer = _Writer(file, compress=output.lower().endswith(".gz"))
-            scan = rewrite(content, Scratch(), writer.start)
+            scan = rewrite(content, Scratch(), name_style(content), writer.start)
             writer.finish()
     except OSError as error:
         raise FileError(output, f"cannot write it: {cause_of(error)}") from error

@@ -3,15 +3,15 @@
 import numpy as np
 
 from stepscope import _native
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match, sum_by
 from stepscope.model.kinds import Kind, Role
-from stepscope.model.trace import Events, Trace
+from stepscope.model.trace import Events, Links, Trace
 from stepscope.sources.scratch import Scratch
 
 _SAMPLE = 20_000
 
 
-def nest(trace: Trace, scratch: Scratch) -> None:
+def nest(trace: Trace, links: Links, scratch: Scratch) -> None:
     events = trace.events
     nests = np.array([track.nests for track in trace.tracks], bool)
     # Kinds are numbered from the outside in, with Python frames at the scanner's frame level.
@@ -21,8 +21,7 @@ def nest(trace: Trace, scratch: Scratch) -> None:
     events.self_time = scratch.empty(len(events), np.int64)
     trace.trust.crossing_slices = _native.nest(
         events.track,
-        events.start,
-        events.duration,
+        *(links.nesting_times or (events.start, events.duration)),
         level,
         len(trace.tracks),
         _writes_children_first(events),
@@ -32,6 +31,15 @@ def nest(trace: Trace, scratch: Scratch) -> None:
         events.frame,
         events.self_time,
     )
+    if links.nesting_times:
+        children = np.flatnonzero(events.parent >= 0)
+        inside = sum_by(events.parent[children], events.known_duration(children), len(events))
+        events.self_time[:] = np.where(events.duration < 0, -1, np.maximum(events.duration - inside, 0))
+    # A phase within a phase, such as a layer within the forward pass, is part of the outer one.
+    if len(phases := events.of_kind(Kind.PHASE)):
+        events.kind[np.setdiff1d(events.placed(phases), outermost(events, phases))] = Kind.OTHER
+    if len(trace.memory.owner) < len(trace.memory.start):
+        trace.memory.owner = enclosing(events, trace.memory.track, trace.memory.start)
 
 
 def _writes_children_first(events: Events) -> bool:
@@ -60,6 +68,18 @@ def outermost(events: Events, rows: Array) -> Array:
         rows = rows[(parent < 0) | (nearest(events, rows)[parent] < 0)]
     ordered: Array = rows[np.argsort(events.start[rows], kind="stable")]
     return ordered
+
+
+def enclosing(events: Events, track: Array, time: Array, *, frames: bool = False) -> Array:
+    """The innermost event, or with `frames` the innermost Python frame, on each track at each time; else -1."""
+    in_tree = ((events.kind == int(Kind.PYTHON)) == frames) & (events.start != UNKNOWN)
+    rows = events.order[in_tree[events.order]]
+    found = follow(rows, latest_match(events.track[rows], events.start[rows], track, time))
+    ended = np.flatnonzero(found >= 0)
+    while len(ended := ended[events.end(found[ended]) < time[ended]]):
+        found[ended] = events.parent[found[ended]]
+        ended = ended[found[ended] >= 0]
+    return found
 
 
 def subtree_sums(events: Events, values: Array) -> Array:

@@ -10,7 +10,7 @@ from stepscope.sources.scratch import Scratch
 
 
 def derive(trace: Trace, links: Links, scratch: Scratch) -> Trace:
-    nest(trace, scratch)
+    nest(trace, links, scratch)
     link(trace, links, scratch)
     assign_families(trace)
     find_steps(trace, links, scratch)

@@ -85,7 +85,7 @@ def _candidates(trace: Trace, sequence: _Sequence, activity: Array) -> Iterator[
     if len(rows := _last_optimizer(trace, sequence)) > 1:
         first = events.start[np.append(activity, events.placed(events.with_role(Role.DATA_LOADING)))].min()
         yield int(rows[0]), np.append(first, events.end(rows))
-    for role in (Role.DATA_LOADING, Role.FORWARD):
+    for role in (Role.DATA_LOADING, Role.FORWARD, Role.MODULE):
         if len(rows := _longest_name(trace, outermost(events, events.with_role(role)))) > 1:
             yield from_starts(rows)
     for rows in _covering_annotations(trace, sequence):

@@ -128,7 +128,7 @@ def _cut_off(trace: Trace) -> Array:
     capture, events, steps = trace.capture, trace.events, trace.steps
     if not capture.is_cut:
         return np.zeros(len(steps), bool)
-    if capture.missing_device_time or capture.last_good_ns is None:
+    if capture.missing_device_time or capture.last_good_ns is None or not capture.is_in_time_order:
         return np.ones(len(steps), bool)
     horizon = capture.last_good_ns
     if len(events.work):

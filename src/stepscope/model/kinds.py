@@ -50,6 +50,9 @@ class Role(Labelled):
     COMPILATION = 15
     GARBAGE_COLLECTION = 16
     PROFILER = 17
+    MODULE = 18  # the call of a layer, named for it
+    GRAPH_CUT = 19  # ends a lazily built graph, and runs it
+    CPU_FALLBACK = 20  # an operator that the device lacks, run on the host
 
 
 class Family(Labelled):

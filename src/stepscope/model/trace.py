@@ -107,6 +107,8 @@ class Memory:
     size: Array = field(default_factory=_no_rows)  # negative for a free
     allocated: Array = field(default_factory=_no_rows)
     reserved: Array = field(default_factory=_no_rows)
+    is_reservation: Array = field(default_factory=_no_rows)  # the allocator's own dealings with the system
+    owner: Array = field(default_factory=_no_rows)  # the innermost event around it; left empty, `derive` finds it
 
 
 @dataclass
@@ -132,6 +134,7 @@ class Track:
     name: str | None = None
     process_name: str | None = None
     device: int | None = None
+    engine: str | None = None  # the family of hardware unit, on a device that has several
     nests: bool = True  # false where overlap is concurrency: device streams, async slices
 
 
@@ -161,8 +164,13 @@ class Capture:
     missing_device_time: str | None = None  # why a device was used, yet its work is not in the file
     # How to record what a view lacks, by "steps", "device", "shapes", "stacks", "memory" and "names".
     options: dict[str, str] = field(default_factory=dict)
+    # The producer's keys for what analyses read from arguments: "shapes", "dtypes", "grid", "bytes" and so on.
+    argument_keys: dict[str, list[str]] = field(default_factory=dict)
+    process_cpu_share: float | None = None  # of one core
+    system_cpu_share: float | None = None
     is_cut: bool = False  # events were lost from the end of the file
     last_good_ns: int | None = None  # of a cut file
+    is_in_time_order: bool = True  # if not, a cut takes events from every step
 
 
 @dataclass
@@ -195,6 +203,10 @@ class Trace:
     steps: Steps = field(default_factory=Steps)
     trust: Trust = field(default_factory=Trust)
 
+    def cells(self, rows: Array, meaning: str) -> Array:
+        """The argument that has this meaning for the trace's producer; see `Arguments.cells_of`."""
+        return self.arguments.cells_of(self.events, rows, *self.capture.argument_keys.get(meaning, ()))
+
     @cached_property
     def track_device(self) -> Array:
         """Each track's device, or -1 for the host."""
@@ -219,3 +231,5 @@ class Links:
     operators: tuple[Array, Array] = field(default_factory=lambda: (_no_rows(), _no_rows()))
     forward: tuple[Array, Array] = field(default_factory=lambda: (_no_rows(), _no_rows()))
     step_numbers: dict[int, int] = field(default_factory=dict)  # by the marker's name id
+    # Starts and durations to nest by, where rounding has made the events' own inconsistent with each other.
+    nesting_times: tuple[Array, Array] | None = None

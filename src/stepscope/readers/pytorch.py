@@ -11,6 +11,8 @@ from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.trace import Capture, Device, Links, Memory, Trace
 from stepscope.readers import pytorch_names
 from stepscope.readers.chrome.document import Document
+from stepscope.readers.probe import Probe
+from stepscope.sources.content import Content
 
 _KIND_OF_CATEGORY = {
     "cpu_op": Kind.OP,
@@ -30,6 +32,19 @@ _KIND_OF_CATEGORY = {
 _DEVICE_ECHOES = ("gpu_user_annotation", "cuda_profiler_range")
 _LEGACY_HOST, _LEGACY_DEVICE = "CPU functions", "CUDA functions"
 _VERSION_FIELDS = ("torch", "cuda_runtime", "cuda_driver", "cupti", "hip_runtime", "hip_driver", "roctracer")
+_ARGUMENT_KEYS = {
+    "shapes": ["Input Dims", "Input dims"],
+    "dtypes": ["Input type"],
+    "values": ["Concrete Inputs"],
+    "stack": ["Call stack"],
+    "grid": ["grid"],
+    "block": ["block"],
+    "registers": ["registers per thread"],
+    "shared_memory": ["shared memory"],
+    "blocks_per_sm": ["blocks per SM"],
+    "occupancy_percent": ["est. achieved occupancy %"],
+    "bytes": ["bytes", "size"],
+}
 _OPTIONS = {
     "steps": "pass schedule=torch.profiler.schedule(...) and call profiler.step() after each step",
     "device": "add the device to activities, such as ProfilerActivity.CUDA, and synchronise before stopping",
@@ -38,6 +53,16 @@ _OPTIONS = {
     "memory": "record with profile_memory=True",
     "names": "use printable ASCII in names, or export with use_python_export=True (torch 2.13)",
 }
+
+
+def probe(content: Content) -> Probe | None:
+    signs = rb'"cat"\s*:\s*"(cpu_op|Operator|user_annotation|python_function|[kK]ernel|(cuda|xpu|mtia)_runtime)"'
+    signs += rb'|"CPU functions"|"schemaVersion"\s*:\s*1\b'
+    if not re.search(signs, content.head):
+        return None
+    rank = rb'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,9})'
+    found = re.search(rank, content.head) or re.search(rank, content.tail)
+    return Probe("pytorch", rank=int(found[1]) if found else None)
 
 
 def claims(document: Document) -> bool:
@@ -127,6 +152,7 @@ def memory_of(document: Document) -> Memory:
         size=column("Bytes"),
         allocated=column("Total Allocated"),
         reserved=column("Total Reserved"),
+        is_reservation=np.zeros(len(rows), bool),
     )
 
 
@@ -169,6 +195,7 @@ def capture_of(document: Document) -> Capture:
         lost_names=int(np.count_nonzero(events.name == names.find("unknown"))),
         missing_device_time=_why_device_time_is_missing(document),
         options=dict(_OPTIONS),
+        argument_keys=dict(_ARGUMENT_KEYS),
     )
     capture.rank_source = None if capture.rank is None else "header"
     if capture.rank is None:

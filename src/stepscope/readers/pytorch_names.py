@@ -30,7 +30,7 @@ _CALL_ROLES = {
     Role.ALLOCATION: r"(cuda|hip|musa)(Host)?(Malloc|Alloc|Free)\w*|cuMem(Alloc|Free|Create|Map|Unmap|Release)\w*",
 }
 _FRAME_ROLES = {
-    Role.FORWARD: r"nn\.Module: .*",
+    Role.MODULE: r"nn\.Module: .*",
     Role.GARBAGE_COLLECTION: r"Python GC.*|<built-in function collect>",
 }
 

@@ -1,27 +1,72 @@
 """Recognises a file by its content, and hands it to the reader of its producer."""
 
+from importlib import import_module
+from typing import Any
+
 from stepscope.model.errors import FileError, NotATraceError
 from stepscope.model.trace import Links, Trace
-from stepscope.readers import generic, pytorch
 from stepscope.readers.chrome.document import Document
-from stepscope.readers.chrome.scan import looks_like_trace, scan
+from stepscope.readers.chrome.scan import NameStyle, looks_like_trace, scan
 from stepscope.readers.lookalikes import name_of_lookalike
+from stepscope.readers.probe import Probe
 from stepscope.sources.content import HEAD_BYTES, Content
 from stepscope.sources.scratch import Scratch
 
+# Each module has `probe(content) -> Probe | None`, and `read(content, scratch) -> list[tuple[Trace, Links]]`.
+_OTHER_READERS = (
+    # other readers
+)
+# Each has `probe(content)`, `claims(document) -> bool` and `read(document) -> tuple[Trace, Links]`, and may have
+# `name_style(head)`. The first that claims a scanned document reads it.
+_JSON_READERS = (
+    "pytorch",
+    "generic",
+)
+
+
+def _modules(names: tuple[str, ...]) -> list[Any]:
+    return [import_module(f"stepscope.readers.{name}") for name in names]
+
+
+def probe(content: Content) -> Probe:
+    """From the first bytes alone. Raises NotATraceError for a file of any other kind."""
+    if not is_json(content):
+        return _other_reader(content)[1]
+    for reader in _modules(_JSON_READERS):
+        if found := reader.probe(content):
+            return found  # type: ignore[no-any-return]
+    raise NotATraceError(content.path, "it is not a trace: the JSON has no trace events near its start")
+
 
 def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
-    require_json_trace(content)
-    document = Document(scan(content, scratch), scratch)
-    return [(pytorch if pytorch.claims(document) else generic).read(document)]
+    if not is_json(content):
+        return list(_other_reader(content)[0].read(content, scratch))
+    return [read_json(content, scratch)]
 
 
-def require_json_trace(content: Content) -> None:
+def read_json(content: Content, scratch: Scratch) -> tuple[Trace, Links]:
+    document = Document(scan(content, scratch, name_style(content)), scratch)
+    reader = next(reader for reader in _modules(_JSON_READERS) if reader.claims(document))
+    return reader.read(document)  # type: ignore[no-any-return]
+
+
+def name_style(content: Content) -> NameStyle:
+    styles = (reader.name_style(content.head) for reader in _modules(_JSON_READERS) if hasattr(reader, "name_style"))
+    return next(filter(None, styles), NameStyle())
+
+
+def is_json(content: Content) -> bool:
     head = content.head
     if lookalike := name_of_lookalike(head):
         raise NotATraceError(content.path, f"it is not a profiler trace but {lookalike}")
-    if looks_like_trace(head) or (len(head) == HEAD_BYTES and not head.strip()):
-        return
+    return looks_like_trace(head) or (len(head) == HEAD_BYTES and not head.strip())
+
+
+def _other_reader(content: Content) -> tuple[Any, Probe]:
+    for reader in _modules(_OTHER_READERS):
+        if found := reader.probe(content):
+            return reader, found
+    head = content.head
     if content.flaws.corrupt_from is not None or content.flaws.is_cut:
         raise FileError(content.path, "its compressed data is cut or corrupt before the first event")
     if not head.removeprefix(b"\xef\xbb\xbf").strip():

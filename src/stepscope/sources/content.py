@@ -40,6 +40,15 @@ class Content:
                 head += chunk
         return head[:HEAD_BYTES]
 
+    @cached_property
+    def tail(self) -> bytes:
+        """The last bytes of a plain file; nothing of a compressed one, which would have to be read whole."""
+        with self.source.open() as file:
+            if codec_of(file.read(8)):
+                return b""
+            file.seek(max(self.source.size - HEAD_BYTES, 0))
+            return file.read(HEAD_BYTES)
+
     def chunks(self) -> Generator[bytes, None, None]:
         """Reads from the start. `flaws` is complete when this ends."""
         self.flaws = Flaws()

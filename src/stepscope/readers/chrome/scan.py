@@ -28,6 +28,14 @@ _SIGNS_OF_CORRUPTION = (
 Sink = Callable[[memoryview], object]
 
 
+@dataclass(frozen=True)
+class NameStyle:
+    """What a producer is known to do with the names of slices."""
+
+    timed: bool = False  # each ends in its duration, such as "[3.636 ms]", which is not part of the name
+    literal: bool = False  # nothing before that is escaped, however it looks
+
+
 @dataclass
 class Scan:
     columns: dict[str, Array]  # as native/bind_scanner.cpp names them
@@ -39,20 +47,22 @@ class Scan:
 
 def looks_like_trace(head: bytes) -> bool:
     opening = re.match(rb'(\xef\xbb\xbf)?\s*(\{[\s,]*("|\}|\Z)|\[[\s,]*([{\[\]"]|null|-?\d+\s*[],]|\Z))', head)
-    return bool(opening) or b'"traceEvents"' in head
+    # Text may come before the JSON, as when a log and the trace shared a stream. An archive's header is not text.
+    before, key, _ = head.partition(b'"traceEvents"')
+    return bool(opening) or (bool(key) and b"\0" not in before and before.rstrip().endswith((b"{", b",")))
 
 
-def scan(content: Content, scratch: Scratch) -> Scan:
-    whole = _scan(content, scratch, None, None)
+def scan(content: Content, scratch: Scratch, style: NameStyle) -> Scan:
+    whole = _scan(content, scratch, style, None, None)
     end = _trustworthy_end(content, whole)
-    return whole if end is None else _scan(content, scratch, None, end)
+    return whole if end is None else _scan(content, scratch, style, None, end)
 
 
-def rewrite(content: Content, scratch: Scratch, open_sink: Callable[[], Sink]) -> Scan:
+def rewrite(content: Content, scratch: Scratch, style: NameStyle, open_sink: Callable[[], Sink]) -> Scan:
     """Writes the text as strictly valid JSON. `open_sink` is called again if the output must start over."""
-    whole = _scan(content, scratch, open_sink(), None)
+    whole = _scan(content, scratch, style, open_sink(), None)
     end = _trustworthy_end(content, whole)
-    return whole if end is None else _scan(content, scratch, open_sink(), end)
+    return whole if end is None else _scan(content, scratch, style, open_sink(), end)
 
 
 def _trustworthy_end(content: Content, whole: Scan) -> int | None:
@@ -64,8 +74,8 @@ def _trustworthy_end(content: Content, whole: Scan) -> int | None:
     return int(signs.min()) if len(signs) else None
 
 
-def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None) -> Scan:
-    scanner = _native.Scanner(rewrite=sink is not None)
+def _scan(content: Content, scratch: Scratch, style: NameStyle, sink: Sink | None, end: int | None) -> Scan:
+    scanner = _native.Scanner(rewrite=sink is not None, timed_names=style.timed, literal_names=style.literal)
     spools: dict[str, Spool] = defaultdict(lambda: Spool(scratch))
     size = 0
 
