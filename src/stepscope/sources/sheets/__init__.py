@@ -1,0 +1,1 @@
+"""Tables in CSV files and workbooks, read by their header however a spreadsheet saved them."""

@@ -1,0 +1,123 @@
+"""CSV, with any usual separator and encoding, and with titles or blank rows above the header."""
+
+import csv
+import re
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from stepscope.model.errors import FileError
+from stepscope.sources.content import Content
+from stepscope.sources.sheets.sheet import HEADER_WITHIN_ROWS, Cells, Header, Sheet
+
+_MAX_BYTES = 2 << 30
+_HEADER_WITHIN_BYTES = 32 << 10
+_SEPARATORS = ",;\t|"
+_LEGACY_ENCODING = "cp1252"
+
+
+def has_header(content: Content, header: Header) -> bool:
+    return _find_header(_narrowed(content.head[:_HEADER_WITHIN_BYTES]), header) is not None
+
+
+def read(content: Content, header: Header) -> Sheet:
+    text = _narrowed(content.whole(_MAX_BYTES))
+    if content.flaws.corrupt_from is not None:
+        raise FileError(content.path, "its compressed data is corrupt, so none of its numbers can be trusted")
+    remarks = []
+    is_utf8 = text.isascii() or _is_utf8(text)
+    if not is_utf8:
+        text = text.decode(_LEGACY_ENCODING, "replace").encode()
+    found = _find_header(text[: 3 * _HEADER_WITHIN_BYTES], header)
+    if not found:
+        raise FileError(content.path, "its header is gone; it may have changed while it was read")
+    headings, separator, start = found
+    if not is_utf8 and not text[start:].isascii():
+        remarks.append("The file is not UTF-8. It was read as Windows-1252, so letters outside ASCII may be wrong.")
+
+    sheet = Sheet(content.path, headings, [], separator == ",", is_cut=content.flaws.is_cut, remarks=remarks)
+    last_line = max(text.rfind(b"\n"), text.rfind(b"\r"), start - 1) + 1
+    if last_line < len(text):
+        # Some programs leave out empty cells at the ends of rows. If no other row is short, this one was cut.
+        earlier = text[max(start, last_line - _HEADER_WITHIN_BYTES) : last_line].splitlines()[1:]
+        is_short = [
+            len(_cells(line.decode(errors="replace"), separator)) < len(headings)
+            for line in (*filter(bytes.strip, earlier), text[last_line:])
+        ]
+        sheet.is_cut |= is_short[-1] and not any(is_short[:-1])
+    _fill(sheet, memoryview(text)[start : last_line if sheet.is_cut else len(text)], separator)
+    return sheet
+
+
+def _narrowed(text: bytes) -> bytes:
+    """UTF-16 with a byte-order mark arrives as UTF-8 already. Without one, its zeros give it away."""
+    for encoding, zeros in (("utf-16-le", text[1:16:2]), ("utf-16-be", text[:16:2])):
+        if zeros == bytes(8):
+            return text.decode(encoding, "replace").encode()
+    return text.removeprefix(b"\xef\xbb\xbf")
+
+
+def _is_utf8(text: bytes) -> bool:
+    try:
+        text.decode()
+    except UnicodeDecodeError as error:
+        return error.reason == "unexpected end of data"
+    return True
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    with suppress(csv.Error):
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
+    return []
+
+
+def _find_header(head: bytes, header: Header) -> tuple[list[str], str, int] | None:
+    """Its cells, the separator, and where the rows under it start."""
+    if not header.may_be_in(head):
+        return None
+    for line in islice(re.finditer(rb"([^\r\n]+)[\r\n]*", head), HEADER_WITHIN_ROWS):
+        for separator in _SEPARATORS:
+            if header.fits(cells := _cells(line[1].decode(errors="replace"), separator)):
+                return cells, separator, line.end()
+    return None
+
+
+def _fill(sheet: Sheet, body: memoryview, separator: str) -> None:
+    import pyarrow as pa
+    import pyarrow.compute as compute
+    import pyarrow.csv
+
+    width = len(sheet.headings)
+    names = [str(index) for index in range(width)]
+    uneven: list[str] = []
+
+    def set_aside(row: Any) -> str:
+        uneven.append(row.text)
+        return "skip"
+
+    table = pa.table({name: pa.array([], pa.large_string()) for name in names})
+    try:
+        if body:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(pa.py_buffer(body)),
+                pyarrow.csv.ReadOptions(column_names=names, use_threads=False),
+                pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True, invalid_row_handler=set_aside),
+                pyarrow.csv.ConvertOptions(column_types=table.schema),
+            )
+    except pa.ArrowException as error:
+        raise FileError(sheet.path, f"its rows are not valid CSV: {str(error)[:200]}") from None
+
+    rows = []
+    for text in uneven:
+        cells = _cells(text, separator)
+        # A row that holds a line break and does not fit has, most likely, swallowed others through a stray quote.
+        if any(cells[width:]) or not cells or "\n" in text.strip():
+            sheet.skipped_rows += len(text.strip().splitlines())
+        else:
+            rows.append((cells + [""] * width)[:width])
+    for index, column in enumerate(table.columns):
+        mended = pa.array([row[index] for row in rows], pa.large_string())
+        coded = compute.utf8_trim_whitespace(pa.concat_arrays([*column.chunks, mended])).dictionary_encode()
+        sheet.columns.append(Cells(np.asarray(coded.indices), coded.dictionary.to_pylist()))
