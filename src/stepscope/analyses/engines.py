@@ -1,0 +1,225 @@
+"""How busy each family of a device's engines was, how much of that the others hid, and which nodes ran on it."""
+
+from collections.abc import Iterator
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses.merging import ranked
+from stepscope.analyses.subject import Subject
+from stepscope.derive.nesting import outermost
+from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
+from stepscope.model.arrays import UNKNOWN, Array, group_numbers, max_by, present, sum_by
+from stepscope.model.intervals import Intervals
+from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.trace import Device, Trace
+
+_WHERE: dict[str, Any] = {"trace_id": TRACE_ID, "device_id": ("id", "The device.")}
+_TIMES: dict[str, Any] = {
+    "busy_ns": ("ns", "Time with any of its work running; work on several engines at once counts once."),
+    "overlapped_ns": ("ns", "The part of that in which another family was busy too."),
+    "exposed_ns": ("ns", "The rest, in which no other family was busy."),
+}
+ENGINES = Schema.of(
+    "engines",
+    "Each family of engines, busiest first.",
+    **_WHERE,
+    engine=("text", "The family, such as `MME` or `TPC`; if the trace names none, the class of work."),
+    **_TIMES,
+    busy_share=("share", "Its busy time, as a part of the time from the device's first work to its last."),
+    units=("count", "How many of its engines, or streams, had work."),
+)
+NODES = Schema.of(
+    "nodes",
+    "Each node of the graphs on each family, busiest first.",
+    **_WHERE,
+    engine=("text", "The family."),
+    name=("text", "The node's name where it is recorded, else the event's."),
+    operation=("text", "What the node computes."),
+    **_TIMES,
+    events=("count", "Its events: one for each engine each time it ran, or one for each row of a per-node table."),
+)
+GRAPHS = Schema.of(
+    "graphs",
+    "Each compiled graph (on Gaudi, a recipe), busiest first.",
+    **_WHERE,
+    graph=("id", "The producer's number for it."),
+    name=("text", "Its name."),
+    launches=("count", "How many times the host launched it; unknown if no launch names its graph."),
+    busy_ns=("ns", "Time with any of its work running."),
+)
+HOST = Schema.of(
+    "host",
+    "What kept the host from feeding the device. Unknown where the capture would not have recorded it.",
+    trace_id=TRACE_ID,
+    activity=("text", "`compilation` of a graph by the runtime, `graph-cut` (`mark_step`) or `cpu-fallback`."),
+    calls=("count", "How many times it happened. A call inside another of its kind is part of that one."),
+    total_ns=("ns", "The sum of their durations."),
+)
+TABLES = (ENGINES, NODES, GRAPHS, HOST)
+
+Row = dict[str, Any]
+
+_CLASSES = ("compute", "communication", "copy")
+_ACTIVITIES = {
+    Role.COMPILATION: "graph compilations",
+    Role.GRAPH_CUT: "graph cuts (mark_step)",
+    Role.CPU_FALLBACK: "CPU fallbacks",
+}
+_NO_TIME = Intervals(np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+
+def per_trace(subject: Subject) -> Answer:
+    trace = subject.trace
+    work = subject.chosen(trace.events.work)
+    device_of = trace.track_device[trace.events.track[work]]
+    engines: list[Row] = []
+    nodes: list[Row] = []
+    graphs: list[Row] = []
+    for device in trace.devices:
+        if len(own := work[device_of == device.id]):
+            where = {"trace_id": subject.trace_id, "device_id": device.id}
+            of_engines, of_nodes = _families(trace, device, own)
+            engines += [where | row for row in ranked(of_engines, "busy_ns")]
+            nodes += [where | row for row in ranked(of_nodes, "busy_ns")]
+            graphs += [where | row for row in ranked(list(_graphs(subject, own)), "busy_ns")]
+    host = _host(subject)
+    return Answer([ENGINES.table(engines), NODES.table(nodes), GRAPHS.table(graphs), host], [*_notes(subject, host)])
+
+
+def _split(trace: Trace, work: Array) -> dict[str, Array]:
+    """A device's work by engine family."""
+    events = trace.events
+    labels = list(dict.fromkeys([*_CLASSES, *(track.engine for track in trace.tracks if track.engine)]))
+    named = np.array([labels.index(track.engine) if track.engine else -1 for track in trace.tracks])[events.track[work]]
+    is_communication, is_copy = events.family[work] == int(Family.COMMUNICATION), events.kind[work] == int(Kind.COPY)
+    label = np.select([named >= 0, is_communication, is_copy], [named, 1, 2], 0)
+    return {labels[index]: work[label == index] for index in present(label, len(labels)).tolist()}
+
+
+def _families(trace: Trace, device: Device, work: Array) -> tuple[list[Row], list[Row]]:
+    families = _split(trace, work)
+    busy = {family: trace.events.covered(rows) for family, rows in families.items()}
+    whole = reduce(or_, busy.values())
+    span = int(whole.end[-1] - whole.start[0]) if len(whole.start) else 0
+    engines, nodes = [], []
+    for family, rows in families.items():
+        own, others = busy[family], reduce(or_, (busy[other] for other in busy if other != family), _NO_TIME)
+        row: Row = {"engine": family}
+        if len(own.start):
+            row |= _times(own.length, own.length - int(others.within(own.start, own.end).sum()))
+            row["busy_share"] = own.length / span if span else None
+        else:
+            totals = device.engine_totals.get(family, {})
+            row |= _times(totals.get("busy_ns"), totals.get("exposed_ns"))
+        if not device.engine_totals:
+            row["units"] = len(present(trace.events.track[rows], len(trace.tracks)))
+        engines.append(row)
+        nodes += [{"engine": family} | node for node in _nodes(trace, rows, others)]
+    return engines, nodes
+
+
+def _times(busy: int | None, exposed: int | None) -> Row:
+    overlapped = None if busy is None or exposed is None else max(busy - exposed, 0)
+    return {"busy_ns": busy, "overlapped_ns": overlapped, "exposed_ns": exposed}
+
+
+def _unions(trace: Trace, rows: Array, group: Array) -> tuple[Array, Array, Array]:
+    """Disjoint stretches that cover each group's events: their groups, starts and ends."""
+    events = trace.events
+    is_timed = (events.start[rows] != UNKNOWN) & (events.duration[rows] >= 0)
+    rows, group = rows[is_timed], np.tile(group[is_timed], 2)
+    time = np.concatenate([events.start[rows], events.end(rows)])
+    order = np.lexsort((time, group))
+    # The count of running events is back at 0 where a group ends, so one running sum serves all.
+    running = np.flatnonzero(np.cumsum(np.where(order < len(rows), 1, -1)) > 0)
+    return group[order[running]], time[order[running]], time[order[running + 1]]
+
+
+def _nodes(trace: Trace, rows: Array, others: Intervals) -> Iterator[Row]:
+    events, value = trace.events, trace.arguments.value
+    node, operation = trace.cells(rows, "node"), trace.cells(rows, "operation")
+    group, examples = group_numbers(events.name[rows], node)
+    owner, start, end = _unions(trace, rows, group)
+    size = len(examples)
+    busy, hidden = sum_by(owner, end - start, size), sum_by(owner, others.within(start, end), size)
+    is_timed, counts = np.bincount(owner, minlength=size) > 0, np.bincount(group)
+    stated = trace.arguments.integers(events, rows[examples], *trace.capture.argument_keys.get("exposed_ns", ()))
+    for index, (example, name) in enumerate(zip(examples, trace.names.take(events.name[rows[examples]]), strict=True)):
+        times = _times(None, None)
+        if is_timed[index]:
+            times = _times(int(busy[index]), int(busy[index] - hidden[index]))
+        elif counts[index] == 1 and (length := int(events.duration[rows[example]])) >= 0:
+            times = _times(length, int(stated[index]) if stated[index] >= 0 else None)
+        own_name, what = value(node[example]), value(operation[example])
+        what = what or (name if own_name else None)
+        yield {"name": str(own_name or name), "operation": what and str(what), **times, "events": int(counts[index])}
+
+
+def _graphs(subject: Subject, work: Array) -> Iterator[Row]:
+    trace, events = subject.trace, subject.trace.events
+
+    def with_graphs(rows: Array) -> tuple[Array, Array]:
+        graph = trace.arguments.integers(events, rows, *trace.capture.argument_keys.get("graph", ()))
+        return rows[graph > 0], graph[graph > 0]
+
+    work, graph = with_graphs(events.timed(work))
+    if not len(work):
+        return
+    numbers, group = np.unique(graph, return_inverse=True)
+    owner, start, end = _unions(trace, work, group)
+    busy = sum_by(owner, end - start, len(numbers)).tolist()
+    all_calls = outermost(events, with_graphs(events.with_role(Role.LAUNCH))[0])
+    calls, launched = with_graphs(subject.chosen(all_calls))
+    ran = np.isin(launched, numbers)
+    call_group = np.searchsorted(numbers, launched[ran])
+    launches = np.bincount(call_group, minlength=len(numbers)).tolist()
+    # Either side may leave the name empty.
+    name = trace.cells(np.concatenate([work, calls[ran]]), "graph_name")
+    name[name == trace.arguments.values.find('""') * 2 + 1] = UNKNOWN
+    for index, cell in enumerate(max_by(np.concatenate([group, call_group]), name, len(numbers))):
+        yield {
+            "graph": int(numbers[index]),
+            "name": None if cell == UNKNOWN else str(trace.arguments.value(cell)),
+            "launches": launches[index] if len(all_calls) else None,
+            "busy_ns": busy[index],
+        }
+
+
+def _host(subject: Subject) -> Table:
+    trace, events = subject.trace, subject.trace.events
+    rows = []
+    for role in _ACTIVITIES if trace.capture.launch_evidence == "graph" else ():
+        found = events.with_role(role)
+        if role == Role.COMPILATION:  # a framework's own compiler has this role too
+            found = found[events.kind[found] == int(Kind.RUNTIME)]
+        row: Row = {"trace_id": subject.trace_id, "activity": role.label}
+        if len(found) or role in trace.capture.recorded_roles:
+            calls = subject.chosen(outermost(events, found))
+            is_timed = not len(calls) or len(events.timed(calls))
+            row |= {"calls": len(calls), "total_ns": int(events.known_duration(calls).sum()) if is_timed else None}
+        rows.append(row)
+    return HOST.table(rows)
+
+
+def _notes(subject: Subject, host: Table) -> Iterator[str]:
+    trace, capture = subject.trace, subject.trace.capture
+    if capture.missing_device_time:
+        yield f"The device's busy time is unknown: {capture.missing_device_time}."
+    elif not len(trace.events.work):
+        yield "The trace holds no device work, so no engine has a figure."
+    elif not any(track.engine for track in trace.tracks):
+        yield "The trace does not say which engine ran what, so work is split into compute, communication and copies."
+    yield from (caveat.message for caveat in capture.caveats if caveat.level == "warning")
+    if any(kind.severity == "lost" for kind, _, _ in trace.faults.tally()):
+        yield "Part of the file is lost or unusable, so engines may have been busier: see `stepscope health`."
+    if capture.launch_evidence is None:
+        yield "The file holds no host calls, so compilations, graph cuts and CPU fallbacks are unknown."
+    by_option: dict[str | None, list[str]] = {}
+    for role, phrase in _ACTIVITIES.items():
+        if host.where(activity=role.label, calls=None):
+            by_option.setdefault(capture.options.get(role.label or ""), []).append(phrase)
+    for option, phrases in by_option.items():
+        yield f"Not recorded: {', '.join(phrases)}." + (f" To count them, {option}." if option else "")
