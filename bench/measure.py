@@ -6,12 +6,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 WORK = Path(__file__).resolve().parents[1] / "build" / "bench"
 STEPSCOPE = str(Path(sys.executable).with_name("stepscope"))
+# An installed package has its bytecode. A checkout gets it from the first round.
+_ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 
 # It times itself, so that starting Python and freeing the objects are not held against it.
 _JSON_LOAD = """
@@ -40,7 +42,7 @@ def measure(command: Sequence[str | Path], *, cache: Path | None = None, times_i
     ):
         started = time.perf_counter()
         process = subprocess.Popen(
-            command, stdout=out, stderr=err, env=os.environ | {"STEPSCOPE_CACHE_DIR": str(cache or empty)}
+            command, stdout=out, stderr=err, env=_ENVIRONMENT | {"STEPSCOPE_CACHE_DIR": str(cache or empty)}
         )
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
@@ -60,6 +62,12 @@ def json_load(path: Path) -> Cost:
 def median(costs: Sequence[Cost]) -> Cost:
     failure = next((cost.failure for cost in costs if cost.failure), None)
     return Cost(statistics.median(cost.seconds for cost in costs), max(cost.peak_bytes for cost in costs), failure)
+
+
+def interleaved(cases: dict[str, Callable[[], Cost]], rounds: int = 5) -> dict[str, Cost]:
+    """The median of each case. They take turns, so that a noisy minute touches all alike."""
+    costs = [{name: case() for name, case in cases.items()} for _ in range(rounds)]
+    return {name: median([each[name] for each in costs]) for name in cases}
 
 
 def report(costs: dict[str, Cost], baseline: str) -> None:

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from generate import write_trace
-from measure import STEPSCOPE, WORK, json_load, measure, median, report
+from measure import STEPSCOPE, WORK, interleaved, json_load, measure, report
 
 # The peers run as libraries, and time only their reading and their own overview.
 HTA = """
@@ -59,9 +59,7 @@ def main() -> None:
             "summary, cold, gzip": lambda: measure([STEPSCOPE, "summary", packed]),
             "summary, from cache": lambda: measure([STEPSCOPE, "summary", plain], cache=folder / "cache"),
         }
-        # Interleaved, so that a noisy minute touches every case alike.
-        rounds = [{name: case() for name, case in cases.items()} for _ in range(options.rounds)]
-        costs = {name: median([each[name] for each in rounds]) for name in cases}
+        costs = interleaved(cases, options.rounds)
         if options.peers:
             costs["HTA"] = measure([options.peers, "-c", HTA, plain.parent], times_itself=True)
             costs["torch-tb-profiler"] = measure([options.peers, "-c", TB_PROFILER, plain, folder], times_itself=True)

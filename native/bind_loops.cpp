@@ -60,16 +60,47 @@ TextsView texts_view(In<int64_t> offsets, In<uint8_t> bytes) {
     return {offsets.data(), reinterpret_cast<const char*>(bytes.data())};
 }
 
+// Up to 15 digits and a power of ten are both exact as doubles, so their quotient is correctly rounded.
+bool read_short_decimal(std::string_view text, std::string_view unit, double& number) {
+    int64_t digits = 0, scale = 0;
+    size_t at = 0;
+    for (; at < text.size() && at < 15 && (is_digit(text[at]) || (text[at] == '.' && scale == 0 && at > 0)); ++at) {
+        scale = text[at] == '.' ? 1 : scale * 10;
+        if (text[at] != '.') digits = digits * 10 + (text[at] - '0');
+    }
+    number = static_cast<double>(digits) / static_cast<double>(scale ? scale : 1);
+    return at > 0 && (at == text.size() || text.substr(at) == unit);
+}
+
+template <typename Combine>
+void reduce_by(In<int64_t> group, In<int64_t> values, Out<int64_t> results, Combine combine) {
+    for (size_t i = 0, count = common_size(group, values); i < count; ++i) {
+        if (static_cast<size_t>(group(i)) >= results.size()) throw std::out_of_range("no such group");
+        results(group(i)) = combine(results(group(i)), values(i));
+    }
+}
+
+void add_by(In<int64_t> group, In<int64_t> values, Out<int64_t> results) {
+    reduce_by(group, values, results, [](int64_t a, int64_t b) { return __builtin_add_overflow(a, b, &a) ? INT64_MAX : a; });
+}
+
+void raise_by(In<int64_t> group, In<int64_t> values, Out<int64_t> results) {
+    reduce_by(group, values, results, [](int64_t a, int64_t b) { return std::max(a, b); });
+}
+
 // Python's own conversion is exact and ignores the locale. It needs the GIL.
-void texts_as_floats(In<int64_t> offsets, In<uint8_t> bytes, In<int64_t> indices, Out<double> numbers) {
+void texts_as_floats(In<int64_t> offsets, In<uint8_t> bytes, In<int64_t> indices, const char* unit,
+                     Out<double> numbers) {
     const TextsView texts = texts_view(offsets, bytes);
     std::string padded;
     for (size_t i = 0, count = common_size(indices, numbers); i < count; ++i) {
         const std::string_view text = texts[indices(i)];
         const size_t quotes = text.size() > 2 && text.front() == '"';
+        if (read_short_decimal(text.substr(quotes, text.size() - 2 * quotes), unit, numbers(i))) continue;
         padded.assign(text.substr(quotes, text.size() - 2 * quotes));
         const char* end = padded.c_str();
-        const bool is_number = skip_number(end) && *end == '\0';
+        const bool is_number = skip_number(end) && (*end == '\0' || std::strcmp(end, unit) == 0);
+        padded.resize(static_cast<size_t>(end - padded.c_str()));
         numbers(i) = is_number ? PyOS_string_to_double(padded.c_str(), nullptr, nullptr) : std::nan("");
     }
 }
@@ -104,6 +135,8 @@ void bind_loops(nb::module_& module) {
     module.def("inherit", &inherit, nb::arg(), nb::arg(), nb::arg().noconvert(), WithoutGil());
     module.def("add_to_ancestors", &add_to_ancestors, nb::arg(), nb::arg(), nb::arg().noconvert(), WithoutGil());
     module.def("pair_up", &pair_up, nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert(), WithoutGil());
+    module.def("add_by", &add_by, WithoutGil());
+    module.def("raise_by", &raise_by, WithoutGil());
     module.def("texts_as_floats", &texts_as_floats);
     module.def("objects_as_text", &objects_as_text);
 }

@@ -6,6 +6,9 @@ namespace stepscope {
 namespace {
 
 constexpr size_t kMaxShortcuts = 12;
+// Looking up short strings that are always new, such as times and addresses, costs a cache miss each and saves nothing.
+constexpr int32_t kNeverRepeats = 4096;
+constexpr size_t kShortString = 32;
 
 // Where the array at `p` ends if no string in it holds a bracket, or null if that is not near.
 inline const char* guess_array_end(const char* p) {
@@ -62,7 +65,7 @@ bool EventParser::parse(const char*& cursor) {
             case Role::thread: valid = read_identifier(p, event_.thread); break;
             case Role::start: valid = read_time(p, event_.start); break;
             case Role::duration: valid = read_time(p, event_.duration); break;
-            case Role::cell: valid = read_cell(p); break;
+            case Role::cell: valid = read_cell(p, *node); break;
             case Role::open_args:
             case Role::close_args: break;
             case Role::close_event:
@@ -125,7 +128,7 @@ EventParser::Node* EventParser::child(Node* parent, int32_t key, Role role) {
     Node*& known = children_[{reinterpret_cast<uintptr_t>(parent), label}];
     if (!known) {
         const bool in_args = role == Role::open_args || (parent->in_args && role != Role::close_args);
-        known = &nodes_.emplace_back(Node{{}, parent, key, -1, role, in_args});
+        known = &nodes_.emplace_back(Node{{}, parent, key, -1, 0, role, in_args});
     }
     return known;
 }
@@ -195,7 +198,7 @@ inline bool EventParser::read_time(const char*& p, int64_t& ns) {
     return skip_value(p, 1);
 }
 
-inline bool EventParser::read_cell(const char*& p) {
+inline bool EventParser::read_cell(const char*& p, Node& node) {
     records_.cells.reserve_more(pending_cells_ + 1);
     Cell& cell = records_.cells.data()[records_.cells.size() + pending_cells_++];
     const char* const first = p;
@@ -210,7 +213,12 @@ inline bool EventParser::read_cell(const char*& p) {
         return cell = integer_cell(number), true;
     }
     if (!skip_value(p, 2)) return false;
-    cell = text_cell(records_.values.intern(first, static_cast<size_t>(p - first)));
+    const auto length = static_cast<size_t>(p - first);
+    Pool& values = records_.values;
+    if (node.novelty > kNeverRepeats && length <= kShortString) return cell = text_cell(values.append(first, length)), true;
+    const size_t known = values.offsets.size();
+    cell = text_cell(values.intern(first, length));
+    if (node.in_args && *first == '"') node.novelty = std::clamp(node.novelty + (values.offsets.size() > known ? 1 : -8), 0, 1 << 20);
     return true;
 }
 

@@ -46,6 +46,7 @@ private:
         Node* parent = nullptr;
         int32_t key = 0;
         int32_t shape = -1;
+        int32_t novelty = 0;  // rises with each new string under this key, and falls fast with each repeat
         Role role = Role::cell;
         bool in_args = false;
     };
@@ -76,7 +77,7 @@ private:
     bool read_timed_name(const char*& p);
     bool read_identifier(const char*& p, Cell& cell);
     bool read_time(const char*& p, int64_t& ns);
-    bool read_cell(const char*& p);
+    bool read_cell(const char*& p, Node& node);
     int32_t lane();
     int32_t shape();
 

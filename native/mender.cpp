@@ -225,7 +225,7 @@ bool Mender::may_end_string(const char* quote, size_t bare_quotes, Place place) 
 
 bool Mender::bare_value() {
     const char* const first = p_;
-    while (!window_.at_end(p_) && std::string_view(",]}\"{[:\n").find(*p_) == std::string_view::npos) ++p_;
+    while (!window_.at_end(p_) && std::string_view(",]}\"{[\n").find(*p_) == std::string_view::npos) ++p_;
     if (window_.at_end(p_)) return false;
     const char* end = p_;
     while (end > first && is_space(end[-1])) --end;
@@ -233,7 +233,7 @@ bool Mender::bare_value() {
     const char* valid_end = first;
     if (!word.empty() && skip_value(valid_end, 0) && valid_end == end) {
         text += word;
-    } else if (word.empty() && (*p_ == ']' || *p_ == ':' || text.back() != ' ' || text[text.size() - 2] != ':')) {
+    } else if (word.empty() && (*p_ == ']' || text.back() != ' ' || text[text.size() - 2] != ':')) {
         return false;
     } else {
         fault(FaultKind::bad_value, first, word.empty() ? first + 1 : end);

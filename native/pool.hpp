@@ -30,6 +30,15 @@ public:
         return slot.id != kAbsent ? slot.id : insert(slot, text, length, hash);
     }
 
+    // Adds a text that find() will not know.
+    int32_t append(const char* text, size_t length) {
+        if (offsets.size() > kMaxIds) throw LimitError("it holds more than two billion distinct texts");
+        bytes.append(text, length);
+        bytes.reserve_more(Block::kSize);
+        offsets.push(static_cast<int64_t>(bytes.size()));
+        return static_cast<int32_t>(offsets.size() - 2);
+    }
+
     int32_t intern_unpadded(std::string text) {
         const size_t length = text.size();
         text.append(Block::kSize, '\0');
@@ -61,13 +70,9 @@ private:
     }
 
     __attribute__((noinline)) int32_t insert(Slot& slot, const char* text, size_t length, uint32_t hash) {
-        if (offsets.size() > kMaxIds) throw LimitError("it holds more than two billion distinct texts");
-        const auto id = static_cast<int32_t>(offsets.size() - 1);
-        bytes.append(text, length);
-        bytes.reserve_more(Block::kSize);
-        offsets.push(static_cast<int64_t>(bytes.size()));
+        const int32_t id = append(text, length);
         slot = {hash, id};
-        if (offsets.size() * 2 > slots_.size()) rehash();
+        if (++used_slots_ * 2 > slots_.size()) rehash();
         return id;
     }
 
@@ -84,6 +89,7 @@ private:
     }
 
     std::vector<Slot> slots_;
+    size_t used_slots_ = 0;
 };
 
 }  // namespace stepscope

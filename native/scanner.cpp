@@ -45,6 +45,8 @@ void Scanner::finish() {
     if (has_event_list_) write(is_bare_array_ ? "\n]\n" : "\n  ]");
     wrote_element_ = true;
     for (size_t i = fields_before_events_; has_event_list_ && i < header.size(); ++i) write_element(header[i]);
+    // Valid JSON would otherwise pass for a whole recording.
+    if (!is_bare_array_ && in_events_) write_element("\"stepscope_was_cut\": true");
     if (!is_bare_array_) write("\n}\n");
 }
 

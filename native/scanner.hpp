@@ -13,7 +13,7 @@ namespace stepscope {
 class Scanner {
 public:
     // With `rewrite`, the document is also written to `rewritten` as strictly valid JSON.
-    // For the other two, see NameStyle in readers/chrome/scan.py.
+    // For the other two, see NameStyle in readers/chrome/opening.py.
     Scanner(bool rewrite, bool timed_names, bool literal_names)
         : rewrite_(rewrite), literal_names_(literal_names), parser_(records, timed_names) {}
 

@@ -58,11 +58,11 @@ def test_however_it_was_saved_it_reads_the_same(saved, kinds):
 
 def test_members_that_end_at_any_distance_from_a_read(monkeypatch):
     saved = b"".join(gzip.compress(TEXT[start : start + 700]) for start in range(0, len(TEXT), 700))
-    whole = load(TEXT).summary().rows("kernels")
+    whole = load(TEXT).summary().rows("devices")
     for size in range(4, 40):
         monkeypatch.setattr(content, "CHUNK_BYTES", size)
         run = load(saved)
-        assert (run.summary().rows("kernels"), damage(run)) == (whole, {})
+        assert (run.summary().rows("devices"), damage(run)) == (whole, {})
 
 
 def test_cut_gzip_keeps_all_that_can_be_inflated():
@@ -72,6 +72,21 @@ def test_cut_gzip_keeps_all_that_can_be_inflated():
         run = load(saved[:cut])
         assert run.summary().rows("traces")[0]["events"] == text.count(b"\n  }")
         assert set(damage(run)) == {"truncated", "cut-compression"}
+
+
+@pytest.mark.parametrize("zeros", [17, 8192, 3_000_000])
+def test_zeros_after_a_cut_invent_no_events(zeros):
+    saved = gzip.compress(noisy_trace(3000))[:20_000].rstrip(b"\0")
+    assert rows(load(saved + bytes(zeros)), EVERYTHING) == rows(load(saved), EVERYTHING)
+
+
+def test_a_flipped_bit_never_costs_what_came_before_it():
+    saved, chance = gzip.compress(kineto(training(400))), random.Random(0)
+    for at in chance.sample(range(2000, len(saved) - 8), 25):
+        run = load(saved[:at] + bytes([saved[at] ^ 1 << chance.randrange(8)]) + saved[at + 1 :])
+        assert run.summary().rows("traces")[0]["events"] >= zlib.decompressobj(31).decompress(saved[:at]).count(
+            b"\n  }"
+        )
 
 
 def test_cut_zstd_keeps_its_whole_blocks():

@@ -13,7 +13,7 @@ SPANS = st.lists(st.tuples(st.integers(0, 30), st.integers(1, 20)), max_size=12,
 @given(SPANS, SPANS)
 def test_both_trees_agree_with_their_definition(calls, frames):
     run = load([op("a", *span) for span in calls] + [frame("f", *span) for span in frames])
-    [trace] = [subject.trace for subject in run._subjects]
+    [trace] = [subject.trace for subject in run._traces.subjects()]
     spans = [set(range(start, start + length)) for start, length in calls + frames]
     call_ids, frame_ids = range(len(calls)), range(len(calls), len(spans))
 
@@ -48,6 +48,19 @@ def test_one_graph_launch_owns_hundreds_of_kernels():
 def test_a_repeated_correlation_links_to_the_latest_launch():
     run = load([launch(5, 0), launch(5, 50), kernel("a", 10, 1, 5), kernel("b", 60, 1, 5)])
     assert rows(run, "select launch_id from events where kind = 'kernel' order by id") == [(0,), (1,)]
+
+
+def test_merged_ranks_keep_their_own_launches():
+    def rank(number):
+        calls = [launch(n, n * 20 + number * 3, pid=100 + number) for n in (1, 2)]
+        return calls + [kernel("k", n * 20 + 10, 1, n, device=number) for n in (1, 2)]
+
+    assert rows(load(rank(0) + rank(1)), "select launch_id from events where kind = 'kernel' order by id") == [
+        (0,),
+        (1,),
+        (4,),
+        (5,),
+    ]
 
 
 def test_the_external_id_names_the_operator_only_where_nesting_cannot():

@@ -161,6 +161,43 @@ def test_impossible_times_are_counted_but_move_no_span(times, kind, start_known,
         assert run.summary().rows(table) == clean.summary().rows(table)
 
 
+def test_a_time_near_zero_among_dates_is_impossible():
+    dated = [each | {"ts": each["ts"] + 1_700_000_000_000_000} for each in training()]
+    assert damage(load([*dated, kernel("bad", 0, 5, 1) | {"ts": 1}])) == {"impossible-start": 1}
+
+
+@pytest.mark.parametrize("spoiled", [("kernel",), ("kernel", "cuda_runtime")])
+@pytest.mark.parametrize("times", [{"ts": 0, "dur": 0}, {"dur": -1}])
+def test_work_with_no_time_never_reads_as_an_idle_device(spoiled, times):
+    run = load(
+        [each | times if each["cat"] in spoiled and each["args"]["correlation"] > 1 else each for each in training()]
+    )
+    assert rows(run, "select distinct partial from steps") == [(True,)]
+    assert "device is idle" not in repr(run.summary())
+
+
+@pytest.mark.parametrize("late", [[3], [0, 1, 2, 3]], ids=["the last but one", "several with one end"])
+def test_overlong_kernels_are_found_anywhere_and_give_no_verdict(late):
+    run = load(
+        [kernel("k", index * 100, 1_600_000 - index * 100 if index in late else 50, index + 1) for index in range(5)]
+    )
+    assert damage(run) == {"overlong-kernel": len(late)}
+    assert " us clipped" in checks(run)["overlong-kernels"]["message"]
+    assert run.summary().rows("breakdown") == []
+
+
+def test_a_cut_file_whose_records_are_out_of_order_has_no_whole_step():
+    events = sorted(training(4), key=lambda each: (each["cat"] == "kernel", each["tid"]))
+    text = kineto(events)
+    assert rows(load(text[: text.index(b"ncclDev")]), "select distinct partial from steps") == [(True,)]
+
+
+def test_a_cut_that_takes_a_late_buffer_spoils_the_early_step_in_it():
+    events = sorted(training(30), key=lambda each: each["args"].get("correlation") == 1)
+    text = kineto(events)
+    assert one(load(text[: text.rindex(b"ampere")]), "select partial from steps where step = 1")
+
+
 def test_a_trace_that_really_starts_at_zero_is_not_damaged():
     assert damage(load([each | {"ts": each["ts"] - T0} for each in training()])) == {}
 

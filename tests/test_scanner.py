@@ -167,7 +167,7 @@ def test_a_cut_at_any_byte_keeps_exactly_the_complete_events(events, bare, layou
         assert result.kinds == {"truncated"}
         assert strict_json(result.rewritten) in (
             complete,
-            *({"a": [1], "traceEvents": complete} | t for t in ({}, {"base": 1234})),
+            *({"a": [1], "traceEvents": complete} | t for t in ({}, {"base": 1234}, {"stepscope_was_cut": True})),
         )
 
 
@@ -236,6 +236,7 @@ def test_any_pasted_name_keeps_its_event_and_its_neighbours(name, compact):
         (b'{"d": , "r": "[0, 1]"}', {"d": None, "r": "[0, 1]"}, "bad-value"),
         (b'{"r": 1, "d": }', {"r": 1, "d": None}, "bad-value"),
         (b'{"d":\n , "r": 1}', {"d": None, "r": 1}, "bad-value"),
+        (b'{"t": "x", "d": undefined:split:0, "r": "y"}', {"t": "x", "d": "undefined:split:0", "r": "y"}, "bad-value"),
         (b'{"d": default_pg, "r": 1}', {"d": "default_pg", "r": 1}, "bad-value"),
         (
             b'{"a": inf, "b": -nan, "c": N/A, "d": [-inf, NaN], "e": Infinity}',

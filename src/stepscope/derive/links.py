@@ -3,10 +3,12 @@
 import numpy as np
 
 from stepscope.derive.nesting import nearest
-from stepscope.model.arrays import UNKNOWN, follow, latest_match
+from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match, present
 from stepscope.model.kinds import Kind
 from stepscope.model.trace import Links, Trace
 from stepscope.sources.scratch import Scratch
+
+_MOST_MERGED = 256
 
 
 def link(trace: Trace, links: Links, scratch: Scratch) -> None:
@@ -15,15 +17,7 @@ def link(trace: Trace, links: Links, scratch: Scratch) -> None:
 
     calls, work = events.of_kind(Kind.RUNTIME), events.work
     known_calls = calls[links.correlation[calls] != UNKNOWN]
-    # Where several calls share an id (a driver call inside a runtime call, or merged processes), the latest wins.
-    match = latest_match(
-        links.correlation[known_calls],
-        events.start[known_calls],
-        links.correlation[work],
-        events.start[work],
-        or_next=True,
-    )
-    events.launch[work] = follow(known_calls, match)
+    events.launch[work] = _launches(trace, links, known_calls, work)
 
     # Nesting is the better evidence. The producer's word serves where a launch is missing, or on another thread.
     events.operator[calls] = nearest(events, events.of_kind(Kind.OP))[calls]
@@ -36,5 +30,34 @@ def link(trace: Trace, links: Links, scratch: Scratch) -> None:
     adopted = is_work & (events.launch[rows] < 0)
     events.operator[rows[adopted]] = named[adopted]
 
+    events.launch[links.launches[0]] = links.launches[1]
+
     backward, forward = links.forward
     events.forward[backward[forward >= 0]] = forward[forward >= 0]
+
+
+def _launches(trace: Trace, links: Links, calls: Array, work: Array) -> Array:
+    events = trace.events
+
+    def match(among: Array) -> Array:
+        """Of calls that share an id, such as a driver call inside a runtime call, the latest wins."""
+        found = latest_match(
+            links.correlation[among], events.start[among], links.correlation[work], events.start[work], or_next=True
+        )
+        return follow(among, found)
+
+    numbers: dict[str, int] = {}
+    process = np.array([numbers.setdefault(track.process, len(numbers)) for track in trace.tracks], np.int64)
+    caller, device = process[events.track[calls]], process[events.track[work]]
+    hosts = present(caller, len(numbers))
+    if not 1 < len(hosts) <= _MOST_MERGED or len(np.unique(links.correlation[calls])) == len(calls):
+        return match(calls)
+    # Merged ranks reuse ids. A device goes with the process that explains most of its work, else with the nearest.
+    launches, best = np.full(len(work), -1), np.full(len(numbers), -np.inf)
+    for host in hosts:
+        found = match(calls[caller == host])
+        fits = (found >= 0) & (events.start[found] <= events.start[work])
+        distance = np.abs(found - work) / len(events)
+        score = np.bincount(device, fits * (1 - distance / len(work)), len(numbers))
+        launches, best = np.where((score > best)[device], found, launches), np.maximum(best, score)
+    return launches

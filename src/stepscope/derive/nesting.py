@@ -3,7 +3,7 @@
 import numpy as np
 
 from stepscope import _native
-from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match, sum_by
+from stepscope.model.arrays import Array, follow, sum_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Events, Links, Trace
 from stepscope.sources.scratch import Scratch
@@ -72,14 +72,29 @@ def outermost(events: Events, rows: Array) -> Array:
 
 def enclosing(events: Events, track: Array, time: Array, *, frames: bool = False) -> Array:
     """The innermost event, or with `frames` the innermost Python frame, on each track at each time; else -1."""
-    in_tree = ((events.kind == int(Kind.PYTHON)) == frames) & (events.start != UNKNOWN)
-    rows = events.order[in_tree[events.order]]
-    found = follow(rows, latest_match(events.track[rows], events.start[rows], track, time))
-    ended = np.flatnonzero(found >= 0)
-    while len(ended := ended[events.end(found[ended]) < time[ended]]):
-        found[ended] = events.parent[found[ended]]
-        ended = ended[found[ended] >= 0]
-    return found
+    on_track = np.zeros(max(events.track.max(initial=0), track.max(initial=0)) + 1, bool)
+    on_track[track] = True
+    in_tree = ((events.kind == int(Kind.PYTHON)) == frames) & (events.role != int(Role.PROFILER))
+    rows = events.order[(in_tree & on_track[events.track])[events.order]]
+    # The times are nested as slices of no length.
+    columns = [(events.track, track), (events.start, time), (events.duration, np.zeros(len(time), np.int64))]
+    joined = [np.concatenate([own[rows], asked.astype(own.dtype)]) for own, asked in columns]
+    count = len(rows) + len(time)
+    order, parent, depth, frame = (np.empty(count, np.int32) for _ in range(4))
+    _native.nest(
+        joined[0],
+        joined[1],
+        joined[2],
+        np.ones(count, np.uint8),
+        len(on_track),
+        False,
+        order,
+        parent,
+        depth,
+        frame,
+        np.empty(count, np.int64),
+    )
+    return follow(rows, parent[len(rows) :])
 
 
 def subtree_sums(events: Events, values: Array) -> Array:

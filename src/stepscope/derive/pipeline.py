@@ -13,6 +13,7 @@ def derive(trace: Trace, links: Links, scratch: Scratch) -> Trace:
     nest(trace, links, scratch)
     link(trace, links, scratch)
     assign_families(trace)
+    trace.events.family[links.families[0]] = links.families[1]
     find_steps(trace, links, scratch)
     measure_trust(trace, links)
     return trace

@@ -90,6 +90,8 @@ def _candidates(trace: Trace, sequence: _Sequence, activity: Array) -> Iterator[
             yield from_starts(rows)
     for rows in _covering_annotations(trace, sequence):
         yield from_starts(rows)
+    if trace.capture.is_cut:  # what is left may be one thread's share of one step
+        return
     # A loose fit can be a fraction of the true period, so it is tried only after every close one.
     for least_alike in (0.9, 0.6):
         yield from _periods(sequence, least_alike)

@@ -110,10 +110,14 @@ def _incomplete(trace: Trace) -> Array:
     """Steps that lost their kernels, and steps at the edges that the recording caught only part of."""
     events, steps = trace.events, trace.steps
     partial = np.zeros(len(steps), bool)
-    if trace.work_by_device:
+    if trace.work_by_device and trace.capture.launch_evidence == "id":
         launches = launches_that_run(events)
         lost = _per_step(trace, without_work(events, launches, events.timed(events.work)))
-        partial = lost > 0.2 * _per_step(trace, launches)
+        partial = lost > (0 if trace.capture.is_cut else 0.2) * _per_step(trace, launches)
+    # Work whose launch has no time either could have been in any step.
+    untimed = np.setdiff1d(events.work, events.timed(events.work), assume_unique=True)
+    if np.count_nonzero(events.step[untimed] < 0) > max(0.05 * len(events.work), 2):
+        partial[:] = True
     size = _per_step(trace, np.flatnonzero(is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))))
     edges = [len(steps) - 1] if steps.method == "markers" else [0, len(steps) - 1]
     for edge in edges if len(steps) > 1 else ():
@@ -133,7 +137,15 @@ def _cut_off(trace: Trace) -> Array:
     horizon = capture.last_good_ns
     if len(events.work):
         horizon = min(horizon, int(follow(events.start, events.launch[events.work], UNKNOWN).max()))
-    after: Array = _host_limit(trace) > horizon
+    # Records come in buffers that overlap in time, and in edited files in any order. The last tenth shows how far.
+    run = events.placed(np.flatnonzero(events.kind >= int(Kind.RUNTIME if len(events.work) else Kind.STEP)))
+    horizon = min(horizon, int(events.start[run[-(len(run) // 10 + 1) :]].min(initial=horizon)))
+    # A whole buffer can also come last. Its loss shows in operators that launch work elsewhere, but not here.
+    operators, has_work = events.of_kind(Kind.OP), np.zeros(len(events) + 1, bool)
+    has_work[events.operator[events.work]] = True
+    usual = operators[np.isin(events.name[operators], events.name[operators[has_work[operators]]])]
+    bare = _per_step(trace, usual[~has_work[usual]]) > 0.1 * _per_step(trace, usual)
+    after: Array = (_host_limit(trace) > horizon) | bare
     return after
 
 

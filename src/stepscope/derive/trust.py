@@ -34,14 +34,13 @@ def measure_trust(trace: Trace, links: Links) -> None:
 
 
 def overlong_work(events: Events) -> tuple[Array, Array]:
-    """Device work that outlasts the next two on its stream, and by how much it passes the start of the next."""
+    """Device work that lasts until the next on its stream has ended, and by how much it passes that one's start."""
     is_work = np.zeros(len(events), bool)
     is_work[events.timed(events.work)] = True
     rows = events.order[is_work[events.order]]
-    track, start, end = events.track[rows], events.start[rows], events.end(rows)
-    excess = end[:-2] - start[1:-1]
-    outlasts = (track[:-2] == track[2:]) & (end[:-2] > np.maximum(end[1:-1], end[2:])) & (excess >= _OVERLONG_FROM_NS)
+    track, start, end, launch = events.track[rows], events.start[rows], events.end(rows), events.launch[rows]
+    excess = end[:-1] - start[1:]
+    outlasts = (track[:-1] == track[1:]) & (end[:-1] >= end[1:]) & (excess >= _OVERLONG_FROM_NS)
     # The branches of one graph may run side by side and still be shown on one stream.
-    launch = events.launch[rows]
-    outlasts &= (launch[:-2] < 0) | (launch[:-2] != launch[1:-1]) | (excess >= 100 * _OVERLONG_FROM_NS)
-    return rows[:-2][outlasts], excess[outlasts]
+    outlasts &= (launch[:-1] < 0) | (launch[:-1] != launch[1:]) | (excess >= 100 * _OVERLONG_FROM_NS)
+    return rows[:-1][outlasts], excess[outlasts]

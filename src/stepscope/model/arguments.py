@@ -67,7 +67,7 @@ class Arguments:
     values: Texts
 
     def cells_of(self, events: HasArguments, rows: Array, *keys: str, scope: Scope = Scope.ARGUMENT) -> Array:
-        """Each row's cell for the first of `keys` that it has, else UNKNOWN. Equal values have equal cells."""
+        """Each row's cell for the first of `keys` that it has, else UNKNOWN. Equal cells hold equal values."""
         slot_of_shape = np.full(len(self.shape_start), -1, np.int32)
         for key in reversed(keys):
             members = np.flatnonzero((self.member_key == self.keys.find(key)) & (self.member_scope == scope))
@@ -85,14 +85,18 @@ class Arguments:
         cells = self.cells_of(events, rows, *keys, scope=scope)
         numbers = np.where(cells == UNKNOWN, UNKNOWN, cells >> 1)
         if len(texts := np.flatnonzero(cells & 1)):
+            # Quoted addresses are nearly all distinct. A float holds them exactly, and spares a loop in Python.
+            floats = self.values.floats(numbers[texts])
+            is_exact = (np.abs(floats) < 2**53) & (floats == np.floor(floats))
+            numbers[texts[is_exact]], texts = floats[is_exact], texts[~is_exact]
             numbers[texts] = self.values.classify(numbers[texts], _integer_or_unknown, np.int64)
         return numbers
 
-    def as_floats(self, cells: Array) -> Array:
-        """NaN for a cell that is absent or holds no number."""
+    def as_floats(self, cells: Array, unit: str = "") -> Array:
+        """NaN for a cell that is absent or holds no number. In a string, `unit` may follow the number."""
         numbers = np.where(cells == UNKNOWN, np.nan, cells >> 1)
         if len(texts := np.flatnonzero(cells & 1)):
-            numbers[texts] = self.values.floats(cells[texts] >> 1)
+            numbers[texts] = self.values.floats(cells[texts] >> 1, unit)
         return numbers
 
     def members(self, events: HasArguments, rows: Array) -> tuple[Array, Array, Array]:

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stepscope import _native
+
 Array = NDArray[Any]
 
 # Any other negative number is a possible start. Durations and ids are unknown whenever they are negative.
@@ -24,16 +26,20 @@ def follow(column: Array, rows: Array, missing: int = -1) -> Array:
     return values
 
 
+def _wide(column: Array) -> Array:
+    return np.ascontiguousarray(column, np.int64)
+
+
 def sum_by(group: Array, values: Array, size: int) -> Array:
     """Exact integer sums; `np.bincount` would pass them through floats."""
     totals = np.zeros(size, np.int64)
-    np.add.at(totals, group, values.astype(np.int64, copy=False))
+    _native.add_by(_wide(group), _wide(values), totals)
     return totals
 
 
 def max_by(group: Array, values: Array, size: int) -> Array:
     highest = np.full(size, UNKNOWN, np.int64)
-    np.maximum.at(highest, group, values.astype(np.int64, copy=False))
+    _native.raise_by(_wide(group), _wide(values), highest)
     return highest
 
 
@@ -72,9 +78,13 @@ def latest_match(keys: Array, times: Array, wanted_keys: Array, wanted_times: Ar
     """
     if not len(keys):
         return np.full(len(wanted_keys), -1)
+    order = np.argsort(keys, kind="stable")
+    first = np.searchsorted(ordered := keys[order], wanted_keys, "left")
+    if (ordered[1:] != ordered[:-1]).all():
+        found = order[np.minimum(first, len(keys) - 1)]
+        return np.where((keys[found] == wanted_keys) & (or_next | (times[found] <= wanted_times)), found, -1)
     order = np.lexsort((times, keys))
-    keys, times = keys[order], times[order]
-    first = np.searchsorted(keys, wanted_keys, "left")
+    keys, times = ordered, times[order]
     end = np.searchsorted(keys, wanted_keys, "right")
     low, high = first.copy(), end.copy()
     while len(unsettled := np.flatnonzero(low < high)):

@@ -28,6 +28,7 @@ class Damage(Labelled):
     IMPOSSIBLE_DURATION = 14
     UNPAIRED = 15
     OVERLONG_KERNEL = 16
+    SKIPPED_ROW = 17
 
     @property
     def severity(self) -> str:
@@ -59,6 +60,7 @@ MEANINGS = {
     Damage.IMPOSSIBLE_DURATION: ("lost", "The duration is negative or missing, so the event's end is unknown."),
     Damage.UNPAIRED: ("lost", "A begin has no end, or an end no begin, so the event's duration is unknown."),
     Damage.OVERLONG_KERNEL: ("suspect", "Device work outlasts later work on its own stream. It is kept as recorded."),
+    Damage.SKIPPED_ROW: ("lost", "A row of the table lacks a cell that is needed, or has too many. It was not read."),
 }
 
 

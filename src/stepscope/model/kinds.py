@@ -53,6 +53,8 @@ class Role(Labelled):
     MODULE = 18  # the call of a layer, named for it
     GRAPH_CUT = 19  # ends a lazily built graph, and runs it
     CPU_FALLBACK = 20  # an operator that the device lacks, run on the host
+    STAGE = 21  # a part of an operator, such as inferring its shapes
+    GRADIENT_RESET = 22
 
 
 class Family(Labelled):
@@ -78,3 +80,11 @@ class Family(Labelled):
     FFT = 17
     REDUCTION = 18
     ELEMENTWISE = 19
+
+
+class Phase(Labelled):
+    DATA_LOADING = 0
+    FORWARD = 1
+    BACKWARD = 2
+    OPTIMIZER = 3
+    OTHER = 4

@@ -41,10 +41,10 @@ class Texts:
             candidates = candidates[self.data[self.offsets[candidates] + position] == byte]
         return int(candidates[0]) if len(candidates) else -1
 
-    def floats(self, indices: Array) -> Array:
+    def floats(self, indices: Array, unit: str = "") -> Array:
         """Each text as a JSON number, quoted or not; NaN if it is none."""
         numbers = np.empty(len(indices))
-        _native.texts_as_floats(self.offsets, self.data, indices.astype(np.int64), numbers)
+        _native.texts_as_floats(self.offsets, self.data, indices.astype(np.int64), unit, numbers)
         return numbers
 
     def classify(self, column: Array, classifier: Callable[[str], int], dtype: Any = np.uint8) -> Array:

@@ -144,6 +144,20 @@ class Device:
     name: str | None = None
     memory_bytes: int | None = None
     properties: dict[str, Any] = field(default_factory=dict)
+    capability: str | None = None
+    processors: int | None = None
+    # By engine family, "busy_ns" and "exposed_ns", from a file that holds totals rather than each engine's events.
+    engine_totals: dict[str, dict[str, int | None]] = field(default_factory=dict)
+
+
+@dataclass
+class Caveat:
+    """A trust check that only the reader can make."""
+
+    check: str
+    level: str  # "warning" or "note"
+    message: str
+    advice: str | None = None
 
 
 @dataclass
@@ -171,6 +185,11 @@ class Capture:
     is_cut: bool = False  # events were lost from the end of the file
     last_good_ns: int | None = None  # of a cut file
     is_in_time_order: bool = True  # if not, a cut takes events from every step
+    # What ties device work to a launch: its own "id"; only its compiled "graph", which says nothing of operators or of
+    # launches that did not run; or None, if the file has no host calls.
+    launch_evidence: str | None = "id"
+    recorded_roles: list[int] = field(default_factory=list)  # those whose absence means that none happened
+    caveats: list[Caveat] = field(default_factory=list)
 
 
 @dataclass
@@ -230,6 +249,10 @@ class Links:
     # Each a pair of columns: events, and the operators that the producer names for them.
     operators: tuple[Array, Array] = field(default_factory=lambda: (_no_rows(), _no_rows()))
     forward: tuple[Array, Array] = field(default_factory=lambda: (_no_rows(), _no_rows()))
+    # Device work and its launch, where no correlation ties them. Such work gets no operator.
+    launches: tuple[Array, Array] = field(default_factory=lambda: (_no_rows(), _no_rows()))
+    # Kernels and their family, where the producer knows better than their names.
+    families: tuple[Array, Array] = field(default_factory=lambda: (_no_rows(), _no_rows()))
     step_numbers: dict[int, int] = field(default_factory=dict)  # by the marker's name id
     # Starts and durations to nest by, where rounding has made the events' own inconsistent with each other.
     nesting_times: tuple[Array, Array] | None = None

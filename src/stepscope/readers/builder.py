@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,17 @@ from stepscope.model.trace import Events, Marks, Track
 from stepscope.readers.draft import Draft
 from stepscope.sources.scratch import Scratch
 
+
+@dataclass(frozen=True)
+class Coded:
+    """A column of few distinct JSON values: each row is an index into them."""
+
+    codes: Array
+    values: Sequence[Any]
+
+
 # Per key: integers (UNKNOWN for absent), floats (NaN for absent), or a list of JSON values (None for absent).
-ArgumentColumns = Mapping[str, Array | Sequence[Any]]
+ArgumentColumns = Mapping[str, Array | Sequence[Any] | Coded]
 _Value = Array | int  # a column, or one value for every row
 
 _SHARED = {"track": np.int32, "name": np.int32, "category": np.int32, "start": np.int64}
@@ -92,10 +102,16 @@ class Builder:
         self._cells.append(cells[has])
         return np.array(shapes)[pattern], first_cell
 
-    def _cells_of(self, column: Array | Sequence[Any]) -> Array:
+    def _cells_of(self, column: Array | Sequence[Any] | Coded) -> Array:
+        if isinstance(column, Coded):
+            return self._cells_of(column.values).take(column.codes)
         if not isinstance(column, np.ndarray):
             return np.array([self._cell(value) for value in column], np.int64)
-        if column.dtype.kind == "i" and ((column == UNKNOWN) | (np.abs(column) < _LARGEST_CELL)).all():
+        if (
+            column.ndim == 1
+            and column.dtype.kind == "i"
+            and ((column == UNKNOWN) | (np.abs(column) < _LARGEST_CELL)).all()
+        ):
             return np.where(column == UNKNOWN, UNKNOWN, column.astype(np.int64) * 2)
         distinct, inverse = np.unique(column, return_inverse=True, axis=0 if column.ndim > 1 else None)
         cells: Array = self._cells_of([None if value == UNKNOWN else value for value in distinct.tolist()])

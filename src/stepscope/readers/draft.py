@@ -12,6 +12,7 @@ from stepscope.model.trace import Capture, Device, Events, Marks, Memory, Trace,
 from stepscope.sources.scratch import Scratch
 
 _EPOCH_TIMES_FROM = 10**18  # September 2001. No machine has been up that long, so such a time is a date.
+_LONGER_THAN_ANY_TRACE_NS = 10**15  # 11 days
 _LEAST_GAP_NS = 10**8
 _CERTAIN_GAP_NS = 10**12
 
@@ -78,8 +79,10 @@ class Draft:
         """A time of zero is a writer's way to say "invalid" when everything else is far from it."""
         events = self.events
         bad_start = events.start == UNKNOWN
-        early = np.flatnonzero((events.start <= 0) & ~bad_start)
-        later = events.start > 0
+        typical = int(np.median(events.start[:: len(events) // 1000 + 1])) if len(events) else 0
+        near_zero = typical // 1000 if typical > _LONGER_THAN_ANY_TRACE_NS else 0
+        early = np.flatnonzero((events.start <= near_zero) & ~bad_start)
+        later = events.start > near_zero
         first = int(np.min(events.start, where=later, initial=np.iinfo(np.int64).max)) if later.any() else 0
         is_far = first >= _CERTAIN_GAP_NS
         if len(early) and first >= _LEAST_GAP_NS and not is_far:

@@ -11,6 +11,7 @@ from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.trace import Capture, Device, Links, Memory, Trace
 from stepscope.readers import pytorch_names
 from stepscope.readers.chrome.document import Document
+from stepscope.readers.device_properties import describe_devices
 from stepscope.readers.probe import Probe
 from stepscope.sources.content import Content
 
@@ -157,17 +158,7 @@ def memory_of(document: Document) -> Memory:
 
 
 def devices_of(document: Document) -> list[Device]:
-    described = document.field("deviceProperties", list) or document.field("computeProperties", list) or []
-    return [
-        Device(
-            as_integer(entry.get("id", index)),
-            str(entry.get("name") or "") or None,
-            as_integer(entry.get("totalGlobalMem")),
-            {key: value for key, value in entry.items() if key not in ("id", "name", "totalGlobalMem")},
-        )
-        for index, entry in enumerate(described)
-        if isinstance(entry, dict)
-    ]
+    return describe_devices(document.field("deviceProperties", list) or document.field("computeProperties", list) or [])
 
 
 def base_time_of(document: Document) -> int | None:
@@ -224,8 +215,10 @@ def _why_device_time_is_missing(document: Document) -> str | None:
         return "the capture collected hardware counters, which replace kernel times"
     if any(track.process == _LEGACY_DEVICE for track in document.tracks):
         return "the legacy exporter records the ranges of operators, not kernels"
+    if foreign := next((t.process_name for t in document.tracks if t.process_name == "Ascend Hardware"), None):
+        return f"stepscope does not read the device records of {foreign}"
     launched = is_any(events.role, int(Role.LAUNCH), int(Role.GRAPH_LAUNCH)).any()
-    if document.is_cut and (launched or document.field("deviceProperties", list)):
+    if document.is_cut and (launched or document.field("deviceProperties", list) != []):
         return "the file is cut before its device records, which are written last"
     return "kernels were launched, but none was recorded" if launched else None
 

@@ -11,6 +11,7 @@ _LOADER = r"enumerate\((DataLoader|DataPipe)\)#.*"
 _OPERATOR_ROLES = {
     Role.DATA_LOADING: _LOADER + r"|\[pl\]\[profile\].*_dataloader_next",
     Role.OPTIMIZER: r"Optimizer\.step#.*",
+    Role.GRADIENT_RESET: r"Optimizer\.zero_grad#.*",
     Role.BACKWARD: r"autograd::engine::evaluate_function: .*|torch::autograd::\w+|[\w:]+Backward\d*",
     Role.FORWARD: r"(Distributed|FullySharded)?DataParallel\.forward",
     Role.COMMUNICATION: _COLLECTIVE + r"|c10d::.*|_c10d_functional::.*|record_param_comms",

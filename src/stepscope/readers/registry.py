@@ -6,19 +6,21 @@ from typing import Any
 from stepscope.model.errors import FileError, NotATraceError
 from stepscope.model.trace import Links, Trace
 from stepscope.readers.chrome.document import Document
-from stepscope.readers.chrome.scan import NameStyle, looks_like_trace, scan
+from stepscope.readers.chrome.opening import looks_like_trace
+from stepscope.readers.chrome.scan import scan
 from stepscope.readers.lookalikes import name_of_lookalike
 from stepscope.readers.probe import Probe
 from stepscope.sources.content import HEAD_BYTES, Content
 from stepscope.sources.scratch import Scratch
 
 # Each module has `probe(content) -> Probe | None`, and `read(content, scratch) -> list[tuple[Trace, Links]]`.
-_OTHER_READERS = (
-    # other readers
-)
-# Each has `probe(content)`, `claims(document) -> bool` and `read(document) -> tuple[Trace, Links]`, and may have
-# `name_style(head)`. The first that claims a scanned document reads it.
+_OTHER_READERS = ("gaudi.hltv", "gaudi.event_table", "gaudi.node_table", "paddle.protobuf")
+# Each has `probe(content)`, `claims(document) -> bool` and `read(document) -> tuple[Trace, Links]`.
+# The first that claims a scanned document reads it.
 _JSON_READERS = (
+    "paddle.chrome",
+    "gaudi.timeline",
+    "gaudi.torch_trace",
     "pytorch",
     "generic",
 )
@@ -45,20 +47,15 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
 
 
 def read_json(content: Content, scratch: Scratch) -> tuple[Trace, Links]:
-    document = Document(scan(content, scratch, name_style(content)), scratch)
+    document = Document(scan(content, scratch), scratch)
     reader = next(reader for reader in _modules(_JSON_READERS) if reader.claims(document))
     return reader.read(document)  # type: ignore[no-any-return]
-
-
-def name_style(content: Content) -> NameStyle:
-    styles = (reader.name_style(content.head) for reader in _modules(_JSON_READERS) if hasattr(reader, "name_style"))
-    return next(filter(None, styles), NameStyle())
 
 
 def is_json(content: Content) -> bool:
     head = content.head
     if lookalike := name_of_lookalike(head):
-        raise NotATraceError(content.path, f"it is not a profiler trace but {lookalike}")
+        raise NotATraceError(content.path, f"it is {lookalike}")
     return looks_like_trace(head) or (len(head) == HEAD_BYTES and not head.strip())
 
 

@@ -1,33 +1,30 @@
 """Parsed traces, kept on disk. The cache is disposable: whatever goes wrong with it, the file is simply read again."""
 
 import hashlib
+import json
 import os
+import threading
 import time
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 from stepscope import _native
 from stepscope.model.trace import Trace
 from stepscope.sources.atomic import PARTIAL_SUFFIX, replacing
+from stepscope.sources.cache_paths import SUFFIX, cache_folder, entry_path
 from stepscope.sources.settings import size_setting
 from stepscope.sources.trace_file import map_traces, write_traces
 
 _VERSION = 1
-_SUFFIX = ".stepscope-cache"
 _DEFAULT_BYTES = 20 << 30
 _ABANDONED_AFTER_S = 24 * 3600
 
 
-def cache_folder() -> str:
-    if folder := os.environ.get("STEPSCOPE_CACHE_DIR"):
-        return os.path.expanduser(folder)
-    import platformdirs
-
-    return platformdirs.user_cache_dir("stepscope")
-
-
 class Cache:
-    def __init__(self) -> None:
+    def __init__(self, *, writes_behind: bool = False) -> None:
+        """With `writes_behind`, an entry may be written while its trace is analysed, and `flush` must be called."""
+        self._writers: list[threading.Thread] | None = [] if writes_behind else None
         self.folder = cache_folder()
         self._capacity = size_setting("STEPSCOPE_CACHE_BYTES", _DEFAULT_BYTES)
 
@@ -53,8 +50,34 @@ class Cache:
         with suppress(OSError):
             self._evict()
 
+    def put_soon(self, identity: str, fingerprint: str, traces: list[Trace]) -> None:
+        if self._writers is None:
+            self.put(identity, fingerprint, traces)
+        else:
+            self._writers.append(writer := threading.Thread(target=self.put, args=(identity, fingerprint, traces)))
+            writer.start()
+
+    def flush(self) -> None:
+        for writer in self._writers or ():
+            writer.join()
+
+    def get_note(self, identity: str, fingerprint: str) -> dict[str, Any] | None:
+        """A few facts about a file, for where even its first bytes are dear."""
+        with suppress(OSError, ValueError), open(self._path(f"note {identity}"), "rb") as file:
+            seal, _, text = file.read().partition(b"\n")
+            if seal == _seal(identity, fingerprint, text):
+                return dict(json.loads(text))
+        return None
+
+    def put_note(self, identity: str, fingerprint: str, note: dict[str, Any]) -> None:
+        with suppress(OSError):
+            os.makedirs(self.folder, mode=0o700, exist_ok=True)
+            with replacing(self._path(f"note {identity}"), durable=False, mode=0o600) as file:
+                text = json.dumps(note).encode()
+                file.write(_seal(identity, fingerprint, text) + b"\n" + text)
+
     def _path(self, identity: str) -> str:
-        return os.path.join(self.folder, hashlib.sha256(os.fsencode(identity)).hexdigest()[:32] + _SUFFIX)
+        return entry_path(self.folder, identity)
 
     def _evict(self) -> None:
         """Removes the least recently used entries, and never a file that is not ours."""
@@ -63,7 +86,7 @@ class Cache:
             for entry in listing:
                 with suppress(OSError):
                     status = entry.stat()
-                    if entry.name.endswith(_SUFFIX):
+                    if entry.name.endswith(SUFFIX):
                         entries.append((status.st_mtime_ns, status.st_size, entry.path))
                     elif entry.name.endswith(PARTIAL_SUFFIX) and status.st_mtime < time.time() - _ABANDONED_AFTER_S:
                         os.unlink(entry.path)
@@ -77,6 +100,10 @@ class Cache:
 
 def _key(identity: str, fingerprint: str) -> str:
     return f"{_VERSION} {_code_stamp()} {fingerprint} {identity}"
+
+
+def _seal(identity: str, fingerprint: str, text: bytes) -> bytes:
+    return hashlib.sha256(os.fsencode(_key(identity, fingerprint)) + text).hexdigest().encode()
 
 
 @cache

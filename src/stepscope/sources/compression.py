@@ -3,6 +3,7 @@
 import sys
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -11,6 +12,7 @@ from isal import igzip_lib
 
 CHUNK_BYTES = 1 << 20
 _CAREFUL_BYTES = 1 << 12
+_LONGEST_TRAILER = 16
 
 Chunks = Iterator[bytes]
 
@@ -21,6 +23,7 @@ class Flaws:
 
     is_cut: bool = False
     has_trailing_data: bool = False
+    unverified_from: int | None = None  # as `corrupt_from`, but also for a member that is only cut
     corrupt_from: int | None = None  # the start, in the text, of the member that failed; those before it were verified
 
 
@@ -59,7 +62,7 @@ def codec_of(head: bytes) -> Codec | None:
 
 def decompress(codec: Codec, reopen: Callable[[], Chunks], flaws: Flaws) -> Chunks:
     """The text of every member. `reopen` gives the compressed bytes, and is called again only after an error."""
-    packed = reopen()
+    packed = _without_final_zeros(reopen())
     pending, consumed, produced = b"", 0, 0
     while True:
         # Zero padding may follow a member, as tape and block writers leave it.
@@ -79,13 +82,31 @@ def decompress(codec: Codec, reopen: Callable[[], Chunks], flaws: Flaws) -> Chun
                 if not member.eof and not text:
                     consumed += len(pending := next(packed, b""))
                     if not pending:
-                        flaws.is_cut = True
+                        # A trailer can end in zeros. Any more are space that a crash left, and inflate to garbage.
+                        with suppress(error):
+                            text = member.decompress(bytes(_LONGEST_TRAILER), CHUNK_BYTES)
+                        if member.eof and text:
+                            yield text
+                        elif not member.eof:
+                            flaws.is_cut, flaws.unverified_from = True, text_start
                         return
         except error:
-            flaws.corrupt_from = text_start
+            flaws.corrupt_from = flaws.unverified_from = text_start
             yield from _skip(_up_to_error(codec, reopen, member_start), produced - text_start)
             return
         pending = member.unused_data
+
+
+def _without_final_zeros(chunks: Chunks) -> Chunks:
+    held = 0
+    for chunk in chunks:
+        if kept := chunk.rstrip(b"\0"):
+            yield from (bytes(min(held - start, CHUNK_BYTES)) for start in range(0, held, CHUNK_BYTES))
+            yield kept
+            held = 0
+        held += len(chunk) - len(kept)
+    if 0 < held <= _LONGEST_TRAILER:
+        yield bytes(held)
 
 
 def _up_to_error(codec: Codec, reopen: Callable[[], Chunks], member_start: int) -> Chunks:

@@ -28,7 +28,8 @@ class Content:
         self.path = source.path
         self.flaws = Flaws()
         self.encoding: str | None = None  # set if the text is in UTF-16 or UTF-32
-        self._progress = progress
+        self.is_compressed = False
+        self.progress = progress
         self._file_position = 0
 
     @cached_property
@@ -65,6 +66,21 @@ class Content:
                 )
             yield chunk
 
+    def report_to(self, progress: Progress | None) -> None:
+        """For a read that is already under way."""
+        if progress:
+            progress(self._file_position)
+        self.progress = progress
+
+    def whole(self, limit: int) -> bytes:
+        """For a format that cannot be streamed."""
+        parts, size = [], 0
+        for chunk in self.chunks():
+            parts.append(chunk)
+            if (size := size + len(chunk)) > limit:
+                raise FileError(self.path, f"past a limit: a file of this format may hold {limit:,} bytes")
+        return b"".join(parts)
+
     def chunks_read_ahead(self) -> Generator[bytes, None, None]:
         """As `chunks`, with reading and decompression on another core."""
         ready: queue.Queue[bytes | BaseException] = queue.Queue(8)
@@ -93,13 +109,13 @@ class Content:
                     ready.get_nowait()
 
     def _file_chunks(self) -> Chunks:
-        position = 0
+        position, size = 0, CHUNK_BYTES * (8 if self.source.is_remote else 1)
         with self.source.open() as file:
-            while chunk := file.read(CHUNK_BYTES // 4 if position == 0 else CHUNK_BYTES):
+            while chunk := file.read(CHUNK_BYTES // 4 if position == 0 else size):
                 position += len(chunk)
                 if position > self._file_position:
-                    if self._progress:
-                        self._progress(position - self._file_position)
+                    if self.progress:
+                        self.progress(position - self._file_position)
                     self._file_position = position
                 yield chunk
 
@@ -111,6 +127,7 @@ class Content:
         codec = codec_of(head)
         if not codec:
             return chunks
+        self.is_compressed = True
         openings = chain([chunks], iter(partial(self._unpacked, layers - 1, Flaws()), None))
         return decompress(codec, partial(next, openings), flaws)
 

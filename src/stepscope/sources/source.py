@@ -1,12 +1,11 @@
 """A file that can be opened more than once, and recognised when it has not changed."""
 
 import os
-import shutil
 import stat
-import tempfile
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import BinaryIO
 
 from isal.isal_zlib import crc32
@@ -16,43 +15,64 @@ from stepscope.model.errors import FileError, cause_of
 _SAMPLE_BYTES = 256 << 10
 
 
-class Source:
+class Source(ABC):
+    path: str  # as the user would write it
+    identity: str  # the same for every name of one file
+    size: int
+    stamp: str  # what the listing said of its version: cheaper and weaker than the fingerprint
+    is_lasting = True
+    is_remote = False
+
+    @abstractmethod
+    def open(self) -> AbstractContextManager[BinaryIO]:
+        """A seekable file. Any failure to read it becomes a FileError."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes whenever the content may have."""
+
+
+class LocalSource(Source):
     def __init__(self, path: str) -> None:
         self.path = path
-        self._location = os.path.abspath(path)
         with self._errors():
+            self._location = os.path.abspath(path)
             status = os.stat(path)
-            self.is_lasting = not stat.S_ISFIFO(status.st_mode)
-            if not self.is_lasting:
+            if stat.S_ISFIFO(status.st_mode):
                 self._keep_pipe()
+                status = os.stat(self._location)
             elif not stat.S_ISREG(status.st_mode):
                 raise FileError(path, "it is not a regular file")
-            self.size = os.stat(self._location).st_size
+        self.identity = os.path.realpath(self._location)
+        self.size = status.st_size
+        self.stamp = _stamp(status)
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
         with self._errors(), open(self._location, "rb") as file:
+            file.seek(0)  # on macOS, /dev/fd shares its position
             yield file
 
     def fingerprint(self) -> str:
-        """Changes whenever the content may have. The samples catch rewrites within one tick of a coarse clock."""
+        # The samples catch a rewrite within one tick of a coarse clock.
         with self.open() as file:
             status = os.fstat(file.fileno())
             sample = crc32(file.read(_SAMPLE_BYTES))
             file.seek(max(status.st_size - _SAMPLE_BYTES, file.tell()))
-            sample = crc32(file.read(_SAMPLE_BYTES), sample)
-        return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {sample}"
-
-    @property
-    def identity(self) -> str:
-        """The same for every name of one file."""
-        return os.path.realpath(self._location)
+            return f"{_stamp(status)} {crc32(file.read(_SAMPLE_BYTES), sample)}"
 
     def _keep_pipe(self) -> None:
-        descriptor, self._location = tempfile.mkstemp(prefix="stepscope-")
-        weakref.finalize(self, os.unlink, self._location)
-        with open(descriptor, "wb") as copy, open(self.path, "rb") as pipe:
+        """Copies it to a file with no name, which goes when the process does."""
+        import shutil
+        import tempfile
+
+        self.is_lasting = False
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, copy.close)
+        with open(self.path, "rb") as pipe:
             shutil.copyfileobj(pipe, copy)
+        copy.flush()
+        self._location = f"/dev/fd/{copy.fileno()}"
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -60,3 +80,7 @@ class Source:
             yield
         except OSError as error:
             raise FileError(self.path, cause_of(error)) from error
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

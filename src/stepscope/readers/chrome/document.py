@@ -50,9 +50,10 @@ class Document(Draft):
         self.is_cut = scan.is_cut
         self.header = Texts.of(scan.header)
         self.process_labels: dict[str, str] = {}
-        self._mark_offset = columns["marks.offset"]
+        self.mark_offset = columns["marks.offset"]
         self._lane_process = columns["lane.process"]
         self._fields = header_fields(self.header)
+        self.is_cut |= bool(self.field("stepscope_was_cut", bool))
         self._name_tracks()
 
     def field(self, key: str, expected: type) -> Any:
@@ -90,22 +91,22 @@ class Document(Draft):
             "duration": np.where(known, marks.start[ends] - marks.start[begins], self.UNPAIRED_DURATION),
             "shape": shape,
             "first_cell": first_cell,
-            "offset": self._mark_offset[begins],
+            "offset": self.mark_offset[begins],
             "kind": np.full(len(begins), Kind.OTHER, np.uint8),
             "role": np.zeros(len(begins), np.uint8),
             "family": np.zeros(len(begins), np.uint8),
         }
         self.events = Events(**{name: np.concatenate([getattr(events, name), part]) for name, part in added.items()})
-        self.faults = self.faults.plus(Damage.UNPAIRED, self._mark_offset[rows[partner < 0]])
+        self.faults = self.faults.plus(Damage.UNPAIRED, self.mark_offset[rows[partner < 0]])
         kept = np.ones(len(marks.phase), bool)
         kept[rows[opens | (partner >= 0)]] = False
-        self.marks, self._mark_offset = _select(marks, kept), self._mark_offset[kept]
+        self.marks, self.mark_offset = _select(marks, kept), self.mark_offset[kept]
 
     def turn_into_instants(self, chosen: Array) -> None:
         """For a writer that gives its instants as slices."""
         moved = _select(self.events, chosen)
         self.events = _select(self.events, ~chosen)
-        self._mark_offset = np.concatenate([self._mark_offset, moved.offset])
+        self.mark_offset = np.concatenate([self.mark_offset, moved.offset])
         self.marks = Marks(
             phase=np.concatenate([self.marks.phase, np.full(len(moved), ord("i"), np.uint8)]),
             **{

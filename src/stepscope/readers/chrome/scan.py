@@ -1,6 +1,5 @@
 """Runs the native scanner over a file's content."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
@@ -12,6 +11,8 @@ from stepscope import _native
 from stepscope.model.arrays import Array
 from stepscope.model.damage import Damage, Faults
 from stepscope.model.errors import FileError, NotATraceError
+from stepscope.readers.chrome import head_start
+from stepscope.readers.chrome.opening import name_style
 from stepscope.sources import scratch as scratch_space
 from stepscope.sources.content import Content
 from stepscope.sources.scratch import Scratch, Spool
@@ -28,14 +29,6 @@ _SIGNS_OF_CORRUPTION = (
 Sink = Callable[[memoryview], object]
 
 
-@dataclass(frozen=True)
-class NameStyle:
-    """What a producer is known to do with the names of slices."""
-
-    timed: bool = False  # each ends in its duration, such as "[3.636 ms]", which is not part of the name
-    literal: bool = False  # nothing before that is escaped, however it looks
-
-
 @dataclass
 class Scan:
     columns: dict[str, Array]  # as native/bind_scanner.cpp names them
@@ -45,45 +38,47 @@ class Scan:
     is_cut: bool
 
 
-def looks_like_trace(head: bytes) -> bool:
-    opening = re.match(rb'(\xef\xbb\xbf)?\s*(\{[\s,]*("|\}|\Z)|\[[\s,]*([{\[\]"]|null|-?\d+\s*[],]|\Z))', head)
-    # Text may come before the JSON, as when a log and the trace shared a stream. An archive's header is not text.
-    before, key, _ = head.partition(b'"traceEvents"')
-    return bool(opening) or (bool(key) and b"\0" not in before and before.rstrip().endswith((b"{", b",")))
+def scan(content: Content, scratch: Scratch, open_sink: Callable[[], Sink] | None = None) -> Scan:
+    """With `open_sink`, the text is written as strictly valid JSON instead of kept. It is called at each start."""
+    try:
+        return _scan(content, scratch, open_sink() if open_sink else None, None)
+    except _Corrupt as corrupt:
+        return _scan(content, scratch, open_sink() if open_sink else None, corrupt.offset)
 
 
-def scan(content: Content, scratch: Scratch, style: NameStyle) -> Scan:
-    whole = _scan(content, scratch, style, None, None)
-    end = _trustworthy_end(content, whole)
-    return whole if end is None else _scan(content, scratch, style, None, end)
+class _Corrupt(Exception):
+    def __init__(self, offset: int) -> None:
+        self.offset = offset
 
 
-def rewrite(content: Content, scratch: Scratch, style: NameStyle, open_sink: Callable[[], Sink]) -> Scan:
-    """Writes the text as strictly valid JSON. `open_sink` is called again if the output must start over."""
-    whole = _scan(content, scratch, style, open_sink(), None)
-    end = _trustworthy_end(content, whole)
-    return whole if end is None else _scan(content, scratch, style, open_sink(), end)
-
-
-def _trustworthy_end(content: Content, whole: Scan) -> int | None:
+def _stop_at_corruption(content: Content, faults: Faults) -> None:
     """A corrupt block inflates to plausible text with wrong numbers, so nothing after its first symptom is used."""
-    if content.flaws.corrupt_from is None:
-        return None
-    faults = whole.faults
-    signs = faults.offset[np.isin(faults.kind, _SIGNS_OF_CORRUPTION) & (faults.offset >= content.flaws.corrupt_from)]
-    return int(signs.min()) if len(signs) else None
+    flaws = content.flaws
+    if flaws.unverified_from is not None:
+        # A stream that merely ends early may be sound, so it takes a surer sign.
+        kinds = _SIGNS_OF_CORRUPTION[: 2 if flaws.corrupt_from is None else None]
+        if len(signs := faults.offset[np.isin(faults.kind, kinds) & (faults.offset >= flaws.unverified_from)]):
+            raise _Corrupt(int(signs.min()))
 
 
-def _scan(content: Content, scratch: Scratch, style: NameStyle, sink: Sink | None, end: int | None) -> Scan:
-    scanner = _native.Scanner(rewrite=sink is not None, timed_names=style.timed, literal_names=style.literal)
+def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None) -> Scan:
+    if started := head_start.claim(content.source) if type(content) is Content and not sink else None:
+        started.content.report_to(content.progress)
+        content, scanner, remaining, size = started.content, started.scanner, started.chunks, started.size
+    else:
+        scanner, remaining, size = (
+            _native.Scanner(sink is not None, *name_style(content.head)),
+            content.chunks_read_ahead(),
+            0,
+        )
     spools: dict[str, Spool] = defaultdict(lambda: Spool(scratch))
-    size = 0
 
     def wanted(batch: dict[str, memoryview]) -> dict[str, memoryview]:
         return {name: part for name, part in batch.items() if not sink or name.startswith("fault.")}
 
-    try:
-        with closing(content.chunks_read_ahead()) as chunks:
+    refusal = None
+    with closing(remaining) as chunks:
+        try:
             for chunk in chunks:
                 scanner.feed(chunk if end is None else chunk[: end - size])
                 size += len(chunk)
@@ -94,14 +89,21 @@ def _scan(content: Content, scratch: Scratch, style: NameStyle, sink: Sink | Non
                         spools[name].spill(part)
                 if end is not None and size >= end:
                     break
-        columns = {name: np.asarray(table) for name, table in scanner.finish().items()}
-    except _native.LimitError as error:
-        raise FileError(content.path, f"past a limit: {error}") from None
+            columns = {name: np.asarray(table) for name, table in scanner.finish().items()}
+        except _native.LimitError as error:
+            columns, refusal = {}, FileError(content.path, f"past a limit: {error}")
+            # Garbage from a corrupt block can hit a limit too, and only the stream's end tells.
+            for _ in chunks if scanner.event_count and content.is_compressed else ():
+                pass
     if sink:
         sink(scanner.take_rewritten())
     columns |= {name: spools[name].finish(part) for name, part in wanted(scanner.take_batch()).items()}
 
     faults = Faults(*(columns.pop(f"fault.{part}") for part in ("kind", "offset", "length")))
+    if end is None:
+        _stop_at_corruption(content, faults)
+    if refusal:
+        raise refusal
     _refuse_if_no_trace(content, scanner, faults)
     if content.encoding:
         faults = faults.plus(Damage.ENCODING, [0])

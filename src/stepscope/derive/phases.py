@@ -1,0 +1,140 @@
+"""Data loading, forward, backward and optimizer: as the producer marked them, or else worked out from operators."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.derive.nesting import nearest, outermost
+from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, max_by
+from stepscope.model.kinds import Kind, Phase, Role
+from stepscope.model.trace import Trace
+
+_PHASE_OF_ROLE = np.full(max(Role) + 1, Phase.OTHER, np.uint8)
+_PHASE_OF_ROLE[Role.DATA_LOADING] = Phase.DATA_LOADING
+_PHASE_OF_ROLE[[Role.FORWARD, Role.MODULE]] = Phase.FORWARD
+_PHASE_OF_ROLE[Role.BACKWARD] = Phase.BACKWARD
+_PHASE_OF_ROLE[[Role.OPTIMIZER, Role.GRADIENT_RESET]] = Phase.OPTIMIZER
+
+
+@dataclass(frozen=True)
+class Phases:
+    """Stretches of host time, in order and without overlap, and the phase of every event."""
+
+    start: Array
+    end: Array
+    phase: Array
+    step: Array  # a row of Steps, or -1
+    of_event: Array  # device work has the phase of its launch
+    are_marked: bool
+
+
+def driving_tracks(trace: Trace) -> Array:
+    """A mask of the host threads that the step waits for: those that mark it, and the backward pass's."""
+    events, steps = trace.events, trace.steps
+    leading = is_any(events.role, *map(int, (Role.BACKWARD, Role.OPTIMIZER, Role.ITERATION, Role.FORWARD, Role.MODULE)))
+    driving = np.zeros(len(trace.tracks), bool)
+    driving[events.track[leading]] = True
+    driving[events.track[steps.marker[steps.marker >= 0]]] = True
+    calls = is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))
+    per_track = np.bincount(events.track[calls], minlength=len(trace.tracks))
+    # Where those threads make few of the calls, as in a server with a pool of workers, no thread can be left out.
+    return driving if per_track[driving].sum() > per_track.sum() / 2 else trace.track_device < 0
+
+
+def find_phases(trace: Trace) -> Phases:
+    events = trace.events
+    driving = driving_tracks(trace)
+    marked = events.timed(events.of_kind(Kind.PHASE))
+    if len(marked):
+        leading = np.zeros(len(trace.tracks), bool)
+        leading[events.track[events.of_kind(Kind.STEP)]] = True
+        rows = marked[leading[events.track[marked]]] if leading[events.track[marked]].any() else marked
+        rows = rows[np.argsort(events.start[rows], kind="stable")]
+        start, end, phase, step = (
+            events.start[rows],
+            events.end(rows),
+            _PHASE_OF_ROLE[events.role[rows]],
+            events.step[rows],
+        )
+    else:
+        start, end, phase, step = _inferred(trace, driving)
+        leading = driving
+    end = np.maximum.accumulate(end)
+    start = np.maximum(start, np.concatenate([start[:1], end[:-1]]))
+
+    # On a thread of its own, a slice takes the phase that holds the whole of its outermost ancestor.
+    anchor = np.arange(len(events))
+    if (aside := ~leading[events.track] & (trace.track_device < 0)[events.track]).any():
+        anchor[aside] = nearest(events, np.flatnonzero(aside & (events.parent < 0)))[aside]
+    span = np.searchsorted(start, events.start[anchor], "right") - 1
+    limit = follow(end, span, UNKNOWN)
+    inside = np.where(aside, events.end(anchor) <= limit, events.start < limit) & (events.start != UNKNOWN)
+    of_event = np.where(inside & (events.kind != int(Kind.STEP)), follow(phase, span, 0), Phase.OTHER).astype(np.uint8)
+    if len(marked):
+        own = nearest(events, marked)
+        of_event[own >= 0] = _PHASE_OF_ROLE[events.role[own[own >= 0]]]
+    of_event[(trace.track_device >= 0)[events.track]] = Phase.OTHER
+    work = events.work
+    of_event[work] = follow(
+        of_event, np.where(events.launch[work] >= 0, events.launch[work], events.operator[work]), Phase.OTHER
+    )
+    return Phases(start, end, phase, step, of_event, len(marked) > 0)
+
+
+def _inferred(trace: Trace, driving: Array) -> tuple[Array, Array, Array, Array]:
+    """Loading, backward and the optimizer name themselves. Forward runs from the first operator that computes, up to
+    the last that a module holds or that the backward pass differentiates."""
+    events = trace.events
+    is_driving = driving[events.track]
+    named = _PHASE_OF_ROLE[events.role]
+    is_named = is_driving & (named != Phase.OTHER) & (named != Phase.FORWARD)
+    rows = outermost(events, np.flatnonzero(is_named | (is_driving & (events.kind == int(Kind.OP)))))
+    phase = np.where(is_named[rows], named[rows], Phase.OTHER).astype(np.uint8)
+    start, end, step = events.start[rows], events.end(rows), events.step[rows]
+    if not len(rows):
+        return start, end, phase, step
+
+    # On a thread that only runs the backward pass, old versions leave gradient sums outside any named operator.
+    def share(chosen: Array) -> Array:
+        return np.bincount(events.track[rows[chosen]], minlength=len(trace.tracks))
+
+    is_other = phase == Phase.OTHER
+    only_backward = (share(phase == Phase.BACKWARD) > share(is_other)) & (
+        share(~is_other & (phase != Phase.BACKWARD)) == 0
+    )
+    only_backward[events.track[np.append(events.of_kind(Kind.STEP), events.forward[events.forward >= 0])]] = False
+    phase[only_backward[events.track[rows]]] = Phase.BACKWARD
+
+    # Whatever other threads do while a named event lasts belongs to it.
+    reach = np.maximum.accumulate(np.where(phase != Phase.OTHER, end, UNKNOWN))
+    kept = (phase != Phase.OTHER) | (start >= reach)
+    rows, phase, start, end, step = (column[kept] for column in (rows, phase, start, end, step))
+
+    computes = (phase == Phase.OTHER) & (events.role[rows] != int(Role.SETUP))
+    modules = events.covered(np.flatnonzero(is_driving & (named == Phase.FORWARD)))
+    is_forward = modules.contains(start)
+    is_forward |= np.isin(rows, nearest(events, rows)[events.forward[events.forward >= 0]], kind="table")
+    if not is_forward.any():
+        # With no such evidence, forward is all that computes, unless it lies between backward and the optimizer.
+        landmarks = np.flatnonzero(is_any(events.role[rows], Role.BACKWARD, Role.OPTIMIZER))
+        following = np.append(events.role[rows[landmarks]], Role.NONE if len(landmarks) else Role.BACKWARD)
+        is_forward = computes & (following[np.searchsorted(landmarks, np.arange(len(rows)))] == Role.BACKWARD)
+    is_forward &= phase == Phase.OTHER
+
+    opens = np.ones(len(rows), bool)
+    opens[1:] = (np.diff(phase) != 0) | (np.diff(step) != 0) | is_any(phase[1:], Phase.DATA_LOADING, Phase.OPTIMIZER)
+    run, count = np.cumsum(opens) - 1, int(opens.sum())
+    counts_for_start, counts_for_end = (
+        (phase != Phase.OTHER) | computes | is_forward,
+        (phase != Phase.OTHER) | is_forward,
+    )
+    first = -max_by(run[counts_for_start], -start[counts_for_start], count)
+    last = max_by(run[counts_for_end], end[counts_for_end], count)
+    real = last != UNKNOWN
+    phase = phase[opens]
+    return (
+        first[real],
+        last[real],
+        np.where(phase == Phase.OTHER, Phase.FORWARD, phase).astype(np.uint8)[real],
+        step[opens][real],
+    )

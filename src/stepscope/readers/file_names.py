@@ -1,0 +1,75 @@
+"""What the names that producers give their files say about worker, rank and time."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+_PACKAGING = r"(\.(gz|gzip|zst|zstd|tmp))*$"
+_PATTERNS = (
+    r"(?P<worker>.+)_time_(?P<stamp>.+)\.paddle_trace\.(json|pb)",
+    r"(?P<worker>rank-\d+)\.(?P<stamp>[A-Z][a-z]{2}(_\d\d){4})\.\d+\.pt\.trace\.json",
+    r"(?P<stamp>\d{10,19})-(?P<worker>rank-\d+)(\.\d+)?\.pt\.trace\.json",  # vLLM
+    r"(?P<worker>.+)\.(?P<stamp>\d+)\.pt\.trace\.json",
+    r"(?P<stamp>.*?)-?(?P<worker>TP-\d+(-[A-Z]P-\d+)*)(?P<stage>-[A-Z]+)?\.trace\.json",  # SGLang
+    r"(?P<worker>.+?)(\.(pt|trace|paddle_trace|json|pb|hltv|csv|xlsx))*",
+)
+_TRACE = r".*(\.trace\.json|\.paddle_trace\.(json|pb)|\.hltv)"
+_UNSUPPORTED = {
+    r".*\.xplane\.pb": "an XPlane profile; open the .trace.json.gz beside it",
+    r".*\.(nsys-rep|qdrep)": "an Nsight Systems report",
+    r".*\.(pftrace|perfetto-trace)": "a Perfetto protobuf trace",
+}
+_DATA = r".*\.(json|pb|sqlite|db|raw)"
+_NEVER_TRACES = (
+    r".*\.(py[cio]?|[cho]|cu|[ch]pp|so|md|rst|html|css|js|sh|ya?ml|toml|png|jpe?g|svg|pdf|wav|mp[34]|np[yz]|pth?|ckpt"
+    r"|safetensors|pdparams|pdopt|onnx|parquet|stepscope-cache|stepscope-partial)|.*\.tfevents\..*|\._.*"
+)
+
+
+@dataclass(frozen=True)
+class FileName:
+    worker: str
+    stamp: str = ""  # orders a worker's recordings
+    seconds: float | None = None  # the stamp as a date, if it is one
+    rank: int | None = None
+
+
+def bare(name: str) -> str:
+    """Without the endings of compression, and of Kineto's file in progress."""
+    return re.sub(_PACKAGING, "", name, count=1) or name
+
+
+def parse(name: str) -> FileName:
+    parts = next(filter(None, (re.fullmatch(pattern, bare(name), re.DOTALL) for pattern in _PATTERNS))).groupdict()
+    worker, stamp = parts["worker"], parts.get("stamp") or ""
+    rank = re.search(r"(?<![a-z])(?<!local[_-])rank[-_]?(\d{1,9})(?!\d)", worker.lower()) or re.fullmatch(
+        r"TP-(\d{1,9})", worker
+    )
+    return FileName(worker, stamp + (parts.get("stage") or ""), _seconds(stamp), int(rank[1]) if rank else None)
+
+
+def _seconds(stamp: str) -> float | None:
+    if re.fullmatch(r"[12]\d{9}(\.\d+|\d{3}|\d{6}|\d{9})?", stamp):
+        return float(f"{stamp[:10]}.{stamp[10:].lstrip('.')}0")
+    try:
+        year, month, day, hour, minute, second, *rest = map(int, re.split(r"[-_:]", stamp))
+        return datetime(year, month, day, hour, minute, second, rest[0] if rest else 0, UTC).timestamp()
+    except (ValueError, OverflowError):
+        return None
+
+
+def promises_trace(name: str) -> bool:
+    return bool(re.fullmatch(_TRACE, bare(name), re.DOTALL))
+
+
+def might_be_mistaken_for_trace(name: str) -> bool:
+    return bool(re.fullmatch(_DATA, bare(name), re.DOTALL))
+
+
+def is_never_trace(name: str) -> bool:
+    """Spares opening every source file and checkpoint under a directory."""
+    return bool(re.fullmatch(_NEVER_TRACES, name, re.DOTALL))
+
+
+def unsupported_format(name: str) -> str | None:
+    return next((what for pattern, what in _UNSUPPORTED.items() if re.fullmatch(pattern, bare(name))), None)

@@ -1,0 +1,1 @@
+"""PaddlePaddle's profiler, 2.3 to 3.3, in both of its formats."""

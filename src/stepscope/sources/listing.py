@@ -1,0 +1,105 @@
+"""The files that a path, a glob or a URL stands for."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from stepscope.model.errors import FileError, cause_of
+from stepscope.sources.source import LocalSource, Source
+
+_NEVER_LOGS = {".git", "__pycache__", "node_modules", "site-packages"}
+
+
+@dataclass
+class Listing:
+    base: str  # the directory that runs are named from
+    sources: list[Source]
+    is_one_file: bool = False
+    errors: list[FileError] = field(default_factory=list)
+
+
+def is_url(path: str) -> bool:
+    return bool(re.match(r"[a-z][a-z0-9+]*://", path))
+
+
+def open_source(path: str) -> Source:
+    """For a command that takes one file."""
+    if not is_url(path):
+        return LocalSource(os.path.expanduser(path))
+    if not (listing := list_files(path)).is_one_file:
+        raise FileError(path, "it is not one file")
+    return listing.sources[0]
+
+
+def list_files(path: str) -> Listing:
+    path = path.removeprefix("file://")
+    if is_url(path):
+        from stepscope.sources.remote import Store
+
+        is_one_file, found = Store(path).list()
+        return Listing(path.rpartition("/")[0] if is_one_file else _fixed_part(path), [*found], is_one_file)
+    if not os.path.lexists(path):
+        path = os.path.expanduser(path)
+    if os.path.isdir(path):
+        listing, matches = Listing(path, []), [path]
+    elif os.path.lexists(path) or not glob.has_magic(path):
+        return Listing(os.path.dirname(path), [LocalSource(path)], is_one_file=True)
+    else:
+        listing, matches = Listing(_fixed_part(path), []), _glob(path)
+        if not matches:
+            raise FileError(path, "no file matches")
+    for file in _walk(matches, listing.errors):
+        try:
+            listing.sources.append(LocalSource(file))
+        except FileError as error:
+            listing.errors.append(error)
+    return listing
+
+
+def _fixed_part(pattern: str) -> str:
+    magic = re.search(r"[*?[]", pattern)
+    return pattern[: magic.start()].rpartition("/")[0] if magic else pattern.rstrip("/")
+
+
+def _glob(pattern: str) -> list[str]:
+    """Python's own `**` follows links into loops."""
+    before, stars, after = pattern.partition("**")
+    if not stars:
+        return sorted(glob.glob(pattern))
+    folders = _walk(sorted(glob.glob(before)) if before else ["."], [], folders=True)
+    return sorted(
+        {
+            os.path.normpath(match)
+            for each in folders
+            for match in _glob(f"{glob.escape(each)}/{after.lstrip('/') or '*'}")
+        }
+    )
+
+
+def _walk(paths: list[str], errors: list[FileError], *, folders: bool = False) -> Iterator[str]:
+    """Links are followed last and each directory is entered once, so a run keeps its real name beside `latest`."""
+    seen: set[tuple[int, int]] = set()
+    pending, links = ([path for path in paths[::-1] if os.path.islink(path) == is_link] for is_link in (False, True))
+    while pending or links:
+        path = (pending or links).pop()
+        if not os.path.isdir(path):
+            if not folders and os.path.isfile(path):
+                yield path
+            continue
+        try:
+            status = os.stat(path)
+            if (status.st_dev, status.st_ino) in seen:
+                continue
+            seen.add((status.st_dev, status.st_ino))
+            with os.scandir(path) as listed:
+                entries = sorted(listed, key=lambda entry: entry.name, reverse=True)
+        except OSError as error:
+            errors.append(FileError(path, cause_of(error)))
+            continue
+        if folders:
+            yield path
+        for entry in entries:
+            if entry.name not in _NEVER_LOGS:
+                (links if entry.is_symlink() else pending).append(entry.path)
