@@ -19,6 +19,9 @@ test: .venv/.built .venv/.dev
 # `make bench TRACE=path` measures a trace of your own.
 bench: .venv/.built .venv-peers/.built
 	$(BIN)/python bench/summary.py --peers .venv-peers/bin/python $(TRACE)
+ifndef TRACE
+	$(BIN)/python bench/paddle_twins.py
+endif
 
 docs: .venv/.built
 	$(BIN)/python docs/write_reference.py

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from generate import write_trace
-from support import kineto, rows, strict_json, training, write
+from support import cli, kineto, rows, strict_json, training, write
 
 import stepscope
 from stepscope.analyses.sql_tables import BUILDERS
@@ -106,6 +106,15 @@ def test_processes_that_fill_it_at_once_all_answer_rightly(trace, cache_folder):
     running = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(5)]
     assert [strict_json(process.communicate()[0]) for process in running] == [summary(trace, cache=False)] * 5
     assert len(os.listdir(cache_folder)) == 1
+
+
+@pytest.mark.parametrize("ending", [b"", b'{"ph":' * 2000], ids=["whole", "past a limit"])
+def test_a_scan_begun_during_start_up_gives_the_same_answer(tmp_path, ending):
+    write_trace(path := tmp_path / "t.json", events=14_000)
+    text = path.read_bytes().replace(b"aten::gelu", b"\xff")
+    path.write_bytes(text[: text.rindex(b"  {")] + ending if ending else text)
+    early, ordinary = (cli("summary", each, "--format", "json", "--no-cache") for each in (path, tmp_path))
+    assert (early.status, early.out, early.err) == (2 * bool(ending), ordinary.out, ordinary.err)
 
 
 @pytest.mark.parametrize("has_disk", [True, False])

@@ -196,7 +196,8 @@ def test_repair_writes_strict_json_with_everything_kept(tmp_path, name):
     written = (tmp_path / name).read_bytes()
     events[0]["name"] = 'load "x\ufffd"'
     document = strict_json(gzip.decompress(written) if name.endswith(".gz") else written)
-    assert document == {"schemaVersion": 1, "note": {"x": 1}, "traceEvents": events[:3]}
+    assert document == {"schemaVersion": 1, "note": {"x": 1}, "traceEvents": events[:3], "stepscope_was_cut": True}
+    assert "cut short" in cli("summary", tmp_path / name).out
     assert cli("health", tmp_path / name, "--strict").status == 0
 
 
@@ -229,8 +230,7 @@ def test_progress_shows_only_on_a_terminal(monkeypatch):
         for stream in (terminal, quiet := io.StringIO()):
             monkeypatch.setattr(sys, "stderr", stream)
             with progress.ReadProgress() as bar:
-                bar.total = 10
-                bar(5)
+                bar.expect(10)(5)
         assert b"Reading" in os.read(reading, 10_000)
     os.close(reading)
     assert quiet.getvalue() == ""

@@ -10,7 +10,7 @@ from stepscope.cli.arguments import build_parser
 from stepscope.model.damage import Damage
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-COMMANDS = build_parser()._subparsers._group_actions[0].choices
+COMMANDS = build_parser().commands
 
 
 def test_the_reference_pages_are_current():

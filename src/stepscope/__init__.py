@@ -4,16 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stepscope.api.browsing import find, ls
+    from stepscope.api.catalog import Catalog
     from stepscope.api.repair import repair
     from stepscope.api.result import Result
     from stepscope.api.run import Run, load
     from stepscope.model.errors import StepscopeError
 
 __version__ = "0.1.0"
-__all__ = ["Result", "Run", "StepscopeError", "load", "repair"]
+__all__ = ["Catalog", "Result", "Run", "StepscopeError", "find", "load", "ls", "repair"]
 
 # Names load on first use, so that importing the package costs nothing.
 _HOMES = {
+    "Catalog": "api.catalog",
+    "find": "api.browsing",
+    "ls": "api.browsing",
     "Result": "api.result",
     "Run": "api.run",
     "StepscopeError": "model.errors",

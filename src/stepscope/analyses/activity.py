@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from stepscope.derive.phases import driving_tracks
 from stepscope.model.arrays import Array, is_any
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family, Kind, Role
@@ -17,19 +18,6 @@ def device_layers(trace: Trace, work: Array) -> list[Intervals]:
     is_copy = events.kind[work] == int(Kind.COPY)
     is_communication = events.family[work] == int(Family.COMMUNICATION)
     return [events.covered(work[chosen]) for chosen in (~is_copy & ~is_communication, is_communication, is_copy)]
-
-
-def driving_tracks(trace: Trace) -> Array:
-    """A mask of the host threads that the step waits for: those that mark it, and the backward pass's."""
-    events, steps = trace.events, trace.steps
-    leading = is_any(events.role, *map(int, (Role.BACKWARD, Role.OPTIMIZER, Role.ITERATION, Role.FORWARD, Role.MODULE)))
-    driving = np.zeros(len(trace.tracks), bool)
-    driving[events.track[leading]] = True
-    driving[events.track[steps.marker[steps.marker >= 0]]] = True
-    calls = is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))
-    per_track = np.bincount(events.track[calls], minlength=len(trace.tracks))
-    # Where those threads make few of the calls, as in a server with a pool of workers, no thread can be left out.
-    return driving if per_track[driving].sum() > per_track.sum() / 2 else trace.track_device < 0
 
 
 def host_layers(trace: Trace) -> list[Intervals]:

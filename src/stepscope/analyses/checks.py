@@ -71,6 +71,9 @@ def _of_the_file(trace: Trace) -> Iterator[Check]:
         yield Check(
             "skipped-text", "warning", lost, f"Text was skipped in {counted(lost, 'place')}; events may be missing."
         )
+    if rows := counts.get(Damage.SKIPPED_ROW):
+        yield Check("skipped-rows", "warning", rows, f"Skipped {counted(rows, 'row')}; events may be missing.")
+    yield from (Check(each.check, each.level, None, each.message, each.advice) for each in capture.caveats)
     if repaired := sum(count for kind, count in counts.items() if kind.severity == "repaired"):
         yield Check(
             "repaired",
@@ -91,7 +94,7 @@ def _of_the_file(trace: Trace) -> Iterator[Check]:
 def _of_times(trace: Trace) -> Iterator[Check]:
     counts, trust = _counts(trace), trace.trust
     if count := counts.get(Damage.IMPOSSIBLE_START):
-        message = f"A zero or missing start on {counted(count, 'event')}: counted, but left out of spans and idle time."
+        message = f"No valid start on {counted(count, 'event')}: counted, but in no span, so that time looks idle."
         yield Check("impossible-start", "warning", count, message)
     if count := counts.get(Damage.IMPOSSIBLE_DURATION, 0) + counts.get(Damage.UNPAIRED, 0):
         yield Check(
@@ -135,6 +138,8 @@ def _of_device_work(trace: Trace) -> Iterator[Check]:
         message = f"Device time is unknown: {capture.missing_device_time}."
         advice = None if capture.is_cut else _how_to(trace, "device")
         yield Check("no-device-time", "warning", trust.launches or None, message, advice)
+        return
+    if capture.launch_evidence != "id":
         return
     if count := trust.launches_without_work:
         share = count / trust.launches

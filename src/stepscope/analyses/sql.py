@@ -14,7 +14,7 @@ from stepscope.analyses.sql_tables import BUILDERS
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import Answer, Column, Schema, Table
 from stepscope.model.errors import UsageError
-from stepscope.sources.cache import cache_folder
+from stepscope.sources.cache_paths import cache_folder
 
 
 def query(subjects: Sequence[Subject], text: str) -> Answer:

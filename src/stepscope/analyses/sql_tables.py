@@ -63,6 +63,7 @@ TRACKS = Schema.of(
     name=("text", "The thread's or stream's name."),
     process_name=("text", "The process's name."),
     device_id=("id", "The device that it belongs to; unknown on the host."),
+    engine=("text", "Its family of engines, such as `MME` or `TPC`, on a device that has several."),
 )
 DEVICES = Schema.of(
     "devices",
@@ -106,6 +107,8 @@ MEMORY = Schema.of(
     size_bytes=("bytes", "Its size; negative for a free."),
     allocated_bytes=("bytes", "The allocator's total in use afterwards."),
     reserved_bytes=("bytes", "The total that the allocator holds afterwards."),
+    is_reservation=("flag", "True where the allocator took the block from the system, or gave it back."),
+    event_id=("id", "The innermost host event around it."),
 )
 METADATA = Schema.of(
     "metadata",
@@ -228,6 +231,7 @@ def _memory(subject: Subject, _: bool) -> pa.Table:
     }
     columns = {name: _times(column.astype(np.int64)) for name, column in wide.items()}
     columns |= {"track_id": from_numbers(memory.track), "device_id": _ids(memory.device.astype(np.int64))}
+    columns |= {"is_reservation": from_numbers(memory.is_reservation.astype(bool)), "event_id": _ids(memory.owner)}
     return _assemble(MEMORY, subject, len(memory.start), columns)
 
 

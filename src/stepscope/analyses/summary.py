@@ -90,8 +90,8 @@ def _breakdown(subject: Subject) -> Table:
     trace, typical = subject.trace, subject.typical_steps
     start, end = trace.steps.start[typical], trace.steps.end[typical]
     whole = int((end - start).sum())
-    # In a partial step the missing work would read as idle time.
-    is_partial = trace.steps.partial[typical].any() and trace.capture.is_cut
+    # In a partial step missing work would read as idle time, and an overlong kernel hides it.
+    is_partial = trace.steps.partial[typical].any() or trace.trust.overlong_excess_ns > whole / 10
     sides: list[tuple[int | None, Sequence[str], Any]] = [
         (device, DEVICE_PARTS, device_layers(trace, work)) for device, work in trace.work_by_device.items()
     ]

@@ -87,7 +87,8 @@ def operator_table(subject: Subject) -> Table:
         totals = sum_by(events.name[chosen], np.maximum(values[chosen], 0), size)[used].tolist()
         return [total if known else None for total, known in zip(totals, is_known, strict=True)]
 
-    on_device = device_self_times(events) if trace.work_by_device else None
+    is_attributed = trace.work_by_device and trace.capture.launch_evidence == "id"
+    on_device = device_self_times(events) if is_attributed else None
     unknown = [None] * len(used)
     columns = {
         "name": trace.names.take(used),

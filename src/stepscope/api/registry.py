@@ -47,5 +47,10 @@ ANALYSES = {
             layout="health_screen",
             top=3,
         ),
+        Analysis(
+            "engines",
+            "busy, overlapped and exposed time of each family of a device's engines, and of each node",
+            lists=("nodes", "graphs"),
+        ),
     )
 }

@@ -9,10 +9,11 @@ from stepscope.api.result import Result
 from stepscope.model.answer import Answer, Schema
 from stepscope.model.errors import FileError, UsageError, cause_of
 from stepscope.model.units import counted
-from stepscope.readers.chrome.scan import Sink, rewrite
-from stepscope.readers.registry import is_json, name_style, probe
+from stepscope.readers.chrome.scan import Sink, scan
+from stepscope.readers.registry import is_json, probe
 from stepscope.sources.atomic import replacing
 from stepscope.sources.content import Content, Progress
+from stepscope.sources.listing import open_source
 from stepscope.sources.scratch import Scratch
 from stepscope.sources.source import Source
 
@@ -31,7 +32,7 @@ def repair(path: str | os.PathLike[str], output: str | os.PathLike[str]) -> Resu
 
     Undamaged events and fields are copied byte for byte. `output` appears only once it is whole.
     """
-    return repair_source(Source(os.fspath(path)), os.fspath(output))
+    return repair_source(open_source(os.fspath(path)), os.fspath(output))
 
 
 def repair_source(source: Source, output: str, progress: Progress | None = None) -> Result:
@@ -40,23 +41,26 @@ def repair_source(source: Source, output: str, progress: Progress | None = None)
         raise UsageError(f"{output}: the output is the input, which stepscope never changes; name another file")
     if os.path.exists(target) and not os.path.isfile(target):
         raise FileError(output, "it exists, and is not a regular file")
+    if output.lower().endswith((".zst", ".zstd", ".bz2", ".xz", ".zip")):
+        raise UsageError(f"{output}: repair writes plain JSON, or gzip to a name that ends in .gz")
     content = Content(source, progress)
     if not is_json(content):
         raise FileError(source.path, f"repair mends JSON, and this is a {probe(content).format} file of another kind")
     try:
         with replacing(target) as file:
             writer = _Writer(file, compress=output.lower().endswith(".gz"))
-            scan = rewrite(content, Scratch(), name_style(content), writer.start)
+            written = scan(content, Scratch(), writer.start)
             writer.finish()
     except OSError as error:
         raise FileError(output, f"cannot write it: {cause_of(error)}") from error
     rows = (
         {"kind": kind.label, "severity": kind.severity, "count": count, "first_offset": offset}
-        for kind, count, offset in scan.faults.tally()
+        for kind, count, offset in written.faults.tally()
     )
-    notes = [f"Wrote {counted(scan.event_count, 'event')} to {output}."]
+    notes = [f"Wrote {counted(written.event_count, 'event')} to {output}."]
     return Result(
-        Answer([REPAIRED.table(rows)], notes if len(scan.faults.kind) else [*notes, "The input was valid."]), "repair"
+        Answer([REPAIRED.table(rows)], notes if len(written.faults.kind) else [*notes, "The input was valid."]),
+        "repair",
     )
 
 

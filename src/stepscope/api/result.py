@@ -94,6 +94,10 @@ class Result:
             screen.table(
                 self._table(table), top or (_QUERY_ROWS if screen.is_terminal else None), cut=screen.is_terminal
             )
+        elif self._command in ("ls", "find"):
+            from stepscope.render.files_screen import draw_listing, draw_matches
+
+            (draw_listing if self._command == "ls" else draw_matches)(screen, self._answer, top)
         elif analysis and analysis.layout:
             import_module(f"stepscope.render.{analysis.layout}").draw(screen, self._answer, top or analysis.top)
         else:

@@ -1,75 +1,98 @@
 """Loaded traces, and one method for each question."""
 
-import os
-from typing import Any
+from typing import Any, Unpack
 
-from stepscope.analyses.merging import concatenated
-from stepscope.analyses.subject import Subject
-from stepscope.api.loading import load_traces
+from stepscope.api.discovery import Path, Roots, named_roots
 from stepscope.api.registry import ANALYSES
 from stepscope.api.result import Result
+from stepscope.api.selection import Choices, Selection
 from stepscope.api.shaping import shaped
-from stepscope.model.identity import Identity
+from stepscope.api.trace_set import TraceSet
+from stepscope.model.errors import UsageError
 from stepscope.sources.cache import Cache
-from stepscope.sources.content import Content, Progress
-from stepscope.sources.source import Source
+
+
+class Flags(Choices, total=False):
+    """What every analysis takes, as its command does."""
+
+    sort: str | None
+    search: str | None
+    top: int | None
 
 
 class Run:
-    """The traces under one path. Get one from `stepscope.load`."""
+    """The traces under some paths. Get one from `stepscope.load`, or from a `Catalog`.
 
-    def __init__(self, source: Source, cache: bool, progress: Progress | None = None) -> None:
-        self._source = source
-        name = os.path.basename(source.path)
-        run = os.path.basename(os.path.dirname(os.path.abspath(source.path)))
-        self._subjects = [
-            Subject(
-                trace,
-                Identity(
-                    number,
-                    source.path,
-                    run,
-                    name,
-                    0,
-                    trace.capture.rank,
-                    "file name",
-                    "order",
-                    trace.capture.rank_source,
-                ),
-                Content(source).chunks,
-            )
-            for number, trace in enumerate(load_traces(source, Cache() if cache else None, progress))
-        ]
+    Every analysis takes `run`, `worker`, `rank`, `span` and `steps` to select, and `sort`, `search` and `top`.
+    """
 
-    def summary(self) -> Result:
+    def __init__(self, traces: TraceSet) -> None:
+        self._traces = traces
+
+    def __repr__(self) -> str:
+        places = [member.place for member in self._traces.members.values()]
+        runs = ", ".join(dict.fromkeys(run for run, *_ in places))
+        return f"<stepscope.Run {runs!r}: {len(places)} trace{'s' * (len(places) != 1)}>"
+
+    @property
+    def errors(self) -> dict[str, str]:
+        """The files that could not be read, and why."""
+        return {error.path: error.cause for error in self._traces.errors}
+
+    def select(self, **choices: Unpack[Choices]) -> "Run":
+        """Some of these traces or steps. Names may be globs; numbers may be lists, ranges or text such as "0,2-5"."""
+        return Run(self._traces.select(Selection.of(choices)))
+
+    def summary(self, **flags: Unpack[Flags]) -> Result:
         """What was profiled, whether to trust it, the step time and where it goes."""
-        return self._analyse("summary")
+        return self._analyse("summary", flags)
 
-    def health(self) -> Result:
+    def health(self, **flags: Unpack[Flags]) -> Result:
         """Every repair with its place in the file, and the trust checks."""
-        return self._analyse("health")
+        return self._analyse("health", flags)
+
+    def engines(self, **flags: Unpack[Flags]) -> Result:
+        """Busy, overlapped and exposed time of each family of a device's engines, and of each node."""
+        return self._analyse("engines", flags)
 
     def sql(self, query: str) -> Result:
         """A DuckDB query over the tables in docs/tables.md."""
         from stepscope.analyses import sql
 
-        return Result(sql.query(self._subjects, query), "sql")
+        return Result(self._traces.noted(sql.query(self._traces.subjects(), query)), "sql")
 
-    def repair(self, output: str | os.PathLike[str]) -> Result:
+    def ls(self) -> Result:
+        """As `stepscope.ls`, for the paths that this was loaded from."""
+        from stepscope.api.browsing import list_traces
+
+        return list_traces(self._traces.roots, Selection(), self._traces.cache)
+
+    def find(self, *, name: str | None = None, contains: str | None = None, all_files: bool = False) -> Result:
+        """As `stepscope.find`, for the paths that this was loaded from."""
+        from stepscope.api.browsing import find_traces
+
+        return find_traces(self._traces.roots, Selection(), self._traces.cache, name, contains, all_files)
+
+    def repair(self, output: Path) -> Result:
         """As `stepscope.repair`, for a run of one file."""
         from stepscope.api.repair import repair_source
 
-        return repair_source(self._source, os.fspath(output))
+        source, *others = {member.found.source for member in self._traces.members.values()}
+        if others:
+            raise UsageError("repair takes one file; select one worker and span first")
+        return repair_source(source, str(output))
 
-    def _analyse(
-        self, name: str, sort: str | None = None, search: str | None = None, top: int | None = None, **options: Any
-    ) -> Result:
-        module = ANALYSES[name].module
-        answers = [module.per_trace(subject, **options) for subject in self._subjects]
-        answer = module.merge(answers, **options) if hasattr(module, "merge") else concatenated(answers)
-        return Result(shaped(answer, ANALYSES[name].lists, sort, search, top), name)
+    def _analyse(self, name: str, flags: Flags | dict[str, Any], **options: Any) -> Result:
+        choices: Any = dict(flags)
+        shaping = [choices.pop(key, None) for key in ("sort", "search", "top")]
+        answer = self._traces.select(Selection.of(choices)).analyse(ANALYSES[name], options)
+        return Result(shaped(answer, ANALYSES[name].lists, *shaping), name)
 
 
-def load(path: str | os.PathLike[str], *, cache: bool = True) -> Run:
-    """Reads the trace at `path`. With `cache=False`, the cache is neither read nor written."""
-    return Run(Source(os.fspath(path)), cache)
+def load(path: Roots, *more: Roots, cache: bool = True, **choices: Unpack[Choices]) -> Run:
+    """Reads the traces under each file, directory, glob or URL. A mapping gives runs their display names.
+
+    `choices` are those of `Run.select`; files that they rule out are not read. With `cache=False`, the cache is neither
+    read nor written. A bad file among good ones is left in `Run.errors`.
+    """
+    return Run(TraceSet.load(named_roots(path, *more), Selection.of(choices), Cache() if cache else None))

@@ -1,7 +1,7 @@
 """The commands and their flags. argparse, because Typer alone would add a third to the time of a cached answer."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from stepscope import __version__
@@ -12,6 +12,8 @@ _EPILOG = "Exit status: 0 done, also after repairs; 1 a check failed; 2 bad usag
 
 
 class _Parser(argparse.ArgumentParser):
+    commands: Mapping[str, argparse.ArgumentParser]
+
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today would break when a flag is added.
         super().__init__(allow_abbrev=False, **settings)
@@ -29,15 +31,20 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    return build_parser().parse_args(arguments or ["--help"])
+    parser = build_parser()
+    # Flags may stand between paths, or before a query. argparse allows that only to a parser without subcommands.
+    if arguments and (command := parser.commands.get(arguments[0])):
+        return command.parse_intermixed_args(arguments[1:], argparse.Namespace(command=arguments[0]))
+    return parser.parse_args(arguments or ["--help"])
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser() -> _Parser:
     parser = _Parser(
         prog="stepscope", description="Opens profiler traces, and says where the step's time goes.", epilog=_EPILOG
     )
     parser.add_argument("--version", action="version", version=f"stepscope {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    parser.commands = commands.choices
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(
@@ -64,6 +71,17 @@ def build_parser() -> argparse.ArgumentParser:
     each.add_argument("query", metavar="QUERY", help="for example 'select kind, count(*) from events group by 1'")
     _add_output(each)
 
+    each = command("ls", "list runs, workers, spans, formats and sizes, without reading whole files")
+    _add_input(each, steps=False)
+    _add_output(each)
+
+    each = command("find", "list the traces whose file name and event names match, in any case")
+    _add_input(each, steps=False)
+    each.add_argument("--name", metavar="PART", help="a part of the file's name")
+    each.add_argument("--contains", metavar="TEXT", help="a part of some event's name")
+    each.add_argument("--all-files", action="store_true", help="search logs, graph dumps and other files too, as text")
+    _add_output(each)
+
     each = command("repair", "write a damaged trace again as strictly valid JSON")
     each.add_argument("path", metavar="IN", help="a JSON trace, compressed or not")
     each.add_argument(
@@ -73,9 +91,20 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_input(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a trace file")
+def _add_input(parser: argparse.ArgumentParser, *, steps: bool = True) -> None:
+    parser.add_argument(
+        "paths", metavar="PATH", nargs="+", help="a file, directory, glob or URL; NAME=PATH names its run"
+    )
     parser.add_argument("--no-cache", action="store_true", help="neither read nor write the cache")
+    group = parser.add_argument_group(
+        "selection", "Each may be repeated. Names may be globs; numbers may be 0,2-5 or 5-."
+    )
+    for name, kind in (("run", "NAME"), ("worker", "NAME"), ("rank", "N"), ("span", "N")):
+        group.add_argument(f"--{name}", metavar=kind, action="append", help=f"only this {name}")
+    if steps:
+        group.add_argument(
+            "--steps", metavar="N", action="append", help="only these steps, and the events that they own"
+        )
 
 
 def _add_output(parser: argparse.ArgumentParser, *, shaping: bool = False) -> None:

@@ -1,48 +1,102 @@
 """What each command does with its parsed flags."""
 
+import os
+import re
 import sys
+import threading
 from argparse import Namespace
 from dataclasses import replace
+from glob import glob
+from importlib import import_module
+from typing import Any
 
 from stepscope.api.registry import ANALYSES
 from stepscope.api.result import Result
 from stepscope.api.run import Run
+from stepscope.api.selection import Choices, Selection
 from stepscope.api.shaping import shaped
+from stepscope.api.trace_set import NOT_READ, TraceSet
 from stepscope.cli.progress import ReadProgress
+from stepscope.model.display import printable
 from stepscope.render import data
-from stepscope.sources.source import Source
+from stepscope.sources.cache import Cache
+from stepscope.sources.listing import open_source
+
+_LONG_READ_BYTES = 1 << 20
 
 
 def execute(options: Namespace) -> int:
+    cache = None if getattr(options, "no_cache", True) else Cache(writes_behind=True)
     with ReadProgress() as progress:
-        result = _answer(options, progress)
+        result = _answer(options, cache, progress)
+    unread = [note for note in result.notes if note.startswith(NOT_READ)]
+    for note in unread:
+        print(f"stepscope: warning: {printable(note.removeprefix(NOT_READ))}", file=sys.stderr)
     _print(result, options)
-    return int(bool(getattr(options, "strict", False) and result.rows("damage")))
+    if cache:
+        sys.stdout.flush()
+        cache.flush()
+    return int(bool(getattr(options, "strict", False) and (unread or result.rows("damage"))))
 
 
-def _answer(options: Namespace, progress: ReadProgress) -> Result:
-    source = Source(options.path)
-    progress.total = source.size
+def _root(argument: str) -> tuple[str | None, str]:
+    """`NAME=PATH`, unless that is itself a path, as `lr=0.1/` and `lr=*` are."""
+    named = re.fullmatch(r"([^/=]+)=(.+)", argument)
+    if not named or os.path.lexists(argument) or glob(argument):
+        return None, argument
+    return named[1], named[2]
+
+
+def _answer(options: Namespace, cache: Cache | None, progress: ReadProgress) -> Result:
     if options.command == "repair":
         from stepscope.api.repair import repair_source
 
-        return repair_source(source, options.output, progress)
-    run = Run(source, not options.no_cache, progress)
+        source = open_source(options.path)
+        return repair_source(source, options.output, progress.expect(source.size))
+
+    roots = [_root(path) for path in options.paths]
+    choices: Any = {key: getattr(options, key, None) for key in Choices.__annotations__}
+    selection = Selection.of(choices)
+    if options.command in ("ls", "find"):
+        from stepscope.api.browsing import find_traces, list_traces
+
+        if options.command == "ls":
+            return _cut(list_traces(roots, selection, cache), options)
+        return _cut(find_traces(roots, selection, cache, options.name, options.contains, options.all_files), options)
+
+    def expect(total_bytes: int) -> ReadProgress:
+        if total_bytes > _LONG_READ_BYTES:
+            threading.Thread(target=_import_ahead, args=(options,), daemon=True).start()
+        return progress.expect(total_bytes)
+
+    run = Run(TraceSet.load(roots, selection, cache, expect))
     if options.command == "sql":
-        return Result(shaped(run.sql(options.query)._answer, ["result"], None, None, options.top), "sql")
+        return _cut(run.sql(options.query), options)
     analysis = ANALYSES[options.command]
     settings = {option.name: getattr(options, option.name) for option in analysis.options}
-    has_own_layout = options.format == "table" and not options.table
-    if options.command == "health" and has_own_layout and not (options.sort or options.search):
+    is_drawn = options.format == "table"
+    if options.command == "health" and is_drawn and not (options.table or options.sort or options.search):
         settings["limit"] = options.top or analysis.top  # a damaged file can need a million excerpts
-    return run._analyse(
-        options.command, options.sort, options.search, None if has_own_layout else options.top, **settings
-    )
+    flags = {"sort": options.sort, "search": options.search, "top": None if is_drawn else options.top}
+    return run._analyse(options.command, flags, **settings)
+
+
+def _import_ahead(options: Namespace) -> None:
+    """The scan holds no lock on Python, so what comes after it can load on another core meanwhile."""
+    names = ["numpy.ma", f"stepscope.analyses.{options.command}"]
+    for name in [*names, "stepscope.render.screen"] if options.format == "table" else names:
+        import_module(name)
+
+
+def _cut(result: Result, options: Namespace) -> Result:
+    names = [table.schema.name for table in result._answer.tables]
+    return Result(shaped(result._answer, names, None, None, options.top), options.command)
 
 
 def _print(result: Result, options: Namespace) -> None:
     if options.format == "table":
-        result._draw(sys.stdout, options.table, options.top)
+        notes = [note for note in result.notes if not note.startswith(NOT_READ)]
+        Result(replace(result._answer, notes=notes), options.command)._draw(sys.stdout, options.table, options.top)
     elif options.format == "csv":
         sys.stdout.write(result.to_csv(options.table))
     elif options.command == "sql":

@@ -4,6 +4,7 @@ import gc
 import io
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
@@ -11,6 +12,8 @@ from typing import NoReturn
 from stepscope.cli.arguments import parse
 from stepscope.model.display import printable
 from stepscope.model.errors import FileError, StepscopeError, cause_of
+from stepscope.sources.cache_paths import cache_folder, entry_path
+from stepscope.sources.source import LocalSource
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
@@ -19,6 +22,7 @@ def main(arguments: Sequence[str]) -> int:
     """Runs one command, and returns its exit status."""
     try:
         options = parse(arguments)
+        _start_reading(options)
         from stepscope.cli import commands
 
         status = commands.execute(options)
@@ -36,6 +40,18 @@ def main(arguments: Sequence[str]) -> int:
     except MemoryError:
         return _fail("there is not enough memory for this; choose fewer steps or ranks")
     return status
+
+
+def _start_reading(options: Namespace) -> None:
+    """Importing NumPy takes as long as scanning 100 MB, so a lone file that is not in the cache is begun first."""
+    paths: list[str] = getattr(options, "paths", [])
+    if len(paths) != 1 or options.command in ("ls", "find") or not os.path.isfile(paths[0]):
+        return
+    source = LocalSource(paths[0])
+    if options.no_cache or not os.path.exists(entry_path(cache_folder(), source.identity)):
+        from stepscope.readers.chrome import head_start
+
+        head_start.begin(source)
 
 
 def _fail(message: str) -> int:

@@ -13,11 +13,14 @@ _DELAY_S = 0.7
 
 class ReadProgress:
     def __init__(self) -> None:
-        self.total = 0
-        self._done = 0
+        self._total = self._done = 0
         self._show_from = time.monotonic() + _DELAY_S if sys.stderr.isatty() else float("inf")
         self._bar: rich.progress.Progress | None = None
         self._lock = threading.Lock()
+
+    def expect(self, total_bytes: int) -> Self:
+        self._total = total_bytes
+        return self
 
     def __call__(self, more_bytes: int) -> None:
         with self._lock:
@@ -25,7 +28,7 @@ class ReadProgress:
             if not self._bar and time.monotonic() >= self._show_from:
                 self._bar = _start_bar()
             if self._bar:
-                self._bar.update(self._bar.task_ids[0], completed=self._done, total=self.total)
+                self._bar.update(self._bar.task_ids[0], completed=self._done, total=self._total)
 
     def __enter__(self) -> Self:
         return self

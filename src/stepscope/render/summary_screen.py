@@ -59,7 +59,7 @@ def _draw_subject(screen: Screen, answer: Answer, traces: list[Row]) -> None:
         facts.append(counted(len(traces), "worker") + (f" of {first['world_size']}" if first["world_size"] else ""))
     devices = Counter(device["name"] or "unnamed device" for device in answer["devices"].rows())
     facts += [name if count == 1 else f"{count} x {name}" for name, count in devices.items()]
-    if not devices and first["format"] != "chrome":
+    if not devices and first["format"] != "chrome" and not answer["checks"].where(check="cut-file", level="warning"):
         facts.append("CPU only")
     longest = max((trace["duration_ns"] for trace in traces if trace["duration_ns"] is not None), default=None)
     facts.append(

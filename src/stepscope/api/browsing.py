@@ -1,0 +1,161 @@
+"""`ls` and `find`: questions about files, not about what they recorded."""
+
+import codecs
+from typing import Any, Unpack
+
+import numpy as np
+
+from stepscope.api.discovery import Found, Roots, discover, named_roots
+from stepscope.api.loading import in_parallel, load_members
+from stepscope.api.result import Result
+from stepscope.api.selection import Choices, Selection
+from stepscope.api.trace_set import NOT_READ, failures, place_of
+from stepscope.model.answer import Answer, Schema
+from stepscope.model.errors import FileError, UsageError
+from stepscope.model.units import counted
+from stepscope.sources.cache import Cache
+from stepscope.sources.content import Content
+
+_FILE: dict[str, Any] = {
+    "run": ("text", "The directory that holds it, or the display name given to that."),
+    "span": ("id", "Which of the run's recordings it belongs to."),
+    "worker": ("text", "The process that recorded it."),
+    "rank": ("id", "The worker's rank in its job."),
+    "format": ("text", "Its format, by its first bytes."),
+    "size_bytes": ("bytes", "Its size as stored."),
+    "path": ("text", "The file."),
+}
+FILES = Schema.of(
+    "files",
+    "Every file that is a trace, or looks like one.",
+    **_FILE,
+    status=("text", "`trace`; `twin`, a second copy that counts once; `error`; or `skipped`, for other data."),
+    reason=("text", "Why it is not read."),
+    worker_source=("text", "Where the worker's name came from."),
+    span_source=("text", "Where the span came from."),
+    rank_source=("text", "Where the rank came from. A full read may yet find one in the content."),
+)
+MATCHES = Schema.of(
+    "matches",
+    "The files that match.",
+    **_FILE,
+    matches=("count", "How many events' names contain the text; in a file that is no trace, how often it occurs."),
+    example=("text", "The commonest such name, or the text around the first occurrence."),
+)
+_CONTEXT = 40
+
+
+def ls(path: Roots, *more: Roots, **choices: Unpack[Choices]) -> Result:
+    """Lists runs, workers, spans, formats and sizes, from the first bytes of each file."""
+    return list_traces(named_roots(path, *more), Selection.of(choices), Cache())
+
+
+def find(
+    path: Roots,
+    *more: Roots,
+    name: str | None = None,
+    contains: str | None = None,
+    all_files: bool = False,
+    cache: bool = True,
+    **choices: Unpack[Choices],
+) -> Result:
+    """Lists the traces whose file name holds `name` and that have an event whose name holds `contains`, in any case.
+
+    With `all_files`, every other file is searched too, as text.
+    """
+    return find_traces(
+        named_roots(path, *more), Selection.of(choices), Cache() if cache else None, name, contains, all_files
+    )
+
+
+def describe(found: Found) -> dict[str, Any]:
+    row = {
+        "run": found.run,
+        "size_bytes": found.source.size,
+        "path": found.source.path,
+        "status": found.status,
+        "reason": found.reason,
+    }
+    if not found.probe:
+        return row
+    rank, rank_source = found.rank
+    row |= {"span": found.span, "worker": found.name.worker, "rank": rank, "format": found.probe.format}
+    return row | {"worker_source": "file name", "span_source": found.span_source, "rank_source": rank_source}
+
+
+def _choose(files: list[Found], selection: Selection) -> list[Found]:
+    if selection.steps is not None:
+        raise UsageError("steps cannot select files")
+    only_runs = selection == Selection(run=selection.run)
+    return selection.apply([found for found in files if found.probe or only_runs], place_of)
+
+
+def list_traces(roots: list[tuple[str | None, str]], selection: Selection, cache: Cache | None) -> Result:
+    discovery = discover(roots, cache)
+    files = _choose(discovery.with_status("trace", "twin", "error", "skipped"), selection)
+    traces = [found for found in files if found.status == "trace"]
+    notes = [f"{counted(len(traces), 'trace')} in {counted(len({found.run for found in traces}), 'run')}."]
+    return Result(
+        Answer([FILES.table(map(describe, files))], [*notes, *(f"{NOT_READ}{error}" for error in discovery.errors)]),
+        "ls",
+    )
+
+
+def find_traces(
+    roots: list[tuple[str | None, str]],
+    selection: Selection,
+    cache: Cache | None,
+    name: str | None,
+    contains: str | None,
+    all_files: bool,
+) -> Result:
+    discovery = discover(roots, cache)
+    files = _choose(discovery.files if all_files else discovery.with_status("trace", "twin"), selection)
+    named = {id(found) for found in files if (name or "").casefold() in found.source.path.rpartition("/")[2].casefold()}
+    counted_once = {id(twin) for found in files if id(found) in named for twin in found.twins}
+    files = [found for found in files if id(found) in named - counted_once]
+    errors = [] if all_files else failures(discovery)
+
+    def search(found: Found) -> dict[str, Any] | None:
+        if not contains:
+            return describe(found)
+        try:
+            count, example = _in_events(found, contains, cache) if found.probe else _in_text(found, contains)
+        except FileError as error:
+            errors.append(error)
+            return None
+        return describe(found) | {"matches": count, "example": example} if count else None
+
+    table = MATCHES.table(filter(None, in_parallel(search, files)))
+    notes = [f"{NOT_READ}{error}" for error in errors] + ([] if len(table) else ["Nothing matches."])
+    return Result(Answer([table], notes), "find")
+
+
+def _in_events(found: Found, text: str, cache: Cache | None) -> tuple[int, str | None]:
+    wanted, counts = text.casefold(), dict[str, int]()
+    for trace in filter(None, (member.held for member in load_members(found, cache, None, among=1))):
+        is_event = trace.marks.phase != ord("M")
+        uses = sum(
+            np.bincount(column, minlength=len(trace.names))
+            for column in (trace.events.name, trace.marks.name[is_event])
+        )
+        used = np.flatnonzero(uses)
+        for name, count in zip(trace.names.take(used), np.take(uses, used).tolist(), strict=True):
+            if wanted in name.casefold():
+                counts[name] = counts.get(name, 0) + count
+    return sum(counts.values()), max(counts, key=counts.__getitem__, default=None)
+
+
+def _in_text(found: Found, text: str) -> tuple[int, str | None]:
+    wanted, decoder = text.casefold(), codecs.getincrementaldecoder("utf-8")("replace")
+    count, example, carried = 0, None, ""
+    for chunk in Content(found.source).chunks():
+        window = carried + decoder.decode(chunk)
+        folded = window.casefold()
+        if example is None and (at := folded.find(wanted)) >= 0:
+            shown = window if len(window) == len(folded) else folded
+            before, after = shown[max(at - _CONTEXT, 0) : at], shown[at : at + len(wanted) + _CONTEXT]
+            example = (before.rpartition("\n")[2] + after.partition("\n")[0]).strip()
+        count += folded.count(wanted) - carried.casefold().count(wanted)
+        carried = window[-len(wanted) :]
+    return count, example

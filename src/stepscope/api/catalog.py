@@ -1,0 +1,162 @@
+"""Log directories watched by a program that lives long."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, Unpack
+
+from stepscope.api.browsing import FILES, describe
+from stepscope.api.discovery import Found, Roots, discover, named_roots
+from stepscope.api.loading import MOST_FILES_HELD, Member, load_members, thread_count
+from stepscope.api.run import Run
+from stepscope.api.selection import Choices, Selection
+from stepscope.api.trace_set import TraceSet
+from stepscope.model.errors import FileError, UsageError
+from stepscope.sources.cache import Cache
+
+
+class _Abandoned(Exception):
+    """Stops a read that nobody wants any more."""
+
+
+@dataclass
+class _Entry:
+    found: Found
+    state: str = "pending"
+    error: str | None = None
+    bytes_read: int = 0
+    members: list[Member] = field(default_factory=list)
+
+    @property
+    def version(self) -> list[tuple[str, str]]:
+        return [(each.source.identity, each.source.stamp) for each in (self.found, *self.found.twins)]
+
+
+class Catalog:
+    """Loads the traces under some paths in the background. Use it in a `with` block, or call `close`.
+
+    The paths are those of `stepscope.load`, and need not exist yet. Every method may be called from any thread.
+    """
+
+    def __init__(self, path: Roots, *more: Roots, cache: bool = True) -> None:
+        self._roots = named_roots(path, *more)
+        self._cache = Cache() if cache else None
+        self._pool = ThreadPoolExecutor(max(thread_count(), 2), thread_name_prefix="stepscope-catalog")
+        self._changed = threading.Condition()
+        self._refreshing = threading.Lock()
+        self._entries: dict[str, _Entry] = {}
+        self._seen: list[Found] = []
+        self._errors: list[FileError] = []
+        self._is_closed = False
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Looks for new, changed and removed files, and tries failed ones again. It does not wait for them to load.
+
+        A file caught half-written has changed by the time that it is whole, so it is read again.
+        """
+        with self._refreshing:
+            self._require_open()
+            discovery = discover(self._roots, self._cache, self._seen, may_be_absent=True)
+            with self._changed:
+                self._require_open()
+                self._seen, self._errors = discovery.files, discovery.errors
+                self._entries = {
+                    found.source.identity: self._entry(found) for found in discovery.with_status("trace", "error")
+                }
+                self._changed.notify_all()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Waits until nothing is left to load. Returns False if `timeout` seconds pass first."""
+        with self._changed:
+            return self._changed.wait_for(
+                lambda: self._is_closed or all(entry.state in ("ready", "failed") for entry in self._entries.values()),
+                timeout,
+            )
+
+    def files(self) -> list[dict[str, Any]]:
+        """The columns of `ls`, with `state` (pending, loading, ready or failed), `error`, `progress` and `partial`."""
+        blank = dict.fromkeys(column.name for column in FILES.columns)
+        with self._changed:
+            rows = [
+                describe(entry.found)
+                | {
+                    "state": entry.state,
+                    "error": entry.error,
+                    "partial": any(member.is_cut for member in entry.members),
+                }
+                | {
+                    "progress": 1.0
+                    if entry.state == "ready"
+                    else min(entry.bytes_read / (entry.found.source.size or 1), 1.0)
+                }
+                for entry in self._entries.values()
+            ]
+            failed = {"status": "error", "state": "failed", "partial": False, "progress": 0.0}
+            rows += (failed | {"path": error.path, "error": error.cause} for error in self._errors)
+        return [blank | row for row in rows]
+
+    def load(self, **choices: Unpack[Choices]) -> Run:
+        """The traces that are ready now, as a `Run` that later refreshes leave alone."""
+        with self._changed:
+            self._require_open()
+            entries = list(self._entries.values())
+            members = [member for entry in entries for member in entry.members]
+            errors = [*self._errors, *(FileError(each.found.source.path, each.error) for each in entries if each.error)]
+        if not members:
+            raise UsageError("no trace is ready; call wait(), and see files() for the state of each")
+        return Run(TraceSet(self._roots, dict(enumerate(members)), errors, self._cache).select(Selection.of(choices)))
+
+    def close(self) -> None:
+        """Abandons reads in progress, and returns once its threads have ended."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+        self._pool.shutdown(cancel_futures=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise UsageError("the catalog is closed")
+
+    def _entry(self, found: Found) -> _Entry:
+        entry, old = _Entry(found), self._entries.get(found.source.identity)
+        if found.status == "error":
+            entry.state, entry.error = "failed", found.reason
+        elif old and old.version == entry.version and old.state != "failed":
+            # New neighbours can change its span.
+            old.found, old.members = found, _placed(old.members, found)
+            return old
+        else:
+            self._pool.submit(self._load, entry)
+        return entry
+
+    def _load(self, entry: _Entry) -> None:
+        def progress(more_bytes: int) -> None:
+            entry.bytes_read += more_bytes
+            if self._is_closed or self._entries.get(entry.found.source.identity) is not entry:
+                raise _Abandoned
+
+        with self._changed:
+            entry.state = "loading"
+        members, error = [], None
+        try:
+            members = load_members(entry.found, self._cache, progress, among=MOST_FILES_HELD + 1)
+        except _Abandoned:
+            return
+        except Exception as failure:  # a file must end as ready or failed, or `wait` would never return
+            error = failure.cause if isinstance(failure, FileError) else f"{type(failure).__name__}: {failure}"
+        with self._changed:
+            entry.members, entry.error = _placed(members, entry.found), error
+            entry.state = "failed" if error else "ready"
+            self._changed.notify_all()
+
+
+def _placed(members: list[Member], found: Found) -> list[Member]:
+    current = {each.source.identity: each for each in (found, *found.twins)}
+    return [replace(member, found=current[member.found.source.identity]) for member in members]

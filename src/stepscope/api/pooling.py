@@ -1,0 +1,41 @@
+"""Joins the answers of single traces, pooling only what was recorded together."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from stepscope.analyses.merging import concatenated
+from stepscope.model.answer import Answer, Column, Table
+from stepscope.model.identity import Identity
+
+_GROUP_COLUMNS = (Column("run", "text", "The run whose traces this row pools."), Column("span", "id", "Their span."))
+
+
+def pooled(answers: Sequence[tuple[Identity, Answer]], merge: Callable[[list[Answer]], Answer]) -> Answer:
+    groups = defaultdict(list)
+    for identity, answer in answers:
+        groups[identity.run, identity.span].append(answer)
+    whole = concatenated([_labelled(merge(group), *key) for key, group in groups.items()])
+    notes = []
+    if len(groups) > 1:
+        notes.append(
+            f"There are {len(groups)} recordings here, which are never pooled. "
+            "Choose one with --run and --span; `stepscope ls` lists them."
+        )
+    elif len(answers) > 1 and (
+        names := [table.schema.name for table in whole.tables if "trace_id" not in table.columns]
+    ):
+        notes.append(
+            f"These tables pool all {len(answers)} workers: {', '.join(names)}. Choose some with --worker or --rank."
+        )
+    return replace(whole, notes=[*whole.notes, *notes])
+
+
+def _labelled(answer: Answer, run: str, span: int) -> Answer:
+    def label(table: Table) -> Table:
+        if "trace_id" in table.columns:
+            return table
+        schema = replace(table.schema, columns=(*table.schema.columns, *_GROUP_COLUMNS))
+        return Table(schema, {**table.columns, "run": [run] * len(table), "span": [span] * len(table)})
+
+    return replace(answer, tables=[label(table) for table in answer.tables])

@@ -1,0 +1,101 @@
+"""Choosing runs, workers, ranks, spans and steps."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Self, TypedDict, TypeVar
+
+from stepscope.model.errors import UsageError
+
+Names = str | Iterable[str]
+Numbers = int | str | Iterable[int | str]  # 3, [0, 2], range(4), or as typed: "0,2-5" and "5-"
+Ranges = tuple[tuple[int, int], ...]
+Place = tuple[str, str, int | None, int]  # run, worker, rank, span
+_Item = TypeVar("_Item")
+
+_NO_END = 2**62
+
+
+class Choices(TypedDict, total=False):
+    run: Names | None
+    worker: Names | None
+    rank: Numbers | None
+    span: Numbers | None
+    steps: Numbers | None
+
+
+@dataclass(frozen=True)
+class Selection:
+    run: tuple[str, ...] | None = None
+    worker: tuple[str, ...] | None = None
+    rank: Ranges | None = None
+    span: Ranges | None = None
+    steps: Ranges | None = None
+
+    @classmethod
+    def of(cls, choices: Choices) -> Self:
+        if unknown := choices.keys() - Choices.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        return cls(
+            _names(choices.get("run")),
+            _names(choices.get("worker")),
+            _ranges("rank", choices.get("rank")),
+            _ranges("span", choices.get("span")),
+            _ranges("steps", choices.get("steps")),
+        )
+
+    def apply(
+        self, items: Sequence[_Item], place_of: Callable[[_Item], Place], *, keep_rankless: bool = False
+    ) -> list[_Item]:
+        """Raises a UsageError that lists what there is, if nothing is left."""
+        kept = list(items)
+        for index, (label, wanted) in enumerate(
+            (("run", self.run), ("worker", self.worker), ("rank", self.rank), ("span", self.span))
+        ):
+            if wanted is None or not kept:
+                continue
+            values = [place_of(item)[index] for item in kept]
+            kept = [
+                item
+                for item, value in zip(kept, values, strict=True)
+                if _matches(value, wanted) or (value is None and keep_rankless)
+            ]
+            if not kept:
+                raise nothing_matches(label, [value for value in values if value is not None])
+        return kept
+
+
+def nothing_matches(label: str, values: Iterable[object]) -> UsageError:
+    known = [str(value) for value in dict.fromkeys(values)]
+    listed = ", ".join(known if len(known) <= 12 else [*known[:10], "...", known[-1]])
+    return UsageError(f"no {label} matches; " + (f"choose from {listed}" if known else f"no trace here has a {label}"))
+
+
+def _matches(value: str | int | None, wanted: Iterable[str | tuple[int, int]]) -> bool:
+    return any(
+        each in (value,) or fnmatchcase(str(value), each)
+        if isinstance(each, str)
+        else isinstance(value, int) and each[0] <= value <= each[1]
+        for each in wanted
+    )
+
+
+def _names(names: Names | None) -> tuple[str, ...] | None:
+    return None if names is None else (names,) if isinstance(names, str) else tuple(names)
+
+
+def _ranges(label: str, numbers: Numbers | None) -> Ranges | None:
+    if numbers is None:
+        return None
+    if isinstance(numbers, range) and numbers.step == 1:
+        return ((numbers.start, numbers.stop - 1),)
+    ranges = []
+    for part in ",".join(
+        map(str, numbers if isinstance(numbers, Iterable) and not isinstance(numbers, str) else [numbers])
+    ).split(","):
+        match = re.fullmatch(r"\s*(\d{1,18})\s*(-\s*(\d{1,18})?)?\s*", part)
+        if not match or int(match[3] or _NO_END) < int(match[1]):
+            raise UsageError(f"{label} takes numbers and inclusive ranges, such as 3 or 0,2-5 or 5-; not {part!r}")
+        ranges.append((int(match[1]), int(match[3] or _NO_END) if match[2] else int(match[1])))
+    return tuple(ranges)

@@ -1,0 +1,108 @@
+"""The traces that a `Run` stands for, and the mapping of an analysis over them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+from stepscope.analyses.merging import concatenated
+from stepscope.analyses.subject import Subject
+from stepscope.api.discovery import Discovery, Found, discover
+from stepscope.api.loading import Member, in_parallel, load_members
+from stepscope.api.pooling import pooled
+from stepscope.api.registry import Analysis
+from stepscope.api.selection import Place, Ranges, Selection, nothing_matches
+from stepscope.model.answer import Answer
+from stepscope.model.errors import FileError
+from stepscope.model.identity import Identity
+from stepscope.sources.cache import Cache
+from stepscope.sources.content import Progress
+
+NOT_READ = "Not read: "  # starts the note for a file that failed
+
+# Told the bytes to be read; returns what to tell as they are.
+Expect = Callable[[int], Progress]
+
+
+def place_of(found: Found) -> Place:
+    return found.run, found.name.worker, found.rank[0], found.span
+
+
+def failures(discovery: Discovery) -> list[FileError]:
+    return [
+        *discovery.errors,
+        *(FileError(found.source.path, found.reason or "") for found in discovery.with_status("error")),
+    ]
+
+
+@dataclass(frozen=True)
+class TraceSet:
+    roots: list[tuple[str | None, str]]
+    members: dict[int, Member]  # by trace id
+    errors: list[FileError]
+    cache: Cache | None
+    steps: Ranges | None = None
+
+    @classmethod
+    def load(
+        cls,
+        roots: list[tuple[str | None, str]],
+        selection: Selection,
+        cache: Cache | None,
+        expect: Expect | None = None,
+    ) -> Self:
+        discovery = discover(roots, cache)
+        chosen = selection.apply(discovery.with_status("trace"), place_of, keep_rankless=True)
+        progress = expect(sum(found.source.size for found in chosen)) if expect else None
+
+        def attempt(found: Found) -> list[Member] | FileError:
+            try:
+                return load_members(found, cache, progress, len(chosen))
+            except FileError as error:
+                return error
+
+        members, errors = list[Member](), failures(discovery)
+        for outcome in in_parallel(attempt, chosen):
+            if isinstance(outcome, FileError):
+                errors.append(outcome)
+            else:
+                members += outcome
+        if not members:
+            raise _why_nothing(roots, discovery, errors)
+        return cls(roots, dict(enumerate(members)), errors, cache).select(selection)
+
+    def select(self, selection: Selection) -> Self:
+        members = dict(selection.apply(list(self.members.items()), lambda item: item[1].place))
+        chosen = replace(self, members=members, steps=self.steps if selection.steps is None else selection.steps)
+        if selection.steps is not None and not any(chosen._subject(number).chosen_steps.any() for number in members):
+            raise nothing_matches("step", chosen._subject(next(iter(members))).trace.steps.number.tolist())
+        return chosen
+
+    def subjects(self) -> list[Subject]:
+        return [self._subject(number) for number in self.members]
+
+    def analyse(self, analysis: Analysis, options: dict[str, Any]) -> Answer:
+        module = analysis.module
+
+        def answer(trace_id: int) -> tuple[Identity, Answer]:
+            subject = self._subject(trace_id)
+            return subject.identity, module.per_trace(subject, **options)
+
+        merge = partial(module.merge, **options) if hasattr(module, "merge") else concatenated
+        return self.noted(pooled(list(in_parallel(answer, list(self.members))), merge))
+
+    def noted(self, answer: Answer) -> Answer:
+        return replace(answer, notes=[*answer.notes, *(f"{NOT_READ}{error}" for error in self.errors)])
+
+    def _subject(self, trace_id: int) -> Subject:
+        return self.members[trace_id].subject(trace_id, self.cache, self.steps)
+
+
+def _why_nothing(roots: list[tuple[str | None, str]], discovery: Discovery, errors: list[FileError]) -> FileError:
+    if errors:
+        others = f" (nor could {len(errors) - 1} more be read)" if len(errors) > 1 else ""
+        return FileError(errors[0].path, errors[0].cause + others)
+    skipped = "".join(
+        f"; {found.source.path} was skipped, as {found.reason}" for found in discovery.with_status("skipped")[:1]
+    )
+    return FileError(", ".join(path for _, path in roots), f"no trace was found there{skipped}")
