@@ -48,6 +48,65 @@ ANALYSES = {
             top=3,
         ),
         Analysis(
+            "comms",
+            "exposed communication, waiting against transfer, bandwidth, and the rank that comes last",
+            lists=("overlap", "workers", "operations", "collectives"),
+            layout="comms_screen",
+            top=10,
+        ),
+        Analysis(
+            "overview",
+            "devices and versions; utilisation, SM efficiency, occupancy and tensor-core share",
+            lists=("utilisation", "environment"),
+        ),
+        Analysis(
+            "steps", "each step split into compute, communication, copies and idle time", lists=("steps",), top=20
+        ),
+        Analysis(
+            "ops",
+            "operators' calls and times, and the achieved rates of matmul, convolution and attention",
+            lists=("ops", "roofline", "stages"),
+            options=(
+                Option("by", "what to group by, beside the name", choices=("name", "shapes", "stack"), default="name"),
+                Option("peak_tflops", "the device's arithmetic peak, in 10^12 operations a second", float),
+                Option("peak_gbps", "the device's memory peak, in 10^9 bytes a second", float),
+            ),
+        ),
+        Analysis(
+            "kernels",
+            "kernels' times and launch shapes, launch delays, sequences worth fusing, and copies",
+            lists=("kernels", "sequences", "copies"),
+            options=(
+                Option("by", "what to group by", choices=("name", "family", "operator", "launch"), default="name"),
+            ),
+        ),
+        Analysis("idle", "the device's idle time, by what the host was doing", lists=("idle", "gaps")),
+        Analysis(
+            "phases",
+            "data loading, forward, backward and optimizer, in total and per step; event types; your annotations",
+            lists=("host_steps", "device_steps", "event_types", "event_phases", "annotations"),
+            layout="phases_screen",
+            top=10,
+        ),
+        Analysis(
+            "modules",
+            "the tree of the model's modules, with backward time credited to each",
+            lists=("modules",),
+            options=(Option("depth", "leave out modules nested deeper than this; 0 keeps the outermost", int),),
+            layout="modules_screen",
+            top=40,
+        ),
+        Analysis(
+            "memory",
+            "memory over time, the peak and what is alive at it, lifetimes, and growth per step",
+            lists=("at_peak", "operators", "lifetimes"),
+            options=(
+                Option("limit", "the most rows per device in `lifetimes` and `curve`; 0 for all", int, default=10_000),
+            ),
+            layout="memory_screen",
+            top=6,
+        ),
+        Analysis(
             "engines",
             "busy, overlapped and exposed time of each family of a device's engines, and of each node",
             lists=("nodes", "graphs"),

@@ -1,6 +1,6 @@
 """Loaded traces, and one method for each question."""
 
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from stepscope.api.discovery import Path, Roots, named_roots
 from stepscope.api.registry import ANALYSES
@@ -51,6 +51,54 @@ class Run:
         """Every repair with its place in the file, and the trust checks."""
         return self._analyse("health", flags)
 
+    def comms(self, **flags: Unpack[Flags]) -> Result:
+        """Exposed communication, waiting against transfer, bandwidth, and the rank that comes last."""
+        return self._analyse("comms", flags)
+
+    def overview(self, **flags: Unpack[Flags]) -> Result:
+        """Devices and versions; utilisation, estimated SM efficiency and occupancy, and tensor-core share."""
+        return self._analyse("overview", flags)
+
+    def steps(self, **flags: Unpack[Flags]) -> Result:
+        """Each step split into compute, communication, copies and idle time, and the statistics of steps."""
+        return self._analyse("steps", flags)
+
+    def ops(
+        self,
+        *,
+        by: Literal["name", "shapes", "stack"] = "name",
+        peak_tflops: float | None = None,
+        peak_gbps: float | None = None,
+        **flags: Unpack[Flags],
+    ) -> Result:
+        """Operators' calls and times, and the achieved rates of matmul, convolution and attention."""
+        return self._analyse("ops", flags, by=by, peak_tflops=peak_tflops, peak_gbps=peak_gbps)
+
+    def kernels(
+        self, *, by: Literal["name", "family", "operator", "launch"] = "name", **flags: Unpack[Flags]
+    ) -> Result:
+        """Kernels' times and launch shapes, launch delays, sequences worth fusing, and copies."""
+        return self._analyse("kernels", flags, by=by)
+
+    def idle(self, **flags: Unpack[Flags]) -> Result:
+        """The device's idle time, by what the host was doing, and its longest gaps."""
+        return self._analyse("idle", flags)
+
+    def phases(self, **flags: Unpack[Flags]) -> Result:
+        """Data loading, forward, backward and optimizer, in total and per step; event types; your annotations."""
+        return self._analyse("phases", flags)
+
+    def modules(self, *, depth: int | None = None, **flags: Unpack[Flags]) -> Result:
+        """The tree of the model's modules, with backward time credited to each. `depth=0` keeps the outermost."""
+        return self._analyse("modules", flags, depth=depth)
+
+    def memory(self, *, limit: int = 10_000, **flags: Unpack[Flags]) -> Result:
+        """Memory over time, the peak and what is alive at it, lifetimes, and growth per step.
+
+        `limit` is the most rows per device in `lifetimes` and `curve`; 0 keeps all.
+        """
+        return self._analyse("memory", flags, limit=limit)
+
     def engines(self, **flags: Unpack[Flags]) -> Result:
         """Busy, overlapped and exposed time of each family of a device's engines, and of each node."""
         return self._analyse("engines", flags)
@@ -73,6 +121,25 @@ class Run:
 
         return find_traces(self._traces.roots, Selection(), self._traces.cache, name, contains, all_files)
 
+    def export(
+        self,
+        output: Path,
+        *,
+        form: str | None = None,
+        kind: str | list[str] | None = None,
+        time: str | None = None,
+        **choices: Unpack[Choices],
+    ) -> Result:
+        """Writes Chrome JSON, folded stacks or Parquet, as `form` or else the ending of `output` says.
+
+        `kind` keeps only events of some kinds. `time` is "host" or "device", for folded stacks.
+        """
+        from os import fspath
+
+        from stepscope.api.exporting import export
+
+        return export(self._traces.select(Selection.of(choices)), fspath(output), form, kind, time)
+
     def repair(self, output: Path) -> Result:
         """As `stepscope.repair`, for a run of one file."""
         from stepscope.api.repair import repair_source
@@ -83,6 +150,9 @@ class Run:
         return repair_source(source, str(output))
 
     def _analyse(self, name: str, flags: Flags | dict[str, Any], **options: Any) -> Result:
+        for option in ANALYSES[name].options:
+            if option.choices and options.get(option.name) not in (*option.choices, option.default):
+                raise UsageError(f"{option.name} must be one of {', '.join(option.choices)}")
         choices: Any = dict(flags)
         shaping = [choices.pop(key, None) for key in ("sort", "search", "top")]
         answer = self._traces.select(Selection.of(choices)).analyse(ANALYSES[name], options)

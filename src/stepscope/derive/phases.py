@@ -41,6 +41,14 @@ def driving_tracks(trace: Trace) -> Array:
     return driving if per_track[driving].sum() > per_track.sum() / 2 else trace.track_device < 0
 
 
+def host_windows(trace: Trace) -> tuple[Array, Array]:
+    """Where each step starts and ends on the host. One with no end there lasts as long as the step, or to the next."""
+    steps = trace.steps
+    start = steps.host_start.astype(np.int64)
+    unmarked = np.minimum(steps.end, np.append(start[1:], steps.end[-1:]))
+    return start, np.maximum(np.where(steps.host_end == UNKNOWN, unmarked, steps.host_end), start)
+
+
 def find_phases(trace: Trace) -> Phases:
     events = trace.events
     driving = driving_tracks(trace)
@@ -70,8 +78,12 @@ def find_phases(trace: Trace) -> Phases:
     limit = follow(end, span, UNKNOWN)
     inside = np.where(aside, events.end(anchor) <= limit, events.start < limit) & (events.start != UNKNOWN)
     of_event = np.where(inside & (events.kind != int(Kind.STEP)), follow(phase, span, 0), Phase.OTHER).astype(np.uint8)
-    if len(marked):
-        own = nearest(events, marked)
+    # What names its own phase keeps it, and so does all inside it, whatever other threads do meanwhile.
+    if not len(named := marked):
+        roles = map(int, (Role.DATA_LOADING, Role.BACKWARD, Role.OPTIMIZER, Role.GRADIENT_RESET))
+        named = outermost(events, np.flatnonzero(is_any(events.role, *roles) & driving[events.track]))
+    if len(named):
+        own = nearest(events, named)
         of_event[own >= 0] = _PHASE_OF_ROLE[events.role[own[own >= 0]]]
     of_event[(trace.track_device >= 0)[events.track]] = Phase.OTHER
     work = events.work
@@ -128,6 +140,13 @@ def _inferred(trace: Trace, driving: Array) -> tuple[Array, Array, Array, Array]
         (phase != Phase.OTHER) | computes | is_forward,
         (phase != Phase.OTHER) | is_forward,
     )
+    # A module's own Python, before its first operator and after its last, is part of the forward pass too.
+    held = np.flatnonzero((phase == Phase.OTHER) & modules.contains(start))
+    module = np.searchsorted(modules.start, start[held], "right") - 1
+    before = np.concatenate([[UNKNOWN], np.maximum.accumulate(end)[:-1]])
+    after = np.append(start[1:], np.iinfo(np.int64).max)
+    start[held] = np.clip(before[held], modules.start[module], start[held])
+    end[held] = np.maximum(end[held], np.minimum(modules.end[module], after[held]))
     first = -max_by(run[counts_for_start], -start[counts_for_start], count)
     last = max_by(run[counts_for_end], end[counts_for_end], count)
     real = last != UNKNOWN

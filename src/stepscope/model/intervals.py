@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Array, sum_by
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,11 @@ class Intervals:
 
     def __or__(self, other: "Intervals") -> Self:
         return self.union_of(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))
+
+    def __sub__(self, other: "Intervals") -> "Intervals":
+        edges = np.sort(np.concatenate([self.start, self.end, other.start, other.end]), kind="stable")
+        kept = self.contains(edges[:-1]) & ~other.contains(edges[:-1]) & (edges[:-1] < edges[1:])
+        return self.union_of(edges[:-1][kept], edges[1:][kept])
 
     @property
     def length(self) -> int:
@@ -47,6 +52,15 @@ class Intervals:
         last = np.searchsorted(self.start, times, "right") - 1
         covered: Array = through[last] - np.maximum(self.end[last] - times, 0)
         return covered
+
+
+def covered_by(group: Array, start: Array, end: Array, size: int) -> Array:
+    """The length of the union of each group's intervals."""
+    # Sorting starts and ends apart keeps what is covered, and leaves no interval inside another.
+    group = group.astype(np.min_scalar_type(size))
+    start, end, group = start[np.lexsort((start, group))], end[np.lexsort((end, group))], np.sort(group, kind="stable")
+    start[1:] = np.where(group[1:] == group[:-1], np.maximum(start[1:], end[:-1]), start[1:])
+    return sum_by(group, end - start, size)
 
 
 def partition(layers: list[Intervals], start: Array, end: Array) -> list[Array]:

@@ -174,6 +174,7 @@ class Capture:
     versions: dict[str, str] = field(default_factory=dict)
     has_shapes: bool = False
     has_stacks: bool = False  # as arguments of operators; Python frames show themselves
+    counts_earlier_host_memory: bool = True  # the host's totals include what was allocated before the capture
     lost_names: int = 0
     missing_device_time: str | None = None  # why a device was used, yet its work is not in the file
     # How to record what a view lacks, by "steps", "device", "shapes", "stacks", "memory" and "names".

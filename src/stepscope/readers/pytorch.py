@@ -38,6 +38,7 @@ _ARGUMENT_KEYS = {
     "dtypes": ["Input type"],
     "values": ["Concrete Inputs"],
     "stack": ["Call stack"],
+    "kernel": ["kernel"],
     "grid": ["grid"],
     "block": ["block"],
     "registers": ["registers per thread"],
@@ -183,6 +184,7 @@ def capture_of(document: Document) -> Capture:
             is_any(document.arguments.member_key, names.find("Input Dims"), names.find("Input dims")).any()
         ),
         has_stacks=bool((document.arguments.member_key == names.find("Call stack")).any()),
+        counts_earlier_host_memory=False,
         lost_names=int(np.count_nonzero(events.name == names.find("unknown"))),
         missing_device_time=_why_device_time_is_missing(document),
         options=dict(_OPTIONS),

@@ -14,12 +14,14 @@ _OPERATOR_ROLES = {
     Role.GRADIENT_RESET: r"Optimizer\.zero_grad#.*",
     Role.BACKWARD: r"autograd::engine::evaluate_function: .*|torch::autograd::\w+|[\w:]+Backward\d*",
     Role.FORWARD: r"(Distributed|FullySharded)?DataParallel\.forward",
+    Role.MODULE: r"\[pl\]\[module\].*",
     Role.COMMUNICATION: _COLLECTIVE + r"|c10d::.*|_c10d_functional::.*|record_param_comms",
     Role.ITERATION: r"execute_(\d+_)?context_\d.*|step\[[A-Z_]+ .*\]",
     Role.COMPILATION: r".*\(dynamo_timed\)|entire_frame_compile|_compile\.compile_inner|backend_compile",
     Role.GARBAGE_COLLECTION: r"Python GC.*",
     Role.SETUP: r"aten::(empty|zeros?|ones|full|rand|randn|randint|arange|tensor|fill|uniform|normal|random|lift_fresh"
-    r"|to|_to_copy|copy|detach|clone|pin_memory)(_like|_strided|_)?|detach_?",
+    r"|to|_to_copy|copy|detach|clone|pin_memory|resize|new_empty|new_zeros|item|_local_scalar_dense)"
+    r"(_like|_strided|_)?|detach_?",
 }
 _CALL_ROLES = {
     Role.GRAPH_LAUNCH: r"\w*GraphLaunch\w*",
@@ -65,3 +67,16 @@ def kind_on_mtia(name: str) -> Kind:
     if name.startswith("dma_"):
         return Kind.COPY
     return Kind.SYNC if name in ("event_wait", "event_record") else Kind.KERNEL
+
+
+def serving_batch(name: str) -> tuple[str | None, int | None]:
+    """The mode and the number of requests that vLLM or SGLang put in the name of an iteration."""
+    if counts := re.search(r"context_(\d{1,9})\(.*generation_(\d{1,9})\(", name[:1000]):
+        prefill, decode = map(int, counts.groups())
+        return (
+            "mixed" if prefill and decode else "prefill" if prefill else "decode" if decode else None,
+            prefill + decode,
+        )
+    step = re.match(r"step\[([A-Z_]+) (?:bs=(\d{1,9}))?", name)
+    modes = {"EXTEND": "prefill", "PREFILL": "prefill", "DECODE": "decode", "TARGET_VERIFY": "decode", "MIXED": "mixed"}
+    return (modes.get(step[1]), int(step[2]) if step[2] else None) if step else (None, None)

@@ -41,6 +41,9 @@ _COLLECTIVE = (
     r"(pd_op\.|partial_|c_|mp_)*(all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|send|recv|rpc)(?![a-z]).*"
 )
 _COLLECTIVE += r"|(pd_op\.)?c_(broadcast|reduce|scatter|concat)(?![a-z]).*"
+# A static graph marks no phases, so its operators' names have to tell them.
+_GRADIENT = r"(pd_op\.)?\w+_grad_?"
+_UPDATE = r"(pd_op\.)?(merged_)?(sgd|momentum|adamw?|adamax|adagrad|adadelta|rmsprop|lamb)_?"
 _ARGUMENT_KEYS = {
     "shapes": ["input_shapes"],
     "dtypes": ["input_dtypes"],
@@ -58,6 +61,7 @@ _OPTIONS = {
     "device": "add ProfilerTarget.GPU to targets",
     "shapes": "record with record_shapes=True, and export with export_protobuf",
     "stacks": "only the static executor records them, with record_shapes=True and export_protobuf",
+    "modules": "only a paddle.nn.Layer called in dynamic mode is recorded",
     "memory": "record with profile_memory=True",
 }
 
@@ -82,7 +86,8 @@ def classify(draft: Draft) -> None:
 
 
 def _role_of_operator(name: str) -> Role:
-    return Role.COMMUNICATION if re.fullmatch(_COLLECTIVE, name[:200].lower()) else Role.NONE
+    roles = {Role.COMMUNICATION: _COLLECTIVE, Role.BACKWARD: _GRADIENT, Role.OPTIMIZER: _UPDATE}
+    return next((role for role, pattern in roles.items() if re.fullmatch(pattern, name[:200].lower())), Role.NONE)
 
 
 def finish(

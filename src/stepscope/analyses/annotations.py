@@ -1,0 +1,75 @@
+"""The ranges that a program named itself, for `phases`."""
+
+import numpy as np
+
+from stepscope.analyses.merging import ranked, summed
+from stepscope.analyses.subject import Subject
+from stepscope.derive.nesting import subtree_sums
+from stepscope.derive.phases import driving_tracks
+from stepscope.model.answer import Schema, Table
+from stepscope.model.arrays import Array, max_by, present, sum_by
+from stepscope.model.kinds import Kind, Role
+from stepscope.model.trace import Trace
+
+ANNOTATIONS = Schema.of(
+    "annotations",
+    "The program's own annotations by name, longest first. One inside another counts in both.",
+    name=("text", "The annotation's name."),
+    calls=("count", "How many times it was entered."),
+    host_total_ns=("ns", "The sum of its durations."),
+    host_mean_ns=("ns", "Its mean duration."),
+    host_min_ns=("ns", "Its shortest duration."),
+    host_max_ns=("ns", "Its longest duration."),
+    device_total_ns=("ns", "The summed duration of the device work launched inside it, by `backward()` too."),
+)
+
+
+def annotation_table(subject: Subject) -> Table:
+    trace = subject.trace
+    events, size = trace.events, len(trace.names)
+    rows = events.timed(subject.chosen(events.of_kind(Kind.ANNOTATION)))
+    rows = rows[events.role[rows] == int(Role.NONE)]  # those with a role are the framework's
+    name, length = events.name[rows], events.duration[rows]
+    used = present(name, size)
+    is_attributed = len(rows) and trace.work_by_device and trace.capture.launch_evidence == "id"
+    unknown = [None] * len(used)
+    columns = {
+        "name": trace.names.take(used),
+        "calls": np.bincount(name, minlength=size)[used].tolist(),
+        "host_total_ns": sum_by(name, length, size)[used].tolist(),
+        "host_mean_ns": unknown,
+        "host_min_ns": (-max_by(name, -length, size)[used]).tolist(),
+        "host_max_ns": max_by(name, length, size)[used].tolist(),
+        "device_total_ns": sum_by(name, _launched(trace, rows), size)[used].tolist() if is_attributed else unknown,
+    }
+    return Table(ANNOTATIONS, columns)
+
+
+def merge_annotations(table: Table) -> Table:
+    merged = {row["name"]: row for row in summed(table, ["name"])}
+    for each in table.rows():
+        merged[each["name"]] |= {"host_min_ns": each["host_min_ns"], "host_max_ns": each["host_max_ns"]}
+    for each in table.rows():
+        row = merged[each["name"]]
+        row["host_min_ns"] = min(row["host_min_ns"], each["host_min_ns"])
+        row["host_max_ns"] = max(row["host_max_ns"], each["host_max_ns"])
+        row["host_mean_ns"] = round(row["host_total_ns"] / row["calls"])
+    return ANNOTATIONS.table(ranked(list(merged.values()), "host_total_ns"))
+
+
+def _launched(trace: Trace, rows: Array) -> Array:
+    events = trace.events
+    origin = np.where(events.launch[events.work] >= 0, events.launch[events.work], events.operator[events.work])
+    origin, length = origin[origin >= 0], events.known_duration(events.work[origin >= 0])
+    inside = subtree_sums(events, sum_by(origin, length, len(events)))[rows]
+
+    # A call of backward() waits while a thread of its own launches the work, so nesting alone would miss it.
+    backward = np.zeros(len(trace.tracks), bool)
+    backward[events.track[events.with_role(Role.BACKWARD)]] = True
+    backward[events.track[np.append(events.of_kind(Kind.STEP), events.forward[events.forward >= 0])]] = False
+    aside = np.flatnonzero(backward[events.track[origin]])
+    aside = aside[np.argsort(events.start[origin[aside]], kind="stable")]
+    times, through = events.start[origin[aside]], np.concatenate([[0], np.cumsum(length[aside])])
+    meanwhile = through[np.searchsorted(times, events.end(rows))] - through[np.searchsorted(times, events.start[rows])]
+    total: Array = inside + meanwhile * (driving_tracks(trace) & ~backward)[events.track[rows]]
+    return total

@@ -1,0 +1,259 @@
+"""How much memory was in use, what filled it at the peak, and whether it grows."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses import memory_tables as tables
+from stepscope.analyses.merging import concatenated, ranked
+from stepscope.analyses.subject import Subject
+from stepscope.derive.allocations import Ledger, find_ledgers
+from stepscope.derive.modules import find_modules
+from stepscope.derive.phases import find_phases
+from stepscope.model.answer import Answer, Schema, Table
+from stepscope.model.arrays import UNKNOWN, Array, follow, max_by, sum_by
+from stepscope.model.errors import UsageError
+from stepscope.model.kinds import Phase, Role
+
+TABLES = (tables.PEAKS, tables.AT_PEAK, tables.GROWTH, tables.OPERATORS, tables.LIFETIMES, tables.CURVE, tables.STALLS)
+_PHASE_LABELS = [phase.label for phase in Phase]
+
+
+def per_trace(subject: Subject, limit: int = 10_000) -> Answer:
+    if limit < 0:
+        raise UsageError(f"limit must be at least 0, not {limit}")
+    trace = subject.trace
+    answers = [Answer([schema.table([]) for schema in TABLES[:-1]])]
+    if len(trace.memory.start):
+        modules = find_modules(trace)
+        views = (_View(subject, ledger, modules.paths) for ledger in find_ledgers(trace, find_phases(trace), modules))
+        answers += [view.answer(limit) for view in views if len(view.rows)]
+    whole = concatenated(answers)
+    notes = whole.notes
+    if len(answers) == 1 and len(trace.memory.start):
+        notes = ["Nothing was allocated or freed at a known time in the chosen steps."]
+    elif len(answers) == 1:
+        option = trace.capture.options.get("memory")
+        notes = [f"No allocations were recorded{f': {option}' if option else ''}."]
+    return Answer([*whole.tables, _stalls(subject)], notes)
+
+
+def _stalls(subject: Subject) -> Table:
+    events = subject.trace.events
+    rows = events.timed(subject.chosen(events.with_role(Role.ALLOCATION)))
+    names, group, calls = np.unique(events.name[rows], return_inverse=True, return_counts=True)
+    total, longest = (join(group, events.duration[rows], len(names)).tolist() for join in (sum_by, max_by))
+    columns: list[Any] = [
+        [subject.trace_id] * len(names),
+        subject.trace.names.take(names),
+        calls.tolist(),
+        total,
+        longest,
+    ]
+    table = Table(tables.STALLS, dict(zip((column.name for column in tables.STALLS.columns), columns, strict=True)))
+    return tables.STALLS.table(ranked(table.rows(), "total_ns"))
+
+
+def _known(values: Array) -> list[int | None]:
+    return [None if value == UNKNOWN else value for value in values.tolist()]
+
+
+@dataclass
+class _View:
+    """One device's memory in the chosen steps."""
+
+    subject: Subject
+    ledger: Ledger
+    paths: list[str]
+
+    @cached_property
+    def rows(self) -> Array:
+        if self.subject.step_ranges is None:
+            return np.arange(len(self.ledger.time))
+        return np.flatnonzero(follow(self.subject.chosen_steps, self.ledger.step, False))
+
+    @cached_property
+    def level(self) -> Array:
+        """What to find peaks by."""
+        return self.ledger.allocated if (self.ledger.allocated[self.rows] != UNKNOWN).any() else self.ledger.change
+
+    @cached_property
+    def has_addresses(self) -> bool:
+        return bool((self.ledger.address != UNKNOWN).any())
+
+    @property
+    def counts_everything(self) -> bool:
+        return self.ledger.device is not None or self.subject.trace.capture.counts_earlier_host_memory
+
+    def answer(self, limit: int) -> Answer:
+        ledger, notes = self.ledger, []
+        blocks = self._blocks()
+        if self.level is ledger.change:
+            notes.append("This trace has no totals of memory, so only the change since the capture began is known.")
+        elif not self.counts_everything:
+            notes.append("Host memory is counted only since profiling began: what was allocated before is unknown.")
+        if not self.has_addresses:
+            notes.append("This trace has no addresses, so lifetimes and what is alive at the peak are unknown.")
+        if 0 < limit < len(self.rows):
+            notes.append(
+                f"For each device, `lifetimes` holds the largest {limit:,} allocations at most, and `curve` is thinned "
+                "to that many highs and lows. --limit 0 keeps all."
+            )
+        lists = [self._growth(), self._operators(), self._lifetimes(blocks[: limit or None]), self._curve(limit)]
+        peaks, at_peak = self._peak()
+        [peak] = peaks.rows()
+        if peak["allocated_bytes"] is not None and peak["allocated_bytes"] < (peak["captured_bytes"] or 0):
+            notes.append(
+                "The allocator counted less at the peak than the trace shows alive, so its totals are suspect."
+            )
+        return Answer([peaks, at_peak, *lists], notes)
+
+    def _table(self, schema: Schema, **columns: list[Any]) -> Table:
+        count = len(next(iter(columns.values())))
+        columns |= {"trace_id": [self.subject.trace_id] * count, "device_id": [self.ledger.device] * count}
+        return Table(schema, {column.name: columns[column.name] for column in schema.columns})
+
+    def _names(self, ids: Array, missing: str | None = None) -> list[str | None]:
+        used, group = np.unique(ids, return_inverse=True)
+        names = [missing if each < 0 else self.subject.trace.names[each] for each in used.tolist()]
+        return [names[each] for each in group.tolist()]
+
+    def _modules(self, nodes: Array, missing: str | None = None) -> list[str | None]:
+        return [missing if node < 0 else self.paths[node] for node in nodes.tolist()]
+
+    def _peak(self) -> tuple[Table, Table]:
+        ledger, trace = self.ledger, self.subject.trace
+        peak = self.rows[[np.argmax(self.level[self.rows])]]
+        alive = np.flatnonzero(((ledger.size > 0) & ~ledger.is_reservation & (ledger.gone_by > peak))[: peak[0] + 1])
+        [allocated] = _known(ledger.allocated[peak])
+        captured = int(ledger.size[alive].sum()) if self.has_addresses else None
+        earlier = None
+        if allocated is not None and captured is not None and self.counts_everything and allocated >= captured:
+            earlier = allocated - captured
+        summary = self._table(
+            tables.PEAKS,
+            allocated_bytes=[allocated],
+            reserved_bytes=_known(ledger.reserved[peak]),
+            max_reserved_bytes=_known(ledger.reserved[self.rows].max(keepdims=True)),
+            capacity_bytes=[
+                next((d.memory_bytes for d in trace.devices if d.id is not None and d.id == ledger.device), None)
+            ],
+            captured_bytes=[captured],
+            before_capture_bytes=[earlier],
+            change_bytes=ledger.change[peak].tolist(),
+            time_ns=ledger.time[peak].tolist(),
+            step=_known(follow(trace.steps.number.astype(np.int64), ledger.step[peak], UNKNOWN)),
+            phase=[_PHASE_LABELS[ledger.phase[peak[0]]]],
+            module=self._modules(ledger.module[peak]),
+            operator=self._names(ledger.operator[peak]),
+        )
+        return summary, tables.AT_PEAK.table([] if captured is None else self._alive(alive, earlier))
+
+    def _alive(self, alive: Array, earlier: int | None) -> list[dict[str, Any]]:
+        ledger, rows = self.ledger, []
+        splits: dict[str, tuple[Array, Any]] = {
+            "phase": (ledger.phase, lambda keys: [_PHASE_LABELS[key] for key in keys]),
+            "module": (ledger.module, lambda keys: self._modules(keys, tables.NO_MODULE)),
+            "operator": (ledger.operator, lambda keys: self._names(keys, tables.NO_OPERATOR)),
+        }
+        for by, (column, names_of) in splits.items():
+            if by == "module" and not self.paths:
+                continue
+            keys, group, counts = np.unique(column[alive], return_inverse=True, return_counts=True)
+            sizes = sum_by(group, ledger.size[alive], len(keys))
+            parts = list(zip(names_of(keys), counts.tolist(), sizes.tolist(), strict=True))
+            if earlier != 0:
+                parts.append((tables.BEFORE_CAPTURE, None, earlier))
+            place = {"trace_id": self.subject.trace_id, "device_id": ledger.device, "by": by}
+            split = [place | {"name": name, "allocations": count, "size_bytes": size} for name, count, size in parts]
+            rows += ranked(split, "size_bytes", "share")
+        return rows
+
+    def _growth(self) -> Table:
+        ledger, steps, chosen = self.ledger, self.subject.trace.steps, self.subject.chosen_steps
+        rows = np.flatnonzero(ledger.step >= 0)
+        step, size = ledger.step[rows], np.where(ledger.is_reservation, 0, ledger.size)[rows]
+        # A step with no records leaves memory as the one before it did.
+        last = np.maximum(np.maximum.accumulate(max_by(step, rows, len(steps))), -1)[chosen]
+        allocated = follow(ledger.allocated, last, UNKNOWN)
+        return self._table(
+            tables.GROWTH,
+            step=steps.number[chosen].tolist(),
+            allocations=np.bincount(step[size > 0], minlength=len(steps))[chosen].tolist(),
+            growth_bytes=sum_by(step, size, len(steps))[chosen].tolist(),
+            peak_bytes=_known(np.maximum(max_by(step, ledger.allocated[rows], len(steps))[chosen], allocated)),
+            allocated_bytes=_known(allocated),
+            reserved_bytes=_known(follow(ledger.reserved, last, UNKNOWN)),
+        )
+
+    def _operators(self) -> Table:
+        ledger, rows = self.ledger, self.rows
+        names, group = np.unique(ledger.operator[rows], return_inverse=True)
+        reserves, partner = ledger.is_reservation[rows], ledger.partner[rows]
+        size = np.where(reserves, 0, ledger.size[rows])
+        order = np.argsort(-sum_by(group, np.maximum(size, 0), len(names)), kind="stable")
+
+        def total(values: Array) -> list[int]:
+            sums: list[int] = sum_by(group, values, len(names))[order].tolist()
+            return sums
+
+        is_freed = (size > 0) & (partner >= 0)
+        lives = zip(total((ledger.time[partner] - ledger.time[rows]) * is_freed), total(is_freed), strict=True)
+        unknown: list[Any] = [None] * len(names)
+        return self._table(
+            tables.OPERATORS,
+            name=self._names(names[order], tables.NO_OPERATOR),
+            allocations=total(size > 0),
+            allocated_bytes=total(np.maximum(size, 0)),
+            frees=total(size < 0),
+            freed_bytes=total(np.maximum(-size, 0)),
+            net_bytes=total(size),
+            reserved_bytes=total(ledger.size[rows] * reserves) if ledger.is_reservation.any() else unknown,
+            mean_lifetime_ns=[round(time / count) if count else None for time, count in lives],
+        )
+
+    def _blocks(self) -> Array:
+        """Allocations, and the frees of those that came before the capture, largest first."""
+        ledger, rows = self.ledger, self.rows
+        size = ledger.size[rows]
+        rows = rows[(ledger.address[rows] != UNKNOWN) & ((size > 0) | ((size < 0) & (ledger.partner[rows] < 0)))]
+        ordered: Array = rows[np.argsort(-np.abs(ledger.size[rows]), kind="stable")]
+        return ordered
+
+    def _lifetimes(self, rows: Array) -> Table:
+        ledger = self.ledger
+        made, freed = np.where(ledger.size[rows] > 0, [rows, ledger.partner[rows]], [ledger.partner[rows], rows])
+        life = np.where(ledger.partner[rows] >= 0, ledger.time[freed] - ledger.time[made], UNKNOWN)
+        labels = [*_PHASE_LABELS, None]
+        return self._table(
+            tables.LIFETIMES,
+            size_bytes=np.abs(ledger.size[rows]).tolist(),
+            start_ns=_known(follow(ledger.time, made, UNKNOWN)),
+            end_ns=_known(follow(ledger.time, freed, UNKNOWN)),
+            lifetime_ns=_known(life),
+            phase=[labels[each] for each in follow(ledger.phase, made, len(Phase)).tolist()],
+            module=self._modules(follow(ledger.module, made)),
+            operator=self._names(follow(ledger.operator, made)),
+            frame=self._names(follow(ledger.frame, made)),
+            freed_by=self._names(follow(ledger.operator, freed)),
+            address=[hex(address % 2**64) for address in ledger.address[rows].tolist()],
+            is_reservation=ledger.is_reservation[rows].tolist(),
+        )
+
+    def _curve(self, limit: int) -> Table:
+        ledger, rows = self.ledger, self.rows
+        if 0 < limit < len(rows):
+            # The highest and lowest record of each stretch stay, so the peak always does.
+            stretch = np.arange(len(rows)) * max(limit // 2, 1) // len(rows)
+            level, firsts = self.level[rows], np.flatnonzero(np.diff(stretch, prepend=-1))
+            extremes = [np.lexsort((key, stretch))[firsts] for key in (~level, level)[:limit]]
+            rows = rows[np.unique(np.concatenate(extremes))]
+        return self._table(
+            tables.CURVE,
+            time_ns=ledger.time[rows].tolist(),
+            allocated_bytes=_known(ledger.allocated[rows]),
+            reserved_bytes=_known(ledger.reserved[rows]),
+            change_bytes=ledger.change[rows].tolist(),
+        )

@@ -1,0 +1,101 @@
+"""The tables of `memory`."""
+
+from stepscope.model.answer import TRACE_ID, Schema, Unit
+
+NO_OPERATOR, NO_MODULE, BEFORE_CAPTURE = "(no operator)", "(no module)", "(before capture)"
+
+_DEVICE: tuple[Unit, str] = ("id", "The device; unknown for the host.")
+_ALLOCATED: tuple[Unit, str] = ("bytes", "What the allocator counted as in use then.")
+_RESERVED: tuple[Unit, str] = ("bytes", "What the allocator held from the system then, in use or not.")
+
+PEAKS = Schema.of(
+    "peaks",
+    "The moment when most memory was in use, for each device and the host.",
+    trace_id=TRACE_ID,
+    device_id=_DEVICE,
+    allocated_bytes=_ALLOCATED,
+    reserved_bytes=_RESERVED,
+    max_reserved_bytes=("bytes", "The most that it ever held."),
+    capacity_bytes=("bytes", "The device's memory."),
+    captured_bytes=("bytes", "What was alive then, of the allocations in the trace; unknown without addresses."),
+    before_capture_bytes=("bytes", "The rest of what was in use; unknown where the allocator does not count it."),
+    change_bytes=("bytes", "How much more was in use than when the capture began."),
+    time_ns=("ns", "When it was, from the trace's origin."),
+    step=("id", "The step that it was in."),
+    phase=("text", "The phase that it was in."),
+    module=("text", "The path of the module that reached it."),
+    operator=("text", "The operator that reached it."),
+)
+AT_PEAK = Schema.of(
+    "at_peak",
+    "What was alive at the peak, split three times over, largest first.",
+    trace_id=TRACE_ID,
+    device_id=_DEVICE,
+    by=("text", "The split that this row is part of: `phase`, `module` or `operator`."),
+    name=("text", f"What made the allocations; `{BEFORE_CAPTURE}` for those that the trace does not hold."),
+    allocations=("count", "How many of them were alive."),
+    size_bytes=("bytes", "Their size."),
+    share=("share", "Its part of all that is known to have been alive."),
+)
+GROWTH = Schema.of(
+    "growth",
+    "Memory in each step.",
+    trace_id=TRACE_ID,
+    device_id=_DEVICE,
+    step=("id", "The step's number."),
+    allocations=("count", "How many allocations it made."),
+    growth_bytes=("bytes", "What it allocated less what it freed."),
+    peak_bytes=("bytes", "The most that was in use at any of its records."),
+    allocated_bytes=("bytes", "What was in use after its last record."),
+    reserved_bytes=("bytes", "What the allocator held then."),
+)
+OPERATORS = Schema.of(
+    "operators",
+    "Allocations and frees by the operator that made them, most allocated first.",
+    trace_id=TRACE_ID,
+    device_id=_DEVICE,
+    name=("text", "The innermost operator, passing over those that only make or move a tensor."),
+    allocations=("count", "How many allocations it made."),
+    allocated_bytes=("bytes", "Their summed size."),
+    frees=("count", "How many frees happened in it, whoever had allocated the memory."),
+    freed_bytes=("bytes", "Their summed size."),
+    net_bytes=("bytes", "Allocated less freed."),
+    reserved_bytes=("bytes", "What the allocator took from the system meanwhile, less what it gave back, if recorded."),
+    mean_lifetime_ns=("ns", "How long its allocations lived, of those that were freed in the trace."),
+)
+LIFETIMES = Schema.of(
+    "lifetimes",
+    "Single allocations, largest first.",
+    trace_id=TRACE_ID,
+    device_id=_DEVICE,
+    size_bytes=("bytes", "Its size."),
+    start_ns=("ns", "When it was allocated; unknown if before the capture."),
+    end_ns=("ns", "When it was freed; unknown if the trace does not show it."),
+    lifetime_ns=("ns", "The time between the two."),
+    phase=("text", "The phase that allocated it."),
+    module=("text", "The path of the module that allocated it."),
+    operator=("text", "The operator that allocated it."),
+    frame=("text", "The innermost Python frame then."),
+    freed_by=("text", "The operator in which it was freed."),
+    address=("text", "Its address, in hexadecimal."),
+    is_reservation=("flag", "True for a block that the allocator itself took from the system."),
+)
+STALLS = Schema.of(
+    "stalls",
+    "Calls that take memory from the device's driver or give it back, which the host waits for.",
+    trace_id=TRACE_ID,
+    name=("text", "The runtime call."),
+    calls=("count", "How many times it was made."),
+    total_ns=("ns", "The sum of its durations."),
+    max_ns=("ns", "The longest."),
+)
+CURVE = Schema.of(
+    "curve",
+    "Memory after each allocation and free.",
+    trace_id=TRACE_ID,
+    device_id=_DEVICE,
+    time_ns=("ns", "The time, from the trace's origin."),
+    allocated_bytes=_ALLOCATED,
+    reserved_bytes=_RESERVED,
+    change_bytes=("bytes", "Allocated less freed since the capture began."),
+)

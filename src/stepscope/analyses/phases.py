@@ -1,0 +1,221 @@
+"""Data loading, forward, backward and optimizer: in total, per step and by type of event."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses.annotations import ANNOTATIONS, annotation_table, merge_annotations
+from stepscope.analyses.merging import concatenated, ranked, summed
+from stepscope.analyses.subject import Subject
+from stepscope.derive.phases import Phases, find_phases, host_windows
+from stepscope.model.answer import TRACE_ID, Answer, Schema, Table, Unit
+from stepscope.model.arrays import Array, follow, is_any, present
+from stepscope.model.intervals import Intervals, covered_by
+from stepscope.model.kinds import FIRST_WORK_KIND, Kind, Phase, Role
+from stepscope.model.units import counted, duration, share_of
+
+_PARTS = [f"{phase.name.lower()}_ns" for phase in Phase]
+_PHASE: tuple[Unit, str] = ("text", "`data-loading`, `forward`, `backward`, `optimizer` or `other`.")
+_STEP: tuple[Unit, str] = ("id", "The step's number.")
+_CATEGORY: tuple[Unit, str] = ("text", "The type of event, in the producer's own word.")
+_KIND: tuple[Unit, str] = ("text", "Its kind, as in the `events` table.")
+
+
+def _part_columns(description: str) -> dict[str, tuple[Unit, str]]:
+    words = ("in data loading", "in the forward pass", "in the backward pass", "in the optimizer", "in no phase")
+    return {name: ("ns", description.format(word)) for name, word in zip(_PARTS, words, strict=True)}
+
+
+PHASES = Schema.of(
+    "phases",
+    "Each phase over all chosen steps, partial and warm-up steps among them.",
+    phase=_PHASE,
+    calls=("count", "How many stretches of it began in a step; unknown for `other`, which is the rest."),
+    steps=("count", "The number of steps, counted once for each worker."),
+    host_ns=("ns", "Its time on the host."),
+    host_per_step_ns=("ns", "The same, in the mean step."),
+    host_share=("share", "Its part of the steps' host time."),
+    device_ns=("ns", "How long devices were busy with the work that it launched."),
+    device_per_step_ns=("ns", "The same, in the mean step."),
+    device_share=("share", "Its part of the phases' device time."),
+)
+HOST_STEPS = Schema.of(
+    "host_steps",
+    "Each step on the host, split exactly.",
+    trace_id=TRACE_ID,
+    step=_STEP,
+    host_duration_ns=("ns", "The step's length on the host, which is the sum of the parts."),
+    **_part_columns("Host time {}."),
+)
+DEVICE_STEPS = Schema.of(
+    "device_steps",
+    "Each step's work on each device, by the phase that launched it.",
+    trace_id=TRACE_ID,
+    device_id=("id", "The device."),
+    step=_STEP,
+    total_ns=("ns", "The sum of the parts, which counts twice where two phases' work overlaps."),
+    **_part_columns("How long the device was busy with work launched {}."),
+)
+EVENT_TYPES = Schema.of(
+    "event_types",
+    "Each type of event against phase. Nested and concurrent events count once.",
+    category=_CATEGORY,
+    kind=_KIND,
+    calls=("count", "How many such events the steps hold."),
+    total_ns=("ns", "The sum of the parts."),
+    **_part_columns("The time that they cover {}."),
+)
+EVENT_PHASES = Schema.of(
+    "event_phases",
+    "The cells of `event_types`, with their counts.",
+    category=_CATEGORY,
+    kind=_KIND,
+    phase=_PHASE,
+    calls=("count", "How many such events began in the phase, or were launched in it."),
+    total_ns=("ns", "The time that such events cover in the phase."),
+    share=("share", "Its part of the type's time."),
+)
+TABLES = (PHASES, HOST_STEPS, DEVICE_STEPS, EVENT_TYPES, EVENT_PHASES, ANNOTATIONS)
+
+
+def per_trace(subject: Subject) -> Answer:
+    trace = subject.trace
+    phases = find_phases(trace)
+    stretches = [Intervals(phases.start[phases.phase == each], phases.end[phases.phase == each]) for each in Phase][:-1]
+    host, device = _host_steps(subject, stretches), _device_steps(subject, phases)
+    calls = np.bincount(phases.phase[follow(subject.chosen_steps, phases.step, False)], minlength=len(Phase))
+    totals = PHASES.table(
+        {
+            "phase": phase.label,
+            "calls": None if phase == Phase.OTHER else int(calls[phase]),
+            "steps": int(subject.chosen_steps.sum()),
+            "host_ns": sum(host.columns[part]) if len(host) else None,
+            "device_ns": sum(device.columns[part]) if len(device) else None,
+        }
+        for phase, part in zip(Phase, _PARTS, strict=True)
+        if len(host) or len(device)
+    )
+    cells = _event_phases(subject, phases, stretches)
+    return Answer([totals, host, device, cells, annotation_table(subject)], _notes(subject, phases))
+
+
+def merge(answers: Sequence[Answer]) -> Answer:
+    whole = concatenated(answers)
+    totals = summed(whole["phases"], ["phase"])
+    for side in ("host", "device"):
+        everything = sum(row[f"{side}_ns"] or 0 for row in totals)
+        # A worker that recorded nothing on this side must not lower the mean.
+        steps = sum(row["steps"] for row in whole["phases"].where(phase="other") if row[f"{side}_ns"] is not None)
+        for row in totals:
+            row[f"{side}_share"] = share_of(time := row[f"{side}_ns"], everything)
+            row[f"{side}_per_step_ns"] = None if time is None else round(time / steps)
+
+    cells = summed(whole["event_phases"], ["category", "kind", "phase"])
+    part_of = {phase.label: part for phase, part in zip(Phase, _PARTS, strict=True)}
+    types: dict[tuple[str, str], dict[str, Any]] = {}
+    for cell in cells:
+        empty = {"category": cell["category"], "kind": cell["kind"], **dict.fromkeys(["calls", "total_ns", *_PARTS], 0)}
+        row = types.setdefault((cell["category"], cell["kind"]), empty)
+        row[part_of[cell["phase"]]] = cell["total_ns"]
+        row["calls"] += cell["calls"]
+        row["total_ns"] += cell["total_ns"]
+    for cell in cells:
+        cell["share"] = share_of(cell["total_ns"], types[cell["category"], cell["kind"]]["total_ns"])
+    tables = [PHASES.table(totals), whole["host_steps"], whole["device_steps"]]
+    tables += [EVENT_TYPES.table(ranked(list(types.values()), "total_ns")), EVENT_PHASES.table(cells)]
+    return Answer([*tables, merge_annotations(whole["annotations"])], whole.notes)
+
+
+def _in_steps(subject: Subject, rows: Array) -> Array:
+    kept: Array = rows[follow(subject.chosen_steps, subject.trace.events.step[rows], False)]
+    return kept
+
+
+def _split(stretches: list[Intervals], start: Array, end: Array) -> list[Array]:
+    parts = [each.within(start, end) for each in stretches]
+    return [*parts, end - start - sum(parts)]
+
+
+def _host_steps(subject: Subject, stretches: list[Intervals]) -> Table:
+    trace, chosen = subject.trace, subject.chosen_steps
+    events = trace.events
+    if not ((trace.track_device < 0)[events.track] & (events.role != int(Role.PROFILER))).any():
+        return HOST_STEPS.table([])
+    start, end = (column[chosen] for column in host_windows(trace))
+    columns = [np.full(len(start), subject.trace_id), trace.steps.number[chosen], end - start]
+    return _table(HOST_STEPS, [*columns, *_split(stretches, start, end)])
+
+
+def _device_steps(subject: Subject, phases: Phases) -> Table:
+    trace, chosen = subject.trace, subject.chosen_steps
+    events, count = trace.events, int(chosen.sum())
+    if not trace.work_by_device or trace.capture.launch_evidence != "id":
+        return DEVICE_STEPS.table([])
+    blocks = []
+    for device, work in trace.work_by_device.items():
+        work = _in_steps(subject, work)
+        cell = events.step[work].astype(np.int64) * len(Phase) + phases.of_event[work]
+        busy = covered_by(cell, events.start[work], events.end(work), len(chosen) * len(Phase))
+        busy = busy.reshape(-1, len(Phase))[chosen]
+        labels = [np.full(count, subject.trace_id), np.full(count, device), trace.steps.number[chosen]]
+        blocks.append([*labels, busy.sum(axis=1), *busy.T])
+    return _table(DEVICE_STEPS, [np.concatenate(column) for column in zip(*blocks, strict=True)])
+
+
+def _table(schema: Schema, columns: list[Array]) -> Table:
+    return Table(schema, {key.name: values.tolist() for key, values in zip(schema.columns, columns, strict=True)})
+
+
+def _event_phases(subject: Subject, phases: Phases, stretches: list[Intervals]) -> Table:
+    trace = subject.trace
+    events = trace.events
+    # Steps, phases, modules and frames are the structure that the other events are sorted into.
+    counts = (events.kind > int(Kind.PHASE)) & ~is_any(events.role, int(Role.MODULE), int(Role.PROFILER))
+    counts &= (trace.track_device < 0)[events.track] | (events.kind >= int(FIRST_WORK_KIND))
+    if trace.capture.launch_evidence != "id":
+        counts[events.work] = False
+    rows = events.placed(_in_steps(subject, np.flatnonzero(counts)))
+    key = events.category[rows].astype(np.int64) * len(Kind) + events.kind[rows]
+    types = present(key, int(key.max(initial=0)) + 1)
+    number = np.searchsorted(types, key)
+    cell, size = number * len(Phase) + phases.of_event[rows], len(types) * len(Phase)
+    calls = np.bincount(cell, minlength=size).reshape(-1, len(Phase))
+    times = covered_by(cell, events.start[rows], events.end(rows), size).reshape(-1, len(Phase))
+    # An annotation can span several phases, so it is cut at their edges.
+    for index in np.flatnonzero(types % len(Kind) == Kind.ANNOTATION).tolist():
+        covered = events.covered(rows[number == index])
+        times[index] = [part.sum() for part in _split(stretches, covered.start, covered.end)]
+    return EVENT_PHASES.table(
+        {
+            "category": trace.names[types[index] // len(Kind)] or None,
+            "kind": Kind(types[index] % len(Kind)).label,
+            "phase": Phase(phase).label,
+            "calls": int(calls[index, phase]),
+            "total_ns": int(times[index, phase]),
+        }
+        for index, phase in np.argwhere(calls + times).tolist()
+    )
+
+
+def _notes(subject: Subject, phases: Phases) -> list[str]:
+    trace = subject.trace
+    events, capture, notes = trace.events, trace.capture, []
+    if not len(phases.start):
+        notes.append("This trace has no operators or marks that tell phases apart, so all of its time is `other`.")
+    elif not phases.are_marked:
+        notes.append("The trace does not mark the forward pass, so it was worked out from operators.")
+    if trace.steps.method == "window" and "steps" in capture.options:
+        notes.append(f"No steps were found, so the whole trace is taken as one: {capture.options['steps']}.")
+    if capture.missing_device_time:
+        notes.append(f"Device time is unknown: {capture.missing_device_time}.")
+    elif len(events.work) and capture.launch_evidence != "id":
+        notes.append("Device time by phase is unknown: nothing ties this device's work to single operators.")
+    elif subject.step_ranges is None and len(stray := events.work[events.step[events.work] < 0]):
+        time = duration(int(events.known_duration(stray).sum()))
+        notes.append(f"Left out, as launched in no step: {counted(len(stray), 'device event')} lasting {time}.")
+    if partial := int(trace.steps.partial[subject.chosen_steps].sum()):
+        notes.append(f"These figures include {counted(partial, 'partial step')}. Choose others with --steps.")
+    if slow := int(subject.warm_up[subject.chosen_steps].sum()):
+        notes.append(f"These figures include {counted(slow, 'slow warm-up step')}. Choose others with --steps.")
+    return notes

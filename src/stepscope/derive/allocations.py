@@ -1,0 +1,103 @@
+"""Memory records in order of time: each allocation with its free, and what each was for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope import _native
+from stepscope.derive.modules import Modules
+from stepscope.derive.nesting import enclosing, nearest, outermost
+from stepscope.derive.phases import Phases, host_windows
+from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers
+from stepscope.model.kinds import Kind, Phase, Role
+from stepscope.model.trace import Trace
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """The records of one device. A column that names a record holds its row here, and -1 for none."""
+
+    device: int | None  # None for the host
+    time: Array
+    address: Array
+    size: Array  # negative for a free
+    is_reservation: Array
+    allocated: Array  # the producer's counters after the record, or UNKNOWN
+    reserved: Array
+    change: Array  # the sum of allocations and frees so far
+    partner: Array  # an allocation's free, and a free's allocation
+    gone_by: Array  # the first record at which an allocation is known to be gone; past the end if there is none
+    operator: Array  # a name id, or -1
+    frame: Array  # the name id of the innermost Python frame, or -1
+    module: Array  # a node, or -1
+    phase: Array
+    step: Array  # a row of Steps, or -1
+
+
+def find_ledgers(trace: Trace, phases: Phases, modules: Modules) -> list[Ledger]:
+    """One for each device that has records, and then the host's."""
+    events, memory = trace.events, trace.memory
+    rows = np.flatnonzero((memory.start != UNKNOWN) & (memory.size != UNKNOWN))
+    rows = rows[np.argsort(memory.start[rows], kind="stable")]
+    time, owner, device = memory.start[rows], memory.owner[rows], np.maximum(memory.device[rows], -1)
+
+    # That `empty` took the memory says nothing. The operator that called it does.
+    operators = events.of_kind(Kind.OP)
+    operator = follow(nearest(events, operators[events.role[operators] != int(Role.SETUP)]), owner)
+    operator = np.where(operator >= 0, operator, follow(nearest(events, outermost(events, operators)), owner))
+    frame = np.full(len(rows), -1)
+    if (events.kind == int(Kind.PYTHON)).any():
+        frame = enclosing(events, memory.track[rows], time, frames=True)
+    module = follow(modules.of_event, np.where((operator < 0) & (frame >= 0), frame, owner))
+    phase = follow(phases.phase, _window(phases.start, phases.end, time), Phase.OTHER)
+    phase = np.where(operator >= 0, follow(phases.of_event, operator, 0), phase)
+    step = np.zeros(len(rows), np.int64) if trace.steps.method == "window" else _window(*host_windows(trace), time)
+    step = step if len(trace.steps) else step - 1
+
+    ledgers = []
+    for number in sorted(np.unique(device).tolist(), key=lambda number: (number < 0, number)):
+        own = np.flatnonzero(device == number)
+        address, size, is_reservation, allocated, reserved = (
+            column[rows[own]]
+            for column in (memory.address, memory.size, memory.is_reservation, memory.allocated, memory.reserved)
+        )
+        ledgers.append(
+            Ledger(
+                None if number < 0 else number,
+                time[own],
+                address,
+                size,
+                is_reservation,
+                np.where(allocated < 0, UNKNOWN, allocated),
+                # An allocator with no pool of its own reports that it has reserved nothing.
+                np.where((reserved < 0) | (reserved.max() <= 0), UNKNOWN, reserved),
+                np.cumsum(np.where(is_reservation, 0, size)),
+                *_pair(address, size, is_reservation),
+                follow(events.name, operator[own]),
+                follow(events.name, frame[own]),
+                module[own],
+                phase[own],
+                step[own],
+            )
+        )
+    return ledgers
+
+
+def _window(start: Array, end: Array, time: Array) -> Array:
+    latest = np.searchsorted(start, time, "right") - 1
+    return np.where(time < follow(end, latest, UNKNOWN), latest, -1)
+
+
+def _pair(address: Array, size: Array, is_reservation: Array) -> tuple[Array, Array]:
+    rows = np.flatnonzero((address != UNKNOWN) & (size != 0))
+    place = group_numbers(is_reservation[rows], address[rows])[0]
+    order = np.argsort(place, kind="stable")
+    rows, place = rows[order], place[order]
+    found = np.empty(len(rows), np.int64)
+    _native.pair_up(place, size[rows] > 0, False, found)
+    partner, gone_by = np.full(len(size), -1), np.full(len(size), len(size))
+    partner[rows] = follow(rows, found)
+    # Where the record of a free was lost, the address being given out again shows that it happened.
+    is_reused = np.flatnonzero(place[1:] == place[:-1])
+    gone_by[rows[is_reused]] = rows[is_reused + 1]
+    return partner, np.where(partner >= 0, partner, gone_by)

@@ -1,0 +1,98 @@
+"""The layout of `memory`: for each device its peak, a sparkline, what was alive, and the steps."""
+
+from typing import Any
+
+from stepscope.model.answer import Answer, Table
+from stepscope.model.units import counted, duration, percent, size
+from stepscope.render.modules_screen import short_path
+from stepscope.render.screen import Screen
+
+_LABEL, _CELLS = 11, 72
+_PLACE = ("trace_id", "device_id")
+
+
+def draw(screen: Screen, answer: Answer, top: int | None) -> None:
+    peaks = answer["peaks"].rows()
+    has_many = len({peak["trace_id"] for peak in peaks}) > 1
+    on_device = {peak["trace_id"] for peak in peaks if peak["device_id"] is not None}
+    for peak in peaks:
+        place = {key: peak[key] for key in _PLACE}
+        title = "Host" if peak["device_id"] is None else f"Device {peak['device_id']}"
+        screen.line((title + f" of trace {peak['trace_id']}" * has_many, "bold cyan"))
+        _draw_peak(screen, peak)
+        _draw_curve(screen, answer["curve"].where(**place))
+        # Beside a device, the host's memory is seldom the question.
+        if peak["device_id"] is not None or peak["trace_id"] not in on_device:
+            _draw_alive(screen, answer["at_peak"].where(**place), top)
+            for name, heading in (("growth", "Per step"), ("operators", "Allocations by operator")):
+                _draw_table(screen, heading, answer[name], answer[name].where(**place), top)
+        screen.line()
+    if len(stalls := answer["stalls"]):
+        screen.line(("Calls to the driver's allocator", "bold cyan"))
+        screen.table(stalls, top)
+        screen.line()
+    more = "Single allocations and the whole curve: --table lifetimes, --table curve"
+    screen.line((more, "dim") if peaks else "No memory to show.")
+    screen.notes(answer.notes)
+
+
+def _draw_peak(screen: Screen, peak: dict[str, Any]) -> None:
+    allocated = peak["allocated_bytes"]
+    amount = f"{size(peak['change_bytes'])} above the start" if allocated is None else f"{size(allocated)} allocated"
+    reserved = "" if peak["reserved_bytes"] is None else f", {size(peak['reserved_bytes'])} reserved"
+    capacity = f", on a device of {size(peak['capacity_bytes'])}" if peak["capacity_bytes"] else ""
+    screen.paragraph("Peak".ljust(_LABEL), (amount, "bold"), reserved, capacity)
+    where = [
+        None if peak["step"] is None else f"step {peak['step']}",
+        f"phase {peak['phase']}",
+        peak["module"] and short_path(peak["module"], 50),
+        peak["operator"],
+    ]
+    screen.paragraph("Reached in".ljust(_LABEL), ", ".join(filter(None, where)))
+
+
+def _draw_curve(screen: Screen, points: list[dict[str, Any]]) -> None:
+    key = "allocated_bytes" if any(point["allocated_bytes"] is not None for point in points) else "change_bytes"
+    known = [(point["time_ns"], point[key]) for point in points if point[key] is not None]
+    if len(known) < 2 or not (span := known[-1][0] - known[0][0]):
+        return
+    low, high = min(value for _, value in known), max(value for _, value in known)
+    cells: list[list[int]] = [[] for _ in range(max(min(_CELLS, screen.width - _LABEL - 36), 10))]
+    for time, value in known:
+        cells[(time - known[0][0]) * (len(cells) - 1) // span].append(value)
+    marks, line, level = "▁▂▃▄▅▆▇█" if screen.is_unicode else "_.-=+*%#", "", low
+    for values in cells:
+        line += marks[(max([level, *values]) - low) * (len(marks) - 1) // max(high - low, 1)]
+        level = values[-1] if values else level
+    screen.line("Over time".ljust(_LABEL), line, (f"  {size(low)} to {size(high)} in {duration(span)}", "dim"))
+
+
+def _draw_alive(screen: Screen, rows: list[dict[str, Any]], top: int | None) -> None:
+    body = []
+    for by in dict.fromkeys(row["by"] for row in rows):
+        split = [row for row in rows if row["by"] == by]
+        # What is unknown sorts last, and must not be cut.
+        shown = [row for index, row in enumerate(split) if not top or index < top or row["size_bytes"] is None]
+        for row in shown:
+            body.append(
+                [
+                    f"by {by}" if row is split[0] else "",
+                    short_path(row["name"], screen.width - 50) if by == "module" else row["name"],
+                    size(row["size_bytes"]),
+                    "-" if row["share"] is None else percent(row["share"]),
+                    "-" if row["allocations"] is None else f"{row['allocations']:,}",
+                ]
+            )
+        if rest := split[top : top + len(split) - len(shown)] if top else []:
+            share = percent(sum(row["share"] or 0 for row in rest))
+            body.append(["", counted(len(rest), "other"), size(sum(row["size_bytes"] or 0 for row in rest)), share, ""])
+    if body:
+        screen.line()
+        screen.grid([["Alive at peak", "", "size", "share", "allocations"], *body], [False, False, True, True, True])
+
+
+def _draw_table(screen: Screen, heading: str, table: Table, rows: list[dict[str, Any]], top: int | None) -> None:
+    if rows:
+        screen.line()
+        screen.line((heading, "bold"))
+        screen.table(table.schema.table(row | {"device_id": None} for row in rows), top)

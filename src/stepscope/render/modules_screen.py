@@ -1,0 +1,80 @@
+"""The layout of `modules`: an indented tree."""
+
+from typing import Any
+
+from stepscope.model.answer import Answer
+from stepscope.model.units import duration
+from stepscope.render.screen import Screen
+
+_TIMES = {
+    "host_total_ns": "host total",
+    "host_self_ns": "host self",
+    "device_total_ns": "device total",
+    "device_self_ns": "device self",
+    "backward_host_total_ns": "backward host",
+    "backward_device_total_ns": "backward device",
+}
+
+
+def draw(screen: Screen, answer: Answer, top: int | None) -> None:
+    recordings: dict[tuple[str, int], list[dict[str, Any]]] = {}
+    for row in answer["modules"].rows():
+        recordings.setdefault((row["run"], row["span"]), []).append(row)
+    for (run, span), rows in recordings.items():
+        if len(recordings) > 1:
+            screen.line((f"{run}, span {span}", "bold cyan"))
+        _draw_tree(screen, rows, top or len(rows))
+        screen.line()
+    if len(outside := answer["outside"]):
+        screen.line(("Outside any module", "bold cyan"))
+        screen.table(outside, None)
+    if not recordings:
+        screen.line("No modules to show.")
+    screen.notes(answer.notes)
+
+
+def _draw_tree(screen: Screen, rows: list[dict[str, Any]], top: int) -> None:
+    is_tree = _is_tree(rows)
+    shown = _heaviest(rows, top) if is_tree else rows[:top]
+    times = [key for key in _TIMES if any(row[key] is not None for row in shown)]
+    body = [
+        [
+            "  " * row["depth"] + row["name"]
+            if is_tree
+            else short_path(row["path"], screen.width - 14 * len(times) - 8),
+            f"{row['calls']:,}",
+            *("-" if row[key] is None else duration(row[key]) for key in times),
+        ]
+        for row in shown
+    ]
+    screen.grid([["module", "calls", *(_TIMES[key] for key in times)], *body], [False] + [True] * (len(times) + 1))
+    if hidden := len(rows) - len(shown):
+        screen.line((f"{hidden:,} {'lighter' if is_tree else 'more'} modules: use --top, --depth or --search", "dim"))
+
+
+def short_path(path: str, width: int) -> str:
+    """The end of a path tells more than its start."""
+    names = path.split("/")
+    while len(names) > 1 and len("/".join(names)) > width - 4 and len(path) > width:
+        names.pop(0)
+    return path if (kept := "/".join(names)) == path else f".../{kept}"
+
+
+def _is_tree(rows: list[dict[str, Any]]) -> bool:
+    """Sorting and searching part a module from its parent, and then indentation would mislead."""
+    above = [""]
+    for row in rows:
+        if row["depth"] >= len(above) or row["path"] != above[row["depth"]] + row["name"]:
+            return False
+        above[row["depth"] + 1 :] = [row["path"] + "/"]
+    return True
+
+
+def _heaviest(rows: list[dict[str, Any]], top: int) -> list[dict[str, Any]]:
+    """No module is lighter than one inside it, so these still form a tree."""
+
+    def weight(index: int) -> list[int]:
+        row = rows[index]
+        return [(row[f"{side}_total_ns"] or 0) + (row[f"backward_{side}_total_ns"] or 0) for side in ("device", "host")]
+
+    return [rows[index] for index in sorted(sorted(range(len(rows)), key=weight, reverse=True)[:top])]
