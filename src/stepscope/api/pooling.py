@@ -23,7 +23,7 @@ def pooled(answers: Sequence[tuple[Identity, Answer]], merge: Callable[[list[Ans
             "Choose one with --run and --span; `stepscope ls` lists them."
         )
     elif len(answers) > 1 and (
-        names := [table.schema.name for table in whole.tables if "trace_id" not in table.columns]
+        names := [table.schema.name for table in whole.tables if len(table) and "trace_id" not in table.columns]
     ):
         notes.append(
             f"These tables pool all {len(answers)} workers: {', '.join(names)}. Choose some with --worker or --rank."

@@ -82,6 +82,24 @@ class Family(Labelled):
     ELEMENTWISE = 19
 
 
+class Operation(Labelled):
+    """What a collective does."""
+
+    NONE = 0
+    ALL_REDUCE = 1
+    ALL_GATHER = 2
+    REDUCE_SCATTER = 3
+    ALL_TO_ALL = 4
+    BARRIER = 5  # up to here, no rank can finish before every rank has begun
+    BROADCAST = 6
+    REDUCE = 7
+    GATHER = 8
+    SCATTER = 9
+    SEND = 10
+    RECEIVE = 11
+    SEND_RECEIVE = 12  # a batch of either, with any peers
+
+
 class Phase(Labelled):
     DATA_LOADING = 0
     FORWARD = 1

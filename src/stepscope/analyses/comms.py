@@ -1,0 +1,116 @@
+"""How much communication is exposed, how much of it is waiting for a peer, and how fast the rest is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses.activity import device_layers, host_layers
+from stepscope.analyses.comms_waits import COLLECTIVES, OPERATIONS, WORKERS, Worker, wait_tables
+from stepscope.analyses.subject import Subject
+from stepscope.derive.collectives import Collectives, collectives_of
+from stepscope.model.answer import TRACE_ID, Answer, Schema
+from stepscope.model.intervals import Intervals, partition
+from stepscope.model.kinds import Role
+from stepscope.model.trace import Trace
+
+OVERLAP = Schema.of(
+    "overlap",
+    "Each step of each worker: duration = compute + exposed + other.",
+    trace_id=TRACE_ID,
+    rank=("id", "The worker's rank."),
+    device_id=("id", "The device; unknown where the host computes."),
+    step=("id", "The step's number."),
+    duration_ns=("ns", "The step's length."),
+    compute_ns=("ns", "Time with computation running: kernels and memsets, or operators if there is no device."),
+    exposed_ns=("ns", "Time with communication running and no computation."),
+    other_ns=("ns", "Time with neither: copies and idle time."),
+    overlap_ns=("ns", "Time with both, which is part of `compute_ns`."),
+    communication_total_ns=("ns", "Time with communication running: `exposed_ns` + `overlap_ns`."),
+    overlap_share=("share", "The part of communication that computation hides."),
+    partial=("flag", "True if the step was recorded only in part."),
+)
+TABLES = (OVERLAP, WORKERS, OPERATIONS, COLLECTIVES)
+
+
+@dataclass(frozen=True)
+class Part:
+    worker: Worker
+    steps: list[dict[str, Any]]
+    notes: list[str]
+
+
+def per_trace(subject: Subject) -> Part:
+    trace = subject.trace
+    found = collectives_of(trace, subject.identity.rank)
+    exposed, steps = found.duration.copy(), []
+    for index, (device, compute, communication) in enumerate(_layers(trace, found) if len(found) else ()):
+        # What the host transfers is set against the first device.
+        own = (found.device == device) | ((found.device < 0) & (index == 0))
+        exposed[own] -= compute.within(found.start[own], found.end[own])
+        steps += _steps(subject, device, compute, communication)
+    chosen = np.isin(found.event, subject.chosen(found.event))
+    return Part(Worker(subject.trace_id, subject.identity.worker, found, chosen, exposed), steps, _notes(trace, found))
+
+
+def merge(parts: Sequence[Part]) -> Answer:
+    waits = wait_tables([part.worker for part in parts])
+    steps = [row for part in parts for row in part.steps]
+    notes = [*dict.fromkeys(note for part in parts for note in part.notes)]
+    silent = [part.worker.name for part in parts if not len(part.worker.collectives)]
+    if silent and len(silent) < len(parts):
+        notes.append(f"{len(silent)} of {len(parts)} workers recorded no collective, such as {silent[0]}.")
+    elif silent and not notes:
+        notes.append("No collective was recorded. Profile steps in which the ranks of a distributed job communicate.")
+    return Answer([OVERLAP.table(steps), *waits.tables], [*notes, *waits.notes])
+
+
+def _layers(trace: Trace, found: Collectives) -> list[tuple[int | None, Intervals, Intervals]]:
+    """Computation and communication, for each device or else for the host."""
+    on_host = trace.events.covered(found.event[found.device < 0])
+    if not trace.work_by_device:
+        _, _, operators, communication = host_layers(trace)
+        return [(None, operators, communication | on_host)]
+    layers = ((device, device_layers(trace, work)) for device, work in trace.work_by_device.items())
+    return [(device, compute, communication | on_host) for device, (compute, communication, _) in layers]
+
+
+def _steps(subject: Subject, device: int | None, compute: Intervals, communication: Intervals) -> list[dict[str, Any]]:
+    steps, chosen = subject.trace.steps, subject.chosen_steps
+    start, end = steps.start[chosen], steps.end[chosen]
+    columns = (steps.number[chosen], steps.partial[chosen], *partition([compute, communication], start, end))
+    return [
+        {
+            "trace_id": subject.trace_id,
+            "rank": subject.identity.rank,
+            "device_id": device,
+            "step": step,
+            "duration_ns": computing + exposed + other,
+            "compute_ns": computing,
+            "exposed_ns": exposed,
+            "other_ns": other,
+            "overlap_ns": total - exposed,
+            "communication_total_ns": total,
+            "overlap_share": (total - exposed) / total if total else None,
+            "partial": bool(partial),
+        }
+        for step, partial, computing, exposed, other, total in zip(
+            *(column.tolist() for column in (*columns, communication.within(start, end))), strict=True
+        )
+    ]
+
+
+def _notes(trace: Trace, found: Collectives) -> list[str]:
+    capture, notes = trace.capture, []
+
+    def remedy(option: str) -> str:
+        return f": {capture.options[option]}." if option in capture.options else "."
+
+    if not trace.work_by_device and (
+        capture.missing_device_time or (not len(found) and len(trace.events.with_role(Role.COMMUNICATION)))
+    ):
+        notes.append(f"Collectives that run on a device cannot be timed without its records{remedy('device')}")
+    if len(found) and (found.size < 0).all() and not capture.has_shapes:
+        notes.append(f"The sizes of messages were not recorded, so bandwidth is unknown{remedy('shapes')}")
+    return notes

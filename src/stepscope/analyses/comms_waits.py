@@ -1,0 +1,271 @@
+"""Waiting against transfer, from the collectives of all the workers of one recording."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stepscope.derive.collectives import Collectives
+from stepscope.derive.meetings import match
+from stepscope.derive.pairing import Evidence
+from stepscope.model.answer import TRACE_ID, Answer, Schema, Table, Unit
+from stepscope.model.arrays import Array, follow, group_numbers, max_by, sum_by
+from stepscope.model.kinds import Operation
+from stepscope.readers.collectives import Group
+
+_WHAT: dict[str, tuple[Unit, str]] = {
+    "group": ("text", "The process group's name, then its ranks; a question mark follows ranks that are assumed."),
+    "operation": ("text", "Such as `all-reduce`; a matched send and receive are one `send`."),
+    "size_bytes": ("bytes", "The message as nccl-tests counts it; the largest, where ranks differ."),
+}
+_TIMES: dict[str, tuple[Unit, str]] = {
+    "calls": ("count", "The number of collectives, counting each once for every rank that recorded it."),
+    "unmatched_calls": ("count", "Those that were not found on any other rank."),
+    "total_ns": ("ns", "Their summed durations: `wait_ns` + `transfer_ns` + `unmatched_ns`."),
+    "wait_ns": ("ns", "Time beyond the shortest duration among the ranks; unknown if nothing was matched."),
+    "transfer_ns": ("ns", "The shortest duration among the ranks, for each matched call."),
+    "unmatched_ns": ("ns", "The time of unmatched calls, which cannot be split."),
+    "exposed_ns": ("ns", "The part of each call with no computation beside it, summed."),
+}
+_RATES: dict[str, tuple[Unit, str]] = {
+    "algorithm_gb_per_s": ("number", "Size over transfer time, in 10^9 bytes a second."),
+    "bus_gb_per_s": ("number", "That times nccl-tests' factor for the operation, to compare with a link's speed."),
+}
+WORKERS = Schema.of(
+    "workers",
+    "How long each worker waited in collectives, and how long it kept others waiting.",
+    trace_id=TRACE_ID,
+    worker=("text", "The worker's name."),
+    rank=("id", "Its rank."),
+    **_TIMES,
+    last_calls=("count", "The number of matched collectives that it was the last to reach."),
+    caused_wait_ns=("ns", "How long the other ranks waited in those, summed."),
+)
+OPERATIONS = Schema.of(
+    "operations",
+    "Collectives by group, operation and size, summed over ranks.",
+    **_WHAT,
+    group_size=("count", "The number of ranks in the group."),
+    **_TIMES,
+    **_RATES,
+)
+COLLECTIVES = Schema.of(
+    "collectives",
+    "Each collective that was matched across ranks, longest wait first.",
+    step=("id", "The step that issued it, on the rank that was last."),
+    **_WHAT,
+    sequence=("id", "The sequence number or identifier that the trace gives it."),
+    ranks=("count", "The number of ranks that it was found on."),
+    missing_ranks=("count", "The number of its other ranks, any of which may have been later still."),
+    transfer_ns=("ns", "Its shortest duration among the ranks."),
+    max_wait_ns=("ns", "Its longest duration, less the shortest."),
+    wait_ns=("ns", "The waits of all its ranks, summed."),
+    last_rank=("id", "The rank that came last, and so has the shortest duration; unknown in a tie."),
+    last_worker=("text", "That rank's worker."),
+    **_RATES,
+    matched_by=("text", "The least sure evidence used: `sequence`, `order` or `time`."),
+)
+
+
+@dataclass(frozen=True)
+class Worker:
+    trace_id: int
+    name: str
+    collectives: Collectives  # all of them, since those of other steps help to match the chosen ones
+    chosen: Array
+    exposed: Array
+
+
+class _Calls:
+    """The collectives of all workers, end to end."""
+
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        traces = [worker.collectives for worker in workers]
+        meetings = match(traces)
+        numbers: dict[Group, int] = {}
+        renumbered = [[numbers.setdefault(group, len(numbers)) for group in each.groups] for each in traces]
+        self.groups, self.evidence = list(numbers), meetings.evidence
+        self.group = np.concatenate(
+            [np.array(own, np.int64)[t.group] for own, t in zip(renumbered, traces, strict=True)]
+        )
+        self.worker = np.repeat(np.arange(len(traces)), [len(each) for each in traces])
+        self.duration, self.step, self.operation, self.size, self.sequence, self.peer = (
+            np.concatenate([getattr(each, name) for each in traces])
+            for name in ("duration", "step", "operation", "size", "sequence", "peer")
+        )
+        self.chosen = np.concatenate([worker.chosen for worker in workers])
+        self.exposed = np.concatenate([worker.exposed for worker in workers])
+        self.meeting = np.concatenate(meetings.ids)
+        self.is_matched = self.meeting >= 0
+
+        rows = np.flatnonzero(self.is_matched)
+        rows = rows[np.lexsort((self.duration[rows], self.meeting[rows]))]
+        self.ranks = np.bincount(self.meeting[rows], minlength=len(meetings))
+        firsts = np.cumsum(self.ranks) - self.ranks
+        # Per meeting, the calls with the shortest and the longest duration.
+        self.shortest, self.longest = rows[firsts], rows[firsts + self.ranks - 1]
+        self.is_tie = self.duration[rows[firsts + 1]] == self.duration[self.shortest]
+        self.transfer = follow(self.duration[self.shortest], self.meeting, 0)
+        self.wait = np.where(self.is_matched, self.duration - self.transfer, 0)
+        self.meeting_wait = sum_by(self.meeting[rows], self.wait[rows], len(meetings))
+        self.size[rows] = max_by(self.meeting[rows], self.size[rows], len(meetings))[self.meeting[rows]]
+        self.operation[self.is_matched & (self.operation == Operation.RECEIVE)] = Operation.SEND
+        self.group_size = np.array([group.size or -1 for group in self.groups], np.int64)[self.group]
+        expected = np.where(self.operation == Operation.SEND, 2, self.group_size)[self.shortest]
+        self.missing = np.where(expected < 0, -1, np.maximum(expected - self.ranks, 0))
+        self.chosen_meetings = np.unique(self.meeting[self.chosen & self.is_matched])
+
+    def times(self, key: Array, count: int) -> dict[str, list[Any]]:
+        """The columns of `_TIMES`, given a key for each chosen call."""
+
+        def total(values: Array) -> Array:
+            return sum_by(key, values[self.chosen], count)
+
+        none_matched = total(self.is_matched) == 0
+        return {
+            "calls": total(self.chosen).tolist(),
+            "unmatched_calls": total(~self.is_matched).tolist(),
+            "total_ns": total(self.duration).tolist(),
+            "wait_ns": _unless(none_matched, total(self.wait)),
+            "transfer_ns": _unless(none_matched, total(self.transfer)),
+            "unmatched_ns": total(self.duration * ~self.is_matched).tolist(),
+            "exposed_ns": total(self.exposed).tolist(),
+        }
+
+    def what(self, rows: Array) -> dict[str, list[Any]]:
+        return {
+            "group": _pick([_label(group) for group in self.groups], self.group[rows]),
+            "operation": _pick([operation.label for operation in Operation], self.operation[rows]),
+            "size_bytes": _known(self.size[rows]),
+        }
+
+    def rates(self, rows: Array, transfer: Array) -> dict[str, list[Any]]:
+        operation, ranks = self.operation[rows], self.group_size[rows]
+        unknown = (self.size[rows] <= 0) | (transfer <= 0) | (operation == Operation.BARRIER)
+        rate = self.size[rows] / np.where(unknown, 1, transfer)
+        is_whole = np.isin(operation, (Operation.BROADCAST, Operation.REDUCE, Operation.SEND))
+        factor = np.where(is_whole, 1, (ranks - 1) / ranks * np.where(operation == Operation.ALL_REDUCE, 2, 1))
+        return {
+            "algorithm_gb_per_s": _unless(unknown, rate),
+            "bus_gb_per_s": _unless(unknown | (~is_whole & (ranks < 0)), rate * factor),
+        }
+
+
+def wait_tables(workers: Sequence[Worker]) -> Answer:
+    if not (workers := [worker for worker in workers if len(worker.collectives)]):
+        return Answer([schema.table([]) for schema in (WORKERS, OPERATIONS, COLLECTIVES)])
+    calls = _Calls(workers)
+    return Answer([_workers(calls, workers), _operations(calls), _collectives(calls, workers)], _notes(calls, workers))
+
+
+def _workers(calls: _Calls, workers: Sequence[Worker]) -> Table:
+    times = calls.times(calls.worker[calls.chosen], len(workers))
+    clear = calls.chosen_meetings[~calls.is_tie[calls.chosen_meetings]]
+    last = calls.worker[calls.shortest[clear]]
+    none_matched = np.array([wait is None for wait in times["wait_ns"]])
+    columns: dict[str, list[Any]] = {
+        "trace_id": [worker.trace_id for worker in workers],
+        "worker": [worker.name for worker in workers],
+        "rank": [worker.collectives.rank for worker in workers],
+        **times,
+        "last_calls": _unless(none_matched, np.bincount(last, minlength=len(workers))),
+        "caused_wait_ns": _unless(none_matched, sum_by(last, calls.meeting_wait[clear], len(workers))),
+    }
+    return _sorted(WORKERS, columns, "caused_wait_ns")
+
+
+def _operations(calls: _Calls) -> Table:
+    chosen = np.flatnonzero(calls.chosen)
+    key, firsts = group_numbers(calls.group[chosen], calls.operation[chosen], calls.size[chosen])
+    rows = chosen[firsts]
+    matched, transfer = (sum_by(key, column[chosen], len(rows)) for column in (calls.is_matched, calls.transfer))
+    columns = {
+        **calls.what(rows),
+        "group_size": _known(calls.group_size[rows]),
+        **calls.times(key, len(rows)),
+        **calls.rates(rows, transfer / np.maximum(matched, 1)),
+    }
+    return _sorted(OPERATIONS, columns, "total_ns")
+
+
+def _collectives(calls: _Calls, workers: Sequence[Worker]) -> Table:
+    met = calls.chosen_meetings
+    met = met[np.argsort(-calls.meeting_wait[met], kind="stable")]
+    rows = calls.shortest[met]
+    last = np.where(calls.is_tie[met], -1, calls.worker[rows])
+    columns = {
+        "step": _known(calls.step[rows]),
+        **calls.what(rows),
+        "sequence": _known(calls.sequence[rows]),
+        "ranks": calls.ranks[met].tolist(),
+        "missing_ranks": _known(calls.missing[met]),
+        "transfer_ns": calls.duration[rows].tolist(),
+        "max_wait_ns": calls.wait[calls.longest[met]].tolist(),
+        "wait_ns": calls.meeting_wait[met].tolist(),
+        "last_rank": _pick([*(worker.collectives.rank for worker in workers), None], last),
+        "last_worker": _pick([*(worker.name for worker in workers), None], last),
+        **calls.rates(rows, calls.duration[rows]),
+        "matched_by": _pick([evidence.label for evidence in Evidence], calls.evidence[met]),
+    }
+    return Table(COLLECTIVES, columns)
+
+
+def _notes(calls: _Calls, workers: Sequence[Worker]) -> list[str]:
+    if len(workers) == 1:
+        return [
+            "Waiting, transfer and bandwidth are unknown with one rank. Give the traces of several ranks of the job."
+        ]
+    notes, met = [], calls.chosen_meetings
+    evidence = np.array([group.evidence for group in calls.groups])[calls.group]
+    unmatched = calls.chosen & ~calls.is_matched
+    if unmatched.any():
+        reasons = {
+            "whose process group was not recorded": evidence == "ambiguous",
+            "whose operation was not recorded": calls.operation == Operation.NONE,
+            "point-to-point, with no recorded peer": (calls.operation >= Operation.SEND) & (calls.peer < 0),
+            "with no certain counterpart on another rank": unmatched,
+        }
+        counts = np.bincount(np.argmax(list(reasons.values()), axis=0)[unmatched], minlength=len(reasons))
+        why = "; ".join(f"{count:,} {reason}" for reason, count in zip(reasons, counts.tolist(), strict=True) if count)
+        notes.append(f"{unmatched.sum():,} of {calls.chosen.sum():,} calls are unmatched: {why}.")
+    if lacking := np.count_nonzero(calls.missing[met] > 0):
+        notes.append(
+            f"{lacking:,} of {len(met):,} matched collectives lack ranks (up to {calls.missing[met].max():,}). "
+            "A missing rank may have come later, so waiting and bandwidth are lower bounds."
+        )
+    if (evidence[calls.shortest[met]] == "assumed").any():
+        notes.append("Where no process group was recorded, a collective is assumed to span the whole job.")
+    return notes
+
+
+def _label(group: Group) -> str | None:
+    ranks, text = group.ranks, ""
+    if ranks:
+        if len(ranks) > 2 and ranks[-1] - ranks[0] == len(ranks) - 1:
+            text = f"{ranks[0]}-{ranks[-1]}"
+        elif len(ranks) > 4 and len(set(np.diff(ranks).tolist())) == 1:
+            text = f"{ranks[0]},{ranks[1]}..{ranks[-1]}"
+        else:
+            text = ",".join(map(str, ranks))
+        text = f"[{text}]" + "?" * (group.evidence == "assumed")
+    return " ".join(filter(None, (group.name, text))) or None
+
+
+def _sorted(schema: Schema, columns: dict[str, list[Any]], by: str) -> Table:
+    order = sorted(range(len(columns[by])), key=lambda row: -(columns[by][row] or 0))
+    return Table(schema, {name: [values[row] for row in order] for name, values in columns.items()})
+
+
+def _unless(unknown: Array, values: Array) -> list[Any]:
+    held = values.astype(object)
+    held[unknown] = None
+    return list(held)
+
+
+def _known(values: Array) -> list[Any]:
+    return _unless(values < 0, values)
+
+
+def _pick(choices: list[Any], indices: Array) -> list[Any]:
+    return list(np.array(choices, object)[indices])

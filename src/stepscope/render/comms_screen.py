@@ -1,0 +1,48 @@
+"""The layout of `comms`: the columns that fit a terminal, under short headings."""
+
+from dataclasses import replace
+
+from stepscope.model.answer import Answer, Table
+from stepscope.render.screen import Screen, draw_tables
+
+_HEADINGS = {
+    "communication_total_ns": "communication",
+    "device_id": "device",
+    "unmatched_calls": "unmatched",
+    "last_calls": "times last",
+    "algorithm_gb_per_s": "alg GB/s",
+    "bus_gb_per_s": "bus GB/s",
+}
+_LEFT_OUT = {
+    "overlap": (),
+    "workers": ("trace_id", "unmatched_ns"),
+    "operations": ("group_size", "unmatched_ns"),
+    "collectives": ("sequence", "missing_ranks", "wait_ns", "algorithm_gb_per_s"),
+}
+# Each pair says the same, so the first is shown only where the second is not enough.
+_STAND_INS = {"trace_id": "rank", "last_worker": "last_rank"}
+_RARE = ("partial", "unmatched_calls")
+
+
+def draw(screen: Screen, answer: Answer, top: int | None) -> None:
+    if any(len(table) for table in answer.tables):
+        draw_tables(screen, Answer([_narrowed(table) for table in answer.tables], answer.notes), top)
+    else:
+        for note in answer.notes or ["No rows."]:
+            screen.paragraph("", note)
+
+
+def _narrowed(table: Table) -> Table:
+    values = table.columns
+
+    def is_shown(name: str) -> bool:
+        if name in _LEFT_OUT[table.schema.name]:
+            return False
+        if name in _STAND_INS:
+            own, other = values[name], values[_STAND_INS[name]]
+            return len(set(own)) > len(set(other))
+        return name not in _RARE or any(values[name])
+
+    shown = {_HEADINGS.get(c.name, c.name): c for c in table.schema.columns if is_shown(c.name)}
+    schema = replace(table.schema, columns=tuple(replace(column, name=name) for name, column in shown.items()))
+    return Table(schema, {name: values[column.name] for name, column in shown.items()})
