@@ -82,6 +82,20 @@ def build_parser() -> _Parser:
     each.add_argument("--all-files", action="store_true", help="search logs, graph dumps and other files too, as text")
     _add_output(each)
 
+    each = command("export", "write Chrome JSON for Perfetto, folded stacks for flame graphs, or Parquet tables")
+    _add_input(each)
+    each.add_argument(
+        "-o",
+        "--output",
+        metavar="OUT",
+        required=True,
+        help="NAME.json or NAME.json.gz; NAME.folded or NAME.txt; for Parquet a directory, NAME/ or NAME.parquet",
+    )
+    each.add_argument("--as", dest="form", choices=("chrome", "folded", "parquet"), help="the form, whatever OUT is")
+    each.add_argument("--kind", metavar="KIND", action="append", help="only events of these kinds, such as op,kernel")
+    each.add_argument("--time", choices=("host", "device"), help="whose time folded stacks hold (default: host)")
+    _add_output(each)
+
     each = command("repair", "write a damaged trace again as strictly valid JSON")
     each.add_argument("path", metavar="IN", help="a JSON trace, compressed or not")
     each.add_argument(

@@ -69,6 +69,14 @@ def _answer(options: Namespace, cache: Cache | None, progress: ReadProgress) -> 
             threading.Thread(target=_import_ahead, args=(options,), daemon=True).start()
         return progress.expect(total_bytes)
 
+    if options.command == "export":
+        from stepscope.api.exporting import export, form_of, kinds_of
+
+        # A slip in the flags should not cost a long read.
+        form, _ = form_of(options.output, options.form, options.time), kinds_of(options.kind)
+        traces = TraceSet.load(roots, selection, cache, progress.expect)
+        return _cut(export(traces, options.output, form, options.kind, options.time), options)
+
     run = Run(TraceSet.load(roots, selection, cache, expect))
     if options.command == "sql":
         return _cut(run.sql(options.query), options)

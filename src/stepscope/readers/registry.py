@@ -5,6 +5,7 @@ from typing import Any
 
 from stepscope.model.errors import FileError, NotATraceError
 from stepscope.model.trace import Links, Trace
+from stepscope.readers import exported
 from stepscope.readers.chrome.document import Document
 from stepscope.readers.chrome.opening import looks_like_trace
 from stepscope.readers.chrome.scan import scan
@@ -34,7 +35,7 @@ def probe(content: Content) -> Probe:
     """From the first bytes alone. Raises NotATraceError for a file of any other kind."""
     if not is_json(content):
         return _other_reader(content)[1]
-    for reader in _modules(_JSON_READERS):
+    for reader in (exported, *_modules(_JSON_READERS)):
         if found := reader.probe(content):
             return found  # type: ignore[no-any-return]
     raise NotATraceError(content.path, "it is not a trace: the JSON has no trace events near its start")
@@ -43,11 +44,12 @@ def probe(content: Content) -> Probe:
 def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     if not is_json(content):
         return list(_other_reader(content)[0].read(content, scratch))
-    return [read_json(content, scratch)]
-
-
-def read_json(content: Content, scratch: Scratch) -> tuple[Trace, Links]:
     document = Document(scan(content, scratch), scratch)
+    # Of all JSON, only our own exports can hold several traces.
+    return exported.read(document) or [_read_dialect(document)]
+
+
+def _read_dialect(document: Document) -> tuple[Trace, Links]:
     reader = next(reader for reader in _modules(_JSON_READERS) if reader.claims(document))
     return reader.read(document)  # type: ignore[no-any-return]
 

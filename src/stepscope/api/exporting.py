@@ -1,0 +1,155 @@
+"""Writing traces out for other tools: which form, to where, and what was written."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+from isal import isal_zlib
+
+from stepscope.api.discovery import discover
+from stepscope.api.result import Result
+from stepscope.api.trace_set import TraceSet
+from stepscope.model.answer import Answer, Schema
+from stepscope.model.errors import FileError, UsageError, cause_of
+from stepscope.model.kinds import Kind
+from stepscope.render.export.cut import Cut
+from stepscope.sources.atomic import replacing
+
+FILES = Schema.of(
+    "files",
+    "What was written.",
+    path=("text", "The file."),
+    form=("text", "`chrome`, `folded` or `parquet`."),
+    rows=("count", "Its slices, its stacks, or its table's rows."),
+    size_bytes=("bytes", "Its size on disk."),
+)
+
+_ENDINGS = {"chrome": (".json",), "folded": (".folded", ".txt"), "parquet": (".parquet", "/", os.sep)}
+
+
+def form_of(output: str, form: str | None, time: str | None) -> str:
+    """Refuses what it can before any trace is read."""
+    name = output.lower()
+    if output in ("", "-") or "://" in output or "\0" in output:
+        raise UsageError(f"export writes to a local file or directory, which {output!r} is not")
+    if name.endswith((".zst", ".zstd", ".bz2", ".xz", ".zip", ".tar", ".tgz")):
+        raise UsageError(f"{output}: export writes plain files, or gzip to a name that ends in .gz")
+    if form is None:
+        endings = (each for each, endings in _ENDINGS.items() if name.removesuffix(".gz").endswith(endings))
+        form = next(endings, "parquet" if os.path.isdir(output) else None)
+    if form is None:
+        raise UsageError(
+            f"{output}: end the name in .json, .json.gz, .folded, .txt, .parquet or /, "
+            "or choose with --as chrome, folded or parquet"
+        )
+    if form not in _ENDINGS:
+        raise UsageError(f"there is no form {form!r}; choose chrome, folded or parquet")
+    if form == "parquet" and name.endswith(".gz"):
+        raise UsageError(f"{output}: Parquet is a directory of files that are compressed already; leave out .gz")
+    if time not in (None, "host", "device"):
+        raise UsageError(f"time is host or device, not {time!r}")
+    if time and form != "folded":
+        raise UsageError("--time is for folded stacks; cut the other forms with --kind")
+    return form
+
+
+def kinds_of(kind: str | Iterable[str] | None) -> tuple[Kind, ...]:
+    known = {each.label: each for each in Kind}
+    labels = [label.strip() for each in ([kind] if isinstance(kind, str) else kind or ()) for label in each.split(",")]
+    if unknown := [label for label in labels if label not in known]:
+        raise UsageError(f"there is no kind {unknown[0]!r}; the kinds are {', '.join(map(str, known))}")
+    return tuple(known[label] for label in labels)
+
+
+def export(
+    traces: TraceSet, output: str, form: str | None, kind: str | Iterable[str] | None, time: str | None
+) -> Result:
+    form, kinds = form_of(output, form, time), kinds_of(kind)
+    cuts = [Cut(subject, kinds) for subject in traces.subjects()]
+    recordings = {(cut.subject.identity.run, cut.subject.identity.span) for cut in cuts}
+    # Parquet's rows say which trace they are from, so nothing is merged there.
+    if len(recordings) > 1 and form != "parquet":
+        raise UsageError(
+            f"there are {len(recordings)} recordings here, which are never merged; "
+            "choose one with --run and --span, as `stepscope ls` lists them"
+        )
+    notes: list[str] = []
+    try:
+        if form == "parquet":
+            written = _write_tables(traces, cuts, output)
+        else:
+            _check_targets(traces, [output])
+            rows, notes = _write_text(_text_writer(cuts, form, time or "host"), output)
+            written = {output: rows}
+        files = [
+            {"path": path, "form": form, "rows": rows, "size_bytes": os.path.getsize(path)}
+            for path, rows in written.items()
+        ]
+    except OSError as error:
+        raise FileError(output, f"cannot write it: {cause_of(error)}") from error
+    if not any(cut.events.any() for cut in cuts):
+        notes.append("No event is of the chosen kinds and steps.")
+    return Result(traces.noted(Answer([FILES.table(files)], notes)), "export")
+
+
+def _check_targets(traces: TraceSet, paths: list[str]) -> None:
+    existing = [path for path in paths if os.path.exists(path)]
+    if not existing:
+        return
+    # Traces that the selection left out, or that could not be read, are inputs too.
+    found = discover(traces.roots, traces.cache, may_be_absent=True).with_status("trace", "twin", "error", "skipped")
+    inputs = {each.source.identity for each in found} | {os.path.realpath(path) for _, path in traces.roots}
+    for path in existing:
+        if not os.path.isfile(path):
+            raise FileError(path, "it exists, and is not a regular file")
+        if any(os.path.exists(each) and os.path.samefile(each, path) for each in inputs):
+            raise UsageError(f"{path}: the output is an input, which stepscope never changes; name another file")
+
+
+_TextWriter = Callable[[Any], tuple[int, list[str]]]
+
+
+def _text_writer(cuts: list[Cut], form: str, time: str) -> _TextWriter:
+    from stepscope.render.export import chrome, folded
+
+    return partial(chrome.write, cuts) if form == "chrome" else partial(folded.write, cuts, time=time)
+
+
+def _write_text(write: _TextWriter, output: str) -> tuple[int, list[str]]:
+    if output.endswith(("/", os.sep)):
+        raise UsageError(f"{output}: only Parquet is written to a directory; name a file")
+    with replacing(os.path.realpath(output)) as file:
+        if not output.lower().endswith(".gz"):
+            return write(file.write)
+        gzip = isal_zlib.compressobj(1, wbits=31)
+        outcome = write(lambda text: file.write(gzip.compress(text)))
+        file.write(gzip.flush())
+        return outcome
+
+
+def _write_tables(traces: TraceSet, cuts: list[Cut], folder: str) -> dict[str, int]:
+    from stepscope.render.export import parquet
+
+    is_new = not os.path.exists(folder)
+    if not is_new and not os.path.isdir(folder):
+        raise FileError(folder, "it is a file, and Parquet needs a directory, for one file per table")
+    paths = {os.path.join(folder, f"{table.name}.parquet"): table for table in parquet.TABLES}
+    _check_targets(traces, list(paths))
+    if is_new:
+        os.mkdir(folder)
+    try:
+        # No file takes its name until all are written, so a failure never mixes the tables of two exports.
+        with ExitStack() as files:
+            rows = {}
+            for path, table in paths.items():
+                file = files.enter_context(replacing(os.path.realpath(path)))
+                rows[path] = parquet.write(cuts, table, file)
+                file.flush()
+            return rows
+    except BaseException:
+        if is_new:
+            with suppress(OSError):
+                os.rmdir(folder)
+        raise

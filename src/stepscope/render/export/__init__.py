@@ -1,0 +1,1 @@
+"""Traces written out for other tools: Chrome JSON, folded stacks and Parquet."""
