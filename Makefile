@@ -21,6 +21,7 @@ bench: .venv/.built .venv-peers/.built
 	$(BIN)/python bench/summary.py --peers .venv-peers/bin/python $(TRACE)
 ifndef TRACE
 	$(BIN)/python bench/paddle_twins.py
+	$(BIN)/python bench/views.py
 endif
 
 docs: .venv/.built

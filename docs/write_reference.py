@@ -1,4 +1,4 @@
-"""Writes tables.md and answers.md from the schemas, so that the manual and the help say the same."""
+"""Writes the reference pages from the source, so that the manual and the help say the same."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from stepscope.analyses.sql_tables import BUILDERS
 from stepscope.api.registry import ANALYSES
 from stepscope.model.answer import Schema
+from stepscope.readers.device_peaks import PEAKS
 
 NOTICE = "<!-- Written by `make docs` from the descriptions in the source. -->"
 UNITS = "Times are integer nanoseconds, sizes are bytes, and shares run from 0 to 1. Unknown is null, never 0."
@@ -36,8 +37,19 @@ def answers() -> Iterable[str]:
                 yield from described(schema, "###")
 
 
+def peaks() -> Iterable[str]:
+    yield from ("# Device peaks", "", NOTICE, "")
+    yield "`ops` compares achieved rates with these makers' figures, which are dense, at boost clocks, and not"
+    yield "measured here. A 32-bit product is held to the TF32 peak if its kernel shows tensor cores. For any other"
+    yield from ("device, or to use your own figures, pass `--peak-tflops` and `--peak-gbps`.", "")
+    yield from ("| Device | GB/s | FP32 TFLOP/s | TF32 | FP16, BF16 | FP8 |", "|---|---|---|---|---|---|")
+    for model, _, *figures in PEAKS:
+        yield f"| {model} | " + " | ".join(f"{figure:,}" if figure else "" for figure in figures) + " |"
+    yield ""
+
+
 def pages() -> dict[Path, str]:
-    return {Path(__file__).with_name(f"{page.__name__}.md"): "\n".join(page()) for page in (tables, answers)}
+    return {Path(__file__).with_name(f"{page.__name__}.md"): "\n".join(page()) for page in (tables, answers, peaks)}
 
 
 if __name__ == "__main__":

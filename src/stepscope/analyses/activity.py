@@ -36,3 +36,11 @@ def host_layers(trace: Trace) -> list[Intervals]:
         events.covered(rows[(parent < 0) | ~(calls[parent] | transfers[parent])]),
         events.covered(np.flatnonzero(transfers)),
     ]
+
+
+def host_work_layers(trace: Trace) -> list[Intervals]:
+    """Compute, communication and copies on a host without devices, whose copies are operators like any other."""
+    *_, operators, communication = host_layers(trace)
+    if trace.capture.format == "chrome":
+        operators = trace.events.covered(np.flatnonzero(trace.events.parent < 0))
+    return [operators, communication, trace.events.covered(np.zeros(0, int))]

@@ -19,10 +19,19 @@ class Subject:
     identity: Identity
     read_text: Callable[[], Generator[bytes, None, None]]
     step_ranges: tuple[tuple[int, int], ...] | None = None  # inclusive step numbers; None for the whole trace
+    # Traces that hold the capture of a graph that this one may replay, itself among them.
+    graph_captures: Callable[[], list[Trace]] = list
 
     @property
     def trace_id(self) -> int:
         return self.identity.trace_id
+
+    def lacks(self, what: str, feature: str) -> str:
+        """A note that says what is missing, and which capture option supplies it."""
+        if feature == "device" and self.trace.capture.missing_device_time:
+            return f"Device time is unknown: {self.trace.capture.missing_device_time}."
+        option = self.trace.capture.options.get(feature)
+        return f"{what}: {option}." if option else f"{what}."
 
     @cached_property
     def chosen_steps(self) -> Array:

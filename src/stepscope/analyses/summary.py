@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses import totals
+from stepscope.analyses import kernels, ops
 from stepscope.analyses.activity import DEVICE_PARTS, HOST_PARTS, device_layers, host_layers
 from stepscope.analyses.checks import CHECKS, check_table
 from stepscope.analyses.devices import DEVICES, device_table
 from stepscope.analyses.inventory import DAMAGE, TRACES, damage_table, trace_table
 from stepscope.analyses.merging import concatenated
+from stepscope.analyses.operator_totals import calls_of
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
 from stepscope.model.intervals import partition
@@ -40,28 +41,30 @@ BREAKDOWN = Schema.of(
     mean_ns=("ns", "Its time in the mean step."),
     share=("share", "Its part of the step."),
 )
-TABLES = (DEVICES, STEP_TIME, BREAKDOWN, totals.KERNELS, totals.OPERATORS, CHECKS, DAMAGE, TRACES)
+TABLES = (DEVICES, STEP_TIME, BREAKDOWN, kernels.KERNELS, ops.OPS, CHECKS, DAMAGE, TRACES)
 
 
-def per_trace(subject: Subject) -> Answer:
-    return Answer(
-        [
-            device_table(subject),
-            _step_time(subject),
-            _breakdown(subject),
-            totals.kernel_table(subject),
-            totals.operator_table(subject),
-            check_table(subject),
-            damage_table(subject),
-            trace_table(subject),
-        ]
+def per_trace(subject: Subject) -> tuple[kernels.Rows, Answer]:
+    tables = [
+        device_table(subject),
+        _step_time(subject),
+        _breakdown(subject),
+        ops.operator_table(subject, list(calls_of(subject))),
+    ]
+    return kernels.kernel_rows(subject, with_averages=False), Answer(
+        [*tables, check_table(subject), damage_table(subject), trace_table(subject)]
     )
 
 
-def merge(answers: Sequence[Answer]) -> Answer:
-    whole = concatenated(answers)
-    pooled = {"kernels": totals.merge_kernels([whole["kernels"]]), "ops": totals.merge_operators([whole["ops"]])}
-    return Answer([pooled.get(table.schema.name, table) for table in whole.tables], whole.notes)
+def merge(parts: Sequence[tuple[kernels.Rows, Answer]]) -> Answer:
+    whole = concatenated([answer for _, answer in parts])
+    pooled = {
+        "kernels": kernels.merge_kernels([row for rows, _ in parts for row in rows]),
+        "ops": ops.merge_operators(whole["ops"]),
+    }
+    return Answer(
+        [pooled[schema.name] if schema.name in pooled else whole[schema.name] for schema in TABLES], whole.notes
+    )
 
 
 def _step_time(subject: Subject) -> Table:

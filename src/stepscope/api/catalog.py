@@ -10,7 +10,7 @@ from stepscope.api.discovery import Found, Roots, discover, named_roots
 from stepscope.api.loading import MOST_FILES_HELD, Member, load_members, thread_count
 from stepscope.api.run import Run
 from stepscope.api.selection import Choices, Selection
-from stepscope.api.trace_set import TraceSet
+from stepscope.api.trace_set import TraceSet, graph_captures
 from stepscope.model.errors import FileError, UsageError
 from stepscope.sources.cache import Cache
 
@@ -105,7 +105,10 @@ class Catalog:
             errors = [*self._errors, *(FileError(each.found.source.path, each.error) for each in entries if each.error)]
         if not members:
             raise UsageError("no trace is ready; call wait(), and see files() for the state of each")
-        return Run(TraceSet(self._roots, dict(enumerate(members)), errors, self._cache).select(Selection.of(choices)))
+        traces = TraceSet(
+            self._roots, dict(enumerate(members)), errors, self._cache, captures=graph_captures(self._seen)
+        )
+        return Run(traces.select(Selection.of(choices)))
 
     def close(self) -> None:
         """Abandons reads in progress, and returns once its threads have ended."""

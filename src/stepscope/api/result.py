@@ -101,7 +101,7 @@ class Result:
         elif analysis and analysis.layout:
             import_module(f"stepscope.render.{analysis.layout}").draw(screen, self._answer, top or analysis.top)
         else:
-            draw_tables(screen, self._answer, top or (analysis.top if analysis else None))
+            draw_tables(screen, self._answer, top or (analysis.top if analysis else None), is_asked=bool(top))
 
 
 def _optional(package: str) -> Any:

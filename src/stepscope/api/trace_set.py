@@ -1,6 +1,7 @@
 """The traces that a `Run` stands for, and the mapping of an analysis over them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -8,13 +9,14 @@ from typing import Any, Self
 from stepscope.analyses.merging import concatenated
 from stepscope.analyses.subject import Subject
 from stepscope.api.discovery import Discovery, Found, discover
-from stepscope.api.loading import Member, in_parallel, load_members
+from stepscope.api.loading import Member, in_parallel, load_members, load_traces
 from stepscope.api.pooling import pooled
 from stepscope.api.registry import Analysis
 from stepscope.api.selection import Place, Ranges, Selection, nothing_matches
 from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError
 from stepscope.model.identity import Identity
+from stepscope.model.trace import Trace
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Progress
 
@@ -26,6 +28,11 @@ Expect = Callable[[int], Progress]
 
 def place_of(found: Found) -> Place:
     return found.run, found.name.worker, found.rank[0], found.span
+
+
+def graph_captures(files: Iterable[Found]) -> tuple[Found, ...]:
+    named = (found for found in files if "capture" in "/".join(found.source.path.split("/")[-2:]).lower())
+    return tuple(found for found in named if found.status == "trace")
 
 
 def failures(discovery: Discovery) -> list[FileError]:
@@ -42,6 +49,8 @@ class TraceSet:
     errors: list[FileError]
     cache: Cache | None
     steps: Ranges | None = None
+    # Files whose path speaks of a capture. They may explain a chosen trace's graphs without being chosen themselves.
+    captures: tuple[Found, ...] = ()
 
     @classmethod
     def load(
@@ -69,7 +78,8 @@ class TraceSet:
                 members += outcome
         if not members:
             raise _why_nothing(roots, discovery, errors)
-        return cls(roots, dict(enumerate(members)), errors, cache).select(selection)
+        captures = graph_captures(discovery.files)
+        return cls(roots, dict(enumerate(members)), errors, cache, captures=captures).select(selection)
 
     def select(self, selection: Selection) -> Self:
         members = dict(selection.apply(list(self.members.items()), lambda item: item[1].place))
@@ -95,7 +105,19 @@ class TraceSet:
         return replace(answer, notes=[*answer.notes, *(f"{NOT_READ}{error}" for error in self.errors)])
 
     def _subject(self, trace_id: int) -> Subject:
-        return self.members[trace_id].subject(trace_id, self.cache, self.steps)
+        member = self.members[trace_id]
+        subject = member.subject(trace_id, self.cache, self.steps)
+        return replace(subject, graph_captures=lambda: [subject.trace, *self._captures_beside(member)])
+
+    def _captures_beside(self, member: Member) -> Iterator[Trace]:
+        folder = member.found.source.path.rpartition("/")[0]
+        for found in self.captures:
+            is_near = (
+                found.source.path.startswith(folder and f"{folder}/") and found.source.path != member.found.source.path
+            )
+            if is_near and (member.rank is None or found.rank[0] in (None, member.rank)):
+                with suppress(FileError):
+                    yield from load_traces(found.source, self.cache)
 
 
 def _why_nothing(roots: list[tuple[str | None, str]], discovery: Discovery, errors: list[FileError]) -> FileError:

@@ -1,7 +1,7 @@
 """What an analysis returns: tables whose columns explain themselves, findings and notes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 # "ns", "bytes" and "count" are integers with a unit; "share" runs from 0 to 1; "id" is an integer that is a name.
@@ -20,10 +20,14 @@ class Schema:
     name: str
     description: str
     columns: tuple[Column, ...]
+    hidden: tuple[str, ...] = ()  # columns that a terminal leaves out for lack of room
 
     @classmethod
     def of(cls, name: str, description: str, /, **columns: tuple[Unit, str]) -> Self:
         return cls(name, description, tuple(Column(key, *meaning) for key, meaning in columns.items()))
+
+    def hiding(self, *names: str) -> Self:
+        return replace(self, hidden=names)
 
     def table(self, rows: Iterable[Mapping[str, Any]]) -> "Table":
         """A column that a row lacks is unknown."""

@@ -100,3 +100,12 @@ def ranges(firsts: Array, sizes: Array) -> Array:
     """Several ranges of indices, end to end."""
     indices: Array = np.repeat(firsts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())
     return indices
+
+
+def sequence_keys(values: Array, firsts: Array) -> Array:
+    """A 64-bit hash of each stretch of `values`, from one of `firsts` to the next. Order counts."""
+    position = np.arange(len(values)) - np.repeat(firsts, np.diff(firsts, append=len(values)))
+    mixed = (values.astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15) ^ position.astype(np.uint64) << np.uint64(32)
+    mixed = (mixed ^ mixed >> np.uint64(31)) * np.uint64(0xD1B54A32D192ED03)
+    keys: Array = np.add.reduceat(mixed ^ mixed >> np.uint64(29), firsts)
+    return keys

@@ -51,6 +51,8 @@ def telling_columns(table: Table) -> list[Column]:
         values = table.columns[column.name]
         if column.name in _CONTEXT_COLUMNS:
             return len(set(values)) > 1
+        if column.name == "operator" and values == table.columns.get("name"):
+            return False
         return any(value is not None for value in values)
 
     return [column for column in table.schema.columns if not column.description or not len(table) or tells(column)]

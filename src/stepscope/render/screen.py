@@ -14,6 +14,7 @@ from stepscope.render.cells import cell, heading, is_numeric, telling_columns
 
 _WIDTH_WITHOUT_TERMINAL = 120
 _NARROWEST_TEXT = 12
+_LATER_ROWS = 8  # of each table after the first
 
 Cell = str | Text
 
@@ -64,7 +65,7 @@ class Screen:
             self.line(joined)
 
     def table(self, table: Table, top: int | None, *, cut: bool = True) -> None:
-        columns = telling_columns(table)
+        columns = [column for column in telling_columns(table) if not cut or column.name not in table.schema.hidden]
         if columns:
             body = ([cell(row[column.name], column) for column in columns] for row in table.rows(top))
             self.grid(
@@ -89,7 +90,7 @@ def _safe(part: Cell | tuple[str, str]) -> Cell | tuple[str, str]:
     return printable(part) if isinstance(part, str) else (printable(part[0]), part[1])
 
 
-def draw_tables(screen: Screen, answer: Answer, top: int | None) -> None:
+def draw_tables(screen: Screen, answer: Answer, top: int | None, *, is_asked: bool = False) -> None:
     """The layout of every answer that has none of its own."""
     shown = [table for table in answer.tables if len(table)] or answer.tables[:1]
     for index, table in enumerate(shown):
@@ -97,5 +98,5 @@ def draw_tables(screen: Screen, answer: Answer, top: int | None) -> None:
             screen.line()
         if len(answer.tables) > 1:
             screen.paragraph((f"{table.schema.name}  ", "bold cyan"), (table.schema.description, "dim"))
-        screen.table(table, top)
+        screen.table(table, top if index == 0 or is_asked else min(top or _LATER_ROWS, _LATER_ROWS))
     screen.notes(answer.notes)

@@ -197,7 +197,7 @@ def _draw_kernels(screen: Screen, answer: Answer, top: int | None) -> None:
     if rows := answer["kernels"].rows(top):
         body = (
             [
-                short_name(row["name"]),
+                row["short_name"],
                 row["family"],
                 f"{row['calls']:,}",
                 duration(row["total_ns"]),

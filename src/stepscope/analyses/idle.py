@@ -1,0 +1,180 @@
+"""The gaps in which a whole device did nothing, and what the host was doing in them."""
+
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses.subject import Subject
+from stepscope.derive.nesting import outermost, subtree_sums
+from stepscope.derive.phases import driving_tracks
+from stepscope.derive.waits import blocking_calls
+from stepscope.model.answer import TRACE_ID, Answer, Schema
+from stepscope.model.arrays import UNKNOWN, Array, follow, is_any
+from stepscope.model.intervals import Intervals, partition
+from stepscope.model.kinds import Kind, Role
+from stepscope.model.trace import Trace
+from stepscope.readers.kernel_names import short_name
+
+CAUSES = (
+    "queued",
+    "garbage-collection",
+    "compilation",
+    "data-loading",
+    "allocation",
+    "blocking-sync",
+    "host-operators",
+    "launch-overhead",
+    "python",
+    "unexplained",
+)
+IDLE = Schema.of(
+    "idle",
+    "Each device's idle time in whole steps, by what the host was doing then. The causes add up to it.",
+    trace_id=TRACE_ID,
+    device_id=("id", "The device."),
+    cause=("text", "One of " + ", ".join(f"`{cause}`" for cause in CAUSES) + "."),
+    idle_ns=("ns", "The idle time with this cause."),
+    per_step_ns=("ns", "The same, in the mean step."),
+    share=("share", "Its part of the device's idle time."),
+    step_share=("share", "Its part of the steps' time."),
+    after_sync_ns=(
+        "ns",
+        "How much of it lay in gaps that began during a blocking sync, which kept the host from running ahead.",
+    ),
+)
+GAPS = Schema.of(
+    "gaps",
+    "Each device's 100 longest gaps.",
+    trace_id=TRACE_ID,
+    device_id=("id", "The device."),
+    step=("id", "The step that the gap starts in."),
+    start_ns=("ns", "Its start, from the trace's origin."),
+    duration_ns=("ns", "Its length."),
+    cause=("text", "The cause with most of it."),
+    after_sync=("flag", "Whether it began during a blocking sync."),
+    host=("text", "The innermost annotation, operator or Python frame that lasted for the middle half of it."),
+    next_work=("text", "The device work that ended it."),
+).hiding("start_ns")
+TABLES = (IDLE, GAPS)
+
+_MOST_GAPS = 100
+_DEVICE_LATENCY_NS = 50_000  # launched work starts within this, unless it waits for something
+_LONG_OPERATOR_NS = 200_000  # dispatching takes less; an operator this long that launches nothing computes on the host
+_PYTHON_BETWEEN_OPERATORS_NS = 200_000
+
+
+def per_trace(subject: Subject) -> Answer:
+    trace, steps = subject.trace, subject.trace.steps
+    whole = subject.chosen_steps & (steps.partial == 0)
+    windows = Intervals.union_of(steps.start[whole], steps.end[whole])
+    if not trace.work_by_device:
+        return Answer([IDLE.table([]), GAPS.table([])], [subject.lacks("No device work was recorded", "device")])
+    if not windows.length:
+        return Answer(
+            [IDLE.table([]), GAPS.table([])], ["Every step is partial, so lost work would read as idle time."]
+        )
+
+    driving = driving_tracks(trace)
+    host, syncs = _host_layers(trace, driving)
+    causes, gaps, notes = [], list[dict[str, Any]](), []
+    for device, work in trace.work_by_device.items():
+        idle = windows - trace.events.covered(work)
+        brief, stalled = _queued(trace, work, idle)
+        # Once work has been launched, nothing that the host does explains why it has not started.
+        first, *parts, rest = partition([stalled, brief, *host], idle.start, idle.end)
+        parts.append(rest + first)
+        after_sync = syncs.contains(idle.start - 1)
+        key = {"trace_id": subject.trace_id, "device_id": device}
+        for cause, part in sorted(zip(CAUSES, parts, strict=True), key=lambda pair: -pair[1].sum()):
+            if total := int(part.sum()):
+                row = {
+                    "cause": cause,
+                    "idle_ns": total,
+                    "per_step_ns": round(total / int(whole.sum())),
+                    "after_sync_ns": int(part[after_sync].sum()),
+                }
+                causes.append(key | row | {"share": total / idle.length, "step_share": total / windows.length})
+        gaps += (key | row for row in _longest(trace, work, idle, np.argmax(parts, axis=0), after_sync, driving))
+        if rest.sum() > idle.length / 10 and not len(trace.events.of_kind(Kind.PYTHON)):
+            notes.append(
+                subject.lacks("Long stretches outside operators are unexplained without Python frames", "stacks")
+            )
+        if first.sum() > idle.length / 10:
+            notes.append(
+                "Some unexplained time is launched work that waited for something that was not recorded."
+            )
+    return Answer([IDLE.table(causes), GAPS.table(gaps)], notes)
+
+
+def _host_layers(trace: Trace, driving: Array) -> tuple[list[Intervals], Intervals]:
+    events = trace.events
+    drives = driving[events.track]
+
+    def covered(*roles: Role) -> Intervals:
+        return events.covered(np.flatnonzero(drives & is_any(events.role, *map(int, roles))))
+
+    blocking = blocking_calls(events)
+    syncs = events.covered(blocking[drives[blocking]])
+    calls = np.flatnonzero(drives & is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME)))
+    busy = events.covered(outermost(events, calls))
+    long = calls[(events.duration[calls] > _LONG_OPERATOR_NS) & (events.kind[calls] == int(Kind.OP))]
+    long = long[subtree_sums(events, events.kind == int(Kind.RUNTIME))[long] == 0]
+    python = events.covered(np.flatnonzero(drives & (events.kind == int(Kind.PYTHON)) & (events.parent < 0)))
+    is_brief = busy.start[1:] - busy.end[:-1] < _PYTHON_BETWEEN_OPERATORS_NS
+    layers = [
+        events.covered(events.with_role(Role.GARBAGE_COLLECTION)),  # on any thread, it holds the interpreter
+        covered(Role.COMPILATION),
+        covered(Role.DATA_LOADING),
+        covered(Role.ALLOCATION),
+        syncs,
+        events.covered(long) | covered(Role.CPU_FALLBACK),
+        busy,
+        python | Intervals(busy.end[:-1][is_brief], busy.start[1:][is_brief]),
+    ]
+    return layers, syncs
+
+
+def _queued(trace: Trace, work: Array, idle: Intervals) -> tuple[Intervals, Intervals]:
+    """The idle time after work was launched: where it started promptly, and where it did not."""
+    events = trace.events
+    work = work[follow(events.start, events.launch[work], UNKNOWN) != UNKNOWN]
+    launched, started = events.end(events.launch[work]), events.start[work]
+    waiting = Intervals.union_of(launched[launched < started], started[launched < started])
+    queued = idle - (idle - waiting)
+    is_brief = queued.end - queued.start <= _DEVICE_LATENCY_NS
+    return Intervals(queued.start[is_brief], queued.end[is_brief]), Intervals(
+        queued.start[~is_brief], queued.end[~is_brief]
+    )
+
+
+def _longest(
+    trace: Trace, work: Array, idle: Intervals, cause: Array, after_sync: Array, driving: Array
+) -> list[dict[str, Any]]:
+    events, steps = trace.events, trace.steps
+    chosen = np.argsort(idle.start - idle.end, kind="stable")[:_MOST_GAPS]
+    start, end = idle.start[chosen], idle.end[chosen]
+    work = work[np.argsort(events.start[work], kind="stable")]
+    following = np.searchsorted(events.start[work], end)
+    lasting = np.flatnonzero(driving[events.track] & (events.duration >= (end - start).min(initial=2**62) // 2))
+    lasting = events.placed(
+        lasting[(events.kind[lasting] != int(Kind.STEP)) & (events.role[lasting] != int(Role.PROFILER))]
+    )
+    lasting = lasting[np.argsort(events.duration[lasting], kind="stable")]
+    first, last = events.start[lasting], events.end(lasting)
+    rows = []
+    for index, gap in enumerate(chosen.tolist()):
+        quarter = (end[index] - start[index]) // 4
+        around = lasting[(first <= start[index] + quarter) & (last >= end[index] - quarter)]
+        ended_by = work[following[index] : following[index] + 1]
+        rows.append(
+            {
+                "step": int(steps.number[np.searchsorted(steps.start, start[index], "right") - 1]),
+                "start_ns": int(start[index]),
+                "duration_ns": int(end[index] - start[index]),
+                "cause": CAUSES[cause[gap]],
+                "after_sync": bool(after_sync[gap]),
+                "host": trace.names[events.name[around[0]]] if len(around) else None,
+                "next_work": short_name(trace.names[events.name[ended_by[0]]]) if len(ended_by) else None,
+            }
+        )
+    return rows

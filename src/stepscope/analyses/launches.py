@@ -1,0 +1,54 @@
+"""How long work waited between its launch and its start, and how much of it was waiting."""
+
+import numpy as np
+
+from stepscope.analyses.subject import Subject
+from stepscope.model.answer import TRACE_ID, Schema, Table
+from stepscope.model.arrays import UNKNOWN, follow
+
+LAUNCHES = Schema.of(
+    "launches",
+    "The queue of each stream. A long delay and a deep queue are healthy: the host is ahead of the device.",
+    trace_id=TRACE_ID,
+    device_id=("id", "The device."),
+    stream=("text", "The stream."),
+    launched=("count", "Kernels, copies and memsets whose launch is in the trace."),
+    short_kernels=("count", "Those that took less time than the call that launched only them."),
+    median_call_ns=("ns", "The median length of the launching call."),
+    median_delay_ns=("ns", "The median time from that call's end to the work's start, and 0 where it started sooner."),
+    max_delay_ns=("ns", "The longest such delay."),
+    mean_depth=("number", "Work launched and not yet started, averaged over time from first launch to last start."),
+    max_depth=("count", "The most that was waiting at once."),
+)
+
+
+def per_trace(subject: Subject) -> Table:
+    trace, events = subject.trace, subject.trace.events
+    work = events.timed(subject.chosen(events.work))
+    work = work[follow(events.start, events.launch[work], UNKNOWN) != UNKNOWN]
+    work = work[np.argsort(events.track[work], kind="stable")]
+    siblings = np.bincount(events.launch[work], minlength=len(events))
+    rows = []
+    for queue in np.split(work, np.flatnonzero(np.diff(events.track[work])) + 1) if len(work) else ():
+        track, launch = trace.tracks[events.track[queue[0]]], events.launch[queue]
+        entered = np.sort(events.start[launch])
+        left = np.sort(np.maximum(events.start[queue], events.start[launch]))
+        delay = (events.start[queue] - events.end(launch)).clip(0)
+        length = int(left[-1] - entered[0])
+        rows.append(
+            {
+                "trace_id": subject.trace_id,
+                "device_id": track.device,
+                "stream": track.name or track.thread,
+                "launched": len(queue),
+                "short_kernels": int(
+                    ((events.duration[queue] < events.duration[launch]) & (siblings[launch] == 1)).sum()
+                ),
+                "median_call_ns": round(float(np.median(events.known_duration(launch)))),
+                "median_delay_ns": round(float(np.median(delay))),
+                "max_delay_ns": int(delay.max()),
+                "mean_depth": float((left - entered).sum(dtype=float)) / length if length else None,
+                "max_depth": int((np.arange(1, len(queue) + 1) - np.searchsorted(left, entered, "right")).max()),
+            }
+        )
+    return LAUNCHES.table(rows)

@@ -1,0 +1,105 @@
+"""Operators' calls and times, grouped by name and by anything else."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses.subject import Subject
+from stepscope.derive.graphs import match_replays, replayed_work
+from stepscope.derive.nesting import subtree_sums
+from stepscope.model.arrays import Array, group_numbers, max_by, present, sum_by
+from stepscope.model.kinds import Kind
+from stepscope.model.trace import Events, Trace
+
+UNATTRIBUTED = "(unattributed)"
+
+
+@dataclass(frozen=True)
+class Calls:
+    """Operator events of one trace: the subject's own, or those of a capture whose graph the subject replayed."""
+
+    trace: Trace
+    rows: Array
+    device_self: Array | None  # per event of `trace`; None if no device time is known
+    work: Array  # the subject's device work that these account for
+    work_operator: Array  # the operator in `trace` of each
+    replays: int | None = None
+    shapes_are_known: bool = True
+
+    @cached_property
+    def device_total(self) -> Array | None:
+        return None if self.device_self is None else subtree_sums(self.trace.events, self.device_self)
+
+
+def calls_of(subject: Subject) -> Iterator[Calls]:
+    trace, events = subject.trace, subject.trace.events
+    work = subject.chosen(events.work)
+    for replays in (
+        match_replays(trace, replayed, subject.graph_captures()) if len(replayed := replayed_work(trace, work)) else ()
+    ):
+        captured = replays.capture.events
+        operator = np.tile(captured.operator[replays.calls], len(replays.work))
+        claimed, operator = replays.work.ravel()[operator >= 0], operator[operator >= 0]
+        holds_work = subtree_sums(captured, np.bincount(operator, minlength=len(captured))) > 0
+        rows = np.flatnonzero(holds_work & (captured.kind == int(Kind.OP)))
+        device_self = sum_by(operator, events.known_duration(claimed), len(captured))
+        yield Calls(replays.capture, rows, device_self, claimed, operator, len(replays.work), replays.shapes_are_known)
+        work = np.setdiff1d(work, claimed, assume_unique=True)
+    work = work[events.operator[work] >= 0]
+    # Work that is joined to the host by anything less than an id belongs to no operator, which is not the same as none.
+    is_known = trace.work_by_device and trace.capture.launch_evidence == "id"
+    own = sum_by(events.operator[work], events.known_duration(work), len(events)) if is_known else None
+    rows = subject.chosen(events.of_kind(Kind.OTHER if trace.capture.format == "chrome" else Kind.OP))
+    yield Calls(trace, rows, own, work, events.operator[work])
+
+
+def _is_own_call(events: Events, rows: Array) -> Array:
+    """False for an only child with its parent's name: one overload of an operator calling another."""
+    parent = events.parent[rows]
+    own: Array = (parent < 0) | (events.name[parent] != events.name[rows])
+    own[~own] = np.bincount(events.parent + 1)[parent[~own] + 1] > 1
+    return own
+
+
+def totals(calls: Calls, keys: Sequence[Array] = ()) -> tuple[list[dict[str, Any]], Array]:
+    """A row per name and distinct `keys`, which are columns beside `calls.rows`; and an example event for each."""
+    trace, events, rows = calls.trace, calls.trace.events, calls.rows
+    if keys:
+        group, examples = group_numbers(events.name[rows], *keys)
+    else:
+        names = present(events.name[rows], len(trace.names))
+        number = np.zeros(len(trace.names), np.int64)
+        number[names] = np.arange(len(names))
+        group = number[events.name[rows]]
+        examples = max_by(group, np.arange(len(rows)), len(names))
+    count, is_call = len(examples), _is_own_call(events, rows)
+    is_timed = (max_by(group, events.duration[rows], count) >= 0).tolist()
+
+    def summed(values: Array | None, only_calls: bool) -> list[int | None]:
+        if values is None:
+            return [None] * count
+        sums = sum_by(group, np.maximum(values[rows], 0) * (is_call if only_calls else 1), count).tolist()
+        return [total if known else None for total, known in zip(sums, is_timed, strict=True)]
+
+    columns = {
+        "name": trace.names.take(events.name[rows[examples]]),
+        "calls": (sum_by(group, is_call, count) * (calls.replays or 1)).tolist(),
+        "host_self_ns": [0] * count if calls.replays else summed(events.self_time, False),
+        "host_total_ns": [0] * count if calls.replays else summed(events.duration, True),
+        "device_self_ns": summed(calls.device_self, False),
+        "device_total_ns": summed(calls.device_total, True),
+    }
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)], rows[examples]
+
+
+def unattributed(subject: Subject, every: Sequence[Calls]) -> list[dict[str, Any]]:
+    """One row for the device work that no operator accounts for, so that self times add up to all of it."""
+    events = subject.trace.events
+    work = subject.chosen(events.work)
+    count = len(work) - sum(len(calls.work) for calls in every)
+    rest = int(events.known_duration(work).sum()) - sum(int(events.known_duration(calls.work).sum()) for calls in every)
+    row = {"name": UNATTRIBUTED, "calls": count, "host_self_ns": 0, "host_total_ns": 0}
+    return [row | {"device_self_ns": rest, "device_total_ns": rest}] if rest else []

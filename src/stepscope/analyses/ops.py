@@ -1,0 +1,119 @@
+"""Operators: calls, self and total time on the host and the device, and how close the big ones come to the peak."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses import roofline
+from stepscope.analyses.merging import concatenated, ranked, summed
+from stepscope.analyses.operator_totals import UNATTRIBUTED, Calls, calls_of, totals, unattributed
+from stepscope.analyses.subject import Subject
+from stepscope.derive.nesting import subtree_sums
+from stepscope.derive.stacks import frame_paths, stack_text
+from stepscope.model.answer import Answer, Schema, Table
+from stepscope.model.arrays import UNKNOWN, follow, group_numbers, sum_by
+from stepscope.model.errors import UsageError
+from stepscope.model.kinds import Kind, Role
+
+OPS = Schema.of(
+    "ops",
+    "Operators, largest self time first: on the device if any has device time, else on the host.",
+    name=(
+        "text",
+        f"The operator, or in a trace of unknown origin any slice; `{UNATTRIBUTED}` for device work with none.",
+    ),
+    calls=("count", "How many times it ran. An only child of the same name is part of its parent's call."),
+    host_self_ns=("ns", "Host time outside its children, runtime calls among them."),
+    host_total_ns=("ns", "The sum of its calls' durations on the host."),
+    device_self_ns=("ns", "The summed duration of the device work that it launched itself."),
+    device_total_ns=("ns", "The same, with the work of the operators inside it."),
+    shapes=("json", "With `--by shapes`, its inputs' shapes."),
+    stack=("text", "With `--by stack`, the frames that called it, innermost first, between semicolons."),
+)
+STAGES = Schema.of(
+    "stages",
+    "The inner stages of operators, where the profiler records them.",
+    name=("text", "The operator."),
+    stage=("text", "A stage directly inside it."),
+    calls=("count", "How many times that ran."),
+    host_total_ns=("ns", "The sum of its durations on the host."),
+    device_total_ns=("ns", "The summed duration of the device work launched within it."),
+)
+TABLES = (OPS, roofline.ROOFLINE, STAGES)
+
+
+def per_trace(
+    subject: Subject, *, by: str = "name", peak_tflops: float | None = None, peak_gbps: float | None = None
+) -> Answer:
+    if any(peak is not None and not 0 < peak < float("inf") for peak in (peak_tflops, peak_gbps)):
+        raise UsageError("a peak must be a number above 0")
+    every = list(calls_of(subject))
+    rates, notes = roofline.per_trace(subject, every, peak_tflops, peak_gbps)
+    capture, table = subject.trace.capture, operator_table(subject, every, by)
+    if by == "stack" and not any(table.columns["stack"]):
+        notes.append(subject.lacks("No call stacks were recorded", "stacks"))
+    if not capture.has_shapes and not any(calls.replays for calls in every):
+        notes.append(subject.lacks("No shapes were recorded, so there are no FLOPs", "shapes"))
+    if any(calls.replays for calls in every):
+        notes.append("Kernels replayed from a graph take operators and shapes from its capture, and have no host time.")
+    elif UNATTRIBUTED in table.columns["name"] and len(subject.trace.events.with_role(Role.GRAPH_LAUNCH)):
+        notes.append(
+            "Kernels replayed from a graph have no operator, unless the directory also holds a trace of its capture."
+        )
+    return Answer([table, rates, _stages(subject)], notes)
+
+
+def merge(answers: Sequence[Answer], **_: Any) -> Answer:
+    whole = concatenated(answers)
+    stages = STAGES.table(ranked(summed(whole["stages"], ["name", "stage"]), "host_total_ns"))
+    return Answer([merge_operators(whole["ops"]), roofline.merge(whole["roofline"]), stages], whole.notes)
+
+
+def merge_operators(table: Table) -> Table:
+    return OPS.table(ranked(ranked(summed(table, ["name", "shapes", "stack"]), "host_self_ns"), "device_self_ns"))
+
+
+def operator_table(subject: Subject, every: Sequence[Calls], by: str = "name") -> Table:
+    group = {"name": lambda calls: totals(calls)[0], "shapes": _by_shapes, "stack": _by_stack}[by]
+    return OPS.table([*(row for calls in every for row in group(calls)), *unattributed(subject, every)])
+
+
+def _by_shapes(calls: Calls) -> list[dict[str, Any]]:
+    trace = calls.trace
+    rows, examples = totals(calls, [trace.cells(calls.rows, "shapes")])
+    for row, cell in zip(rows, trace.cells(examples, "shapes").tolist(), strict=True):
+        row["shapes"] = json.dumps(trace.arguments.value(cell)) if cell != UNKNOWN and calls.shapes_are_known else None
+    return rows
+
+
+def _by_stack(calls: Calls) -> list[dict[str, Any]]:
+    trace, events = calls.trace, calls.trace.events
+    rows, examples = totals(
+        calls, [follow(frame_paths(events), events.frame[calls.rows]), trace.cells(calls.rows, "stack")]
+    )
+    for row, example in zip(rows, examples.tolist(), strict=True):
+        row["stack"] = stack_text(trace, example)
+    return rows
+
+
+def _stages(subject: Subject) -> Table:
+    trace, events = subject.trace, subject.trace.events
+    rows = subject.chosen(events.with_role(Role.STAGE))
+    rows = rows[follow(events.kind, events.parent[rows], Kind.OTHER) == int(Kind.OP)]
+    if not len(rows):
+        return STAGES.table([])
+    group, examples = group_numbers(events.name[events.parent[rows]], events.name[rows])
+    linked = events.work[events.launch[events.work] >= 0]
+    beneath = subtree_sums(events, sum_by(events.launch[linked], events.known_duration(linked), len(events)))
+    columns = {
+        "name": trace.names.take(events.name[events.parent[rows[examples]]]),
+        "stage": trace.names.take(events.name[rows[examples]]),
+        "calls": np.bincount(group).tolist(),
+        "host_total_ns": sum_by(group, events.known_duration(rows), len(examples)).tolist(),
+        "device_total_ns": sum_by(group, beneath[rows], len(examples)).tolist()
+        if len(linked)
+        else [None] * len(examples),
+    }
+    return Table(STAGES, columns)

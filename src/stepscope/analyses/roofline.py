@@ -1,0 +1,117 @@
+"""Achieved arithmetic and memory rates of matmul, convolution and attention, against the device's peaks."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses.merging import ranked
+from stepscope.analyses.operator_totals import Calls
+from stepscope.analyses.subject import Subject
+from stepscope.derive.nesting import outermost, subtree_sums
+from stepscope.model.answer import Schema, Table
+from stepscope.model.arrays import group_numbers, sum_by
+from stepscope.model.kinds import Family
+from stepscope.readers.device_peaks import peak_tflops, peaks_of
+from stepscope.readers.dtypes import width_of
+from stepscope.readers.operator_costs import costed_family, work_of
+from stepscope.readers.tensor_cores import uses_tensor_cores
+
+ROOFLINE = Schema.of(
+    "roofline",
+    "Matmul, convolution and attention by shape, with the rates that their shapes settle.",
+    name=("text", "The operator."),
+    family=("text", "`matmul`, `convolution` or `attention`."),
+    shapes=("json", "Its inputs' shapes."),
+    dtype=("text", "The type of its operands."),
+    calls=("count", "How many times it ran; on a device, only the calls whose work was recorded."),
+    time_ns=("ns", "The summed duration of its device work; on a CPU-only trace, of its calls."),
+    flops=("count", "Floating-point operations in one call; a multiply-add is two."),
+    moved_bytes=("bytes", "The least memory traffic of one call: each input read, and each output written, once."),
+    tflops=("number", "The achieved rate, in 10^12 operations a second."),
+    compute_share=("share", "That rate as a part of the peak."),
+    gbps=("number", "The achieved memory rate, in 10^9 bytes a second."),
+    bandwidth_share=("share", "That rate as a part of the peak. Caches can take it past 1."),
+    peak_tflops=("number", "The arithmetic peak assumed."),
+    peak_gbps=("number", "The memory peak assumed."),
+).hiding("family", "dtype", "flops", "moved_bytes", "peak_tflops", "peak_gbps")
+
+_KEYS = ("name", "shapes", "dtype", "flops", "moved_bytes", "peak_tflops", "peak_gbps")
+
+
+def per_trace(
+    subject: Subject, every: Sequence[Calls], tflops: float | None, gbps: float | None
+) -> tuple[Table, list[str]]:
+    models = {device.name for device in subject.trace.devices}
+    peaks = peaks_of(*models) if len(models) == 1 else None
+    rows = [row for calls in every for row in _rows(subject, calls)]
+    for row in rows:
+        dtype = row["dtype"] or ""
+        row["peak_tflops"] = tflops or (
+            peaks and peak_tflops(peaks, dtype, width_of(dtype), row.pop("on_tensor_cores"))
+        )
+        row["peak_gbps"] = gbps or (peaks and peaks.gb_per_s)
+    notes = []
+    if rows and not (tflops and gbps):
+        assumed = f"Peaks are the maker's for the {peaks.model}" if peaks else "No peaks are known for this device"
+        notes.append(f"{assumed}; --peak-tflops and --peak-gbps set your own.")
+    return ROOFLINE.table(rows), notes
+
+
+def _rows(subject: Subject, calls: Calls) -> list[dict[str, Any]]:
+    trace, events, arguments = calls.trace, calls.trace.events, calls.trace.arguments
+    if (
+        not trace.capture.has_shapes
+        or not calls.shapes_are_known
+        or (subject.trace.devices and calls.device_total is None)
+    ):
+        return []
+    rows = calls.rows[trace.names.classify(events.name[calls.rows], costed_family) != Family.NONE]
+    time = events.duration if calls.device_total is None else calls.device_total
+    # Where one of these calls another, as when a slow convolution is made of products, the outer one is the work.
+    rows = outermost(events, rows)
+    rows = rows[time[rows] > 0]
+    cells = [trace.cells(rows, meaning) for meaning in ("shapes", "dtypes", "values")]
+    group, examples = group_numbers(events.name[rows], *cells)
+    names = subject.trace.names
+    uses = names.classify(subject.trace.events.name[calls.work], lambda name: bool(uses_tensor_cores(name)))
+    on_tensor_cores = sum_by(
+        group, subtree_sums(events, sum_by(calls.work_operator, uses, len(events)))[rows], len(examples)
+    )
+    counts, times = np.bincount(group) * (calls.replays or 1), sum_by(group, time[rows], len(examples))
+    result = []
+    for index, example in enumerate(examples.tolist()):
+        name = trace.names[events.name[rows[example]]]
+        shapes, dtypes, values = (arguments.value(column[example]) for column in cells)
+        row = {
+            "name": name,
+            "family": costed_family(name).label,
+            "calls": int(counts[index]),
+            "time_ns": int(times[index]),
+        }
+        row |= {
+            "shapes": json.dumps(
+                [each for each in shapes if each] if isinstance(shapes, list) else shapes, separators=(",", ":")
+            )
+        }
+        result.append(
+            row | work_of(name, shapes, dtypes, values)._asdict() | {"on_tensor_cores": bool(on_tensor_cores[index])}
+        )
+    return result
+
+
+def merge(table: Table) -> Table:
+    merged: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for row in table.rows():
+        total = merged.setdefault(tuple(row[key] for key in _KEYS), row)
+        if total is not row:
+            total["calls"], total["time_ns"] = total["calls"] + row["calls"], total["time_ns"] + row["time_ns"]
+    for row in merged.values():
+        for amount, scale, rate, share in (
+            ("flops", 1000, "tflops", "compute_share"),
+            ("moved_bytes", 1, "gbps", "bandwidth_share"),
+        ):
+            row[rate] = row[amount] and row[amount] * row["calls"] / row["time_ns"] / scale
+            row[share] = row[rate] and row[f"peak_{rate}"] and row[rate] / row[f"peak_{rate}"]
+    return ROOFLINE.table(ranked(list(merged.values()), "time_ns"))

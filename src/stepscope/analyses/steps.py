@@ -1,0 +1,136 @@
+"""Each step's time, split so that the parts add up to it."""
+
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses.activity import DEVICE_PARTS, device_layers, host_work_layers
+from stepscope.analyses.subject import Subject
+from stepscope.derive.nesting import outermost
+from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
+from stepscope.model.arrays import UNKNOWN
+from stepscope.model.intervals import partition
+from stepscope.model.kinds import Role
+from stepscope.model.trace import Trace
+from stepscope.readers.pytorch_names import serving_batch
+
+STEPS = Schema.of(
+    "steps",
+    "Each step, as each device saw it; as the host did where no device time was recorded.",
+    trace_id=TRACE_ID,
+    rank=("id", "The worker's rank."),
+    step=("id", "The marker's number, or else an ordinal from 0."),
+    device_id=("id", "The device; unknown where the parts are the host's."),
+    duration_ns=("ns", "The step's length: compute plus communication plus copy plus idle."),
+    compute_ns=("ns", "Time with a memset or a kernel other than a collective running; on the host, an operator."),
+    communication_ns=("ns", "Time with a collective running and no compute."),
+    copy_ns=("ns", "Time with only copies running; on the host they count as compute."),
+    idle_ns=("ns", "The rest; on the host that is Python, and waiting."),
+    host_duration_ns=("ns", "The marker's own length."),
+    mode=("text", "For a serving loop: `prefill`, `decode` or `mixed`."),
+    requests=("count", "For a serving loop, the requests in its batch."),
+    set_aside=("text", "Why statistics leave it out: `warm-up` or `partial`."),
+    warm_up=("flag", "True for a slow first step."),
+    partial=("flag", "True if it was recorded only in part, so that lost work reads as idle."),
+    inferred=("flag", "True if the trace has no markers."),
+).hiding("warm_up", "partial", "inferred")
+STATISTICS = Schema.of(
+    "statistics",
+    "Step times, without the steps set aside unless there are no others.",
+    trace_id=TRACE_ID,
+    rank=("id", "The worker's rank."),
+    mode=("text", "`all`, or one mode of a serving loop."),
+    steps=("count", "How many steps these figures rest on."),
+    median_ns=("ns", "The median step."),
+    mean_ns=("ns", "The mean step."),
+    min_ns=("ns", "The shortest step."),
+    p90_ns=("ns", "The 90th percentile, by nearest rank; unknown under 10 steps."),
+    p99_ns=("ns", "The 99th percentile, by nearest rank; unknown under 100 steps."),
+    max_ns=("ns", "The longest step."),
+)
+TABLES = (STEPS, STATISTICS)
+
+
+def per_trace(subject: Subject) -> Answer:
+    trace, steps = subject.trace, subject.trace.steps
+    batches = _batches(trace)
+    chosen = np.flatnonzero(subject.chosen_steps)
+    start, end = steps.start[chosen], steps.end[chosen]
+    partial, warm_up = steps.partial[chosen].astype(bool).tolist(), subject.warm_up[chosen].tolist()
+    shared: dict[str, list[Any]] = {
+        "step": steps.number[chosen].tolist(),
+        "duration_ns": (end - start).tolist(),
+        "host_duration_ns": np.where(steps.host_end == UNKNOWN, None, steps.host_end - steps.host_start)[
+            chosen
+        ].tolist(),  # type: ignore[call-overload]
+        "mode": [batches.get(row, (None, None))[0] for row in chosen.tolist()],
+        "requests": [batches.get(row, (None, None))[1] for row in chosen.tolist()],
+        "set_aside": [
+            "partial" if cut else "warm-up" if slow else None for cut, slow in zip(partial, warm_up, strict=True)
+        ],
+        "warm_up": warm_up,
+        "partial": partial,
+    }
+    sides = {device: device_layers(trace, work) for device, work in trace.work_by_device.items()}
+    columns: dict[str, list[Any]] = {column.name: [] for column in STEPS.columns}
+    for device, layers in sides.items() or [(None, host_work_layers(trace))]:
+        same = {
+            "trace_id": subject.trace_id,
+            "rank": subject.identity.rank,
+            "device_id": device,
+            "inferred": steps.method != "markers",
+        }
+        parts = {
+            f"{name}_ns": part.tolist() for name, part in zip(DEVICE_PARTS, partition(layers, start, end), strict=True)
+        }
+        for name, values in (shared | parts | {key: [value] * len(chosen) for key, value in same.items()}).items():
+            columns[name] += values
+    return Answer([Table(STEPS, columns), _statistics(subject, batches)], _notes(subject))
+
+
+def _batches(trace: Trace) -> dict[int, tuple[str | None, int | None]]:
+    events = trace.events
+    rows = outermost(events, events.with_role(Role.ITERATION))
+    rows = rows[events.step[rows] >= 0]
+    named = zip(events.step[rows].tolist(), trace.names.take(events.name[rows]), strict=True)
+    batches: dict[int, tuple[str | None, int | None]] = {}
+    for step, name in named:
+        batch = serving_batch(name)
+        earlier = batches.setdefault(step, batch)
+        if earlier is not batch and earlier != batch:
+            batches[step] = (batch[0] if earlier[0] == batch[0] else "mixed", None)
+    return batches
+
+
+def _statistics(subject: Subject, batches: dict[int, tuple[str | None, int | None]]) -> Table:
+    steps = subject.trace.steps
+    groups = {"all": subject.typical_steps.tolist()} if len(subject.typical_steps) else {}
+    for step in np.flatnonzero(subject.chosen_steps & (steps.partial == 0)).tolist():
+        if mode := batches.get(step, (None,))[0]:
+            groups.setdefault(mode, []).append(step)
+    rows = []
+    for mode, members in groups.items():
+        length = np.sort((steps.end - steps.start)[members])
+        row = {"trace_id": subject.trace_id, "rank": subject.identity.rank, "mode": mode, "steps": len(length)}
+        row |= {"median_ns": round(float(np.median(length))), "mean_ns": round(float(length.mean()))}
+        row |= {"min_ns": int(length[0]), "max_ns": int(length[-1])}
+        tails = (
+            (percent, -(-len(length) * percent // 100) - 1)
+            for percent, least in ((90, 10), (99, 100))
+            if len(length) >= least
+        )
+        rows.append(row | {f"p{percent}_ns": int(length[index]) for percent, index in tails})
+    return STATISTICS.table(rows)
+
+
+def _notes(subject: Subject) -> list[str]:
+    trace, notes = subject.trace, []
+    if trace.steps.method == "window":
+        notes.append(subject.lacks("No steps were marked or found, so the whole trace is one window", "steps"))
+    elif trace.steps.method == "repetition":
+        notes.append("Steps are inferred from repetition, since the trace has no markers.")
+    if trace.capture.missing_device_time:
+        notes.append(f"Device time is unknown, as {trace.capture.missing_device_time}; the parts are the host's.")
+    if len(trace.events.with_role(Role.ITERATION)):
+        notes.append("Time that requests spend queued is not in a trace; a pause between batches counts as idle.")
+    return notes

@@ -1,0 +1,36 @@
+"""Call stacks: from Python frames, or from the text that older profilers attach to operators."""
+
+import re
+
+import numpy as np
+
+from stepscope.model.arrays import Array, follow, group_numbers
+from stepscope.model.kinds import Kind
+from stepscope.model.trace import Events, Trace
+
+
+def frame_paths(events: Events) -> Array:
+    """Per frame, a number that it shares with the frames that have the same names all the way up."""
+    frames = events.of_kind(Kind.PYTHON)
+    frames = frames[np.argsort(events.depth[frames], kind="stable")]
+    path, count = np.full(len(events), -1, np.int64), 0
+    for level in np.split(frames, np.flatnonzero(np.diff(events.depth[frames])) + 1):
+        number, examples = group_numbers(follow(path, events.parent[level]), events.name[level])
+        path[level], count = count + number, count + len(examples)
+    return path
+
+
+def frames_around(trace: Trace, event: int) -> list[str]:
+    """The names of an event's frames, innermost first."""
+    events, names = trace.events, []
+    frame = events.frame[event]
+    while frame >= 0:
+        names.append(trace.names[events.name[frame]])
+        frame = events.parent[frame]
+    if not names and isinstance(text := trace.arguments.value(trace.cells(np.array([event]), "stack")[0]), str):
+        return [line.strip() for line in re.split(r"[;\n]", text) if line.strip()]
+    return names
+
+
+def stack_text(trace: Trace, event: int) -> str | None:
+    return "; ".join(frames_around(trace, event)) or None
