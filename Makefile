@@ -17,11 +17,12 @@ test: .venv/.built .venv/.dev
 	$(BIN)/pytest
 
 # `make bench TRACE=path` measures a trace of your own.
-bench: .venv/.built .venv-peers/.built
+bench: .venv/.built .venv/.dev .venv-peers/.built
 	$(BIN)/python bench/summary.py --peers .venv-peers/bin/python $(TRACE)
 ifndef TRACE
 	$(BIN)/python bench/paddle_twins.py
 	$(BIN)/python bench/views.py
+	$(BIN)/python bench/handlers.py --peers .venv-peers/bin/python
 endif
 
 docs: .venv/.built

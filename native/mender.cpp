@@ -219,7 +219,8 @@ bool Mender::may_end_string(const char* quote, size_t bare_quotes, Place place) 
         const bool is_whole = bare_quotes == 0 && quotes_ == Quotes::bare_in_pairs;
         return !place.is_event_name || is_whole || quotes_ == Quotes::bare_before_any_key || is_event_key(key);
     }
-    if (bare_quotes > 0) return false;
+    // Two damaged strings side by side can be told apart only where the writer broke the line between them.
+    if (bare_quotes > 0 && std::find(quote, next, '\n') == next) return false;
     return *next == '"' ? !place.is_event_name && end_of_key_with_quotes(next) : end_of_unquoted_key(next) != nullptr;
 }
 

@@ -143,9 +143,9 @@ def test_a_thinned_curve_keeps_its_peak():
     sizes = [999 if at == 137 else 1 + at % 7 for at in range(300)]
     pairs = ((record(2 * at, size, 1, size), record(2 * at + 1, -size, 1, 0)) for at, size in enumerate(sizes))
     run = load([op("aten::mm", 0, 600), *(each for pair in pairs for each in pair)])
-    curve = [row["allocated_bytes"] for row in run.memory(limit=20).rows("curve")]
+    curve = [row["allocated_bytes"] for row in run._analyse("memory", {}, limit=20).rows("curve")]
     assert (len(curve), min(curve), max(curve)) == (20, 0, 999)
-    assert len(run.memory(limit=0).rows("curve")) == 600
+    assert len(run.memory().rows("curve")) == 600
     assert len(repr(run.memory()).splitlines()) < 30
 
 

@@ -273,6 +273,7 @@ def test_damaged_arguments(raw, args, kind):
         (b'"INFO": ["got {"a": "b"} and ["c"] here"]', {"INFO": ['got {"a": "b"} and ["c"] here']}),
         (b'"k": "a /"b/""', {"k": 'a "b"'}),
         (b'"k": {"a": "x /"y/", /"z/"", "b": 2}', {"k": {"a": 'x "y", "z"', "b": 2}}),
+        (b'"j": "a /"b/"",\n  "k"ey": "v"', {"j": 'a "b"', 'k"ey': "v"}),
         (b'"k": ', {"k": None}),
         (b'"a "b" c": "v"', {'a "b" c': "v"}),
         (rb'"k": "C:\x"', {"k": r"C:\x"}),

@@ -9,16 +9,36 @@ if TYPE_CHECKING:
     from stepscope.api.repair import repair
     from stepscope.api.result import Result
     from stepscope.api.run import Run, load
+    from stepscope.capture.handler import trace_handler
+    from stepscope.capture.profiler import profile
+    from stepscope.capture.timing import Timing, time_kernel
     from stepscope.model.errors import StepscopeError
 
 __version__ = "0.1.0"
-__all__ = ["Catalog", "Result", "Run", "StepscopeError", "find", "load", "ls", "repair"]
+__all__ = [
+    "Catalog",
+    "Result",
+    "Run",
+    "StepscopeError",
+    "Timing",
+    "find",
+    "load",
+    "ls",
+    "profile",
+    "repair",
+    "time_kernel",
+    "trace_handler",
+]
 
 # Names load on first use, so that importing the package costs nothing.
 _HOMES = {
     "Catalog": "api.catalog",
     "find": "api.browsing",
     "ls": "api.browsing",
+    "Timing": "capture.timing",
+    "time_kernel": "capture.timing",
+    "profile": "capture.profiler",
+    "trace_handler": "capture.handler",
     "Result": "api.result",
     "Run": "api.run",
     "StepscopeError": "model.errors",

@@ -100,9 +100,7 @@ def per_trace(subject: Subject) -> Answer:
                 subject.lacks("Long stretches outside operators are unexplained without Python frames", "stacks")
             )
         if first.sum() > idle.length / 10:
-            notes.append(
-                "Some unexplained time is launched work that waited for something that was not recorded."
-            )
+            notes.append("Some unexplained time is launched work that waited for something that was not recorded.")
     return Answer([IDLE.table(causes), GAPS.table(gaps)], notes)
 
 

@@ -14,16 +14,14 @@ from stepscope.derive.modules import find_modules
 from stepscope.derive.phases import find_phases
 from stepscope.model.answer import Answer, Schema, Table
 from stepscope.model.arrays import UNKNOWN, Array, follow, max_by, sum_by
-from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Phase, Role
 
 TABLES = (tables.PEAKS, tables.AT_PEAK, tables.GROWTH, tables.OPERATORS, tables.LIFETIMES, tables.CURVE, tables.STALLS)
 _PHASE_LABELS = [phase.label for phase in Phase]
 
 
-def per_trace(subject: Subject, limit: int = 10_000) -> Answer:
-    if limit < 0:
-        raise UsageError(f"limit must be at least 0, not {limit}")
+def per_trace(subject: Subject, limit: int = 0) -> Answer:
+    """With `limit`, the long tables keep that many rows per device, which is all that a drawing needs."""
     trace = subject.trace
     answers = [Answer([schema.table([]) for schema in TABLES[:-1]])]
     if len(trace.memory.start):
@@ -96,11 +94,6 @@ class _View:
             notes.append("Host memory is counted only since profiling began: what was allocated before is unknown.")
         if not self.has_addresses:
             notes.append("This trace has no addresses, so lifetimes and what is alive at the peak are unknown.")
-        if 0 < limit < len(self.rows):
-            notes.append(
-                f"For each device, `lifetimes` holds the largest {limit:,} allocations at most, and `curve` is thinned "
-                "to that many highs and lows. --limit 0 keeps all."
-            )
         lists = [self._growth(), self._operators(), self._lifetimes(blocks[: limit or None]), self._curve(limit)]
         peaks, at_peak = self._peak()
         [peak] = peaks.rows()

@@ -57,12 +57,11 @@ def per_trace(subject: Subject) -> Answer:
     chosen = np.flatnonzero(subject.chosen_steps)
     start, end = steps.start[chosen], steps.end[chosen]
     partial, warm_up = steps.partial[chosen].astype(bool).tolist(), subject.warm_up[chosen].tolist()
+    markers = zip(steps.host_start[chosen].tolist(), steps.host_end[chosen].tolist(), strict=True)
     shared: dict[str, list[Any]] = {
         "step": steps.number[chosen].tolist(),
         "duration_ns": (end - start).tolist(),
-        "host_duration_ns": np.where(steps.host_end == UNKNOWN, None, steps.host_end - steps.host_start)[
-            chosen
-        ].tolist(),  # type: ignore[call-overload]
+        "host_duration_ns": [None if last == UNKNOWN else last - first for first, last in markers],
         "mode": [batches.get(row, (None, None))[0] for row in chosen.tolist()],
         "requests": [batches.get(row, (None, None))[1] for row in chosen.tolist()],
         "set_aside": [

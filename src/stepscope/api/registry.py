@@ -24,6 +24,8 @@ class Analysis:
     options: tuple[Option, ...] = ()
     layout: str | None = None  # a module of `stepscope.render`; without one, the tables are drawn in order
     top: int = 15  # rows that a terminal shows
+    # Where a table can have millions of rows: how many its layout needs, passed to `per_trace` as `limit`.
+    drawn_rows: int | None = None
 
     @property
     def module(self) -> ModuleType:
@@ -45,6 +47,7 @@ ANALYSES = {
             "every repair with its place in the file, and the trust checks",
             lists=("repairs",),
             layout="health_screen",
+            drawn_rows=3,
             top=3,
         ),
         Analysis(
@@ -100,9 +103,7 @@ ANALYSES = {
             "memory",
             "memory over time, the peak and what is alive at it, lifetimes, and growth per step",
             lists=("at_peak", "operators", "lifetimes"),
-            options=(
-                Option("limit", "the most rows per device in `lifetimes` and `curve`; 0 for all", int, default=10_000),
-            ),
+            drawn_rows=10_000,
             layout="memory_screen",
             top=6,
         ),

@@ -9,7 +9,7 @@ from stepscope.api.result import Result
 from stepscope.model.answer import Answer, Schema
 from stepscope.model.errors import FileError, UsageError, cause_of
 from stepscope.model.units import counted
-from stepscope.readers.chrome.scan import Sink, scan
+from stepscope.readers.chrome.scan import Scan, Sink, scan
 from stepscope.readers.registry import is_json, probe
 from stepscope.sources.atomic import replacing
 from stepscope.sources.content import Content, Progress
@@ -46,13 +46,7 @@ def repair_source(source: Source, output: str, progress: Progress | None = None)
     content = Content(source, progress)
     if not is_json(content):
         raise FileError(source.path, f"repair mends JSON, and this is a {probe(content).format} file of another kind")
-    try:
-        with replacing(target) as file:
-            writer = _Writer(file, compress=output.lower().endswith(".gz"))
-            written = scan(content, Scratch(), writer.start)
-            writer.finish()
-    except OSError as error:
-        raise FileError(output, f"cannot write it: {cause_of(error)}") from error
+    written = write_repaired(content, output)
     rows = (
         {"kind": kind.label, "severity": kind.severity, "count": count, "first_offset": offset}
         for kind, count, offset in written.faults.tally()
@@ -62,6 +56,19 @@ def repair_source(source: Source, output: str, progress: Progress | None = None)
         Answer([REPAIRED.table(rows)], notes if len(written.faults.kind) else [*notes, "The input was valid."]),
         "repair",
     )
+
+
+def write_repaired(content: Content, output: str, *, refuse_cut: bool = False) -> Scan:
+    try:
+        with replacing(os.path.realpath(output)) as file:
+            writer = _Writer(file, compress=output.lower().endswith(".gz"))
+            written = scan(content, Scratch(), writer.start)
+            writer.finish()
+            if refuse_cut and written.is_cut:
+                raise FileError(content.path, "it stops early; is the disk full?")
+    except OSError as error:
+        raise FileError(output, f"cannot write it: {cause_of(error)}") from error
+    return written
 
 
 class _Writer:

@@ -92,12 +92,9 @@ class Run:
         """The tree of the model's modules, with backward time credited to each. `depth=0` keeps the outermost."""
         return self._analyse("modules", flags, depth=depth)
 
-    def memory(self, *, limit: int = 10_000, **flags: Unpack[Flags]) -> Result:
-        """Memory over time, the peak and what is alive at it, lifetimes, and growth per step.
-
-        `limit` is the most rows per device in `lifetimes` and `curve`; 0 keeps all.
-        """
-        return self._analyse("memory", flags, limit=limit)
+    def memory(self, **flags: Unpack[Flags]) -> Result:
+        """Memory over time, the peak and what is alive at it, lifetimes, and growth per step."""
+        return self._analyse("memory", flags)
 
     def engines(self, **flags: Unpack[Flags]) -> Result:
         """Busy, overlapped and exposed time of each family of a device's engines, and of each node."""

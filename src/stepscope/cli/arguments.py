@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from stepscope import __version__
 from stepscope.api.registry import ANALYSES
+from stepscope.cli import record
 from stepscope.model.display import printable
 
 _EPILOG = "Exit status: 0 done, also after repairs; 1 a check failed; 2 bad usage or unreadable input."
@@ -33,7 +34,7 @@ class _Parser(argparse.ArgumentParser):
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = build_parser()
     # Flags may stand between paths, or before a query. argparse allows that only to a parser without subcommands.
-    if arguments and (command := parser.commands.get(arguments[0])):
+    if arguments and arguments[0] != "record" and (command := parser.commands.get(arguments[0])):
         return command.parse_intermixed_args(arguments[1:], argparse.Namespace(command=arguments[0]))
     return parser.parse_args(arguments or ["--help"])
 
@@ -102,6 +103,7 @@ def build_parser() -> _Parser:
         "-o", "--output", metavar="OUT", required=True, help="the file to write, with gzip if it ends in .gz"
     )
     _add_output(each)
+    record.add_arguments(command("record", "profile a program without changing it, and summarise the result"))
     return parser
 
 

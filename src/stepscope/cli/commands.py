@@ -83,8 +83,8 @@ def _answer(options: Namespace, cache: Cache | None, progress: ReadProgress) -> 
     analysis = ANALYSES[options.command]
     settings = {option.name: getattr(options, option.name) for option in analysis.options}
     is_drawn = options.format == "table"
-    if options.command == "health" and is_drawn and not (options.table or options.sort or options.search):
-        settings["limit"] = options.top or analysis.top  # a damaged file can need a million excerpts
+    if analysis.drawn_rows and is_drawn and not (options.table or options.sort or options.search):
+        settings["limit"] = max(options.top or 0, analysis.drawn_rows)
     flags = {"sort": options.sort, "search": options.search, "top": None if is_drawn else options.top}
     return run._analyse(options.command, flags, **settings)
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from stepscope.cli.arguments import parse
+from stepscope.cli.record import record
 from stepscope.model.display import printable
 from stepscope.model.errors import FileError, StepscopeError, cause_of
 from stepscope.sources.cache_paths import cache_folder, entry_path
@@ -22,6 +23,8 @@ def main(arguments: Sequence[str]) -> int:
     """Runs one command, and returns its exit status."""
     try:
         options = parse(arguments)
+        if options.command == "record":
+            return record(options)
         _start_reading(options)
         from stepscope.cli import commands
 
@@ -63,7 +66,8 @@ def run() -> NoReturn:
     """The program's entry. It makes the economies that suit a process about to end, and that a library must not."""
     gc.disable()
     sys.setswitchinterval(0.0005)  # threads that release the GIL between chunks get it back sooner
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's would spin on the cores that the scan needs
+    if sys.argv[1:2] != ["record"]:  # a recorded program must get the user's own environment
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's would spin on the cores that the scan needs
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -32,7 +32,7 @@ _KIND_OF_CATEGORY = {
 }
 _DEVICE_ECHOES = ("gpu_user_annotation", "cuda_profiler_range")
 _LEGACY_HOST, _LEGACY_DEVICE = "CPU functions", "CUDA functions"
-_VERSION_FIELDS = ("torch", "cuda_runtime", "cuda_driver", "cupti", "hip_runtime", "hip_driver", "roctracer")
+_VERSION_FIELDS = ("torch", "python", "cuda_runtime", "cuda_driver", "cupti", "hip_runtime", "hip_driver", "roctracer")
 _ARGUMENT_KEYS = {
     "shapes": ["Input Dims", "Input dims"],
     "dtypes": ["Input type"],
@@ -53,7 +53,7 @@ _OPTIONS = {
     "shapes": "record with record_shapes=True",
     "stacks": "record with with_stack=True",
     "memory": "record with profile_memory=True",
-    "names": "use printable ASCII in names, or export with use_python_export=True (torch 2.13)",
+    "names": "save with stepscope.trace_handler, which restores them",
 }
 
 

@@ -57,7 +57,7 @@ def kind_on_host(name: str) -> Kind:
     """Before 2022, and in some ports, annotations have the category of operators."""
     if re.fullmatch(r"ProfilerStep#\d{1,18}", name):
         return Kind.STEP
-    if re.fullmatch(rf"{_LOADER}|{_COLLECTIVE}|Optimizer\.\w+#.*|\w*DataParallel\.forward", name):
+    if re.fullmatch(rf"{_LOADER}|{_COLLECTIVE}|Optimizer\.\w+#.*|Python GC.*|\w*DataParallel\.forward", name):
         return Kind.ANNOTATION
     return Kind.OP
 

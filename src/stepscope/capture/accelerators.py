@@ -1,0 +1,71 @@
+"""The little that recording and timing need from each kind of device."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from stepscope.model.errors import UsageError
+
+KINDS = ("cuda", "xpu", "hpu")  # ROCm is "cuda" to torch
+_FLUSH_BYTES = 256 << 20  # larger than any last-level cache so far
+
+
+def import_torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise UsageError("this needs PyTorch 2.4 or later: pip install torch") from None
+    return torch
+
+
+def available_kind() -> str | None:
+    """An HPU appears in torch only once the program has imported its bridge."""
+    torch = sys.modules.get("torch")
+    return next((kind for kind in KINDS if hasattr(torch, kind) and getattr(torch, kind).is_available()), None)
+
+
+def lazy_submitter() -> Callable[[], None] | None:
+    """In Gaudi's lazy mode, operators are only recorded until this is called."""
+    core = sys.modules.get("habana_frameworks.torch.core")
+    mode = os.environ.get("PT_HPU_LAZY_MODE")
+    # The default changed between releases, so without the variable the bridge is asked.
+    asked = getattr(sys.modules.get("habana_frameworks.torch.utils.internal"), "is_lazy", bool)
+    return core.mark_step if core and (mode == "1" if mode else asked()) else None
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    kind: str
+    module: Any  # torch.cuda, torch.xpu or torch.hpu
+
+    def event(self) -> Any:
+        return self.module.Event(enable_timing=True)
+
+    def synchronize(self) -> None:
+        self.module.synchronize()
+
+    def cache_flusher(self) -> Callable[[], object] | None:
+        """Gaudi has memory that its compiler manages, in place of such a cache."""
+        if self.kind == "hpu":
+            return None
+        flush: Callable[[], object] = (
+            import_torch().empty(_FLUSH_BYTES, dtype=import_torch().int8, device=self.kind).zero_
+        )
+        return flush
+
+    @property
+    def sleep(self) -> Callable[[int], None] | None:
+        """Keeps the device busy for some cycles, while the host queues what is to be timed."""
+        return getattr(self.module, "_sleep", None)
+
+    def graph_of(self, work: Callable[[], object]) -> Callable[[], object] | None:
+        """Captures `work`, and returns its replay."""
+        graph_type = getattr(self.module, f"{self.kind.upper()}Graph", None)
+        if not graph_type or not hasattr(self.module, "graph"):
+            return None
+        graph = graph_type()
+        with self.module.graph(graph):
+            outputs = work()
+        return lambda: (graph.replay(), outputs)

@@ -1,0 +1,194 @@
+"""`stepscope.profile`: torch.profiler with the right settings, that cannot stop the job."""
+
+import gc
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ContextDecorator, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, Self
+
+from stepscope.capture.accelerators import available_kind, import_torch, lazy_submitter
+from stepscope.capture.handler import save
+from stepscope.capture.raw_export import rank_and_world_size
+from stepscope.capture.safety import signals_deferred, warn
+from stepscope.model.errors import UsageError
+from stepscope.model.units import counted
+
+if TYPE_CHECKING:
+    from stepscope.api.run import Run
+
+_UNTIL_STOPPED = 2**60
+
+
+class profile(ContextDecorator):
+    """Records the CPU, and whichever accelerator is in use, into `dir`. A context manager and a decorator.
+
+    Call `step()` at the end of each step. It skips `wait` steps, warms up for `warmup`, records `active` (by default,
+    all until it stops), and does that `repeat` times, or for ever if that is 0. `schedule` takes a
+    `torch.profiler.schedule` instead. `ranks` limits it to some ranks of a job. Wrong arguments raise at once; after
+    that nothing does, and whatever was recorded is saved even if the body raises.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str],
+        *,
+        wait: int = 0,
+        warmup: int = 0,
+        active: int | None = None,
+        repeat: int = 1,
+        schedule: Callable[[int], Any] | None = None,
+        shapes: bool = False,
+        stacks: bool = False,
+        memory: bool = False,
+        ranks: int | Iterable[int] | None = None,
+        worker_name: str | None = None,
+        use_gzip: bool = True,
+    ) -> None:
+        counts = {
+            "wait": (wait, 0),
+            "warmup": (warmup, 0),
+            "active": (1 if active is None else active, 1),
+            "repeat": (repeat, 0),
+        }
+        for name, value in {"schedule": schedule, **{name: value for name, (value, _) in counts.items()}}.items():
+            if isinstance(value, tuple):
+                raise UsageError(f"{name} is a tuple: remove the trailing comma where it is assigned")
+        for name, (value, least) in counts.items():
+            if type(value) is not int or value < least:
+                raise UsageError(f"{name} must be a whole number from {least}, not {value!r}")
+        if schedule is not None and (not callable(schedule) or (wait, warmup, active, repeat) != (0, 0, None, 1)):
+            raise UsageError(
+                "schedule takes the result of torch.profiler.schedule(...), in place of wait, warmup, active and repeat"
+            )
+        self.paths: list[str] = []  # the files saved so far
+        self._torch = import_torch()
+        self._saving_action = self._torch.profiler.ProfilerAction.RECORD_AND_SAVE
+        self._save_as = (os.path.abspath(dir), worker_name, use_gzip)
+        self._cycle = {"wait": wait, "warmup": warmup, "active": active or _UNTIL_STOPPED, "repeat": repeat}
+        self._schedule = schedule
+        self._options = {"record_shapes": shapes, "with_stack": stacks, "profile_memory": memory}
+        self._ranks = None if ranks is None else {ranks} if isinstance(ranks, int) else set(ranks)
+        self._profiler: Any = None
+        self._is_started = False
+        self._steps = self._saves = 0
+        self._collection: Any = None
+
+    def start(self) -> None:
+        if self._is_started:
+            warn("start() was called on a profile that is already running, and is ignored")
+            return
+        self._is_started, self._steps, self._saves = True, 0, 0
+        if self._ranks is not None and (rank_and_world_size()[0] or 0) not in self._ranks:
+            return
+        if self._torch.autograd._profiler_enabled():
+            warn("another torch.profiler is already running, so this one records nothing")
+            return
+        with self._guarded():
+            # Looked up now, since Gaudi's bridge replaces them when it is imported.
+            api = self._torch.profiler
+            activities = [getattr(api.ProfilerActivity, kind.upper()) for kind in ("cpu", available_kind()) if kind]
+            schedule = self._schedule or api.schedule(**self._cycle)
+            self._profiler = api.profile(
+                activities=activities, schedule=schedule, on_trace_ready=self._save, **self._options
+            )
+            self._profiler.start()
+            gc.callbacks.append(self._mark_collection)
+
+    def step(self) -> None:
+        """Ends one step, and begins the next."""
+        if submit := lazy_submitter():
+            submit()
+        if not self._is_started:
+            warn("step() was called before start(): use the profile in a `with` block, or call start() first")
+        elif self._profiler:
+            self._steps += 1
+            # Only a change of state does much, and only then are the guards worth their place in the recording.
+            try:
+                if self._profiler.schedule(self._steps) == self._profiler.current_action != self._saving_action:
+                    self._profiler.step()
+                    return
+            except Exception as error:
+                self._give_up(error)
+                return
+            with self._guarded():
+                self._profiler.step()
+
+    def stop(self) -> None:
+        """Saves what has been recorded and not yet saved."""
+        self._finish(body_failed=False)
+
+    def load(self) -> "Run":
+        """The traces that this profile has saved."""
+        from stepscope.api.run import load
+
+        if not self.paths:
+            raise UsageError(
+                self._why_nothing() if not self._is_started else "nothing is saved yet: leave the block, or call stop()"
+            )
+        return load(self.paths)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._finish(body_failed=error_type is not None)
+
+    def _finish(self, *, body_failed: bool) -> None:
+        self._is_started = False
+        if self._profiler:
+            with self._guarded():
+                self._release().stop()
+            if not self._saves and not body_failed:
+                warn(self._why_nothing())
+            elif not self._steps and not body_failed and self._cycle["active"] != _UNTIL_STOPPED:
+                warn("step() was never called, so the whole block was recorded as one step: call it at the end of each")
+
+    def _release(self) -> Any:
+        with suppress(ValueError):
+            gc.callbacks.remove(self._mark_collection)
+        profiler, self._profiler = self._profiler, None
+        return profiler
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        with signals_deferred():
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", message=".*Profiler (won't be using warmup|clears events)")
+                    yield
+            except Exception as error:
+                self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        with suppress(Exception):
+            self._release().stop()
+        warn(f"the profiler failed, and the job goes on without it: {type(error).__name__}: {error}")
+
+    def _save(self, profiler: Any) -> None:
+        self._saves += 1
+        if path := save(profiler, *self._save_as):
+            self.paths.append(path)
+
+    def _mark_collection(self, phase: str, details: dict[str, int]) -> None:
+        if phase == "start" and self._torch.autograd._profiler_enabled():
+            self._collection = self._torch._C._profiler._RecordFunctionFast(
+                f"Python GC (generation {details['generation']})"
+            )
+            self._collection.__enter__()
+        elif phase == "stop" and self._collection:
+            self._collection.__exit__(None, None, None)
+            self._collection = None
+
+    def _why_nothing(self) -> str:
+        if self._ranks is not None and (rank := rank_and_world_size()[0] or 0) not in self._ranks:
+            return f"nothing was recorded: this is rank {rank}, which is not among the chosen ranks"
+        if not self._steps:
+            return "nothing was recorded, since step() was never called: call it at the end of each step"
+        skipped = (
+            "the schedule skips more"
+            if self._schedule
+            else f"wait and warmup skip {self._cycle['wait'] + self._cycle['warmup']}"
+        )
+        return f"nothing was recorded: the loop ended after {counted(self._steps, 'step')}, and {skipped}. Skip fewer"

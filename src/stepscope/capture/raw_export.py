@@ -1,0 +1,94 @@
+"""The profiler's raw file, with what only the live process knows put back into it."""
+
+import json
+import mmap
+import os
+import re
+import sys
+from collections.abc import Generator
+from contextlib import suppress
+from typing import Any
+
+from stepscope import __version__
+from stepscope.sources.compression import CHUNK_BYTES
+from stepscope.sources.content import Content
+from stepscope.sources.source import LocalSource
+
+_LOST_NAME = re.compile(
+    rb'"unknown"(?=,\s*"pid": *\d+,\s*"tid": *\d+,\s*"ts": *(\d+)\.(\d{3}),\s*"dur": *(\d+)\.(\d{3}))'
+)
+
+Patch = tuple[int, int, bytes]  # from, to, and what stands there instead
+
+
+def rank_and_world_size() -> tuple[int | None, int | None]:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    for names in (
+        ("RANK", "WORLD_SIZE"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        ("SLURM_PROCID", "SLURM_NTASKS"),
+    ):
+        rank, size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal():
+            return int(rank), int(size) if size.isdecimal() else None
+    return None, None
+
+
+class RawExport(Content):
+    def __init__(self, path: str, profiler: Any) -> None:
+        super().__init__(LocalSource(path))
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            self._patches = [*_header(text), *_lost_names(text, profiler)]
+
+    def chunks(self) -> Generator[bytes, None, None]:
+        with self.source.open() as file:
+            for start, end, replacement in [*self._patches, (self.source.size, self.source.size, b"")]:
+                while chunk := file.read(min(start - file.tell(), CHUNK_BYTES)):
+                    yield chunk
+                yield replacement
+                file.seek(end)
+
+
+def _header(text: mmap.mmap) -> list[Patch]:
+    opening = re.match(rb"\s*\{(?=\s*\")", text[:64])
+    if not opening:
+        return []
+    fields: dict[str, Any] = {"stepscope_version": __version__, "python_version": sys.version.split()[0]}
+    if torch := sys.modules.get("torch"):
+        fields["torch_version"] = str(torch.__version__)
+    rank, world_size = rank_and_world_size()
+    if rank is not None:
+        fields["distributedInfo"] = {"rank": rank} | ({"world_size": world_size} if world_size else {})
+    ends = text[:CHUNK_BYTES] + text[-CHUNK_BYTES:]
+    added = "".join(
+        f'\n  "{key}": {json.dumps(value)},' for key, value in fields.items() if f'"{key}"'.encode() not in ends
+    )
+    return [(opening.end(), opening.end(), added.encode())]
+
+
+def _lost_names(text: mmap.mmap, profiler: Any) -> list[Patch]:
+    """Kineto writes `unknown` for a name with anything but printable ASCII. The events in memory still have it."""
+    lost = [(*match.span(), int(match[1] + match[2]), int(match[3] + match[4])) for match in _LOST_NAME.finditer(text)]
+    base = re.search(rb'"baseTimeNanoseconds": *(\d+)', text[:CHUNK_BYTES] + text[-CHUNK_BYTES:])
+    if not lost or not base:
+        return []
+    starts = {int(base[1]) + start for _, _, start, _ in lost}
+    names = {}
+    with suppress(AttributeError, RuntimeError):  # a torch that does not show its events
+        for event in profiler.profiler.kineto_results.events():
+            if event.start_ns() in starts and not ((name := _name_of(event)).isascii() and name.isprintable()):
+                names[event.start_ns() - int(base[1]), event.duration_ns()] = name
+    return [
+        (first, end, json.dumps(names[start, length]).encode())
+        for first, end, start, length in lost
+        if (start, length) in names
+    ]
+
+
+def _name_of(event: Any) -> str:
+    try:
+        return str(event.name())
+    except UnicodeDecodeError as error:
+        return error.object.decode(errors="replace")

@@ -1,0 +1,166 @@
+"""Finds the steps of a program that was not written to be profiled, and records some."""
+
+import functools
+import multiprocessing.util
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from stepscope.capture.attach import tell
+
+if TYPE_CHECKING:
+    from stepscope.capture.profiler import profile
+
+# A program that has an optimizer, but has called its model this often without using it, is only evaluating.
+_CALLS_WITHOUT_OPTIMIZER = 500
+
+
+class Recorder:
+    def __init__(self, torch: Any, settings: dict[str, Any], at_end: Callable[[], None]) -> None:
+        self._torch, self._settings, self._at_end = torch, settings, at_end
+        self._profile: profile | None = None
+        self._is_wanted = self._has_optimizer = False
+        self._module_hooks: list[Any] = []
+        self._model: Any = None
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._closing_optimizer = self._model_calls = self._told = 0
+        self._thread: threading.Thread | None = None
+        self._depths = threading.local()
+        self._watch_optimizers()
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def request(self) -> None:
+        if self._is_wanted:
+            return
+        self._is_wanted = True
+        if not len(self._optimizers):
+            modules = self._torch.nn.modules.module
+            self._module_hooks = [
+                modules.register_module_forward_pre_hook(self._before_module),
+                modules.register_module_forward_hook(self._after_module, always_call=True),
+            ]
+
+    def finish(self) -> None:
+        self._is_wanted = False
+        self._remove_module_hooks()
+        if recording := self._profile:
+            self._profile = None
+            recording.stop()
+            self._tell_saved(recording)
+            if (
+                threading.current_thread() is threading.main_thread()
+                and signal.getsignal(signal.SIGTERM) == self._terminate
+            ):
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _watch_optimizers(self) -> None:
+        """torch's own step hooks run inside its annotation of the step, where a profiler must not stop."""
+        optimizer_type = self._torch.optim.Optimizer
+        annotate = optimizer_type.profile_hook_step
+
+        def annotate_and_count(step: Callable[..., Any]) -> Callable[..., Any]:
+            self._has_optimizer = True
+            annotated = annotate(step)
+
+            @functools.wraps(annotated)
+            def counted_step(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+                if self._torch.compiler.is_compiling() or getattr(self._depths, "in_optimizer", False):
+                    return annotated(optimizer, *arguments, **keywords)
+                self._depths.in_optimizer = True
+                try:
+                    result = annotated(optimizer, *arguments, **keywords)
+                finally:
+                    self._depths.in_optimizer = False
+                self._after_optimizer(optimizer)
+                return result
+
+            return counted_step
+
+        optimizer_type.profile_hook_step = staticmethod(annotate_and_count)
+
+    def _after_optimizer(self, optimizer: Any) -> None:
+        # Of several optimizers, the one that came last in the first iteration ends each step.
+        if optimizer not in self._optimizers or all(id(each) != self._closing_optimizer for each in self._optimizers):
+            self._optimizers.add(optimizer)
+            self._closing_optimizer = id(optimizer)
+            self._remove_module_hooks()
+        if self._is_wanted and id(optimizer) == self._closing_optimizer:
+            self._end_step()
+
+    def _before_module(self, module: Any, _: object) -> None:
+        if self._torch.compiler.is_compiling():
+            return
+        self._depths.modules = depth = getattr(self._depths, "modules", 0) + 1
+        if depth == 1 and not self._settings["on_signal"] and not self._profile:
+            self._begin()
+
+    def _after_module(self, module: Any, *_: object) -> None:
+        if self._torch.compiler.is_compiling() or not getattr(self._depths, "modules", 0):
+            return
+        self._depths.modules -= 1
+        if self._depths.modules:
+            return
+        # A loss or a transform is an outermost module too. The model is the first that has parameters.
+        model = self._model and self._model()
+        if model is None or (model is not module and not _has_parameters(model) and _has_parameters(module)):
+            self._model, model = weakref.ref(module), module
+        self._model_calls += model is module
+        if model is module and (not self._has_optimizer or self._model_calls > _CALLS_WITHOUT_OPTIMIZER):
+            self._end_step()
+
+    def _begin(self) -> None:
+        if self._torch.utils.data.get_worker_info():
+            self._is_wanted = False
+            self._remove_module_hooks()
+            return
+        from stepscope.capture.profiler import profile
+
+        self._profile, self._told, self._thread = (
+            profile(self._settings["dir"], **self._settings["profile"]),
+            0,
+            threading.current_thread(),
+        )
+        if self._thread is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._terminate)
+        multiprocessing.util.Finalize(None, self.finish, exitpriority=0)  # a forked worker ends without atexit
+        self._profile.start()
+
+    def _end_step(self) -> None:
+        if not self._profile:
+            self._begin()
+        elif threading.current_thread() is self._thread:
+            self._profile.step()
+            self._tell_saved(self._profile)
+            if 0 < self._settings["profile"]["repeat"] <= self._profile._saves:
+                self.finish()
+
+    def _tell_saved(self, recording: "profile") -> None:
+        for path in recording.paths[self._told :]:
+            tell(f"saved {path}")
+        self._told = len(recording.paths)
+
+    def _terminate(self, number: int, _: object) -> None:
+        self._at_end()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    def _remove_module_hooks(self) -> None:
+        while self._module_hooks:
+            self._module_hooks.pop().remove()
+        self._depths.modules = 0
+
+    def _after_fork(self) -> None:
+        """The child has a copy of the parent's recording, which is not its own to save."""
+        if self._profile:
+            self._profile._release()
+            self._profile = None
+            self.finish()
+            if signal.getsignal(signal.SIGTERM) == self._terminate:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _has_parameters(module: Any) -> bool:
+    return next(module.parameters(), None) is not None

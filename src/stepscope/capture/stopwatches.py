@@ -1,0 +1,102 @@
+"""One way of taking a sample for each kind of device."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stepscope.capture.accelerators import Accelerator, import_torch, lazy_submitter
+from stepscope.model.errors import UsageError
+
+_WARM_UP_NS = 25_000_000
+_LEAST_WARM_UPS = 3
+_SAMPLE_NS = 200_000  # long enough that reading a clock, or launching one graph, does not count
+_MOST_CALLS_IN_A_GRAPH = 200
+_CYCLES_PER_NS = 3  # above any device's clock, so that a sleep is never too short
+
+
+@dataclass(frozen=True)
+class Stopwatch:
+    sample: Callable[[], float]  # nanoseconds per call
+    calls: int
+    device: str
+    method: str
+
+
+def stopwatch(work: Callable[[], object], kind: str, *, flush_cache: bool, graph: bool) -> Stopwatch:
+    if kind == "cpu":
+        if graph:
+            raise UsageError("graph=True needs an accelerator")
+        return _on_host(work)
+    module = getattr(import_torch(), kind, None)
+    if module is None or not module.is_available():
+        raise UsageError(f"no {kind} device is available")
+    return _on_device(work, Accelerator(kind, module), flush_cache, graph)
+
+
+def _warm_up(work: Callable[[], object], wait: Callable[[], None]) -> int:
+    """First calls compile, tune and load. Returns the least time that the host spent in one."""
+    lengths: list[int] = []
+    deadline = time.perf_counter_ns() + _WARM_UP_NS
+    while len(lengths) < _LEAST_WARM_UPS or time.perf_counter_ns() < deadline:
+        started = time.perf_counter_ns()
+        output = work()
+        lengths.append(time.perf_counter_ns() - started)
+        wait()
+        del output
+    return max(min(lengths), 1)
+
+
+def _on_host(work: Callable[[], object]) -> Stopwatch:
+    calls = max(_SAMPLE_NS // _warm_up(work, lambda: None), 1)
+
+    def sample() -> float:
+        started = time.perf_counter_ns()
+        for _ in range(calls):
+            work()
+        return (time.perf_counter_ns() - started) / calls
+
+    return Stopwatch(sample, calls, "cpu", "host clock, warm cache")
+
+
+def _on_device(work: Callable[[], object], device: Accelerator, flush_cache: bool, graph: bool) -> Stopwatch:
+    submit = lazy_submitter() if device.kind == "hpu" else None
+
+    def call() -> object:
+        output = work()  # in lazy mode, work whose result nobody holds is dropped
+        if submit:
+            submit()
+        return output
+
+    def between_events(timed: Callable[[], object], *before: Callable[[], object]) -> float:
+        start, end = device.event(), device.event()
+        for prepare in before:
+            prepare()
+        start.record()
+        output = timed()
+        end.record()
+        device.synchronize()
+        del output
+        return float(start.elapsed_time(end)) * 1e6
+
+    host_ns = _warm_up(call, device.synchronize)
+    if graph:
+        calls = min(max(int(_SAMPLE_NS * 10 / max(between_events(call), 1)), 1), _MOST_CALLS_IN_A_GRAPH)
+        replay = device.graph_of(lambda: [work() for _ in range(calls)])
+        if not replay:
+            raise UsageError(f"this torch cannot capture a graph on {device.kind}")
+        _warm_up(replay, device.synchronize)
+        return Stopwatch(
+            lambda: between_events(replay) / calls, calls, device.kind, "device events, graph replay, warm cache"
+        )
+
+    flush, sleep = device.cache_flusher() if flush_cache else None, device.sleep
+    before = [flush] if flush else []
+    if sleep:
+        before.append(lambda: sleep(_CYCLES_PER_NS * (2 * host_ns + _SAMPLE_NS)))
+    queued = "queued behind a sleep" if sleep else "includes launch time unless graph=True"
+    return Stopwatch(
+        lambda: between_events(call, *before),
+        1,
+        device.kind,
+        f"device events, {queued}, {'cold' if flush else 'warm'} cache",
+    )

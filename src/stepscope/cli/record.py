@@ -1,0 +1,117 @@
+"""`stepscope record`: becomes the program, so that its signals, streams and exit status are its own."""
+
+import os
+import sys
+import time
+from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
+
+from stepscope.model.display import printable
+from stepscope.model.errors import FileError, UsageError
+
+_GAUDI_ONLY = ("gaudi_mode", "gaudi_template", "forbid_fallback", "dump_graphs", "bridge_logs")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or len(text) > 9:
+        raise ArgumentTypeError(f"expected a whole number, not {text!r}")
+    return int(text)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] -- SCRIPT [ARGS...]\n       %(prog)s [options] -m MODULE [ARGS...]"
+    parser.add_argument("-o", "--output", metavar="DIR", default="traces", help="where to save (default: traces)")
+    for name, default, meaning in (
+        ("wait", 1, "steps to skip"),
+        ("warmup", 1, "steps to run the profiler for without keeping them"),
+        ("active", 3, "steps to record"),
+        ("repeat", 1, "times to do all that; 0 for ever"),
+    ):
+        parser.add_argument(
+            f"--{name}", metavar="N", type=_count, default=default, help=f"{meaning} (default: {default})"
+        )
+    for name, meaning in (
+        ("shapes", "input shapes"),
+        ("stacks", "Python stacks, which slows the host"),
+        ("memory", "allocations"),
+    ):
+        parser.add_argument(f"--{name}", action="store_true", help=f"record {meaning}")
+    parser.add_argument(
+        "--ranks", metavar="N,N", type=lambda text: [*map(_count, text.split(","))], help="record only these ranks"
+    )
+    parser.add_argument(
+        "--on-signal", action="store_true", help="record only when the process gets SIGUSR1, each time that it does"
+    )
+    parser.add_argument("--no-summary", action="store_true", help="print no summary at the end")
+    parser.add_argument("--dry-run", action="store_true", help="print the variables and commands, and run nothing")
+    gaudi = parser.add_argument_group("Intel Gaudi")
+    gaudi.add_argument("--gaudi", choices=("gaudi2", "gaudi3"), help="set up the Synapse profiler for this chip")
+    gaudi.add_argument("--gaudi-mode", choices=("lazy", "eager"), help="the bridge's mode")
+    gaudi.add_argument("--gaudi-template", metavar="NAME", help="hl-prof-config's template (default: profile_api)")
+    gaudi.add_argument("--forbid-fallback", action="store_true", help="make a fallback to the CPU an error")
+    gaudi.add_argument("--dump-graphs", action="store_true", help="write each graph under ./.graph_dumps")
+    gaudi.add_argument("--bridge-logs", action="store_true", help="write the bridge's logs beside the traces")
+    parser.add_argument("-m", dest="module", nargs=REMAINDER, help="run a module, as python -m does")
+    parser.add_argument(
+        "program", nargs=REMAINDER, metavar="SCRIPT", help="a Python script, or a launcher such as torchrun"
+    )
+
+
+def record(options: Namespace) -> int:
+    import json
+    import shlex
+
+    from stepscope.capture import attach, gaudi
+
+    folder, command = os.path.abspath(options.output), _command(options)
+    if not options.active or (options.on_signal and options.repeat != 1):
+        raise UsageError(
+            "--active must be at least 1"
+            if not options.active
+            else "--on-signal records once for each signal: leave out --repeat"
+        )
+    if not options.gaudi and (given := [name for name in _GAUDI_ONLY if getattr(options, name)]):
+        raise UsageError(f"--{given[0].replace('_', '-')} needs --gaudi gaudi2 or --gaudi gaudi3")
+    cycle = {
+        name: getattr(options, name)
+        for name in ("wait", "warmup", "active", "repeat", "shapes", "stacks", "memory", "ranks")
+    }
+    settings = {"dir": folder, "profile": cycle, "on_signal": options.on_signal, "summary": not options.no_summary}
+    settings |= {"pid": os.getpid(), "python": sys.executable, "since_ns": time.time_ns()}
+    boot = os.path.join(os.path.dirname(attach.__file__), "boot")
+    environment = {"PYTHONPATH": os.pathsep.join(filter(None, (boot, os.environ.get("PYTHONPATH"))))}
+    environment[attach.SETTINGS_VARIABLE] = json.dumps(settings)
+    setup = None
+    if options.gaudi:
+        switches = {name: getattr(options, name) for name in _GAUDI_ONLY[2:]}
+        setup = gaudi.plan(
+            options.gaudi, folder, template=options.gaudi_template or "profile_api", mode=options.gaudi_mode, **switches
+        )
+        environment |= setup.environment
+        if not os.path.isdir(plugins := os.environ.get("HABANA_PLUGINS_LIB_PATH") or "."):
+            attach.tell(f"warning: HABANA_PLUGINS_LIB_PATH ({plugins!r}) is stale: there will be no device events")
+
+    if options.dry_run:
+        lines = [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
+        lines += [f"HOME={shlex.quote(setup.home)} {shlex.join(setup.command)}"] if setup else []
+        print(*map(printable, [*lines, shlex.join(command)]), sep="\n")
+        return 0
+    if setup:
+        setup.apply()
+    sys.stdout.flush()
+    return os.execve(command[0], command, os.environ | environment)
+
+
+def _command(options: Namespace) -> list[str]:
+    import shutil
+
+    words: list[str] = options.program if options.module is None else ["-m", *options.module, *options.program]
+    words = words[1:] if words[:1] == ["--"] else words
+    if words in ([], ["-m"]):
+        raise UsageError("name what to run: stepscope record [options] -- script.py ARGS")
+    first = words[0]
+    if first in ("-m", "-c") or (os.path.exists(first) and (first.endswith(".py") or not shutil.which(first))):
+        return [sys.executable, *words]
+    launcher = shutil.which(first) or shutil.which(first, path=os.path.dirname(sys.executable))
+    if not launcher:
+        raise FileError(first, "no such script or program")
+    return [launcher, *words[1:]]

@@ -1,0 +1,158 @@
+"""`stepscope record`, on programs that know nothing of it."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+from support import cli, one, rows
+
+import stepscope
+
+PROGRAM = """
+import os, signal, sys, torch
+mode = sys.argv[1]
+model, loss = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU()), torch.nn.MSELoss()
+if mode == "ranks":
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(model)
+optimizers = [] if mode == "infer" else [torch.optim.SGD([each]) for each in model.parameters()]
+for step in range(20):
+    value = loss(model(torch.ones(2, 4)), torch.zeros(2, 4))
+    if mode.startswith("SIG") and step in (3, 12):
+        os.kill(os.getpid(), getattr(signal, mode))
+    if optimizers:
+        value.backward()
+    for optimizer in optimizers:
+        optimizer.step()
+if mode == "ranks":
+    del model
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+print("arguments", sys.argv[2:], os.environ.get("OPENBLAS_NUM_THREADS"))
+sys.exit(7 if mode == "train" else 0)
+"""
+COUNTS = "select count(*) filter (name = 'aten::addmm'), count(*) filter (role = 'optimizer')"
+COUNTS += " from events group by step order by step"
+
+
+@pytest.fixture
+def record(tmp_path):
+    (tmp_path / "job.py").write_text(PROGRAM)
+
+    def run(*arguments, **environment):
+        command = [sys.executable, "-m", "stepscope", "record", *map(str, arguments)]
+        variables = {name: value for name, value in os.environ.items() if name != "OPENBLAS_NUM_THREADS"} | environment
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200, env=variables)
+
+    return run
+
+
+def test_training_with_two_optimizers(record, tmp_path):
+    done = record("--", "job.py", "train", "--wait", "a b")
+    assert done.returncode == 7
+    assert "arguments ['--wait', 'a b'] None" in done.stdout
+    assert "Top operators" in done.stdout
+    assert rows(stepscope.load(tmp_path / "traces"), COUNTS)[:3] == [(1, 2)] * 3
+
+
+def test_inference_as_a_module(record, tmp_path):
+    assert record("-o", "out", "--active", "4", "--no-summary", "-m", "job", "infer").returncode == 0
+    assert rows(stepscope.load(tmp_path / "out"), COUNTS)[:4] == [(1, 0)] * 4
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_program_keeps_its_capture(record, tmp_path, number):
+    done = record("--active", "50", "job.py", number.name)
+    assert done.returncode == -number
+    assert one(stepscope.load(tmp_path / "traces"), "select count(*) from steps where not partial") >= 2
+    assert "Step" in done.stdout
+
+
+def test_each_signal_records_a_few_steps(record, tmp_path):
+    assert "kill -USR1" in record("--on-signal", "--no-summary", "job.py", "SIGUSR1").stderr
+    assert rows(stepscope.load(tmp_path / "traces"), "select count(*) from steps group by trace_id") == [(3,), (3,)]
+
+
+def test_two_gloo_ranks_under_torchrun_are_matched(record, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = ["torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
+    done = record("--", *launcher, "job.py", "ranks", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("2 workers of 2") == 1
+    collectives = stepscope.load(tmp_path / "traces").comms().rows("collectives")
+    assert [row["ranks"] for row in collectives] == [2] * 3
+
+
+def test_a_killed_export_leaves_nothing_under_a_final_name(tmp_path):
+    program = """if True:
+        import os, sys, stepscope, types
+        os.fsync = lambda _: os.kill(os.getpid(), 9)
+        export = lambda path: open(path, "w").write('{"traceEvents": [{"ph": "X", "ts": 1, "dur": 1}]}')
+        stepscope.trace_handler(sys.argv[1])(types.SimpleNamespace(export_chrome_trace=export))"""
+    assert subprocess.run([sys.executable, "-c", program, tmp_path]).returncode == -9
+    assert [path.suffix for path in tmp_path.iterdir() if not path.name.startswith(".")] == [".tmp"]
+
+
+def test_gaudi_is_set_up_before_the_program_and_apart_from_the_users_configuration(record, tmp_path):
+    tool = tmp_path / "bin/hl-prof-config"
+    tool.parent.mkdir()
+    tool.write_text('#!/bin/sh\nmkdir -p "$HOME/.habana"\necho "$@" > "$HOME/.habana/prof_config.json"\n')
+    tool.chmod(0o755)
+    show = "import os; e = os.environ; print(open(e['HABANA_PROF_CONFIG']).read(),"
+    show += " e['HOME'], e['PT_HPU_LAZY_MODE'], e['PT_HPU_PLACE_ON_CPU'])"
+    flags = ["--gaudi", "gaudi3", "--gaudi-mode", "lazy", "--forbid-fallback"]
+    done = record(*flags, "--", "-c", show, PATH=f"{tool.parent}:{os.environ['PATH']}", HOME=str(tmp_path))
+    for part in (
+        "--use-template profile_api --gaudi3 --fuser on",
+        "--trace-analyzer-xlsx on",
+        f"-o {tmp_path}/traces",
+        f"{tmp_path} 1 none",
+    ):
+        assert part in done.stdout
+    assert not (tmp_path / ".habana").exists()
+    assert "no trace was saved" in done.stderr
+
+
+def test_a_dry_run_changes_nothing(tmp_path):
+    outcome = cli(
+        "record",
+        "-o",
+        tmp_path / "out",
+        "--gaudi",
+        "gaudi2",
+        "--dump-graphs",
+        "--bridge-logs",
+        "--dry-run",
+        "-m",
+        "job",
+        "-x",
+    )
+    for part in (
+        "export HABANA_PROFILE=1",
+        "GRAPH_VISUALIZATION=1",
+        "HABANA_LOGS=",
+        "hl-prof-config -e off",
+        "-m job -x",
+    ):
+        assert part in outcome.out
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name what to run"),
+        (["absent.py"], "absent.py: no such"),
+        (["--dump-graphs", "-m", "x"], "needs --gaudi"),
+        (["--gaudi", "gaudi2", "-m", "x"], "not on PATH"),
+    ],
+)
+def test_bad_usage(arguments, message, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    outcome = cli("record", *arguments)
+    assert outcome.status == 2
+    assert message in outcome.err
