@@ -1,0 +1,77 @@
+"""How PyTorch names Python frames, which of them belong to libraries, and how its operators are spelt in source."""
+
+import re
+import sys
+from typing import NamedTuple
+
+BUILT_IN_PREFIX = "<built-in "
+
+# The profiler strips every entry of sys.path from a file's name, so a library shows only by its top package.
+_PACKAGES = re.compile(
+    r"torch(vision|audio|text|data|metrics|rec|tune|ao|titan|codec)?|torch_(geometric|xla|npu|musa)|functorch|triton"
+    r"|stepscope|numpy|scipy|pandas|sklearn|skimage|sympy|numba|PIL|cv2|h5py|pyarrow|fsspec|albumentations|librosa"
+    r"|transformers|accelerate|datasets|diffusers|tokenizers|safetensors|huggingface_hub|peft|trl|timm|einops|optimum"
+    r"|lightning|(pytorch_)?lightning(_fabric|_utilities)?|ignite|fastai|composer|keras|mmcv|mmengine|webdataset|monai"
+    r"|deepspeed|megatron|apex|fairscale|horovod|ray|vllm|sglang|flash_attn|flashinfer|xformers|transformer_engine"
+    r"|bitsandbytes|habana_frameworks|intel_extension_for_pytorch|paddle|nvidia|tqdm|wandb|tensorboard|tensorboardX"
+    r"|mlflow|hydra|omegaconf|click|typer|fire|absl|rich|typing_extensions|_?pytest|pluggy|IPython|ipykernel|tornado"
+)
+_INSTALLED = re.compile(r"(^|/)((site|dist)-packages|lib/python\d[\d.]*t?|Python\d+/Lib|torchinductor_[^/]*)/", re.I)
+# Frames that only pass a call on, so that the source has the name of the next one in.
+_WRAPPERS = re.compile(r"_*(wrap\w*|\w+_wrapper|decorate\w*|inner|fn|use_grad|call__)|")
+_ITERATION = ("__next__", "__iter__")
+_CONVERSIONS = ("to", "cpu", "cuda", "xpu", "half", "bfloat16", "float", "double", "long", "int", "type", "type_as")
+_METHODS = {"to": _CONVERSIONS, "_to_copy": _CONVERSIONS, "_local_scalar_dense": ("item",)}
+_CASTS = {"item": ("float", "int"), "_local_scalar_dense": ("float", "int"), "is_nonzero": ("bool",)}
+
+
+class Frame(NamedTuple):
+    """`line` is where the function begins, decorators included. For a function that was already running when the
+    profiler started, it is the line being run then; in an operator's "Call stack", it is the line of the call."""
+
+    file: str
+    line: int
+    function: str
+
+
+def parse(name: str) -> Frame | None:
+    """None for a frame with no file, such as a built-in or a module's call."""
+    match = re.fullmatch(r"(.+)\((\d{1,9})\): (\S+)", name) if len(name) <= 2000 else None
+    return Frame(match[1].replace("\\", "/"), int(match[2]), match[3]) if match else None
+
+
+def is_installed(file: str) -> bool:
+    """Certainly not the user's: under an interpreter's folders, or generated."""
+    return file.startswith("<") or bool(_INSTALLED.search(file))
+
+
+def has_library_name(file: str) -> bool:
+    """Probably not the user's, who may yet have a `datasets/` or a `profile.py` of their own."""
+    top = file.partition("/")[0].removesuffix(".py")
+    return top in sys.stdlib_module_names or bool(_PACKAGES.fullmatch(top)) or "/stepscope/capture/" in file
+
+
+def called_name(name: str) -> str | None:
+    """What the caller of this frame wrote, if the frame tells."""
+    if built_in := re.match(r"<built-in (?:function|method) (\w*)", name):
+        return built_in[1]
+    return frame.function if (frame := parse(name)) else None
+
+
+def is_wrapper(function: str) -> bool:
+    return bool(_WRAPPERS.fullmatch(function))
+
+
+def is_iteration(function: str) -> bool:
+    return function in _ITERATION
+
+
+def methods_of(operator: str) -> tuple[str, ...]:
+    """The methods and functions whose call runs this operator."""
+    name = operator.rpartition("::")[2]
+    return _METHODS.get(name, (name,))
+
+
+def casts_of(operator: str) -> tuple[str, ...]:
+    """The types, as in `float(loss)`, whose call runs this operator. Such a call leaves no frame."""
+    return _CASTS.get(operator.rpartition("::")[2], ())

@@ -1,0 +1,87 @@
+"""Reads the user's Python files. A trace names the paths, so nothing outside one folder is ever opened."""
+
+import ast
+import os
+import stat
+import warnings
+from collections import deque
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.util import decode_source
+
+_MOST_BYTES = 1 << 20
+_MOST_ENTRIES = 5_000  # the root may be a home folder, or hold a data set
+_MOST_PER_FOLDER = 500
+_MOST_NAMESAKES = 20
+_NOT_SEARCHED = ("site-packages", "dist-packages", "node_modules", "__pycache__", "build")
+
+
+@dataclass(frozen=True)
+class Code:
+    path: str  # relative to the root
+    lines: list[str]
+    tree: ast.Module | None  # None if the file cannot be read as Python
+
+
+class SourceRoot:
+    def __init__(self, folder: str | None) -> None:
+        try:
+            self._root: str | None = os.path.realpath(folder or ".")
+        except (OSError, ValueError):
+            self._root = None
+
+    def read(self, path: str) -> Code | None:
+        """The file at this path, if it is a regular `.py` file under the root."""
+        if self._root is None or path.startswith(("//", "\\\\")):  # Windows would contact the host that these name
+            return None
+        try:
+            real = os.path.realpath(os.path.join(self._root, path))
+            if not real.endswith(".py") or os.path.commonpath([self._root, real]) != self._root:
+                return None
+            status = os.stat(real)
+        except (OSError, ValueError):
+            return None
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        relative = os.path.relpath(real, self._root).replace(os.sep, "/")
+        return (status.st_size <= _MOST_BYTES and _parsed(real, relative)) or Code(relative, [], None)
+
+    def namesakes(self, path: str) -> list[Code]:
+        """Files that `path` could mean: it may have lost its first folders, or have those of another machine."""
+        parts = path.split("/")
+        shorter = ["/".join(parts[first:]) for first in range(max(1, len(parts) - _MOST_NAMESAKES), len(parts))]
+        longer = [file for file in self._files if file.endswith("/" + path)][:_MOST_NAMESAKES]
+        return list({code.path: code for each in shorter + longer if (code := self.read(each))}.values())
+
+    @cached_property
+    def _files(self) -> list[str]:
+        """The Python files nearest the root. Links to folders are not followed."""
+        files: list[str] = []
+        folders, seen = deque([""]), 0
+        while self._root and folders and seen < _MOST_ENTRIES:
+            folder = folders.popleft()
+            try:
+                with os.scandir(os.path.join(self._root, folder)) as entries:
+                    for _, entry in zip(range(_MOST_PER_FOLDER), entries, strict=False):
+                        seen += 1
+                        if entry.name.endswith(".py"):
+                            files.append(folder + entry.name)
+                        elif entry.is_dir(follow_symlinks=False) and _is_searched(entry.name):
+                            folders.append(f"{folder}{entry.name}/")
+            except OSError:
+                continue
+        return files
+
+
+def _is_searched(folder: str) -> bool:
+    return not folder.startswith(".") and folder not in _NOT_SEARCHED
+
+
+def _parsed(real: str, relative: str) -> Code | None:
+    try:
+        with open(real, "rb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the user's invalid escapes are not ours to report
+            text = decode_source(file.read(_MOST_BYTES))
+            return Code(relative, text.split("\n"), ast.parse(text))
+    except (OSError, SyntaxError, ValueError, LookupError, RecursionError, MemoryError):
+        return None
