@@ -4,6 +4,7 @@ import gc
 import gzip
 import os
 import re
+import signal
 import sys
 import types
 import warnings
@@ -231,3 +232,20 @@ def test_a_step_submits_the_graph_in_gaudis_lazy_mode(tmp_path, monkeypatch, mod
     with stepscope.profile(tmp_path) as recording:
         loop(recording, 3)
     assert len(marks) == calls
+
+
+def test_a_dead_loader_worker_is_raised_in_the_job_after_the_save(tmp_path):
+    def worker_died(*_):
+        raise RuntimeError("DataLoader worker is killed")
+
+    def export(path):
+        signal.raise_signal(signal.SIGCHLD)
+        Path(path).write_bytes(kineto(training()))
+
+    previous = signal.signal(signal.SIGCHLD, worker_died)
+    try:
+        with pytest.raises(RuntimeError, match="worker"):
+            stepscope.trace_handler(tmp_path)(types.SimpleNamespace(export_chrome_trace=export))
+    finally:
+        signal.signal(signal.SIGCHLD, previous)
+    assert [path.suffix for path in tmp_path.iterdir()] == [".gz"]

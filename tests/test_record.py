@@ -34,6 +34,15 @@ if mode == "ranks":
 print("arguments", sys.argv[2:], os.environ.get("OPENBLAS_NUM_THREADS"))
 sys.exit(7 if mode == "train" else 0)
 """
+SMALL = """
+import os, signal, threading, torch
+model, x = torch.nn.Linear(4, 4), torch.ones(2, 4)
+def train(steps, optimizer=[]):
+    optimizer[:] = optimizer or [torch.optim.SGD(model.parameters())]
+    for _ in range(steps):
+        model(x).sum().backward()
+        optimizer[0].step()
+"""
 COUNTS = "select count(*) filter (name = 'aten::addmm'), count(*) filter (role = 'optimizer')"
 COUNTS += " from events group by step order by step"
 
@@ -42,10 +51,11 @@ COUNTS += " from events group by step order by step"
 def record(tmp_path):
     (tmp_path / "job.py").write_text(PROGRAM)
 
-    def run(*arguments, **environment):
+    def run(*arguments, stderr=subprocess.PIPE, **environment):
         command = [sys.executable, "-m", "stepscope", "record", *map(str, arguments)]
         variables = {name: value for name, value in os.environ.items() if name != "OPENBLAS_NUM_THREADS"} | environment
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200, env=variables)
+        streams = {"stdout": subprocess.PIPE, "stderr": stderr, "text": True}
+        return subprocess.run(command, cwd=tmp_path, timeout=200, env=variables, start_new_session=True, **streams)
 
     return run
 
@@ -156,3 +166,11 @@ def test_bad_usage(arguments, message, monkeypatch):
     outcome = cli("record", *arguments)
     assert outcome.status == 2
     assert message in outcome.err
+
+
+def test_a_signal_to_the_loaders_workers_too_keeps_the_capture(record, tmp_path):
+    program = "batches = iter(torch.utils.data.DataLoader(x, num_workers=1)); next(batches); train(200)\n"
+    program += "os.killpg(os.getpid(), signal.SIGTERM)"
+    done = record("--active", "500", "--no-summary", "--", "-c", SMALL + program)
+    assert done.returncode == -signal.SIGTERM
+    assert one(stepscope.load(tmp_path / "traces"), "select count(*) from steps") >= 197

@@ -143,9 +143,13 @@ class Recorder:
         self._told = len(recording.paths)
 
     def _terminate(self, number: int, _: object) -> None:
-        self._at_end()
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
+        try:
+            # A scheduler signals the loader's workers too, and their deaths must not interrupt the save.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._at_end()
+        finally:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
 
     def _remove_module_hooks(self) -> None:
         while self._module_hooks:

@@ -22,7 +22,10 @@ def warn(message: str) -> None:
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    """Holds Ctrl-C and SIGTERM until the block ends. A third one is let through, for an export that hangs."""
+    """Holds Ctrl-C and SIGTERM until the block ends. A third one is let through, for an export that hangs.
+
+    SIGCHLD is held too where Python handles it: torch's handler raises, wherever it is, if a loader's worker has died.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -32,6 +35,8 @@ def signals_deferred() -> Iterator[None]:
         for number in (signal.SIGINT, signal.SIGTERM)
         if (handler := signal.getsignal(number)) is not None
     }
+    if hasattr(signal, "SIGCHLD") and callable(handler := signal.getsignal(signal.SIGCHLD)):
+        previous[signal.SIGCHLD] = handler
 
     def release() -> None:
         for number, handler in previous.items():
@@ -42,7 +47,7 @@ def signals_deferred() -> Iterator[None]:
 
     def hold(number: int, _: object) -> None:
         received.append(number)
-        if len(received) > 2:
+        if received.count(signal.SIGINT) + received.count(signal.SIGTERM) > 2:
             release()
 
     for number in previous:
