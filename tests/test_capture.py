@@ -8,6 +8,7 @@ import signal
 import sys
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -249,3 +250,11 @@ def test_a_dead_loader_worker_is_raised_in_the_job_after_the_save(tmp_path):
     finally:
         signal.signal(signal.SIGCHLD, previous)
     assert [path.suffix for path in tmp_path.iterdir()] == [".gz"]
+
+
+def test_another_thread_cannot_stop_a_profile(tmp_path):
+    with stepscope.profile(tmp_path) as recording:
+        with pytest.warns(UserWarning, match="only the thread that started"), ThreadPoolExecutor(1) as pool:
+            pool.submit(recording.stop).result()
+        torch.ones(2).neg()
+    assert one(recording.load(), "select count(*) from events where name = 'aten::neg'") == 1

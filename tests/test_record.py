@@ -174,3 +174,9 @@ def test_a_signal_to_the_loaders_workers_too_keeps_the_capture(record, tmp_path)
     done = record("--active", "500", "--no-summary", "--", "-c", SMALL + program)
     assert done.returncode == -signal.SIGTERM
     assert one(stepscope.load(tmp_path / "traces"), "select count(*) from steps") >= 197
+
+
+def test_a_thread_that_ends_while_it_is_recorded_saves_its_steps(record, tmp_path):
+    program = SMALL + "threading.Thread(target=train, args=[8]).start()"
+    assert record("--active", "50", "--no-summary", "--", "-c", program).returncode == 0
+    assert rows(stepscope.load(tmp_path / "traces"), COUNTS)[:6] == [(1, 1)] * 6

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ContextDecorator, contextmanager, suppress
@@ -73,12 +74,14 @@ class profile(ContextDecorator):
         self._is_started = False
         self._steps = self._saves = 0
         self._collection: Any = None
+        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
         if self._is_started:
             warn("start() was called on a profile that is already running, and is ignored")
             return
         self._is_started, self._steps, self._saves = True, 0, 0
+        self._thread = threading.current_thread()
         if self._ranks is not None and (rank_and_world_size()[0] or 0) not in self._ranks:
             return
         if self._torch.autograd._profiler_enabled():
@@ -101,7 +104,7 @@ class profile(ContextDecorator):
             submit()
         if not self._is_started:
             warn("step() was called before start(): use the profile in a `with` block, or call start() first")
-        elif self._profiler:
+        elif self._profiler and not self._is_on_another_thread():
             self._steps += 1
             # Only a change of state does much, and only then are the guards worth their place in the recording.
             try:
@@ -136,6 +139,8 @@ class profile(ContextDecorator):
         self._finish(body_failed=error_type is not None)
 
     def _finish(self, *, body_failed: bool) -> None:
+        if self._profiler and self._is_on_another_thread():
+            return
         self._is_started = False
         if self._profiler:
             with self._guarded():
@@ -144,6 +149,13 @@ class profile(ContextDecorator):
                 warn(self._why_nothing())
             elif not self._steps and not body_failed and self._cycle["active"] != _UNTIL_STOPPED:
                 warn("step() was never called, so the whole block was recorded as one step: call it at the end of each")
+
+    def _is_on_another_thread(self) -> bool:
+        """torch keeps a recording in the thread that began it, and crashes the process if another one saves it."""
+        if threading.current_thread() is self._thread:
+            return False
+        warn("only the thread that started a profile can step it or save it, so this call is ignored")
+        return True
 
     def _release(self) -> Any:
         with suppress(ValueError):

@@ -125,8 +125,22 @@ class Recorder:
         )
         if self._thread is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._terminate)
+        if self._thread is not threading.main_thread():
+            self._finish_with(self._thread)
         multiprocessing.util.Finalize(None, self.finish, exitpriority=0)  # a forked worker ends without atexit
         self._profile.start()
+
+    def _finish_with(self, thread: Any) -> None:
+        """No other thread can save its recording. `_delete` is the last thing that a thread runs."""
+
+        def finish_and_delete() -> None:
+            try:
+                if self._profile and self._thread is thread:
+                    self.finish()
+            finally:
+                type(thread)._delete(thread)
+
+        thread._delete = finish_and_delete
 
     def _end_step(self) -> None:
         if not self._profile:
