@@ -180,3 +180,10 @@ def test_a_thread_that_ends_while_it_is_recorded_saves_its_steps(record, tmp_pat
     program = SMALL + "threading.Thread(target=train, args=[8]).start()"
     assert record("--active", "50", "--no-summary", "--", "-c", program).returncode == 0
     assert rows(stepscope.load(tmp_path / "traces"), COUNTS)[:6] == [(1, 1)] * 6
+
+
+def test_calls_that_build_a_graph_are_not_steps(record, tmp_path):
+    program = SMALL + "for _ in range(3): torch.jit.trace(model, x, check_trace=False)\nfor _ in range(9): model(x)"
+    done = record("--no-summary", "--", "-c", program)
+    assert (done.returncode, "failed" in done.stderr) == (0, False), done.stderr
+    assert rows(stepscope.load(tmp_path / "traces"), COUNTS)[:3] == [(1, 0)] * 3

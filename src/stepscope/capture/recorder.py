@@ -67,7 +67,7 @@ class Recorder:
 
             @functools.wraps(annotated)
             def counted_step(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
-                if self._torch.compiler.is_compiling() or getattr(self._depths, "in_optimizer", False):
+                if self._is_tracing() or getattr(self._depths, "in_optimizer", False):
                     return annotated(optimizer, *arguments, **keywords)
                 self._depths.in_optimizer = True
                 try:
@@ -81,6 +81,15 @@ class Recorder:
 
         optimizer_type.profile_hook_step = staticmethod(annotate_and_count)
 
+    def _is_tracing(self) -> bool:
+        """A call that builds a graph is no step, and the profiler's own work would end up in that graph."""
+        torch = self._torch
+        return bool(
+            torch.compiler.is_compiling()
+            or torch.jit.is_tracing()
+            or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        )
+
     def _after_optimizer(self, optimizer: Any) -> None:
         # Of several optimizers, the one that came last in the first iteration ends each step.
         if optimizer not in self._optimizers or all(id(each) != self._closing_optimizer for each in self._optimizers):
@@ -91,14 +100,14 @@ class Recorder:
             self._end_step()
 
     def _before_module(self, module: Any, _: object) -> None:
-        if self._torch.compiler.is_compiling():
+        if self._is_tracing():
             return
         self._depths.modules = depth = getattr(self._depths, "modules", 0) + 1
         if depth == 1 and not self._settings["on_signal"] and not self._profile:
             self._begin()
 
     def _after_module(self, module: Any, *_: object) -> None:
-        if self._torch.compiler.is_compiling() or not getattr(self._depths, "modules", 0):
+        if self._is_tracing() or not getattr(self._depths, "modules", 0):
             return
         self._depths.modules -= 1
         if self._depths.modules:
