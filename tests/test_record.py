@@ -187,3 +187,10 @@ def test_calls_that_build_a_graph_are_not_steps(record, tmp_path):
     done = record("--no-summary", "--", "-c", program)
     assert (done.returncode, "failed" in done.stderr) == (0, False), done.stderr
     assert rows(stepscope.load(tmp_path / "traces"), COUNTS)[:3] == [(1, 0)] * 3
+
+
+def test_the_programs_own_profiler_keeps_its_events(record, tmp_path):
+    program = SMALL + "train(4)\nwith torch.profiler.profile() as own: train(5)\n"
+    program += "print(sum(event.name == 'aten::addmm' for event in own.events()))"
+    assert record("--no-summary", "--", "-c", program).stdout == "5\n"
+    assert rows(stepscope.load(tmp_path / "traces"), COUNTS)[:2] == [(1, 1)] * 2

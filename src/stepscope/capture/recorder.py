@@ -30,6 +30,7 @@ class Recorder:
         self._thread: threading.Thread | None = None
         self._depths = threading.local()
         self._watch_optimizers()
+        self._watch_profilers()
         os.register_at_fork(after_in_child=self._after_fork)
 
     def request(self) -> None:
@@ -80,6 +81,21 @@ class Recorder:
             return counted_step
 
         optimizer_type.profile_hook_step = staticmethod(annotate_and_count)
+
+    def _watch_profilers(self) -> None:
+        """Only one profiler can run, and two leave the program's own empty. So ours saves and makes way."""
+        profiler_type = self._torch.autograd.profiler.profile
+        prepare = profiler_type._prepare_trace
+
+        @functools.wraps(prepare)
+        def make_way_and_prepare(profiler: Any, *arguments: Any, **keywords: Any) -> Any:
+            ours = self._profile and self._profile._profiler
+            if self._is_wanted and profiler is not getattr(ours, "profiler", None):
+                tell("the program starts a profiler of its own, so this recording ends here")
+                self.finish()
+            return prepare(profiler, *arguments, **keywords)
+
+        profiler_type._prepare_trace = make_way_and_prepare
 
     def _is_tracing(self) -> bool:
         """A call that builds a graph is no step, and the profiler's own work would end up in that graph."""
