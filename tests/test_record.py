@@ -194,3 +194,9 @@ def test_the_programs_own_profiler_keeps_its_events(record, tmp_path):
     program += "print(sum(event.name == 'aten::addmm' for event in own.events()))"
     assert record("--no-summary", "--", "-c", program).stdout == "5\n"
     assert rows(stepscope.load(tmp_path / "traces"), COUNTS)[:2] == [(1, 1)] * 2
+
+
+def test_a_log_that_cannot_be_written_does_not_stop_the_job(record):
+    with open(os.devnull) as unwritable:
+        done = record("--no-summary", "job.py", "train", stderr=unwritable)
+    assert (done.returncode, "arguments" in done.stdout) == (7, True)

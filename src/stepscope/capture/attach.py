@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -15,7 +16,9 @@ SETTINGS_VARIABLE = "STEPSCOPE_RECORD"
 
 
 def tell(message: str) -> None:
-    print(f"stepscope: {message}", file=sys.stderr, flush=True)
+    """Unbuffered: a log on a full disk must neither raise in the job nor fail its last flush."""
+    with suppress(OSError, ValueError, AttributeError):
+        os.write(sys.__stderr__.fileno(), os.fsencode(f"stepscope: {message}\n"))  # type: ignore[union-attr]
 
 
 def attach() -> None:
@@ -98,6 +101,7 @@ def _summarise(settings: dict[str, Any]) -> None:
         )
         tell(f"no trace was saved in {settings['dir']}: {needs}")
     elif settings["summary"]:
-        sys.stdout.flush()
+        with suppress(OSError, ValueError):  # the program may have closed it
+            sys.stdout.flush()
         environment = {name: value for name, value in os.environ.items() if name != SETTINGS_VARIABLE}
         subprocess.run([settings["python"], "-m", "stepscope", "summary", *new], env=environment, check=False)
