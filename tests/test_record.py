@@ -200,3 +200,11 @@ def test_a_log_that_cannot_be_written_does_not_stop_the_job(record):
     with open(os.devnull) as unwritable:
         done = record("--no-summary", "job.py", "train", stderr=unwritable)
     assert (done.returncode, "arguments" in done.stdout) == (7, True)
+
+
+def test_a_full_disk_is_not_blamed_on_the_program(record, tmp_path):
+    program = SMALL + "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)); train(9)"
+    done = record("--", "-c", program, PYTHONDONTWRITEBYTECODE="1")
+    [kept] = (tmp_path / "traces").iterdir()
+    assert (done.returncode, f"stepscope summary {kept}" in done.stderr) == (0, True), done.stderr
+    assert one(stepscope.load(kept), "select count(*) from events") > 10

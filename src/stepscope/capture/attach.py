@@ -84,20 +84,22 @@ class _TorchWatcher:
 def _summarise(settings: dict[str, Any]) -> None:
     """In a process of its own, which sees none of the program's state."""
     import glob
+    import shlex
     import subprocess
 
     found = glob.glob(os.path.join(glob.escape(settings["dir"]), "*.pt.trace.json*"))
-    stamps = {
-        path: path.rpartition(".pt.trace.json")[0].rpartition(".")[2] for path in found if not path.endswith(".tmp")
-    }
+    stamps = {path: path.rpartition(".pt.trace.json")[0].rpartition(".")[2] for path in found}
     new = sorted(path for path, stamp in stamps.items() if stamp.isdecimal() and int(stamp) >= settings["since_ns"])
     if os.environ.get("RANK", "0") != str(min(settings["profile"]["ranks"] or [0])) and "RANK" in os.environ:
         return
-    if not new:
+    raw, new = [path for path in new if path.endswith(".tmp")], [path for path in new if not path.endswith(".tmp")]
+    if raw and not new:
+        tell(f"the trace could not be saved whole; to see what there is, run: stepscope summary {shlex.join(raw)}")
+    elif not new:
         needs = (
             "no signal came while it was stepping"
             if settings["on_signal"]
-            else "it needs optimizer steps or module calls"
+            else "it needs more optimizer steps or module calls than --wait and --warmup skip"
         )
         tell(f"no trace was saved in {settings['dir']}: {needs}")
     elif settings["summary"]:

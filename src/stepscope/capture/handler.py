@@ -39,7 +39,7 @@ def save(profiler: Any, folder: str, worker_name: str | None, use_gzip: bool) ->
             raw = _reserve(folder, (worker_name or f"{socket.gethostname()}_{os.getpid()}").replace(os.sep, "_"))
             _export(profiler, raw)
             if not os.path.getsize(raw):
-                raise FileError(raw, "the exporter wrote nothing; is the disk full?")
+                raise FileError(raw, "the exporter did not finish; is the disk full?")
             final = raw.removesuffix(".tmp") + ".gz" * use_gzip
             faults = write_repaired(RawExport(raw, profiler), final, refuse_cut=True).faults
             if lost := [

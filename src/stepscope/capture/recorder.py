@@ -178,7 +178,7 @@ class Recorder:
 
     def _tell_saved(self, recording: "profile") -> None:
         for path in recording.paths[self._told :]:
-            tell(f"saved {path}")
+            tell(f"{'kept' if path.endswith('.tmp') else 'saved'} {path}")
         self._told = len(recording.paths)
 
     def _terminate(self, number: int, _: object) -> None:
