@@ -166,3 +166,13 @@ def test_unions_by_group(spans):
     group, start, length = np.array(spans, np.int64).reshape(-1, 3).T
     expected = [len({at for g, s, n in spans if g == each for at in range(s, s + n)}) for each in range(3)]
     assert covered_by(group, start, start + length, 3).tolist() == expected
+
+
+def test_shared_memory_joins_the_hosts_total():
+    """Its records give 0 as the total, and their own size as what is reserved."""
+    shared, own = record(10, 2048, 7, 0, device=-1), record(5, 100, 1, 100, device=-1)
+    shared["args"]["Total Reserved"] = 2048
+    frees = [record(30, -64, 8, 0, device=-1), record(40, -2048, 7, 0, device=-1)]
+    result = load([marker(1, 0, 100), own, shared, record(20, 50, 2, 150, device=-1), *frees]).memory()
+    assert [row["allocated_bytes"] for row in result.rows("curve")] == [100, 2148, 2198, 2198, 150]
+    assert [(row["captured_bytes"], row["reserved_bytes"]) for row in result.rows("peaks")] == [(2198, None)]

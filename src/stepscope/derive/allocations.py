@@ -61,6 +61,9 @@ def find_ledgers(trace: Trace, phases: Phases, modules: Modules) -> list[Ledger]
             column[rows[own]]
             for column in (memory.address, memory.size, memory.is_reservation, memory.allocated, memory.reserved)
         )
+        partner, gone_by = _pair(address, size, is_reservation)
+        if number < 0 and (is_apart := (size > 0) & (allocated == 0) & (reserved == size) & ~is_reservation).any():
+            allocated, reserved = _with_uncounted(allocated, size, partner, is_apart), np.zeros_like(reserved)
         ledgers.append(
             Ledger(
                 None if number < 0 else number,
@@ -72,7 +75,8 @@ def find_ledgers(trace: Trace, phases: Phases, modules: Modules) -> list[Ledger]
                 # An allocator with no pool of its own reports that it has reserved nothing.
                 np.where((reserved < 0) | (reserved.max() <= 0), UNKNOWN, reserved),
                 np.cumsum(np.where(is_reservation, 0, size)),
-                *_pair(address, size, is_reservation),
+                partner,
+                gone_by,
                 follow(events.name, operator[own]),
                 follow(events.name, frame[own]),
                 module[own],
@@ -81,6 +85,15 @@ def find_ledgers(trace: Trace, phases: Phases, modules: Modules) -> list[Ledger]
             )
         )
     return ledgers
+
+
+def _with_uncounted(allocated: Array, size: Array, partner: Array, is_apart: Array) -> Array:
+    """Shared memory, in which a loader's workers hand over batches, keeps no total: its records all say 0."""
+    is_apart = is_apart | follow(is_apart, partner, False)
+    is_counted = ~is_apart & ((size > 0) | (partner >= 0) | (allocated != 0))
+    latest = np.maximum.accumulate(np.where(is_counted, np.arange(len(size)), -1))
+    counted = follow(allocated, latest, max(int((allocated - size)[is_counted][:1].sum()), 0))
+    return np.where(counted < 0, UNKNOWN, counted + np.cumsum(size * is_apart))
 
 
 def _window(start: Array, end: Array, time: Array) -> Array:
