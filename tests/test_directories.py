@@ -280,3 +280,16 @@ def test_ls_accounts_for_the_whole_corpus():
     assert [path for path, row in files.items() if row["status"] == "error"] == []
     for line in (CORPUS / "kineto-answers.tsv").read_text().splitlines()[1:]:
         assert files[str(CORPUS / line.split("\t")[0])]["format"] == "pytorch"
+
+
+def test_a_run_from_the_catalog_outlasts_changes_to_its_files(tmp_path):
+    path = write(tmp_path / "logs/a.json", training(3))
+    with stepscope.Catalog(path.parent) as catalog:
+        catalog.wait()
+        run = catalog.load()
+        write(path, training(5))
+        catalog.refresh()
+        catalog.wait()
+        assert [len(each.steps().rows("steps")) for each in (run, catalog.load())] == [3, 5]
+        path.unlink()
+        assert len(run.steps().rows("steps")) == 3

@@ -7,7 +7,7 @@ from typing import Any, Self, Unpack
 
 from stepscope.api.browsing import FILES, describe
 from stepscope.api.discovery import Found, Roots, discover, named_roots
-from stepscope.api.loading import MOST_FILES_HELD, Member, load_members, thread_count
+from stepscope.api.loading import Member, load_members, thread_count
 from stepscope.api.run import Run
 from stepscope.api.selection import Choices, Selection
 from stepscope.api.trace_set import TraceSet, graph_captures
@@ -97,7 +97,10 @@ class Catalog:
         return [blank | row for row in rows]
 
     def load(self, **choices: Unpack[Choices]) -> Run:
-        """The traces that are ready now, as a `Run` that later refreshes leave alone."""
+        """The traces that are ready now, as a `Run` that later refreshes leave alone.
+
+        Beyond 64 files, traces are not held open, so the `Run` reads a file as it is when asked.
+        """
         with self._changed:
             self._require_open()
             entries = list(self._entries.values())
@@ -147,9 +150,10 @@ class Catalog:
 
         with self._changed:
             entry.state = "loading"
+            among = max(len(self._entries), 2)  # from two, a trace is mapped from the cache
         members, error = [], None
         try:
-            members = load_members(entry.found, self._cache, progress, among=MOST_FILES_HELD + 1)
+            members = load_members(entry.found, self._cache, progress, among)
         except _Abandoned:
             return
         except Exception as failure:  # a file must end as ready or failed, or `wait` would never return
