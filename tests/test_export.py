@@ -398,3 +398,9 @@ def test_real_traces_nest_add_up_and_load_back(tmp_path, pattern):
     if not one(run, "select count(*) from events where kind = 'python'"):
         own = one(run, total.format("self_ns", "device_id is null and role is distinct from 'profiler'"))
         assert sum(folded(run, tmp_path / "out.folded").values()) == own
+
+
+def test_work_under_a_launch_of_unknown_length_keeps_its_stack(tmp_path):
+    host = [frame("a.py(1): f", 0, 90), frame("a.py(2): g", 5, 80), op("mm", 10, 60), launch(1, 20, -1)]
+    stacks = folded(load([*host, kernel("gemm", 50, 11, 1)]), tmp_path / "out.txt", time="device")
+    assert stacks == {"a.py(1): f;a.py(2): g;mm;cudaLaunchKernel;gemm": 11_000}

@@ -70,6 +70,11 @@ def _tree_of_events(trace: Trace, counts: Array) -> tuple[_Tree, list[str]]:
     inner = forest.parent >= 0
     parent[rows], depth[rows] = follow(rows, forest.parent), forest.depth
     value[rows] = length - sum_by(forest.parent[inner], length[inner], len(rows))
+    # An event of unknown length cannot be woven in. It stays under its parent, whose depth may have changed.
+    loose = np.flatnonzero(is_framed[events.track] & (events.duration < 0) & (events.parent >= 0))
+    loose = loose[np.argsort(events.depth[loose], kind="stable")]
+    for level in np.split(loose, np.flatnonzero(np.diff(events.depth[loose])) + 1):
+        depth[level] = depth[parent[level]] + 1
 
     work = events.work
     origin = np.where(events.launch[work] >= 0, events.launch[work], events.operator[work])
