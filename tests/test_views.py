@@ -298,3 +298,11 @@ def test_launched_work_that_does_not_start_is_not_blamed_on_the_host():
 def test_a_device_view_of_a_cpu_trace_names_the_option(tmp_path, view):
     outcome = cli(view, write(tmp_path / "t.json", [op("aten::mm", 0, 5)]), "--format", "json")
     assert "ProfilerActivity.CUDA" in " ".join(outcome.json["notes"])
+
+
+def test_stacks_that_differ_only_by_an_address_are_one_row(tmp_path):
+    for rank in range(2):
+        call = frame(f"<built-in method mm of type object at 0x7f{rank}0>", 0, 9)
+        write(tmp_path / f"rank{rank}.json", [call, op("aten::mm", 1, 5)])
+    result = stepscope.load(tmp_path).ops(by="stack")
+    assert picked(result, "ops", "stack", "calls") == [("<built-in method mm of type object>", 2)]

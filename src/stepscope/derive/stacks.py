@@ -33,4 +33,9 @@ def frames_around(trace: Trace, event: int) -> list[str]:
 
 
 def stack_text(trace: Trace, event: int) -> str | None:
-    return "; ".join(frames_around(trace, event)) or None
+    return "; ".join(map(without_address, frames_around(trace, event))) or None
+
+
+def without_address(name: str) -> str:
+    """An object's address differs between processes, and would keep equal calls apart."""
+    return re.sub(r" at 0x[0-9a-f]+", "", name)

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as compute
 
+from stepscope.derive.stacks import without_address
 from stepscope.model.arrays import UNKNOWN, Array, follow, present, sum_by
 from stepscope.model.arrow import from_numbers, from_texts
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind, Role
@@ -95,7 +96,7 @@ def _tree_of_events(trace: Trace, counts: Array) -> tuple[_Tree, list[str]]:
 
 
 def _harmless(name: str) -> str:
-    name = re.sub(r" at 0x[0-9a-f]+", "", name)  # an object's address would keep equal calls apart
+    name = without_address(name)
     name = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", name.replace(";", ",")).strip()
     # Tools take a number before the value for a second value.
     return re.sub(r"\s(?=\d+(\.\d*)?$)", "_", name) or "(unnamed)"
