@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import annotation, frame, launch, load, op, rows
+from support import ROOT, annotation, frame, launch, load, op, rows
 
 import stepscope
 from stepscope.advice.source import locate
@@ -221,3 +221,8 @@ def test_call_stack_arguments_hold_call_sites(tmp_path):
     assert located(run, "cudaStreamSynchronize", tmp_path) == Source("a.py", 3, "step", "    print(x.item())", 10, 18)
     assert marked(located(run, "aten::mul", tmp_path)) == "y = x * 2"
     assert located(run, "bare", tmp_path) is None
+
+
+def test_the_demo_still_matches_its_script():
+    source = located(stepscope.load(ROOT / "examples/demo.pt.trace.json.gz"), "numpy/%: median", ROOT)
+    assert (source.file, marked(source)) == ("examples/train.py", "np.median(self.bursts[index], axis=0)")
