@@ -1,0 +1,215 @@
+"""Real CPU recordings with one planted fault each, and healthy ones: how often does the first finding name it?"""
+
+import argparse
+import gc
+import itertools
+import shutil
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from training import MODELS, loader_of, record_with
+
+import stepscope
+
+HEALTHY = "healthy"
+WARM_STEPS, RECORDED_STEPS = 2, 6
+
+
+class Case(NamedTuple):
+    code: str
+    fault: str  # a method of Faults, or a way to build the job
+    place: str  # "loader", or where in the loop: "start", "middle" or "end"
+    severity: float  # for a delay, as a share of the healthy step
+    model: str
+    scale: float  # of the batch
+    stacks: bool
+    ranks: int = 1
+
+    @property
+    def name(self) -> str:
+        parts = [self.code, self.fault, self.place, self.severity, self.model, f"x{self.scale}", f"{self.ranks}ranks"]
+        return "_".join(map(str, parts)) + "_stacks" * self.stacks
+
+
+def cases() -> list[Case]:
+    # By code and number of ranks: each fault, with its place and severity.
+    plans = {
+        ("input-pipeline", 1): "sleep loader 0.3, sleep loader 1, numpy loader 0.5, python loader 2, python loader 0.4,"
+        " numpy loader 3, sleep loader 0.6, tensors loader 1",
+        ("host-bound", 1): "sleep start 0.3, python middle 1, numpy end 0.5, sleep end 2, python start 0.4,"
+        " numpy middle 3, sleep middle 0.6, python end 1.5",
+        ("garbage-collection", 1): "collect start 1, collect middle 1, collect end 0.5, collect start 0.5,"
+        " collect end 1, churn end 1, churn start 2",
+        ("recompilation", 1): "new_constant start 1, new_shape middle 1, new_constant end 2, new_shape start 2,"
+        " new_constant middle 1, new_shape end 1",
+        ("memory-growth", 1): "keep end 1, keep middle 4, keep start 16, keep end 8, keep middle 2, keep start 0.5",
+        ("straggler", 2): "sleep start 0.5, python middle 1, sleep end 2, big_batch start 1, numpy start 1.5,"
+        " sleep loader 1, big_batch start 2",
+        ("exposed-communication", 2): "all_reduce end 16, all_gather start 16, all_reduce middle 32, wide start 0,"
+        " all_reduce start 64, all_gather end 32",
+        (HEALTHY, 1): ", ".join(["none start 0"] * 7 + ["memory start 0"] * 2 + ["compiled start 1"]),
+        (HEALTHY, 2): "none start 0, none start 0, none start 0",
+    }
+    # Cycles of lengths with no common factor, so that the combinations vary.
+    models = itertools.cycle(["mlp", "cnn", "transformer", "lstm"])
+    scales, stacks = itertools.cycle([1, 2, 1.5]), itertools.cycle([False, True, False, True, True])
+    found = []
+    for (code, ranks), plan in plans.items():
+        for fault, place, severity in (each.split() for each in plan.split(",")):
+            model = "wide" if fault == "wide" else next(models)
+            if (code, ranks, model) == (HEALTHY, 2, "mlp"):
+                model = "cnn"  # the other's gradients are large for its work, which is a fault
+            found.append(Case(code, fault, place, float(severity), model, next(scales), next(stacks), ranks))
+    return found
+
+
+def scaled(values, mode):
+    return values.sin() * len(mode)
+
+
+class Faults:
+    """Each public method is one step's worth of a fault."""
+
+    def __init__(self, case: Case, step_seconds: float) -> None:
+        self._severity, self._seconds = case.severity, case.severity * step_seconds
+        self._turns, self._kept = itertools.count(1), []
+        self._numbers = np.random.default_rng(0).random(200_000)
+        if case.fault in ("python", "numpy", "tensors"):
+            self._repeats = 1
+            self._repeats = max(1, round(self._seconds / fastest(getattr(self, case.fault))))
+        elif case.fault in ("new_constant", "new_shape", "compiled"):
+            torch.compiler.reset()
+            torch._dynamo.config.recompile_limit = 100
+            self._compiled = torch.compile(scaled, backend="aot_eager" if case.severity > 1 else "eager", dynamic=False)
+        elif case.fault in ("all_reduce", "all_gather"):
+            self._buffers = [torch.zeros(int(case.severity * 2**18)) for _ in range(3)]  # the severity is in MiB
+
+    def sleep(self) -> None:
+        time.sleep(self._seconds)
+
+    def python(self) -> None:
+        total = 0
+        for number in range(20_000 * self._repeats):
+            total += number * number % 7
+
+    def numpy(self) -> None:
+        for _ in range(self._repeats):
+            np.sort(self._numbers)
+
+    def tensors(self) -> None:
+        for _ in range(self._repeats):
+            torch.nn.functional.interpolate(torch.ones(1, 3, 64, 64), scale_factor=4, mode="bicubic")
+
+    def collect(self) -> None:
+        if next(self._turns) % round(1 / self._severity) == 0:
+            gc.collect()
+
+    def churn(self) -> None:
+        """Enough new containers that Python starts full collections by itself."""
+        self._kept = [[] for _ in range(int(150_000 * self._severity))]
+
+    def new_constant(self) -> None:
+        self._compiled(torch.ones(8), f"step {next(self._turns)}")
+
+    def new_shape(self) -> None:
+        self._compiled(torch.ones(8 + next(self._turns)), "train")
+
+    def compiled(self) -> None:
+        self._compiled(torch.ones(8), "train")
+
+    def keep(self) -> None:
+        self._kept.append(torch.ones(int(self._severity * 2**18)))  # the severity is in MiB
+
+    def all_reduce(self) -> None:
+        dist.all_reduce(self._buffers[0])
+
+    def all_gather(self) -> None:
+        dist.all_gather(self._buffers[1:], self._buffers[0])
+
+
+def fastest(work: Callable[[], object]) -> float:
+    seconds = []
+    for _ in range(4):
+        started = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)
+
+
+def nothing() -> None:
+    pass
+
+
+def train_step(model, optimizer, batch, faults: dict[str, Callable[[], None]]) -> None:
+    faults.get("start", nothing)()
+    loss = torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+    faults.get("middle", nothing)()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    faults.get("end", nothing)()
+
+
+def record(case: Case, folder: Path, rank: int, number: int) -> None:
+    model = MODELS[case.model][0]()
+    optimizer = (torch.optim.AdamW if number % 2 else torch.optim.SGD)(model.parameters(), lr=1e-3)
+    batch = next(iter(loader_of(case.model, case.scale)))
+    step_seconds = fastest(lambda: train_step(model, optimizer, batch, {}))
+    is_faulty = case.code != "straggler" or rank == number % 2
+    faults = {case.place: getattr(Faults(case, step_seconds), case.fault, nothing)} if is_faulty else {}
+    scale = case.scale * (1 + case.severity if case.fault == "big_batch" and is_faulty else 1)
+    loader = loader_of(case.model, scale, faults.get("loader", nothing))
+    if case.ranks > 1:
+        model = torch.nn.parallel.DistributedDataParallel(model, forward_sync_buffers=False)
+    # With stacks, one compilation is a few hundred thousand frames.
+    steps = 3 if case.code == "recompilation" and case.stacks else RECORDED_STEPS
+    options = {"stacks": case.stacks, "shapes": number % 3 == 0, "memory": case.fault in ("keep", "memory")}
+    gc.collect()  # of the last case's garbage, which would be a second fault
+    with stepscope.profile(folder, wait=1, warmup=WARM_STEPS, active=steps, **options) as profile:
+        for batch in itertools.islice(loader, 1 + WARM_STEPS + steps):
+            train_step(model, optimizer, batch, faults)
+            profile.step()
+
+
+def record_all(folder: Path, rank: int, ranks: int) -> None:
+    for number, case in enumerate(cases()):
+        if case.ranks == ranks:
+            record(case, folder / case.name, rank, number)
+
+
+def score(folder: Path) -> None:
+    totals, named = Counter(), Counter()
+    for case in cases():
+        codes = [finding["code"] for finding in stepscope.load(folder / case.name).summary().findings]
+        is_right = codes[:1] == ([] if case.code == HEALTHY else [case.code])
+        totals[case.code] += 1
+        named[case.code] += is_right
+        if not is_right:
+            print(f"miss: {case.name}: {', '.join(codes) or 'no finding'}")
+    healthy, quiet = totals.pop(HEALTHY), named.pop(HEALTHY)
+    for code, total in totals.items():
+        print(f"{code:24}{named[code]:3} of {total}")
+    print(f"The first finding names the fault in {named.total()} of {totals.total()}", end=" ")
+    print(f"({named.total() / totals.total():.0%}). {healthy - quiet} of {healthy} healthy runs have a finding.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--keep", metavar="DIR", type=Path, help="keep the recordings here, and reuse them")
+    keep = parser.parse_args().keep
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = keep or Path(scratch)
+        for ranks in (1, 2):
+            group = [case for case in cases() if case.ranks == ranks]
+            if any(len(list((folder / case.name).glob("*.json.gz"))) != ranks for case in group):
+                for case in group:
+                    shutil.rmtree(folder / case.name, ignore_errors=True)
+                record_with(ranks, record_all, folder)
+        score(folder)
