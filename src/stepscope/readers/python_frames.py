@@ -15,7 +15,10 @@ _PACKAGES = re.compile(
     r"|deepspeed|megatron|apex|fairscale|horovod|ray|vllm|sglang|flash_attn|flashinfer|xformers|transformer_engine"
     r"|bitsandbytes|habana_frameworks|intel_extension_for_pytorch|paddle|nvidia|tqdm|wandb|tensorboard|tensorboardX"
     r"|mlflow|hydra|omegaconf|click|typer|fire|absl|rich|typing_extensions|_?pytest|pluggy|IPython|ipykernel|tornado"
+    r"|aiter|triton_kernels|uvloop|uvicorn|fastapi|starlette|anyio|aiohttp|zmq|msgspec|pydantic|prometheus_client"
 )
+# Run from a checkout, these keep their whole path.
+_CHECKOUTS = re.compile(r"/(stepscope/capture|sglang/srt|vllm/vllm|megatron/core)/")
 _INSTALLED = re.compile(r"(^|/)((site|dist)-packages|lib/python\d[\d.]*t?|Python\d+/Lib|torchinductor_[^/]*)/", re.I)
 # Frames that only pass a call on, so that the source has the name of the next one in.
 _WRAPPERS = re.compile(r"_*(wrap\w*|\w+_wrapper|decorate\w*|inner|fn|use_grad|call__)|")
@@ -48,7 +51,7 @@ def is_installed(file: str) -> bool:
 def has_library_name(file: str) -> bool:
     """Probably not the user's, who may yet have a `datasets/` or a `profile.py` of their own."""
     top = file.partition("/")[0].removesuffix(".py")
-    return top in sys.stdlib_module_names or bool(_PACKAGES.fullmatch(top)) or "/stepscope/capture/" in file
+    return top in sys.stdlib_module_names or bool(_PACKAGES.fullmatch(top)) or bool(_CHECKOUTS.search(file))
 
 
 def called_name(name: str) -> str | None:
