@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import stepscope
 from stepscope.readers.operator_costs import work_of
 from stepscope.readers.tensor_cores import uses_tensor_cores
+from stepscope.render.screen import Screen
 
 H100 = [{"id": 0, "name": "NVIDIA H100 80GB HBM3", "computeMajor": 9, "computeMinor": 0}]
 WORK = {"compute": ("gemm", "kernel"), "communication": ("ncclDevKernel", "kernel"), "copy": ("Memcpy", "gpu_memcpy")}
@@ -306,3 +307,15 @@ def test_stacks_that_differ_only_by_an_address_are_one_row(tmp_path):
         write(tmp_path / f"rank{rank}.json", [call, op("aten::mm", 1, 5)])
     result = stepscope.load(tmp_path).ops(by="stack")
     assert picked(result, "ops", "stack", "calls") == [("<built-in method mm of type object>", 2)]
+
+
+def test_a_view_with_nothing_to_show_draws_no_headings():
+    assert str(load([op("aten::mm", 0, 5)]).kernels()).startswith("Nothing to show.\n\nNote: No device work")
+
+
+def test_headings_take_two_lines_where_a_table_would_not_fit():
+    screen = Screen()
+    screen.grid([["device per step"] * 8, ["1 ms"] * 8], [True] * 8)
+    assert screen.file.getvalue().splitlines() == [
+        "  ".join([text] * 8) for text in ("device per", "      step", "      1 ms")
+    ]

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from stepscope.model.answer import Answer, Table
 from stepscope.model.display import printable
+from stepscope.model.units import counted
 from stepscope.render.cells import cell, heading, is_numeric, telling_columns
 
 _WIDTH_WITHOUT_TERMINAL = 120
@@ -47,9 +48,17 @@ class Screen:
     def grid(
         self, rows: Sequence[Sequence[Cell]], right: Sequence[bool], *, headed: bool = True, cut: bool = True
     ) -> None:
-        """Aligned columns. If they are too wide, the widest text columns give way, and numbers never do."""
+        """Aligned columns. If too wide, headings take two lines and the widest texts give way; numbers never do."""
         texts = [[Text.assemble(_safe(each)) for each in row] for row in rows]
-        widths = [max(cell_len(row[index].plain) for row in texts) for index in range(len(right))]
+        widths = _widths(texts)
+        least = (
+            width if is_number else min(width, _NARROWEST_TEXT) for width, is_number in zip(widths, right, strict=True)
+        )
+        headings = int(headed)
+        if headed and cut and sum(least) + 2 * (len(widths) - 1) > self.width:
+            halves = [text.plain.rpartition(" ") for text in texts[0]]
+            texts[:1], headings = ([Text(half[side]) for half in halves] for side in (0, 2)), 2
+            widths = _widths(texts)
         excess = sum(widths) + 2 * (len(widths) - 1) - self.width if cut else 0
         flexible = [index for index, is_number in enumerate(right) if not is_number]
         while excess > 0 and flexible and widths[widest := max(flexible, key=widths.__getitem__)] > _NARROWEST_TEXT:
@@ -60,7 +69,7 @@ class Screen:
                 text.truncate(width, overflow="ellipsis")
                 text.align("right" if is_number else "left", width)
             joined = Text("  ").join(row)
-            if headed and number == 0:
+            if number < headings:
                 joined.stylize("bold")
             self.line(joined)
 
@@ -72,7 +81,7 @@ class Screen:
                 [[heading(column) for column in columns], *body], [is_numeric(column) for column in columns], cut=cut
             )
         if top is not None and len(table) > top:
-            self.line((f"{len(table) - top:,} more rows: use --top, or --format csv", "dim"))
+            self.line((f"{counted(len(table) - top, 'more row')}: use --top, or --format csv", "dim"))
 
     def notes(self, notes: Iterable[str]) -> None:
         for index, note in enumerate(notes):
@@ -84,6 +93,10 @@ class Screen:
         return ("█" if self.is_unicode else "#") * round(share * cells)
 
 
+def _widths(texts: list[list[Text]]) -> list[int]:
+    return [max(cell_len(text.plain) for text in column) for column in zip(*texts, strict=True)]
+
+
 def _safe(part: Cell | tuple[str, str]) -> Cell | tuple[str, str]:
     if isinstance(part, Text):
         return part
@@ -92,7 +105,12 @@ def _safe(part: Cell | tuple[str, str]) -> Cell | tuple[str, str]:
 
 def draw_tables(screen: Screen, answer: Answer, top: int | None, *, is_asked: bool = False) -> None:
     """The layout of every answer that has none of its own."""
-    shown = [table for table in answer.tables if len(table)] or answer.tables[:1]
+    shown = [table for table in answer.tables if len(table)]
+    if not shown and answer.notes and len(answer.tables) > 1:
+        screen.line("Nothing to show.")
+        screen.notes(answer.notes)
+        return
+    shown = shown or answer.tables[:1]
     for index, table in enumerate(shown):
         if index:
             screen.line()
