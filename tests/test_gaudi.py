@@ -12,7 +12,6 @@ from synthetic_gaudi import archive, as_json, hltv, timeline, torch_trace
 import stepscope
 from stepscope.model.errors import FileError, NotATraceError
 from stepscope.readers.registry import probe
-from stepscope.sources import archives
 from stepscope.sources.content import Content
 from stepscope.sources.listing import open_source
 
@@ -198,7 +197,7 @@ def test_members_keep_to_the_size_limit(container, monkeypatch):
 
 
 def test_a_member_that_expands_like_a_bomb_is_refused(monkeypatch):
-    monkeypatch.setattr(archives, "_RATIO_APPLIES_FROM", 1 << 20)
+    monkeypatch.setattr("stepscope.sources.content._RATIO_APPLIES_FROM", 1 << 20)
     with pytest.raises(FileError, match="expands more than 500 times"):
         load(hltv("zip", b'{"traceEvents": [' + b" " * (8 << 20)))
 

@@ -16,11 +16,9 @@ from isal import isal_zlib
 
 from stepscope.model.errors import FileError
 from stepscope.sources.compression import CHUNK_BYTES, Flaws
-from stepscope.sources.content import HEAD_BYTES, Content
-from stepscope.sources.settings import size_setting
+from stepscope.sources.content import HEAD_BYTES, Content, check_size
 
 _MOST_MEMBERS = 100_000
-_MAX_BYTES, _MAX_RATIO, _RATIO_APPLIES_FROM = 200 << 30, 500, 256 << 20  # as for a compressed file
 _ZIP_MAGIC = b"PK\x03\x04"
 _ZIP_HEADER = struct.Struct("<6xHH4xIIIHH")  # flags, method, checksum, packed size, size, lengths of name and extra
 _ENCRYPTED, _SIZES_FOLLOW = 1, 8
@@ -155,7 +153,7 @@ def _zip_stream(archive: Content, entry: _ZipEntry, is_cut: bool, flaws: Flaws) 
         try:
             for chunk in _inflated(packed) if method == zipfile.ZIP_DEFLATED else packed:
                 size, checksum = size + len(chunk), isal_zlib.crc32(chunk, checksum)
-                _check_size(archive.path, entry.name, size, file.tell() - start)
+                check_size(archive.path, f"its member {entry.name}", size, file.tell() - start)
                 yield chunk
         except zlib.error:
             flaws.corrupt_from = 0
@@ -173,15 +171,3 @@ def _inflated(packed: Iterator[bytes]) -> Iterator[bytes]:
             piece = inflater.unconsumed_tail
         if inflater.eof:
             return
-
-
-def _check_size(path: str, name: str, size: int, packed_size: int) -> None:
-    limit = size_setting("STEPSCOPE_MAX_BYTES", None)
-    if size > (limit or _MAX_BYTES):
-        raise FileError(path, f"its member {name} exceeds {limit or _MAX_BYTES:,} bytes; raise STEPSCOPE_MAX_BYTES")
-    if not limit and size > max(_RATIO_APPLIES_FROM, _MAX_RATIO * packed_size):
-        raise FileError(
-            path,
-            f"its member {name} expands more than {_MAX_RATIO} times, as no trace does; "
-            "set STEPSCOPE_MAX_BYTES to read it",
-        )

@@ -15,6 +15,7 @@ from stepscope.sources.source import Source
 
 HEAD_BYTES = 256 << 10
 _MAX_LAYERS = 3
+_MAX_BYTES = 200 << 30
 # Real traces shrink 10 to 60 times. Deflate cannot pass 1,032, and a bomb comes close.
 _MAX_RATIO = 500
 _RATIO_APPLIES_FROM = 256 << 20
@@ -53,17 +54,10 @@ class Content:
     def chunks(self) -> Generator[bytes, None, None]:
         """Reads from the start. `flaws` is complete when this ends."""
         self.flaws = Flaws()
-        limit = size_setting("STEPSCOPE_MAX_BYTES", None)
         total = 0
         for chunk in self._as_utf8(self._unpacked(_MAX_LAYERS, self.flaws)):
             total += len(chunk)
-            if total > (limit or 200 << 30):
-                raise FileError(self.path, f"its text exceeds {limit or 200 << 30:,} bytes; raise STEPSCOPE_MAX_BYTES")
-            if not limit and total > max(_RATIO_APPLIES_FROM, _MAX_RATIO * self._file_position):
-                raise FileError(
-                    self.path,
-                    f"it expands more than {_MAX_RATIO} times, as no trace does; set STEPSCOPE_MAX_BYTES to read it",
-                )
+            check_size(self.path, "its text", total, self._file_position)
             yield chunk
 
     def report_to(self, progress: Progress | None) -> None:
@@ -144,6 +138,17 @@ class Content:
                 yield decoder.decode(chunk).encode(errors="surrogatepass")
         except UnicodeDecodeError as error:
             raise FileError(self.path, f"it starts as {self.encoding} text, but is not") from error
+
+
+def check_size(path: str, what: str, size: int, packed_size: int) -> None:
+    """Refuses a bomb, given how much has come out of how much so far."""
+    limit = size_setting("STEPSCOPE_MAX_BYTES", None)
+    if size > (limit or _MAX_BYTES):
+        raise FileError(path, f"{what} exceeds {limit or _MAX_BYTES:,} bytes; raise STEPSCOPE_MAX_BYTES")
+    if not limit and size > max(_RATIO_APPLIES_FROM, _MAX_RATIO * packed_size):
+        raise FileError(
+            path, f"{what} expands more than {_MAX_RATIO} times, as no trace does; set STEPSCOPE_MAX_BYTES to read it"
+        )
 
 
 def _peek(chunks: Chunks) -> tuple[bytes, Chunks]:
