@@ -168,7 +168,7 @@ def record(case: Case, folder: Path, rank: int, number: int) -> None:
     loader = loader_of(case.model, scale, faults.get("loader", nothing))
     if case.ranks > 1:
         model = torch.nn.parallel.DistributedDataParallel(model, forward_sync_buffers=False)
-    # With stacks, one compilation is a few hundred thousand frames.
+    # With stacks, one compilation is tens of thousands of frames.
     steps = 3 if case.code == "recompilation" and case.stacks else RECORDED_STEPS
     options = {"stacks": case.stacks, "shapes": number % 3 == 0, "memory": case.fault in ("keep", "memory")}
     gc.collect()  # of the last case's garbage, which would be a second fault
