@@ -7,6 +7,7 @@
 #include "bindings.hpp"
 #include "cell_text.hpp"
 #include "lexer.hpp"
+#include "longest_paths.hpp"
 #include "nesting.hpp"
 
 namespace stepscope {
@@ -54,6 +55,22 @@ void pair_up(In<int64_t> group, In<bool> opens, bool first_in_first_out, Out<int
             partner(i) = static_cast<int64_t>(opener);
         }
     }
+}
+
+void longest_paths_of(In<int32_t> source, In<int32_t> target, In<int64_t> weight, In<int64_t> recorded,
+                      Out<int64_t> time, Out<int32_t> last_edge) {
+    longest_paths({common_size(source, target, weight), source.data(), target.data(), weight.data()},
+                  common_size(recorded, time, last_edge), recorded.data(), time.data(), last_edge.data());
+}
+
+nb::object trace_back(In<int32_t> source, In<int32_t> last_edge, In<int64_t> time, size_t node, int64_t until) {
+    Column<int32_t> edges;
+    const size_t longest = common_size(last_edge, time);  // any longer path is a cycle
+    while (last_edge(node) >= 0 && time(node) > until && edges.size() < longest) {
+        edges.push(last_edge(node));
+        node = static_cast<size_t>(source(last_edge(node)));
+    }
+    return hand_over(edges);
 }
 
 TextsView texts_view(In<int64_t> offsets, In<uint8_t> bytes) {
@@ -135,6 +152,8 @@ void bind_loops(nb::module_& module) {
     module.def("inherit", &inherit, nb::arg(), nb::arg(), nb::arg().noconvert(), WithoutGil());
     module.def("add_to_ancestors", &add_to_ancestors, nb::arg(), nb::arg(), nb::arg().noconvert(), WithoutGil());
     module.def("pair_up", &pair_up, nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert(), WithoutGil());
+    module.def("longest_paths", &longest_paths_of, WithoutGil());
+    module.def("trace_back", &trace_back);
     module.def("add_by", &add_by, WithoutGil());
     module.def("raise_by", &raise_by, WithoutGil());
     module.def("texts_as_floats", &texts_as_floats);

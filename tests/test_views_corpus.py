@@ -20,7 +20,7 @@ PARTS = ("compute_ns", "communication_ns", "copy_ns", "idle_ns")
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.removeprefix(f"{CORPUS}/"))
 def test_every_view_runs_and_adds_up(path):
     run = stepscope.load(path, cache=False)
-    results = {name: getattr(run, name)() for name, analysis in ANALYSES.items() if name != "whatif"}
+    results = {name: getattr(run, name)() for name in ANALYSES}
     for name, result in results.items():
         assert repr(result)
         for table, rows in json.loads(json.dumps(result.to_dict(), allow_nan=False))["tables"].items():

@@ -55,6 +55,14 @@ def add_to_ancestors(order: _Array, parent: _Array, values: _Array, /) -> None:
 def pair_up(group: _Array, opens: _Array, first_in_first_out: bool, partner: _Array, /) -> None:
     """Matches openers with closers within each run of equal `group`; -1 where there is none."""
 
+def longest_paths(
+    source: _Array, target: _Array, weight: _Array, recorded: _Array, time: _Array, last_edge: _Array, /
+) -> None:
+    """Raises each node's `time` to the longest path into it, and notes that path's last edge, or -1."""
+
+def trace_back(source: _Array, last_edge: _Array, time: _Array, node: int, until: int, /) -> memoryview:
+    """The edges of the longest path into `node`, last first, as far back as the time `until`."""
+
 def add_by(group: _Array, values: _Array, results: _Array, /) -> None: ...
 def raise_by(group: _Array, values: _Array, results: _Array, /) -> None: ...
 def texts_as_floats(offsets: _Array, data: _Array, indices: _Array, unit: str, numbers: _Array, /) -> None: ...

@@ -111,7 +111,7 @@ def _host_layers(trace: Trace, driving: Array) -> tuple[list[Intervals], Interva
     def covered(*roles: Role) -> Intervals:
         return events.covered(np.flatnonzero(drives & is_any(events.role, *map(int, roles))))
 
-    blocking = blocking_calls(events)
+    blocking = blocking_calls(trace)
     syncs = events.covered(blocking[drives[blocking]])
     calls = np.flatnonzero(drives & is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME)))
     busy = events.covered(outermost(events, calls))

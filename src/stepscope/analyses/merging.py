@@ -14,7 +14,8 @@ def stacked(tables: Sequence[Table]) -> Table:
 
 def concatenated(answers: Sequence[Answer]) -> Answer:
     tables = [stacked(same) for same in zip(*(answer.tables for answer in answers), strict=True)]
-    return Answer(tables, [*dict.fromkeys(note for answer in answers for note in answer.notes)])
+    findings = sorted((each for answer in answers for each in answer.findings), key=lambda each: -(each.saving_ns or 0))
+    return Answer(tables, [*dict.fromkeys(note for answer in answers for note in answer.notes)], findings)
 
 
 def summed(table: Table, keys: Sequence[str]) -> list[dict[str, Any]]:

@@ -1,10 +1,14 @@
 """What was profiled, whether to trust it, how long a step takes, and where that time goes."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from stepscope.advice.candidate import Case
+from stepscope.advice.ranking import Proposals, findings, proposals
 from stepscope.analyses import kernels, ops
 from stepscope.analyses.activity import DEVICE_PARTS, HOST_PARTS, device_layers, host_layers
 from stepscope.analyses.checks import CHECKS, check_table
@@ -12,9 +16,12 @@ from stepscope.analyses.devices import DEVICES, device_table
 from stepscope.analyses.inventory import DAMAGE, TRACES, damage_table, trace_table
 from stepscope.analyses.merging import concatenated
 from stepscope.analyses.operator_totals import calls_of
+from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
+from stepscope.model.errors import UsageError
 from stepscope.model.intervals import partition
+from stepscope.replay.ranks import Rank, Ranks, rank_of
 
 STEP_TIME = Schema.of(
     "step_time",
@@ -41,30 +48,60 @@ BREAKDOWN = Schema.of(
     mean_ns=("ns", "Its time in the mean step."),
     share=("share", "Its part of the step."),
 )
-TABLES = (DEVICES, STEP_TIME, BREAKDOWN, kernels.KERNELS, ops.OPS, CHECKS, DAMAGE, TRACES)
+TABLES = (DEVICES, STEP_TIME, BREAKDOWN, kernels.KERNELS, ops.OPS, CHECKS, DAMAGE, TRACES, REPLAY)
+
+# Steps in a row are replayed for findings: as many as hold about this many events, and three at least.
+_REPLAYED_EVENTS = 40_000
+_LEAST_REPLAYED_STEPS = 3
 
 
-def per_trace(subject: Subject) -> tuple[kernels.Rows, Answer]:
+@dataclass(frozen=True)
+class _Part:
+    answer: Answer
+    kernels: kernels.Rows
+    replayed: tuple[Rank, Proposals] | None
+
+
+def per_trace(subject: Subject, *, source_root: str | None = None) -> _Part:
+    if source_root is not None and not os.path.isdir(source_root):
+        raise UsageError(f"the source root {source_root} is not a directory")
     tables = [
         device_table(subject),
         _step_time(subject),
         _breakdown(subject),
         ops.operator_table(subject, list(calls_of(subject))),
     ]
-    return kernels.kernel_rows(subject, with_averages=False), Answer(
-        [*tables, check_table(subject), damage_table(subject), trace_table(subject)]
-    )
+    tables += [check_table(subject), damage_table(subject), trace_table(subject)]
+    return _Part(Answer(tables), kernels.kernel_rows(subject, with_averages=False), _replayed(subject, source_root))
 
 
-def merge(parts: Sequence[tuple[kernels.Rows, Answer]]) -> Answer:
-    whole = concatenated([answer for _, answer in parts])
+def _replayed(subject: Subject, source_root: str | None) -> tuple[Rank, Proposals] | None:
+    trace, typical = subject.trace, subject.typical_steps
+    if not len(typical) or trace.capture.format == "chrome":
+        return None
+    # A power of two, from the middle of all steps, so that ranks with nearly the same trace choose the same ones.
+    fitting = max(_REPLAYED_EVENTS * len(trace.steps) // len(trace.events), 1)
+    count = max(1 << fitting.bit_length(), _LEAST_REPLAYED_STEPS + 1)
+    if len(typical) > 2 * count:
+        first = min(int(np.searchsorted(typical, len(trace.steps) // 2)), len(typical) - count)
+        typical = typical[first : first + count]
+    rank, host = rank_of(trace, subject.identity, typical, np.arange(typical[0], typical[-1] + 1))
+    return rank, proposals(Case(trace, rank, host, source_root))
+
+
+def merge(parts: Sequence[_Part], **_: Any) -> Answer:
+    whole = concatenated([part.answer for part in parts])
     pooled = {
-        "kernels": kernels.merge_kernels([row for rows, _ in parts for row in rows]),
+        "kernels": kernels.merge_kernels([row for part in parts for row in part.kernels]),
         "ops": ops.merge_operators(whole["ops"]),
+        "replay": REPLAY.table([]),
     }
-    return Answer(
-        [pooled[schema.name] if schema.name in pooled else whole[schema.name] for schema in TABLES], whole.notes
-    )
+    found = []
+    if replayed := [part.replayed for part in parts if part.replayed]:
+        ranks = Ranks([rank for rank, _ in replayed])
+        pooled["replay"], found = replay_table(ranks), findings(ranks, [each for _, each in replayed])
+    tables = [pooled[schema.name] if schema.name in pooled else whole[schema.name] for schema in TABLES]
+    return Answer(tables, warnings(pooled["replay"]), found)
 
 
 def _step_time(subject: Subject) -> Table:

@@ -12,6 +12,8 @@ class Option:
     type: type = str
     choices: tuple[str, ...] | None = None
     default: object = None
+    repeats: bool = False
+    metavar: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,13 @@ ANALYSES = {
     for analysis in (
         Analysis(
             "summary",
-            "what was profiled, whether to trust it, the step time and where it goes",
+            "what to fix, whether to trust the trace, the step time and where it goes",
             lists=("kernels", "ops"),
+            options=(
+                Option(
+                    "source_root", "where findings may read .py files (default: the working directory)", metavar="DIR"
+                ),
+            ),
             layout="summary_screen",
             top=5,
         ),
@@ -107,6 +114,31 @@ ANALYSES = {
             layout="memory_screen",
             top=6,
         ),
+        Analysis(
+            "path",
+            "the critical path of a step, across ranks, by cause, operator and module",
+            lists=("operators", "modules", "segments"),
+        ),
+        Analysis(
+            "whatif",
+            "what a change would buy, by replaying the trace with it",
+            lists=("prediction",),
+            options=(
+                Option(
+                    "scale",
+                    "multiply the durations of events whose name fits a glob, or of family:NAME",
+                    repeats=True,
+                    metavar="PATTERN=FACTOR",
+                ),
+                Option(
+                    "without", "remove data-loading, syncs, launch-overhead or stragglers", repeats=True, metavar="WHAT"
+                ),
+                Option("bandwidth", "multiply the speed of collectives' transfers", float, metavar="FACTOR"),
+            ),
+            layout="whatif_screen",
+            top=10,
+        ),
+        Analysis("stragglers", "which rank the others wait for, how often, at what cost, and why", lists=("ranks",)),
         Analysis(
             "engines",
             "busy, overlapped and exposed time of each family of a device's engines, and of each node",

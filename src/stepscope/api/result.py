@@ -1,6 +1,7 @@
 """An answer in the hands of a Python user."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from functools import cached_property
 from importlib import import_module
 from typing import IO, TYPE_CHECKING, Any
@@ -38,7 +39,7 @@ class Result:
     @property
     def findings(self) -> list[dict[str, Any]]:
         """What to fix, largest saving first."""
-        return []
+        return [asdict(finding) for finding in self._answer.findings]
 
     @property
     def notes(self) -> list[str]:

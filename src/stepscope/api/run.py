@@ -1,5 +1,6 @@
 """Loaded traces, and one method for each question."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack
 
 from stepscope.api.discovery import Path, Roots, named_roots
@@ -43,9 +44,12 @@ class Run:
         """Some of these traces or steps. Names may be globs; numbers may be lists, ranges or text such as "0,2-5"."""
         return Run(self._traces.select(Selection.of(choices)))
 
-    def summary(self, **flags: Unpack[Flags]) -> Result:
-        """What was profiled, whether to trust it, the step time and where it goes."""
-        return self._analyse("summary", flags)
+    def summary(self, *, source_root: Path | None = None, **flags: Unpack[Flags]) -> Result:
+        """What to fix, whether to trust the trace, the step time and where it goes.
+
+        Findings quote source only from `.py` files under `source_root`, by default the working directory.
+        """
+        return self._analyse("summary", flags, source_root=None if source_root is None else str(source_root))
 
     def health(self, **flags: Unpack[Flags]) -> Result:
         """Every repair with its place in the file, and the trust checks."""
@@ -95,6 +99,29 @@ class Run:
     def memory(self, **flags: Unpack[Flags]) -> Result:
         """Memory over time, the peak and what is alive at it, lifetimes, and growth per step."""
         return self._analyse("memory", flags)
+
+    def path(self, **flags: Unpack[Flags]) -> Result:
+        """The critical path of the median step, or of the chosen steps, by cause, operator, module and rank."""
+        return self._analyse("path", flags)
+
+    def whatif(
+        self,
+        *,
+        scale: Mapping[str, float] | Sequence[str] | str | None = None,
+        without: Sequence[str] | str | None = None,
+        bandwidth: float | None = None,
+        **flags: Unpack[Flags],
+    ) -> Result:
+        """Predicts each step with all the changes together, beside the replay of the unchanged trace.
+
+        `scale` maps globs on event names, or `family:NAME`, to factors on durations. `without` takes `data-loading`,
+        `syncs`, `launch-overhead` and `stragglers`. `bandwidth` is a factor on the speed of collectives.
+        """
+        return self._analyse("whatif", flags, scale=scale, without=without, bandwidth=bandwidth)
+
+    def stragglers(self, **flags: Unpack[Flags]) -> Result:
+        """Which rank the others wait for, how often, at what cost, and why."""
+        return self._analyse("stragglers", flags)
 
     def engines(self, **flags: Unpack[Flags]) -> Result:
         """Busy, overlapped and exposed time of each family of a device's engines, and of each node."""

@@ -62,6 +62,8 @@ def build_parser() -> _Parser:
                 choices=option.choices,
                 default=option.default,
                 help=option.help,
+                action="append" if option.repeats else "store",
+                metavar=option.metavar,
             )
         if analysis.name == "health":
             each.add_argument("--strict", action="store_true", help="exit with 1 if there is any damage")

@@ -4,17 +4,24 @@ import numpy as np
 
 from stepscope.model.arrays import Array
 from stepscope.model.kinds import Kind, Role
-from stepscope.model.trace import Events
+from stepscope.model.trace import Trace
+from stepscope.readers.pytorch_names import is_synchronous_call, touches_pageable_memory
 
 
-def blocking_copies(events: Events) -> Array:
-    """The copies whose call returned only after they had ended, as a copy from or to pageable memory does."""
+def blocking_copies(trace: Trace) -> Array:
+    """The copies that can hold their caller, and whose call had not returned when they began."""
+    events, names = trace.events, trace.names
     copies = events.timed(events.of_kind(Kind.COPY))
     copies = copies[events.launch[copies] >= 0]
     launch = events.launch[copies]
-    blocking: Array = copies[(events.role[launch] == int(Role.COPY_CALL)) & (events.end(launch) >= events.end(copies))]
+    can_block = names.classify(events.name[copies], touches_pageable_memory, bool)
+    can_block |= names.classify(events.name[launch], is_synchronous_call, bool)
+    blocking: Array = copies[
+        can_block & (events.role[launch] == int(Role.COPY_CALL)) & (events.end(launch) > events.start[copies])
+    ]
     return blocking
 
 
-def blocking_calls(events: Events) -> Array:
-    return events.timed(np.union1d(events.with_role(Role.WAIT), events.launch[blocking_copies(events)]))
+def blocking_calls(trace: Trace) -> Array:
+    events = trace.events
+    return events.timed(np.union1d(events.with_role(Role.WAIT), events.launch[blocking_copies(trace)]))

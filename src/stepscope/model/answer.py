@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
+from stepscope.model.finding import Finding
+
 # "ns", "bytes" and "count" are integers with a unit; "share" runs from 0 to 1; "id" is an integer that is a name.
 Unit = Literal["ns", "bytes", "count", "id", "share", "number", "text", "flag", "json"]
 
@@ -61,6 +63,7 @@ class Table:
 class Answer:
     tables: list[Table]
     notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> Table:
         return {table.schema.name: table for table in self.tables}[name]

@@ -14,3 +14,7 @@ class Identity:
     worker_source: str
     span_source: str
     rank_source: str | None
+
+    @property
+    def label(self) -> str:
+        return self.worker if self.rank is None else f"rank {self.rank}"

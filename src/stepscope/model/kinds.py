@@ -55,6 +55,7 @@ class Role(Labelled):
     CPU_FALLBACK = 20  # an operator that the device lacks, run on the host
     STAGE = 21  # a part of an operator, such as inferring its shapes
     GRADIENT_RESET = 22
+    STREAM_WAIT = 23  # tells a stream to wait, and does not wait itself
 
 
 class Family(Labelled):

@@ -20,6 +20,6 @@ def _device(index: int, entry: dict[str, Any]) -> Device:
         str(entry.pop("name", None) or "") or None,
         as_integer(entry.pop("totalGlobalMem", None)),
         entry,
-        capability=None if major is None else f"{major}.{minor or 0}",
+        capability=None if major is None else f"{major}.{abs(minor or 0)}",
         processors=first("numSms", "smCount", "multiProcessorCount"),
     )

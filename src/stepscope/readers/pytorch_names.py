@@ -28,6 +28,7 @@ _CALL_ROLES = {
     Role.LAUNCH: r"\w*(Launch(Cooperative)?Kernel|KernelLaunch)\w*|runFunction .*",
     Role.CAPTURE_BEGIN: r"\w*StreamBeginCapture\w*",
     Role.CAPTURE_END: r"\w*StreamEndCapture\w*",
+    Role.STREAM_WAIT: r"\w*StreamWaitEvent\w*",
     Role.WAIT: r"\w*Synchronize\w*|synchronize\w*|urQueueFinish|urEventWait",
     Role.COPY_CALL: r"\w*Mem(cpy|set)\w*|urEnqueueUSMFill|enqueueCommand memcpy.*",
     Role.ALLOCATION: r"(cuda|hip|musa)(Host)?(Malloc|Alloc|Free)\w*|cuMem(Alloc|Free|Create|Map|Unmap|Release)\w*",
@@ -80,3 +81,20 @@ def serving_batch(name: str) -> tuple[str | None, int | None]:
     step = re.match(r"step\[([A-Z_]+) (?:bs=(\d{1,9}))?", name)
     modes = {"EXTEND": "prefill", "PREFILL": "prefill", "DECODE": "decode", "TARGET_VERIFY": "decode", "MIXED": "mixed"}
     return (modes.get(step[1]), int(step[2]) if step[2] else None) if step else (None, None)
+
+
+def is_upload(copy: str) -> bool:
+    return bool(re.search("HtoD|H2D", copy))
+
+
+def touches_pageable_memory(copy: str) -> bool:
+    return "Pageable" in copy
+
+
+def is_synchronous_call(call: str) -> bool:
+    return bool(re.fullmatch(r"(cuda|hip|musa)Memcpy(?!\w*Async)\w*", call))
+
+
+def is_anonymous_frame(name: str) -> bool:
+    """Comprehensions, and the wrappers that every call passes through."""
+    return bool(re.search(r": (<(?!module)\w+>|_call_impl|_wrapped_call_impl|decorate_context|wrapper|inner)$", name))

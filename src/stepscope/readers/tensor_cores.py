@@ -2,6 +2,11 @@
 
 import re
 
+import numpy as np
+
+from stepscope.model.arrays import Array
+from stepscope.model.trace import Trace
+
 _WITHOUT = r"gemv|gemmsn_|gemmk1|splitkreduce|(?<![a-z0-9])[sdcz]gemm|_scudnn|[dw]grad_(alg\d_)?engine"
 _WITH = (
     r"(?<![a-z0-9])[hsicd](884|1688|8816|16816|16832|16864|161616)|_16816|[hiwgx]mma|tensorop|tcgen05|nvjet|cutlass3x"
@@ -20,3 +25,25 @@ def uses_tensor_cores(name: str) -> bool | None:
     if re.search(_WITH, name):
         return True
     return False if re.search(_WITHOUT, name) else None
+
+
+def could_use_tensor_cores(trace: Trace, kernels: Array) -> Array:
+    """Which of these matrix kernels are known to work in plain 32-bit floats, on a device that has faster types."""
+    events, arguments = trace.events, trace.arguments
+    if any(track.engine for track in trace.tracks):
+        cells, inverse = np.unique(
+            arguments.cells_of(events, kernels, "dataType", "dtype", "Data Type"), return_inverse=True
+        )
+        is_wide = np.array(
+            [arguments.value(cell) in ("float32", "f32", "fp32", "float") for cell in cells.tolist()], bool
+        )
+        return is_wide[inverse]
+    if not all(float(device.capability or 0) >= 7 for device in trace.devices):
+        return np.zeros(len(kernels), bool)
+
+    def is_plain(name: str) -> bool:
+        return uses_tensor_cores(name) is False and not re.search(
+            "gemv|dgemm|[zc]gemm|double|half|bfloat|splitk", name.lower()
+        )
+
+    return trace.names.classify(events.name[kernels], is_plain, bool)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from dataclasses import asdict
 from typing import Any
 
 from stepscope.model.answer import Answer, Table
@@ -13,7 +14,12 @@ SCHEMA_VERSION = 1
 
 def as_dict(answer: Answer) -> dict[str, Any]:
     tables = {table.schema.name: table.rows() for table in answer.tables}
-    return {"schema": SCHEMA_VERSION, "tables": tables, "findings": [], "notes": list(answer.notes)}
+    return {
+        "schema": SCHEMA_VERSION,
+        "tables": tables,
+        "findings": [asdict(each) for each in answer.findings],
+        "notes": list(answer.notes),
+    }
 
 
 def as_json(value: Any) -> str:

@@ -10,12 +10,14 @@ from rich.text import Text
 from stepscope.model.answer import Answer
 from stepscope.model.units import counted, duration, percent
 from stepscope.readers.kernel_names import short_name
+from stepscope.render.findings_screen import draw_findings
 from stepscope.render.health_screen import LEVEL_STYLES
 from stepscope.render.screen import Cell, Screen
 
 Row = dict[str, Any]
 
 _MOST_CHECKS = 4
+_USUAL_TOP, _TOP_BELOW_FINDINGS = 5, 3
 _MOST_WORKERS = 8
 _PART_STYLES = {"compute": "green", "operators": "green", "communication": "blue", "copy": "magenta"}
 _PART_STYLES |= {"idle": "red", "data loading": "yellow", "waiting for the device": "cyan"}
@@ -31,8 +33,11 @@ _HOST_PHRASES = {
 def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     traces = answer["traces"].rows()
     if len({(trace["run"], trace["span"]) for trace in traces}) > 1:
+        draw_findings(screen, answer.findings[:_MOST_WORKERS], with_runs=True)
         _draw_workers(screen, answer, traces, with_runs=True)
     else:
+        draw_findings(screen, answer.findings)
+        top = top if top != _USUAL_TOP or not answer.findings else _TOP_BELOW_FINDINGS
         _draw_subject(screen, answer, traces)
         _draw_trust(screen, answer, len(traces))
         _draw_step(screen, answer)
@@ -111,6 +116,8 @@ def _draw_step(screen: Screen, answer: Answer) -> None:
         )
     if verdict := _verdict(answer["breakdown"].rows()):
         screen.paragraph(_label(""), verdict)
+    if not answer.findings and len(answer["replay"]) and all(answer["replay"].columns["trusted"]):
+        screen.paragraph(_label(""), ("No findings: none of the known faults would save a tenth of the step.", "dim"))
 
 
 def _verdict(breakdown: list[Row]) -> str:

@@ -1,0 +1,48 @@
+"""Calls that make the host wait for the device, so that it cannot launch ahead."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stepscope.advice.candidate import Candidate, Case
+from stepscope.derive.nesting import nearest, outermost
+from stepscope.model.arrays import Array, sum_by
+from stepscope.model.kinds import Kind
+from stepscope.model.units import duration
+from stepscope.replay.graph import Change
+from stepscope.replay.host_waits import Why
+
+
+def propose(case: Case) -> Iterator[Candidate]:
+    events, graph = case.trace.events, case.rank.graph
+    for why, code, title in (
+        (Why.SYNC, "host-sync", "The host waits for the device"),
+        (Why.UPLOAD, "blocking-copy", "Copies to the device block the host"),
+    ):
+        calls = case.own(graph.waits.call[graph.waits.why == why])
+        if not len(calls):
+            continue
+        amount, change = case.per_step(events.covered(calls)), Change(without_waits=(why,))
+        callers, worst = _callers(case, calls)
+        name = case.trace.names[events.name[worst]]
+        evidence = (
+            f"It is stopped {case.times(np.unique(callers))}, most by {name}, for {case.portion(amount)}, "
+            "after which the device has nothing queued."
+        )
+        if why == Why.UPLOAD:
+            # Fixed, the copy runs on a stream of its own, beside the previous step.
+            copies = graph.queues.blocks & np.isin(graph.queues.call, graph.waits.call[graph.waits.why == why])
+            change += Change(work=((copies, 0),))
+            evidence += (
+                f" The copies themselves take {duration(case.per_step(events.covered(graph.queues.event[copies])))}."
+            )
+        yield case.propose(code, title, evidence, change, amount, calls, where=worst)
+
+
+def _callers(case: Case, calls: Array) -> tuple[Array, int]:
+    """Each call's outermost operator, which is what the user wrote; and the longest one of the costliest name."""
+    events, rows = case.trace.events, case.host.rows
+    around = nearest(events, outermost(events, rows[events.kind[rows] == int(Kind.OP)]))[calls]
+    callers = np.where(around >= 0, around, calls)
+    name = sum_by(events.name[callers], events.duration[calls], len(case.trace.names)).argmax()
+    return callers, int(callers[np.where(events.name[callers] == name, events.duration[calls], -1).argmax()])

@@ -1,0 +1,31 @@
+"""Collectives that no compute hides."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stepscope.advice.candidate import Candidate, Case
+from stepscope.replay.graph import Change, Link
+
+
+def propose(case: Case) -> Iterator[Candidate]:
+    events, graph = case.trace.events, case.rank.graph
+    is_collective = graph.link[graph.work_edge(np.arange(len(graph.queues)))] == Link.COMMUNICATION
+    rows = graph.queues.event[is_collective]
+    running = events.covered(rows)
+    if not case.matters(amount := case.per_step(running)):
+        return
+    others = graph.queues.event[~is_collective]
+    exposed = running - (events.covered(others) if len(others) else running - graph.waits.still)
+    evidence = (
+        f"Collectives run {case.times(own := case.own(rows))}, and for {case.portion(case.per_step(exposed))} "
+        "no compute runs beside them. Where a peer's trace is absent, that includes waiting for it."
+    )
+    yield case.propose(
+        "exposed-communication",
+        "Communication is not hidden",
+        evidence,
+        Change(work=((is_collective, 0),)),
+        amount,
+        own,
+    )

@@ -1,0 +1,34 @@
+"""A host that cannot launch kernels as fast as the device runs them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stepscope.advice.candidate import Candidate, Case
+from stepscope.model.kinds import Kind
+from stepscope.model.units import duration
+from stepscope.replay.graph import Change
+
+
+def propose(case: Case) -> Iterator[Candidate]:
+    events, time = case.trace.events, case.host.dispatch
+    work = case.own(case.rank.graph.queues.event[~case.rank.graph.queues.on_host])
+    if not len(work) or not case.matters(amount := case.per_step(time - case.rank.graph.waits.still)):
+        return
+    evidence = (
+        f"The host takes {case.portion(amount)} to launch {len(work) / len(case.steps):,.0f} kernels and copies, "
+        f"which keep the device busy for {duration(case.per_step(events.covered(work)))}; "
+        f"the median one runs for {duration(float(np.median(events.duration[work])))}."
+    )
+    if len(events.of_kind(Kind.PYTHON)) or case.trace.capture.has_stacks:
+        evidence += " Stack recording adds to the host's share."
+    shortest = work[np.argsort(events.duration[work], kind="stable")[:20]]
+    yield case.propose(
+        "launch-bound",
+        "The device outruns the launches",
+        evidence,
+        Change(host=((time, 0),)),
+        amount,
+        shortest,
+        where=-1,
+    )

@@ -1,0 +1,201 @@
+"""The critical path of a step: the chain of work, on any rank, that decided its length."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
+from stepscope.analyses.subject import Subject
+from stepscope.derive.modules import find_modules
+from stepscope.derive.nesting import outermost
+from stepscope.model.answer import TRACE_ID, Answer, Schema
+from stepscope.model.arrays import Array, follow
+from stepscope.model.intervals import Intervals
+from stepscope.model.kinds import Kind, Role
+from stepscope.model.units import duration
+from stepscope.replay.graph import Link
+from stepscope.replay.ranks import LIMITS, Rank, Ranks, rank_of
+from stepscope.replay.remedies import HostTime
+
+_SHARE: dict[str, Any] = {"time_ns": ("ns", "Its time on the path."), "share": ("share", "Its part of the path.")}
+_ELSE = "(none)"
+CAUSES = Schema.of(
+    "causes",
+    "The path by what was going on. It adds up to the measured step.",
+    cause=(
+        "text",
+        "`compute`, `communication`, `copy` or `launch-latency` for the device; `data-loading`, `garbage-collection`, "
+        "`compilation`, `cpu-fallback`, `operators` or `python` for the host; or `unexplained`.",
+    ),
+    **_SHARE,
+)
+OPERATORS = Schema.of(
+    "operators",
+    "The path by operator.",
+    name=("text", f"The outermost on the host, the launching one on the device, or `{_ELSE}`."),
+    **_SHARE,
+)
+MODULES = Schema.of(
+    "modules",
+    "The path by module, where the trace has them.",
+    name=("text", f"The module's path, or `{_ELSE}`."),
+    **_SHARE,
+)
+RANKS = Schema.of(
+    "ranks",
+    "The path by the worker that it ran on.",
+    worker=("text", "The process."),
+    rank=("id", "Its rank."),
+    **_SHARE,
+)
+SEGMENTS = Schema.of(
+    "segments",
+    "The path itself, in order.",
+    trace_id=TRACE_ID,
+    step=("id", "The step whose path this is."),
+    start_ns=("ns", "Its start, from its own trace's origin."),
+    duration_ns=("ns", "Its length."),
+    cause=("text", "As in `causes`."),
+    event_id=("id", "The device work or the operator."),
+    name=("text", "That event's name."),
+)
+TABLES = (CAUSES, OPERATORS, MODULES, RANKS, SEGMENTS, REPLAY)
+
+_HOST_ROLES = (Role.GARBAGE_COLLECTION, Role.COMPILATION, Role.CPU_FALLBACK, Role.DATA_LOADING)
+_UNEXPLAINED_FROM_NS = 100_000  # beyond the latency estimated; anything less is that latency's own spread
+
+
+@dataclass(frozen=True)
+class _Part:
+    subject: Subject
+    rank: Rank
+    host: HostTime
+
+
+def per_trace(subject: Subject) -> _Part | None:
+    if not len(subject.typical_steps):
+        return None
+    return _Part(subject, *rank_of(subject.trace, subject.identity, subject.typical_steps))
+
+
+def merge(given: Sequence[_Part | None]) -> Answer:
+    parts = [part for part in given if part]
+    if not parts:
+        return Answer([schema.table([]) for schema in TABLES], ["Nothing in the trace has a place in time."])
+    ranks = Ranks([part.rank for part in parts])
+    job, lengths = ranks.job, ranks.job.as_recorded.steps
+    leader = max(range(len(parts)), key=lambda index: np.median(lengths[index][parts[index].rank.typical]))
+    subject, typical = parts[leader].subject, parts[leader].rank.typical
+    median = typical[np.argsort(lengths[leader][typical], kind="stable")[(len(typical) - 1) // 2]]
+    steps = [int(median)] if subject.step_ranges is None else np.flatnonzero(subject.chosen_steps).tolist()
+
+    nodes, numbers = job.step_nodes(leader), parts[leader].rank.numbers
+    paths = [job.critical_path(job.as_recorded, nodes[step], nodes[step + 1]) for step in steps]
+    edges, start, end = (np.concatenate(column) for column in zip(*paths, strict=True))
+    on_rank = np.searchsorted(job.first_node, job.target[edges], "right") - 1
+    on_rank[(edges < 0) | (on_rank >= len(parts))] = leader
+    segments: list[dict[str, Any]] = []
+    for index in np.unique(on_rank).tolist():
+        own, offset = on_rank == index, job.clocks[index].offset_ns
+        for row in _segments(ranks, index, parts[index], edges[own], start[own] - offset, end[own] - offset):
+            step = np.searchsorted(job.recorded[nodes], row["start_ns"] + offset, "right") - 1
+            segments.append(row | {"step": int(numbers[step]), "at": row["start_ns"] + offset, "part": index})
+    segments.sort(key=lambda row: row["at"])
+
+    whole = int((end - start).sum())
+
+    def grouped(key: str) -> list[dict[str, Any]]:
+        totals = Counter[Any]()
+        for row in segments:
+            totals[_ELSE if row[key] is None else row[key]] += row["duration_ns"]
+        return [
+            {key: each, "name": each, "time_ns": total, "share": total / whole} for each, total in totals.most_common()
+        ]
+
+    tables = [
+        CAUSES.table(grouped("cause")),
+        OPERATORS.table(grouped("operator")),
+        MODULES.table(grouped("module") if any(row["module"] for row in segments) else []),
+        RANKS.table(row | vars(parts[row["part"]].rank.identity) for row in grouped("part")),
+        SEGMENTS.table(segments),
+        replay := replay_table(ranks),
+    ]
+    which = (
+        f"step {numbers[median]}, the median one; --steps chooses others"
+        if subject.step_ranges is None
+        else "the chosen steps"
+    )
+    whose = f" It ends on {subject.identity.label}." if len(parts) > 1 else ""
+    return Answer(tables, [f"This is the {duration(whole)} of {which}.{whose}", *warnings(replay)])
+
+
+def _segments(
+    ranks: Ranks, index: int, part: _Part, edges: Array, start: Array, end: Array
+) -> Iterator[dict[str, Any]]:
+    job, trace, graph = ranks.job, part.subject.trace, part.rank.graph
+    events, link = trace.events, np.where(edges < 0, Link.ORDER, ranks.job.link[edges])
+    is_host = np.isin(link, (Link.HOST, Link.DATA_LOADING))
+    expected = job.unchanged.weight[edges].clip(0)
+    is_unexplained = (link == Link.ORDER) | (end - start > expected + _UNEXPLAINED_FROM_NS)
+    causes = [
+        "unexplained" if unknown else LIMITS[Link(each)]
+        for each, unknown in zip(link.tolist(), is_unexplained.tolist(), strict=True)
+    ]
+    is_work = np.isin(link, (Link.COMPUTE, Link.COMMUNICATION, Link.COPY))
+    row = job.target[edges] - job.first_node[index] - len(graph.moments) - len(graph.queues)
+    event = follow(graph.queues.event, np.where(is_work, row, -1))
+    pieces = [
+        (
+            start[~is_host],
+            end[~is_host],
+            [cause for cause, on_host in zip(causes, is_host, strict=True) if not on_host],
+            event[~is_host],
+        )
+    ]
+    pieces.append(_host_pieces(part, start[is_host], end[is_host]))
+
+    modules = find_modules(trace)
+    for first, last, labels, rows in pieces:
+        operators = np.where(follow(events.kind, rows, 0) == int(Kind.OP), rows, follow(events.operator, rows))
+        columns = zip(
+            first.tolist(),
+            last.tolist(),
+            labels,
+            rows.tolist(),
+            operators.tolist(),
+            follow(modules.of_event, rows).tolist(),
+            strict=True,
+        )
+        for begin, finish, cause, own, operator, module in columns:
+            yield {
+                "trace_id": part.subject.trace_id,
+                "start_ns": begin,
+                "duration_ns": finish - begin,
+                "cause": cause,
+                "event_id": own if own >= 0 else None,
+                "name": trace.names[events.name[own]] if own >= 0 else None,
+                "operator": trace.names[events.name[operator]] if operator >= 0 else None,
+                "module": modules.paths[module] if module >= 0 else None,
+            }
+
+
+def _host_pieces(part: _Part, start: Array, end: Array) -> tuple[Array, Array, list[str], Array]:
+    """The host's stretches of the path, cut wherever the operator or the cause changes."""
+    events, host = part.subject.trace.events, part.host
+    on_path = Intervals.union_of(start, end)
+    operators = outermost(events, host.rows[events.kind[host.rows] == int(Kind.OP)])
+    layers = {"unexplained": part.rank.graph.waits.still} | {
+        str(role.label): host.of_role(role) for role in _HOST_ROLES
+    }
+    layers["operators"] = events.covered(np.append(operators, host.rows[events.kind[host.rows] == int(Kind.RUNTIME)]))
+    cuts = [on_path.start, on_path.end, part.subject.trace.steps.end, events.start[operators], events.end(operators)]
+    edges = np.unique(
+        np.concatenate([*cuts, *(side for layer in layers.values() for side in (layer.start, layer.end))])
+    )
+    first, last = edges[:-1][on_path.contains(edges[:-1])], edges[1:][on_path.contains(edges[:-1])]
+    labels = np.select([layer.contains(first) for layer in layers.values()], list(layers), "python")
+    operator = follow(operators, np.searchsorted(events.start[operators], first, "right") - 1)
+    return first, last, labels.tolist(), np.where((operator >= 0) & (events.end(operator) >= last), operator, -1)

@@ -1,0 +1,55 @@
+"""What every answer that rests on the replay says about it: how close it came, and what it had to take as recorded."""
+
+import numpy as np
+
+from stepscope.model.answer import TRACE_ID, Schema, Table
+from stepscope.replay.graph import Link
+from stepscope.replay.ranks import Ranks
+
+REPLAY = Schema.of(
+    "replay",
+    "How well the unchanged trace replays from durations and dependencies alone.",
+    trace_id=TRACE_ID,
+    rank=("id", "The worker's rank."),
+    steps=("count", "How many steps the error rests on."),
+    error=("share", "The mean absolute error of a replayed step."),
+    trusted=("flag", "False above 5%, or where the trace lacks what a replay needs."),
+    cause=("text", "Why it is not trusted."),
+    kept_starts=("count", "Work with no launch among the replayed steps, which keeps its recorded start."),
+    kept_collectives=("count", "Collectives that meet no peer here, and so keep their duration, waiting included."),
+    launch_latency_ns=("ns", "The median of the launch latencies estimated for it."),
+    clock_offset_ns=("id", "Nanoseconds added to its times to put it on the job's clock."),
+    clock_error_ns=("ns", "Three in four of its collectives end within this of their peers', on that clock."),
+).hiding("cause", "clock_offset_ns")
+
+
+def replay_table(ranks: Ranks) -> Table:
+    rows = []
+    for index, (rank, clock) in enumerate(zip(ranks.ranks, ranks.job.clocks, strict=True)):
+        graph, cause = rank.graph, ranks.doubt(index)
+        latencies = graph.weight[graph.link == Link.LAUNCH]
+        rows.append(
+            {
+                "trace_id": rank.identity.trace_id,
+                "rank": rank.identity.rank,
+                "steps": len(rank.typical),
+                "error": ranks.error(index),
+                "trusted": cause is None,
+                "cause": cause,
+                "kept_starts": int((graph.queues.call < 0).sum()),
+                "kept_collectives": int((graph.link == Link.COMMUNICATION).sum() - (ranks.job.rank == index).sum()),
+                "launch_latency_ns": round(float(np.median(latencies))) if len(latencies) else None,
+                "clock_offset_ns": clock.offset_ns if clock.collectives else None,
+                "clock_error_ns": clock.error_ns,
+            }
+        )
+    return REPLAY.table(rows)
+
+
+def warnings(replay: Table) -> list[str]:
+    doubted = replay.where(trusted=False)
+    others = f" The same goes for {len(doubted) - 1} more." if len(doubted) > 1 else ""
+    if not doubted:
+        return []
+    which = "this trace" if len(replay) == 1 else f"trace {doubted[0]['trace_id']}"
+    return [f"Warning: do not trust predictions for {which}, since {doubted[0]['cause']}.{others}"]

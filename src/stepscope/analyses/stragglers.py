@@ -1,0 +1,67 @@
+"""Which rank the others wait for, how often, at what cost, and why."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
+from stepscope.analyses.subject import Subject
+from stepscope.model.answer import TRACE_ID, Answer, Schema
+from stepscope.model.units import share_of
+from stepscope.replay.ranks import Rank, Ranks, rank_of
+from stepscope.replay.stragglers import REASONS, find_stragglers, lateness
+
+STRAGGLERS = Schema.of(
+    "stragglers",
+    "Ranks that are late in three steps of four, at a cost of 5% of the step or more. A healthy job has none.",
+    trace_id=TRACE_ID,
+    rank=("id", "The rank."),
+    worker=("text", "Its process."),
+    last_share=("share", "The part of its collectives that it entered last."),
+    cost_ns=("ns", "What the mean step would save if nobody waited for it, by replay."),
+    reason=("text", "Where it spends more than its peers: " + ", ".join(f"`{each}`" for each in REASONS) + "."),
+    excess_ns=("ns", "How much more, per step, than their median."),
+)
+RANKS = Schema.of(
+    "ranks",
+    "Every rank's waiting, per step.",
+    trace_id=TRACE_ID,
+    rank=("id", "The rank."),
+    collectives=("count", "Its collectives that met a peer."),
+    last_share=("share", "The part of them that it entered last."),
+    caused_ns=("ns", "How long a peer waited in those, on average. Some of it may be hidden behind compute."),
+    waited_ns=("ns", "How long it waited for others."),
+)
+TABLES = (STRAGGLERS, RANKS, REPLAY)
+
+
+def per_trace(subject: Subject) -> Rank | None:
+    return rank_of(subject.trace, subject.identity, subject.typical_steps)[0] if len(subject.typical_steps) else None
+
+
+def merge(given: Sequence[Rank | None]) -> Answer:
+    members = [rank for rank in given if rank]
+    if len(members) < 2 or not len((ranks := Ranks(members)).job.meeting):
+        unknown = "Stragglers are unknown: that takes the traces of at least two ranks, with collectives in common."
+        return Answer([schema.table([]) for schema in TABLES], [unknown])
+    late = lateness(ranks)
+    rows = [
+        {
+            "trace_id": rank.identity.trace_id,
+            "rank": rank.identity.rank,
+            "worker": rank.identity.worker,
+            "collectives": int(late.meetings[index]),
+            "last_share": share_of(int(late.times_last[index]), int(late.meetings[index])),
+            "caused_ns": int(late.caused_ns[index]),
+            "waited_ns": int(late.waited_ns[index]),
+        }
+        for index, rank in enumerate(members)
+    ]
+    found, replay = find_stragglers(ranks, late), replay_table(ranks)
+    notes = [f"{members[each.index].identity.label} is a straggler. {each.explanation}" for each in found]
+    notes = notes or ["None: no rank keeps the others waiting, beyond noise."]
+    if min(len(rank.typical) for rank in members) < 3:
+        notes.append("With under three steps, chance cannot be ruled out.")
+    table = STRAGGLERS.table(rows[each.index] | vars(each) for each in found)
+    worst_first = RANKS.table(rows[index] for index in np.argsort(-late.caused_ns, kind="stable"))
+    return Answer([table, worst_first, replay], [*notes, *warnings(replay)])

@@ -1,0 +1,214 @@
+"""What a change would buy, by replaying the trace with it."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from fnmatch import translate
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
+from stepscope.analyses.subject import Subject
+from stepscope.model.answer import TRACE_ID, Answer, Schema
+from stepscope.model.arrays import Array, present
+from stepscope.model.errors import UsageError
+from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.trace import Trace
+from stepscope.readers.kernel_names import short_name
+from stepscope.replay.graph import Change, Link
+from stepscope.replay.host_waits import Why
+from stepscope.replay.ranks import Rank, Ranks, rank_of
+from stepscope.replay.remedies import HostTime
+from stepscope.replay.stragglers import find_stragglers, lateness
+
+PREDICTION = Schema.of(
+    "prediction",
+    "Each step as measured, as replayed unchanged, and as predicted.",
+    trace_id=TRACE_ID,
+    rank=("id", "The worker's rank."),
+    step=("id", "The step."),
+    measured_ns=("ns", "Its length in the trace."),
+    replayed_ns=("ns", "Its length in the replay of the unchanged trace."),
+    predicted_ns=("ns", "Its length in the replay with all the changes."),
+    set_aside=("text", "Why the verdict leaves it out: `warm-up` or `partial`."),
+)
+VERDICT = Schema.of(
+    "verdict",
+    "The mean step, over all ranks.",
+    measured_ns=("ns", "As measured."),
+    replayed_ns=("ns", "As replayed unchanged."),
+    predicted_ns=("ns", "As predicted."),
+    speedup=("number", "Replayed over predicted."),
+    replay_error=("share", "The largest of the ranks' replay errors."),
+    next_limit=("text", "What has most of the critical path after the changes."),
+    next_limit_share=("share", "Its part of that path."),
+)
+TABLES = (PREDICTION, VERDICT, REPLAY)
+REMOVABLE = ("data-loading", "syncs", "launch-overhead", "stragglers")
+
+_LARGEST_FACTOR = 1e6
+
+Scales = Mapping[str, float] | Iterable[str] | str | None
+Names = Iterable[str] | str | None
+
+
+@dataclass(frozen=True)
+class _Part:
+    rank: Rank
+    change: Change
+    set_aside: dict[int, str | None]  # for each chosen step's row
+    matched: set[str]  # the patterns that match an event, and the other changes that have something to change
+    names: list[str]  # to suggest, where a pattern matches nothing
+
+
+def per_trace(
+    subject: Subject, *, scale: Scales = None, without: Names = None, bandwidth: float | None = None
+) -> _Part | None:
+    trace, scales, removed = subject.trace, _scales(scale), _removed(without)
+    if bandwidth is not None and not 1 / _LARGEST_FACTOR <= bandwidth <= _LARGEST_FACTOR:
+        raise UsageError(f"bandwidth is a factor above 0, such as 2 for twice the speed; not {bandwidth}")
+    if not len(subject.typical_steps):
+        return None
+    rank, host = rank_of(trace, subject.identity, subject.typical_steps)
+    change, matched, queues = Change(), set(), rank.graph.queues
+    for pattern, factor in scales:
+        is_match = _matching(trace, pattern)
+        if is_match.any():
+            matched.add(pattern)
+        change += Change(
+            ((trace.events.covered(host.rows[is_match[host.rows]]), factor),), ((is_match[queues.event], factor),)
+        )
+    for name in removed:
+        removal = _removal(name, rank, host)
+        change += removal
+        if np.isin(rank.graph.waits.why, removal.without_waits).any() or any(each.length for each, _ in removal.host):
+            matched.add(name)
+    is_collective = rank.graph.link[rank.graph.work_edge(np.arange(len(queues)))] == Link.COMMUNICATION
+    if bandwidth and is_collective.any():
+        change += Change(work=((is_collective, 1 / bandwidth),))
+        matched.add("--bandwidth")
+    counted = set(subject.typical_steps.tolist())
+    set_aside = {
+        row: None if row in counted else "partial" if trace.steps.partial[row] else "warm-up"
+        for row in np.flatnonzero(subject.chosen_steps).tolist()
+    }
+    lacking = any(pattern not in matched for pattern, _ in scales)
+    names = trace.names.take(present(trace.events.name, len(trace.names))[:5000]) if lacking else []
+    return _Part(rank, change, set_aside, matched, names)
+
+
+def _scales(scale: Scales) -> list[tuple[str, float]]:
+    texts = [f"{key}={value}" for key, value in scale.items()] if isinstance(scale, Mapping) else _listed(scale)
+    scales = []
+    for text in texts:
+        pattern, _, number = text.rpartition("=")
+        if (
+            not pattern
+            or not re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)(e-?\d\d?)?\s*", number)
+            or float(number) > _LARGEST_FACTOR
+        ):
+            raise UsageError(f"a scale is PATTERN=FACTOR, such as 'aten::mm=0.5' for half the time; not {text!r}")
+        scales.append((pattern, float(number)))
+    return scales
+
+
+def _listed(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def _removed(without: Names) -> list[str]:
+    names = [name.strip() for each in _listed(without) for name in each.split(",")]
+    if unknown := [name for name in names if name not in REMOVABLE]:
+        raise UsageError(f"cannot do without {unknown[0]!r}; choose from {', '.join(REMOVABLE)}")
+    return list(dict.fromkeys(names))
+
+
+def _matching(trace: Trace, pattern: str) -> Array:
+    events = trace.events
+    if pattern.startswith("family:"):
+        families = {family.label: int(family) for family in Family if family} | {
+            "normalization": int(Family.NORMALISATION)
+        }
+        if (family := families.get(pattern.removeprefix("family:"))) is None:
+            raise UsageError(
+                f"{pattern} is no family; choose from {', '.join(str(each.label) for each in Family if each)}"
+            )
+        is_member: Array = events.family == family
+        return is_member
+    glob = re.compile(translate(pattern))
+    is_match = trace.names.classify(events.name, lambda name: name == pattern or bool(glob.match(name)), bool)
+    kernels = events.of_kind(Kind.KERNEL)
+    is_match[kernels] |= trace.names.classify(
+        events.name[kernels], lambda name: bool(glob.match(short_name(name))), bool
+    )
+    return is_match
+
+
+def _removal(name: str, rank: Rank, host: HostTime) -> Change:
+    if name == "data-loading":
+        return Change(host=((host.trace.events.covered(host.events_with(Role.DATA_LOADING)), 0),))
+    if name == "syncs":
+        return Change(without_waits=(Why.SYNC, Why.UPLOAD))
+    return Change(host=((host.dispatch, 0),)) if name == "launch-overhead" else Change()
+
+
+def merge(
+    given: Sequence[_Part | None], *, scale: Scales = None, without: Names = None, bandwidth: float | None = None
+) -> Answer:
+    parts = [part for part in given if part]
+    if not parts:
+        return Answer([schema.table([]) for schema in TABLES], ["Nothing in the trace has a place in time."])
+    matched = set().union(*(part.matched for part in parts))
+    for pattern, _ in _scales(scale):
+        if pattern not in matched:
+            names = [name for part in parts[:1] for name in part.names]
+            near = [name for name in names if pattern.strip("*").lower() in name.lower()] or get_close_matches(
+                pattern, names, 1
+            )
+            raise UsageError(
+                f"{pattern!r} matches no event" + "".join(f"; did you mean {short_name(name)!r}?" for name in near[:1])
+            )
+
+    ranks, removed = Ranks([part.rank for part in parts]), _removed(without)
+    absent = [each.index for each in find_stragglers(ranks, lateness(ranks))] if "stragglers" in removed else []
+    outcome, predicted = ranks.predict([part.change for part in parts], absent)
+    columns = {
+        "measured_ns": ranks.job.as_recorded.steps,
+        "replayed_ns": ranks.job.unchanged.steps,
+        "predicted_ns": predicted,
+    }
+    rows = [
+        {
+            "trace_id": part.rank.identity.trace_id,
+            "rank": part.rank.identity.rank,
+            "step": int(part.rank.numbers[row]),
+            "set_aside": why,
+        }
+        | {name: int(steps[index][row]) for name, steps in columns.items()}
+        for index, part in enumerate(parts)
+        for row, why in part.set_aside.items()
+    ]
+    replay = replay_table(ranks)
+    verdict: dict[str, Any] = {name: round(float(ranks.typical(steps).mean())) for name, steps in columns.items()}
+    verdict |= {"speedup": verdict["replayed_ns"] / verdict["predicted_ns"] if verdict["predicted_ns"] else None}
+    verdict |= {"replay_error": max(replay.columns["error"])}
+    slowest = max(
+        (index for index in range(len(parts)) if index not in absent), key=lambda index: predicted[index].sum()
+    )
+    for limit, share in list(ranks.limits(outcome, slowest).items())[:1]:
+        verdict |= {"next_limit": limit, "next_limit_share": share}
+
+    matched |= {"stragglers"} if absent else set()
+    notes = [f"The trace has no {name} to remove." for name in removed if name not in matched]
+    if bandwidth:
+        kept = (
+            "Collectives that meet no peer here are scaled whole, waiting included."
+            if any(replay.columns["kept_collectives"])
+            else ""
+        )
+        notes += filter(
+            None, [kept if "--bandwidth" in matched else "The trace has no collectives for bandwidth to change."]
+        )
+    return Answer([PREDICTION.table(rows), VERDICT.table([verdict]), replay], [*warnings(replay), *notes])

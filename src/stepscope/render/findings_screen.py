@@ -1,0 +1,49 @@
+"""Findings in a terminal, with the user's own line underlined."""
+
+from collections.abc import Sequence
+
+from stepscope.model.display import printable
+from stepscope.model.finding import Finding
+from stepscope.model.source import Source
+from stepscope.model.units import duration
+from stepscope.render.highlight import underlined
+from stepscope.render.screen import Screen
+
+_IN_FULL = 2
+_INDENT = " " * 3
+
+
+def draw_findings(screen: Screen, findings: Sequence[Finding], *, with_runs: bool = False) -> None:
+    for number, finding in enumerate(findings, 1):
+        saving = f"saves {duration(finding.saving_ns)} a step" if finding.saving_ns else ""
+        where = f"{finding.run}, span {finding.span}: " if with_runs else ""
+        screen.paragraph(
+            (f"{number}. ", "bold"),
+            where,
+            (finding.title, "bold"),
+            (f"  [{finding.code}]  ", "dim"),
+            (saving, "bold green"),
+        )
+        if number <= _IN_FULL and not with_runs:
+            screen.paragraph(_INDENT, finding.evidence)
+            if finding.source:
+                _draw_source(screen, finding.source)
+            screen.paragraph((f"{_INDENT}Fix: ", "green"), finding.advice)
+    if findings:
+        screen.line()
+
+
+def _draw_source(screen: Screen, source: Source) -> None:
+    screen.paragraph(
+        _INDENT, (f"{source.file}:{source.line}" + (f", in {source.function}" if source.function else ""), "cyan")
+    )
+    if source.text is not None:
+        parts = (
+            source.text[: source.column].lstrip(),
+            source.text[source.column : source.end_column],
+            source.text[source.end_column :],
+        )
+        before, span, after = (printable(part.expandtabs(4)) for part in parts)
+        line, underline = underlined(before, span, after, screen.width - 2 * len(_INDENT))
+        screen.line(_INDENT * 2, line)
+        screen.line(_INDENT * 2, (underline, "red"))

@@ -1,0 +1,186 @@
+"""The work that runs beside the host, in queues: what each piece waits for, and the latencies of this trace.
+
+Recorded times are evidence here, for which dependencies exist and for a few averages. No single one becomes a weight.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.derive.collectives import Collectives
+from stepscope.derive.waits import blocking_copies
+from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match
+from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.trace import Trace
+
+SLACK_NS = 5_000  # host and device clocks disagree by about this
+_PROMPT_NS = 100_000  # no latency is longer; a longer delay has a cause
+_THREAD_WAKE_NS = 2_000_000  # the same for a collective on a host thread
+_DEFAULT_LATENCY_NS = 5_000
+_LEAST_SAMPLES = 3
+_MOST_STREAMS = 24
+
+
+@dataclass(frozen=True)
+class Queues:
+    """One row per piece of work, by queue and then in order."""
+
+    event: Array
+    queue: Array
+    start: Array
+    end: Array
+    on_host: Array  # a collective that a host thread runs
+    call: Array  # the host event that launched it; -1 if it keeps its recorded start
+    issued: Array  # the start of that call, else its own
+    blocks: Array  # its call returns only when it is done
+
+    def __len__(self) -> int:
+        return len(self.event)
+
+    @property
+    def follows(self) -> Array:
+        """The rows that wait for the row before them."""
+        return np.flatnonzero((np.diff(self.queue) == 0) & (self.call[1:] >= 0)) + 1
+
+    def by_queue(self) -> list[Array]:
+        """The rows of each of the busiest queues."""
+        queues = np.split(np.arange(len(self)), np.flatnonzero(np.diff(self.queue)) + 1) if len(self) else []
+        return sorted(queues, key=len)[-_MOST_STREAMS:]
+
+
+def queues_of(trace: Trace, collectives: Collectives, driving: Array, begin: int, end: int, last: int) -> Queues:
+    """The work that is unfinished at `begin` and was launched by `end` or, with no launch, started by `last`."""
+    events = trace.events
+    hosted = collectives.event[(collectives.device < 0) & ~driving[events.track[collectives.event]]]
+    asking = events.placed(events.with_role(Role.COMMUNICATION))
+    asking = asking[driving[events.track[asking]] & (events.kind[asking] == int(Kind.OP))]
+    asked = latest_match(np.zeros(len(asking)), events.start[asking], np.zeros(len(hosted)), events.start[hosted])
+    work = events.timed(events.work)
+    event, call = np.concatenate([work, hosted]), np.concatenate([events.launch[work], follow(asking, asked)])
+    issued = follow(events.start, call, UNKNOWN)
+    kept = (events.end(event) >= begin) & np.where(issued == UNKNOWN, events.start[event] <= last, issued <= end)
+    order = np.flatnonzero(kept)
+    order = order[np.lexsort((issued[order], events.start[event[order]], events.track[event[order]]))]
+    event, issued = event[order], issued[order]
+    call = np.where(issued >= begin, call[order], -1)
+    start = events.start[event]
+    blocks = np.isin(event, blocking_copies(trace), kind="table") & (call >= 0)
+    return Queues(
+        event,
+        events.track[event],
+        start,
+        events.end(event),
+        order >= len(work),
+        call,
+        np.where(issued == UNKNOWN, start, issued),
+        blocks,
+    )
+
+
+@dataclass(frozen=True)
+class Latencies:
+    handed_over: Array  # per row: the moment of its call, on the host, from which it may start
+    launch: Array  # per row: from then to its start, on an idle queue
+    gap: Array  # per row: from the end of the work before it to its start, when it was already waiting
+
+
+def latencies_of(trace: Trace, queues: Queues) -> Latencies:
+    """One rule: a latency is the typical delay of the work for which nothing else stood in the way.
+
+    Launch latency is the median by kind of call, counted from the call's end, or from its start if it blocks. Gaps add
+    up over thousands of kernels, so they take the mean, apart for kernels of one graph.
+    """
+    events, follows = trace.events, queues.follows
+    previous_end = np.full(len(queues), UNKNOWN)
+    previous_end[follows] = queues.end[follows - 1]
+    is_launched = queues.call >= 0
+    call_end = np.where(is_launched, events.end(queues.call), queues.start)
+    reference = np.where(queues.blocks, queues.issued, call_end)
+    same_call = np.zeros(len(queues), bool)
+    same_call[follows] = queues.call[follows] == queues.call[follows - 1]
+    delay, longest = queues.start - reference, np.where(queues.on_host, _THREAD_WAKE_NS, _PROMPT_NS)
+    is_sample = (
+        is_launched & ~same_call & (previous_end < np.minimum(reference, queues.start - SLACK_NS)) & (delay < longest)
+    )
+
+    name = follow(events.name, queues.call) * 2 + queues.blocks
+    plain = is_sample & ~queues.blocks & ~queues.on_host
+    latency = np.full(
+        len(queues), int(np.median(delay[plain])) if plain.sum() >= _LEAST_SAMPLES else _DEFAULT_LATENCY_NS
+    )
+    for each in np.unique(name[is_sample]).tolist():
+        if len(samples := delay[is_sample & (name == each)]) >= _LEAST_SAMPLES:
+            latency[name == each] = int(np.median(samples))
+
+    gap, recorded_gap = (
+        np.zeros(len(queues), np.int64),
+        queues.start - np.maximum(previous_end, queues.start - _PROMPT_NS),
+    )
+    was_waiting = (previous_end >= call_end + latency) & (np.abs(recorded_gap) < _PROMPT_NS) & ~queues.on_host
+    for chosen in (same_call, ~same_call & ~queues.on_host):
+        if (was_waiting & chosen).any():
+            gap[chosen] = round(float(recorded_gap[was_waiting & chosen].mean()))
+    # Work can start before its call returns. Then it is handed over that much earlier.
+    return Latencies(np.maximum(reference + latency.clip(max=0), queues.issued), latency.clip(0), gap)
+
+
+def waits_between_queues(trace: Trace, queues: Queues, latencies: Latencies) -> tuple[Array, Array]:
+    """Pairs of rows on different queues, of which the second waits for the first."""
+    events, follows = trace.events, queues.follows
+    ready = latencies.handed_over + latencies.launch
+    ready[follows] = np.maximum(ready[follows], queues.end[follows - 1] + latencies.gap[follows])
+    is_launched = queues.call >= 0
+    is_late = is_launched & (queues.start > ready + SLACK_NS)
+
+    pairs = [recorded := _recorded_waits(trace, queues)]
+    # These wait for what was launched before them, even where it had ended in time and so left no trace of that.
+    is_collective = (events.family[queues.event] == int(Family.COMMUNICATION)) | queues.on_host
+    is_told_to_wait = np.zeros(len(queues), bool)
+    if not len(recorded[0]):
+        calls = events.placed(events.with_role(Role.STREAM_WAIT))
+        launched = np.flatnonzero(is_launched)
+        after = latest_match(
+            events.track[queues.call[launched]], -queues.issued[launched], events.track[calls], -events.start[calls]
+        )
+        is_told_to_wait[launched[after[after >= 0]]] = True
+
+    for rows in queues.by_queue():
+        is_elsewhere = is_launched & (queues.queue != queues.queue[rows[0]])
+        waiting = np.flatnonzero(is_late & is_elsewhere)
+        ends, issues = np.maximum.accumulate(queues.end[rows]), np.maximum.accumulate(queues.issued[rows])
+        done = np.searchsorted(ends, queues.start[waiting] + SLACK_NS, "right")
+        ended = follow(rows, np.minimum(done, np.searchsorted(issues, queues.issued[waiting], "right")) - 1)
+        explains = (ended >= 0) & (queues.end[ended] > np.maximum(ready[waiting], queues.start[waiting] - _PROMPT_NS))
+        explains &= queues.start[ended] < queues.start[waiting]
+        pairs.append((ended[explains], waiting[explains]))
+
+        waiting = np.flatnonzero((is_told_to_wait | (is_collective & ~is_collective[rows].all())) & is_elsewhere)
+        earlier = follow(rows, np.searchsorted(issues, queues.issued[waiting]) - 1)
+        fits = (earlier >= 0) & (queues.end[earlier] <= queues.start[waiting] + SLACK_NS)
+        pairs.append((earlier[fits], waiting[fits]))
+    first, second = (np.concatenate(column) for column in zip(*pairs, strict=True))
+    return first, second
+
+
+def _recorded_waits(trace: Trace, queues: Queues) -> tuple[Array, Array]:
+    """A record says: from this call on, this stream waits for what that stream had been given by that call."""
+    events = trace.events
+
+    def numbers(rows: Array, meaning: str) -> Array:
+        return trace.arguments.integers(events, rows, *trace.capture.argument_keys.get(meaning, ()))
+
+    records = events.of_kind(Kind.SYNC)
+    records = records[numbers(records, "awaited_call") > 0]
+    if not len(records):
+        return np.zeros(0, int), np.zeros(0, int)
+    device = trace.track_device[queues.queue] << 32
+    stream, order = device + numbers(queues.event, "stream"), numbers(queues.event, "correlation").clip(0)
+    own_device = trace.track_device[events.track[records]] << 32
+    first = latest_match(
+        stream, order, own_device + numbers(records, "awaited_stream"), numbers(records, "awaited_call")
+    )
+    second = latest_match(
+        stream, -order, own_device + numbers(records, "stream"), -numbers(records, "correlation").clip(0)
+    )
+    found = (first >= 0) & (second >= 0) & (first != second) & (follow(queues.call, second) >= 0)
+    return first[found], second[found]

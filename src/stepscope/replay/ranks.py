@@ -1,0 +1,128 @@
+"""A job with what is known of each rank beside its graph, and the figures that are read off a simulation."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.model.arrays import Array
+from stepscope.model.identity import Identity
+from stepscope.model.trace import Trace
+from stepscope.model.units import duration, percent
+from stepscope.replay.graph import Change, Graph, Link, build_graph
+from stepscope.replay.job import Job, Outcome
+from stepscope.replay.remedies import HostTime
+from stepscope.replay.workload import Workload, workload_of
+
+TRUSTED_ERROR = 0.05
+LIMITS = {
+    Link.HOST: "host",
+    Link.DATA_LOADING: "data-loading",
+    Link.COMPUTE: "compute",
+    Link.COMMUNICATION: "communication",
+    Link.COPY: "copy",
+    Link.LAUNCH: "launch-latency",
+    Link.GAP: "launch-latency",
+    Link.RETURN: "launch-latency",
+}
+
+
+@dataclass(frozen=True)
+class Rank:
+    """It holds no trace, so many can be kept at once."""
+
+    identity: Identity
+    graph: Graph
+    numbers: Array  # of the graph's steps
+    typical: Array  # the places among them that averages rest on
+    workload: Workload
+    doubt: str | None  # why its replay cannot be trusted, whatever its error
+
+
+def rank_of(trace: Trace, identity: Identity, typical: Array, steps: Array | None = None) -> tuple[Rank, HostTime]:
+    """`typical` are rows of the trace's steps, and `steps` the consecutive rows to replay: by default, all."""
+    steps = np.arange(len(trace.steps)) if steps is None else steps
+    graph = build_graph(trace, steps, identity.rank)
+    host, places = HostTime(trace, graph), np.flatnonzero(np.isin(steps, typical))
+    doubt = None
+    if trace.capture.missing_device_time:
+        doubt = "device time is unknown, so waits for the device are replayed as they were recorded"
+    elif trace.steps.partial[steps[places]].any():
+        doubt = "its steps are partial"
+    elif trace.trust.overlong_excess_ns:
+        doubt = "some kernels have impossible durations"
+    elif trace.work_by_device and (graph.queues.call < 0).all():
+        doubt = "none of its device work has a launch, so all of it keeps its recorded start"
+    return Rank(identity, graph, trace.steps.number[steps], places, workload_of(trace, graph, host), doubt), host
+
+
+class Ranks:
+    def __init__(self, ranks: Sequence[Rank]) -> None:
+        self.ranks = ranks
+        self.job = Job([rank.graph for rank in ranks])
+
+    def predict(
+        self, changes: Sequence[Change] | None = None, absent: Collection[int] = ()
+    ) -> tuple[Outcome, list[Array]]:
+        """A rank that nobody waits for any more has been made as fast as its peers, so it gets their steps."""
+        outcome = self.job.simulate(changes, absent)
+        steps = list(outcome.steps)
+        peers = [index for index in range(len(steps)) if index not in absent]
+        for index in absent:
+            theirs: dict[int, list[int]] = {}
+            for peer in peers:
+                for number, length in zip(self.ranks[peer].numbers.tolist(), steps[peer].tolist(), strict=True):
+                    theirs.setdefault(number, []).append(length)
+            own = zip(self.ranks[index].numbers.tolist(), steps[index].tolist(), strict=True)
+            steps[index] = np.array([max(theirs.get(number, [length])) for number, length in own], np.int64)
+        return outcome, steps
+
+    def typical(self, steps: list[Array]) -> Array:
+        """One length per typical step number: the mean over the ranks."""
+        numbers = np.concatenate([rank.numbers[rank.typical] for rank in self.ranks])
+        lengths = np.concatenate([each[rank.typical] for rank, each in zip(self.ranks, steps, strict=True)])
+        place = np.unique(numbers, return_inverse=True)[1]
+        means: Array = np.bincount(place, lengths) / np.bincount(place)
+        return means
+
+    def error(self, index: int) -> float:
+        """The mean absolute error of a rank's replayed steps."""
+        measured, replayed = (
+            each.steps[index][self.ranks[index].typical] for each in (self.job.as_recorded, self.job.unchanged)
+        )
+        return float(np.mean(np.abs(replayed - measured) / measured.clip(1)))
+
+    def doubt(self, index: int) -> str | None:
+        if self.ranks[index].doubt or (error := self.error(index)) <= TRUSTED_ERROR:
+            return self.ranks[index].doubt
+        edges, start, end = self._path(self.job.as_recorded, index)
+        edges, excess = edges[edges >= 0], (end - start - self.job.unchanged.weight[edges])[edges >= 0]
+        link, lengths = self.job.link[edges], len(self.ranks[index].typical)
+        causes = {
+            "launched work waited {} a step for something that was not recorded": excess[
+                np.isin(link, (Link.LAUNCH, Link.GAP))
+            ].sum(),
+            "the host waited {} a step that no recorded work explains": excess[
+                np.isin(link, (Link.HOST, Link.DATA_LOADING, Link.RETURN))
+            ].sum(),
+        }
+        cause = max(causes, key=causes.__getitem__)
+        why = (
+            cause.format(duration(causes[cause] / lengths)) if causes[cause] > 0 else "an inferred dependency is wrong"
+        )
+        return f"its replay is off by {percent(error)}: {why}"
+
+    def limits(self, outcome: Outcome, index: int) -> dict[str, float]:
+        """The shares of a rank's critical path, largest first."""
+        edges, start, end = self._path(outcome, index)
+        totals: dict[str, float] = {}
+        for link, length in enumerate(
+            np.bincount(self.job.link[edges[edges >= 0]], (end - start)[edges >= 0]).tolist()
+        ):
+            if length and link in LIMITS:
+                totals[LIMITS[Link(link)]] = totals.get(LIMITS[Link(link)], 0) + length / int((end - start).sum())
+        return dict(sorted(totals.items(), key=lambda pair: -pair[1]))
+
+    def _path(self, outcome: Outcome, index: int) -> tuple[Array, Array, Array]:
+        nodes, typical = self.job.step_nodes(index), self.ranks[index].typical
+        return self.job.critical_path(outcome, nodes[typical[0]], nodes[typical[-1] + 1])

@@ -1,0 +1,81 @@
+"""The stretches of host time that a fix could remove. Each instant is in at most one of them."""
+
+from functools import cached_property
+
+import numpy as np
+
+from stepscope.derive.phases import driving_tracks
+from stepscope.model.arrays import Array, sum_by
+from stepscope.model.intervals import Intervals
+from stepscope.model.kinds import Kind, Role
+from stepscope.model.trace import Trace
+from stepscope.replay.graph import Graph
+
+# Python spends microseconds between two launches or operators. A longer stretch is work of its own.
+_LONG_NS = 1_000_000
+_SHORTEST_LONG_NS = 200_000
+_MOST = 0.6
+_ROLES = (Role.GARBAGE_COLLECTION, Role.COMPILATION, Role.CPU_FALLBACK, Role.DATA_LOADING)
+
+
+class HostTime:
+    def __init__(self, trace: Trace, graph: Graph) -> None:
+        self.trace, self._graph = trace, graph
+        self.whole = Intervals(graph.moments[:1], graph.moments[-1:])
+
+    @cached_property
+    def rows(self) -> Array:
+        """The events of the driving threads that overlap the graph's steps, and garbage collections on any thread."""
+        events = self.trace.events
+        counts = driving_tracks(self.trace)[events.track] | (events.role == int(Role.GARBAGE_COLLECTION))
+        rows = np.flatnonzero(
+            counts & (events.start <= self.whole.end[0]) & (events.start + events.duration >= self.whole.start[0])
+        )
+        return events.timed(rows)
+
+    def events_with(self, role: Role) -> Array:
+        chosen: Array = self.rows[self.trace.events.role[self.rows] == int(role)]
+        return chosen
+
+    def of_role(self, role: Role) -> Intervals:
+        """A collection inside the loader is a collection, and so on down `_ROLES`."""
+        return self.trace.events.covered(self.events_with(role)) - self._covered(_ROLES[: _ROLES.index(role)])
+
+    @cached_property
+    def long_work(self) -> Intervals:
+        """Long stretches that give the device nothing; with no device, that are outside operators."""
+        events, graph = self.trace.events, self._graph
+        busy = self.rows[events.kind[self.rows] == int(Kind.RUNTIME if self.trace.devices else Kind.OP)]
+        quiet = self.whole - (events.covered(busy) | graph.waits.still | self._covered((*_ROLES, Role.COMMUNICATION)))
+        step = int(self.whole.length / len(graph.steps))
+        is_long = quiet.end - quiet.start >= min(max(step // 20, _SHORTEST_LONG_NS), _LONG_NS)
+        return Intervals(quiet.start[is_long], quiet.end[is_long])
+
+    @cached_property
+    def dispatch(self) -> Intervals:
+        """What is left on a job with a device: the Python, operators and calls that launch work."""
+        return (
+            self.whole - (self.long_work | self._covered(_ROLES))
+            if self.trace.work_by_device
+            else self.whole - self.whole
+        )
+
+    def frames_holding(self, time: Intervals) -> list[int]:
+        """An example of each Python frame or annotation whose name holds most of `time`, innermost first."""
+        events = self.trace.events
+        rows = self.rows[np.isin(events.kind[self.rows], (Kind.PYTHON, Kind.ANNOTATION, Kind.PHASE))]
+        held = time.within(events.start[rows], events.end(rows))
+        rows, held = rows[held > 0], held[held > 0]
+        totals = sum_by(events.name[rows], held, len(self.trace.names))
+        holders = []
+        for name in np.flatnonzero(totals >= max(_MOST * time.length, 1)):
+            same = events.name[rows] == name
+            example = int(rows[same][held[same].argmax()])
+            # A wrapper that calls itself at many depths has been counted at each.
+            if (covered := events.covered(rows[same])).within(time.start, time.end).sum() >= _MOST * time.length:
+                holders.append((covered.length, -int(events.depth[example]), example))
+        return [example for *_, example in sorted(holders)]
+
+    def _covered(self, roles: tuple[Role, ...]) -> Intervals:
+        events = self.trace.events
+        return events.covered(self.rows[np.isin(events.role[self.rows], roles)])

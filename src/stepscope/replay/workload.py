@@ -1,0 +1,65 @@
+"""What each step of a rank spent its own time on, for comparing it with its peers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.model.arrays import UNKNOWN, Array, sum_by
+from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.trace import Trace
+from stepscope.replay.graph import Graph
+from stepscope.replay.remedies import HostTime
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Each array has a value per step of the graph."""
+
+    times: dict[str, Array]
+    calls: Array
+    elements: Array | None  # in the inputs of its operators, if shapes were recorded
+
+
+def workload_of(trace: Trace, graph: Graph, host: HostTime) -> Workload:
+    events, count = trace.events, len(graph.steps)
+    start, end = trace.steps.start[graph.steps], trace.steps.end[graph.steps]
+    operators = host.rows[
+        (events.kind[host.rows] == int(Kind.OP)) & (events.role[host.rows] != int(Role.COMMUNICATION))
+    ]
+    work = graph.queues.event[~graph.queues.on_host]
+    computing = work[events.family[work] != int(Family.COMMUNICATION)] if len(work) else operators
+    loading = host.of_role(Role.DATA_LOADING)
+    layers = {
+        "data-loading": loading,
+        "garbage-collection": host.of_role(Role.GARBAGE_COLLECTION),
+        "compilation": host.of_role(Role.COMPILATION),
+        "host-work": host.long_work,
+        "compute": events.covered(computing)
+        if len(work)
+        else events.covered(computing) - (loading | graph.waits.still),
+    }
+
+    def per_step(rows: Array, values: Array) -> Array:
+        place = events.step[rows] - graph.steps[0]
+        inside = (place >= 0) & (place < count)
+        return sum_by(place[inside], values[inside], count)
+
+    elements = None
+    if trace.capture.has_shapes and len(graph.collectives):
+        cells, inverse = np.unique(trace.cells(operators, "shapes"), return_inverse=True)
+        sizes = [0 if cell == UNKNOWN else _elements(trace.arguments.value(cell)) for cell in cells.tolist()]
+        elements = per_step(operators, np.array(sizes, np.int64)[inverse])
+    return Workload(
+        {name: layer.within(start, end) for name, layer in layers.items()},
+        per_step(computing, np.ones(len(computing))),
+        elements,
+    )
+
+
+def _elements(shapes: object, depth: int = 0) -> int:
+    items = (
+        list(shapes.values()) if isinstance(shapes, dict) else shapes if isinstance(shapes, list) and depth < 4 else []
+    )
+    if items and all(type(item) is int for item in items):
+        return int(min(abs(np.prod(np.array(items, float).clip(-1e9, 1e9)[:16])), 2**40))
+    return sum(_elements(item, depth + 1) for item in items)
