@@ -17,6 +17,7 @@ from support import (
     event,
     frame,
     kernel,
+    kineto,
     launch,
     load,
     marker,
@@ -404,3 +405,8 @@ def test_work_under_a_launch_of_unknown_length_keeps_its_stack(tmp_path):
     host = [frame("a.py(1): f", 0, 90), frame("a.py(2): g", 5, 80), op("mm", 10, 60), launch(1, 20, -1)]
     stacks = folded(load([*host, kernel("gemm", 50, 11, 1)]), tmp_path / "out.txt", time="device")
     assert stacks == {"a.py(1): f;a.py(2): g;mm;cudaLaunchKernel;gemm": 11_000}
+
+
+def test_an_export_that_keeps_nothing_of_a_cut_file_opens(tmp_path):
+    load(kineto(training())[:2000]).export(tmp_path / "out.json", kind="memset")
+    assert cli("summary", tmp_path / "out.json").status == 0

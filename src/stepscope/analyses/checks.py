@@ -59,7 +59,7 @@ def _of_the_file(trace: Trace) -> Iterator[Check]:
     if capture.is_cut:
         placed = trace.events.placed(np.arange(len(trace.events)))
         kept = "It holds no complete event."
-        if capture.last_good_ns is not None:
+        if capture.last_good_ns is not None and len(placed):
             into = duration(capture.last_good_ns - int(trace.events.start[placed].min()))
             kept = f"Its last good event is {into} into the trace, and steps that may lack events are marked partial."
         yield Check(
