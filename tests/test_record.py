@@ -208,3 +208,9 @@ def test_a_full_disk_is_not_blamed_on_the_program(record, tmp_path):
     [kept] = (tmp_path / "traces").iterdir()
     assert (done.returncode, f"stepscope summary {kept}" in done.stderr) == (0, True), done.stderr
     assert one(stepscope.load(kept), "select count(*) from events") > 10
+
+
+def test_an_encoder_that_runs_once_is_not_taken_for_the_model(record, tmp_path):
+    program = SMALL + "encoder = torch.nn.LayerNorm(4); encoder(x)\nfor _ in range(12): model(x)"
+    record("--no-summary", "--", "-c", program)
+    assert rows(stepscope.load(tmp_path / "traces"), COUNTS)[:3] == [(1, 0)] * 3

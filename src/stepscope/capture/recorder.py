@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ class Recorder:
         self._is_wanted = self._has_optimizer = False
         self._module_hooks: list[Any] = []
         self._model: Any = None
+        self._other_calls = Counter[int]()  # of each other outermost module, since the model's last
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._closing_optimizer = self._model_calls = self._told = 0
         self._thread: threading.Thread | None = None
@@ -128,13 +130,22 @@ class Recorder:
         self._depths.modules -= 1
         if self._depths.modules:
             return
-        # A loss or a transform is an outermost module too. The model is the first that has parameters.
         model = self._model and self._model()
-        if model is None or (model is not module and not _has_parameters(model) and _has_parameters(module)):
+        if model is None or (model is not module and self._displaces(module, model)):
             self._model, model = weakref.ref(module), module
-        self._model_calls += model is module
-        if model is module and (not self._has_optimizer or self._model_calls > _CALLS_WITHOUT_OPTIMIZER):
-            self._end_step()
+            self._model_calls = 0
+        if model is module:
+            self._model_calls += 1
+            self._other_calls.clear()
+            if not self._has_optimizer or self._model_calls > _CALLS_WITHOUT_OPTIMIZER:
+                self._end_step()
+
+    def _displaces(self, module: Any, model: Any) -> bool:
+        """The model is the first outermost module with parameters, which a loss lacks, unless another one loops."""
+        if not _has_parameters(module):
+            return False
+        self._other_calls[id(module)] += 1
+        return not _has_parameters(model) or self._other_calls[id(module)] > 2 * self._model_calls + 1
 
     def _begin(self) -> None:
         if self._torch.utils.data.get_worker_info():
