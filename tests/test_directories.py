@@ -293,3 +293,9 @@ def test_a_run_from_the_catalog_outlasts_changes_to_its_files(tmp_path):
         assert [len(each.steps().rows("steps")) for each in (run, catalog.load())] == [3, 5]
         path.unlink()
         assert len(run.steps().rows("steps")) == 3
+
+
+def test_traces_of_several_runs_are_named(tmp_path):
+    for run in ("before", "after"):
+        write(tmp_path / run / "w.json", training())
+    assert "Trace 0 is after, w, span 0; 1 is before, w, span 0." in stepscope.load(tmp_path).steps().notes

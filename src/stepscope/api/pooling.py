@@ -8,6 +8,7 @@ from stepscope.analyses.merging import concatenated
 from stepscope.model.answer import Answer, Column, Table
 from stepscope.model.identity import Identity
 
+_MOST_NAMED = 8
 _GROUP_COLUMNS = (Column("run", "text", "The run whose traces this row pools."), Column("span", "id", "Their span."))
 
 
@@ -22,6 +23,8 @@ def pooled(answers: Sequence[tuple[Identity, Answer]], merge: Callable[[list[Ans
             f"There are {len(groups)} recordings here, which are never pooled. "
             "Choose one with --run and --span; `stepscope ls` lists them."
         )
+        if not any("worker" in table.columns for table in whole.tables):
+            notes += _legend([identity for identity, _ in answers])
     elif len(answers) > 1 and (
         names := [table.schema.name for table in whole.tables if len(table) and "trace_id" not in table.columns]
     ):
@@ -29,6 +32,14 @@ def pooled(answers: Sequence[tuple[Identity, Answer]], merge: Callable[[list[Ans
             f"These tables pool all {len(answers)} workers: {', '.join(names)}. Choose some with --worker or --rank."
         )
     return replace(whole, notes=[*whole.notes, *notes])
+
+
+def _legend(traces: list[Identity]) -> list[str]:
+    """Where the tables tell traces apart only by number."""
+    named = "; ".join(
+        f"{each.trace_id} is {each.run}, {each.worker}, span {each.span}" for each in traces[:_MOST_NAMED]
+    )
+    return [f"Trace {named}{'; the SQL table `traces` has the rest' * (len(traces) > _MOST_NAMED)}."]
 
 
 def _labelled(answer: Answer, run: str, span: int) -> Answer:
