@@ -319,3 +319,9 @@ def test_headings_take_two_lines_where_a_table_would_not_fit():
     assert screen.file.getvalue().splitlines() == [
         "  ".join([text] * 8) for text in ("device per", "      step", "      1 ms")
     ]
+
+
+def test_launch_shapes_leave_room_for_names():
+    shape = {"grid": [1024, 16, 1], "block": [256, 1, 1], "blocks_per_SM": 1.5, "est._achieved_occupancy_%": 50}
+    events = [op("aten::_convolution", 0, 9), launch(1, 1), kernel("implicit_convolve_sgemm_128", 5, 9, 1, **shape)]
+    assert "implicit_convolve_sgemm_128" in str(load(events).kernels(by="launch"))

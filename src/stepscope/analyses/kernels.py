@@ -133,4 +133,7 @@ def merge_kernels(rows: Rows) -> Table:
             else dict.fromkeys(("total_ns", "min_ns", "max_ns"))
         )
         row |= {key: row[f"{key}_sum"] / row[f"{key}_weight"] for key in _AVERAGES if row.get(f"{key}_weight")}
-    return KERNELS.table(ranked(list(merged.values()), "total_ns", "share"))
+    # A launch's columns would leave a terminal no room for names.
+    is_by_launch = any(row.get("grid") for row in merged.values())
+    schema = KERNELS.hiding(*KERNELS.hidden, "family", "share", "blocks_per_sm") if is_by_launch else KERNELS
+    return schema.table(ranked(list(merged.values()), "total_ns", "share"))
