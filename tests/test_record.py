@@ -214,3 +214,10 @@ def test_an_encoder_that_runs_once_is_not_taken_for_the_model(record, tmp_path):
     program = SMALL + "encoder = torch.nn.LayerNorm(4); encoder(x)\nfor _ in range(12): model(x)"
     record("--no-summary", "--", "-c", program)
     assert rows(stepscope.load(tmp_path / "traces"), COUNTS)[:3] == [(1, 0)] * 3
+
+
+def test_the_first_iteration_is_one_step_however_many_optimizers_it_has(record, tmp_path):
+    program = SMALL + "optimizers = [torch.optim.SGD(model.parameters()) for _ in range(8)]\n"
+    program += "for _ in range(6): model(x).sum().backward(); [each.step() for each in optimizers]"
+    record("--no-summary", "--", "-c", program)
+    assert rows(stepscope.load(tmp_path / "traces"), COUNTS)[:3] == [(1, 8)] * 3

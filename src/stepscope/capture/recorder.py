@@ -110,11 +110,14 @@ class Recorder:
 
     def _after_optimizer(self, optimizer: Any) -> None:
         # Of several optimizers, the one that came last in the first iteration ends each step.
-        if optimizer not in self._optimizers or all(id(each) != self._closing_optimizer for each in self._optimizers):
+        is_new = optimizer not in self._optimizers
+        has_closer = any(id(each) == self._closing_optimizer for each in self._optimizers)
+        if is_new or not has_closer:
             self._optimizers.add(optimizer)
             self._closing_optimizer = id(optimizer)
             self._remove_module_hooks()
-        if self._is_wanted and id(optimizer) == self._closing_optimizer:
+        # An optimizer that joins another belongs to the iteration which that one has already ended.
+        if self._is_wanted and id(optimizer) == self._closing_optimizer and not (is_new and has_closer):
             self._end_step()
 
     def _before_module(self, module: Any, _: object) -> None:
