@@ -22,6 +22,7 @@ bench: .venv/.built .venv/.dev .venv-peers/.built
 ifndef TRACE
 	$(BIN)/python bench/paddle_twins.py
 	$(BIN)/python bench/views.py
+	$(BIN)/python bench/replay.py
 	$(BIN)/python bench/planted.py
 	$(BIN)/python bench/predictions.py
 	$(BIN)/python bench/handlers.py --peers .venv-peers/bin/python

@@ -88,6 +88,8 @@ class Case:
         if where is not None and columns.launch[where] >= 0:
             where = int(columns.launch[where])
         source = None if where is None or where < 0 else locate(self.trace, where, self.source_root)
+        if self.trace.steps.method == "window":
+            evidence += " The trace has no steps, so all of it counts as one, any start-up included."
         return Candidate(
             code, title, evidence, advice_for(code, self.trace), change, amount_ns, longest, source, is_sporadic
         )

@@ -28,4 +28,5 @@ def propose(case: Case) -> Iterator[Candidate]:
         Change(work=((is_collective, 0),)),
         amount,
         own,
+        where=int(graph.queues.call[is_collective][events.duration[rows].argmax()]),
     )

@@ -6,6 +6,7 @@ import numpy as np
 
 from stepscope.advice.candidate import Candidate, Case
 from stepscope.model.kinds import Kind
+from stepscope.readers.python_frames import BUILT_IN_PREFIX, called_name
 from stepscope.readers.pytorch_names import is_anonymous_frame
 from stepscope.replay.graph import Change
 
@@ -17,6 +18,7 @@ def propose(case: Case) -> Iterator[Candidate]:
         return
     holders = case.host.frames_holding(time)
     names = [name for row in holders if not is_anonymous_frame(name := trace.names[trace.events.name[row]])]
+    names = [called_name(name) or name if name.startswith(BUILT_IN_PREFIX) else name for name in names]
     doing = "launching nothing" if trace.devices else "outside operators"
     evidence = f"The host spends {case.portion(amount)} in long stretches {doing}"
     if names:

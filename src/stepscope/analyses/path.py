@@ -35,7 +35,7 @@ CAUSES = Schema.of(
 OPERATORS = Schema.of(
     "operators",
     "The path by operator.",
-    name=("text", f"The outermost on the host, the launching one on the device, or `{_ELSE}`."),
+    name=("text", "The outermost on the host or the launching one on the device; else the cause, in brackets."),
     **_SHARE,
 )
 MODULES = Schema.of(
@@ -129,7 +129,10 @@ def merge(given: Sequence[_Part | None]) -> Answer:
         else "the chosen steps"
     )
     whose = f" It ends on {subject.identity.label}." if len(parts) > 1 else ""
-    return Answer(tables, [f"This is the {duration(whole)} of {which}.{whose}", *warnings(replay)])
+    notes = [f"This is the {duration(whole)} of {which}.{whose}"]
+    if len(parts) > 1 and (unseen := int((end - start)[edges < 0].sum())):
+        notes.append(f"Of the unexplained time, {duration(unseen)} is a wait for a rank whose trace had not yet begun.")
+    return Answer(tables, [*notes, *warnings(replay)], needs_all_workers=True)
 
 
 def _segments(
@@ -177,7 +180,7 @@ def _segments(
                 "cause": cause,
                 "event_id": own if own >= 0 else None,
                 "name": trace.names[events.name[own]] if own >= 0 else None,
-                "operator": trace.names[events.name[operator]] if operator >= 0 else None,
+                "operator": trace.names[events.name[operator]] if operator >= 0 else f"({cause})",
                 "module": modules.paths[module] if module >= 0 else None,
             }
 

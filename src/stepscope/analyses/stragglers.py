@@ -59,7 +59,7 @@ def merge(given: Sequence[Rank | None]) -> Answer:
     ]
     found, replay = find_stragglers(ranks, late), replay_table(ranks)
     notes = [f"{members[each.index].identity.label} is a straggler. {each.explanation}" for each in found]
-    notes = notes or ["None: no rank keeps the others waiting, beyond noise."]
+    notes = notes or ["There is none: no rank keeps the others waiting, beyond noise."]
     if min(len(rank.typical) for rank in members) < 3:
         notes.append("With under three steps, chance cannot be ruled out.")
     table = STRAGGLERS.table(rows[each.index] | vars(each) for each in found)

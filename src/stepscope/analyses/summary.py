@@ -148,4 +148,5 @@ def _breakdown(subject: Subject) -> Table:
         }
         for device, names, layers in (sides if whole and not is_partial else ())
         for name, part in zip(names, partition(layers, start, end), strict=True)
+        if name != "communication" or not trace.capture.lacks_collectives
     )

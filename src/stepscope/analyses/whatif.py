@@ -211,4 +211,5 @@ def merge(
         notes += filter(
             None, [kept if "--bandwidth" in matched else "The trace has no collectives for bandwidth to change."]
         )
-    return Answer([PREDICTION.table(rows), VERDICT.table([verdict]), replay], [*warnings(replay), *notes])
+    tables = [PREDICTION.table(rows), VERDICT.table([verdict]), replay]
+    return Answer(tables, [*warnings(replay), *notes], needs_all_workers=True)

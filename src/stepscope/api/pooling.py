@@ -16,7 +16,9 @@ def pooled(answers: Sequence[tuple[Identity, Answer]], merge: Callable[[list[Ans
     groups = defaultdict(list)
     for identity, answer in answers:
         groups[identity.run, identity.span].append(answer)
-    whole = concatenated([_labelled(merge(group), *key) for key, group in groups.items()])
+    merged = {key: merge(group) for key, group in groups.items()}
+    whole = concatenated([_labelled(answer, *key) for key, answer in merged.items()])
+    is_pooled = len(answers) > 1 and not any(answer.needs_all_workers for answer in merged.values())
     notes = []
     if len(groups) > 1:
         notes.append(
@@ -25,7 +27,7 @@ def pooled(answers: Sequence[tuple[Identity, Answer]], merge: Callable[[list[Ans
         )
         if not any("worker" in table.columns for table in whole.tables):
             notes += _legend([identity for identity, _ in answers])
-    elif len(answers) > 1 and (
+    elif is_pooled and (
         names := [table.schema.name for table in whole.tables if len(table) and "trace_id" not in table.columns]
     ):
         notes.append(

@@ -177,6 +177,7 @@ class Capture:
     counts_earlier_host_memory: bool = True  # the host's totals include what was allocated before the capture
     lost_names: int = 0
     missing_device_time: str | None = None  # why a device was used, yet its work is not in the file
+    lacks_collectives: bool = False  # it has peers, but its profiler records no collectives
     # How to record what a view lacks, by "steps", "device", "shapes", "stacks", "memory" and "names".
     options: dict[str, str] = field(default_factory=dict)
     # The producer's keys for what analyses read from arguments: "shapes", "dtypes", "grid", "bytes" and so on.

@@ -190,7 +190,7 @@ def _draw_workers(screen: Screen, answer: Answer, traces: list[Row], *, with_run
                 "-" if trace["rank"] is None else str(trace["rank"]),
             ]
             shown = duration(length) if step and step["method"] != "window" else "-"
-            figures = [percent(side[part]) if side else "-" for part in parts]
+            figures = [percent(side[part]) if part in side else "-" for part in parts]
             rows.append((length or 0, [*names, shown, *figures, "warning" if trace["trace_id"] in warned else "ok"]))
     most = _MOST_WORKERS * (4 if with_runs else 1)
     kept = rows if len(rows) <= most else rows[:most] if with_runs else sorted(rows, key=lambda row: -row[0])[:most]

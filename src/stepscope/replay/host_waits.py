@@ -72,7 +72,7 @@ def waits_of(trace: Trace, queues: Queues, driving: Array, begin: int, end: int)
     waiter, awaited = [np.arange(len(syncs), len(call))], [np.append(copies, stalled_for)]
     for rows in queues.by_queue():
         # Which stream a call waits for is seldom recorded. It cannot be work that came later, or that ended after it.
-        given = np.searchsorted(np.maximum.accumulate(queues.issued[rows]), events.start[syncs])
+        given = np.searchsorted(queues.issued_by(rows), events.start[syncs])
         done = np.searchsorted(np.maximum.accumulate(queues.end[rows]), events.end(syncs) + 4 * SLACK_NS, "right")
         latest = follow(rows, np.minimum(given, done) - 1)
         waiter.append(np.flatnonzero((latest >= 0) & ~queues.on_host[rows[0]]))

@@ -17,6 +17,7 @@ SLACK_NS = 5_000  # host and device clocks disagree by about this
 _PROMPT_NS = 100_000  # no latency is longer; a longer delay has a cause
 _THREAD_WAKE_NS = 2_000_000  # the same for a collective on a host thread
 _DEFAULT_LATENCY_NS = 5_000
+_DEFAULT_GAP_NS = 1_000
 _LEAST_SAMPLES = 3
 _MOST_STREAMS = 24
 
@@ -41,6 +42,10 @@ class Queues:
     def follows(self) -> Array:
         """The rows that wait for the row before them."""
         return np.flatnonzero((np.diff(self.queue) == 0) & (self.call[1:] >= 0)) + 1
+
+    def issued_by(self, rows: Array) -> Array:
+        """For the rows of one queue, in order. Work with no launch was issued no later than what follows it."""
+        return np.minimum.accumulate(self.issued[rows][::-1])[::-1]
 
     def by_queue(self) -> list[Array]:
         """The rows of each of the busiest queues."""
@@ -112,10 +117,8 @@ def latencies_of(trace: Trace, queues: Queues) -> Latencies:
         if len(samples := delay[is_sample & (name == each)]) >= _LEAST_SAMPLES:
             latency[name == each] = int(np.median(samples))
 
-    gap, recorded_gap = (
-        np.zeros(len(queues), np.int64),
-        queues.start - np.maximum(previous_end, queues.start - _PROMPT_NS),
-    )
+    gap = np.where(queues.on_host, 0, _DEFAULT_GAP_NS)
+    recorded_gap = queues.start - np.maximum(previous_end, queues.start - _PROMPT_NS)
     was_waiting = (previous_end >= call_end + latency) & (np.abs(recorded_gap) < _PROMPT_NS) & ~queues.on_host
     for chosen in (same_call, ~same_call & ~queues.on_host):
         if (was_waiting & chosen).any():
@@ -147,7 +150,7 @@ def waits_between_queues(trace: Trace, queues: Queues, latencies: Latencies) -> 
     for rows in queues.by_queue():
         is_elsewhere = is_launched & (queues.queue != queues.queue[rows[0]])
         waiting = np.flatnonzero(is_late & is_elsewhere)
-        ends, issues = np.maximum.accumulate(queues.end[rows]), np.maximum.accumulate(queues.issued[rows])
+        ends, issues = np.maximum.accumulate(queues.end[rows]), queues.issued_by(rows)
         done = np.searchsorted(ends, queues.start[waiting] + SLACK_NS, "right")
         ended = follow(rows, np.minimum(done, np.searchsorted(issues, queues.issued[waiting], "right")) - 1)
         explains = (ended >= 0) & (queues.end[ended] > np.maximum(ready[waiting], queues.start[waiting] - _PROMPT_NS))

@@ -47,6 +47,8 @@ def rank_of(trace: Trace, identity: Identity, typical: Array, steps: Array | Non
     doubt = None
     if trace.capture.missing_device_time:
         doubt = "device time is unknown, so waits for the device are replayed as they were recorded"
+    elif trace.capture.lacks_collectives:
+        doubt = "its collectives were not recorded, so waits for its peers look like work"
     elif trace.steps.partial[steps[places]].any():
         doubt = "its steps are partial"
     elif trace.trust.overlong_excess_ns:

@@ -46,6 +46,10 @@ class HostTime:
         """Long stretches that give the device nothing; with no device, that are outside operators."""
         events, graph = self.trace.events, self._graph
         busy = self.rows[events.kind[self.rows] == int(Kind.RUNTIME if self.trace.devices else Kind.OP)]
+        if self.trace.devices:
+            # An allocation or a kernel's first load can take this long. Of launches, only that of a graph does.
+            launched = np.bincount(graph.queues.call[graph.queues.call >= 0], minlength=len(events))
+            busy = busy[(events.duration[busy] < 5 * _LONG_NS) | (launched[busy] > 1)]
         quiet = self.whole - (events.covered(busy) | graph.waits.still | self._covered((*_ROLES, Role.COMMUNICATION)))
         step = int(self.whole.length / len(graph.steps))
         is_long = quiet.end - quiet.start >= min(max(step // 20, _SHORTEST_LONG_NS), _LONG_NS)
@@ -61,9 +65,11 @@ class HostTime:
         )
 
     def frames_holding(self, time: Intervals) -> list[int]:
-        """An example of each Python frame or annotation whose name holds most of `time`, innermost first."""
+        """An example of each host event whose name holds most of `time`, innermost first."""
         events = self.trace.events
-        rows = self.rows[np.isin(events.kind[self.rows], (Kind.PYTHON, Kind.ANNOTATION, Kind.PHASE))]
+        rows = self.rows[
+            np.isin(events.kind[self.rows], (Kind.PYTHON, Kind.ANNOTATION, Kind.PHASE, Kind.OP, Kind.RUNTIME))
+        ]
         held = time.within(events.start[rows], events.end(rows))
         rows, held = rows[held > 0], held[held > 0]
         totals = sum_by(events.name[rows], held, len(self.trace.names))

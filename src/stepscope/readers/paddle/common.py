@@ -114,6 +114,9 @@ def finish(
         has_shapes=_any_filled(draft, operators, "input_shapes"),
         has_stacks=_any_filled(draft, operators, "callstack"),
         missing_device_time=missing,
+        lacks_collectives=not launched  # Gloo leaves no event
+        and (events.name == names.find("DataParallel")).any().item()
+        and not len(events.with_role(Role.COMMUNICATION)),
         options=dict(_OPTIONS),
         argument_keys=dict(_ARGUMENT_KEYS),
         process_cpu_share=_fraction(extra.get("Process Cpu Utilization")),
