@@ -51,7 +51,7 @@ if __name__ == "__main__":
             "torch": tensorboard_trace_handler(f"{name}/torch", use_gzip=True),
             "stepscope": stepscope.trace_handler(folder / "ours"),
         }
-        rounds = [{key: stall(handler, 40, 200) for key, handler in handlers.items()} for _ in range(options.rounds)]
+        rounds = [{key: stall(handler, 40, 225) for key, handler in handlers.items()} for _ in range(options.rounds)]
         theirs, ours = (statistics.median(each[key] for each in rounds) for key in handlers)
         size = len(gzip.decompress(next((folder / "ours").iterdir()).read_bytes()))
         print(f"{size / 1e6:.0f} MB: torch's handler {theirs:.2f} s, ours {ours:.2f} s ({ours / theirs:.2f} times)")

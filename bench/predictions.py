@@ -14,7 +14,7 @@ from training import MODELS, loader_of, record_with
 
 import stepscope
 
-ROUNDS, WARM_STEPS, RECORDED_STEPS = 5, 2, 6
+ROUNDS, WARM_STEPS, RECORDED_STEPS = 11, 2, 6
 WORKERS = Path(__file__).resolve().parents[2] / "shared/corpus/kineto-tb-2021-06"
 
 

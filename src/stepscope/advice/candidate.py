@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from stepscope.advice.source import locate
 from stepscope.model.arrays import Array
 from stepscope.model.intervals import Intervals
+from stepscope.model.kinds import Kind
 from stepscope.model.source import Source
 from stepscope.model.trace import Trace
 from stepscope.model.units import duration, percent
@@ -49,6 +49,10 @@ class Case:
     def step_ns(self) -> float:
         return float((self.trace.steps.end - self.trace.steps.start)[self.steps].mean())
 
+    @cached_property
+    def has_stacks(self) -> bool:
+        return self.trace.capture.has_stacks or bool(len(self.trace.events.of_kind(Kind.PYTHON)))
+
     def per_step(self, time: Intervals) -> float:
         return float(time.within(self.trace.steps.start[self.steps], self.trace.steps.end[self.steps]).mean())
 
@@ -87,7 +91,11 @@ class Case:
         where = longest[0] if where is None and longest else where
         if where is not None and columns.launch[where] >= 0:
             where = int(columns.launch[where])
-        source = None if where is None or where < 0 else locate(self.trace, where, self.source_root)
+        source = None
+        if where is not None and where >= 0 and self.has_stacks:
+            from stepscope.advice.source import locate
+
+            source = locate(self.trace, where, self.source_root)
         if self.trace.steps.method == "window":
             evidence += " The trace has no steps, so all of it counts as one, any start-up included."
         return Candidate(

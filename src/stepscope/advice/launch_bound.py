@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepscope.advice.candidate import Candidate, Case
-from stepscope.model.kinds import Kind
 from stepscope.model.units import duration
 from stepscope.replay.graph import Change
 
@@ -20,7 +19,7 @@ def propose(case: Case) -> Iterator[Candidate]:
         f"which keep the device busy for {duration(case.per_step(events.covered(work)))}; "
         f"the median one runs for {duration(float(np.median(events.duration[work])))}."
     )
-    if len(events.of_kind(Kind.PYTHON)) or case.trace.capture.has_stacks:
+    if case.has_stacks:
         evidence += " Stack recording adds to the host's share."
     shortest = work[np.argsort(events.duration[work], kind="stable")[:20]]
     yield case.propose(

@@ -73,11 +73,11 @@ class Arguments:
             members = np.flatnonzero((self.member_key == self.keys.find(key)) & (self.member_scope == scope))
             shapes = np.searchsorted(self.shape_start, members, "right") - 1
             slot_of_shape[shapes] = members - self.shape_start[shapes]
-        found = np.full(len(rows), UNKNOWN, np.int64)
-        if slot_of_shape.max() >= 0:
-            slots = slot_of_shape[events.shape[rows]]
-            having = np.flatnonzero(slots >= 0)
-            found[having] = self.cells[events.first_cell[rows[having]] + slots[having]]
+        if slot_of_shape.max() < 0 or not len(self.cells):
+            return np.full(len(rows), UNKNOWN, np.int64)
+        slots = slot_of_shape.take(events.shape.take(rows))
+        found: Array = self.cells.take(events.first_cell.take(rows) + slots, mode="clip")
+        found[slots < 0] = UNKNOWN
         return found
 
     def integers(self, events: HasArguments, rows: Array, *keys: str, scope: Scope = Scope.ARGUMENT) -> Array:
@@ -94,6 +94,8 @@ class Arguments:
 
     def as_floats(self, cells: Array, unit: str = "") -> Array:
         """NaN for a cell that is absent or holds no number. In a string, `unit` may follow the number."""
+        if (cells & 1).all():
+            return self.values.floats(cells >> 1, unit)
         numbers = np.where(cells == UNKNOWN, np.nan, cells >> 1)
         if len(texts := np.flatnonzero(cells & 1)):
             numbers[texts] = self.values.floats(cells[texts] >> 1, unit)

@@ -63,13 +63,22 @@ def _refine_times(document: Document) -> tuple[Array, Array] | None:
     """
     events, arguments = document.events, document.arguments
     rows = np.arange(len(events))
-    start, end = (
-        arguments.as_floats(arguments.cells_of(events, rows, key), unit=" us") for key in ("start_time", "end_time")
-    )
-    if not len(events) or not ((np.abs(start) < 1e12) & (np.abs(end) < 1e12) & (events.start > 0)).all():
+
+    def nanoseconds(key: str) -> Array | None:
+        times = arguments.as_floats(arguments.cells_of(events, rows, key), unit=" us")
+        if not -1e12 < times.min() <= times.max() < 1e12:
+            return None
+        times *= 1000
+        rounded: Array = np.rint(times, out=times).astype(np.int64)
+        return rounded
+
+    if not len(events) or events.start.min() <= 0:
         return None
-    start, end = (np.round(each * 1000).astype(np.int64) for each in (start, end))
-    early = np.abs(start) <= max(np.abs(start).min(), _EARLY_NS)
+    start, end = nanoseconds("start_time"), nanoseconds("end_time")
+    if start is None or end is None:
+        return None
+    distance = np.abs(start)
+    early = distance <= max(distance.min(), _EARLY_NS)
     origin = int((events.start[early] - start[early]).max())
     np.clip(origin + start, events.start, events.start + 999, out=events.start)
     return start, end - start
