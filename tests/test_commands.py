@@ -28,7 +28,7 @@ def trace(tmp_path):
 
 def test_summary_as_json(trace):
     answer = cli("summary", trace, "--format", "json").json
-    assert (answer["schema"], answer["findings"]) == (1, [])
+    assert (answer["schema"], [each["code"] for each in answer["findings"]]) == (1, ["launch-bound"])
     [device] = answer["tables"]["devices"]
     parts = {"span_ns": 240, "busy_ns": 120, "idle_ns": 120, "compute_ns": 90, "communication_ns": 30, "copy_ns": 0}
     assert {key: device[key] / 1000 for key in parts} == parts

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import synthetic_gaudi
-from support import CORPUS, cli, frame, kernel, launch, load, marker, op
+from support import CORPUS, annotation, cli, frame, kernel, launch, load, marker, op, write
 from synthetic_jobs import healthy, planted, save, true_steps_ns
 
 import stepscope
@@ -76,6 +76,17 @@ def test_one_slow_runtime_call_is_not_launch_overhead(call):
 def test_a_saving_from_a_trace_without_steps_says_so():
     [found] = findings_of([op("aten::mm", 0, 100), op("aten::add", 50_000, 100)])
     assert "no steps" in found.evidence
+
+
+def test_a_name_in_a_finding_stays_text(tmp_path):
+    name = "\x1b[2J[red]x\x07\nFix: y"
+    steps = [
+        (marker(n, n * 9000, 9000), op("aten::mm", n * 9000, 900), annotation(name, n * 9000 + 950, 8000))
+        for n in range(4)
+    ]
+    lines = cli("summary", write(tmp_path / "t.json", [each for step in steps for each in step])).out.splitlines()
+    assert ("[red]x" in lines[0], "[host-bound]" in lines[0]) == (True, True)
+    assert all(line.isprintable() for line in lines)
 
 
 def test_a_built_in_is_named_without_its_address():

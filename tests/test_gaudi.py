@@ -85,7 +85,8 @@ def test_work_joins_the_launch_of_its_recipe_and_no_operator(dialect):
     query = """select distinct w.step, l.step, l.role, l.args->>'recipeId', w.op_id from events w
         left join events l on l.id = w.launch_id where w.device_id is not null order by 1"""
     assert rows(run, query) == [(step, step, "launch", "61055", None) for step in (1, 2, 3)]
-    assert {row["device_self_ns"] for row in run.summary().rows("ops")} == {None}
+    device_times = {row["name"]: row["device_self_ns"] for row in run.summary().rows("ops")}
+    assert device_times == {"aten::item": None, "aten::linear": None, "(unattributed)": 3_192_000}
     assert rows(run, "select partial from steps") == [(False,)] * 3
     assert engines(run, steps="2") == expected(1)
     [graph] = run.engines().rows("graphs")

@@ -1,6 +1,7 @@
 """The replay, `whatif`, `path` and `stragglers`, on synthetic jobs whose truth is known."""
 
 import json
+import random
 from statistics import mean
 
 import pytest
@@ -183,3 +184,27 @@ def test_with_one_rank_stragglers_are_unknown_and_collectives_are_kept(tmp_path)
     assert "unknown" in alone.stragglers().notes[0]
     assert alone.whatif().rows("replay")[0]["kept_collectives"] == 6
     assert json.loads(cli("stragglers", folder, "--format", "json").out)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_job_with_lost_and_misplaced_events_still_gets_answers(tmp_path, seed):
+    chance = random.Random(seed)
+    program = Program(
+        seed, ranks=chance.choice([1, 2, 3]), steps=chance.randint(1, 4), layers=4, sync_every=3, upload_us=50
+    )
+    for path in save(program, tmp_path).iterdir():
+        trace = json.loads(path.read_text())
+        loss = chance.choice([0, 0.1, 0.5, 0.9])
+        trace["traceEvents"] = [each for each in trace["traceEvents"] if chance.random() >= loss] or trace[
+            "traceEvents"
+        ]
+        for each in chance.choices(trace["traceEvents"], k=chance.randint(0, 8)):
+            key = chance.choice(["ts", "dur"])
+            each[key] = chance.choice([0, -5, each[key] + 3000, each[key] - 3000, each[key] + 10**9])
+        path.write_text(json.dumps(trace))
+    run = stepscope.load(tmp_path, cache=False)
+    path, whatif = run.path(), run.whatif(without="syncs,stragglers,launch-overhead", bandwidth=2)
+    assert all(row["duration_ns"] > 0 for row in path.rows("segments"))
+    assert all(row["predicted_ns"] >= 0 for row in whatif.rows("prediction"))
+    assert all(each["saving_ns"] > 0 for each in run.summary().findings)
+    assert all(str(each) for each in (path, whatif, run.stragglers()))

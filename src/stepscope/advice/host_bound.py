@@ -18,15 +18,14 @@ def propose(case: Case) -> Iterator[Candidate]:
         return
     holders = case.host.frames_holding(time)
     names = [name for row in holders if not is_anonymous_frame(name := trace.names[trace.events.name[row]])]
-    names = [called_name(name) or name if name.startswith(BUILT_IN_PREFIX) else name for name in names]
     doing = "launching nothing" if trace.devices else "outside operators"
     evidence = f"The host spends {case.portion(amount)} in long stretches {doing}"
     if names:
-        evidence += ", most of it in " + ", under ".join(name.rpartition("/")[2] for name in names[:3]) + "."
+        evidence += ", most of it in " + ", under ".join(map(_shortened, names[:3])) + "."
     else:
         option = trace.capture.options.get("stacks")
         evidence += f". To see where, {option}." if option and not holders else "."
-    title = "Host work holds up the step" + (f": {names[0].rpartition(': ')[2]}" if names else "")
+    title = "Host work holds up the step" + (f": {called_name(names[0]) or names[0]}" if names else "")
     yield case.propose(
         "host-bound",
         title,
@@ -36,3 +35,10 @@ def propose(case: Case) -> Iterator[Candidate]:
         np.array(holders, int),
         where=next(iter(holders), None),
     )
+
+
+def _shortened(name: str) -> str:
+    """A frame without its folders, or a built-in without its address. The user's own labels stay whole."""
+    if not (called := called_name(name)):
+        return name
+    return called if name.startswith(BUILT_IN_PREFIX) else name.rpartition("/")[2]

@@ -36,7 +36,9 @@ Proposals = dict[str, Candidate]
 
 def proposals(case: Case) -> Proposals:
     """Nothing is proposed from figures that are known to be wrong."""
-    return {} if case.rank.doubt else {each.code: each for module in _MODULES for each in module.propose(case)}
+    if case.rank.doubt or not case.step_ns:
+        return {}
+    return {each.code: each for module in _MODULES for each in module.propose(case)}
 
 
 def findings(ranks: Ranks, proposed: Sequence[Proposals]) -> list[Finding]:
