@@ -260,6 +260,8 @@ def test_a_real_gloo_job(tmp_path):
     assert sorted((row["step"], row["last_rank"]) for row in late) == [(2, 1), (3, 1), (4, 1)]
     assert pick(result, "workers", "rank", "calls", "unmatched_calls") == [(0, 20, 5), (1, 15, 0)]
     assert_adds_up(result)
+    [straggler] = stepscope.load(tmp_path / "traces", cache=False, steps="2-4").stragglers().rows("stragglers")
+    assert (straggler["rank"], straggler["reason"]) == (1, "host-work")
 
 
 @pytest.mark.corpus

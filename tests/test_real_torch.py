@@ -45,5 +45,8 @@ def test_a_loop_without_markers_gets_its_steps(tmp_path, training):
 
 
 def test_the_demo():
-    outcome = cli("summary", ROOT / "examples/demo.pt.trace.json.gz")
+    outcome = cli("summary", ROOT / "examples/demo.pt.trace.json.gz", "--source-root", ROOT)
+    title, _, place, line, underline, *_ = outcome.out.splitlines()
+    assert ("[input-pipeline]" in title, place.split(":")[0].strip()) == (True, "examples/train.py")
+    assert line[underline.index("~") : underline.rindex("~") + 1] == "np.median(self.bursts[index], axis=0)"
     assert "over 5 steps" in outcome.out

@@ -91,8 +91,8 @@ def _straggler(ranks: Ranks, late: Lateness, straggler: Straggler, proposed: Pro
     index = straggler.index
     rank, cause = ranks.ranks[index], proposed.get(_CODE_OF_REASON.get(straggler.reason or "", ""))
     evidence = (
-        f"It enters {late.times_last[index]:,} of {late.meetings[index]:,} collectives last, and its peers wait "
-        f"{duration(int(late.caused_ns[index]))} a step in them. {straggler.explanation}"
+        f"It enters {late.times_last[index]:,} of {late.meetings[index]:,} collectives last, and a peer's waits in "
+        f"them, which may overlap, add up to {duration(int(late.caused_ns[index]))} a step. {straggler.explanation}"
     )
     advice = cause.advice if cause else STRAGGLER_ADVICE.get(straggler.reason or "", STRAGGLER_ADVICE["compute"])
     return _finding(

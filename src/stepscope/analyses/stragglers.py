@@ -29,7 +29,7 @@ RANKS = Schema.of(
     rank=("id", "The rank."),
     collectives=("count", "Its collectives that met a peer."),
     last_share=("share", "The part of them that it entered last."),
-    caused_ns=("ns", "How long a peer waited in those, on average. Some of it may be hidden behind compute."),
+    caused_ns=("ns", "A peer's waits in those, added up. They may overlap each other, or compute."),
     waited_ns=("ns", "How long it waited for others."),
 )
 TABLES = (STRAGGLERS, RANKS, REPLAY)
