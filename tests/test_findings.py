@@ -140,6 +140,14 @@ def test_unrecorded_collectives_are_not_taken_for_host_work():
 
 
 @pytest.mark.corpus
+def test_unrecorded_collectives_are_said_to_be_unknown():
+    run = stepscope.load(CORPUS / "paddle/v331_gloo2")
+    assert run.comms().rows("overlap") == []
+    for result in (run.steps(), run.comms()):
+        assert any(note.startswith("Communication is unknown") for note in result.notes)
+
+
+@pytest.mark.corpus
 def test_the_corpus_replays_closely_or_says_why_not():
     with (CORPUS / "kineto-answers.tsv").open() as table:
         paths = [row["path"] for row in csv.DictReader(table, delimiter="\t") if row["kernels"] != "0"]

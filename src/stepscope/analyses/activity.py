@@ -10,6 +10,7 @@ from stepscope.model.trace import Trace
 
 DEVICE_PARTS = ("compute", "communication", "copy", "idle")
 HOST_PARTS = ("data loading", "waiting for the device", "operators", "communication", "outside operators")
+UNRECORDED_COLLECTIVES = "Communication is unknown: this job has peers, but its profiler records no collectives."
 
 
 def device_layers(trace: Trace, work: Array) -> list[Intervals]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.activity import device_layers, host_layers
+from stepscope.analyses.activity import UNRECORDED_COLLECTIVES, device_layers, host_layers
 from stepscope.analyses.comms_waits import COLLECTIVES, OPERATIONS, WORKERS, Worker, wait_tables
 from stepscope.analyses.subject import Subject
 from stepscope.derive.collectives import Collectives, collectives_of
@@ -107,6 +107,8 @@ def _notes(trace: Trace, found: Collectives) -> list[str]:
     def remedy(option: str) -> str:
         return f": {capture.options[option]}." if option in capture.options else "."
 
+    if capture.lacks_collectives:
+        notes.append(UNRECORDED_COLLECTIVES)
     if not trace.work_by_device and (
         capture.missing_device_time or (not len(found) and len(trace.events.with_role(Role.COMMUNICATION)))
     ):

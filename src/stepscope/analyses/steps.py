@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.activity import DEVICE_PARTS, device_layers, host_work_layers
+from stepscope.analyses.activity import DEVICE_PARTS, UNRECORDED_COLLECTIVES, device_layers, host_work_layers
 from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import outermost
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
@@ -84,7 +84,10 @@ def per_trace(subject: Subject) -> Answer:
         }
         for name, values in (shared | parts | {key: [value] * len(chosen) for key, value in same.items()}).items():
             columns[name] += values
-    return Answer([Table(STEPS, columns), _statistics(subject, batches)], _notes(subject))
+    notes = _notes(subject)
+    if trace.capture.lacks_collectives:
+        notes.append(f"{UNRECORDED_COLLECTIVES} It reads as 0 here, and its time is in compute and idle.")
+    return Answer([Table(STEPS, columns), _statistics(subject, batches)], notes)
 
 
 def _batches(trace: Trace) -> dict[int, tuple[str | None, int | None]]:
