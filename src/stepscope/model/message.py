@@ -1,0 +1,36 @@
+"""English text that remembers how it was made, so that it can be put in another language when it is shown."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+
+class Message(str):
+    """Of its values, only those that are messages themselves are ever translated. The rest are names and numbers."""
+
+    template: str
+    values: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, text: str, template: str, values: Mapping[str, Any]) -> Self:
+        message = cls(text)
+        message.template, message.values = template, values
+        return message
+
+
+class Term(Message):
+    """An enumerated value: translated for people and inside sentences, but never as data."""
+
+
+def say(template: str, /, **values: Any) -> Message:
+    """The template is one string literal, which is its key in the catalogues. Without values, braces are text."""
+    return Message.of(template.format_map(values) if values else template, template, values)
+
+
+def term(text: str) -> Term:
+    return Term.of(text, text, {})
+
+
+def joined(separator: str, parts: Iterable[str]) -> Message:
+    """The separator is translated too."""
+    parts = list(parts)
+    return Message.of(separator.join(parts), separator, {"": parts})
