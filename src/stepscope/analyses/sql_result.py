@@ -1,0 +1,70 @@
+"""A query's connection, and its result as plain values. Nothing here knows of traces, so it is quick to import."""
+
+import math
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from stepscope.model.answer import Column, Schema, Table
+from stepscope.model.errors import UsageError
+
+
+def connect(**settings: str) -> duckdb.DuckDBPyConnection:
+    quiet = {"autoinstall_known_extensions": "false", "python_enable_replacements": "false"}
+    connection = duckdb.connect(config={**quiet, **settings})
+    connection.execute("SET enable_progress_bar = false")
+    return connection
+
+
+def failure(error: Exception | str, table_names: Iterable[str]) -> UsageError:
+    hint = f"\nThe tables are {', '.join(table_names)}." if "Table with name" in str(error) else ""
+    return UsageError(f"the query failed: {str(error).strip()}{hint}")
+
+
+def result_schema(columns: Iterable[Column]) -> Schema:
+    return Schema("result", "The query's rows.", tuple(columns))
+
+
+def as_table(result: pa.Table) -> Table:
+    names: list[str] = []
+    for name in result.column_names:
+        names.append(next(n for n in (name, *(f"{name}_{i}" for i in range(1, len(names) + 1))) if n not in names))
+    arrays = [_narrowed(column) for column in result.columns]
+    columns = tuple(
+        Column(name, "number" if pa.types.is_floating(a.type) else "id" if pa.types.is_integer(a.type) else "text", "")
+        for name, a in zip(names, arrays, strict=True)
+    )
+    values = {name: _plain_values(array) for name, array in zip(names, arrays, strict=True)}
+    return Table(result_schema(columns), values, pa.Table.from_arrays(arrays, names))
+
+
+def _narrowed(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """DuckDB sums integers into 128 bits, which Arrow holds as decimals."""
+    if pa.types.is_decimal(column.type):
+        try:
+            return column.cast(pa.float64() if column.type.scale else pa.int64())
+        except pa.ArrowInvalid:
+            pass
+    return column
+
+
+def _plain_values(column: pa.ChunkedArray) -> list[Any]:
+    values: list[Any] = column.to_pylist()
+    is_plain = pa.types.is_integer(column.type) or pa.types.is_string(column.type)
+    return values if is_plain else [_plain(value) for value in values]
+
+
+def _plain(value: Any) -> Any:
+    """As strict JSON can hold it."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Decimal):
+        return int(value) if value == int(value) else float(value)
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if value is None or isinstance(value, int | str) else str(value)
