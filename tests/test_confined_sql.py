@@ -120,7 +120,7 @@ def test_the_connection_reaches_nothing_outside(outside):
 
 
 def test_a_file_is_refused_from_end_to_end(run, outside):
-    with pytest.raises(UsageError, match="disabled|Permission"):
+    with pytest.raises(UsageError, match=r"disabled|Permission"):
         ask(run, outside[0])
 
 
