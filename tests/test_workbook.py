@@ -140,13 +140,8 @@ def test_findings_and_notes_come_once_in_the_language():
 
 def test_no_temporary_file_is_left(tmp_path, monkeypatch):
     class FullDisk(io.BytesIO):
-        is_full = True
-
-        def write(self, data):
-            if self.is_full:
-                self.is_full = False  # so that the abandoned archive closes quietly
-                raise OSError(errno.ENOSPC, "No space left on device")
-            return super().write(data)
+        def write(self, _):
+            raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     answers = {"summary": Answer([things([{"name": "a"}])])}

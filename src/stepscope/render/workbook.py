@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import re
+import shutil
 import tempfile
 import unicodedata
 from collections import Counter
@@ -33,12 +35,16 @@ _PROSE_WIDTH = 100
 def write_workbook(file: IO[bytes], answers: Mapping[str, Answer], language: str) -> None:
     """The answers are already in `language`. Rows go through a temporary folder, so memory does not grow with them."""
     with tempfile.TemporaryDirectory(prefix="stepscope-") as folder:
-        book = _Book(xlsxwriter.Workbook(file, {"constant_memory": True, "tmpdir": folder, "use_zip64": True}))
+        # An archive that fails halfway prints a traceback later, so `file` only gets a finished one.
+        path = os.path.join(folder, "workbook.xlsx")
+        book = _Book(xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": folder, "use_zip64": True}))
         _Report(book, language).write(answers)
         try:
             book.workbook.close()
         except FileCreateError as error:
             raise error.args[0] from None  # the OSError that it wraps
+        with open(path, "rb") as finished:
+            shutil.copyfileobj(finished, file)
 
 
 class _Book:

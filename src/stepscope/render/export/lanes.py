@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope import _native
+from stepscope.derive.forest import Forest
 from stepscope.model.arrays import UNKNOWN, Array
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind
-from stepscope.render.export.forest import Forest
 
 _NESTING_LANES = 2  # past these, a lane holds one slice at a time, which always succeeds
 _DEEPEST = 250  # Perfetto has dropped slices from a depth of 255

@@ -1,0 +1,111 @@
+"""Call stacks as a tree, with device work under its launch: what flame graphs and folded stacks are made from."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.analyses.subject import Subject
+from stepscope.derive.forest import Forest
+from stepscope.model.arrays import UNKNOWN, Array, follow, sum_by
+from stepscope.model.kinds import FIRST_WORK_KIND, Kind, Role
+from stepscope.model.trace import Trace
+
+NO_LAUNCH = "(no launch)"
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Of events, or of distinct stacks. `label` numbers the frames' texts, and `value` is self time."""
+
+    parent: Array
+    depth: Array
+    label: Array
+    value: Array
+
+
+class Labels:
+    """Numbers for the texts that `spell` makes of names, shared by any number of traces."""
+
+    def __init__(self, spell: Callable[[str], str]) -> None:
+        self._spell = spell
+        self._numbers = {NO_LAUNCH: 0}
+
+    @property
+    def texts(self) -> list[str]:
+        return list(self._numbers)
+
+    def of_events(self, trace: Trace) -> Array:
+        label = trace.names.classify(trace.events.name, self._number, np.int64)
+        # With its number, each step would make a tower of its own.
+        markers = trace.events.of_kind(Kind.STEP)
+        label[markers] = trace.names.classify(
+            trace.events.name[markers], lambda name: self._number(re.sub(r"#\d+$", "", name)), np.int64
+        )
+        return label
+
+    def _number(self, name: str) -> int:
+        return self._numbers.setdefault(self._spell(name), len(self._numbers))
+
+
+def events_of_side(subject: Subject, side: str) -> Array:
+    """A mask of the chosen steps' events whose time is `host` or `device` time."""
+    trace, events = subject.trace, subject.trace.events
+    is_work = events.kind >= int(FIRST_WORK_KIND)
+    on_host = (trace.track_device < 0)[events.track] & (events.role != int(Role.PROFILER)) & ~is_work
+    counts = np.zeros(len(events), bool)
+    counts[subject.chosen(np.flatnonzero(is_work if side == "device" else on_host))] = True
+    return counts
+
+
+def tree_of_events(trace: Trace, counts: Array, labels: Labels, *, with_frames: bool = True) -> Tree:
+    """One node per event, and a last one for the work that has neither launch nor operator."""
+    events, count = trace.events, len(trace.events)
+    parent, depth, value = np.append(events.parent, -1), np.append(events.depth, 0), np.append(events.self_time, 0)
+    if with_frames:
+        _weave_frames(trace, parent, depth, value)
+    work = events.work
+    origin = np.where(events.launch[work] >= 0, events.launch[work], events.operator[work])
+    parent[work] = np.where(origin >= 0, origin, count)
+    depth[work], value[work] = depth[parent[work]] + 1, events.duration[work]
+    value = np.where(np.append(counts, False), np.maximum(value, 0), 0)
+    return Tree(parent, depth, np.append(labels.of_events(trace), 0), value)
+
+
+def _weave_frames(trace: Trace, parent: Array, depth: Array, value: Array) -> None:
+    """The model nests Python frames apart from the rest. Where a thread has any, the two trees are woven by time."""
+    events = trace.events
+    is_framed = np.zeros(len(trace.tracks), bool)
+    is_framed[events.track[events.of_kind(Kind.PYTHON)]] = True
+    rows = events.timed(events.order[(is_framed[events.track] & (events.role != int(Role.PROFILER)))[events.order]])
+    start, length = events.start[rows], events.duration[rows]
+    forest = Forest.of(events.track[rows], start, length, events.kind[rows])
+    # A slice ends where another crosses it, so that no instant is counted twice.
+    length = np.where(forest.crossed_at == UNKNOWN, length, forest.crossed_at - start)
+    inner = forest.parent >= 0
+    parent[rows], depth[rows] = follow(rows, forest.parent), forest.depth
+    value[rows] = length - sum_by(forest.parent[inner], length[inner], len(rows))
+    # An event of unknown length cannot be woven in. It stays under its parent, whose depth may have changed.
+    loose = np.flatnonzero(is_framed[events.track] & (events.duration < 0) & (events.parent >= 0))
+    for level in _levels(events.depth[loose]):
+        depth[loose[level]] = depth[parent[loose[level]]] + 1
+
+
+def _levels(depth: Array) -> list[Array]:
+    order = np.argsort(depth, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(depth[order])) + 1)
+
+
+def merged(tree: Tree) -> tuple[Tree, Array]:
+    """One node per distinct stack, in order of depth; and the stack of each of the tree's nodes."""
+    labels = int(tree.label.max(initial=0)) + 1
+    stack, keys, known = np.full(len(tree.depth), -1), [], 0
+    for rows in _levels(tree.depth):
+        distinct, number = np.unique(follow(stack, tree.parent[rows]) * labels + tree.label[rows], return_inverse=True)
+        stack[rows] = known + number
+        known += len(distinct)
+        keys.append(distinct)
+    parent, label = np.divmod(np.concatenate(keys), labels)
+    depth = np.repeat(np.arange(len(keys)), [len(each) for each in keys])
+    return Tree(parent, depth, label, sum_by(stack, tree.value, known)), stack

@@ -1,0 +1,47 @@
+"""What the flame graph's page asks for."""
+
+from typing import Any
+
+from stepscope.analyses.flame import ROOT, Flame
+from stepscope.analyses.stack_tree import NO_LAUNCH
+from stepscope.model.display import printable
+from stepscope.model.errors import UsageError
+from stepscope.model.message import say
+from stepscope.render.messages import translate
+from stepscope.web.endpoints import Query, route
+from stepscope.web.workspace import Workspace, trace_key
+
+_MOST_PIXELS = 8000
+
+
+def _view(workspace: Workspace, query: Query) -> dict[str, Any]:
+    traces, side = workspace.traces(query), query.text("time", "host")
+    if side not in ("host", "device"):
+        raise UsageError(f"time is host or device, not {side[:40]!r}")
+    with_frames, subjects = query.text("python") != "0", traces.subjects()
+    flame = workspace.remember(traces, ("flame", side, with_frames), lambda: Flame(subjects, side, with_frames))
+    notes, key = list(flame.notes), query.text("node")
+    focus = flame.node_of(key) if key else ROOT
+    if focus is None and flame.total[ROOT]:
+        notes.append(say("The stack that you zoomed to has no time here, so everything is shown."))
+    focus = focus or ROOT
+    view = flame.view(focus, min(max(query.integer("width", 1000), 1), _MOST_PIXELS), query.text("search", ""))
+    longest = None
+    if call := flame.longest_call(focus, subjects):
+        subject, event, text = call
+        longest = {"trace": trace_key(traces.members[subject.trace_id]), "event": event, "find": text}
+
+    def shown(name: str) -> str:
+        return translate(say("(no launch)"), query.language) if name == NO_LAUNCH else printable(name)
+
+    return view | {
+        "names": [shown(name) for name in view["names"]],
+        "path": [[key, shown(name)] for key, name in view["path"]],
+        "longest": longest,
+        "traces": len(subjects),
+        "has_frames": flame.has_frames,
+        "notes": [translate(note, query.language) for note in notes],
+    }
+
+
+ROUTES = [route("api/flame", _view)]

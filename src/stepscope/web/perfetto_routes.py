@@ -1,0 +1,65 @@
+"""The selection as Chrome trace JSON, to hand to Perfetto or to download."""
+
+import os
+import re
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import IO
+
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from stepscope.render.export.cut import Cut
+from stepscope.web.endpoints import Query, route
+from stepscope.web.workspace import Workspace
+
+_CHUNK_BYTES = 1 << 20
+
+
+class _Export(StreamingResponse):
+    """The exporter writes into a pipe, so it runs no faster than the client reads, and stops if the client leaves."""
+
+    def __init__(self, cuts: list[Cut], file_name: str) -> None:
+        self._cuts = cuts
+        self._pipe: IO[bytes] | None = None
+        headers = {"Content-Disposition": f'attachment; filename="{file_name}"'}
+        super().__init__(self._chunks(), media_type="application/json", headers=headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            if self._pipe:
+                self._pipe.close()
+
+    def _chunks(self) -> Iterator[bytes]:
+        reading, writing = os.pipe()
+        self._pipe, outcome = os.fdopen(reading, "rb"), Future[None]()
+        threading.Thread(target=self._write, args=(writing, outcome), name="stepscope-export", daemon=True).start()
+        while chunk := self._pipe.read(_CHUNK_BYTES):
+            yield chunk
+        outcome.result()  # a failure breaks the connection, so half a file never passes for a whole one
+
+    def _write(self, descriptor: int, outcome: Future[None]) -> None:
+        try:
+            with suppress(BrokenPipeError), os.fdopen(descriptor, "wb") as pipe:
+                from stepscope.render.export import chrome
+
+                chrome.write(self._cuts, pipe.write)
+        except Exception as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(None)
+
+
+def _export(workspace: Workspace, query: Query) -> Response:
+    subjects = workspace.traces(query).subjects()
+    identity = subjects[0].identity
+    name = identity.worker if len(subjects) == 1 else identity.run
+    stem = re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-")[:80] or "trace"
+    return _Export([Cut(subject) for subject in subjects], f"{stem}.json")
+
+
+ROUTES = [route("api/perfetto", _export)]

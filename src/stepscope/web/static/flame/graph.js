@@ -1,0 +1,199 @@
+/** Draws one view of the flame graph, roots at the top. Only the rows on screen are drawn, so depth costs nothing. */
+
+import { colour, themed } from "../colours.js";
+import { el } from "../dom.js";
+import { duration } from "../units.js";
+import { t } from "../words.js";
+
+/**
+ * Columns, by depth and then from the left. Node 0 is the one zoomed to.
+ * @typedef {object} Nodes
+ * @property {number[]} depth
+ * @property {number[]} start_ns
+ * @property {number[]} total_ns
+ * @property {number[]} self_ns
+ * @property {number[]} hidden_ns in children too narrow to be sent
+ * @property {number[]} calls
+ * @property {number[]} name
+ * @property {number[]} class
+ * @property {boolean[]} is_match
+ * @property {string[]} key
+ *
+ * @typedef {object} View
+ * @property {Nodes} nodes
+ * @property {string[]} names
+ * @property {[string, string | null][]} classes kind and family
+ * @property {[string, string][]} path key and name, from the outside in
+ * @property {number} depth
+ * @property {number} whole_ns
+ * @property {number | null} matched_ns
+ * @property {{trace: string, event: number, find: string} | null} longest
+ * @property {number} traces
+ * @property {boolean} has_frames
+ * @property {string[]} notes
+ *
+ * @typedef {{node: number, isHidden: boolean}} Hit `isHidden` for the block that stands for a node's narrow children
+ */
+
+const ROW = 21;
+const INK = "#10131a"; // the palette is light in both themes
+const NARROWEST_LABEL = 26;
+
+/**
+ * @param {View} view
+ * @param {number} node
+ */
+export function nameOf(view, node) {
+  if (view.depth === 0 && node === 0) return t("Everything");
+  return view.names[view.nodes.name[node]] || t("(unnamed)");
+}
+
+/**
+ * With its telling part first, since the end is what gets cut.
+ * @param {string} name
+ */
+export function shortName(name) {
+  const frame = /([^/\\]+\.py)\((\d+)\): (.+)$/.exec(name);
+  return frame ? `${frame[3]}  ${frame[1]}:${frame[2]}` : name.replace(/^void /, "");
+}
+
+/**
+ * A kernel's family, or else an event's kind.
+ * @param {[string, string | null]} kindAndFamily
+ */
+export function classLabel([kind, family]) {
+  return family && family !== "other" ? family : kind;
+}
+
+export class Graph {
+  canvas = el("canvas", { role: "img", "aria-label": t("Flame graph") });
+  #spacer = el("div", null, this.canvas);
+  element = el("div", { class: "flame-graph", tabindex: 0, onscroll: () => this.draw() }, this.#spacer);
+  /** @type {View | null} */
+  #view = null;
+  /** @type {number[]} each row's first node, and the count of nodes */
+  #rowFirst = [0];
+  /** @type {Hit | null} */
+  #hovered = null;
+
+  /** @param {View} view */
+  show(view) {
+    const { depth, key } = view.nodes;
+    if (key[0] !== this.#view?.nodes.key[0]) this.element.scrollTop = 0;
+    this.#view = view;
+    this.#hovered = null;
+    this.#rowFirst = [...depth.keys()].filter((node) => depth[node] !== depth[node - 1]).concat(depth.length);
+    this.#spacer.style.height = `${this.#rowFirst.length * ROW}px`;
+    this.draw();
+  }
+
+  /** @param {Hit | null} hit */
+  hover(hit) {
+    if (hit?.node === this.#hovered?.node && hit?.isHidden === this.#hovered?.isHidden) return;
+    this.#hovered = hit;
+    this.canvas.style.cursor = hit ? "pointer" : "";
+    this.draw();
+  }
+
+  /**
+   * @param {MouseEvent} event
+   * @returns {Hit | null}
+   */
+  hit(event) {
+    const box = this.canvas.getBoundingClientRect();
+    const x = event.clientX - box.left;
+    const row = Math.floor((event.clientY - box.top + this.element.scrollTop) / ROW);
+    for (const block of this.#blocks(row, box.width)) if (x >= block.x && x < block.x + block.width) return block;
+    return null;
+  }
+
+  draw() {
+    const { clientWidth: width, clientHeight, scrollTop } = this.element;
+    const height = Math.min(clientHeight, this.#rowFirst.length * ROW);
+    const context = this.canvas.getContext("2d");
+    if (!context || !this.#view) return;
+    this.canvas.width = Math.round(width * devicePixelRatio);
+    this.canvas.height = Math.round(height * devicePixelRatio);
+    this.canvas.style.height = `${height}px`;
+    context.scale(devicePixelRatio, devicePixelRatio);
+    context.font = `12px ${themed("--font")}`;
+    context.textBaseline = "middle";
+    for (let row = Math.floor(scrollTop / ROW); row * ROW < scrollTop + height; row++) {
+      for (const block of this.#blocks(row, width)) this.#paint(context, this.#view, block, row * ROW - scrollTop);
+    }
+  }
+
+  /**
+   * A row's nodes, and what stands for the narrow children of the row above.
+   * @param {number} row
+   * @param {number} pixels
+   */
+  *#blocks(row, pixels) {
+    if (!this.#view) return;
+    const { start_ns, total_ns, self_ns, hidden_ns } = this.#view.nodes;
+    const scale = pixels / total_ns[0];
+    for (let node = this.#rowFirst[row]; node < this.#rowFirst[row + 1]; node++) {
+      yield { node, isHidden: false, x: start_ns[node] * scale, width: total_ns[node] * scale };
+    }
+    for (let node = this.#rowFirst[row - 1]; node < this.#rowFirst[row]; node++) {
+      const start = start_ns[node] + total_ns[node] - self_ns[node] - hidden_ns[node];
+      if (hidden_ns[node] * scale >= 1) yield { node, isHidden: true, x: start * scale, width: hidden_ns[node] * scale };
+    }
+  }
+
+  /**
+   * @param {CanvasRenderingContext2D} context
+   * @param {View} view
+   * @param {Hit & {x: number, width: number}} block
+   * @param {number} y
+   */
+  #paint(context, view, { node, isHidden, x, width }, y) {
+    const isRoot = view.depth === 0 && node === 0;
+    const isFaded = !isHidden && view.matched_ns !== null && !view.nodes.is_match[node];
+    const isPlain = isHidden || isRoot;
+    const inner = width > 3 ? width - 1 : width * 0.75;
+    context.beginPath();
+    context.roundRect(x, y, inner, ROW - 1, width > 8 ? 3 : 0);
+    context.fillStyle = isPlain ? themed("--line") : colour(classLabel(view.classes[view.nodes.class[node]]));
+    context.globalAlpha = isFaded && !isPlain ? 0.2 : 1;
+    context.fill();
+    context.globalAlpha = 1;
+    const name = isHidden ? t("smaller stacks") : nameOf(view, node);
+    if (!isPlain && !isFaded) {
+      // A tint by name tells neighbours of one kind apart.
+      context.fillStyle = `rgb(255 255 255 / ${0.08 + 0.07 * ((name.length * 7 + name.charCodeAt(name.length >> 1)) % 5)})`;
+      context.fill();
+    }
+    if (node === this.#hovered?.node && isHidden === this.#hovered.isHidden) {
+      context.strokeStyle = themed("--text");
+      context.strokeRect(x + 0.5, y + 0.5, Math.max(inner - 1, 1), ROW - 2);
+    }
+    if (width < NARROWEST_LABEL) return;
+    context.fillStyle = isHidden || isFaded ? themed("--muted") : isRoot ? themed("--text") : INK;
+    const label = fitted(context, shortName(name), inner - 9);
+    context.fillText(label, x + 5, y + ROW / 2);
+    const time = duration((isHidden ? view.nodes.hidden_ns : view.nodes.total_ns)[node]);
+    const timeWidth = context.measureText(time).width;
+    if (context.measureText(label).width + timeWidth + 24 < inner) {
+      context.globalAlpha = 0.65;
+      context.fillText(time, x + inner - 5 - timeWidth, y + ROW / 2);
+      context.globalAlpha = 1;
+    }
+  }
+}
+
+/**
+ * @param {CanvasRenderingContext2D} context
+ * @param {string} text
+ * @param {number} room
+ */
+function fitted(context, text, room) {
+  if (text.length * 3 < room && context.measureText(text).width <= room) return text;
+  let [fits, tooLong] = [0, Math.min(text.length, Math.ceil(room / 3)) + 1];
+  while (tooLong - fits > 1) {
+    const middle = (fits + tooLong) >> 1;
+    if (context.measureText(`${text.slice(0, middle)}…`).width <= room) fits = middle;
+    else tooLong = middle;
+  }
+  return fits === text.length ? text : fits > 1 ? `${text.slice(0, fits)}…` : "";
+}

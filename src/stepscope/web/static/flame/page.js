@@ -1,0 +1,222 @@
+/** The flame graph's page. Its state is in the address: `time`, `python`, `node` and `search`. */
+
+import { pageLink, param, setParams } from "../address.js";
+import { getJson } from "../api.js";
+import { colour } from "../colours.js";
+import { el, errorBox } from "../dom.js";
+import { count, duration, percent } from "../units.js";
+import { t } from "../words.js";
+import { Graph, classLabel, nameOf, shortName } from "./graph.js";
+
+/** @typedef {import("./graph.js").View} View */
+
+const CRUMBS = 4;
+const TYPING_PAUSE_MS = 150;
+
+const isDevice = () => param("time") === "device";
+
+/** @param {HTMLElement} element */
+export function mount(element) {
+  const graph = new Graph();
+  /** @type {View | null} */
+  let view = null;
+  let asking = new AbortController();
+  let [askedWidth, timer] = [0, 0];
+
+  const host = el("button", { type: "button", onclick: () => change({ time: null }) }, t("Host time"));
+  const device = el("button", { type: "button", onclick: () => change({ time: "device" }) }, t("Device time"));
+  const frames = el("input", {
+    type: "checkbox",
+    checked: param("python") !== "0",
+    onchange: () => change({ python: frames.checked ? null : 0, node: null }),
+  });
+  const framesLabel = el("label", { hidden: true }, frames, t("Python frames"));
+  const search = el("input", {
+    type: "search",
+    value: param("search"),
+    placeholder: t("Search names  ( / )"),
+    "aria-label": t("Search"),
+    oninput: () => soon(() => change({ search: search.value })),
+  });
+  const matched = el("span", { class: "flame-matched", role: "status" });
+  const crumbs = el("nav", { class: "flame-crumbs grow", "aria-label": t("Stack") });
+  const links = el("span", { class: "flame-links" });
+  const message = el("div", { class: "flame-message" }, el("div", { class: "loading" }, t("Merging stacks…")));
+  const footer = el("footer", { class: "muted" });
+  const tip = el("div", { class: "flame-tip", role: "tooltip", hidden: true });
+  const sides = el("span", { class: "flame-sides" }, host, device);
+  const toolbar = el("div", { class: "toolbar" }, sides, framesLabel, el("span", { class: "grow" }), matched, search);
+  const card = el("div", { class: "card" }, el("header", null, crumbs, links), message, graph.element);
+  element.replaceChildren(el("div", { class: "flame" }, toolbar, card, footer, tip));
+
+  /** @param {() => void} action */
+  function soon(action) {
+    clearTimeout(timer);
+    timer = window.setTimeout(action, TYPING_PAUSE_MS);
+  }
+
+  /** @param {import("../address.js").Params} params */
+  async function change(params) {
+    setParams(params);
+    asking.abort();
+    const { signal } = (asking = new AbortController());
+    host.ariaPressed = String(!isDevice());
+    device.ariaPressed = String(isDevice());
+    card.classList.add("busy");
+    element.ariaBusy = "true";
+    askedWidth = element.clientWidth;
+    const state = Object.fromEntries(["time", "python", "node", "search"].map((name) => [name, param(name)]));
+    try {
+      show(await getJson("api/flame", { ...state, width: askedWidth }, signal));
+    } catch (error) {
+      if (signal.aborted) return;
+      graph.element.hidden = true;
+      message.replaceChildren(errorBox(error));
+      for (const stale of [matched, crumbs, links, footer]) stale.replaceChildren();
+    }
+    card.classList.remove("busy");
+    element.ariaBusy = "false";
+  }
+
+  /** @param {View} shown */
+  function show(shown) {
+    view = shown;
+    const isEmpty = !shown.whole_ns;
+    tip.hidden = true;
+    framesLabel.hidden = !shown.has_frames;
+    graph.element.hidden = isEmpty;
+    message.replaceChildren(...(isEmpty ? [emptyState(shown)] : []));
+    crumbs.replaceChildren(...(isEmpty ? [] : breadcrumb(shown, (node) => change({ node }))));
+    links.replaceChildren(...(isEmpty ? [] : timelineLinks(shown)));
+    footer.replaceChildren(...(isEmpty ? [] : explanation(shown)));
+    matched.textContent = isEmpty ? "" : matchedText(shown);
+    graph.show(shown);
+    element.dataset.drawn = "true";
+  }
+
+  /** @param {MouseEvent} event */
+  function point(event) {
+    const hit = graph.hit(event);
+    graph.hover(hit);
+    tip.hidden = !hit;
+    if (!hit || !view) return;
+    tip.replaceChildren(...tooltip(view, hit));
+    const isLow = event.clientY + 18 + tip.offsetHeight > innerHeight;
+    tip.style.left = `${Math.max(Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 12), 0)}px`;
+    tip.style.top = `${Math.max(isLow ? event.clientY - tip.offsetHeight - 10 : event.clientY + 18, 0)}px`;
+  }
+
+  function unpoint() {
+    tip.hidden = true;
+    graph.hover(null);
+  }
+
+  graph.canvas.addEventListener("mousemove", point);
+  graph.canvas.addEventListener("mouseleave", unpoint);
+  graph.element.addEventListener("scroll", unpoint);
+  graph.canvas.addEventListener("click", (event) => {
+    const hit = graph.hit(event);
+    if (!hit || !view) return;
+    if (hit.node > 0) change({ node: view.nodes.key[hit.node] });
+    else if (!hit.isHidden) change({ node: view.path.at(-2)?.[0] });
+  });
+  addEventListener("keydown", (event) => {
+    if (!graph.element.isConnected || event.ctrlKey || event.metaKey || event.target === search) return;
+    if (event.key === "Escape") change({ node: null });
+    if (event.key === "/") {
+      event.preventDefault();
+      search.select();
+    }
+  });
+  addEventListener("themechange", () => view && !graph.element.hidden && show(view));
+  new ResizeObserver(() => {
+    graph.draw();
+    if (element.clientWidth > 1.25 * askedWidth) soon(() => change({ search: search.value }));
+  }).observe(card);
+  return change({});
+}
+
+/**
+ * @param {View} view
+ * @param {(node: string | null) => void} zoom
+ */
+function breadcrumb(view, zoom) {
+  /** @type {(node: string | null, name: string, title?: string) => HTMLElement} */
+  const crumb = (node, name, title) => el("button", { type: "button", title, onclick: () => zoom(node) }, name);
+  const parts = [crumb(null, t("Everything"))];
+  const outer = view.path.slice(0, -CRUMBS);
+  if (outer.length) {
+    const options = outer.map(([key, name]) => el("option", { value: key }, shortName(name).slice(0, 90)));
+    const label = el("option", { hidden: true }, t("{count} more", { count: count(view.depth - CRUMBS) }));
+    const menu = el("select", { "aria-label": t("Stack"), onchange: () => zoom(menu.value) }, label, ...options);
+    parts.push(menu);
+  }
+  for (const [key, name] of view.path.slice(-CRUMBS)) parts.push(crumb(key, shortName(name) || t("(unnamed)"), name));
+  const total = view.nodes.total_ns[0];
+  const size = view.depth ? `${duration(total)} · ${percent(total / view.whole_ns)}` : duration(total);
+  parts[parts.length - 1].ariaCurrent = "true";
+  return [...parts.flatMap((part, index) => (index ? [el("i", null, "›"), part] : [part])), el("span", null, size)];
+}
+
+/** @param {View} view */
+function timelineLinks({ longest, depth }) {
+  if (!longest) return depth ? [] : [el("span", { class: "muted" }, t("Click to zoom in, and press Esc to zoom out."))];
+  const { trace, event, find } = longest;
+  const links = [el("a", { href: pageLink("timeline", { trace, events: event }) }, t("Longest call"))];
+  if (find) links.push(el("a", { href: pageLink("timeline", { find }) }, t("Find in timeline")));
+  return links;
+}
+
+/** @param {View} view */
+function matchedText({ matched_ns, nodes }) {
+  if (matched_ns === null) return "";
+  if (!matched_ns) return t("No match in this view");
+  const share = percent(matched_ns / nodes.total_ns[0]);
+  return t("{time} matches, {share} of this view", { time: duration(matched_ns), share });
+}
+
+/** @param {string} label */
+function swatch(label) {
+  const dot = el("i", { class: "flame-swatch" });
+  dot.style.background = colour(label);
+  return el("span", null, dot, t(label));
+}
+
+/**
+ * @param {View} view
+ * @param {import("./graph.js").Hit} hit
+ */
+function tooltip(view, { node, isHidden }) {
+  const { total_ns, self_ns, hidden_ns, calls } = view.nodes;
+  const total = (isHidden ? hidden_ns : total_ns)[node];
+  const rows = [[t("Total"), duration(total)]];
+  if (!isHidden) rows.push([t("Self"), duration(self_ns[node])]);
+  rows.push([t("Share of everything"), percent(total / view.whole_ns)]);
+  if (view.depth) rows.push([t("Share of this view"), percent(total / total_ns[0])]);
+  const isEvent = !isHidden && calls[node] > 0;
+  if (isEvent) rows.push([t("Calls"), count(calls[node])]);
+  return [
+    el("b", null, isHidden ? t("Stacks too narrow to draw") : nameOf(view, node)),
+    isEvent ? swatch(classLabel(view.classes[view.nodes.class[node]])) : "",
+    el("dl", null, ...rows.flatMap(([term, value]) => [el("dt", null, term), el("dd", null, value)])),
+  ];
+}
+
+/** @param {View} view */
+function explanation(view) {
+  const used = new Set(view.nodes.class.slice(view.depth ? 0 : 1).map((each) => classLabel(view.classes[each])));
+  const meaning = isDevice()
+    ? t("Width is device time under the host calls that launched it, summed over streams and engines.")
+    : t("Width is host time, waits included, summed over threads.");
+  const pooled = view.traces > 1 ? t("The {count} traces are added together.", { count: count(view.traces) }) : "";
+  return [
+    el("div", { class: "legend" }, ...[...used].map(swatch)),
+    el("p", null, [meaning, pooled, ...view.notes].filter(Boolean).join(" ")),
+  ];
+}
+
+/** @param {View} view */
+function emptyState(view) {
+  const title = isDevice() ? t("There is no device time to draw") : t("There is no host time to draw");
+  return el("div", { class: "empty" }, el("h3", null, title), ...view.notes.map((note) => el("p", null, note)));
+}
