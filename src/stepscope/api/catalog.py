@@ -14,6 +14,8 @@ from stepscope.api.trace_set import TraceSet, graph_captures
 from stepscope.model.errors import FileError, UsageError
 from stepscope.sources.cache import Cache
 
+_QUICK_BYTES = 8 << 20
+
 
 class _Abandoned(Exception):
     """Stops a read that nobody wants any more."""
@@ -39,31 +41,40 @@ class Catalog:
     """
 
     def __init__(self, path: Roots, *more: Roots, cache: bool = True) -> None:
-        self._roots = named_roots(path, *more)
+        self._prepare(named_roots(path, *more), cache)
+        self.refresh()
+
+    def _prepare(self, roots: list[tuple[str | None, str]], cache: bool) -> None:
+        self._roots = roots
         self._cache = Cache() if cache else None
-        self._pool = ThreadPoolExecutor(max(thread_count(), 2), thread_name_prefix="stepscope-catalog")
+        # Large and remote files have threads of their own, so that they never hold up the quick ones.
+        self._pools = {
+            is_slow: ThreadPoolExecutor(max(thread_count(), 2), thread_name_prefix="stepscope-catalog")
+            for is_slow in (False, True)
+        }
         self._changed = threading.Condition()
         self._refreshing = threading.Lock()
         self._entries: dict[str, _Entry] = {}
         self._seen: list[Found] = []
         self._errors: list[FileError] = []
         self._is_closed = False
-        self.refresh()
 
     def refresh(self) -> None:
         """Looks for new, changed and removed files, and tries failed ones again. It does not wait for them to load.
 
         A file caught half-written has changed by the time that it is whole, so it is read again.
         """
+        self._refresh(retry=True)
+
+    def _refresh(self, *, retry: bool, confined: bool = False) -> None:
         with self._refreshing:
             self._require_open()
-            discovery = discover(self._roots, self._cache, self._seen, may_be_absent=True)
+            discovery = discover(self._roots, self._cache, self._seen, may_be_absent=True, confined=confined)
             with self._changed:
                 self._require_open()
                 self._seen, self._errors = discovery.files, discovery.errors
-                self._entries = {
-                    found.source.identity: self._entry(found) for found in discovery.with_status("trace", "error")
-                }
+                files = discovery.with_status("trace", "error")
+                self._entries = {found.source.identity: self._entry(found, retry) for found in files}
                 self._changed.notify_all()
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -118,7 +129,8 @@ class Catalog:
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
-        self._pool.shutdown(cancel_futures=True)
+        for pool in self._pools.values():
+            pool.shutdown(cancel_futures=True)
 
     def __enter__(self) -> Self:
         return self
@@ -130,16 +142,16 @@ class Catalog:
         if self._is_closed:
             raise UsageError("the catalog is closed")
 
-    def _entry(self, found: Found) -> _Entry:
+    def _entry(self, found: Found, retry: bool) -> _Entry:
         entry, old = _Entry(found), self._entries.get(found.source.identity)
         if found.status == "error":
             entry.state, entry.error = "failed", found.reason
-        elif old and old.version == entry.version and old.state != "failed":
+        elif old and old.version == entry.version and not (retry and old.state == "failed"):
             # New neighbours can change its span.
             old.found, old.members = found, _placed(old.members, found)
             return old
         else:
-            self._pool.submit(self._load, entry)
+            self._pools[found.source.is_remote or found.source.size > _QUICK_BYTES].submit(self._load, entry)
         return entry
 
     def _load(self, entry: _Entry) -> None:
@@ -167,3 +179,21 @@ class Catalog:
 def _placed(members: list[Member], found: Found) -> list[Member]:
     current = {each.source.identity: each for each in (found, *found.twins)}
     return [replace(member, found=current[member.found.source.identity]) for member in members]
+
+
+class ServedCatalog(Catalog):
+    """What a server needs: it starts without looking, follows no link out of its roots, and can look often."""
+
+    def __init__(self, roots: list[tuple[str | None, str]], *, cache: bool) -> None:
+        self._prepare(roots, cache)
+        self.paths = [path for _, path in roots]
+
+    def look(self, *, retry: bool) -> None:
+        """Without `retry`, a failed file is read again only if it has changed."""
+        self._refresh(retry=retry, confined=True)
+
+    def ready(self) -> TraceSet:
+        """The traces that are ready, which may be none."""
+        with self._changed:
+            members = [member for entry in self._entries.values() for member in entry.members]
+            return TraceSet(self._roots, dict(enumerate(members)), [], self._cache, captures=graph_captures(self._seen))

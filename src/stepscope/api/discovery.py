@@ -16,7 +16,7 @@ from stepscope.readers import file_names
 from stepscope.readers.probe import Probe
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Content
-from stepscope.sources.listing import Listing, is_url, list_files
+from stepscope.sources.listing import Listing, confine, is_url, list_files
 from stepscope.sources.source import Source
 
 Path = str | os.PathLike[str]
@@ -73,8 +73,12 @@ def discover(
     earlier: Iterable[Found] = (),
     *,
     may_be_absent: bool = False,
+    confined: bool = False,
 ) -> Discovery:
-    """Files of an `earlier` discovery that have not changed are not opened again."""
+    """Files of an `earlier` discovery that have not changed are not opened again.
+
+    With `confined`, links are followed only as far as they stay under the roots.
+    """
     listings, errors = [], []
     for name, path in roots:
         try:
@@ -83,6 +87,8 @@ def discover(
             if not may_be_absent:
                 raise
             errors.append(error)
+    if confined:
+        confine([listing for _, listing in listings])
     files: dict[str, tuple[Found, bool]] = {}
     for label, (_, listing) in zip(_labels(listings), listings, strict=True):
         errors += listing.errors

@@ -164,6 +164,18 @@ class Run:
 
         return export(self._traces.select(Selection.of(choices)), fspath(output), form, kind, time)
 
+    def report(
+        self, output: Path, *, lang: str = "en", source_root: Path | None = None, **choices: Unpack[Choices]
+    ) -> Result:
+        """Writes every answer to one file: a self-contained `.html` page, or an `.xlsx` workbook."""
+        from os import fspath
+
+        from stepscope.api.reporting import report
+        from stepscope.render.messages import language_of
+
+        root = None if source_root is None else fspath(source_root)
+        return report(self._traces.select(Selection.of(choices)), fspath(output), language_of(lang), root)
+
     def repair(self, output: Path) -> Result:
         """As `stepscope.repair`, for a run of one file."""
         from stepscope.api.repair import repair_source

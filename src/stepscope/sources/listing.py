@@ -58,6 +58,29 @@ def list_files(path: str) -> Listing:
     return listing
 
 
+def confine(listings: list[Listing]) -> None:
+    """Drops the files that links lead to outside every listing's root. Each such link is reported, and nothing behind it."""
+    local = [each for each in listings if not is_url(each.base)]
+    roots = [each.sources[0].identity if each.is_one_file else os.path.realpath(each.base) for each in local]
+
+    def is_inside(real: str) -> bool:
+        return any(real == root or real.startswith(root.rstrip(os.sep) + os.sep) for root in roots)
+
+    def link_out(path: str, base: str) -> str:
+        for part in os.path.relpath(path, base or ".").split(os.sep):
+            if not is_inside(os.path.realpath(base := os.path.join(base, part))):
+                break
+        return base
+
+    for each in local:
+        outside = {source.path for source in each.sources if not is_inside(source.identity)}
+        outside |= {error.path for error in each.errors if not is_inside(os.path.realpath(error.path))}
+        each.sources = [source for source in each.sources if source.path not in outside]
+        each.errors = [error for error in each.errors if error.path not in outside]
+        cause = "it is a link that leaves the given paths; to read it, give its target as a path too"
+        each.errors += (FileError(link, cause) for link in sorted({link_out(path, each.base) for path in outside}))
+
+
 def _fixed_part(pattern: str) -> str:
     magic = re.search(r"[*?[]", pattern)
     return pattern[: magic.start()].rpartition("/")[0] if magic else pattern.rstrip("/")

@@ -1,0 +1,85 @@
+"""Every answer about some traces, in one file to share."""
+
+import os
+from dataclasses import replace
+from typing import BinaryIO
+
+from stepscope.api.exporting import FILES
+from stepscope.api.registry import ANALYSES
+from stepscope.api.result import Result
+from stepscope.api.trace_set import TraceSet
+from stepscope.model.answer import Answer
+from stepscope.model.errors import FileError, UsageError, cause_of
+from stepscope.render import messages
+from stepscope.sources.atomic import replacing
+
+_FORMS = {".html": "html", ".htm": "html", ".xlsx": "xlsx"}
+_MOST_RECORDINGS = 32
+
+
+def report_form(output: str) -> str:
+    """Refuses what it can before any trace is read."""
+    if "://" in output or "\0" in output or not (form := _FORMS.get(os.path.splitext(output)[1].lower())):
+        raise UsageError(f"a report is a local file whose name ends in .html or .xlsx, which {output!r} is not")
+    if not os.path.isdir(folder := os.path.dirname(os.path.expanduser(output)) or "."):
+        raise FileError(output, f"there is no directory {folder}")
+    return form
+
+
+def report(traces: TraceSet, output: str, language: str, source_root: str | None) -> Result:
+    form, output = report_form(output), os.path.expanduser(output)
+    if any(member.found.source.identity == os.path.realpath(output) for member in traces.members.values()):
+        raise FileError(output, "it is one of the traces, and those are never changed")
+    try:
+        with replacing(output) as file:
+            write_report(file, traces, form, language, source_root)
+    except OSError as error:
+        raise FileError(output, cause_of(error)) from None
+    written = FILES.table([{"path": output, "form": form, "size_bytes": os.path.getsize(output)}])
+    return Result(traces.noted(Answer([written])), "report")
+
+
+def write_report(file: BinaryIO, traces: TraceSet, form: str, language: str, source_root: str | None) -> None:
+    if form == "xlsx":
+        from stepscope.render.workbook import write_workbook
+
+        write_workbook(file, _answers(traces, language, source_root), language)
+        return
+
+    from stepscope.render.page.report import draw_report
+    from stepscope.render.page.section import draw_section, title_of
+    from stepscope.render.page.setting import Setting
+
+    recordings = traces.recordings()
+    if len(recordings) > _MOST_RECORDINGS:
+        raise UsageError(
+            f"there are {len(recordings)} recordings here, and a page holds {_MOST_RECORDINGS}; "
+            "choose with --run and --span, or write .xlsx"
+        )
+    chapters = []
+    for (run, span), own in recordings.items():
+        setting = Setting(language, own.worker_names())
+        answers = _answers(replace(own, errors=[]), language, source_root)
+        sections = [
+            (name, title_of(name, setting), draw_section(name, ANALYSES[name].help, answer, setting))
+            for name, answer in answers.items()
+        ]
+        has_spans = sum(other == run for other, _ in recordings) > 1
+        chapters.append((setting.t("{run}, span {span}", run=run, span=span) if has_spans else run, sections))
+    unread = messages.localised(traces.noted(Answer([])), language).notes
+    file.write(draw_report(chapters, unread, language).encode())
+
+
+def _answers(traces: TraceSet, language: str, source_root: str | None) -> dict[str, Answer]:
+    answers = {}
+    for name, analysis in ANALYSES.items():
+        if name == "whatif" or (name == "stragglers" and len(traces.members) < 2):
+            continue
+        options = {option.name: option.default for option in analysis.options}
+        options |= {"source_root": source_root} if name == "summary" else {}
+        try:
+            answers[name] = messages.localised(traces.analyse(analysis, options), language)
+        except UsageError:
+            if name == "summary":
+                raise
+    return answers

@@ -1,0 +1,20 @@
+"""The rows of a table that match a search, in a chosen order."""
+
+from stepscope.model.answer import Table
+
+
+def reordered(table: Table, key: str, direction: str, search: str | None, top: int | None) -> Table:
+    """Unknowns go last. With no direction, text ascends and numbers descend."""
+    rows = list(range(len(table)))
+    texts = {column.name: table.columns[column.name] for column in table.schema.columns if column.unit == "text"}
+    if search is not None:
+        wanted = search.casefold()
+        searched = [column for name, column in texts.items() if name != "run"]
+        rows = [row for row in rows if any(wanted in str(column[row] or "").casefold() for column in searched)]
+    if values := table.columns.get(key):
+        if any(isinstance(value, list | dict) for value in values):  # a query can give these
+            values = [value if value is None else str(value) for value in values]
+        descending = direction == "desc" or (not direction and key not in texts)
+        known = sorted((row for row in rows if values[row] is not None), key=values.__getitem__, reverse=descending)
+        rows = known + [row for row in rows if values[row] is None]
+    return Table(table.schema, {name: [column[row] for row in rows[:top]] for name, column in table.columns.items()})

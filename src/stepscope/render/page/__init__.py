@@ -1,0 +1,1 @@
+"""Answers as HTML, for the web app and for reports alike."""

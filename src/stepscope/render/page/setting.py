@@ -1,0 +1,78 @@
+"""What drawing needs to know beside the answer, and the templates."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import jinja2
+from markupsafe import Markup, escape
+
+from stepscope.model import units
+from stepscope.model.display import printable
+from stepscope.render import messages
+
+Row = dict[str, Any]
+ASSETS = os.path.join(os.path.dirname(__file__), "assets")
+
+
+@dataclass(frozen=True)
+class Setting:
+    language: str = "en"
+    workers: Mapping[int, str] = field(default_factory=dict)  # by trace id
+    words: Mapping[str, str] = field(default_factory=dict)  # where one chart calls a colour something else
+    # The rest is the web app's. A report has no other page to link to, and no server to ask.
+    address: Callable[..., str] | None = None  # of a page, given its parameters; `trace` takes an id
+    state: Callable[[str], str | None] = lambda _: None  # of a table or chart, such as "kernels.sort"
+
+    def t(self, text: str, /, **values: Any) -> str:
+        translated = messages.translate(text, self.language)
+        return translated.format_map(values) if values else translated
+
+    def label(self, value: str) -> str:
+        return self.words.get(value) or messages.label(value, self.language)
+
+    def timeline(self, **params: Any) -> str | None:
+        return self.address and self.address("timeline", **params)
+
+    def side(self, row: Row, *, with_device: bool = True) -> str:
+        """Whose row it is: its worker if there are several, and its device or the host."""
+        device = self.t("Host") if row.get("device_id") is None else self.t("Device {id}", id=row["device_id"])
+        worker = self.workers.get(row.get("trace_id", -1), "") if len(self.workers) > 1 or not with_device else ""
+        return " · ".join(filter(None, (worker, device if with_device else "")))
+
+    def render(self, template: str, /, **values: Any) -> Markup:
+        return Markup(_environment().get_template(template).render(setting=self, t=self.t, **values))
+
+
+def paint(label: str | None) -> str:
+    """The colour that `theme.css` gives a part, a phase, a kind or a family."""
+    return f"var(--c-{re.sub('[^a-z0-9]+', '-', (label or '').lower())}, var(--c-other))"
+
+
+def _prose(text: str) -> Markup:
+    """Our messages mark code with backticks."""
+    return Markup(re.sub(r"`([^`]{1,200})`", r"<code>\1</code>", escape(printable(text))))
+
+
+def _harmless(value: Any) -> Any:
+    """Beside escaping: no mark that reorders text, and no lone surrogate, reaches a page."""
+    return printable(value, keep="\n\t") if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(os.path.join(os.path.dirname(__file__), "templates")),
+        autoescape=True,
+        finalize=_harmless,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters |= {"prose": _prose, "paint": paint, "along": lambda share: f"{100 * share:.3f}%"}
+    environment.filters |= {"duration": units.duration, "size": units.size, "percent": units.percent}
+    return environment

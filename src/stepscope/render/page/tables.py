@@ -1,0 +1,127 @@
+"""One page of a table, as cells ready to draw."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from markupsafe import Markup
+
+from stepscope.model.answer import Column, Table
+from stepscope.render import cells, messages
+from stepscope.render.ordering import reordered
+from stepscope.render.page.links import link_of
+from stepscope.render.page.setting import Row, Setting
+
+_PAGE_ROWS = 20
+_TREE_PAGE_ROWS = 100
+_REPORT_ROWS = 500
+_CELL_CHARACTERS = 1000
+_FITS_CHARACTERS = 40
+_COLOURED = {"family", "phase", "cause", "part", "kind"}
+_PROSE = {"message", "advice", "remedy", "reason"}
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    style: str = ""
+    tip: str | None = None
+    link: str | None = None
+    colour: str | None = None
+    order: Any = None  # what a report's script sorts by
+
+
+def chosen_rows(table: Table, setting: Setting) -> Table:
+    """Sorted and searched as its state asks."""
+    key, _, direction = (setting.state(f"{table.schema.name}.sort") or "").rpartition(":")
+    search = setting.state(f"{table.schema.name}.search")
+    return reordered(table, key, direction, search, None) if key or search else table
+
+
+def draw_table(whole: Table, setting: Setting, *, title: str | None = None) -> Markup:
+    name, language = whole.schema.name, setting.language
+    table, sort = chosen_rows(whole, setting), setting.state(f"{name}.sort")
+    is_tree = {"path", "depth"} <= table.columns.keys() and table is whole and name != "result"
+    size = _REPORT_ROWS if not setting.address else _TREE_PAGE_ROWS if is_tree else _PAGE_ROWS
+    asked = setting.state(f"{name}.page") or ""
+    pages = max(-(-len(table) // size), 1)
+    page = min(max(int(asked) if asked.isdecimal() and len(asked) < 10 else 1, 1), pages)
+    first = (page - 1) * size
+    rows = replace(table, columns={key: each[first : first + size] for key, each in table.columns.items()}).rows()
+
+    every = _telling(whole, setting)
+    few = [
+        column
+        for column in every
+        if column.name not in whole.schema.hidden and not (is_tree and column.name in ("path", "depth"))
+    ]
+    shows_all = bool(setting.state(f"{name}.columns"))
+    columns = every if shows_all or (not setting.address and not is_tree and "short_name" not in table.columns) else few
+    return setting.render(
+        "table.html",
+        name=name,
+        title=title or messages.table_title(whole.schema, language),
+        description=whole.schema.description,
+        headings=[_heading(column, sort, setting) for column in columns],
+        rows=[_cells(name, row, columns, setting, is_tree) for row in rows],
+        first=first,
+        count=len(table),
+        is_long=len(whole) > 8,
+        page=page,
+        pages=pages,
+        shows_all=shows_all if len(few) < len(every) else None,
+    )
+
+
+def _telling(table: Table, setting: Setting) -> list[Column]:
+    columns = cells.telling_columns(table)
+    names = {column.name for column in columns}
+    # A trace's id is shown as its worker, which a column may already name.
+    is_named = table.schema.name != "result" and (
+        "worker" in names or ("rank" in names and None not in table.columns["rank"])
+    )
+    return [column for column in columns if column.name != "trace_id" or not is_named]
+
+
+def _is_worker(column: Column) -> bool:
+    return column.name == "trace_id" and bool(column.description)
+
+
+def _heading(column: Column, sort: str | None, setting: Setting) -> dict[str, Any]:
+    is_numeric = cells.is_numeric(column) and not _is_worker(column)
+    now = {f"{column.name}:asc": "ascending", f"{column.name}:desc": "descending"}.get(sort or "")
+    descends_next = now == "ascending" or (now is None and is_numeric)
+    return {
+        "text": setting.t("worker") if _is_worker(column) else messages.heading(column, setting.language),
+        "tip": column.description.replace("`", ""),
+        "is_numeric": is_numeric,
+        "sorted": now,
+        "next": {"sort": f"{column.name}:{'desc' if descends_next else 'asc'}", "page": None},
+    }
+
+
+def _cells(table: str, row: Row, columns: list[Column], setting: Setting, is_tree: bool) -> list[Cell]:
+    linked, link = link_of(table, row, setting)
+    drawn = []
+    for column in columns:
+        name, value = column.name, row[column.name]
+        if _is_worker(column):
+            drawn.append(Cell(setting.workers.get(value, str(value))))
+            continue
+        text = messages.shown(value, column, setting.language)[:_CELL_CHARACTERS]
+        if cells.is_numeric(column):
+            drawn.append(Cell(text, "number", link=link if name == linked else None, order=value))
+            continue
+        full = {"short_name": row.get("name"), "name": row.get("path") if is_tree else None}.get(name) or text
+        is_ours, is_indented = bool(column.description), is_tree and name == "name"
+        drawn.append(
+            Cell(
+                "   " * min(row["depth"], 12) + text if is_indented else text,
+                "indented" if is_indented else "prose" if is_ours and name in _PROSE and value else "",
+                full[:_CELL_CHARACTERS]
+                if full != text or (len(text) > _FITS_CHARACTERS and name not in _PROSE)
+                else None,
+                link if name == linked else None,
+                value if is_ours and name in _COLOURED and table not in ("damage", "repairs", "replay") else None,
+            )
+        )
+    return drawn

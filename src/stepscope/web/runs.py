@@ -1,0 +1,136 @@
+"""What there is to look at: the list of files, and the selectors."""
+
+from collections import defaultdict
+from typing import Any
+from urllib.parse import urlencode
+
+import numpy as np
+from markupsafe import Markup
+
+from stepscope.api.trace_set import TraceSet
+from stepscope.model.errors import StepscopeError
+from stepscope.render.page.setting import Setting
+from stepscope.web.endpoints import Query, route
+from stepscope.web.workspace import NotReadyError, Workspace, digest, version_of
+
+_MOST_FILES_LISTED = 200  # of one run
+_MOST_STEPS_LISTED = 500
+_UNSETTLED = ("pending", "loading")
+
+
+def draw_runs(workspace: Workspace, query: Query, *, is_waiting: bool) -> Markup:
+    setting, by_run = Setting(query.language), defaultdict(list)
+    files = workspace.catalog.files()
+
+    def link(file: dict[str, Any], *names: str) -> str | None:
+        params = {name: file[name] for name in names} | ({"lang": query.language} if query.text("lang") else {})
+        return f"summary?{urlencode(params, errors='replace')}" if file["state"] == "ready" else None
+
+    for file in files:
+        by_run[file["run"]].append(file | {"link": link(file, "run", "span", "worker")})
+    runs = []
+    for run, own in by_run.items():
+        first_link = next(filter(None, (link(file, "run", "span") for file in own)), None)
+        if len(own) > _MOST_FILES_LISTED:
+            own.sort(key=lambda file: ("failed", "loading", "pending", "ready").index(file["state"]))
+        runs.append((run, first_link, own[:_MOST_FILES_LISTED], max(len(own) - _MOST_FILES_LISTED, 0)))
+    notes = []
+    if is_waiting and workspace.catalog.ready().members and not any(file["state"] in _UNSETTLED for file in files):
+        notes.append(setting.t("The run, span or worker in this page's address is not here. Choose one below."))
+    return setting.render(
+        "runs.html",
+        title=setting.t("Waiting for a trace") if is_waiting else setting.t("Runs"),
+        runs=runs,
+        notes=notes,
+        roots=", ".join(workspace.catalog.paths),
+    )
+
+
+def _files_beside(workspace: Workspace, traces: TraceSet, query: Query) -> list[dict[str, Any]]:
+    """Those that belong to the selection, or may."""
+    run, _, _, span = next(iter(traces.members.values())).place
+    return [
+        file
+        for file in workspace.catalog.files()
+        if file["run"] == run and file["span"] in (span, None) and query.text("worker") in (None, file["worker"])
+    ]
+
+
+def absent_workers(workspace: Workspace, traces: TraceSet, query: Query, setting: Setting) -> list[str]:
+    """Notes on the files that an answer does not include."""
+    states = [file["state"] for file in _files_beside(workspace, traces, query)]
+    notes = []
+    if loading := sum(state in _UNSETTLED for state in states):
+        notes.append(setting.t("Files still being read, and not yet in this answer: {count}.", count=loading))
+    if failed := states.count("failed"):
+        notes.append(setting.t("Files of this run that could not be read: {count}. Runs says why.", count=failed))
+    return notes
+
+
+def _state(workspace: Workspace, query: Query) -> dict[str, Any]:
+    """A page asks this every second."""
+    workspace.has_looked.wait(0.5)
+    files = workspace.catalog.files()
+    state = {
+        "files": digest([(file["path"], file["state"], file["span"], round(file["progress"], 2)) for file in files]),
+        "selection": None,
+        "selectors": "",
+        "is_loading": not workspace.has_looked.is_set() or any(file["state"] in _UNSETTLED for file in files),
+    }
+    try:
+        recording = workspace.recording(query)
+        traces = workspace.traces(Query(pair for pair in query.pairs() if pair[0] != "steps"))
+    except NotReadyError:
+        return state
+    run, _, _, span = next(iter(traces.members.values())).place
+    return state | {
+        "run": run,
+        "span": span,
+        "selection": version_of(traces),
+        "selectors": _selectors(workspace, recording, traces, query),
+        "is_loading": any(file["state"] in _UNSETTLED for file in _files_beside(workspace, traces, query)),
+    }
+
+
+def _selectors(workspace: Workspace, recording: TraceSet, traces: TraceSet, query: Query) -> Markup:
+    setting = Setting(query.language)
+    t, places = setting.t, [member.place for member in workspace.catalog.ready().members.values()]
+    run, _, _, span = next(iter(recording.members.values())).place
+    workers = {
+        worker: worker if rank is None or worker == f"rank{rank}" else f"{worker} ({t('rank {rank}', rank=rank)})"
+        for _, worker, rank, _ in (member.place for member in recording.members.values())
+    }
+    everyone = {"": t("All {count}", count=len(workers))} if len(workers) > 1 else {}
+    selectors = [
+        ("run", t("Run"), {place[0]: place[0] for place in places}, run),
+        ("span", t("Span"), {str(place[3]): str(place[3]) for place in places if place[0] == run}, str(span)),
+        ("worker", t("Worker"), everyone | workers, query.text("worker", "")),
+    ]
+    numbers, steps = workspace.remember(traces, "step numbers", lambda: _step_numbers(traces)), query.text("steps", "")
+    if len(numbers) <= _MOST_STEPS_LISTED:
+        options = {"": t("All {count}", count=len(numbers))} | {str(number): str(number) for number in numbers}
+        selectors.append(("steps", t("Steps"), options | ({steps: steps} if steps else {}), steps))
+    return setting.render(
+        "selectors.html",
+        selectors=[(name, label, list(options.items()), chosen) for name, label, options, chosen in selectors],
+        many_steps=f"{numbers[0]}-{numbers[-1]}" if len(numbers) > _MOST_STEPS_LISTED else None,
+        steps=steps,
+    )
+
+
+def _step_numbers(traces: TraceSet) -> list[int]:
+    """Of the first few workers: a job's ranks take the same steps, and opening a thousand would be slow."""
+    try:
+        numbers = [traces.subject(number).trace.steps.number for number in list(traces.members)[:8]]
+    except StepscopeError:
+        return []
+    distinct: list[int] = np.unique(np.concatenate(numbers)).tolist()
+    return distinct
+
+
+def _look(workspace: Workspace, _: Query) -> dict[str, Any]:
+    workspace.catalog.look(retry=True)
+    return {}
+
+
+ROUTES = [route("api/state", _state), route("api/look", _look, methods=["POST"])]

@@ -1,0 +1,113 @@
+"""What the server holds: the watched traces, and what has been computed from them."""
+
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from stepscope.api.catalog import ServedCatalog
+from stepscope.api.loading import Member
+from stepscope.api.selection import Selection, nothing_matches
+from stepscope.api.trace_set import TraceSet
+from stepscope.model.errors import StepscopeError, UsageError
+
+if TYPE_CHECKING:
+    from stepscope.web.endpoints import Query
+
+_Value = TypeVar("_Value")
+
+_MOST_REMEMBERED = 96
+_LOOK_EVERY_S = 1.0
+_REST_PER_LOOK = 10  # a slow listing, such as a bucket's, is repeated less often
+
+
+class NotReadyError(UsageError):
+    """No trace of the selection has been read yet."""
+
+
+def trace_key(member: Member) -> str:
+    """A trace's name in URLs. Its id would change as files appear."""
+    return digest((member.found.source.identity, member.index))
+
+
+def version_of(traces: TraceSet) -> str:
+    """Changes whenever an answer about these traces may."""
+    files = [
+        (number, member.found.source.identity, member.found.source.stamp, member.index, member.place)
+        for number, member in traces.members.items()
+    ]
+    return digest((files, traces.steps))
+
+
+def digest(value: object) -> str:
+    return hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()
+
+
+class Workspace:
+    def __init__(
+        self, roots: list[tuple[str | None, str]], *, cache: bool = True, source_root: str | None = None
+    ) -> None:
+        self.catalog = ServedCatalog(roots, cache=cache)
+        self.source_root = source_root
+        self.has_looked = threading.Event()
+        self._remembered: OrderedDict[Hashable, Future[Any]] = OrderedDict()
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        threading.Thread(target=self._watch, name="stepscope-watch", daemon=True).start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self.catalog.close()
+
+    def recording(self, query: "Query") -> TraceSet:
+        """Every ready trace of one run and span: those that the query names, or else the first."""
+        ready = self.catalog.ready()
+        members = list(ready.members.values())
+        for label, wanted, place in (("run", query.text("run"), 0), ("span", query.integer("span"), 3)):
+            if not members:
+                raise NotReadyError("no trace is ready")
+            there = [member.place[place] for member in members]
+            if wanted is not None and wanted not in there:
+                raise NotReadyError(str(nothing_matches(label, there)))
+            members = [member for member in members if member.place[place] == (there[0] if wanted is None else wanted)]
+        return replace(ready, members=dict(enumerate(members)))
+
+    def traces(self, query: "Query") -> TraceSet:
+        traces = self.recording(query)
+        if (worker := query.text("worker")) is not None:
+            # Not a selection, which would read the name as a glob.
+            members = {number: member for number, member in traces.members.items() if member.place[1] == worker}
+            if not members:
+                raise NotReadyError(str(nothing_matches("worker", (each.place[1] for each in traces.members.values()))))
+            traces = replace(traces, members=members)
+        return traces.select(Selection.of({"steps": query.text("steps")}))
+
+    def remember(self, traces: TraceSet, key: Hashable, compute: Callable[[], _Value]) -> _Value:
+        """Those who ask while it is being computed wait for the one result. A failure is not kept."""
+        key, own = (version_of(traces), key), Future[_Value]()
+        with self._lock:
+            outcome: Future[_Value] = self._remembered.setdefault(key, own)
+            self._remembered.move_to_end(key)
+            while len(self._remembered) > _MOST_REMEMBERED:
+                self._remembered.popitem(last=False)
+        if outcome is own:
+            try:
+                own.set_result(compute())
+            except BaseException as error:
+                with self._lock:
+                    self._remembered.pop(key, None)
+                own.set_exception(error)
+        return outcome.result()
+
+    def _watch(self) -> None:
+        while not self._closing.is_set():
+            began = monotonic()
+            with suppress(StepscopeError, OSError):  # it was closed, or a directory changed under the listing
+                self.catalog.look(retry=False)
+            self.has_looked.set()
+            self._closing.wait(max(_LOOK_EVERY_S, _REST_PER_LOOK * (monotonic() - began)))
