@@ -59,7 +59,7 @@ def list_files(path: str) -> Listing:
 
 
 def confine(listings: list[Listing]) -> None:
-    """Drops the files that links lead to outside every listing's root. Each such link is reported, and nothing behind it."""
+    """Drops the files that links lead to outside every root. Each such link is reported, and nothing behind it."""
     local = [each for each in listings if not is_url(each.base)]
     roots = [each.sources[0].identity if each.is_one_file else os.path.realpath(each.base) for each in local]
 
