@@ -8,6 +8,7 @@ from stepscope.advice.candidate import Candidate, Case
 from stepscope.derive.nesting import nearest, outermost
 from stepscope.model.arrays import Array, sum_by
 from stepscope.model.kinds import Kind
+from stepscope.model.message import say, sentences
 from stepscope.model.units import duration
 from stepscope.replay.graph import Change
 from stepscope.replay.host_waits import Why
@@ -16,8 +17,8 @@ from stepscope.replay.host_waits import Why
 def propose(case: Case) -> Iterator[Candidate]:
     events, graph = case.trace.events, case.rank.graph
     for why, code, title in (
-        (Why.SYNC, "host-sync", "The host waits for the device"),
-        (Why.UPLOAD, "blocking-copy", "Copies to the device block the host"),
+        (Why.SYNC, "host-sync", say("The host waits for the device")),
+        (Why.UPLOAD, "blocking-copy", say("Copies to the device block the host")),
     ):
         calls = case.own(graph.waits.call[graph.waits.why == why])
         if not len(calls):
@@ -25,17 +26,18 @@ def propose(case: Case) -> Iterator[Candidate]:
         amount, change = case.per_step(events.covered(calls)), Change(without_waits=(why,))
         callers, worst = _callers(case, calls)
         name = case.trace.names[events.name[worst]]
-        evidence = (
-            f"It is stopped {case.times(np.unique(callers))}, most by {name}, for {case.portion(amount)}, "
-            "after which the device has nothing queued."
+        evidence = say(
+            "It is stopped {times}, most by {name}, for {portion}, after which the device has nothing queued.",
+            times=case.times(np.unique(callers)),
+            name=name,
+            portion=case.portion(amount),
         )
         if why == Why.UPLOAD:
             # Fixed, the copy runs on a stream of its own, beside the previous step.
             copies = graph.queues.blocks & np.isin(graph.queues.call, graph.waits.call[graph.waits.why == why])
             change += Change(work=((copies, 0),))
-            evidence += (
-                f" The copies themselves take {duration(case.per_step(events.covered(graph.queues.event[copies])))}."
-            )
+            copying = duration(case.per_step(events.covered(graph.queues.event[copies])))
+            evidence = sentences(evidence, say("The copies themselves take {time}.", time=copying))
         yield case.propose(code, title, evidence, change, amount, calls, where=worst)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from stepscope.model.arrays import Array
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind
+from stepscope.model.message import say, sentences
 from stepscope.model.source import Source
 from stepscope.model.trace import Trace
 from stepscope.model.units import duration, percent
@@ -65,13 +66,13 @@ class Case:
         return amount_ns > LEAST_SAVING * self.step_ns
 
     def portion(self, amount_ns: float) -> str:
-        return f"{duration(amount_ns)} a step ({percent(amount_ns / self.step_ns)})"
+        return say("{time} a step ({share})", time=duration(amount_ns), share=percent(amount_ns / self.step_ns))
 
     def times(self, rows: Array) -> str:
         count = len(rows) / len(self.steps)
-        return (
-            "once a step" if count == 1 else f"{count:,.{0 if count >= 10 or count.is_integer() else 1}f} times a step"
-        )
+        if count == 1:
+            return say("once a step")
+        return say("{count} times a step", count=f"{count:,.{0 if count >= 10 or count.is_integer() else 1}f}")
 
     def propose(
         self,
@@ -97,7 +98,9 @@ class Case:
 
             source = locate(self.trace, where, self.source_root)
         if self.trace.steps.method == "window":
-            evidence += " The trace has no steps, so all of it counts as one, any start-up included."
+            evidence = sentences(
+                evidence, say("The trace has no steps, so all of it counts as one, any start-up included.")
+            )
         return Candidate(
             code, title, evidence, advice_for(code, self.trace), change, amount_ns, longest, source, is_sporadic
         )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepscope.advice.candidate import Candidate, Case
+from stepscope.model.message import say
 from stepscope.replay.graph import Change, Link
 
 
@@ -17,13 +18,16 @@ def propose(case: Case) -> Iterator[Candidate]:
         return
     others = graph.queues.event[~is_collective]
     exposed = running - (events.covered(others) if len(others) else running - graph.waits.still)
-    evidence = (
-        f"Collectives run {case.times(own := case.own(rows))}, and for {case.portion(case.per_step(exposed))} "
-        "no compute runs beside them. Where a peer's trace is absent, that includes waiting for it."
+    own = case.own(rows)
+    evidence = say(
+        "Collectives run {times}, and for {portion} no compute runs beside them. Where a peer's trace is "
+        "absent, that includes waiting for it.",
+        times=case.times(own),
+        portion=case.portion(case.per_step(exposed)),
     )
     yield case.propose(
         "exposed-communication",
-        "Communication is not hidden",
+        say("Communication is not hidden"),
         evidence,
         Change(work=((is_collective, 0),)),
         amount,

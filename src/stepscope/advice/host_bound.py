@@ -6,6 +6,7 @@ import numpy as np
 
 from stepscope.advice.candidate import Candidate, Case
 from stepscope.model.kinds import Kind
+from stepscope.model.message import joined, say
 from stepscope.readers.python_frames import BUILT_IN_PREFIX, called_name
 from stepscope.readers.pytorch_names import is_anonymous_frame
 from stepscope.replay.graph import Change
@@ -18,14 +19,19 @@ def propose(case: Case) -> Iterator[Candidate]:
         return
     holders = case.host.frames_holding(time)
     names = [name for row in holders if not is_anonymous_frame(name := trace.names[trace.events.name[row]])]
-    doing = "launching nothing" if trace.devices else "outside operators"
-    evidence = f"The host spends {case.portion(amount)} in long stretches {doing}"
-    if names:
-        evidence += ", most of it in " + ", under ".join(map(_shortened, names[:3])) + "."
+    if trace.devices:
+        spent = say("The host spends {portion} in long stretches launching nothing", portion=case.portion(amount))
     else:
-        option = trace.capture.options.get("stacks")
-        evidence += f". To see where, {option}." if option and not holders else "."
-    title = "Host work holds up the step" + (f": {called_name(names[0]) or names[0]}" if names else "")
+        spent = say("The host spends {portion} in long stretches outside operators", portion=case.portion(amount))
+    title = say("Host work holds up the step")
+    if names:
+        frames = joined(", under ", map(_shortened, names[:3]))
+        evidence = say("{spent}, most of it in {frames}.", spent=spent, frames=frames)
+        title = say("{title}: {name}", title=title, name=called_name(names[0]) or names[0])
+    elif not holders and (option := trace.capture.options.get("stacks")):
+        evidence = say("{spent}. To see where, {option}.", spent=spent, option=option)
+    else:
+        evidence = say("{phrase}.", phrase=spent)
     yield case.propose(
         "host-bound",
         title,

@@ -5,13 +5,19 @@ from collections.abc import Iterator
 from stepscope.advice.candidate import Candidate, Case
 from stepscope.derive.nesting import outermost
 from stepscope.model.kinds import Role
+from stepscope.model.message import say
 from stepscope.replay.graph import Change
 
 _PAUSES = (
-    (Role.DATA_LOADING, "input-pipeline", "The step waits for its data", "The loader is called"),
-    (Role.GARBAGE_COLLECTION, "garbage-collection", "Garbage collection stops the host", "Python's collector runs"),
-    (Role.COMPILATION, "recompilation", "Compilation goes on after warm-up", "The compiler runs"),
-    (Role.CPU_FALLBACK, "cpu-fallback", "Operators fall back to the CPU", "A fallback happens"),
+    (Role.DATA_LOADING, "input-pipeline", say("The step waits for its data"), say("The loader is called")),
+    (
+        Role.GARBAGE_COLLECTION,
+        "garbage-collection",
+        say("Garbage collection stops the host"),
+        say("Python's collector runs"),
+    ),
+    (Role.COMPILATION, "recompilation", say("Compilation goes on after warm-up"), say("The compiler runs")),
+    (Role.CPU_FALLBACK, "cpu-fallback", say("Operators fall back to the CPU"), say("A fallback happens")),
 )
 
 
@@ -24,7 +30,9 @@ def propose(case: Case) -> Iterator[Candidate]:
         # To compile once, in the first step recorded, is what a healthy job does.
         if role == Role.COMPILATION and (case.trace.events.step[rows] == 0).all():
             continue
-        evidence = f"{what} {case.times(rows)}, for {case.portion(amount)}."
+        evidence = say(
+            "{what} {times}, for {portion}.", what=what, times=case.times(rows), portion=case.portion(amount)
+        )
         where = None
         if role == Role.DATA_LOADING and (inner := case.host.frames_holding(time)):
             where = inner[0]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepscope.advice.candidate import Candidate, Case
+from stepscope.model.message import say, sentences
 from stepscope.model.units import duration
 from stepscope.replay.graph import Change
 
@@ -14,17 +15,20 @@ def propose(case: Case) -> Iterator[Candidate]:
     work = case.own(case.rank.graph.queues.event[~case.rank.graph.queues.on_host])
     if not len(work) or not case.matters(amount := case.per_step(time - case.rank.graph.waits.still)):
         return
-    evidence = (
-        f"The host takes {case.portion(amount)} to launch {len(work) / len(case.steps):,.0f} kernels and copies, "
-        f"which keep the device busy for {duration(case.per_step(events.covered(work)))}; "
-        f"the median one runs for {duration(float(np.median(events.duration[work])))}."
+    evidence = say(
+        "The host takes {portion} to launch {count:,.0f} kernels and copies, which keep the device busy for "
+        "{busy}; the median one runs for {median}.",
+        portion=case.portion(amount),
+        count=len(work) / len(case.steps),
+        busy=duration(case.per_step(events.covered(work))),
+        median=duration(float(np.median(events.duration[work]))),
     )
     if case.has_stacks:
-        evidence += " Stack recording adds to the host's share."
+        evidence = sentences(evidence, say("Stack recording adds to the host's share."))
     shortest = work[np.argsort(events.duration[work], kind="stable")[:20]]
     yield case.propose(
         "launch-bound",
-        "The device outruns the launches",
+        say("The device outruns the launches"),
         evidence,
         Change(host=((time, 0),)),
         amount,

@@ -6,6 +6,7 @@ import numpy as np
 
 from stepscope.advice.candidate import Candidate, Case
 from stepscope.model.kinds import Family
+from stepscope.model.message import say
 from stepscope.readers.tensor_cores import could_use_tensor_cores
 from stepscope.replay.graph import Change
 
@@ -17,13 +18,14 @@ def propose(case: Case) -> Iterator[Candidate]:
     is_plain = np.isin(trace.events.family[work], (Family.MATMUL, Family.CONVOLUTION))
     is_plain[is_plain] = could_use_tensor_cores(trace, work[is_plain])
     if case.matters(amount := case.per_step(trace.events.covered(work[is_plain]))):
-        evidence = (
-            f"Matmul and convolution kernels spend {case.portion(amount)} in 32-bit arithmetic. "
-            "The saving assumes that they get twice as fast."
+        evidence = say(
+            "Matmul and convolution kernels spend {portion} in 32-bit arithmetic. The saving assumes that "
+            "they get twice as fast.",
+            portion=case.portion(amount),
         )
         yield case.propose(
             "low-precision",
-            "Lower precision would use the matrix units",
+            say("Lower precision would use the matrix units"),
             evidence,
             Change(work=((is_plain, _FACTOR),)),
             amount,

@@ -6,6 +6,7 @@ import numpy as np
 
 from stepscope.advice.candidate import Candidate, Case
 from stepscope.model.arrays import UNKNOWN
+from stepscope.model.message import say
 from stepscope.model.units import size
 
 _LEAST_BYTES = 32 << 10
@@ -30,13 +31,16 @@ def propose(case: Case) -> Iterator[Candidate]:
             freed = memory.address[rows[first[0] :]][memory.size[rows[first[0] :]] < 0]
             kept = own[(memory.size[own] > 0) & (memory.owner[own] >= 0) & ~np.isin(memory.address[own], freed)]
             owners = memory.owner[kept[np.argsort(-memory.size[kept], kind="stable")]]
-            where = "the host" if device < 0 else f"device {device}"
-            evidence = (
-                f"Memory on {where} grows in each of {len(whole)} steps, by {size(float(np.median(growth)))} a step."
+            where = say("the host") if device < 0 else say("device {device}", device=device)
+            evidence = say(
+                "Memory on {where} grows in each of {steps} steps, by {size} a step.",
+                where=where,
+                steps=len(whole),
+                size=size(float(np.median(growth))),
             )
             yield case.propose(
                 "memory-growth",
-                "Memory grows with every step",
+                say("Memory grows with every step"),
                 evidence,
                 None,
                 float(growth.sum()),

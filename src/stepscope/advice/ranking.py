@@ -16,6 +16,7 @@ from stepscope.advice import (
 from stepscope.advice.candidate import LEAST_SAVING, Candidate, Case
 from stepscope.model.arrays import Array
 from stepscope.model.finding import Finding
+from stepscope.model.message import say
 from stepscope.model.units import duration
 from stepscope.readers.advice_texts import STRAGGLER_ADVICE
 from stepscope.replay.graph import Change
@@ -90,15 +91,19 @@ def _is_worth_saying(saving: Array, after: Array, step: float, is_sporadic: bool
 def _straggler(ranks: Ranks, late: Lateness, straggler: Straggler, proposed: Proposals) -> Finding:
     index = straggler.index
     rank, cause = ranks.ranks[index], proposed.get(_CODE_OF_REASON.get(straggler.reason or "", ""))
-    evidence = (
-        f"It enters {late.times_last[index]:,} of {late.meetings[index]:,} collectives last, and a peer's waits in "
-        f"them, which may overlap, add up to {duration(int(late.caused_ns[index]))} a step. {straggler.explanation}"
+    evidence = say(
+        "It enters {last:,} of {meetings:,} collectives last, and a peer's waits in them, which may overlap, "
+        "add up to {time} a step. {why}",
+        last=late.times_last[index],
+        meetings=late.meetings[index],
+        time=duration(int(late.caused_ns[index])),
+        why=straggler.explanation,
     )
     advice = cause.advice if cause else STRAGGLER_ADVICE.get(straggler.reason or "", STRAGGLER_ADVICE["compute"])
     return _finding(
         rank,
         "straggler",
-        f"The others wait for {rank.identity.label}",
+        say("The others wait for {rank}", rank=rank.identity.label),
         evidence,
         advice,
         straggler.cost_ns,

@@ -6,11 +6,12 @@ from stepscope.derive.phases import driving_tracks
 from stepscope.model.arrays import Array, is_any
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.message import say
 from stepscope.model.trace import Trace
 
 DEVICE_PARTS = ("compute", "communication", "copy", "idle")
 HOST_PARTS = ("data loading", "waiting for the device", "operators", "communication", "outside operators")
-UNRECORDED_COLLECTIVES = "Communication is unknown: this job has peers, but its profiler records no collectives."
+UNRECORDED_COLLECTIVES = say("Communication is unknown: this job has peers, but its profiler records no collectives.")
 
 
 def device_layers(trace: Trace, work: Array) -> list[Intervals]:

@@ -9,6 +9,7 @@ from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Schema, Table
 from stepscope.model.damage import Damage
 from stepscope.model.kinds import Kind
+from stepscope.model.message import capitalised, say
 from stepscope.model.trace import Trace
 from stepscope.model.units import counted, duration, percent
 
@@ -53,69 +54,92 @@ def _of_the_file(trace: Trace) -> Iterator[Check]:
             "corrupt-compression",
             "warning",
             1,
-            "The compressed data is corrupt, so no checksum vouches for what was read, least of all its last events.",
-            "Most often several ranks wrote to one path: give each its own file name.",
+            say(
+                "The compressed data is corrupt, so no checksum vouches for what was read, least of all its last "
+                "events."
+            ),
+            say("Most often several ranks wrote to one path: give each its own file name."),
         )
     if capture.is_cut:
         placed = trace.events.placed(np.arange(len(trace.events)))
-        kept = "It holds no complete event."
+        kept = say("It holds no complete event.")
         if capture.last_good_ns is not None and len(placed):
             into = duration(capture.last_good_ns - int(trace.events.start[placed].min()))
-            kept = f"Its last good event is {into} into the trace, and steps that may lack events are marked partial."
+            kept = say(
+                "Its last good event is {into} into the trace, and steps that may lack events are marked partial.",
+                into=into,
+            )
         yield Check(
-            "cut-file", "warning", 1, f"The file is cut short. {kept}", "Let the export finish, or copy it again."
+            "cut-file",
+            "warning",
+            1,
+            say("The file is cut short. {kept}", kept=kept),
+            say("Let the export finish, or copy it again."),
         )
     elif Damage.TRUNCATED in counts or Damage.CUT_COMPRESSION in counts:
-        yield Check("cut-file", "note", 1, "The file is cut after its last event; closing fields may be lost.")
+        yield Check("cut-file", "note", 1, say("The file is cut after its last event; closing fields may be lost."))
     if lost := sum(counts.get(kind, 0) for kind in (Damage.UNREADABLE_TEXT, Damage.NOT_AN_EVENT, Damage.TRAILING_DATA)):
         yield Check(
-            "skipped-text", "warning", lost, f"Text was skipped in {counted(lost, 'place')}; events may be missing."
+            "skipped-text",
+            "warning",
+            lost,
+            say("Text was skipped in {places}; events may be missing.", places=counted(lost, "place")),
         )
     if rows := counts.get(Damage.SKIPPED_ROW):
-        yield Check("skipped-rows", "warning", rows, f"Skipped {counted(rows, 'row')}; events may be missing.")
+        yield Check(
+            "skipped-rows", "warning", rows, say("Skipped {rows}; events may be missing.", rows=counted(rows, "row"))
+        )
     yield from (Check(each.check, each.level, None, each.message, each.advice) for each in capture.caveats)
     if repaired := sum(count for kind, count in counts.items() if kind.severity == "repaired"):
         yield Check(
             "repaired",
             "note",
             repaired,
-            f"Invalid JSON was repaired in {counted(repaired, 'place')}, at no loss of events.",
+            say("Invalid JSON was repaired in {places}, at no loss of events.", places=counted(repaired, "place")),
         )
     if not len(trace.events) and not capture.is_cut:
         yield Check(
             "empty",
             "warning",
             0,
-            "The trace holds no event with a duration.",
-            "Check that the profiler was active while the work ran.",
+            say("The trace holds no event with a duration."),
+            say("Check that the profiler was active while the work ran."),
         )
 
 
 def _of_times(trace: Trace) -> Iterator[Check]:
     counts, trust = _counts(trace), trace.trust
     if count := counts.get(Damage.IMPOSSIBLE_START):
-        message = f"No valid start on {counted(count, 'event')}: counted, but in no span, so that time looks idle."
+        message = say(
+            "No valid start on {events}: counted, but in no span, so that time looks idle.",
+            events=counted(count, "event"),
+        )
         yield Check("impossible-start", "warning", count, message)
     if count := counts.get(Damage.IMPOSSIBLE_DURATION, 0) + counts.get(Damage.UNPAIRED, 0):
         yield Check(
             "unknown-end",
             "warning",
             count,
-            f"No valid end on {counted(count, 'event')}: counted, but in no total of time.",
+            say("No valid end on {events}: counted, but in no total of time.", events=counted(count, "event")),
         )
     if count := counts.get(Damage.OVERLONG_KERNEL):
         yield Check(
             "overlong-kernels",
             "warning",
             count,
-            f"{counted(count, 'kernel')} ran far past later work on the same stream. Device work totals "
-            f"{duration(trust.work_ns)} as recorded, which other figures use, and "
-            f"{duration(trust.work_ns - trust.overlong_excess_ns)} clipped at the next start.",
-            "The driver stamped their ends late. Record again.",
+            say(
+                "{kernels} ran far past later work on the same stream. Device work totals {recorded} as recorded, "
+                "which other figures use, and {clipped} clipped at the next start.",
+                kernels=counted(count, "kernel"),
+                recorded=duration(trust.work_ns),
+                clipped=duration(trust.work_ns - trust.overlong_excess_ns),
+            ),
+            say("The driver stamped their ends late. Record again."),
         )
     if count := trust.work_before_launch:
-        message = (
-            f"Device work starts before its own launch {counted(count, 'time')}: the host and device clocks disagree."
+        message = say(
+            "Device work starts before its own launch {times}: the host and device clocks disagree.",
+            times=counted(count, "time"),
         )
         yield Check(
             "work-before-launch",
@@ -128,14 +152,14 @@ def _of_times(trace: Trace) -> Iterator[Check]:
             "crossing-slices",
             "note",
             count,
-            f"{counted(count, 'slice')} overlapping another without nesting in it; all are kept.",
+            say("{slices} overlapping another without nesting in it; all are kept.", slices=counted(count, "slice")),
         )
 
 
 def _of_device_work(trace: Trace) -> Iterator[Check]:
     capture, trust = trace.capture, trace.trust
     if capture.missing_device_time:
-        message = f"Device time is unknown: {capture.missing_device_time}."
+        message = say("Device time is unknown: {why}.", why=capture.missing_device_time)
         advice = None if capture.is_cut else _how_to(trace, "device")
         yield Check("no-device-time", "warning", trust.launches or None, message, advice)
         return
@@ -147,18 +171,25 @@ def _of_device_work(trace: Trace) -> Iterator[Check]:
             "launches-without-kernels",
             "warning" if share >= _NOTABLE_SHARE else "note",
             count,
-            f"No kernel for {count:,} of {counted(trust.launches, 'launch', 'launches')} ({percent(share)}), "
-            "so the device was busier than it looks.",
-            "Synchronise before the profiler stops, and record fewer steps so that its buffers do not fill.",
+            say(
+                "No kernel for {count:,} of {launches} ({share}), so the device was busier than it looks.",
+                count=count,
+                launches=counted(trust.launches, "launch", "launches"),
+                share=percent(share),
+            ),
+            say("Synchronise before the profiler stops, and record fewer steps so that its buffers do not fill."),
         )
     if count := trust.work_without_launch:
         yield Check(
             "kernels-without-launches",
             "note",
             count,
-            f"No launch in the file for {counted(count, 'device event')} ({duration(trust.work_without_launch_ns)}): "
-            "counted as busy time, but owned by no step.",
-            "Work queued before recording began is the usual cause: synchronise before the profiler starts.",
+            say(
+                "No launch in the file for {events} ({time}): counted as busy time, but owned by no step.",
+                events=counted(count, "device event"),
+                time=duration(trust.work_without_launch_ns),
+            ),
+            say("Work queued before recording began is the usual cause: synchronise before the profiler starts."),
         )
     launched = trust.work_ns - trust.work_without_launch_ns
     if trust.attributed_work_ns < 0.9 * launched:
@@ -166,8 +197,11 @@ def _of_device_work(trace: Trace) -> Iterator[Check]:
             "unattributed-work",
             "note",
             None,
-            f"Only {percent(trust.attributed_work_ns / trust.work_ns)} of device time can be traced to an operator.",
-            "Kernels replayed from a graph have none. Record an eager run, with host activity, to see operators.",
+            say(
+                "Only {share} of device time can be traced to an operator.",
+                share=percent(trust.attributed_work_ns / trust.work_ns),
+            ),
+            say("Kernels replayed from a graph have none. Record an eager run, with host activity, to see operators."),
         )
 
 
@@ -178,21 +212,21 @@ def _of_the_capture(trace: Trace) -> Iterator[Check]:
             "lost-names",
             "note",
             count,
-            f"The writer replaced {counted(count, 'name')} with `unknown`.",
+            say("The writer replaced {names} with `unknown`.", names=counted(count, "name")),
             _how_to(trace, "names"),
         )
     frames = len(events.of_kind(Kind.PYTHON))
     if frames or capture.has_stacks:
-        message = "Stack recording was on, which inflates host time and can add idle time on the device."
+        message = say("Stack recording was on, which inflates host time and can add idle time on the device.")
         yield Check(
-            "stack-overhead", "note", frames or None, message, "Take step times from a recording without stacks."
+            "stack-overhead", "note", frames or None, message, say("Take step times from a recording without stacks.")
         )
     lacks = {
-        "steps": (trace.steps.method != "markers", "No step markers."),
-        "device": (not trace.devices, "No device activity: this is a CPU-only trace."),
-        "shapes": (not capture.has_shapes, "No input shapes."),
-        "stacks": (not frames and not capture.has_stacks, "No call stacks, so no source lines."),
-        "memory": (not len(trace.memory.start), "No memory events."),
+        "steps": (trace.steps.method != "markers", say("No step markers.")),
+        "device": (not trace.devices, say("No device activity: this is a CPU-only trace.")),
+        "shapes": (not capture.has_shapes, say("No input shapes.")),
+        "stacks": (not frames and not capture.has_stacks, say("No call stacks, so no source lines.")),
+        "memory": (not len(trace.memory.start), say("No memory events.")),
     }
     for feature, (is_missing, message) in lacks.items():
         if is_missing and feature in capture.options and not capture.is_cut:
@@ -201,4 +235,4 @@ def _of_the_capture(trace: Trace) -> Iterator[Check]:
 
 def _how_to(trace: Trace, feature: str) -> str | None:
     option = trace.capture.options.get(feature)
-    return f"{option[0].upper()}{option[1:]}." if option else None
+    return capitalised(say("{phrase}.", phrase=option)) if option else None

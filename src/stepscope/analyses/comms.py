@@ -13,6 +13,7 @@ from stepscope.derive.collectives import Collectives, collectives_of
 from stepscope.model.answer import TRACE_ID, Answer, Schema
 from stepscope.model.intervals import Intervals, partition
 from stepscope.model.kinds import Role
+from stepscope.model.message import say
 from stepscope.model.trace import Trace
 
 OVERLAP = Schema.of(
@@ -51,7 +52,9 @@ def per_trace(subject: Subject) -> Part:
         exposed[own] -= compute.within(found.start[own], found.end[own])
         steps += _steps(subject, device, compute, communication)
     chosen = np.isin(found.event, subject.chosen(found.event))
-    return Part(Worker(subject.trace_id, subject.identity.worker, found, chosen, exposed), steps, _notes(trace, found))
+    return Part(
+        Worker(subject.trace_id, subject.identity.worker, found, chosen, exposed), steps, _notes(subject, found)
+    )
 
 
 def merge(parts: Sequence[Part]) -> Answer:
@@ -60,9 +63,18 @@ def merge(parts: Sequence[Part]) -> Answer:
     notes = [*dict.fromkeys(note for part in parts for note in part.notes)]
     silent = [part.worker.name for part in parts if not len(part.worker.collectives)]
     if silent and len(silent) < len(parts):
-        notes.append(f"{len(silent)} of {len(parts)} workers recorded no collective, such as {silent[0]}.")
+        notes.append(
+            say(
+                "{silent} of {workers} workers recorded no collective, such as {example}.",
+                silent=len(silent),
+                workers=len(parts),
+                example=silent[0],
+            )
+        )
     elif silent and not notes:
-        notes.append("No collective was recorded. Profile steps in which the ranks of a distributed job communicate.")
+        notes.append(
+            say("No collective was recorded. Profile steps in which the ranks of a distributed job communicate.")
+        )
     return Answer([OVERLAP.table(steps), *waits.tables], [*notes, *waits.notes])
 
 
@@ -101,18 +113,17 @@ def _steps(subject: Subject, device: int | None, compute: Intervals, communicati
     ]
 
 
-def _notes(trace: Trace, found: Collectives) -> list[str]:
-    capture, notes = trace.capture, []
-
-    def remedy(option: str) -> str:
-        return f": {capture.options[option]}." if option in capture.options else "."
-
+def _notes(subject: Subject, found: Collectives) -> list[str]:
+    trace, notes = subject.trace, list[str]()
+    capture = trace.capture
     if capture.lacks_collectives:
         notes.append(UNRECORDED_COLLECTIVES)
     if not trace.work_by_device and (
         capture.missing_device_time or (not len(found) and len(trace.events.with_role(Role.COMMUNICATION)))
     ):
-        notes.append(f"Collectives that run on a device cannot be timed without its records{remedy('device')}")
+        notes.append(
+            subject.advised(say("Collectives that run on a device cannot be timed without its records"), "device")
+        )
     if len(found) and (found.size < 0).all() and not capture.has_shapes:
-        notes.append(f"The sizes of messages were not recorded, so bandwidth is unknown{remedy('shapes')}")
+        notes.append(subject.lacks(say("The sizes of messages were not recorded, so bandwidth is unknown"), "shapes"))
     return notes

@@ -12,6 +12,7 @@ from stepscope.derive.pairing import Evidence
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table, Unit
 from stepscope.model.arrays import Array, follow, group_numbers, max_by, sum_by
 from stepscope.model.kinds import Operation
+from stepscope.model.message import joined, say
 from stepscope.readers.collectives import Group
 
 _WHAT: dict[str, tuple[Unit, str]] = {
@@ -214,28 +215,50 @@ def _collectives(calls: _Calls, workers: Sequence[Worker]) -> Table:
 def _notes(calls: _Calls, workers: Sequence[Worker]) -> list[str]:
     if len(workers) == 1:
         return [
-            "Waiting, transfer and bandwidth are unknown with one rank. Give the traces of several ranks of the job."
+            say(
+                "Waiting, transfer and bandwidth are unknown with one rank. Give the traces of several ranks of "
+                "the job."
+            )
         ]
-    notes, met = [], calls.chosen_meetings
+    notes, met = list[str](), calls.chosen_meetings
     evidence = np.array([group.evidence for group in calls.groups])[calls.group]
     unmatched = calls.chosen & ~calls.is_matched
     if unmatched.any():
         reasons = {
-            "whose process group was not recorded": evidence == "ambiguous",
-            "whose operation was not recorded": calls.operation == Operation.NONE,
-            "point-to-point, with no recorded peer": (calls.operation >= Operation.SEND) & (calls.peer < 0),
-            "with no certain counterpart on another rank": unmatched,
+            say("whose process group was not recorded"): evidence == "ambiguous",
+            say("whose operation was not recorded"): calls.operation == Operation.NONE,
+            say("point-to-point, with no recorded peer"): (calls.operation >= Operation.SEND) & (calls.peer < 0),
+            say("with no certain counterpart on another rank"): unmatched,
         }
         counts = np.bincount(np.argmax(list(reasons.values()), axis=0)[unmatched], minlength=len(reasons))
-        why = "; ".join(f"{count:,} {reason}" for reason, count in zip(reasons, counts.tolist(), strict=True) if count)
-        notes.append(f"{unmatched.sum():,} of {calls.chosen.sum():,} calls are unmatched: {why}.")
+        why = joined(
+            "; ",
+            (
+                say("{count:,} {reason}", count=count, reason=reason)
+                for reason, count in zip(reasons, counts.tolist(), strict=True)
+                if count
+            ),
+        )
+        notes.append(
+            say(
+                "{unmatched:,} of {calls:,} calls are unmatched: {why}.",
+                unmatched=unmatched.sum(),
+                calls=calls.chosen.sum(),
+                why=why,
+            )
+        )
     if lacking := np.count_nonzero(calls.missing[met] > 0):
         notes.append(
-            f"{lacking:,} of {len(met):,} matched collectives lack ranks (up to {calls.missing[met].max():,}). "
-            "A missing rank may have come later, so waiting and bandwidth are lower bounds."
+            say(
+                "{lacking:,} of {matched:,} matched collectives lack ranks (up to {most:,}). A missing rank may "
+                "have come later, so waiting and bandwidth are lower bounds.",
+                lacking=lacking,
+                matched=len(met),
+                most=calls.missing[met].max(),
+            )
         )
     if (evidence[calls.shortest[met]] == "assumed").any():
-        notes.append("Where no process group was recorded, a collective is assumed to span the whole job.")
+        notes.append(say("Where no process group was recorded, a collective is assumed to span the whole job."))
     return notes
 
 

@@ -14,6 +14,7 @@ from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
 from stepscope.model.arrays import UNKNOWN, Array, group_numbers, max_by, present, sum_by
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.message import joined, say, sentences, term
 from stepscope.model.trace import Device, Trace
 
 _WHERE: dict[str, Any] = {"trace_id": TRACE_ID, "device_id": ("id", "The device.")}
@@ -62,11 +63,11 @@ TABLES = (ENGINES, NODES, GRAPHS, HOST)
 
 Row = dict[str, Any]
 
-_CLASSES = ("compute", "communication", "copy")
+_CLASSES = (term("compute"), term("communication"), term("copy"))
 _ACTIVITIES = {
-    Role.COMPILATION: "graph compilations",
-    Role.GRAPH_CUT: "graph cuts (mark_step)",
-    Role.CPU_FALLBACK: "CPU fallbacks",
+    Role.COMPILATION: say("graph compilations"),
+    Role.GRAPH_CUT: say("graph cuts (mark_step)"),
+    Role.CPU_FALLBACK: say("CPU fallbacks"),
 }
 _NO_TIME = Intervals(np.zeros(0, np.int64), np.zeros(0, np.int64))
 
@@ -207,19 +208,22 @@ def _host(subject: Subject) -> Table:
 def _notes(subject: Subject, host: Table) -> Iterator[str]:
     trace, capture = subject.trace, subject.trace.capture
     if capture.missing_device_time:
-        yield f"The device's busy time is unknown: {capture.missing_device_time}."
+        yield say("The device's busy time is unknown: {why}.", why=capture.missing_device_time)
     elif not len(trace.events.work):
-        yield "The trace holds no device work, so no engine has a figure."
+        yield say("The trace holds no device work, so no engine has a figure.")
     elif not any(track.engine for track in trace.tracks):
-        yield "The trace does not say which engine ran what, so work is split into compute, communication and copies."
+        yield say(
+            "The trace does not say which engine ran what, so work is split into compute, communication and copies."
+        )
     yield from (caveat.message for caveat in capture.caveats if caveat.level == "warning")
     if any(kind.severity == "lost" for kind, _, _ in trace.faults.tally()):
-        yield "Part of the file is lost or unusable, so engines may have been busier: see `stepscope health`."
+        yield say("Part of the file is lost or unusable, so engines may have been busier: see `stepscope health`.")
     if capture.launch_evidence is None:
-        yield "The file holds no host calls, so compilations, graph cuts and CPU fallbacks are unknown."
+        yield say("The file holds no host calls, so compilations, graph cuts and CPU fallbacks are unknown.")
     by_option: dict[str | None, list[str]] = {}
     for role, phrase in _ACTIVITIES.items():
         if host.where(activity=role.label, calls=None):
             by_option.setdefault(capture.options.get(role.label or ""), []).append(phrase)
     for option, phrases in by_option.items():
-        yield f"Not recorded: {', '.join(phrases)}." + (f" To count them, {option}." if option else "")
+        missing = say("Not recorded: {activities}.", activities=joined(", ", phrases))
+        yield sentences(missing, say("To count them, {option}.", option=option) if option else "")

@@ -12,6 +12,7 @@ from stepscope.model.answer import TRACE_ID, Answer, Schema
 from stepscope.model.arrays import UNKNOWN, Array, follow, is_any
 from stepscope.model.intervals import Intervals, partition
 from stepscope.model.kinds import Kind, Role
+from stepscope.model.message import say
 from stepscope.model.trace import Trace
 from stepscope.readers.kernel_names import short_name
 
@@ -68,15 +69,15 @@ def per_trace(subject: Subject) -> Answer:
     whole = subject.chosen_steps & (steps.partial == 0)
     windows = Intervals.union_of(steps.start[whole], steps.end[whole])
     if not trace.work_by_device:
-        return Answer([IDLE.table([]), GAPS.table([])], [subject.lacks("No device work was recorded", "device")])
+        return Answer([IDLE.table([]), GAPS.table([])], [subject.lacks(say("No device work was recorded"), "device")])
     if not windows.length:
         return Answer(
-            [IDLE.table([]), GAPS.table([])], ["Every step is partial, so lost work would read as idle time."]
+            [IDLE.table([]), GAPS.table([])], [say("Every step is partial, so lost work would read as idle time.")]
         )
 
     driving = driving_tracks(trace)
     host, syncs = _host_layers(trace, driving)
-    causes, gaps, notes = [], list[dict[str, Any]](), []
+    causes, gaps, notes = [], list[dict[str, Any]](), list[str]()
     for device, work in trace.work_by_device.items():
         idle = windows - trace.events.covered(work)
         brief, stalled = _queued(trace, work, idle)
@@ -97,10 +98,10 @@ def per_trace(subject: Subject) -> Answer:
         gaps += (key | row for row in _longest(trace, work, idle, np.argmax(parts, axis=0), after_sync, driving))
         if rest.sum() > idle.length / 10 and not len(trace.events.of_kind(Kind.PYTHON)):
             notes.append(
-                subject.lacks("Long stretches outside operators are unexplained without Python frames", "stacks")
+                subject.lacks(say("Long stretches outside operators are unexplained without Python frames"), "stacks")
             )
         if first.sum() > idle.length / 10:
-            notes.append("Some unexplained time is launched work that waited for something that was not recorded.")
+            notes.append(say("Some unexplained time is launched work that waited for something that was not recorded."))
     return Answer([IDLE.table(causes), GAPS.table(gaps)], notes)
 
 

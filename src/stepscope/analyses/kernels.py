@@ -14,6 +14,7 @@ from stepscope.model.answer import Answer, Schema, Table
 from stepscope.model.arguments import as_integer
 from stepscope.model.arrays import UNKNOWN, Array, group_numbers, max_by, sum_by
 from stepscope.model.kinds import Family, Kind
+from stepscope.model.message import say, term
 from stepscope.readers.kernel_names import short_name
 from stepscope.readers.tensor_cores import uses_tensor_cores
 
@@ -48,7 +49,7 @@ Rows = list[dict[str, Any]]
 
 def per_trace(subject: Subject, *, by: str = "name") -> tuple[Rows, Answer]:
     tables = [launches.per_trace(subject), sequences.per_trace(subject), copies.per_trace(subject)]
-    notes = [] if len(subject.trace.events.work) else [subject.lacks("No device work was recorded", "device")]
+    notes = [] if len(subject.trace.events.work) else [subject.lacks(say("No device work was recorded"), "device")]
     return kernel_rows(subject, by), Answer(tables, notes)
 
 
@@ -87,7 +88,8 @@ def kernel_rows(subject: Subject, by: str = "name", *, with_averages: bool = Tru
         dict(zip(columns, row, strict=True)) for row in zip(*(each.tolist() for each in columns.values()), strict=True)
     ]
     for row, example in zip(rows, examples.tolist(), strict=True):
-        row["family"] = None if by == "operator" else Family(events.family[kernels[example]]).label
+        family = Family(events.family[kernels[example]]).label
+        row["family"] = None if by == "operator" else family and term(family)
         row["operator"] = None if operator is None else operator_names[operator[example]]
         row["name"] = row["short_name"] = row.get(by) or trace.names[events.name[kernels[example]]]
         if by not in ("family", "operator"):

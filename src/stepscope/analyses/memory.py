@@ -15,6 +15,7 @@ from stepscope.derive.phases import find_phases
 from stepscope.model.answer import Answer, Schema, Table
 from stepscope.model.arrays import UNKNOWN, Array, follow, max_by, sum_by
 from stepscope.model.kinds import Phase, Role
+from stepscope.model.message import say, term
 
 TABLES = (tables.PEAKS, tables.AT_PEAK, tables.GROWTH, tables.OPERATORS, tables.LIFETIMES, tables.CURVE, tables.STALLS)
 _PHASE_LABELS = [phase.label for phase in Phase]
@@ -31,10 +32,9 @@ def per_trace(subject: Subject, limit: int = 0) -> Answer:
     whole = concatenated(answers)
     notes = whole.notes
     if len(answers) == 1 and len(trace.memory.start):
-        notes = ["Nothing was allocated or freed at a known time in the chosen steps."]
+        notes = [say("Nothing was allocated or freed at a known time in the chosen steps.")]
     elif len(answers) == 1:
-        option = trace.capture.options.get("memory")
-        notes = [f"No allocations were recorded{f': {option}' if option else ''}."]
+        notes = [subject.lacks(say("No allocations were recorded"), "memory")]
     return Answer([*whole.tables, _stalls(subject)], notes)
 
 
@@ -86,20 +86,24 @@ class _View:
         return self.ledger.device is not None or self.subject.trace.capture.counts_earlier_host_memory
 
     def answer(self, limit: int) -> Answer:
-        ledger, notes = self.ledger, []
+        ledger, notes = self.ledger, list[str]()
         blocks = self._blocks()
         if self.level is ledger.change:
-            notes.append("This trace has no totals of memory, so only the change since the capture began is known.")
+            notes.append(
+                say("This trace has no totals of memory, so only the change since the capture began is known.")
+            )
         elif not self.counts_everything:
-            notes.append("Host memory is counted only since profiling began: what was allocated before is unknown.")
+            notes.append(
+                say("Host memory is counted only since profiling began: what was allocated before is unknown.")
+            )
         if not self.has_addresses:
-            notes.append("This trace has no addresses, so lifetimes and what is alive at the peak are unknown.")
+            notes.append(say("This trace has no addresses, so lifetimes and what is alive at the peak are unknown."))
         lists = [self._growth(), self._operators(), self._lifetimes(blocks[: limit or None]), self._curve(limit)]
         peaks, at_peak = self._peak()
         [peak] = peaks.rows()
         if peak["allocated_bytes"] is not None and peak["allocated_bytes"] < (peak["captured_bytes"] or 0):
             notes.append(
-                "The allocator counted less at the peak than the trace shows alive, so its totals are suspect."
+                say("The allocator counted less at the peak than the trace shows alive, so its totals are suspect.")
             )
         return Answer([peaks, at_peak, *lists], notes)
 
@@ -147,7 +151,7 @@ class _View:
     def _alive(self, alive: Array, earlier: int | None) -> list[dict[str, Any]]:
         ledger, rows = self.ledger, []
         splits: dict[str, tuple[Array, Any]] = {
-            "phase": (ledger.phase, lambda keys: [_PHASE_LABELS[key] for key in keys]),
+            "phase": (ledger.phase, lambda keys: [term(str(_PHASE_LABELS[key])) for key in keys]),
             "module": (ledger.module, lambda keys: self._modules(keys, tables.NO_MODULE)),
             "operator": (ledger.operator, lambda keys: self._names(keys, tables.NO_OPERATOR)),
         }

@@ -1,8 +1,9 @@
 """The tables of `memory`."""
 
 from stepscope.model.answer import TRACE_ID, Schema, Unit
+from stepscope.model.message import term
 
-NO_OPERATOR, NO_MODULE, BEFORE_CAPTURE = "(no operator)", "(no module)", "(before capture)"
+NO_OPERATOR, NO_MODULE, BEFORE_CAPTURE = term("(no operator)"), term("(no module)"), term("(before capture)")
 
 _DEVICE: tuple[Unit, str] = ("id", "The device; unknown for the host.")
 _ALLOCATED: tuple[Unit, str] = ("bytes", "What the allocator counted as in use then.")

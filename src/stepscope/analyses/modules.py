@@ -15,6 +15,7 @@ from stepscope.model.answer import Answer, Schema, Table
 from stepscope.model.arrays import Array, follow, sum_by
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Kind, Phase, Role
+from stepscope.model.message import say
 
 MODULES = Schema.of(
     "modules",
@@ -50,22 +51,24 @@ def per_trace(subject: Subject, depth: int | None = None) -> Answer:
     trace = subject.trace
     events, modules = trace.events, find_modules(trace)
     if not modules.names:
-        option = trace.capture.options.get("modules") or trace.capture.options.get("stacks")
-        return Answer(
-            [schema.table([]) for schema in TABLES],
-            [f"No call of a module was recorded{f': {option}' if option else ''}."],
-        )
+        feature = "modules" if "modules" in trace.capture.options else "stacks"
+        note = subject.lacks(say("No call of a module was recorded"), feature)
+        return Answer([schema.table([]) for schema in TABLES], [note])
 
     operators = events.of_kind(Kind.OP)
     outer = follow(nearest(events, operators), events.parent[operators])
     operators = subject.chosen(operators[(outer < 0) | (modules.of_event[outer] != modules.of_event[operators])])
     work = subject.chosen(events.work) if trace.work_by_device and trace.capture.launch_evidence == "id" else None
     is_linked = bool((events.forward >= 0).any())
-    notes = []
+    notes: list[str] = []
     if not is_linked and len(events.with_role(Role.BACKWARD)):
-        notes.append("Nothing in this trace ties backward operators to forward ones, so no module has backward time.")
+        notes.append(
+            say("Nothing in this trace ties backward operators to forward ones, so no module has backward time.")
+        )
     if work is not None and (events.role[events.launch[work]] == int(Role.GRAPH_LAUNCH)).any():
-        notes.append("A replayed graph calls no modules: its kernels count for the module around the replay, if any.")
+        notes.append(
+            say("A replayed graph calls no modules: its kernels count for the module around the replay, if any.")
+        )
     tree = _tree(subject, modules, operators, work, is_linked)
     return Answer([tree, _outside(subject, modules, operators, work)], notes)
 

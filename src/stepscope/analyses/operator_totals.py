@@ -12,9 +12,10 @@ from stepscope.derive.graphs import match_replays, replayed_work
 from stepscope.derive.nesting import subtree_sums
 from stepscope.model.arrays import Array, group_numbers, max_by, present, sum_by
 from stepscope.model.kinds import Kind
+from stepscope.model.message import term
 from stepscope.model.trace import Events, Trace
 
-UNATTRIBUTED = "(unattributed)"
+UNATTRIBUTED = term("(unattributed)")
 
 
 @dataclass(frozen=True)

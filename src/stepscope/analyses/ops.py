@@ -16,6 +16,7 @@ from stepscope.model.answer import Answer, Schema, Table
 from stepscope.model.arrays import UNKNOWN, follow, group_numbers, sum_by
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Kind, Role
+from stepscope.model.message import say
 
 OPS = Schema.of(
     "ops",
@@ -53,14 +54,19 @@ def per_trace(
     rates, notes = roofline.per_trace(subject, every, peak_tflops, peak_gbps)
     capture, table = subject.trace.capture, operator_table(subject, every, by)
     if by == "stack" and not any(table.columns["stack"]):
-        notes.append(subject.lacks("No call stacks were recorded", "stacks"))
+        notes.append(subject.lacks(say("No call stacks were recorded"), "stacks"))
     if not capture.has_shapes and not any(calls.replays for calls in every):
-        notes.append(subject.lacks("No shapes were recorded, so there are no FLOPs", "shapes"))
+        notes.append(subject.lacks(say("No shapes were recorded, so there are no FLOPs"), "shapes"))
     if any(calls.replays for calls in every):
-        notes.append("Kernels replayed from a graph take operators and shapes from its capture, and have no host time.")
+        notes.append(
+            say("Kernels replayed from a graph take operators and shapes from its capture, and have no host time.")
+        )
     elif UNATTRIBUTED in table.columns["name"] and len(subject.trace.events.with_role(Role.GRAPH_LAUNCH)):
         notes.append(
-            "Kernels replayed from a graph have no operator, unless the directory also holds a trace of its capture."
+            say(
+                "Kernels replayed from a graph have no operator, unless the directory also holds a trace of its "
+                "capture."
+            )
         )
     return Answer([table, rates, _stages(subject)], notes)
 

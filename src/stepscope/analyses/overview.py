@@ -9,6 +9,7 @@ from stepscope.model.answer import TRACE_ID, Answer, Schema
 from stepscope.model.arrays import Array
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family, Kind
+from stepscope.model.message import say
 from stepscope.model.trace import Trace
 from stepscope.model.units import percent
 from stepscope.readers.tensor_cores import uses_tensor_cores
@@ -57,7 +58,7 @@ def per_trace(subject: Subject) -> Answer:
             row |= _figures(trace, work[trace.events.kind[work] == int(Kind.KERNEL)], windows, notes)
         rows.append(row)
     if not trace.work_by_device:
-        notes.append(subject.lacks("No device work was recorded", "device"))
+        notes.append(subject.lacks(say("No device work was recorded"), "device"))
     environment = {
         key: getattr(capture, key)
         for key in ("world_size", "host", "producer", "process_cpu_share", "system_cpu_share")
@@ -97,6 +98,9 @@ def _figures(trace: Trace, kernels: Array, windows: Intervals, notes: list[str])
         figures["tensor_core_share"] = int(inside[verdict > 0].sum()) / int(inside.sum())
     if doubtful >= 0.01:
         notes.append(
-            f"{percent(doubtful)} of kernel time is matrix work whose names do not tell whether it uses tensor cores."
+            say(
+                "{share} of kernel time is matrix work whose names do not tell whether it uses tensor cores.",
+                share=percent(doubtful),
+            )
         )
     return figures

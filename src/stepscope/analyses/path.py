@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,14 @@ from stepscope.model.answer import TRACE_ID, Answer, Schema
 from stepscope.model.arrays import Array, follow
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Role
+from stepscope.model.message import Term, say, sentences, term
 from stepscope.model.units import duration
 from stepscope.replay.graph import Link
 from stepscope.replay.ranks import LIMITS, Rank, Ranks, rank_of
 from stepscope.replay.remedies import HostTime
 
 _SHARE: dict[str, Any] = {"time_ns": ("ns", "Its time on the path."), "share": ("share", "Its part of the path.")}
-_ELSE = "(none)"
+_ELSE = term("(none)")
 CAUSES = Schema.of(
     "causes",
     "The path by what was going on. It adds up to the measured step.",
@@ -84,7 +86,7 @@ def per_trace(subject: Subject) -> _Part | None:
 def merge(given: Sequence[_Part | None]) -> Answer:
     parts = [part for part in given if part]
     if not parts:
-        return Answer([schema.table([]) for schema in TABLES], ["Nothing in the trace has a place in time."])
+        return Answer([schema.table([]) for schema in TABLES], [say("Nothing in the trace has a place in time.")])
     ranks = Ranks([part.rank for part in parts])
     job, lengths = ranks.job, ranks.job.as_recorded.steps
     leader = max(range(len(parts)), key=lambda index: np.median(lengths[index][parts[index].rank.typical]))
@@ -124,14 +126,19 @@ def merge(given: Sequence[_Part | None]) -> Answer:
         replay := replay_table(ranks),
     ]
     which = (
-        f"step {numbers[median]}, the median one; --steps chooses others"
+        say("step {step}, the median one; --steps chooses others", step=numbers[median])
         if subject.step_ranges is None
-        else "the chosen steps"
+        else say("the chosen steps")
     )
-    whose = f" It ends on {subject.identity.label}." if len(parts) > 1 else ""
-    notes = [f"This is the {duration(whole)} of {which}.{whose}"]
+    whose = say("It ends on {rank}.", rank=subject.identity.label) if len(parts) > 1 else ""
+    notes = [sentences(say("This is the {time} of {which}.", time=duration(whole), which=which), whose)]
     if len(parts) > 1 and (unseen := int((end - start)[edges < 0].sum())):
-        notes.append(f"Of the unexplained time, {duration(unseen)} is a wait for a rank whose trace had not yet begun.")
+        notes.append(
+            say(
+                "Of the unexplained time, {time} is a wait for a rank whose trace had not yet begun.",
+                time=duration(unseen),
+            )
+        )
     return Answer(tables, [*notes, *warnings(replay)], needs_all_workers=True)
 
 
@@ -180,9 +187,14 @@ def _segments(
                 "cause": cause,
                 "event_id": own if own >= 0 else None,
                 "name": trace.names[events.name[own]] if own >= 0 else None,
-                "operator": trace.names[events.name[operator]] if operator >= 0 else f"({cause})",
+                "operator": trace.names[events.name[operator]] if operator >= 0 else _bracketed(cause),
                 "module": modules.paths[module] if module >= 0 else None,
             }
+
+
+@cache
+def _bracketed(cause: str) -> Term:
+    return Term.of(f"({cause})", "({cause})", {"cause": term(cause)})
 
 
 def _host_pieces(part: _Part, start: Array, end: Array) -> tuple[Array, Array, list[str], Array]:

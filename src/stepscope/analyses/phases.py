@@ -13,6 +13,7 @@ from stepscope.model.answer import TRACE_ID, Answer, Schema, Table, Unit
 from stepscope.model.arrays import Array, follow, is_any, present
 from stepscope.model.intervals import Intervals, covered_by
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind, Phase, Role
+from stepscope.model.message import say
 from stepscope.model.units import counted, duration, share_of
 
 _PARTS = [f"{phase.name.lower()}_ns" for phase in Phase]
@@ -200,22 +201,34 @@ def _event_phases(subject: Subject, phases: Phases, stretches: list[Intervals]) 
 
 def _notes(subject: Subject, phases: Phases) -> list[str]:
     trace = subject.trace
-    events, capture, notes = trace.events, trace.capture, []
+    events, capture, notes = trace.events, trace.capture, list[str]()
     if not len(phases.start):
-        notes.append("This trace has no operators or marks that tell phases apart, so all of its time is `other`.")
+        notes.append(say("This trace has no operators or marks that tell phases apart, so all of its time is `other`."))
     elif not phases.are_marked:
-        notes.append("The trace does not mark the forward pass, so it was worked out from operators.")
+        notes.append(say("The trace does not mark the forward pass, so it was worked out from operators."))
     if trace.steps.method == "window" and "steps" in capture.options:
-        notes.append(f"No steps were found, so the whole trace is taken as one: {capture.options['steps']}.")
+        notes.append(
+            say("No steps were found, so the whole trace is taken as one: {option}.", option=capture.options["steps"])
+        )
     if capture.missing_device_time:
-        notes.append(f"Device time is unknown: {capture.missing_device_time}.")
+        notes.append(say("Device time is unknown: {why}.", why=capture.missing_device_time))
     elif len(events.work) and capture.launch_evidence != "id":
-        notes.append("Device time by phase is unknown: nothing ties this device's work to single operators.")
+        notes.append(say("Device time by phase is unknown: nothing ties this device's work to single operators."))
     elif subject.step_ranges is None and len(stray := events.work[events.step[events.work] < 0]):
         time = duration(int(events.known_duration(stray).sum()))
-        notes.append(f"Left out, as launched in no step: {counted(len(stray), 'device event')} lasting {time}.")
+        notes.append(
+            say(
+                "Left out, as launched in no step: {events} lasting {time}.",
+                events=counted(len(stray), "device event"),
+                time=time,
+            )
+        )
     if partial := int(trace.steps.partial[subject.chosen_steps].sum()):
-        notes.append(f"These figures include {counted(partial, 'partial step')}. Choose others with --steps.")
+        notes.append(
+            say("These figures include {steps}. Choose others with --steps.", steps=counted(partial, "partial step"))
+        )
     if slow := int(subject.warm_up[subject.chosen_steps].sum()):
-        notes.append(f"These figures include {counted(slow, 'slow warm-up step')}. Choose others with --steps.")
+        notes.append(
+            say("These figures include {steps}. Choose others with --steps.", steps=counted(slow, "slow warm-up step"))
+        )
     return notes

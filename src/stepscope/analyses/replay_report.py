@@ -3,6 +3,7 @@
 import numpy as np
 
 from stepscope.model.answer import TRACE_ID, Schema, Table
+from stepscope.model.message import say, sentences
 from stepscope.replay.graph import Link
 from stepscope.replay.ranks import Ranks
 
@@ -48,8 +49,9 @@ def replay_table(ranks: Ranks) -> Table:
 
 def warnings(replay: Table) -> list[str]:
     doubted = replay.where(trusted=False)
-    others = f" The same goes for {len(doubted) - 1} more." if len(doubted) > 1 else ""
     if not doubted:
         return []
-    which = "this trace" if len(replay) == 1 else f"trace {doubted[0]['trace_id']}"
-    return [f"Warning: do not trust predictions for {which}, since {doubted[0]['cause']}.{others}"]
+    which = say("this trace") if len(replay) == 1 else say("trace {trace}", trace=doubted[0]["trace_id"])
+    warning = say("Warning: do not trust predictions for {which}, since {why}.", which=which, why=doubted[0]["cause"])
+    others = say("The same goes for {count} more.", count=len(doubted) - 1) if len(doubted) > 1 else ""
+    return [sentences(warning, others)]

@@ -13,6 +13,7 @@ from stepscope.derive.nesting import outermost, subtree_sums
 from stepscope.model.answer import Schema, Table
 from stepscope.model.arrays import group_numbers, sum_by
 from stepscope.model.kinds import Family
+from stepscope.model.message import say
 from stepscope.readers.device_peaks import peak_tflops, peaks_of
 from stepscope.readers.dtypes import width_of
 from stepscope.readers.operator_costs import costed_family, work_of
@@ -52,10 +53,14 @@ def per_trace(
             peaks and peak_tflops(peaks, dtype, width_of(dtype), row.pop("on_tensor_cores"))
         )
         row["peak_gbps"] = gbps or (peaks and peaks.gb_per_s)
-    notes = []
+    notes: list[str] = []
     if rows and not (tflops and gbps):
-        assumed = f"Peaks are the maker's for the {peaks.model}" if peaks else "No peaks are known for this device"
-        notes.append(f"{assumed}; --peak-tflops and --peak-gbps set your own.")
+        assumed = (
+            say("Peaks are the maker's for the {model}", model=peaks.model)
+            if peaks
+            else say("No peaks are known for this device")
+        )
+        notes.append(say("{assumed}; --peak-tflops and --peak-gbps set your own.", assumed=assumed))
     return ROOFLINE.table(rows), notes
 
 

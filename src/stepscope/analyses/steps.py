@@ -11,6 +11,7 @@ from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
 from stepscope.model.arrays import UNKNOWN
 from stepscope.model.intervals import partition
 from stepscope.model.kinds import Role
+from stepscope.model.message import say, sentences
 from stepscope.model.trace import Trace
 from stepscope.readers.pytorch_names import serving_batch
 
@@ -86,7 +87,7 @@ def per_trace(subject: Subject) -> Answer:
             columns[name] += values
     notes = _notes(subject)
     if trace.capture.lacks_collectives:
-        notes.append(f"{UNRECORDED_COLLECTIVES} It reads as 0 here, and its time is in compute and idle.")
+        notes.append(sentences(UNRECORDED_COLLECTIVES, say("It reads as 0 here, and its time is in compute and idle.")))
     return Answer([Table(STEPS, columns), _statistics(subject, batches)], notes)
 
 
@@ -128,11 +129,13 @@ def _statistics(subject: Subject, batches: dict[int, tuple[str | None, int | Non
 def _notes(subject: Subject) -> list[str]:
     trace, notes = subject.trace, []
     if trace.steps.method == "window":
-        notes.append(subject.lacks("No steps were marked or found, so the whole trace is one window", "steps"))
+        notes.append(subject.lacks(say("No steps were marked or found, so the whole trace is one window"), "steps"))
     elif trace.steps.method == "repetition":
-        notes.append("Steps are inferred from repetition, since the trace has no markers.")
+        notes.append(say("Steps are inferred from repetition, since the trace has no markers."))
     if trace.capture.missing_device_time:
-        notes.append(f"Device time is unknown, as {trace.capture.missing_device_time}; the parts are the host's.")
+        notes.append(
+            say("Device time is unknown, as {why}; the parts are the host's.", why=trace.capture.missing_device_time)
+        )
     if len(trace.events.with_role(Role.ITERATION)):
-        notes.append("Time that requests spend queued is not in a trace; a pause between batches counts as idle.")
+        notes.append(say("Time that requests spend queued is not in a trace; a pause between batches counts as idle."))
     return notes

@@ -7,6 +7,7 @@ import numpy as np
 from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Answer, Schema
+from stepscope.model.message import say
 from stepscope.model.units import share_of
 from stepscope.replay.ranks import Rank, Ranks, rank_of
 from stepscope.replay.stragglers import REASONS, find_stragglers, lateness
@@ -42,7 +43,9 @@ def per_trace(subject: Subject) -> Rank | None:
 def merge(given: Sequence[Rank | None]) -> Answer:
     members = [rank for rank in given if rank]
     if len(members) < 2 or not len((ranks := Ranks(members)).job.meeting):
-        unknown = "Stragglers are unknown: that takes the traces of at least two ranks, with collectives in common."
+        unknown = say(
+            "Stragglers are unknown: that takes the traces of at least two ranks, with collectives in common."
+        )
         return Answer([schema.table([]) for schema in TABLES], [unknown])
     late = lateness(ranks)
     rows = [
@@ -58,10 +61,13 @@ def merge(given: Sequence[Rank | None]) -> Answer:
         for index, rank in enumerate(members)
     ]
     found, replay = find_stragglers(ranks, late), replay_table(ranks)
-    notes = [f"{members[each.index].identity.label} is a straggler. {each.explanation}" for each in found]
-    notes = notes or ["There is none: no rank keeps the others waiting, beyond noise."]
+    notes = [
+        say("{rank} is a straggler. {why}", rank=members[each.index].identity.label, why=each.explanation)
+        for each in found
+    ]
+    notes = notes or [say("There is none: no rank keeps the others waiting, beyond noise.")]
     if min(len(rank.typical) for rank in members) < 3:
-        notes.append("With under three steps, chance cannot be ruled out.")
+        notes.append(say("With under three steps, chance cannot be ruled out."))
     table = STRAGGLERS.table(rows[each.index] | vars(each) for each in found)
     worst_first = RANKS.table(rows[index] for index in np.argsort(-late.caused_ns, kind="stable"))
     return Answer([table, worst_first, replay], [*notes, *warnings(replay)])

@@ -8,6 +8,7 @@ import numpy as np
 
 from stepscope.model.arrays import Array, follow
 from stepscope.model.identity import Identity
+from stepscope.model.message import say
 from stepscope.model.trace import Trace
 
 _WARM_UP_FACTOR = 1.5
@@ -29,9 +30,12 @@ class Subject:
     def lacks(self, what: str, feature: str) -> str:
         """A note that says what is missing, and which capture option supplies it."""
         if feature == "device" and self.trace.capture.missing_device_time:
-            return f"Device time is unknown: {self.trace.capture.missing_device_time}."
+            return say("Device time is unknown: {why}.", why=self.trace.capture.missing_device_time)
+        return self.advised(what, feature)
+
+    def advised(self, what: str, feature: str) -> str:
         option = self.trace.capture.options.get(feature)
-        return f"{what}: {option}." if option else f"{what}."
+        return say("{what}: {option}.", what=what, option=option) if option else say("{phrase}.", phrase=what)
 
     @cached_property
     def chosen_steps(self) -> Array:

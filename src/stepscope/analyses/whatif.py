@@ -15,6 +15,7 @@ from stepscope.model.answer import TRACE_ID, Answer, Schema
 from stepscope.model.arrays import Array, present
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.message import say, term
 from stepscope.model.trace import Trace
 from stepscope.readers.kernel_names import short_name
 from stepscope.replay.graph import Change, Link
@@ -159,7 +160,7 @@ def merge(
 ) -> Answer:
     parts = [part for part in given if part]
     if not parts:
-        return Answer([schema.table([]) for schema in TABLES], ["Nothing in the trace has a place in time."])
+        return Answer([schema.table([]) for schema in TABLES], [say("Nothing in the trace has a place in time.")])
     matched = set().union(*(part.matched for part in parts))
     for pattern, _ in _scales(scale):
         if pattern not in matched:
@@ -201,15 +202,17 @@ def merge(
         verdict |= {"next_limit": limit, "next_limit_share": share}
 
     matched |= {"stragglers"} if absent else set()
-    notes = [f"The trace has no {name} to remove." for name in removed if name not in matched]
+    notes: list[str] = [
+        say("The trace has no {what} to remove.", what=term(name)) for name in removed if name not in matched
+    ]
     if bandwidth:
         kept = (
-            "Collectives that meet no peer here are scaled whole, waiting included."
+            say("Collectives that meet no peer here are scaled whole, waiting included.")
             if any(replay.columns["kept_collectives"])
             else ""
         )
         notes += filter(
-            None, [kept if "--bandwidth" in matched else "The trace has no collectives for bandwidth to change."]
+            None, [kept if "--bandwidth" in matched else say("The trace has no collectives for bandwidth to change.")]
         )
     tables = [PREDICTION.table(rows), VERDICT.table([verdict]), replay]
     return Answer(tables, [*warnings(replay), *notes], needs_all_workers=True)

@@ -9,9 +9,10 @@ from stepscope.api.discovery import Found, Roots, discover, named_roots
 from stepscope.api.loading import in_parallel, load_members
 from stepscope.api.result import Result
 from stepscope.api.selection import Choices, Selection
-from stepscope.api.trace_set import NOT_READ, failures, place_of
+from stepscope.api.trace_set import failures, not_read, place_of
 from stepscope.model.answer import Answer, Schema
 from stepscope.model.errors import FileError, UsageError
+from stepscope.model.message import say
 from stepscope.model.units import counted
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Content
@@ -94,9 +95,15 @@ def list_traces(roots: list[tuple[str | None, str]], selection: Selection, cache
     discovery = discover(roots, cache)
     files = _choose(discovery.with_status("trace", "twin", "error", "skipped"), selection)
     traces = [found for found in files if found.status == "trace"]
-    notes = [f"{counted(len(traces), 'trace')} in {counted(len({found.run for found in traces}), 'run')}."]
+    notes = [
+        say(
+            "{traces} in {runs}.",
+            traces=counted(len(traces), "trace"),
+            runs=counted(len({found.run for found in traces}), "run"),
+        )
+    ]
     return Result(
-        Answer([FILES.table(map(describe, files))], [*notes, *(f"{NOT_READ}{error}" for error in discovery.errors)]),
+        Answer([FILES.table(map(describe, files))], [*notes, *map(not_read, discovery.errors)]),
         "ls",
     )
 
@@ -127,7 +134,7 @@ def find_traces(
         return describe(found) | {"matches": count, "example": example} if count else None
 
     table = MATCHES.table(filter(None, in_parallel(search, files)))
-    notes = [f"{NOT_READ}{error}" for error in errors] + ([] if len(table) else ["Nothing matches."])
+    notes = [not_read(error) for error in errors] + ([] if len(table) else [say("Nothing matches.")])
     return Result(Answer([table], notes), "find")
 
 

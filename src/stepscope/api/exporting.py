@@ -14,6 +14,7 @@ from stepscope.api.trace_set import TraceSet
 from stepscope.model.answer import Answer, Schema
 from stepscope.model.errors import FileError, UsageError, cause_of
 from stepscope.model.kinds import Kind
+from stepscope.model.message import say
 from stepscope.render.export.cut import Cut
 from stepscope.sources.atomic import replacing
 
@@ -21,7 +22,7 @@ FILES = Schema.of(
     "files",
     "What was written.",
     path=("text", "The file."),
-    form=("text", "`chrome`, `folded` or `parquet`."),
+    form=("text", "`chrome`, `folded` or `parquet`; for a report, `html` or `xlsx`."),
     rows=("count", "Its slices, its stacks, or its table's rows."),
     size_bytes=("bytes", "Its size on disk."),
 )
@@ -90,7 +91,7 @@ def export(
     except OSError as error:
         raise FileError(output, f"cannot write it: {cause_of(error)}") from error
     if not any(cut.events.any() for cut in cuts):
-        notes.append("No event is of the chosen kinds and steps.")
+        notes.append(say("No event is of the chosen kinds and steps."))
     return Result(traces.noted(Answer([FILES.table(files)], notes)), "export")
 
 

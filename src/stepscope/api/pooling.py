@@ -7,6 +7,7 @@ from dataclasses import replace
 from stepscope.analyses.merging import concatenated
 from stepscope.model.answer import Answer, Column, Table
 from stepscope.model.identity import Identity
+from stepscope.model.message import joined, say
 
 _MOST_NAMED = 8
 _GROUP_COLUMNS = (Column("run", "text", "The run whose traces this row pools."), Column("span", "id", "Their span."))
@@ -19,11 +20,14 @@ def pooled(answers: Sequence[tuple[Identity, Answer]], merge: Callable[[list[Ans
     merged = {key: merge(group) for key, group in groups.items()}
     whole = concatenated([_labelled(answer, *key) for key, answer in merged.items()])
     is_pooled = len(answers) > 1 and not any(answer.needs_all_workers for answer in merged.values())
-    notes = []
+    notes: list[str] = []
     if len(groups) > 1:
         notes.append(
-            f"There are {len(groups)} recordings here, which are never pooled. "
-            "Choose one with --run and --span; `stepscope ls` lists them."
+            say(
+                "There are {count} recordings here, which are never pooled. Choose one with --run and --span; "
+                "`stepscope ls` lists them.",
+                count=len(groups),
+            )
         )
         if not any("worker" in table.columns for table in whole.tables):
             notes += _legend([identity for identity, _ in answers])
@@ -31,17 +35,21 @@ def pooled(answers: Sequence[tuple[Identity, Answer]], merge: Callable[[list[Ans
         names := [table.schema.name for table in whole.tables if len(table) and "trace_id" not in table.columns]
     ):
         notes.append(
-            f"These tables pool all {len(answers)} workers: {', '.join(names)}. Choose some with --worker or --rank."
+            say(
+                "These tables pool all {count} workers: {tables}. Choose some with --worker or --rank.",
+                count=len(answers),
+                tables=joined(", ", names),
+            )
         )
     return replace(whole, notes=[*whole.notes, *notes])
 
 
 def _legend(traces: list[Identity]) -> list[str]:
     """Where the tables tell traces apart only by number."""
-    named = "; ".join(
-        f"{each.trace_id} is {each.run}, {each.worker}, span {each.span}" for each in traces[:_MOST_NAMED]
-    )
-    return [f"Trace {named}{'; the SQL table `traces` has the rest' * (len(traces) > _MOST_NAMED)}."]
+    named = [say("{trace_id} is {run}, {worker}, span {span}", **vars(each)) for each in traces[:_MOST_NAMED]]
+    if len(traces) > _MOST_NAMED:
+        named.append(say("the SQL table `traces` has the rest"))
+    return [say("Trace {legend}.", legend=joined("; ", named))]
 
 
 def _labelled(answer: Answer, run: str, span: int) -> Answer:

@@ -8,6 +8,7 @@ from isal import isal_zlib
 from stepscope.api.result import Result
 from stepscope.model.answer import Answer, Schema
 from stepscope.model.errors import FileError, UsageError, cause_of
+from stepscope.model.message import say
 from stepscope.model.units import counted
 from stepscope.readers.chrome.scan import Scan, Sink, scan
 from stepscope.readers.registry import is_json, probe
@@ -51,9 +52,9 @@ def repair_source(source: Source, output: str, progress: Progress | None = None)
         {"kind": kind.label, "severity": kind.severity, "count": count, "first_offset": offset}
         for kind, count, offset in written.faults.tally()
     )
-    notes = [f"Wrote {counted(written.event_count, 'event')} to {output}."]
+    notes: list[str] = [say("Wrote {events} to {output}.", events=counted(written.event_count, "event"), output=output)]
     return Result(
-        Answer([REPAIRED.table(rows)], notes if len(written.faults.kind) else [*notes, "The input was valid."]),
+        Answer([REPAIRED.table(rows)], notes if len(written.faults.kind) else [*notes, say("The input was valid.")]),
         "repair",
     )
 

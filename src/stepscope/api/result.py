@@ -9,7 +9,9 @@ from typing import IO, TYPE_CHECKING, Any
 from stepscope.api.registry import ANALYSES
 from stepscope.model.answer import Answer, Table
 from stepscope.model.errors import UsageError
+from stepscope.model.message import Message
 from stepscope.render import data
+from stepscope.render.messages import language_of, localised, with_texts
 
 if TYPE_CHECKING:
     import pandas
@@ -25,46 +27,57 @@ class Result:
     Wherever a method takes a table's name, leaving it out means the first table.
     """
 
-    def __init__(self, answer: Answer, command: str) -> None:
+    def __init__(self, answer: Answer, command: str, language: str = "en") -> None:
         self._answer = answer
         self._command = command
+        self._language = language
+
+    def translated(self, language: str) -> "Result":
+        """The same answer in "en" or "zh". As data, only its prose changes: keys, codes and names do not."""
+        return Result(self._answer, self._command, language_of(language))
+
+    @cached_property
+    def _data(self) -> Answer:
+        """With plain strings, since serialisers such as YAML's refuse a subclass."""
+        answer = localised(self._answer, self._language)
+        return with_texts(answer, lambda text: str(text) if isinstance(text, Message) else text)
 
     @cached_property
     def tables(self) -> Mapping[str, "pyarrow.Table"]:
         """Each table as Arrow. A field's metadata holds its `unit` and `description`."""
         from stepscope.model.arrow import to_arrow
 
-        return {table.schema.name: to_arrow(table) for table in self._answer.tables}
+        return {table.schema.name: to_arrow(table) for table in self._data.tables}
 
     @property
     def findings(self) -> list[dict[str, Any]]:
         """What to fix, largest saving first."""
-        return [asdict(finding) for finding in self._answer.findings]
+        return [asdict(finding) for finding in self._data.findings]
 
     @property
     def notes(self) -> list[str]:
         """What to know when reading the tables."""
-        return list(self._answer.notes)
+        return list(self._data.notes)
 
     def rows(self, table: str | None = None) -> list[dict[str, Any]]:
         """A table as dictionaries, with None for unknown."""
-        return self._table(table).rows()
+        return self._data[self._name(table)].rows()
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, in the form that `--format json` prints."""
-        return data.as_dict(self._answer)
+        return data.as_dict(self._data)
 
     def to_csv(self, table: str | None = None) -> str:
-        return data.as_csv(self._table(table))
+        return data.as_csv(self._data[self._name(table)])
 
     def to_pandas(self, table: str | None = None) -> "pandas.DataFrame":
         """Integer columns stay integers when they hold unknowns: a float cannot hold a wall clock's nanoseconds."""
         pandas, pyarrow = _optional("pandas"), _optional("pyarrow")
         exact = {pyarrow.int64(): pandas.Int64Dtype(), pyarrow.int32(): pandas.Int32Dtype()}
-        return self.tables[self._table(table).schema.name].to_pandas(types_mapper=exact.get)
+        return self.tables[self._name(table)].to_pandas(types_mapper=exact.get)
 
     def to_polars(self, table: str | None = None) -> "polars.DataFrame":
-        frame: polars.DataFrame = _optional("polars").DataFrame(self.tables[self._table(table).schema.name])
+        frame: polars.DataFrame = _optional("polars").DataFrame(self.tables[self._name(table)])
         return frame
 
     def __repr__(self) -> str:
@@ -79,18 +92,21 @@ class Result:
         from stepscope.render.html import as_html
 
         has_layout = self._command in ANALYSES and ANALYSES[self._command].layout
-        return f"<pre>{escape(repr(self))}</pre>" if has_layout else as_html(self._answer)
+        return f"<pre>{escape(repr(self))}</pre>" if has_layout else as_html(self._answer, self._language)
 
     def _table(self, name: str | None) -> Table:
+        return self._answer[self._name(name)]
+
+    def _name(self, name: str | None) -> str:
         names = [table.schema.name for table in self._answer.tables]
         if name is not None and name not in names:
             raise UsageError(f"{self._command} has no table {name!r}; it has {', '.join(names)}")
-        return self._answer[name or names[0]]
+        return name or names[0]
 
     def _draw(self, file: IO[str], table: str | None = None, top: int | None = None) -> None:
         from stepscope.render.screen import Screen, draw_tables
 
-        screen, analysis = Screen(file), ANALYSES.get(self._command)
+        screen, analysis = Screen(file, self._language), ANALYSES.get(self._command)
         if table is not None or self._command == "sql":
             screen.table(
                 self._table(table), top or (_QUERY_ROWS if screen.is_terminal else None), cut=screen.is_terminal

@@ -16,6 +16,7 @@ from stepscope.api.selection import Place, Ranges, Selection, nothing_matches
 from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError
 from stepscope.model.identity import Identity
+from stepscope.model.message import say
 from stepscope.model.trace import Trace
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Progress
@@ -24,6 +25,10 @@ NOT_READ = "Not read: "  # starts the note for a file that failed
 
 # Told the bytes to be read; returns what to tell as they are.
 Expect = Callable[[int], Progress]
+
+
+def not_read(error: FileError) -> str:
+    return say("Not read: {error}", error=str(error))
 
 
 def place_of(found: Found) -> Place:
@@ -84,27 +89,44 @@ class TraceSet:
     def select(self, selection: Selection) -> Self:
         members = dict(selection.apply(list(self.members.items()), lambda item: item[1].place))
         chosen = replace(self, members=members, steps=self.steps if selection.steps is None else selection.steps)
-        if selection.steps is not None and not any(chosen._subject(number).chosen_steps.any() for number in members):
-            raise nothing_matches("step", chosen._subject(next(iter(members))).trace.steps.number.tolist())
+        if selection.steps is not None and not any(chosen.subject(number).chosen_steps.any() for number in members):
+            raise nothing_matches("step", chosen.subject(next(iter(members))).trace.steps.number.tolist())
         return chosen
 
+    def recordings(self) -> dict[tuple[str, int], Self]:
+        """The traces of each run and span."""
+        groups: dict[tuple[str, int], dict[int, Member]] = {}
+        for number, member in self.members.items():
+            groups.setdefault((member.found.run, member.found.span), {})[number] = member
+        return {key: replace(self, members=members) for key, members in groups.items()}
+
+    def worker_names(self) -> dict[int, str]:
+        """Short names by trace id: ranks if those tell the traces apart, or else workers."""
+        ranks = [member.rank for member in self.members.values()]
+        if None not in ranks and len(set(ranks)) == len(ranks):
+            return {number: f"rank {member.rank}" for number, member in self.members.items()}
+        return {
+            number: member.found.name.worker + (f" #{member.index}" if member.index else "")
+            for number, member in self.members.items()
+        }
+
     def subjects(self) -> list[Subject]:
-        return [self._subject(number) for number in self.members]
+        return [self.subject(number) for number in self.members]
 
     def analyse(self, analysis: Analysis, options: dict[str, Any]) -> Answer:
         module = analysis.module
 
         def answer(trace_id: int) -> tuple[Identity, Answer]:
-            subject = self._subject(trace_id)
+            subject = self.subject(trace_id)
             return subject.identity, module.per_trace(subject, **options)
 
         merge = partial(module.merge, **options) if hasattr(module, "merge") else concatenated
         return self.noted(pooled(list(in_parallel(answer, list(self.members))), merge))
 
     def noted(self, answer: Answer) -> Answer:
-        return replace(answer, notes=[*answer.notes, *(f"{NOT_READ}{error}" for error in self.errors)])
+        return replace(answer, notes=[*answer.notes, *map(not_read, self.errors)])
 
-    def _subject(self, trace_id: int) -> Subject:
+    def subject(self, trace_id: int) -> Subject:
         member = self.members[trace_id]
         subject = member.subject(trace_id, self.cache, self.steps)
         return replace(subject, graph_captures=lambda: [subject.trace, *self._captures_beside(member)])

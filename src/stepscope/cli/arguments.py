@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from stepscope import __version__
 from stepscope.api.registry import ANALYSES
-from stepscope.cli import record
+from stepscope.cli import record, serve
 from stepscope.model.display import printable
 
 _EPILOG = "Exit status: 0 done, also after repairs; 1 a check failed; 2 bad usage or unreadable input."
@@ -99,6 +99,18 @@ def build_parser() -> _Parser:
     each.add_argument("--time", choices=("host", "device"), help="whose time folded stacks hold (default: host)")
     _add_output(each)
 
+    each = command("serve", "a web app with every answer and a timeline, for traces as they appear")
+    _add_paths(each)
+    serve.add_arguments(each)
+    _add_source_root(each)
+    _add_language(each)
+
+    each = command("report", "write every answer to one HTML page or workbook")
+    _add_input(each)
+    each.add_argument("-o", "--output", metavar="OUT", required=True, help="NAME.html or NAME.xlsx")
+    _add_source_root(each)
+    _add_output(each)
+
     each = command("repair", "write a damaged trace again as strictly valid JSON")
     each.add_argument("path", metavar="IN", help="a JSON trace, compressed or not")
     each.add_argument(
@@ -109,11 +121,23 @@ def build_parser() -> _Parser:
     return parser
 
 
-def _add_input(parser: argparse.ArgumentParser, *, steps: bool = True) -> None:
+def _add_source_root(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--source-root", metavar="DIR", help=ANALYSES["summary"].options[0].help)
+
+
+def _add_language(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument("--lang", metavar="LANG", help="en or zh (default: $STEPSCOPE_LANG, or else en)")
+
+
+def _add_paths(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "paths", metavar="PATH", nargs="+", help="a file, directory, glob or URL; NAME=PATH names its run"
     )
     parser.add_argument("--no-cache", action="store_true", help="neither read nor write the cache")
+
+
+def _add_input(parser: argparse.ArgumentParser, *, steps: bool = True) -> None:
+    _add_paths(parser)
     group = parser.add_argument_group(
         "selection", "Each may be repeated. Names may be globs; numbers may be 0,2-5 or 5-."
     )
@@ -134,6 +158,7 @@ def _add_output(parser: argparse.ArgumentParser, *, shaping: bool = False) -> No
     group.add_argument(
         "--top", metavar="N", type=_positive, help="keep N rows; otherwise only a terminal cuts long tables"
     )
+    _add_language(group)
     if shaping:
         group.add_argument(
             "--sort", metavar="COLUMN", help="sort by a column; add :asc or :desc to choose the direction"

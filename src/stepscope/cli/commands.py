@@ -17,8 +17,10 @@ from stepscope.api.selection import Choices, Selection
 from stepscope.api.shaping import shaped
 from stepscope.api.trace_set import NOT_READ, TraceSet
 from stepscope.cli.progress import ReadProgress
+from stepscope.model.answer import Answer
 from stepscope.model.display import printable
 from stepscope.render import data
+from stepscope.render.messages import chosen_language, localised
 from stepscope.sources.cache import Cache
 from stepscope.sources.listing import open_source
 
@@ -26,13 +28,18 @@ _LONG_READ_BYTES = 1 << 20
 
 
 def execute(options: Namespace) -> int:
+    language = chosen_language(options.lang)
+    if options.command == "serve":
+        from stepscope.cli.serve import serve
+
+        return serve(options, [_root(path) for path in options.paths], language)
     cache = None if getattr(options, "no_cache", True) else Cache(writes_behind=True)
     with ReadProgress() as progress:
         result = _answer(options, cache, progress)
-    unread = [note for note in result.notes if note.startswith(NOT_READ)]
+    unread = [note for note in result._answer.notes if note.startswith(NOT_READ)]
     for note in unread:
         print(f"stepscope: warning: {printable(note.removeprefix(NOT_READ))}", file=sys.stderr)
-    _print(result, options)
+    _print(result._answer, options, language)
     if cache:
         sys.stdout.flush()
         cache.flush()
@@ -77,6 +84,13 @@ def _answer(options: Namespace, cache: Cache | None, progress: ReadProgress) -> 
         traces = TraceSet.load(roots, selection, cache, progress.expect)
         return _cut(export(traces, options.output, form, options.kind, options.time), options)
 
+    if options.command == "report":
+        from stepscope.api.reporting import report, report_form
+
+        report_form(options.output)
+        traces = TraceSet.load(roots, selection, cache, progress.expect)
+        return report(traces, options.output, chosen_language(options.lang), options.source_root)
+
     run = Run(TraceSet.load(roots, selection, cache, expect))
     if options.command == "sql":
         return _cut(run.sql(options.query), options)
@@ -101,14 +115,16 @@ def _cut(result: Result, options: Namespace) -> Result:
     return Result(shaped(result._answer, names, None, None, options.top), options.command)
 
 
-def _print(result: Result, options: Namespace) -> None:
+def _print(answer: Answer, options: Namespace, language: str) -> None:
     if options.format == "table":
-        notes = [note for note in result.notes if not note.startswith(NOT_READ)]
-        Result(replace(result._answer, notes=notes), options.command)._draw(sys.stdout, options.table, options.top)
+        answer = replace(answer, notes=[note for note in answer.notes if not note.startswith(NOT_READ)])
+    result = Result(answer, options.command, language)
+    if options.format == "table":
+        result._draw(sys.stdout, options.table, options.top)
     elif options.format == "csv":
         sys.stdout.write(result.to_csv(options.table))
     elif options.command == "sql":
         print(data.as_json(result.rows(options.table)))
     else:
-        answer = replace(result._answer, tables=[result._table(options.table)]) if options.table else result._answer
-        print(data.as_json(data.as_dict(answer)))
+        answer = replace(answer, tables=[result._table(options.table)]) if options.table else answer
+        print(data.as_json(data.as_dict(localised(answer, language))))

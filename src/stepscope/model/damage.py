@@ -7,6 +7,7 @@ import numpy as np
 
 from stepscope.model.arrays import Array
 from stepscope.model.kinds import Labelled
+from stepscope.model.message import say
 
 
 class Damage(Labelled):
@@ -40,27 +41,48 @@ class Damage(Labelled):
 
 
 MEANINGS = {
-    Damage.INVALID_UTF8: ("repaired", "Bytes that are not valid text became U+FFFD; the rest of the string is kept."),
-    Damage.CONTROL_CHARACTER: ("repaired", "A raw control character is kept as part of its string."),
-    Damage.UNESCAPED_QUOTE: ("repaired", "Quotes that the writer did not escape are kept as part of their string."),
-    Damage.BACKSLASH: ("repaired", "The string has an illegal escape, so all its backslashes are read literally."),
-    Damage.BAD_VALUE: ("repaired", "An empty or non-finite value is read as null, and any other bare word as text."),
-    Damage.PUNCTUATION: ("repaired", "A stray or missing comma, quote or bracket was put right."),
-    Damage.ENCODING: ("repaired", "The file has a byte-order mark or is not UTF-8, which strict parsers refuse."),
-    Damage.TRUNCATED: ("lost", "The file stops early. Every complete event before the cut is kept."),
-    Damage.UNREADABLE_TEXT: ("lost", "Text past repair was skipped, and reading resumed at the next event or field."),
-    Damage.NOT_AN_EVENT: ("lost", "An entry of the event list has no phase, so it is in no table."),
-    Damage.TRAILING_DATA: ("lost", "Data follows the end of the trace, and was not read."),
-    Damage.CUT_COMPRESSION: ("lost", "The compressed stream stops early, so its checksum could not be checked."),
+    Damage.INVALID_UTF8: (
+        "repaired",
+        say("Bytes that are not valid text became U+FFFD; the rest of the string is kept."),
+    ),
+    Damage.CONTROL_CHARACTER: ("repaired", say("A raw control character is kept as part of its string.")),
+    Damage.UNESCAPED_QUOTE: (
+        "repaired",
+        say("Quotes that the writer did not escape are kept as part of their string."),
+    ),
+    Damage.BACKSLASH: ("repaired", say("The string has an illegal escape, so all its backslashes are read literally.")),
+    Damage.BAD_VALUE: (
+        "repaired",
+        say("An empty or non-finite value is read as null, and any other bare word as text."),
+    ),
+    Damage.PUNCTUATION: ("repaired", say("A stray or missing comma, quote or bracket was put right.")),
+    Damage.ENCODING: ("repaired", say("The file has a byte-order mark or is not UTF-8, which strict parsers refuse.")),
+    Damage.TRUNCATED: ("lost", say("The file stops early. Every complete event before the cut is kept.")),
+    Damage.UNREADABLE_TEXT: (
+        "lost",
+        say("Text past repair was skipped, and reading resumed at the next event or field."),
+    ),
+    Damage.NOT_AN_EVENT: ("lost", say("An entry of the event list has no phase, so it is in no table.")),
+    Damage.TRAILING_DATA: ("lost", say("Data follows the end of the trace, and was not read.")),
+    Damage.CUT_COMPRESSION: ("lost", say("The compressed stream stops early, so its checksum could not be checked.")),
     Damage.CORRUPT_COMPRESSION: (
         "lost",
-        "The compressed stream is corrupt. Text is kept up to the first sign of that.",
+        say("The compressed stream is corrupt. Text is kept up to the first sign of that."),
     ),
-    Damage.IMPOSSIBLE_START: ("lost", "The start is zero or missing. The event is counted, but has no place in time."),
-    Damage.IMPOSSIBLE_DURATION: ("lost", "The duration is negative or missing, so the event's end is unknown."),
-    Damage.UNPAIRED: ("lost", "A begin has no end, or an end no begin, so the event's duration is unknown."),
-    Damage.OVERLONG_KERNEL: ("suspect", "Device work outlasts later work on its own stream. It is kept as recorded."),
-    Damage.SKIPPED_ROW: ("lost", "A row of the table lacks a cell that is needed, or has too many. It was not read."),
+    Damage.IMPOSSIBLE_START: (
+        "lost",
+        say("The start is zero or missing. The event is counted, but has no place in time."),
+    ),
+    Damage.IMPOSSIBLE_DURATION: ("lost", say("The duration is negative or missing, so the event's end is unknown.")),
+    Damage.UNPAIRED: ("lost", say("A begin has no end, or an end no begin, so the event's duration is unknown.")),
+    Damage.OVERLONG_KERNEL: (
+        "suspect",
+        say("Device work outlasts later work on its own stream. It is kept as recorded."),
+    ),
+    Damage.SKIPPED_ROW: (
+        "lost",
+        say("A row of the table lacks a cell that is needed, or has too many. It was not read."),
+    ),
 }
 
 

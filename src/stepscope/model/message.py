@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+PARTS = ""  # the one value of a joined message, under a name that no placeholder can have
+
 
 class Message(str):
     """Of its values, only those that are messages themselves are ever translated. The rest are names and numbers."""
@@ -31,6 +33,14 @@ def term(text: str) -> Term:
 
 
 def joined(separator: str, parts: Iterable[str]) -> Message:
-    """The separator is translated too."""
-    parts = list(parts)
-    return Message.of(separator.join(parts), separator, {"": parts})
+    """Without the empty parts. The separator is translated too."""
+    parts = [part for part in parts if part]
+    return Message.of(separator.join(parts), separator, {PARTS: parts})
+
+
+def sentences(*parts: str) -> Message:
+    return joined(" ", parts)
+
+
+def capitalised(message: Message) -> Message:
+    return Message.of(message[:1].upper() + message[1:], message.template, message.values)

@@ -1,6 +1,8 @@
 """Numbers as people read them."""
 
-UNKNOWN_TEXT = "unknown"
+from stepscope.model.message import Message, term
+
+UNKNOWN_TEXT = term("unknown")
 
 
 def _scaled(value: float, units: tuple[str, ...], base: int) -> str:
@@ -28,8 +30,10 @@ def percent(share: float | None) -> str:
     return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
 
 
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+def counted(count: int, noun: str, plural: str | None = None) -> Message:
+    """The plural is the key in the catalogues."""
+    plural = plural or noun + "s"
+    return Message.of(f"{count:,} {noun if count == 1 else plural}", "{count:,} " + plural, {"count": count})
 
 
 def share_of(part: int | None, whole: int | None) -> float | None:

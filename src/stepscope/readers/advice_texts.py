@@ -1,51 +1,77 @@
 """What to do about each finding, in the terms of the framework and the chip."""
 
+from stepscope.model.message import say
 from stepscope.model.trace import Trace
 
 _PYTORCH = {
-    "input-pipeline": "Give the DataLoader more num_workers, with persistent_workers and pin_memory, or do the costly "
-    "part of each sample once, ahead of time.",
-    "host-bound": "Move this work out of the step: into the loader's workers, onto the device, or into a thread; or do "
-    "it less often.",
-    "host-sync": "Keep values on the device, and read them every few steps. Look for .item(), .cpu(), print and `if` "
-    "on tensors, boolean masks and synchronize().",
-    "launch-bound": "Launch fewer, larger kernels: raise the batch size, use torch.compile(mode='reduce-overhead') or "
-    "CUDA graphs, and a fused optimizer.",
-    "exposed-communication": "Overlap collectives with compute (async_op=True, smaller DDP buckets, FSDP prefetch), "
-    "send less (16-bit gradients), or accumulate gradients under no_sync().",
-    "blocking-copy": "Use pin_memory=True and .to(device, non_blocking=True), on a second stream to overlap the step.",
-    "recompilation": "Find the failing guard with TORCH_LOGS=recompiles. Pad inputs to a few shapes or mark them "
-    "dynamic, and pass changing numbers as tensors.",
-    "cpu-fallback": "Replace the operator with one that the device has, or change its data type.",
-    "garbage-collection": "Call gc.freeze() after set-up, or gc.disable() and collect every few hundred steps, on all "
-    "ranks at once.",
-    "low-precision": "Use torch.autocast with bfloat16 or float16, or allow TF32 with "
-    "torch.set_float32_matmul_precision('high').",
-    "memory-growth": "Look for tensors kept across steps, such as losses appended without .detach() or .item().",
+    "input-pipeline": say(
+        "Give the DataLoader more num_workers, with persistent_workers and pin_memory, or do the costly part of "
+        "each sample once, ahead of time."
+    ),
+    "host-bound": say(
+        "Move this work out of the step: into the loader's workers, onto the device, or into a thread; or do it "
+        "less often."
+    ),
+    "host-sync": say(
+        "Keep values on the device, and read them every few steps. Look for .item(), .cpu(), print and `if` on "
+        "tensors, boolean masks and synchronize()."
+    ),
+    "launch-bound": say(
+        "Launch fewer, larger kernels: raise the batch size, use torch.compile(mode='reduce-overhead') or CUDA "
+        "graphs, and a fused optimizer."
+    ),
+    "exposed-communication": say(
+        "Overlap collectives with compute (async_op=True, smaller DDP buckets, FSDP prefetch), send less (16-bit "
+        "gradients), or accumulate gradients under no_sync()."
+    ),
+    "blocking-copy": say(
+        "Use pin_memory=True and .to(device, non_blocking=True), on a second stream to overlap the step."
+    ),
+    "recompilation": say(
+        "Find the failing guard with TORCH_LOGS=recompiles. Pad inputs to a few shapes or mark them dynamic, and "
+        "pass changing numbers as tensors."
+    ),
+    "cpu-fallback": say("Replace the operator with one that the device has, or change its data type."),
+    "garbage-collection": say(
+        "Call gc.freeze() after set-up, or gc.disable() and collect every few hundred steps, on all ranks at once."
+    ),
+    "low-precision": say(
+        "Use torch.autocast with bfloat16 or float16, or allow TF32 with torch.set_float32_matmul_precision('high')."
+    ),
+    "memory-growth": say("Look for tensors kept across steps, such as losses appended without .detach() or .item()."),
 }
 _PADDLE = _PYTORCH | {
-    "input-pipeline": "Give the DataLoader more num_workers, with use_shared_memory, or do the costly part of each "
-    "sample once, ahead of time.",
-    "host-sync": "Keep values on the device, and read them every few steps. Look for .numpy(), .item() and print.",
-    "launch-bound": "Launch fewer, larger kernels: raise the batch size, or use paddle.jit.to_static.",
-    "exposed-communication": "Overlap collectives with compute (sync_op=False), or accumulate under no_sync().",
-    "blocking-copy": "Let the DataLoader copy ahead, with use_buffer_reader=True and places set to the device.",
-    "low-precision": "Use paddle.amp.auto_cast.",
+    "input-pipeline": say(
+        "Give the DataLoader more num_workers, with use_shared_memory, or do the costly part of each sample once, "
+        "ahead of time."
+    ),
+    "host-sync": say("Keep values on the device, and read them every few steps. Look for .numpy(), .item() and print."),
+    "launch-bound": say("Launch fewer, larger kernels: raise the batch size, or use paddle.jit.to_static."),
+    "exposed-communication": say("Overlap collectives with compute (sync_op=False), or accumulate under no_sync()."),
+    "blocking-copy": say("Let the DataLoader copy ahead, with use_buffer_reader=True and places set to the device."),
+    "low-precision": say("Use paddle.amp.auto_cast."),
 }
 _GAUDI = _PYTORCH | {
-    "input-pipeline": "Give the DataLoader more num_workers, or use Habana's own loader.",
-    "host-sync": "Read and log tensor values less often: each .item() ends the graph and waits for it.",
-    "launch-bound": "Raise the batch size, use HPU Graphs, and split large graphs with mark_step so that the device "
-    "starts sooner.",
-    "recompilation": "Remove dynamic shapes by padding or bucketing, and count compilations with PT_HPU_METRICS_FILE.",
-    "cpu-fallback": "Replace the operator, or change its data type. PT_HPU_PLACE_ON_CPU=none makes a fallback an error "
-    "that names it.",
-    "low-precision": "Use torch.autocast(device_type='hpu', dtype=torch.bfloat16).",
+    "input-pipeline": say("Give the DataLoader more num_workers, or use Habana's own loader."),
+    "host-sync": say("Read and log tensor values less often: each .item() ends the graph and waits for it."),
+    "launch-bound": say(
+        "Raise the batch size, use HPU Graphs, and split large graphs with mark_step so that the device starts sooner."
+    ),
+    "recompilation": say(
+        "Remove dynamic shapes by padding or bucketing, and count compilations with PT_HPU_METRICS_FILE."
+    ),
+    "cpu-fallback": say(
+        "Replace the operator, or change its data type. PT_HPU_PLACE_ON_CPU=none makes a fallback an error that "
+        "names it."
+    ),
+    "low-precision": say("Use torch.autocast(device_type='hpu', dtype=torch.bfloat16)."),
 }
 STRAGGLER_ADVICE = {
-    "more-work": "Balance the ranks: batch samples by length, and share out any work that only this rank does.",
-    "slower": "Check this rank's device and host for throttling, errors or another tenant, or replace the machine.",
-    "compute": "Compare this rank's `ops` with a peer's, and check its device for throttling.",
+    "more-work": say("Balance the ranks: batch samples by length, and share out any work that only this rank does."),
+    "slower": say(
+        "Check this rank's device and host for throttling, errors or another tenant, or replace the machine."
+    ),
+    "compute": say("Compare this rank's `ops` with a peer's, and check its device for throttling."),
 }
 
 

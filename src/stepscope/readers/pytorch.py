@@ -8,6 +8,7 @@ import numpy as np
 from stepscope.model.arguments import Scope, as_integer
 from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, latest_match, present
 from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.message import say
 from stepscope.model.trace import Capture, Device, Links, Memory, Trace
 from stepscope.readers import pytorch_names
 from stepscope.readers.chrome.document import Document
@@ -52,12 +53,12 @@ _ARGUMENT_KEYS = {
     "bytes": ["bytes", "size"],
 }
 _OPTIONS = {
-    "steps": "pass schedule=torch.profiler.schedule(...) and call profiler.step() after each step",
-    "device": "add the device to activities, such as ProfilerActivity.CUDA, and synchronise before stopping",
-    "shapes": "record with record_shapes=True",
-    "stacks": "record with with_stack=True",
-    "memory": "record with profile_memory=True",
-    "names": "save with stepscope.trace_handler, which restores them",
+    "steps": say("pass schedule=torch.profiler.schedule(...) and call profiler.step() after each step"),
+    "device": say("add the device to activities, such as ProfilerActivity.CUDA, and synchronise before stopping"),
+    "shapes": say("record with record_shapes=True"),
+    "stacks": say("record with with_stack=True"),
+    "memory": say("record with profile_memory=True"),
+    "names": say("save with stepscope.trace_handler, which restores them"),
 }
 
 
@@ -216,17 +217,17 @@ def _why_device_time_is_missing(document: Document) -> str | None:
     if len(events.timed(events.work)):
         return None
     if len(events.work):
-        return "no device event has a possible time"
+        return say("no device event has a possible time")
     if (events.category == document.names.find("cuda_profiler_range")).any():
-        return "the capture collected hardware counters, which replace kernel times"
+        return say("the capture collected hardware counters, which replace kernel times")
     if any(track.process == _LEGACY_DEVICE for track in document.tracks):
-        return "the legacy exporter records the ranges of operators, not kernels"
+        return say("the legacy exporter records the ranges of operators, not kernels")
     if foreign := next((t.process_name for t in document.tracks if t.process_name == "Ascend Hardware"), None):
-        return f"stepscope does not read the device records of {foreign}"
+        return say("stepscope does not read the device records of {foreign}", foreign=foreign)
     launched = is_any(events.role, int(Role.LAUNCH), int(Role.GRAPH_LAUNCH)).any()
     if document.is_cut and (launched or document.field("deviceProperties", list) != []):
-        return "the file is cut before its device records, which are written last"
-    return "kernels were launched, but none was recorded" if launched else None
+        return say("the file is cut before its device records, which are written last")
+    return say("kernels were launched, but none was recorded") if launched else None
 
 
 def links_of(document: Document) -> Links:

@@ -5,6 +5,7 @@ from typing import Any
 from stepscope.model import units
 from stepscope.model.answer import Column, Table
 from stepscope.model.display import printable
+from stepscope.model.message import term
 
 _CONTEXT_COLUMNS = ("trace_id", "run", "span")
 
@@ -36,7 +37,7 @@ def cell(value: Any, column: Column) -> str:
                 else str(value)
             )
         case "flag":
-            return "yes" if value else "no"
+            return term("yes") if value else term("no")
     return printable(str(value))
 
 

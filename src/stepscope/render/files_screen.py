@@ -2,10 +2,8 @@
 
 from itertools import groupby
 
-from rich.text import Text
-
 from stepscope.model.answer import Answer
-from stepscope.model.display import printable
+from stepscope.model.message import joined, say, term
 from stepscope.model.units import size
 from stepscope.render.screen import Cell, Screen
 
@@ -23,17 +21,23 @@ def draw_listing(screen: Screen, answer: Answer, top: int | None) -> None:
         if index:
             screen.line()
         screen.line((run, "bold cyan"))
-        grid: list[list[Cell]] = [["  span", "worker", "rank", "format", "size", "file"]]
+        grid: list[list[Cell]] = [
+            [joined("", ("  ", say("span"))), say("worker"), say("rank"), say("format"), say("size"), say("file")]
+        ]
         for row in (row for row in rows if row["format"]):
-            rank = "-" if row["rank"] is None else f"{row['rank']} ({row['rank_source']})"
-            file = Text(
-                printable(row["path"].rpartition("/")[2]) + " (twin)" * (row["status"] == "twin"),
-                "dim" * (row["status"] == "twin"),
+            rank = (
+                "-"
+                if row["rank"] is None
+                else say("{what} ({remark})", what=row["rank"], remark=term(row["rank_source"]))
+            )
+            name = row["path"].rpartition("/")[2]
+            file = (
+                (say("{what} ({remark})", what=name, remark=term("twin")), "dim") if row["status"] == "twin" else name
             )
             grid.append([str(row["span"]), row["worker"], rank, row["format"], size(row["size_bytes"]), file])
         if len(grid) > 1:
             screen.grid(grid, [True, False, False, False, True, False], cut=screen.is_terminal)
         for row in (row for row in rows if not row["format"]):
-            label = (f"  {row['status']}: ", "bold red" if row["status"] == "error" else "dim")
+            label = (say("  {status}: ", status=term(row["status"])), "bold red" if row["status"] == "error" else "dim")
             screen.paragraph(label, row["path"].rpartition("/")[2], (f": {row['reason']}", "dim"))
     screen.notes(answer.notes)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from stepscope.model.display import printable
 from stepscope.model.finding import Finding
+from stepscope.model.message import joined, say
 from stepscope.model.source import Source
 from stepscope.model.units import duration
 from stepscope.render.highlight import underlined
@@ -15,8 +16,8 @@ _INDENT = " " * 3
 
 def draw_findings(screen: Screen, findings: Sequence[Finding], *, with_runs: bool = False) -> None:
     for number, finding in enumerate(findings, 1):
-        saving = f"saves {duration(finding.saving_ns)} a step" if finding.saving_ns else ""
-        where = f"{finding.run}, span {finding.span}: " if with_runs else ""
+        saving = say("saves {time} a step", time=duration(finding.saving_ns)) if finding.saving_ns else ""
+        where = say("{run}, span {span}: ", run=finding.run, span=finding.span) if with_runs else ""
         screen.paragraph(
             (f"{number}. ", "bold"),
             where,
@@ -28,15 +29,14 @@ def draw_findings(screen: Screen, findings: Sequence[Finding], *, with_runs: boo
             screen.paragraph(_INDENT, finding.evidence)
             if finding.source:
                 _draw_source(screen, finding.source)
-            screen.paragraph((f"{_INDENT}Fix: ", "green"), finding.advice)
+            screen.paragraph((joined("", (_INDENT, say("Fix: "))), "green"), finding.advice)
     if findings:
         screen.line()
 
 
 def _draw_source(screen: Screen, source: Source) -> None:
-    screen.paragraph(
-        _INDENT, (f"{source.file}:{source.line}" + (f", in {source.function}" if source.function else ""), "cyan")
-    )
+    function = say(", in {function}", function=source.function) if source.function else ""
+    screen.paragraph(_INDENT, (f"{source.file}:{source.line}", "cyan"), (function, "cyan"))
     if source.text is not None:
         parts = (
             source.text[: source.column].lstrip(),

@@ -3,10 +3,12 @@
 from typing import Any
 
 from stepscope.model.answer import Answer
+from stepscope.model.message import say, term
 from stepscope.model.units import counted
 from stepscope.render.highlight import underlined
 from stepscope.render.screen import Screen
 
+_LABEL = 9
 LEVEL_STYLES = {"warning": "bold yellow", "note": "cyan", "missing": "dim"}
 _SEVERITY_STYLES = {"repaired": "bold green", "lost": "bold red", "suspect": "bold yellow"}
 
@@ -18,27 +20,58 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
         )
         if index:
             screen.line()
-        verdict = f"damaged in {counted(sum(row['count'] for row in damage), 'place')}" if damage else "no damage"
-        screen.line((trace["path"], "bold"), f": {counted(trace['events'], 'event')}, {verdict}")
+        verdict = (
+            say("damaged in {places}", places=counted(sum(row["count"] for row in damage), "place"))
+            if damage
+            else say("no damage")
+        )
+        screen.line(
+            (trace["path"], "bold"),
+            say(": {events}, {verdict}", events=counted(trace["events"], "event"), verdict=verdict),
+        )
         for row in damage:
             _draw_damage(screen, row, [each for each in repairs if each["kind"] == row["kind"]][:top])
         screen.line()
         if not any(check["level"] == "warning" for check in checks):
-            screen.line(("ok       ", "green"), "No trust check failed.")
+            screen.line((screen.padded(say("ok"), _LABEL), "green"), say("No trust check failed."))
         for check in checks:
-            label = (f"{check['level']:9}", LEVEL_STYLES[check["level"]])
-            screen.paragraph(label, check["message"], (f" {check['advice']}" if check["advice"] else "", "dim"))
+            label = (screen.padded(term(check["level"]), _LABEL), LEVEL_STYLES[check["level"]])
+            advice = (say(" "), (check["advice"], "dim")) if check["advice"] else ()
+            screen.paragraph(label, check["message"], *advice)
     screen.notes(answer.notes)
 
 
 def _draw_damage(screen: Screen, damage: dict[str, Any], repairs: list[dict[str, Any]]) -> None:
     screen.line()
-    severity = (damage["severity"], _SEVERITY_STYLES[damage["severity"]])
-    screen.paragraph("", (damage["kind"], "bold"), f" ({damage['count']:,}, ", severity, f"). {damage['remedy']}")
+    severity = (term(damage["severity"]), _SEVERITY_STYLES[damage["severity"]])
+    screen.paragraph(
+        "",
+        (term(damage["kind"]), "bold"),
+        say(" ({count:,}, ", count=damage["count"]),
+        severity,
+        say("). {remedy}", remedy=damage["remedy"]),
+    )
     for repair in repairs:
-        screen.line((f"  line {repair['line']}, column {repair['column']} (byte {repair['offset']})", "dim"))
+        screen.line(
+            (
+                say(
+                    "  line {line}, column {column} (byte {offset})",
+                    line=repair["line"],
+                    column=repair["column"],
+                    offset=repair["offset"],
+                ),
+                "dim",
+            )
+        )
         line, underline = underlined(repair["before"].lstrip(), repair["text"], repair["after"], screen.width - 4)
         screen.line("    ", line)
         screen.line("    ", (underline, "red"))
     if repairs and damage["count"] > len(repairs):
-        screen.line((f"  {damage['count'] - len(repairs):,} more: use --top, or --format csv --table repairs", "dim"))
+        screen.line(
+            (
+                say(
+                    "  {count:,} more: use --top, or --format csv --table repairs", count=damage["count"] - len(repairs)
+                ),
+                "dim",
+            )
+        )

@@ -3,6 +3,7 @@
 from typing import Any
 
 from stepscope.model.answer import Answer, Table
+from stepscope.model.message import joined, say, term
 from stepscope.model.units import counted, duration, percent, size
 from stepscope.render.modules_screen import short_path
 from stepscope.render.screen import Screen
@@ -17,38 +18,44 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     on_device = {peak["trace_id"] for peak in peaks if peak["device_id"] is not None}
     for peak in peaks:
         place = {key: peak[key] for key in _PLACE}
-        title = "Host" if peak["device_id"] is None else f"Device {peak['device_id']}"
-        screen.line((title + f" of trace {peak['trace_id']}" * has_many, "bold cyan"))
+        title = say("Host") if peak["device_id"] is None else say("Device {device}", device=peak["device_id"])
+        screen.line(
+            (say("{place} of trace {trace}", place=title, trace=peak["trace_id"]) if has_many else title, "bold cyan")
+        )
         _draw_peak(screen, peak)
         _draw_curve(screen, answer["curve"].where(**place))
         # Beside a device, the host's memory is seldom the question.
         if peak["device_id"] is not None or peak["trace_id"] not in on_device:
             _draw_alive(screen, answer["at_peak"].where(**place), top)
-            for name, heading in (("growth", "Per step"), ("operators", "Allocations by operator")):
+            for name, heading in (("growth", say("Per step")), ("operators", say("Allocations by operator"))):
                 _draw_table(screen, heading, answer[name], answer[name].where(**place), top)
         screen.line()
     if len(stalls := answer["stalls"]):
-        screen.line(("Calls to the driver's allocator", "bold cyan"))
+        screen.line((say("Calls to the driver's allocator"), "bold cyan"))
         screen.table(stalls, top)
         screen.line()
-    more = "Single allocations and the whole curve: --table lifetimes, --table curve"
-    screen.line((more, "dim") if peaks else "No memory to show.")
+    more = say("Single allocations and the whole curve: --table lifetimes, --table curve")
+    screen.line((more, "dim") if peaks else say("No memory to show."))
     screen.notes(answer.notes)
 
 
 def _draw_peak(screen: Screen, peak: dict[str, Any]) -> None:
     allocated = peak["allocated_bytes"]
-    amount = f"{size(peak['change_bytes'])} above the start" if allocated is None else f"{size(allocated)} allocated"
-    reserved = "" if peak["reserved_bytes"] is None else f", {size(peak['reserved_bytes'])} reserved"
-    capacity = f", on a device of {size(peak['capacity_bytes'])}" if peak["capacity_bytes"] else ""
-    screen.paragraph("Peak".ljust(_LABEL), (amount, "bold"), reserved, capacity)
+    amount = (
+        say("{size} above the start", size=size(peak["change_bytes"]))
+        if allocated is None
+        else say("{size} allocated", size=size(allocated))
+    )
+    reserved = "" if peak["reserved_bytes"] is None else say(", {size} reserved", size=size(peak["reserved_bytes"]))
+    capacity = say(", on a device of {size}", size=size(peak["capacity_bytes"])) if peak["capacity_bytes"] else ""
+    screen.paragraph(screen.padded(say("Peak"), _LABEL), (amount, "bold"), reserved, capacity)
     where = [
-        None if peak["step"] is None else f"step {peak['step']}",
-        f"phase {peak['phase']}",
+        None if peak["step"] is None else say("step {step}", step=peak["step"]),
+        say("phase {phase}", phase=term(peak["phase"])),
         peak["module"] and short_path(peak["module"], 50),
         peak["operator"],
     ]
-    screen.paragraph("Reached in".ljust(_LABEL), ", ".join(filter(None, where)))
+    screen.paragraph(screen.padded(say("Reached in"), _LABEL), joined(", ", filter(None, where)))
 
 
 def _draw_curve(screen: Screen, points: list[dict[str, Any]]) -> None:
@@ -64,7 +71,11 @@ def _draw_curve(screen: Screen, points: list[dict[str, Any]]) -> None:
     for values in cells:
         line += marks[(max([level, *values]) - low) * (len(marks) - 1) // max(high - low, 1)]
         level = values[-1] if values else level
-    screen.line("Over time".ljust(_LABEL), line, (f"  {size(low)} to {size(high)} in {duration(span)}", "dim"))
+    screen.line(
+        screen.padded(say("Over time"), _LABEL),
+        line,
+        (say("  {low} to {high} in {time}", low=size(low), high=size(high), time=duration(span)), "dim"),
+    )
 
 
 def _draw_alive(screen: Screen, rows: list[dict[str, Any]], top: int | None) -> None:
@@ -76,7 +87,7 @@ def _draw_alive(screen: Screen, rows: list[dict[str, Any]], top: int | None) -> 
         for row in shown:
             body.append(
                 [
-                    f"by {by}" if row is split[0] else "",
+                    say("by {key}", key=term(by)) if row is split[0] else "",
                     short_path(row["name"], screen.width - 50) if by == "module" else row["name"],
                     size(row["size_bytes"]),
                     "-" if row["share"] is None else percent(row["share"]),
@@ -88,7 +99,10 @@ def _draw_alive(screen: Screen, rows: list[dict[str, Any]], top: int | None) -> 
             body.append(["", counted(len(rest), "other"), size(sum(row["size_bytes"] or 0 for row in rest)), share, ""])
     if body:
         screen.line()
-        screen.grid([["Alive at peak", "", "size", "share", "allocations"], *body], [False, False, True, True, True])
+        screen.grid(
+            [[say("Alive at peak"), "", say("size"), say("share"), say("allocations")], *body],
+            [False, False, True, True, True],
+        )
 
 
 def _draw_table(screen: Screen, heading: str, table: Table, rows: list[dict[str, Any]], top: int | None) -> None:

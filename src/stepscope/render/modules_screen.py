@@ -3,16 +3,17 @@
 from typing import Any
 
 from stepscope.model.answer import Answer
+from stepscope.model.message import say
 from stepscope.model.units import duration
 from stepscope.render.screen import Screen
 
-_TIMES = {
-    "host_total_ns": "host total",
-    "host_self_ns": "host self",
-    "device_total_ns": "device total",
-    "device_self_ns": "device self",
-    "backward_host_total_ns": "backward host",
-    "backward_device_total_ns": "backward device",
+TIMES = {
+    "host_total_ns": say("host total"),
+    "host_self_ns": say("host self"),
+    "device_total_ns": say("device total"),
+    "device_self_ns": say("device self"),
+    "backward_host_total_ns": say("backward host"),
+    "backward_device_total_ns": say("backward device"),
 }
 
 
@@ -22,21 +23,21 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
         recordings.setdefault((row["run"], row["span"]), []).append(row)
     for (run, span), rows in recordings.items():
         if len(recordings) > 1:
-            screen.line((f"{run}, span {span}", "bold cyan"))
+            screen.line((say("{run}, span {span}", run=run, span=span), "bold cyan"))
         _draw_tree(screen, rows, top or len(rows))
         screen.line()
     if len(outside := answer["outside"]):
-        screen.line(("Outside any module", "bold cyan"))
+        screen.line((say("Outside any module"), "bold cyan"))
         screen.table(outside, None)
     if not recordings:
-        screen.line("No modules to show.")
+        screen.line(say("No modules to show."))
     screen.notes(answer.notes)
 
 
 def _draw_tree(screen: Screen, rows: list[dict[str, Any]], top: int) -> None:
     is_tree = _is_tree(rows)
     shown = _heaviest(rows, top) if is_tree else rows[:top]
-    times = [key for key in _TIMES if any(row[key] is not None for row in shown)]
+    times = [key for key in TIMES if any(row[key] is not None for row in shown)]
     body = [
         [
             "  " * row["depth"] + row["name"]
@@ -47,9 +48,14 @@ def _draw_tree(screen: Screen, rows: list[dict[str, Any]], top: int) -> None:
         ]
         for row in shown
     ]
-    screen.grid([["module", "calls", *(_TIMES[key] for key in times)], *body], [False] + [True] * (len(times) + 1))
+    screen.grid(
+        [[say("module"), say("calls"), *(TIMES[key] for key in times)], *body], [False] + [True] * (len(times) + 1)
+    )
     if hidden := len(rows) - len(shown):
-        screen.line((f"{hidden:,} {'lighter' if is_tree else 'more'} modules: use --top, --depth or --search", "dim"))
+        more = (
+            say("{count:,} lighter modules", count=hidden) if is_tree else say("{count:,} more modules", count=hidden)
+        )
+        screen.line((say("{modules}: use --top, --depth or --search", modules=more), "dim"))
 
 
 def short_path(path: str, width: int) -> str:

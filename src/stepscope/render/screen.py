@@ -1,4 +1,7 @@
-"""A terminal to draw on. All text enters as `Text`, never as markup, and only after `printable`."""
+"""A terminal to draw on. All text enters as `Text`, never as markup, and only after `printable`.
+
+What is a `Message` is put in the screen's language; any other text is a name, and is drawn as it is.
+"""
 
 import io
 from collections.abc import Iterable, Sequence
@@ -10,54 +13,61 @@ from rich.text import Text
 
 from stepscope.model.answer import Answer, Table
 from stepscope.model.display import printable
+from stepscope.model.message import say
 from stepscope.model.units import counted
-from stepscope.render.cells import cell, heading, is_numeric, telling_columns
+from stepscope.render.cells import is_numeric, telling_columns
+from stepscope.render.messages import heading, in_language, shown, translate
 
 _WIDTH_WITHOUT_TERMINAL = 120
 _NARROWEST_TEXT = 12
 _LATER_ROWS = 8  # of each table after the first
 
-Cell = str | Text
+Cell = str | Text | tuple[str, str]  # the last is (text, style)
 
 
 class Screen:
-    def __init__(self, file: IO[str] | None = None) -> None:
+    def __init__(self, file: IO[str] | None = None, language: str = "en") -> None:
+        self.language = language
         self.file = file or io.StringIO()
         self._console = Console(file=self.file, markup=False, emoji=False, highlight=False)
         self.is_terminal = self._console.is_terminal
         self.width = self._console.width if self.is_terminal else _WIDTH_WITHOUT_TERMINAL
         self.is_unicode = self._console.encoding.startswith("utf")
 
-    def line(self, *parts: Cell | tuple[str, str]) -> None:
-        """A part may be (text, style)."""
-        text = Text.assemble(*map(_safe, parts))
+    def line(self, *parts: Cell) -> None:
+        text = Text.assemble(*map(self._safe, parts))
         text.rstrip()
         if self.is_terminal:
             self._console.print(text, soft_wrap=True)
         else:
             self.file.write(text.plain + "\n")
 
-    def paragraph(self, label: Cell | tuple[str, str], *parts: Cell | tuple[str, str]) -> None:
+    def paragraph(self, label: Cell, *parts: Cell) -> None:
         """Wraps the parts, hanging after the label."""
-        lead = Text.assemble(_safe(label))
-        for index, line in enumerate(
-            Text.assemble(*map(_safe, parts)).wrap(self._console, max(self.width - lead.cell_len, 20))
-        ):
+        lead = Text.assemble(self._safe(label))
+        text, room = Text.assemble(*map(self._safe, parts)), max(self.width - lead.cell_len, 20)
+        if self.language == "en":
+            lines = text.wrap(self._console, room)
+        else:
+            from stepscope.render.wrapping import line_starts
+
+            lines = text.divide(line_starts(text.plain, room))
+        for index, line in enumerate(lines):
             self.line(lead if index == 0 else " " * lead.cell_len, line)
 
     def grid(
         self, rows: Sequence[Sequence[Cell]], right: Sequence[bool], *, headed: bool = True, cut: bool = True
     ) -> None:
         """Aligned columns. If too wide, headings take two lines and the widest texts give way; numbers never do."""
-        texts = [[Text.assemble(_safe(each)) for each in row] for row in rows]
+        texts = [[Text.assemble(self._safe(each)) for each in row] for row in rows]
         widths = _widths(texts)
         least = (
             width if is_number else min(width, _NARROWEST_TEXT) for width, is_number in zip(widths, right, strict=True)
         )
         headings = int(headed)
         if headed and cut and sum(least) + 2 * (len(widths) - 1) > self.width:
-            halves = [text.plain.rpartition(" ") for text in texts[0]]
-            texts[:1], headings = ([Text(half[side]) for half in halves] for side in (0, 2)), 2
+            halves = [_halves(text.plain) for text in texts[0]]
+            texts[:1], headings = ([Text(half[side]) for half in halves] for side in (0, 1)), 2
             widths = _widths(texts)
         excess = sum(widths) + 2 * (len(widths) - 1) - self.width if cut else 0
         flexible = [index for index, is_number in enumerate(right) if not is_number]
@@ -76,45 +86,63 @@ class Screen:
     def table(self, table: Table, top: int | None, *, cut: bool = True) -> None:
         columns = [column for column in telling_columns(table) if not cut or column.name not in table.schema.hidden]
         if columns:
-            body = ([cell(row[column.name], column) for column in columns] for row in table.rows(top))
+            body = ([shown(row[column.name], column, self.language) for column in columns] for row in table.rows(top))
             self.grid(
-                [[heading(column) for column in columns], *body], [is_numeric(column) for column in columns], cut=cut
+                [[heading(column, self.language) for column in columns], *body],
+                [is_numeric(column) for column in columns],
+                cut=cut,
             )
         if top is not None and len(table) > top:
-            self.line((f"{counted(len(table) - top, 'more row')}: use --top, or --format csv", "dim"))
+            self.line((say("{rows}: use --top, or --format csv", rows=counted(len(table) - top, "more row")), "dim"))
 
     def notes(self, notes: Iterable[str]) -> None:
         for index, note in enumerate(notes):
             if index == 0:
                 self.line()
-            self.paragraph(("Note: ", "dim"), note)
+            self.paragraph((say("Note: "), "dim"), note)
 
     def bar(self, share: float, cells: int = 20) -> str:
         return ("█" if self.is_unicode else "#") * round(share * cells)
+
+    def padded(self, text: str, width: int) -> str:
+        """For a label that others must line up with. A wide character takes two cells."""
+        text = in_language(text, self.language)
+        return text + " " * (width - cell_len(text))
+
+    def _safe(self, part: Cell) -> Cell:
+        if isinstance(part, Text):
+            return part
+        if isinstance(part, str):
+            return printable(in_language(part, self.language))
+        return printable(in_language(part[0], self.language)), part[1]
 
 
 def _widths(texts: list[list[Text]]) -> list[int]:
     return [max(cell_len(text.plain) for text in column) for column in zip(*texts, strict=True)]
 
 
-def _safe(part: Cell | tuple[str, str]) -> Cell | tuple[str, str]:
-    if isinstance(part, Text):
-        return part
-    return printable(part) if isinstance(part, str) else (printable(part[0]), part[1])
+def _halves(heading: str) -> tuple[str, str]:
+    """Two lines for a heading. Chinese has no spaces, and most of its words have two characters."""
+    if " " in heading or heading.isascii():
+        first, _, second = heading.rpartition(" ")
+        return first, second
+    middle = len(heading) // 4 * 2
+    return heading[:middle], heading[middle:]
 
 
 def draw_tables(screen: Screen, answer: Answer, top: int | None, *, is_asked: bool = False) -> None:
     """The layout of every answer that has none of its own."""
-    shown = [table for table in answer.tables if len(table)]
-    if not shown and answer.notes and len(answer.tables) > 1:
-        screen.line("Nothing to show.")
+    tables = [table for table in answer.tables if len(table)]
+    if not tables and answer.notes and len(answer.tables) > 1:
+        screen.line(say("Nothing to show."))
         screen.notes(answer.notes)
         return
-    shown = shown or answer.tables[:1]
-    for index, table in enumerate(shown):
+    for index, table in enumerate(tables or answer.tables[:1]):
         if index:
             screen.line()
         if len(answer.tables) > 1:
-            screen.paragraph((f"{table.schema.name}  ", "bold cyan"), (table.schema.description, "dim"))
+            screen.paragraph(
+                (f"{table.schema.name}  ", "bold cyan"), (translate(table.schema.description, screen.language), "dim")
+            )
         screen.table(table, top if index == 0 or is_asked else min(top or _LATER_ROWS, _LATER_ROWS))
     screen.notes(answer.notes)

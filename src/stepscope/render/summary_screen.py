@@ -8,10 +8,12 @@ from typing import Any
 from rich.text import Text
 
 from stepscope.model.answer import Answer
+from stepscope.model.message import capitalised, joined, say, term
 from stepscope.model.units import counted, duration, percent
 from stepscope.readers.kernel_names import short_name
 from stepscope.render.findings_screen import draw_findings
 from stepscope.render.health_screen import LEVEL_STYLES
+from stepscope.render.modules_screen import TIMES
 from stepscope.render.screen import Cell, Screen
 
 Row = dict[str, Any]
@@ -22,11 +24,11 @@ _MOST_WORKERS = 8
 _PART_STYLES = {"compute": "green", "operators": "green", "communication": "blue", "copy": "magenta"}
 _PART_STYLES |= {"idle": "red", "data loading": "yellow", "waiting for the device": "cyan"}
 _HOST_PHRASES = {
-    "data loading": "loading data",
-    "waiting for the device": "waiting for the device",
-    "operators": "in operators",
-    "communication": "communicating",
-    "outside operators": "outside operators (Python, or code that was not recorded)",
+    "data loading": say("loading data"),
+    "waiting for the device": say("waiting for the device"),
+    "operators": say("in operators"),
+    "communication": say("communicating"),
+    "outside operators": say("outside operators (Python, or code that was not recorded)"),
 }
 
 
@@ -51,39 +53,50 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     screen.notes(answer.notes)
 
 
-def _label(text: str) -> tuple[str, str]:
-    return f"{text:7}", "bold cyan"
+def _label(screen: Screen, text: str = "") -> tuple[str, str]:
+    return screen.padded(text, 7), "bold cyan"
 
 
 def _draw_subject(screen: Screen, answer: Answer, traces: list[Row]) -> None:
     first = traces[0]
-    facts = [" and ".join(dict.fromkeys(trace["format"] for trace in traces)) + " format"]
-    if len(traces) == 1 and first["rank"] is not None:
-        facts.append(f"rank {first['rank']}" + (f" of {first['world_size']}" if first["world_size"] else ""))
+    facts: list[str] = [
+        say("{formats} format", formats=joined(" and ", dict.fromkeys(trace["format"] for trace in traces)))
+    ]
+    world = first["world_size"]
+    if len(traces) == 1 and (rank := first["rank"]) is not None:
+        facts.append(say("rank {rank} of {world}", rank=rank, world=world) if world else f"rank {rank}")
     elif len(traces) > 1:
-        facts.append(counted(len(traces), "worker") + (f" of {first['world_size']}" if first["world_size"] else ""))
-    devices = Counter(device["name"] or "unnamed device" for device in answer["devices"].rows())
+        workers = counted(len(traces), "worker")
+        facts.append(say("{workers} of {world}", workers=workers, world=world) if world else workers)
+    devices = Counter(device["name"] or say("unnamed device") for device in answer["devices"].rows())
     facts += [name if count == 1 else f"{count} x {name}" for name, count in devices.items()]
     if not devices and first["format"] != "chrome" and not answer["checks"].where(check="cut-file", level="warning"):
-        facts.append("CPU only")
+        facts.append(say("CPU only"))
     longest = max((trace["duration_ns"] for trace in traces if trace["duration_ns"] is not None), default=None)
-    facts.append(
-        counted(sum(trace["events"] for trace in traces), "event") + (f" over {duration(longest)}" if longest else "")
+    events = counted(sum(trace["events"] for trace in traces), "event")
+    facts.append(say("{events} over {time}", events=events, time=duration(longest)) if longest else events)
+    screen.paragraph(
+        _label(screen, say("Trace")), (os.path.basename(first["path"]) if len(traces) == 1 else first["run"], "bold")
     )
-    screen.paragraph(_label("Trace"), (os.path.basename(first["path"]) if len(traces) == 1 else first["run"], "bold"))
-    screen.paragraph(_label(""), ", ".join(facts))
+    screen.paragraph(_label(screen), joined(", ", facts))
 
 
 def _draw_trust(screen: Screen, answer: Answer, trace_count: int) -> None:
     checks = [check for check in answer["checks"].rows() if check["level"] != "missing"]
     warned = any(check["level"] == "warning" for check in checks)
-    verdict = ("Read with care.", "bold yellow") if warned else ("Good: no check failed.", "green")
-    screen.paragraph(_label("Trust"), verdict, (" `stepscope health` has the details." if checks else "", "dim"))
+    verdict = (say("Read with care."), "bold yellow") if warned else (say("Good: no check failed."), "green")
+    screen.paragraph(
+        _label(screen, say("Trust")), verdict, (say(" `stepscope health` has the details.") if checks else "", "dim")
+    )
     by_name: dict[str, list[Row]] = {}
     for check in sorted(checks, key=lambda check: check["level"] != "warning"):
         by_name.setdefault(check["check"], []).append(check)
     for first, *others in list(by_name.values())[:_MOST_CHECKS]:
-        where = f" ({len(others) + 1} of {trace_count} workers)" if trace_count > 1 else ""
+        where = (
+            say(" ({count} of {trace_count} workers)", count=len(others) + 1, trace_count=trace_count)
+            if trace_count > 1
+            else ""
+        )
         mark = "! " if first["level"] == "warning" else "- "
         screen.paragraph((" " * 7 + mark, LEVEL_STYLES[first["level"]]), first["message"], (where, "dim"))
 
@@ -91,36 +104,46 @@ def _draw_trust(screen: Screen, answer: Answer, trace_count: int) -> None:
 def _draw_step(screen: Screen, answer: Answer) -> None:
     rows = answer["step_time"].rows()
     if not rows:
-        screen.paragraph(_label("Step"), "unknown: nothing in the trace has a place in time")
+        screen.paragraph(_label(screen, say("Step")), say("unknown: nothing in the trace has a place in time"))
         return
     step = max(rows, key=lambda row: row["median_ns"])
     if step["method"] == "window":
-        parts = ["unknown. With no markers and nothing that repeats, the whole trace is one window of "]
-        screen.paragraph(_label("Step"), *parts, (duration(step["median_ns"]), "bold"), ".")
+        parts = [say("unknown. With no markers and nothing that repeats, the whole trace is one window of ")]
+        screen.paragraph(_label(screen, say("Step")), *parts, (duration(step["median_ns"]), "bold"), say("."))
     else:
-        spread = f" median, {duration(step['min_ns'])} to {duration(step['max_ns'])} over {step['steps']:,} steps"
-        aside = [
-            counted(step[f"{key}_steps"], f"{key.replace('_', '-')} step")
-            for key in ("warm_up", "partial")
-            if step[f"{key}_steps"]
-        ]
-        remarks = [f"{' and '.join(aside)} set aside"] if aside and step["complete"] else []
-        remarks += [] if step["complete"] else ["every step is partial, so the real one may be longer"]
-        remarks += [f"inferred from the repetition of {short_name(step['anchor'])[:60]}"] if step["anchor"] else []
-        remarks += ["the slowest worker"] if len(rows) > 1 else []
-        screen.paragraph(
-            _label("Step"),
-            (duration(step["median_ns"]), "bold"),
-            spread if step["steps"] > 1 else " (one step, so no spread)",
-            (f" ({'; '.join(remarks)})" if remarks else "", "dim"),
+        spread = say(
+            " median, {low} to {high} over {steps:,} steps",
+            low=duration(step["min_ns"]),
+            high=duration(step["max_ns"]),
+            steps=step["steps"],
         )
-    if verdict := _verdict(answer["breakdown"].rows()):
-        screen.paragraph(_label(""), verdict)
+        warm_up, partial = step["warm_up_steps"], step["partial_steps"]
+        aside = joined(
+            " and ", (warm_up and counted(warm_up, "warm-up step"), partial and counted(partial, "partial step"))
+        )
+        remarks = [say("{steps} set aside", steps=aside)] if aside and step["complete"] else []
+        remarks += [] if step["complete"] else [say("every step is partial, so the real one may be longer")]
+        remarks += (
+            [say("inferred from the repetition of {name}", name=short_name(step["anchor"])[:60])]
+            if step["anchor"]
+            else []
+        )
+        remarks += [say("the slowest worker")] if len(rows) > 1 else []
+        screen.paragraph(
+            _label(screen, say("Step")),
+            (duration(step["median_ns"]), "bold"),
+            spread if step["steps"] > 1 else say(" (one step, so no spread)"),
+            (say(" ({remark})", remark=joined("; ", remarks)) if remarks else "", "dim"),
+        )
+    if sentence := verdict_of(answer["breakdown"].rows()):
+        screen.paragraph(_label(screen), sentence)
     if not answer.findings and len(answer["replay"]) and all(answer["replay"].columns["trusted"]):
-        screen.paragraph(_label(""), ("No findings: none of the known faults would save a tenth of the step.", "dim"))
+        screen.paragraph(
+            _label(screen), (say("No findings: none of the known faults would save a tenth of the step."), "dim")
+        )
 
 
-def _verdict(breakdown: list[Row]) -> str:
+def verdict_of(breakdown: list[Row]) -> str:
     def typical(on_device: bool) -> dict[str, float]:
         rows = [row for row in breakdown if (row["device_id"] is not None) == on_device]
         return {
@@ -132,16 +155,25 @@ def _verdict(breakdown: list[Row]) -> str:
     busiest = max(host, key=host.__getitem__, default=None)
     if host.get("data loading", 0) > max(device.get("idle", 1) / 2, 0.05):
         busiest = "data loading"
-    on_host = f"he host spends {host[busiest]:.0%} of the time {_HOST_PHRASES[busiest]}." if busiest else ""
+    on_host = None
+    if busiest:
+        on_host = say(
+            "the host spends {share:.0%} of the time {doing}", share=host[busiest], doing=_HOST_PHRASES[busiest]
+        )
     if not device:
-        return on_host and f"T{on_host}"
+        return capitalised(say("{phrase}.", phrase=on_host)) if on_host else ""
     worst = max(("idle", "communication", "copy"), key=device.__getitem__)
     if device[worst] < 0.1:
-        return f"The device computes {device['compute']:.0%} of the time: only faster or fewer kernels will gain much."
+        return say(
+            "The device computes {share:.0%} of the time: only faster or fewer kernels will gain much.",
+            share=device["compute"],
+        )
     if worst == "idle":
-        return f"The device is idle {device['idle']:.0%} of the time" + (f"; t{on_host}" if on_host else ".")
-    return (
-        f"The device spends {device[worst]:.0%} of the time on {worst.replace('copy', 'copies')} that no compute hides."
+        idle = say("The device is idle {share:.0%} of the time", share=device["idle"])
+        return say("{phrase}.", phrase=joined("; ", (idle, on_host or "")))
+    work = say("copies") if worst == "copy" else term(worst)
+    return say(
+        "The device spends {share:.0%} of the time on {work} that no compute hides.", share=device[worst], work=work
     )
 
 
@@ -156,9 +188,9 @@ def _draw_breakdown(screen: Screen, answer: Answer) -> None:
     grid: list[list[Cell]] = []
     for device, rows in sides.items():
         for index, row in enumerate(row for row in rows if row["mean_ns"]):
-            side = "" if index else "Host" if device is None else f"Device {device}"
+            side = "" if index else say("Host") if device is None else say("Device {device}", device=device)
             bar = Text(screen.bar(row["share"]), _PART_STYLES.get(row["part"], "bright_black"))
-            grid.append([Text(side, "bold"), row["part"], duration(row["mean_ns"]), percent(row["share"]), bar])
+            grid.append([(side, "bold"), term(row["part"]), duration(row["mean_ns"]), percent(row["share"]), bar])
     if grid:
         screen.line()
         screen.grid(grid, [False, False, True, True, False], headed=False)
@@ -186,18 +218,23 @@ def _draw_workers(screen: Screen, answer: Answer, traces: list[Row], *, with_run
         for device, side in (sides or {None: {}}).items():
             names = [trace["run"], str(trace["span"])] if with_runs else []
             names += [
-                trace["worker"] + (f" device {device}" if len(sides) > 1 else ""),
+                say("{worker} device {device}", worker=trace["worker"], device=device)
+                if len(sides) > 1
+                else trace["worker"],
                 "-" if trace["rank"] is None else str(trace["rank"]),
             ]
             shown = duration(length) if step and step["method"] != "window" else "-"
             figures = [percent(side[part]) if part in side else "-" for part in parts]
-            rows.append((length or 0, [*names, shown, *figures, "warning" if trace["trace_id"] in warned else "ok"]))
+            trust = term("warning") if trace["trace_id"] in warned else say("ok")
+            rows.append((length or 0, [*names, shown, *figures, trust]))
     most = _MOST_WORKERS * (4 if with_runs else 1)
     kept = rows if len(rows) <= most else rows[:most] if with_runs else sorted(rows, key=lambda row: -row[0])[:most]
-    headings = [*(["run", "span"] if with_runs else []), "worker", "rank", "step", *parts, "trust"]
+    headings = [say("run"), say("span")] if with_runs else []
+    headings += [say("worker"), say("rank"), say("step"), *map(term, parts), say("trust")]
     screen.grid([headings, *(row for _, row in kept)], [name not in ("run", "worker", "trust") for name in headings])
     if len(rows) > most:
-        screen.line((f"{len(rows) - most:,} more, {'' if with_runs else 'none slower, '}in --format json", "dim"))
+        more = say("{count:,} more", count=len(rows) - most)
+        screen.line((joined(", ", (more, "" if with_runs else say("none slower"), say("in --format json"))), "dim"))
 
 
 def _draw_kernels(screen: Screen, answer: Answer, top: int | None) -> None:
@@ -205,7 +242,7 @@ def _draw_kernels(screen: Screen, answer: Answer, top: int | None) -> None:
         body = (
             [
                 row["short_name"],
-                row["family"],
+                row["family"] and term(row["family"]),
                 f"{row['calls']:,}",
                 duration(row["total_ns"]),
                 percent(row["share"]),
@@ -214,15 +251,17 @@ def _draw_kernels(screen: Screen, answer: Answer, top: int | None) -> None:
         )
         screen.line()
         screen.grid(
-            [["Top kernels, in total", "family", "calls", "time", "share"], *body], [False, False, True, True, True]
+            [[say("Top kernels, in total"), say("family"), say("calls"), say("time"), say("share")], *body],
+            [False, False, True, True, True],
         )
 
 
 def _draw_operators(screen: Screen, answer: Answer, top: int | None) -> None:
     if rows := answer["ops"].rows(top):
         keys = ["device_self_ns", "host_self_ns"] if rows[0]["device_self_ns"] else ["host_self_ns", "host_total_ns"]
-        title = "Top slices" if answer["traces"].columns["format"][0] == "chrome" else "Top operators"
-        headings = [f"{title}, in total", "calls", *(key.removesuffix("_ns").replace("_", " ") for key in keys)]
+        is_generic = answer["traces"].columns["format"][0] == "chrome"
+        title = say("Top slices, in total") if is_generic else say("Top operators, in total")
+        headings = [title, say("calls"), *(TIMES[key] for key in keys)]
         body = ([row["name"], f"{row['calls']:,}", *(duration(row[key]) for key in keys)] for row in rows)
         screen.line()
         screen.grid([headings, *body], [False, True, True, True])

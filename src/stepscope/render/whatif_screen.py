@@ -1,27 +1,42 @@
 """The layout of `whatif`: the verdict first."""
 
 from stepscope.model.answer import Answer
+from stepscope.model.message import say, term
 from stepscope.model.units import duration, percent
 from stepscope.render.screen import Screen
+
+_LABEL = 11
 
 
 def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     for row in answer["verdict"].rows():
         if len(answer["verdict"]) > 1:
-            screen.line((f"{row['run']}, span {row['span']}", "bold cyan"))
+            screen.line((say("{run}, span {span}", run=row["run"], span=row["span"]), "bold cyan"))
         gain = row["replayed_ns"] - row["predicted_ns"]
-        change = (
-            f"{duration(abs(gain))} {'less' if gain > 0 else 'more'}, {row['speedup'] or 0:.2f}x"
-            if gain
-            else "no change"
+        change = say("no change")
+        if gain:
+            figures = {"time": duration(abs(gain)), "speedup": row["speedup"] or 0}
+            change = (
+                say("{time} less, {speedup:.2f}x", **figures)
+                if gain > 0
+                else say("{time} more, {speedup:.2f}x", **figures)
+            )
+        predicted = (duration(row["predicted_ns"]), "bold")
+        screen.line(screen.padded(say("Predicted"), _LABEL), predicted, say(" a step ({change})", change=change))
+        replay = say(
+            "{measured} measured, {replayed} replayed: replay error {error}",
+            measured=duration(row["measured_ns"]),
+            replayed=duration(row["replayed_ns"]),
+            error=percent(row["replay_error"]),
         )
-        screen.line("Predicted  ", (duration(row["predicted_ns"]), "bold"), f" a step ({change})")
-        screen.line(
-            f"Unchanged  {duration(row['measured_ns'])} measured, {duration(row['replayed_ns'])} replayed: "
-            f"replay error {percent(row['replay_error'])}"
-        )
+        screen.line(screen.padded(say("Unchanged"), _LABEL), replay)
         if row["next_limit"]:
-            screen.line(f"Limit      {row['next_limit']} then has {row['next_limit_share']:.0%} of the critical path")
+            limit = say(
+                "{cause} then has {share:.0%} of the critical path",
+                cause=term(row["next_limit"]),
+                share=row["next_limit_share"],
+            )
+            screen.line(screen.padded(say("Limit"), _LABEL), limit)
         screen.line()
     screen.table(answer["prediction"], top)
     screen.line()

@@ -7,6 +7,7 @@ import numpy as np
 
 from stepscope.model.arrays import Array
 from stepscope.model.identity import Identity
+from stepscope.model.message import say
 from stepscope.model.trace import Trace
 from stepscope.model.units import duration, percent
 from stepscope.replay.graph import Change, Graph, Link, build_graph
@@ -46,15 +47,15 @@ def rank_of(trace: Trace, identity: Identity, typical: Array, steps: Array | Non
     host, places = HostTime(trace, graph), np.flatnonzero(np.isin(steps, typical))
     doubt = None
     if trace.capture.missing_device_time:
-        doubt = "device time is unknown, so waits for the device are replayed as they were recorded"
+        doubt = say("device time is unknown, so waits for the device are replayed as they were recorded")
     elif trace.capture.lacks_collectives:
-        doubt = "its collectives were not recorded, so waits for its peers look like work"
+        doubt = say("its collectives were not recorded, so waits for its peers look like work")
     elif trace.steps.partial[steps[places]].any():
-        doubt = "its steps are partial"
+        doubt = say("its steps are partial")
     elif trace.trust.overlong_excess_ns:
-        doubt = "some kernels have impossible durations"
+        doubt = say("some kernels have impossible durations")
     elif trace.work_by_device and (graph.queues.call < 0).all():
-        doubt = "none of its device work has a launch, so all of it keeps its recorded start"
+        doubt = say("none of its device work has a launch, so all of it keeps its recorded start")
     return Rank(identity, graph, trace.steps.number[steps], places, workload_of(trace, graph, host), doubt), host
 
 
@@ -100,19 +101,16 @@ class Ranks:
         edges, start, end = self._path(self.job.as_recorded, index)
         edges, excess = edges[edges >= 0], (end - start - self.job.unchanged.weight[edges])[edges >= 0]
         link, lengths = self.job.link[edges], len(self.ranks[index].typical)
-        causes = {
-            "launched work waited {} a step for something that was not recorded": excess[
-                np.isin(link, (Link.LAUNCH, Link.GAP))
-            ].sum(),
-            "the host waited {} a step that no recorded work explains": excess[
-                np.isin(link, (Link.HOST, Link.DATA_LOADING, Link.RETURN))
-            ].sum(),
-        }
-        cause = max(causes, key=causes.__getitem__)
-        why = (
-            cause.format(duration(causes[cause] / lengths)) if causes[cause] > 0 else "an inferred dependency is wrong"
-        )
-        return f"its replay is off by {percent(error)}: {why}"
+        on_device = excess[np.isin(link, (Link.LAUNCH, Link.GAP))].sum()
+        on_host = excess[np.isin(link, (Link.HOST, Link.DATA_LOADING, Link.RETURN))].sum()
+        time = duration(max(on_device, on_host) / lengths)
+        if max(on_device, on_host) <= 0:
+            why = say("an inferred dependency is wrong")
+        elif on_device >= on_host:
+            why = say("launched work waited {time} a step for something that was not recorded", time=time)
+        else:
+            why = say("the host waited {time} a step that no recorded work explains", time=time)
+        return say("its replay is off by {error}: {why}", error=percent(error), why=why)
 
     def limits(self, outcome: Outcome, index: int) -> dict[str, float]:
         """The shares of a rank's critical path, largest first."""

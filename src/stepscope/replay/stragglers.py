@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.model.arrays import Array, max_by, sum_by
+from stepscope.model.message import say
 from stepscope.model.units import duration
 from stepscope.replay.ranks import Ranks
 
@@ -13,13 +14,13 @@ _LEAST_STEPS = 0.75  # the share of steps in which it must be late; someone is l
 _MOST_STRAGGLERS = 4
 _MORE_WORK = 1.1
 REASONS = {
-    "data-loading": "loading data",
-    "garbage-collection": "in garbage collection",
-    "compilation": "compiling",
-    "host-work": "in host work outside operators",
-    "more-work": "computing, on more work than theirs",
-    "slower": "computing, on the same work",
-    "compute": "computing, with as many calls; record shapes to tell larger inputs from a slower device",
+    "data-loading": say("loading data"),
+    "garbage-collection": say("in garbage collection"),
+    "compilation": say("compiling"),
+    "host-work": say("in host work outside operators"),
+    "more-work": say("computing, on more work than theirs"),
+    "slower": say("computing, on the same work"),
+    "compute": say("computing, with as many calls; record shapes to tell larger inputs from a slower device"),
 }
 
 
@@ -44,8 +45,12 @@ class Straggler:
     @property
     def explanation(self) -> str:
         if not self.reason:
-            return "The trace does not show why."
-        return f"It spends {duration(self.excess_ns)} a step more than its peers {REASONS[self.reason]}."
+            return say("The trace does not show why.")
+        return say(
+            "It spends {time} a step more than its peers {doing}.",
+            time=duration(self.excess_ns),
+            doing=REASONS[self.reason],
+        )
 
 
 def lateness(ranks: Ranks) -> Lateness:

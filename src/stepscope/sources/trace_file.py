@@ -13,6 +13,7 @@ from stepscope.model import trace as model
 from stepscope.model.arguments import Arguments
 from stepscope.model.arrays import Array
 from stepscope.model.damage import Faults
+from stepscope.model.message import Message
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Trace
 
@@ -47,7 +48,9 @@ def write_traces(file: BinaryIO, key: str, traces: list[Trace]) -> None:
         if dataclasses.is_dataclass(value):
             return {type(value).__name__: [describe(getattr(value, each.name)) for each in dataclasses.fields(value)]}
         if isinstance(value, dict):
-            return {"dict": value}
+            return {"dict": {key: describe(item) for key, item in value.items()}}
+        if isinstance(value, Message):
+            return {"message": [str(value), value.template, describe(value.values)]}
         return [describe(item) for item in value] if isinstance(value, list) else value
 
     description = json.dumps([key, describe(traces)]).encode()
@@ -77,7 +80,10 @@ def map_traces(file: BinaryIO, key: str) -> list[Trace] | None:
         if kind == "array":
             column: Array = np.frombuffer(mapped, *content)
             return column
-        return content if kind == "dict" else _CLASSES[kind](*map(build, content))
+        if kind == "dict":
+            return {key: build(item) for key, item in content.items()}
+        make = Message.of if kind == "message" else _CLASSES[kind]
+        return make(*map(build, content))
 
     traces: list[Trace] = build(description)
     return traces

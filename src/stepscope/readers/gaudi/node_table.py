@@ -11,6 +11,7 @@ import numpy as np
 from stepscope.model.arrays import UNKNOWN, Array
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind
+from stepscope.model.message import say
 from stepscope.model.trace import Caveat, Links, Trace, Track
 from stepscope.readers.builder import Builder
 from stepscope.readers.draft import Draft
@@ -27,7 +28,7 @@ _FORMAT = "gaudi-nodes"
 _START, _END, _DURATION, _ACTIVE = "Start time of node", "End time of node", "Duration (us)", "Active (us)"
 _HEADER = Header((("Unit",), ("Node Name",), (_DURATION, _ACTIVE)))
 _ROUNDING_NS = 2  # each of the analyzer's figures is rounded by itself
-_ADVICE = "Open the event CSV or the .hltv of the same capture."
+_ADVICE = say("Open the event CSV or the .hltv of the same capture")
 
 
 def probe(content: Content) -> Probe | None:
@@ -68,7 +69,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     draft, capture = builder.draft(), work.synapse_capture(_FORMAT)
     tables.account(draft, capture, sheet, is_used, times)
     links = work.interpret(draft, capture, per_engine=False)
-    capture.argument_keys["exposed_ns"], capture.options = ["exposed_ns"], {"device": _ADVICE.rstrip(".")}
+    capture.argument_keys["exposed_ns"], capture.options = ["exposed_ns"], {"device": _ADVICE}
     trace = draft.finish(capture, work.describe_cards(draft))
     if not len(rows):
         return [(trace, links)]
@@ -76,16 +77,19 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     if not _union_is_known(start, length, active):
         trace.events.start[:] = UNKNOWN
         capture.missing_device_time = (
-            "the table says how long each node was active but not when, and nodes with pauses overlap others"
+            say("the table says how long each node was active but not when, and nodes with pauses overlap others")
             if (active >= 0).all() and (start != UNKNOWN).all()
-            else "the table lacks the start or the active time of some nodes, and a node's duration includes its pauses"
+            else say(
+                "the table lacks the start or the active time of some nodes, and a node's duration includes its pauses"
+            )
         )
     elif pauses := int(np.count_nonzero(length - active > _ROUNDING_NS)):
-        message = (
-            f"{pauses:,} of the nodes paused, and the table does not say when. Each is shown from its start for its "
-            "active time, so busy time is right, but the idle time after it is not in its true place."
+        message = say(
+            "{pauses:,} of the nodes paused, and the table does not say when. Each is shown from its start "
+            "for its active time, so busy time is right, but the idle time after it is not in its true place.",
+            pauses=pauses,
         )
-        capture.caveats.append(Caveat("active-time", "note", message, _ADVICE))
+        capture.caveats.append(Caveat("active-time", "note", message, say("{phrase}.", phrase=_ADVICE)))
     return [(trace, links)]
 
 

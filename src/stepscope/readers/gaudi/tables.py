@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from stepscope.model.arrays import Array
 from stepscope.model.damage import Damage
+from stepscope.model.message import say
 from stepscope.model.trace import Capture, Caveat
 from stepscope.model.units import duration
 from stepscope.readers.builder import Coded
@@ -45,8 +46,11 @@ def account(draft: Draft, capture: Capture, sheet: Sheet, is_used: Array, times:
         draft.is_cut, draft.faults = True, draft.faults.plus(Damage.TRUNCATED, [-1])
     capture.caveats += [Caveat("assumed", "note", remark) for remark in sheet.remarks]
     if (resolution := max(each.resolution_ns for each in times)) > 1:
-        message = (
-            f"Times are given only to {duration(resolution)}, and the profiler writes nanoseconds. "
-            "If a spreadsheet rounded them, every duration may be off by that much."
+        message = say(
+            "Times are given only to {resolution}, and the profiler writes nanoseconds. If a spreadsheet "
+            "rounded them, every duration may be off by that much.",
+            resolution=duration(resolution),
         )
-        capture.caveats.append(Caveat("rounded-times", "warning", message, "Open the file as the profiler wrote it."))
+        capture.caveats.append(
+            Caveat("rounded-times", "warning", message, say("Open the file as the profiler wrote it."))
+        )

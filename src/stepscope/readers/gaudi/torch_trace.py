@@ -6,6 +6,7 @@ import numpy as np
 
 from stepscope.model.arrays import UNKNOWN, Array, is_any
 from stepscope.model.kinds import Kind, Role
+from stepscope.model.message import say
 from stepscope.model.trace import Device, Links, Trace, Track
 from stepscope.readers import pytorch
 from stepscope.readers.chrome.document import Document
@@ -14,10 +15,12 @@ from stepscope.readers.probe import Probe
 from stepscope.sources.content import Content
 
 _BRIDGE_PROCESSES = ("Synapse Logger", "Bridge Logs")
-_BRIDGE_CALLS = "add DebugActivity.BRIDGE_FUNCTION_CALLS to the profiler's debug_activities"
+_BRIDGE_CALLS = say("add DebugActivity.BRIDGE_FUNCTION_CALLS to the profiler's debug_activities")
 _OPTIONS = {
-    "device": "add ProfilerActivity.HPU to activities, set HABANA_PROFILE=1 before importing habana_frameworks, "
-    "and unset a stale HABANA_PLUGINS_LIB_PATH",
+    "device": say(
+        "add ProfilerActivity.HPU to activities, set HABANA_PROFILE=1 before importing habana_frameworks, and "
+        "unset a stale HABANA_PLUGINS_LIB_PATH"
+    ),
     "graph-cut": _BRIDGE_CALLS,
     "cpu-fallback": _BRIDGE_CALLS,
 }

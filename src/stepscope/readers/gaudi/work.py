@@ -6,18 +6,21 @@ import numpy as np
 
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any, latest_match
 from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.message import say
 from stepscope.model.trace import Capture, Caveat, Device, Links
 from stepscope.readers.draft import Draft
 from stepscope.readers.gaudi import names
 
 _OPTIONS = {
-    "device": "leave hardware tracing on (`hl-prof-config --hw-trace on`), and set HABANA_PROFILE=1 before the job",
+    "device": say(
+        "leave hardware tracing on (`hl-prof-config --hw-trace on`), and set HABANA_PROFILE=1 before the job"
+    ),
 }
 _SUMS = Caveat(
     "summed-engines",
     "note",
-    "A node has one event for each engine that it ran on, so totals of kernels exceed the time that passed.",
-    "`stepscope engines` counts each instant once.",
+    say("A node has one event for each engine that it ran on, so totals of kernels exceed the time that passed."),
+    say("`stepscope engines` counts each instant once."),
 )
 
 
@@ -47,9 +50,9 @@ def interpret(draft: Draft, capture: Capture, links: Links | None = None, *, per
     has_work = len(events.timed(events.work))
     if has_work and per_engine:
         capture.caveats.append(_SUMS)
-    capture.missing_device_time = None if has_work else "the file holds no work of any engine"
+    capture.missing_device_time = None if has_work else say("the file holds no work of any engine")
     if draft.is_cut and not has_work:
-        capture.missing_device_time = "the file is cut before any engine finished its work"
+        capture.missing_device_time = say("the file is cut before any engine finished its work")
 
     none = draft.scratch.full(len(events), UNKNOWN, np.int64)
     links = links or Links(none)

@@ -8,6 +8,7 @@ import numpy as np
 
 from stepscope.model.arrays import UNKNOWN, Array, present
 from stepscope.model.kinds import Kind, Role
+from stepscope.model.message import say
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Capture, Links, Trace
 from stepscope.readers.device_properties import describe_devices
@@ -57,12 +58,12 @@ _ARGUMENT_KEYS = {
     "bytes": ["bytes"],
 }
 _OPTIONS = {
-    "steps": "call profiler.step() after each step",
-    "device": "add ProfilerTarget.GPU to targets",
-    "shapes": "record with record_shapes=True, and export with export_protobuf",
-    "stacks": "only the static executor records them, with record_shapes=True and export_protobuf",
-    "modules": "only a paddle.nn.Layer called in dynamic mode is recorded",
-    "memory": "record with profile_memory=True",
+    "steps": say("call profiler.step() after each step"),
+    "device": say("add ProfilerTarget.GPU to targets"),
+    "shapes": say("record with record_shapes=True, and export with export_protobuf"),
+    "stacks": say("only the static executor records them, with record_shapes=True and export_protobuf"),
+    "modules": say("only a paddle.nn.Layer called in dynamic mode is recorded"),
+    "memory": say("record with profile_memory=True"),
 }
 
 
@@ -103,9 +104,9 @@ def finish(
     missing = None
     if not len(events.work) and (launched or (draft.is_cut and devices)):
         missing = (
-            "the file is cut before any device record"
+            say("the file is cut before any device record")
             if draft.is_cut
-            else "kernels were launched, but none was recorded"
+            else say("kernels were launched, but none was recorded")
         )
     operators = events.of_kind(Kind.OP)
     capture = Capture(

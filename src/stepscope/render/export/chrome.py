@@ -14,6 +14,7 @@ from stepscope.model.arguments import Scope, header_fields
 from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, present
 from stepscope.model.arrow import from_texts
 from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.message import say
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Events, Marks
 from stepscope.model.units import counted
@@ -45,9 +46,16 @@ def write(cuts: list[Cut], output: Write) -> tuple[int, list[str]]:
         descriptions.append(part.description())
     output(f'\n],\n"{exported.TRACES}":[\n{",".join(descriptions)}\n]}}\n'.encode(errors="replace"))
     if tally.moved:
-        notes.append(f"Moved to extra lanes, so that every lane nests: {counted(tally.moved, 'slice')}.")
+        notes.append(
+            say("Moved to extra lanes, so that every lane nests: {slices}.", slices=counted(tally.moved, "slice"))
+        )
     if tally.untimed:
-        notes.append(f"Left out for an unknown start or end: {counted(tally.untimed, 'event')}. Parquet keeps them.")
+        notes.append(
+            say(
+                "Left out for an unknown start or end: {events}. Parquet keeps them.",
+                events=counted(tally.untimed, "event"),
+            )
+        )
     return tally.slices, notes
 
 
@@ -68,23 +76,30 @@ def _one_clock(cuts: list[Cut], labels: list[str]) -> tuple[list[int], list[str]
         starts = (trace.events.start, trace.marks.start[trace.marks.phase != ord("M")], trace.memory.start)
         known = (start[start != UNKNOWN] for start in starts)
         firsts.append(min((int(start.min()) for start in known if len(start)), default=0))
-    notes = []
+    notes: list[str] = []
     if all(origin is None for origin in origins):
         shifts = [-min(firsts)] * len(cuts)
         if len(cuts) > 1:
             notes.append(
-                "No trace says when it began by the wall clock. Their own times are kept, "
-                "which line up only if one machine recorded them."
+                say(
+                    "No trace says when it began by the wall clock. Their own times are kept, which line up only "
+                    "if one machine recorded them."
+                )
             )
     else:
         zero = min(origin + first for origin, first in zip(origins, firsts, strict=True) if origin is not None)
         shifts = [-first if origin is None else origin - zero for origin, first in zip(origins, firsts, strict=True)]
         if unknown := [label for label, origin in zip(labels, origins, strict=True) if origin is None]:
-            notes.append(f"Not lined up, but drawn from time 0, for want of a wall clock: {', '.join(unknown)}.")
+            notes.append(
+                say(
+                    "Not lined up, but drawn from time 0, for want of a wall clock: {traces}.",
+                    traces=", ".join(unknown),
+                )
+            )
         elif len(cuts) > 1:
-            notes.append("The traces are lined up by their wall clocks. Any skew between machines remains.")
+            notes.append(say("The traces are lined up by their wall clocks. Any skew between machines remains."))
     if max(first + shift for first, shift in zip(firsts, shifts, strict=True)) > _APART_NS:
-        notes.append("The traces begin over an hour apart, so they may not be of one job or one clock.")
+        notes.append(say("The traces begin over an hour apart, so they may not be of one job or one clock."))
     return shifts, notes
 
 

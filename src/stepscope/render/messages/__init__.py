@@ -3,17 +3,34 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from stepscope.model.answer import Answer, Column, Schema, Table
 from stepscope.model.errors import UsageError
-from stepscope.model.message import Message, Term
+from stepscope.model.message import PARTS, Message, Term
 from stepscope.render import cells
+from stepscope.render.messages.titles import TITLES
 
 LANGUAGES = {"en": "English", "zh": "中文"}
+HEADING = "column:"  # with a column's name, the key of its heading: `error` above a column is not `error` in a cell
+
+# The columns whose text is always ours. In any other, only a `Message` is: the rest are names.
+ENUMERATED = {
+    "activity",
+    "by",
+    "cause",
+    "family",
+    "kind",
+    "level",
+    "matched_by",
+    "method",
+    "mode",
+    "next_limit",
+    "part",
+} | {"phase", "rank_source", "reason", "set_aside", "severity", "span_source", "status", "worker_source"}
 
 
 def language_of(spelling: str) -> str:
@@ -22,6 +39,16 @@ def language_of(spelling: str) -> str:
     if language not in LANGUAGES:
         raise UsageError(f"there is no language {spelling!r}; choose {' or '.join(LANGUAGES)}")
     return language
+
+
+def chosen_language(flag: str | None) -> str:
+    """For a command. Never the system's locale: scripts depend on output that does not change with the machine."""
+    if flag is not None:
+        return language_of(flag)
+    try:
+        return language_of(os.environ.get("STEPSCOPE_LANG") or "en")
+    except UsageError as error:
+        raise UsageError(f"STEPSCOPE_LANG: {error}") from None
 
 
 @cache
@@ -43,14 +70,15 @@ def translate(text: str, language: str) -> str:
     if not isinstance(text, Message):
         return catalogue(language).get(text, text)
     template = catalogue(language).get(text.template, text.template)
-    if "" in text.values:
-        return template.join(_value(part, language) for part in text.values[""])
+    if PARTS in text.values:
+        return template.join(in_language(part, language) for part in text.values[PARTS])
     if not text.values:
         return template
-    return template.format_map({name: _value(value, language) for name, value in text.values.items()})
+    return template.format_map({name: in_language(value, language) for name, value in text.values.items()})
 
 
-def _value(value: Any, language: str) -> Any:
+def in_language(value: Any, language: str) -> Any:
+    """Translates a `Message`, and leaves anything else alone."""
     return translate(value, language) if isinstance(value, Message) else value
 
 
@@ -60,35 +88,53 @@ def label(text: str, language: str) -> str:
 
 
 def heading(column: Column, language: str) -> str:
-    return translate(cells.heading(column), language) if column.description else cells.heading(column)
+    """A column without a description is a query's, and so was named by the user."""
+    english = cells.heading(column)
+    return catalogue(language).get(HEADING + column.name, english) if column.description else english
 
 
 def table_title(schema: Schema, language: str) -> str:
-    return translate(schema.name.replace("_", " ").capitalize(), language)
+    return translate(TITLES.get(schema.name) or schema.name.replace("_", " ").capitalize(), language)
 
 
 def shown(value: Any, column: Column, language: str) -> str:
-    """A cell as people read it."""
-    return cells.cell(_value(value, language), column)
+    """A cell as people read it: with its unit, and translated unless it is a name."""
+    if language == "en":
+        return cells.cell(value, column)
+    if isinstance(value, str) and column.description and column.name in ENUMERATED:
+        value = label(value, language)
+    text: str = in_language(cells.cell(in_language(value, language), column), language)
+    return text
 
 
 def localised(answer: Answer, language: str) -> Answer:
     """With its prose translated. Keys, codes, names and enumerated values stay as they are."""
     if language == "en":
         return answer
+
+    def prose(value: Any) -> Any:
+        return value if isinstance(value, Term) else in_language(value, language)
+
+    tables = [replace(table, schema=_described(table.schema, language)) for table in answer.tables]
+    return with_texts(replace(answer, tables=tables), prose)
+
+
+def with_texts(answer: Answer, change: Callable[[Any], Any]) -> Answer:
+    """Applies `change` wherever a message may be. A query's table has none."""
+
+    def changed(table: Table) -> Table:
+        names = [column.name for column in table.schema.columns if column.unit == "text" and column.description]
+        return replace(
+            table, columns={**table.columns, **{name: [*map(change, table.columns[name])] for name in names}}
+        )
+
     findings = [
-        replace(each, **{name: _value(getattr(each, name), language) for name in ("title", "evidence", "advice")})
+        replace(each, title=change(each.title), evidence=change(each.evidence), advice=change(each.advice))
         for each in answer.findings
     ]
-    tables = [_localised_table(table, language) for table in answer.tables]
-    return replace(answer, tables=tables, notes=[_value(note, language) for note in answer.notes], findings=findings)
+    return replace(answer, tables=[*map(changed, answer.tables)], notes=[*map(change, answer.notes)], findings=findings)
 
 
-def _localised_table(table: Table, language: str) -> Table:
-    columns = tuple(replace(each, description=translate(each.description, language)) for each in table.schema.columns)
-    schema = replace(table.schema, description=translate(table.schema.description, language), columns=columns)
-    values = {
-        name: [value if isinstance(value, Term) else _value(value, language) for value in column]
-        for name, column in table.columns.items()
-    }
-    return Table(schema, values, table.arrow)
+def _described(schema: Schema, language: str) -> Schema:
+    columns = tuple(replace(each, description=translate(each.description, language)) for each in schema.columns)
+    return replace(schema, description=translate(schema.description, language), columns=columns)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from stepscope.model.errors import FileError
+from stepscope.model.message import say
 from stepscope.sources.content import Content
 from stepscope.sources.sheets.sheet import HEADER_WITHIN_ROWS, Cells, Header, Sheet
 
@@ -26,7 +27,7 @@ def read(content: Content, header: Header) -> Sheet:
     text = _narrowed(content.whole(_MAX_BYTES))
     if content.flaws.corrupt_from is not None:
         raise FileError(content.path, "its compressed data is corrupt, so none of its numbers can be trusted")
-    remarks = []
+    remarks: list[str] = []
     is_utf8 = text.isascii() or _is_utf8(text)
     if not is_utf8:
         text = text.decode(_LEGACY_ENCODING, "replace").encode()
@@ -35,7 +36,9 @@ def read(content: Content, header: Header) -> Sheet:
         raise FileError(content.path, "its header is gone; it may have changed while it was read")
     headings, separator, start = found
     if not is_utf8 and not text[start:].isascii():
-        remarks.append("The file is not UTF-8. It was read as Windows-1252, so letters outside ASCII may be wrong.")
+        remarks.append(
+            say("The file is not UTF-8. It was read as Windows-1252, so letters outside ASCII may be wrong.")
+        )
 
     sheet = Sheet(content.path, headings, [], separator == ",", is_cut=content.flaws.is_cut, remarks=remarks)
     last_line = max(text.rfind(b"\n"), text.rfind(b"\r"), start - 1) + 1

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stepscope.model.errors import FileError, StepscopeError
+from stepscope.model.message import say
 from stepscope.sources.archives import is_zip, members
 from stepscope.sources.content import Content
 from stepscope.sources.sheets.sheet import HEADER_WITHIN_ROWS, Cells, Header, Sheet
@@ -49,7 +50,13 @@ def read(content: Content, header: Header) -> Sheet | None:
         columns = [Cells.of(row[index] for row in rows) for index in range(len(headings))]
         sheet = Sheet(content.path, headings, columns, is_workbook=True)
         if others := ", ".join(repr(other.title) for other, _ in fitting[1:]):
-            sheet.remarks.append(f"Only the sheet {page.title!r} was read, and not {others}, with the same columns.")
+            sheet.remarks.append(
+                say(
+                    "Only the sheet {sheet!r} was read, and not {others}, with the same columns.",
+                    sheet=page.title,
+                    others=others,
+                )
+            )
         return sheet
 
 
