@@ -13,12 +13,6 @@
 namespace stepscope {
 namespace {
 
-template <typename First, typename... Rest>
-size_t common_size(const First& first, const Rest&... rest) {
-    if (((rest.size() != first.size()) || ...)) throw std::invalid_argument("columns differ in length");
-    return first.size();
-}
-
 size_t nest_columns(In<int32_t> track, In<int64_t> start, In<int64_t> duration, In<uint8_t> level, size_t track_count,
                     bool children_first, Out<int32_t> order, Out<int32_t> parent, Out<int32_t> depth,
                     Out<int32_t> frame, Out<int64_t> self_time) {

@@ -5,4 +5,5 @@ NB_MODULE(_native, module) {
     nanobind::set_leak_warnings(false);
     stepscope::bind_scanner(module);
     stepscope::bind_loops(module);
+    stepscope::bind_timeline(module);
 }

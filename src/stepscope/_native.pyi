@@ -81,3 +81,44 @@ def objects_as_text(
     /,
 ) -> tuple[memoryview, memoryview]:
     """The offsets and bytes of one JSON object per event."""
+
+def lay_out(
+    order: _Array,
+    track: _Array,
+    aside: _Array,
+    start: _Array,
+    duration: _Array,
+    parent: _Array,
+    slack: _Array,
+    lane: _Array,
+    /,
+) -> tuple[memoryview, memoryview, memoryview]:
+    """Gives each slice the first free `lane` below its parent's, within the band `2 * track + aside`.
+
+    Two slices share a lane if they overlap by no more than their track's `slack`.
+    Returns the ids by band, lane and start; where each such row begins among them; and each row's band.
+    """
+
+def total_by_name(
+    ids: _Array,
+    track: _Array,
+    name: _Array,
+    start: _Array,
+    duration: _Array,
+    parent: _Array,
+    depth: _Array,
+    nests: _Array,
+    begin: int,
+    end: int,
+    calls: _Array,
+    total: _Array,
+    self_time: _Array,
+    longest: _Array,
+    /,
+) -> None:
+    """Fills the last four columns, by name, from what `ids` (whole trees, in their order) hold of that time."""
+
+class Pyramid:
+    def __init__(self, values: _Array, /) -> None: ...
+    def over(self, firsts: _Array, ends: _Array, places: _Array, totals: _Array, /) -> None:
+        """For each range, the place of its highest value, or -1 if it is empty, and its sum."""

@@ -1,0 +1,108 @@
+"""What there is to show of a trace: its bands in groups, its steps and curves, and where to look first."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses.subject import Subject
+from stepscope.analyses.timeline.curves import Curves
+from stepscope.analyses.timeline.index import ASIDE, INSTANTS, MAIN, PARTS, Index
+from stepscope.model.trace import Trace, Track
+
+_FIRST_STEPS = 3
+_LEAST_FIRST_SHARE = 1 / 3  # of the events, for a few of the only steps to stand for the trace
+_BUSY_ROW = 4  # slices a step, from which a level of Python frames says something
+
+
+def layout(index: Index, curves: Curves, subject: Subject) -> dict[str, Any]:
+    trace, steps = index.trace, index.trace.steps
+    real = slice(0 if steps.method == "window" else None)
+    times = [index.extent, *((curve.time[[0, -1]] - index.zero).tolist() for curve in curves.curves)]
+    return {
+        "zero": str(index.zero),
+        "extent": [min(first for first, _ in times), max(last for _, last in times)],
+        "body": [0, index.body_end],
+        "focus": _focus(index, subject),
+        "steps": {
+            "number": steps.number[real].tolist(),
+            "start": (steps.start[real] - index.zero).tolist(),
+            "end": (steps.end[real] - index.zero).tolist(),
+            "partial": steps.partial[real].astype(bool).tolist(),
+            "inferred": steps.method == "repetition",
+        },
+        "groups": _groups(index),
+        "curves": [
+            {
+                "meaning": curve.meaning,
+                "name": curve.name,
+                "device": curve.device,
+                "lowest": float(curve.value.min()),
+                "highest": float(curve.value.max()),
+            }
+            for curve in curves.curves
+        ],
+        "unplaced": len(trace.events) - int(np.count_nonzero(index.ids < len(trace.events))),
+        "notes": [subject.lacks("", "device")] if trace.capture.missing_device_time else [],
+    }
+
+
+def activity(index: Index, edges: Array) -> dict[str, list[float]]:
+    """Per bucket: the share of it in which any device works, and how many host events start in it."""
+    events = index.trace.events
+    busy = events.covered(events.work).within(edges[:-1] + index.zero, edges[1:] + index.zero) / np.diff(edges)
+    started = np.zeros(len(edges) - 1, np.int64)
+    for row in np.flatnonzero(index.trace.track_device[index.row_band // len(PARTS)] < 0):
+        started += np.diff(index.starts[index.row_first[row] : index.row_first[row + 1]].searchsorted(edges))
+    return {"device": busy.round(3).tolist() if len(events.work) else [], "host": started.tolist()}
+
+
+def _focus(index: Index, subject: Subject) -> list[int]:
+    steps = index.trace.steps
+    if subject.step_ranges is not None and subject.chosen_steps.any():
+        rows = np.flatnonzero(subject.chosen_steps)
+    elif steps.method != "window" and len(subject.typical_steps):
+        rows = subject.typical_steps
+        rows = rows[max(len(rows) - _FIRST_STEPS, 0) // 2 :][:_FIRST_STEPS]
+        if len(steps) <= _FIRST_STEPS and (index.trace.events.step >= 0).mean() < _LEAST_FIRST_SHARE:
+            return [0, index.body_end]
+    else:
+        return [0, index.body_end]
+    return [int(steps.start[rows].min()) - index.zero, int(steps.end[rows].max()) - index.zero]
+
+
+def _groups(index: Index) -> list[dict[str, Any]]:
+    """Devices, and then the host's processes. The busiest tracks come first."""
+    trace, sizes = index.trace, np.diff(index.row_first)
+    bands: dict[int, list[dict[str, Any]]] = defaultdict(list)
+    weights: dict[int, list[float]] = defaultdict(lambda: [0.0] * len(PARTS))
+    for band, first, rows in np.column_stack([index.bands, index.band_first_row, index.band_rows]).tolist():
+        number, part = divmod(band, len(PARTS))
+        on_device, own = trace.tracks[number].device is not None, sizes[first : first + rows]
+        kind = {MAIN: "work" if on_device else "calls", ASIDE: "spans" if on_device else "frames", INSTANTS: "instants"}
+        telling = int(np.argmax(own >= _BUSY_ROW * max(len(trace.steps), 1))) if kind[part] == "frames" else 0
+        slices = int(own.sum())
+        bands[number].append(
+            {"id": band, "kind": kind[part], "first": first, "rows": rows, "slices": slices, "telling": telling}
+        )
+        weights[number][part] = float(index.row_time[first : first + rows].sum()) if on_device else slices
+
+    groups: dict[tuple[int, str], dict[str, Any]] = {}
+    for number in sorted(bands, key=weights.__getitem__, reverse=True):
+        track = trace.tracks[number]
+        key = (-1, track.process) if track.device is None else (track.device, track.engine or "")
+        if key not in groups:
+            groups[key] = _group(trace, track)
+        groups[key]["tracks"].append({"name": track.name, "thread": track.thread, "bands": bands[number]})
+    return [groups[key] for key in sorted(groups, key=lambda key: (key[0] < 0, key[0]))]
+
+
+def _group(trace: Trace, track: Track) -> dict[str, Any]:
+    model = next((device.name for device in trace.devices if device.id == track.device), None)
+    return {
+        "device": track.device,
+        "engine": track.engine,
+        "process": track.process,
+        "name": track.process_name if track.device is None else model,
+        "tracks": [],
+    }

@@ -1,0 +1,176 @@
+"""The timeline's requests. Each but `traces`, `clocks` and `path` is about one trace, in times from its `zero`."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+from starlette.responses import Response
+
+from stepscope.analyses.timeline.curves import Curves
+from stepscope.analyses.timeline.details import MOST_LISTED, details
+from stepscope.analyses.timeline.index import FARTHEST, Index
+from stepscope.analyses.timeline.layout import activity, layout
+from stepscope.analyses.timeline.search import Matches, search
+from stepscope.analyses.timeline.slices import places
+from stepscope.analyses.timeline.totals import totals
+from stepscope.analyses.timeline.viewport import viewport
+from stepscope.api.loading import Member, in_parallel
+from stepscope.api.registry import ANALYSES
+from stepscope.api.trace_set import TraceSet
+from stepscope.model.arrays import Array
+from stepscope.model.errors import UsageError
+from stepscope.render.messages import localised, translate
+from stepscope.web.endpoints import Query, route
+from stepscope.web.workspace import Workspace, trace_key
+
+_MOST_BUCKETS = 8192
+_MOST_ROWS = 256
+_MOST_BANDS = 4096
+_MOST_SEGMENTS = 100_000
+_SEARCHES_KEPT = 3
+
+
+@dataclass(frozen=True)
+class _Opened:
+    index: Index
+    curves: Curves
+    search: Callable[[str], Matches]
+
+
+def _member(traces: TraceSet, query: Query) -> Member:
+    key = query.text("trace")
+    for member in traces.members.values():
+        if trace_key(member) == key:
+            return member
+    raise UsageError("that trace is not in this run and span")
+
+
+def _open(workspace: Workspace, query: Query) -> _Opened:
+    traces = workspace.recording(query)
+    member = _member(traces, query)
+
+    def build() -> _Opened:
+        index = Index(member.subject(0, traces.cache, None).trace)
+        return _Opened(index, Curves(index.trace, index.zero), lru_cache(_SEARCHES_KEPT)(partial(search, index)))
+
+    # Kept for its own file, so that it outlasts the arrival of others.
+    return workspace.remember(replace(traces, members={0: member}), "timeline", build)
+
+
+def _within(query: Query, name: str, lowest: int, highest: int) -> int:
+    value = query.integer(name)
+    if value is None or not lowest <= value <= highest:
+        raise UsageError(f"{name} must be from {lowest} to {highest}")
+    return value
+
+
+def _numbers(query: Query, name: str, most: int, below: int = 2**31) -> Array:
+    parts = text.split(",") if (text := query.text(name)) else []
+    if len(parts) > most or not all(re.fullmatch("[0-9]{1,10}", part) and int(part) < below for part in parts):
+        raise UsageError(f"{name} must be at most {most} whole numbers below {below}, with commas between them")
+    return np.array(parts, np.int64)
+
+
+def _edges(query: Query) -> Array:
+    begin, count = _within(query, "from", -2 * FARTHEST, FARTHEST), _within(query, "buckets", 1, _MOST_BUCKETS)
+    width = _within(query, "bucket", 1, min(2 * FARTHEST - begin, 3 * FARTHEST) // count)
+    return begin + width * np.arange(count + 1)
+
+
+def _traces(workspace: Workspace, query: Query) -> Any:
+    members = sorted(workspace.traces(query).members.values(), key=lambda each: (each.rank is None, each.rank or 0))
+    return [{"key": trace_key(each), "rank": each.rank, "worker": each.found.name.worker} for each in members]
+
+
+def _layout(workspace: Workspace, query: Query) -> Any:
+    opened, traces = _open(workspace, query), workspace.traces(query)
+    answer = layout(opened.index, opened.curves, _member(traces, query).subject(0, traces.cache, traces.steps))
+    return answer | {"notes": [translate(note, query.language) for note in answer["notes"]]}
+
+
+def _viewport(workspace: Workspace, query: Query) -> Response:
+    opened, text = _open(workspace, query), query.text("find")
+    rows = _numbers(query, "rows", _MOST_ROWS, len(opened.index.row_band))
+    lines = _numbers(query, "curves", _MOST_ROWS, len(opened.curves.curves)).tolist()
+    found = opened.search(text).names if text else None
+    return Response(
+        viewport(opened.index, opened.curves, rows, lines, _edges(query), found), media_type="application/octet-stream"
+    )
+
+
+def _activity(workspace: Workspace, query: Query) -> Any:
+    return activity(_open(workspace, query).index, _edges(query))
+
+
+def _slices(workspace: Workspace, query: Query) -> Any:
+    index = _open(workspace, query).index
+    return places(index, [number for number in _numbers(query, "ids", MOST_LISTED).tolist() if index.is_drawn(number)])
+
+
+def _details(workspace: Workspace, query: Query) -> Any:
+    index = _open(workspace, query).index
+    if not index.is_drawn(number := _within(query, "id", 0, 2**31 - 1)):
+        raise UsageError(f"this trace has no event {number} with a place in time")
+    return details(index, number)
+
+
+def _totals(workspace: Workspace, query: Query) -> Any:
+    index = _open(workspace, query).index
+    begin = _within(query, "from", -2 * FARTHEST, 2 * FARTHEST)
+    bands = np.intersect1d(index.bands, _numbers(query, "bands", _MOST_BANDS)) if query.text("bands") else index.bands
+    return totals(index, bands, begin, _within(query, "to", begin, 2 * FARTHEST), MOST_LISTED)
+
+
+def _search(workspace: Workspace, query: Query) -> Any:
+    """The match at the place `at`, else the first from the time `from` on, else the longest."""
+    opened = _open(workspace, query)
+    if not (text := query.text("find")):
+        raise UsageError("find must be the text to look for")
+    matches = opened.search(text)
+    if not (count := len(matches.ids)):
+        return {"count": 0}
+    begin = query.integer("from")
+    at = query.integer("at", matches.longest if begin is None else int(matches.starts.searchsorted(begin))) % count
+    return {"count": count, "at": at, "slice": places(opened.index, matches.ids[[at]])[0]}
+
+
+def _clocks(workspace: Workspace, query: Query) -> Any:
+    from stepscope.analyses.timeline.clocks import clocks
+    from stepscope.derive.collectives import collectives_of
+
+    traces = workspace.recording(query)
+    members = list(traces.members.values())
+
+    def compute() -> Any:
+        every = in_parallel(lambda each: collectives_of(each.subject(0, traces.cache, None).trace, each.rank), members)
+        return dict(zip(map(trace_key, members), clocks(list(every)), strict=True))
+
+    return workspace.remember(traces, "timeline clocks", compute)
+
+
+def _path(workspace: Workspace, query: Query) -> Any:
+    """Each trace's segments, as columns. Their starts count from `zero`, which is in the trace's own times."""
+    traces = workspace.traces(query)
+    answer = workspace.remember(traces, "timeline path", lambda: traces.analyse(ANALYSES["path"], {}))
+    if len(answer["segments"]) > _MOST_SEGMENTS:
+        raise UsageError(f"the path has more than {_MOST_SEGMENTS:,} parts; choose fewer steps")
+    parts: dict[int, dict[str, Any]] = {}
+    for row in answer["segments"].rows():
+        part = parts.setdefault(row["trace_id"], {"zero": str(row["start_ns"]), "segments": []})
+        part["segments"].append(
+            [row["start_ns"] - int(part["zero"]), row["duration_ns"], row["cause"], row["event_id"]]
+        )
+    return {
+        "traces": {trace_key(traces.members[number]): part for number, part in parts.items()},
+        "causes": {row["cause"]: translate(row["cause"], query.language) for row in answer["causes"].rows()},
+        "notes": localised(replace(answer, tables=[]), query.language).notes,
+    }
+
+
+ROUTES = [
+    route(f"api/timeline/{handler.__name__[1:]}", handler)
+    for handler in (_traces, _layout, _viewport, _activity, _slices, _details, _totals, _search, _clocks, _path)
+]
