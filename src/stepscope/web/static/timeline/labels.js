@@ -1,0 +1,91 @@
+/** The names of the tracks in sight, and their controls. */
+
+import { el } from "../dom.js";
+import { count } from "../units.js";
+import { t } from "../words.js";
+import { ROW } from "./tracks.js";
+
+/**
+ * @import { Timeline } from "./model.js"
+ * @import { Band, Item } from "./types.js"
+ */
+
+/**
+ * @param {HTMLElement} holder
+ * @param {Timeline} timeline
+ * @returns {() => void} what brings them up to date
+ */
+export function labels(holder, timeline) {
+  /** @type {Map<Item, HTMLElement>} */
+  let shown = new Map();
+  return () => {
+    const next = new Map(timeline.visible().map((item) => [item, shown.get(item) ?? label(timeline, item)]));
+    // The list is made anew on every change, and the keyboard keeps its place in it.
+    const focused = holder.contains(document.activeElement) && document.activeElement?.getAttribute("data-place");
+    for (const [item, element] of shown) if (!next.has(item)) element.remove();
+    for (const [item, element] of next) {
+      // The name of a tall track stays in sight.
+      const [top, isFixed] = [timeline.y(item), timeline.isFixed(item)];
+      const kept = isFixed ? top : Math.max(top, Math.min(timeline.pinnedHeight, top + item.height - ROW - 6));
+      element.style.top = `${kept}px`;
+      element.style.height = `${Math.min(top + item.height - kept, timeline.height)}px`;
+      element.classList.toggle("tl-fixed", isFixed);
+      if (!element.isConnected) holder.append(element);
+    }
+    if (focused) /** @type {HTMLElement | null} */ (holder.querySelector(`[data-place="${focused}"]`))?.focus({ preventScroll: true });
+    shown = next;
+  };
+}
+
+/**
+ * @param {Timeline} timeline
+ * @param {Item} item
+ */
+function label(timeline, item) {
+  const { type, trace, group, band } = item;
+  let controls = 0;
+  /** @type {(attributes: object, change: () => unknown, ...children: (Node | string)[]) => HTMLElement} */
+  const control = (attributes, change, ...children) => {
+    const onclick = () => {
+      change();
+      timeline.relist();
+    };
+    return el("button", { ...attributes, onclick, "data-place": `${item.top}-${controls++}` }, ...children);
+  };
+  /** @type {(title: string, detail: string, isOpen?: boolean, toggle?: () => unknown) => HTMLElement} */
+  const heading = (title, detail, isOpen, toggle) => {
+    const words = [el("span", null, title), el("small", null, detail)];
+    const attributes = { class: "tl-name", title: `${title} ${detail}`.trim() };
+    return toggle ? control({ ...attributes, "aria-expanded": String(isOpen) }, toggle, ...words) : el("div", attributes, ...words);
+  };
+  const element = el("div", { class: `tl-label tl-${type}` });
+
+  if (band) {
+    const title = !band.isPinned ? band.title : timeline.traces.length > 1 ? `${trace.title} · ${band.whole}` : band.whole;
+    const toggle = band.rows > 1 ? () => (band.shown = band.shown ? 0 : band.rows) : undefined;
+    const pin = { class: "tl-pin", title: t("Pin to the top"), "aria-label": t("Pin to the top"), "aria-pressed": String(band.isPinned) };
+    element.classList.toggle("tl-part", band.isPart && !band.isPinned);
+    element.append(heading(title, foldedLevel(band), band.shown > 0, toggle), control(pin, () => (band.isPinned = !band.isPinned)));
+    if (band.shown && band.shown < band.rows && !band.isPinned) {
+      const text = t("{count} more levels", { count: count(band.rows - band.shown) });
+      element.append(control({ class: "tl-link" }, () => (band.shown = band.rows), text));
+    }
+  } else if (group && type === "more") {
+    const hidden = group.bands.filter((each) => each.isMinor && !each.isPinned).length;
+    const more = hidden > 1 ? t("{count} more tracks", { count: count(hidden) }) : t("1 more track");
+    element.append(control({ class: "tl-link" }, () => (group.showsAll = !group.showsAll), group.showsAll ? t("Fewer tracks") : more));
+  } else if (group) {
+    element.append(heading(group.title, group.detail, group.isOpen || !!timeline.filter, () => (group.isOpen = !group.isOpen)));
+  } else if (type === "path" || timeline.traces.length === 1) {
+    element.append(heading(type === "path" ? t("Critical path") : t("Steps"), ""));
+  } else {
+    const state = trace.isOpen && !trace.layout ? t("loading…") : trace.basis === "start" ? t("not aligned") : "";
+    element.append(heading(trace.title, state, trace.isOpen, () => (trace.isOpen = !trace.isOpen)));
+  }
+  return element;
+}
+
+/** @param {Band} band */
+function foldedLevel({ shown, telling, rows }) {
+  return shown || rows < 2 ? "" : t("level {level} of {count}", { level: telling + 1, count: count(rows) });
+}

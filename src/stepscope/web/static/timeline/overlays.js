@@ -1,0 +1,136 @@
+/** Draws the ruler, and what lies over the tracks: the selection, marks and launch arrows. */
+
+import { themed } from "../colours.js";
+import { duration } from "../units.js";
+import { spanOf } from "./model.js";
+import { cleared, snapped, wash } from "./paint.js";
+import { exactly } from "./text.js";
+import { ROW } from "./tracks.js";
+
+/**
+ * @import { Timeline } from "./model.js"
+ * @import { Place, Span } from "./types.js"
+ * @typedef {CanvasRenderingContext2D} Pen
+ */
+
+const TICK_PIXELS = 90;
+
+/**
+ * Round times. Far into a trace they count from a `base`, so that their labels stay short.
+ * @param {{ view: Span, scale: number }} axis
+ */
+export function ticks({ view: [from, to], scale }) {
+  const power = 10 ** Math.max(Math.floor(Math.log10(TICK_PIXELS / scale)), 0);
+  const step = power * ([1, 2, 5].find((factor) => factor * power * scale >= TICK_PIXELS) ?? 10);
+  const base = Math.abs(from) > 1000 * power ? Math.floor(from / (100 * power)) * 100 * power : 0;
+  const first = Math.ceil(from / step);
+  return { base, times: Array.from({ length: Math.floor(to / step) - first + 1 }, (_, place) => (first + place) * step) };
+}
+
+/**
+ * @param {HTMLCanvasElement} canvas
+ * @param {Timeline} timeline
+ * @returns {string} what the labels count from
+ */
+export function drawRuler(canvas, timeline) {
+  const { pen, width, height } = cleared(canvas);
+  const { base, times } = ticks(timeline);
+  const largest = Math.max(...times.map((time) => Math.abs(time - base)));
+  for (const time of times) {
+    const x = snapped(timeline.x(time));
+    wash(pen, themed("--muted"), 0.5, x, 6, 1, height);
+    pen.fillText((base ? "+" : "") + exactly(time - base, largest), x + 5, height / 2 + 1);
+  }
+  for (const [[from, to], fill] of spansOf(timeline)) {
+    const [left, right] = ends(timeline, [from, to]);
+    if (right < 0 || left > width) continue;
+    const text = duration(to - from);
+    const room = pen.measureText(text).width + 10;
+    const x = Math.min(Math.max((left + right - room) / 2, 0), width - room);
+    wash(pen, fill, 1, left, height - 3, Math.max(right - left, 1), 3);
+    wash(pen, themed("--panel"), 1, x - 6, 0, room + 12, height - 3);
+    wash(pen, fill, 1, x, 3, room, height - 3);
+    pen.fillStyle = themed("--panel");
+    pen.fillText(text, x + 5, height / 2 + 2);
+  }
+  return base ? exactly(base) : "";
+}
+
+/**
+ * @param {Timeline} timeline
+ * @param {Span} span
+ */
+function ends(timeline, span) {
+  return span.map((time) => snapped(Math.min(Math.max(timeline.x(time), -4), timeline.width + 4)));
+}
+
+/** @param {Timeline} timeline */
+function spansOf({ marks, range }) {
+  /** @type {[Span, string][]} */
+  const spans = marks.map(({ span, isKept }) => [span, themed(isKept ? "--warn" : "--muted")]);
+  if (range) spans.push([range.span, themed("--accent")]);
+  return spans;
+}
+
+/**
+ * @param {Pen} pen
+ * @param {Timeline} timeline
+ */
+export function drawSpans(pen, timeline) {
+  for (const [span, fill] of spansOf(timeline)) {
+    for (const x of ends(timeline, span)) wash(pen, fill, 0.9, x, 0, 1, timeline.height);
+  }
+  if (!timeline.range) return;
+  const [left, right] = ends(timeline, timeline.range.span);
+  for (const item of timeline.visible()) {
+    const bands = timeline.range.bands.get(item.trace);
+    if (!item.band || !bands || (bands.length && !bands.includes(item.band.id))) continue;
+    const top = Math.max(timeline.y(item), timeline.isFixed(item) ? 0 : timeline.pinnedHeight);
+    wash(pen, themed("--accent"), 0.16, left, top, right - left, timeline.y(item) + item.height - top);
+  }
+}
+
+/**
+ * @param {Pen} pen
+ * @param {Timeline} timeline
+ */
+export function drawSelected(pen, timeline) {
+  if (!timeline.selected) return;
+  const { trace, slice } = timeline.selected;
+  const middle = timeline.rowMiddle(trace, slice.row);
+  if (!middle?.isDrawn || (!timeline.isFixed(middle.item) && middle.y < timeline.pinnedHeight)) return;
+  const [left, right] = ends(timeline, spanOf(trace, slice));
+  pen.strokeStyle = themed("--text");
+  pen.lineWidth = 2;
+  pen.strokeRect(left - 1, middle.y - ROW / 2 - 1, Math.max(right - left, 1) + 1, ROW + 1);
+}
+
+/**
+ * @param {Pen} pen
+ * @param {Timeline} timeline
+ */
+export function drawArrows(pen, timeline) {
+  if (!timeline.selected?.details?.arrows) return;
+  const { trace, slice, details } = timeline.selected;
+  /** @type {[Place, Place][]} */
+  const arrows = [...details.arrows];
+  if (details.backward) arrows.push([slice, details.backward]);
+  /** @type {Map<number, number | undefined>} */
+  const middles = new Map();
+  /** @param {Place} place */
+  const point = ({ row, start }) => {
+    if (!middles.has(row)) middles.set(row, timeline.rowMiddle(trace, row)?.y);
+    return [Math.min(Math.max(timeline.x(start + trace.shift), -1e5), 1e5), middles.get(row) ?? NaN];
+  };
+  pen.strokeStyle = pen.fillStyle = themed("--text");
+  pen.lineWidth = arrows.length > 8 ? 0.75 : 1.25;
+  pen.globalAlpha = arrows.length > 8 ? 0.4 : 0.9;
+  for (const [source, target] of arrows) {
+    const [[x0, y0], [x1, y1]] = [point(source), point(target)];
+    if (Number.isNaN(y0 + y1)) continue;
+    const bend = Math.min(Math.max(Math.abs(x1 - x0) / 2, 24), 160);
+    pen.stroke(new Path2D(`M${x0} ${y0}C${x0 + bend} ${y0} ${x1 - bend} ${y1} ${x1 - 5} ${y1}`));
+    pen.fill(new Path2D(`M${x1} ${y1}l-7 -3.5v7zM${x0 - 2.5} ${y0}a2.5 2.5 0 1 0 5 0a2.5 2.5 0 1 0 -5 0`));
+  }
+  pen.globalAlpha = 1;
+}

@@ -1,0 +1,138 @@
+/** The list of tracks: what it holds, and where each entry lies. */
+
+import { t } from "../words.js";
+import { curveTitle } from "./text.js";
+
+/** @import { Band, Group, Item, Layout, Trace } from "./types.js" */
+
+export const ROW = 18;
+export const PADDING = 3;
+const HEADING = 24;
+const CURVE = 40;
+const MOST_PINNED_LEVELS = 8;
+
+/**
+ * At first only the busiest tracks and their upper levels are shown, so that devices and threads fit on one screen.
+ * @param {Layout} layout
+ * @param {boolean} isAlone
+ * @returns {Group[]}
+ */
+export function groupsOf(layout, isAlone) {
+  const devices = layout.groups.filter((group) => group.device !== null).length;
+  const groups = layout.groups.map((group, place) => {
+    const isDevice = group.device !== null;
+    const room = isDevice ? Math.floor((isAlone ? 6 : 3) / devices) || 1 : isAlone ? 3 : 2;
+    const tracks = /** @type {any[]} */ (group.tracks);
+    const bands = tracks.flatMap((track, rank) =>
+      bandsOf(track, group, isAlone, rank >= room && (!isAlone || tracks.length > room + 1)),
+    );
+    const title = isDevice ? t("Device {number}", { number: group.device }) : t("Host");
+    const process = isDevice ? "" : group.process;
+    const detail = [...new Set([group.engine, group.name, process].filter(Boolean))].join(" · ");
+    const isSlight = !isDevice && place > devices && bands.reduce((sum, band) => sum + band.slices, 0) < 10;
+    return { title, detail, bands, isOpen: !isSlight, showsAll: false, isSlight };
+  });
+  const curves = layout.curves.map((curve, first) => {
+    const title = curveTitle(curve);
+    const shape = { id: -1, kind: "curve", first, rows: 1, slices: 0, telling: 0, shown: 1 };
+    return { ...shape, title, whole: title, curve, isMinor: first >= 4, isPinned: false, isPart: false };
+  });
+  const counters = { title: t("Memory and counters"), detail: "", bands: curves, isOpen: isAlone, showsAll: false };
+  // Bookkeeping, such as the profiler's own span, shares one group.
+  const slight = groups.filter((group) => group.isSlight);
+  const rest = { ...counters, title: t("Other processes"), isOpen: false, bands: slight.flatMap((group) => group.bands) };
+  return [...groups.filter((group) => !group.isSlight), counters, rest].filter((group) => group.bands.length);
+}
+
+/**
+ * @param {any} track
+ * @param {any} group
+ * @param {boolean} isAlone
+ * @param {boolean} isMinor
+ * @returns {Band[]}
+ */
+function bandsOf(track, group, isAlone, isMinor) {
+  const values = { name: track.thread };
+  const numbered = group.device === null ? t("Thread {name}", values) : t("Stream {name}", values);
+  const name = track.name?.trim() || (/^-?\d+$/.test(track.thread) ? numbered : track.thread || t("Events"));
+  /** @type {Record<string, string>} */
+  const parts = { frames: t("Python frames"), spans: t("Annotations and waits"), instants: t("Instants") };
+  return /** @type {any[]} */ (track.bands).map((band, place) => {
+    const whole = band.kind in parts ? `${name} · ${parts[band.kind]}` : name;
+    const levels = band.kind === "work" ? 4 : isAlone ? 8 : 4;
+    const isFolded = place > 0 && band.rows > 1;
+    return {
+      ...band,
+      title: place ? parts[band.kind] : whole,
+      whole,
+      shown: isFolded ? 0 : band.rows > levels + 1 ? levels : band.rows,
+      isMinor: isMinor || (!isAlone && place > 0),
+      isPinned: false,
+      isPart: place > 0,
+    };
+  });
+}
+
+/**
+ * @param {Trace[]} traces
+ * @param {string} filter
+ * @param {boolean} hasPath
+ * @returns {{ items: Item[], pinned: number }} and how many of them stay at the top
+ */
+export function listed(traces, filter, hasPath) {
+  /** @type {Item[]} */
+  const items = [];
+  /** @type {(type: Item["type"], trace: Trace, group?: Group, band?: Band) => void} */
+  const add = (type, trace, group, band) => {
+    const levels = band ? Math.min(band.shown || 1, band.isPinned ? MOST_PINNED_LEVELS : Infinity) : 0;
+    const height = band ? (band.curve ? CURVE : levels * ROW + 2 * PADDING) : type === "more" ? ROW + 2 : HEADING;
+    const last = items.at(-1);
+    items.push({ type, trace, group, band, levels, top: last ? last.top + last.height : 0, height });
+  };
+  const isAlone = traces.length === 1;
+  if (isAlone && traces[0].layout?.steps.number.length) add("trace", traces[0]);
+  if (hasPath) add("path", traces[0]);
+  for (const trace of traces) {
+    for (const group of trace.groups) for (const band of group.bands) if (band.isPinned) add("band", trace, group, band);
+  }
+  const pinned = items.length;
+
+  const wanted = filter.trim().toLowerCase();
+  /** @param {string[]} texts */
+  const matches = (...texts) => texts.join(" ").toLowerCase().includes(wanted);
+  for (const trace of traces) {
+    const owner = isAlone ? "" : trace.title;
+    const groups = (trace.isOpen ? trace.groups : []).map((group) => ({
+      group,
+      bands: group.bands.filter((band) => !band.isPinned && (!wanted || matches(owner, group.title, group.detail, band.whole))),
+    }));
+    if (!isAlone && (matches(owner) || groups.some(({ bands }) => bands.length))) add("trace", trace);
+    for (const { group, bands } of groups.filter(({ bands }) => bands.length)) {
+      add("group", trace, group);
+      if (!group.isOpen && !wanted) continue;
+      for (const band of bands) if (wanted || group.showsAll || !band.isMinor) add("band", trace, group, band);
+      if (!wanted && bands.some((band) => band.isMinor)) add("more", trace, group);
+    }
+  }
+  return { items, pinned };
+}
+
+/**
+ * @param {Trace} trace
+ * @param {number} row
+ * @returns {{ group: Group, band: Band } | undefined}
+ */
+export function homeOf(trace, row) {
+  for (const group of trace.groups) {
+    const band = group.bands.find((band) => !band.curve && row >= band.first && row < band.first + band.rows);
+    if (band) return { group, band };
+  }
+}
+
+/**
+ * @param {Band} band
+ * @param {number} level counted among those that are drawn
+ */
+export function rowAt(band, level) {
+  return band.first + (band.shown ? level : band.telling);
+}
