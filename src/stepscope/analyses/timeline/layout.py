@@ -8,6 +8,7 @@ import numpy as np
 from stepscope.analyses.subject import Subject
 from stepscope.analyses.timeline.curves import Curves
 from stepscope.analyses.timeline.index import ASIDE, INSTANTS, MAIN, PARTS, Index
+from stepscope.model.arrays import Array
 from stepscope.model.trace import Trace, Track
 
 _FIRST_STEPS = 3

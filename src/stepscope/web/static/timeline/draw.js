@@ -186,7 +186,8 @@ function drawSteps(pen, timeline, item) {
  * @param {number} top
  */
 function drawPath(pen, timeline, top) {
-  const { segments, causes } = timeline.path ?? { segments: [], causes: {} };
+  if (!timeline.path) return;
+  const { segments, causes } = timeline.path;
   /** @param {Trace} trace */
   const whose = (trace) => (timeline.traces.length > 1 ? ` · ${trace.title}` : "");
   drawBoxes(

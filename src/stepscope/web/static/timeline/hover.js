@@ -87,7 +87,8 @@ function stepAt(timeline, { trace }, time) {
  * @returns {Target | undefined}
  */
 function segmentAt(timeline, time) {
-  const { segments, causes } = timeline.path ?? { segments: [], causes: {} };
+  if (!timeline.path) return;
+  const { segments, causes } = timeline.path;
   const segment = segments[firstAbove(segments.length, (place) => segments[place].start, time) - 1];
   if (!segment || time > segment.start + segment.duration) return;
   const { trace, event } = segment;
