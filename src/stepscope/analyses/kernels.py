@@ -108,7 +108,7 @@ def kernel_rows(subject: Subject, by: str = "name", *, with_averages: bool = Tru
 
 
 def _operators(subject: Subject, kernels: Array) -> tuple[list[str], Array]:
-    numbers = {UNATTRIBUTED: 0}
+    numbers: dict[str, int] = {UNATTRIBUTED: 0}
     operator = np.zeros(len(subject.trace.events), np.int32)
     for calls in calls_of(subject):
         names = calls.trace.events.name[calls.work_operator]

@@ -46,7 +46,16 @@ def pooled(answers: Sequence[tuple[Identity, Answer]], merge: Callable[[list[Ans
 
 def _legend(traces: list[Identity]) -> list[str]:
     """Where the tables tell traces apart only by number."""
-    named = [say("{trace_id} is {run}, {worker}, span {span}", **vars(each)) for each in traces[:_MOST_NAMED]]
+    named = [
+        say(
+            "{trace_id} is {run}, {worker}, span {span}",
+            trace_id=each.trace_id,
+            run=each.run,
+            worker=each.worker,
+            span=each.span,
+        )
+        for each in traces[:_MOST_NAMED]
+    ]
     if len(traces) > _MOST_NAMED:
         named.append(say("the SQL table `traces` has the rest"))
     return [say("Trace {legend}.", legend=joined("; ", named))]

@@ -106,8 +106,8 @@ class Screen:
 
     def padded(self, text: str, width: int) -> str:
         """For a label that others must line up with. A wide character takes two cells."""
-        text = in_language(text, self.language)
-        return text + " " * (width - cell_len(text))
+        label: str = in_language(text, self.language)
+        return label + " " * (width - cell_len(label))
 
     def _safe(self, part: Cell) -> Cell:
         if isinstance(part, Text):
