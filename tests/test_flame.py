@@ -142,6 +142,7 @@ def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("logs")
     write(root / "small" / "w.pt.trace.json", SMALL)
     write(root / "cpu" / "w.pt.trace.json", [op("<built-in f of x object at 0x7f12>", 0, 10)])
+    write(root / "gpu" / "w.pt.trace.json", [kernel("gemm", 0, 10, 1)])
     write(root / "deep" / "w.pt.trace.json", [op(f"level {n}", n, 1_000_000 - 2 * n) for n in range(10_000)])
     for worker in "ab":
         write(root / "job" / f"{worker}.pt.trace.json", training())
@@ -223,6 +224,13 @@ def test_the_deepest_of_ten_thousand_levels_can_be_reached(page, server):
     page.locator(".flame-graph").evaluate("graph => { graph.scrollTop = 1e9 }")
     page.mouse.click(box["x"] + 300, box["y"] + box["height"] - 31)
     expect(page.locator(".flame-crumbs [aria-current]")).to_have_text("level 9999")
+
+
+def test_a_file_without_host_time_opens_on_device_time(page, server):
+    opened(page, server, "run=gpu")
+    expect(page.get_by_role("button", name="Device time")).to_have_attribute("aria-pressed", "true")
+    page.get_by_role("button", name="Host time").click()
+    expect(page.locator(".flame .empty")).to_contain_text("no host time")
 
 
 def test_no_device_time_is_said_in_either_language(page, server):

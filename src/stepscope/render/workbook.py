@@ -222,7 +222,7 @@ class _Report:
         self._grid(sheet, table.schema.columns, [table.columns[each.name] for each in table.schema.columns], rows)
 
     def _grid(
-        self, sheet: Any, columns: Sequence[Column], values: list[Sequence[Any]], rows: range, **text_style: Any
+        self, sheet: Any, columns: Sequence[Column], values: Sequence[Sequence[Any]], rows: range, **text_style: Any
     ) -> None:
         book = self._book
         styles = [

@@ -2,7 +2,7 @@
 
 import { colour, themed } from "../colours.js";
 import { el } from "../dom.js";
-import { duration } from "../units.js";
+import { count, duration } from "../units.js";
 import { t } from "../words.js";
 
 /**
@@ -53,8 +53,9 @@ export function nameOf(view, node) {
  * @param {string} name
  */
 export function shortName(name) {
-  const frame = /([^/\\]+\.py)\((\d+)\): (.+)$/.exec(name);
-  return frame ? `${frame[3]}  ${frame[1]}:${frame[2]}` : name.replace(/^void /, "");
+  const frame = /(?:^|[/\\])([^/\\]+\.py)\((\d+)\): (.+)$/.exec(name);
+  if (frame) return `${frame[3]}  ${frame[1]}:${frame[2]}`;
+  return name.replace(/^void /, "").replace(/^(\w+(?:::\w+)+): (.+)$/, "$2  $1");
 }
 
 /**
@@ -68,6 +69,8 @@ export function classLabel([kind, family]) {
 export class Graph {
   canvas = el("canvas", { role: "img", "aria-label": t("Flame graph") });
   #spacer = el("div", null, this.canvas);
+  /** Scroll bars may be invisible, so this says that there is more. */
+  below = el("span", { class: "flame-below badge", hidden: true });
   element = el("div", { class: "flame-graph", tabindex: 0, onscroll: () => this.draw() }, this.#spacer);
   /** @type {View | null} */
   #view = null;
@@ -110,6 +113,9 @@ export class Graph {
   draw() {
     const { clientWidth: width, clientHeight, scrollTop } = this.element;
     const height = Math.min(clientHeight, this.#rowFirst.length * ROW);
+    const rowsBelow = this.#rowFirst.length - 1 - Math.ceil((scrollTop + height) / ROW);
+    this.below.hidden = rowsBelow < 1 || !height;
+    this.below.textContent = `↓ ${t("{count} more", { count: count(rowsBelow) })}`;
     const context = this.canvas.getContext("2d");
     if (!context || !this.#view) return;
     this.canvas.width = Math.round(width * devicePixelRatio);
@@ -151,17 +157,20 @@ export class Graph {
     const isRoot = view.depth === 0 && node === 0;
     const isFaded = !isHidden && view.matched_ns !== null && !view.nodes.is_match[node];
     const isPlain = isHidden || isRoot;
+    const isMatch = !isHidden && view.nodes.is_match[node];
     const inner = width > 3 ? width - 1 : width * 0.75;
     context.beginPath();
     context.roundRect(x, y, inner, ROW - 1, width > 8 ? 3 : 0);
-    context.fillStyle = isPlain ? themed("--line") : colour(classLabel(view.classes[view.nodes.class[node]]));
+    const own = isPlain ? themed("--line") : colour(classLabel(view.classes[view.nodes.class[node]]));
+    context.fillStyle = isMatch ? themed("--accent") : own;
     context.globalAlpha = isFaded && !isPlain ? 0.2 : 1;
     context.fill();
     context.globalAlpha = 1;
     const name = isHidden ? t("smaller stacks") : nameOf(view, node);
-    if (!isPlain && !isFaded) {
+    if (!isPlain && view.matched_ns === null) {
       // A tint by name tells neighbours of one kind apart.
-      context.fillStyle = `rgb(255 255 255 / ${0.08 + 0.07 * ((name.length * 7 + name.charCodeAt(name.length >> 1)) % 5)})`;
+      const tint = (name.length * 7 + name.charCodeAt(name.length >> 1)) % 5;
+      context.fillStyle = `rgb(255 255 255 / ${0.04 + 0.07 * tint})`;
       context.fill();
     }
     if (node === this.#hovered?.node && isHidden === this.#hovered.isHidden) {
@@ -169,7 +178,8 @@ export class Graph {
       context.strokeRect(x + 0.5, y + 0.5, Math.max(inner - 1, 1), ROW - 2);
     }
     if (width < NARROWEST_LABEL) return;
-    context.fillStyle = isHidden || isFaded ? themed("--muted") : isRoot ? themed("--text") : INK;
+    context.fillStyle = isMatch ? themed("--panel") : isHidden || isFaded ? themed("--muted") : INK;
+    if (isRoot) context.fillStyle = themed("--text");
     const label = fitted(context, shortName(name), inner - 9);
     context.fillText(label, x + 5, y + ROW / 2);
     const time = duration((isHidden ? view.nodes.hidden_ns : view.nodes.total_ns)[node]);

@@ -23,7 +23,7 @@ export function mount(element) {
   let asking = new AbortController();
   let [askedWidth, timer] = [0, 0];
 
-  const host = el("button", { type: "button", onclick: () => change({ time: null }) }, t("Host time"));
+  const host = el("button", { type: "button", onclick: () => change({ time: "host" }) }, t("Host time"));
   const device = el("button", { type: "button", onclick: () => change({ time: "device" }) }, t("Device time"));
   const frames = el("input", {
     type: "checkbox",
@@ -46,7 +46,8 @@ export function mount(element) {
   const tip = el("div", { class: "flame-tip", role: "tooltip", hidden: true });
   const sides = el("span", { class: "flame-sides" }, host, device);
   const toolbar = el("div", { class: "toolbar" }, sides, framesLabel, el("span", { class: "grow" }), matched, search);
-  const card = el("div", { class: "card" }, el("header", null, crumbs, links), message, graph.element);
+  const card = el("div", { class: "card" }, el("header", null, crumbs, links), message);
+  card.append(graph.element, graph.below);
   element.replaceChildren(el("div", { class: "flame" }, toolbar, card, footer, tip));
 
   /** @param {() => void} action */
@@ -55,7 +56,10 @@ export function mount(element) {
     timer = window.setTimeout(action, TYPING_PAUSE_MS);
   }
 
-  /** @param {import("../address.js").Params} params */
+  /**
+   * @param {import("../address.js").Params} params
+   * @returns {Promise<void>}
+   */
   async function change(params) {
     setParams(params);
     asking.abort();
@@ -67,10 +71,13 @@ export function mount(element) {
     askedWidth = element.clientWidth;
     const state = Object.fromEntries(["time", "python", "node", "search"].map((name) => [name, param(name)]));
     try {
-      show(await getJson("api/flame", { ...state, width: askedWidth }, signal));
+      const answer = await getJson("api/flame", { ...state, width: askedWidth }, signal);
+      // Some files record only the device.
+      if (!answer.whole_ns && !state.time && !answer.has_frames) return change({ time: "device" });
+      show(answer);
     } catch (error) {
       if (signal.aborted) return;
-      graph.element.hidden = true;
+      graph.element.hidden = graph.below.hidden = true;
       message.replaceChildren(errorBox(error));
       for (const stale of [matched, crumbs, links, footer]) stale.replaceChildren();
     }
