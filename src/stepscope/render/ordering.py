@@ -1,15 +1,20 @@
 """The rows of a table that match a search, in a chosen order."""
 
 from stepscope.model.answer import Table
+from stepscope.render.messages import in_language
 
 
-def reordered(table: Table, key: str, direction: str, search: str | None, top: int | None) -> Table:
+def reordered(
+    table: Table, key: str, direction: str, search: str | None, top: int | None, language: str = "en"
+) -> Table:
     """Unknowns go last. With no direction, text ascends and numbers descend."""
     rows = list(range(len(table)))
     texts = {column.name: table.columns[column.name] for column in table.schema.columns if column.unit == "text"}
     if search is not None:
         wanted = search.casefold()
         searched = [column for name, column in texts.items() if name != "run"]
+        if language != "en":
+            searched += [[in_language(value, language) for value in column] for column in searched]
         rows = [row for row in rows if any(wanted in str(column[row] or "").casefold() for column in searched)]
     if values := table.columns.get(key):
         if any(isinstance(value, list | dict) for value in values):  # a query can give these

@@ -109,7 +109,7 @@ def _selectors(workspace: Workspace, recording: TraceSet, traces: TraceSet, quer
     numbers, steps = workspace.remember(traces, "step numbers", lambda: _step_numbers(traces)), query.text("steps", "")
     if len(numbers) <= _MOST_STEPS_LISTED:
         options = {"": t("All {count}", count=len(numbers))} | {str(number): str(number) for number in numbers}
-        selectors.append(("steps", t("Steps"), options | ({steps: steps} if steps else {}), steps))
+        selectors.append(("steps", t("Step"), options | ({steps: steps} if steps else {}), steps))
     return setting.render(
         "selectors.html",
         selectors=[(name, label, list(options.items()), chosen) for name, label, options, chosen in selectors],

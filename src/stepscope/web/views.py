@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlencode
@@ -104,7 +105,8 @@ def _askable(page: str) -> list[Option]:
 def _options(page: str, query: Query) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for option in _askable(page):
-        read = {int: query.integer, float: query.number}.get(option.type, query.text)
+        readers: dict[type, Callable[[str], Any]] = {int: query.integer, float: query.number}
+        read = readers.get(option.type, query.text)
         value = query.every(option.name) or None if option.repeats else read(option.name)
         if option.choices and value not in (None, *option.choices):
             raise UsageError(f"{option.name} must be one of {', '.join(option.choices)}")

@@ -160,10 +160,11 @@ def curve(
         inside = slice(max(int(np.searchsorted(x, 0)) - 1, 0), int(np.searchsorted(x, 1, "right")))
         if len(x := x[inside].clip(0)):
             drawn[colour] = (word, x, y[inside])
-    highest = max((y.max() for _, _, y in drawn.values()), default=0)
-    if highest <= 0:
+    if not drawn:
         return None
-    top, y_ticks = _axis(highest, units.size, 1024)
+    lowest = min(0, *(y.min() for _, _, y in drawn.values()))
+    height, y_ticks = _axis(max(1, *(y.max() for _, _, y in drawn.values())), units.size, 1024, lowest)
+    zero = next(at for at, text in y_ticks if text == units.size(0))
     chart = Plot(title, y_ticks=y_ticks, is_wide=True, height=220)
     whole, ticks = _axis(length, units.duration)
     chart.x_ticks = [(at, text) for y, text in ticks if (at := (1 - y) * whole / length) <= 1]
@@ -172,7 +173,7 @@ def curve(
         before, after = y[np.maximum(firsts - 1, 0)], y[np.append(firsts[1:], len(y)) - 1]
         levels = np.stack([before, np.minimum.reduceat(y, firsts), np.maximum.reduceat(y, firsts), after], 1)
         points = [*zip(np.repeat(x[firsts], 4), levels.ravel(), strict=True), (1, y[-1])]
-        texts = [f"{1000 * at:.1f},{1000 - 1000 * max(level, 0) / top:.1f}" for at, level in points]
+        texts = [f"{1000 * at:.1f},{1000 * (zero - level / height):.1f}" for at, level in points]
         chart.lines[colour] = " ".join(text for text, last in zip(texts, ["", *texts], strict=False) if text != last)
         chart.legend[colour] = word
     for left, right in zip(edges[:-1:5].tolist(), edges[5::5].tolist(), strict=True):
@@ -186,13 +187,17 @@ def curve(
     return chart
 
 
-def _axis(highest: float, show: Callable[[float], str], base: int = 1000) -> tuple[float, list[Tick]]:
-    """A round top, and ticks from there down."""
-    unit = base ** max(math.floor(math.log(highest, base)), 0)
-    power = unit * 10.0 ** math.floor(math.log10(highest / unit / 5))
-    step = max(next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * 5 >= highest), 1)
-    count = math.ceil(highest / step)
-    return step * count, [(1 - index / count, show(index * step)) for index in range(count + 1)]
+def _axis(
+    highest: float, show: Callable[[float], str], base: int = 1000, lowest: float = 0
+) -> tuple[float, list[Tick]]:
+    """Round ends around the values: the length between them, and each tick's place from the top."""
+    length = highest - lowest
+    unit = base ** max(math.floor(math.log(length, base)), 0)
+    power = unit * 10.0 ** math.floor(math.log10(length / unit / 5))
+    step = max(next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * 5 >= length), 1)
+    first, last = math.floor(lowest / step), math.ceil(highest / step)
+    ticks = [((last - index) / (last - first), show(index * step)) for index in range(first, last + 1)]
+    return step * (last - first), ticks
 
 
 def _grouped(items: Sequence[int], most: int) -> list[Sequence[int]]:

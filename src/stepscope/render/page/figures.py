@@ -183,7 +183,7 @@ def _memory(answer: Answer, setting: Setting) -> Figures:
             rows = [row for row in alive if row["by"] == by]
             title = f"{title} ({setting.side(peak)})"
             if by == "operator" or len(rows) > 1:
-                yield _ranking(title, answer["at_peak"], "size_bytes", "copy", setting, show=units.size, rows=rows)
+                yield _ranking(title, answer["at_peak"], "size_bytes", "memory", setting, show=units.size, rows=rows)
 
 
 def _memory_curve(table: Table, peak: Row, name: str, setting: Setting) -> Chart | None:
@@ -196,11 +196,11 @@ def _memory_curve(table: Table, peak: Row, name: str, setting: Setting) -> Chart
         [table.columns[column][row] for row in rows]
         for column in ("time_ns", "allocated_bytes", "reserved_bytes", "change_bytes")
     )
-    series = {"other": (setting.t("reserved"), reserved), "copy": (setting.t("allocated"), allocated)}
+    series = {"other": (setting.t("reserved"), reserved), "memory": (setting.t("allocated"), allocated)}
     if not any(reserved):
         del series["other"]
     if not any(allocated):
-        series["copy"] = (setting.t("change since the start"), change)
+        series["memory"] = (setting.t("change since the start"), change)
     asked = [setting.state(f"{name}.{edge}") or "" for edge in ("from", "to")]
     is_zoomed = all(edge.removeprefix("-").isdecimal() and len(edge) < 20 for edge in asked)
     first, last = (min(max(int(edge), times[0]), times[-1]) for edge in asked) if is_zoomed else (times[0], times[-1])
@@ -240,7 +240,9 @@ def _comms(answer: Answer, setting: Setting) -> Figures:
         "communication",
         lambda side, step: setting.timeline(trace=sides[side][0]["trace_id"], step=step),
     )
-    remark = setting.t("Stronger is longer. A rank that is pale while its peers are not is the one that they wait for.")
+    remark = setting.t(
+        "Stronger is longer. A rank that is faint while its peers are not is the one that they wait for."
+    )
     yield heat and replace(heat, x_title=setting.t("step"), remark=remark)
     parts = {"compute_ns": "compute", "overlap_ns": "overlap", "exposed_ns": "communication", "other_ns": "idle"}
     words = {"compute": setting.t("compute alone"), "overlap": setting.t("both at once")}
@@ -274,13 +276,18 @@ def _stragglers(answer: Answer, setting: Setting) -> Figures:
 
 def _engines(answer: Answer, setting: Setting) -> Figures:
     parts = {"exposed_ns": "compute", "overlapped_ns": "overlap"}
-    setting = _wording(setting, {"compute": setting.t("alone"), "overlap": setting.t("beside another engine")})
+    words = {"compute": setting.t("alone"), "overlap": setting.t("beside another engine"), "other": setting.t("busy")}
+    setting = _wording(setting, words)
+
+    def split(row: Row) -> dict[str, float]:
+        return _parts(row, parts) or {"other": row["busy_ns"] or 0}
+
     rows = answer["engines"].rows()
     has_sides = len(_by(rows, "trace_id", "device_id")) > 1
-    bars = [Bar(f"{setting.side(row)} · " * has_sides + row["engine"], _parts(row, parts)) for row in rows]
+    bars = [Bar(f"{setting.side(row)} · " * has_sides + row["engine"], split(row)) for row in rows]
     yield _per_side(setting.t("Busy time of each engine"), bars, setting)
     nodes = sorted(answer["nodes"].rows(), key=lambda row: -(row["busy_ns"] or 0))[:_TOP]
-    bars = [Bar(row["name"], _parts(row, parts), link_of("nodes", row, setting)[1]) for row in nodes]
+    bars = [Bar(row["name"] or "-", split(row), link_of("nodes", row, setting)[1]) for row in nodes]
     yield charts.bars(setting.t("The busiest nodes"), bars, setting.label)
 
 
@@ -307,8 +314,12 @@ def _whatif(answer: Answer, setting: Setting) -> Figures:
     words = {"other": setting.t("measured"), "step": setting.t("replayed"), "compute": setting.t("predicted")}
     for row in answer["verdict"].rows(1):
         times = zip(words, (row["measured_ns"], row["replayed_ns"], row["predicted_ns"]), strict=True)
-        bars = [Bar(words[colour], {colour: time}) for colour, time in times]
-        yield charts.bars(setting.t("The step, before and after"), bars, words.__getitem__)
+        bars = [Bar(words[colour], {colour: time}) for colour, time in times if time is not None]
+        chart = charts.bars(setting.t("The step, before and after"), bars, words.__getitem__)
+        if chart and row["speedup"]:
+            speedup, error = f"{row['speedup']:.2f}", units.percent(row["replay_error"])
+            chart.remark = setting.t("{speedup} times as fast. Replay error: {error}.", speedup=speedup, error=error)
+        yield chart
 
 
 _FIGURES: dict[str, Callable[[Answer, Setting], Figures]] = {

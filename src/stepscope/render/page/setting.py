@@ -54,7 +54,7 @@ def paint(label: str | None) -> str:
 
 def _prose(text: str) -> Markup:
     """Our messages mark code with backticks."""
-    return Markup(re.sub(r"`([^`]{1,200})`", r"<code>\1</code>", escape(printable(text))))
+    return Markup(re.sub(r"`([^`]{1,200})`", r"<code>\1</code>", str(escape(printable(text)))))
 
 
 def _harmless(value: Any) -> Any:

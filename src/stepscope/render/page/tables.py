@@ -17,6 +17,7 @@ _REPORT_ROWS = 500
 _CELL_CHARACTERS = 1000
 _FITS_CHARACTERS = 40
 _COLOURED = {"family", "phase", "cause", "part", "kind"}
+_OF_DEVICES = {"devices", "utilisation"}  # where an unknown device is not the host
 _PROSE = {"message", "advice", "remedy", "reason"}
 
 
@@ -34,7 +35,7 @@ def chosen_rows(table: Table, setting: Setting) -> Table:
     """Sorted and searched as its state asks."""
     key, _, direction = (setting.state(f"{table.schema.name}.sort") or "").rpartition(":")
     search = setting.state(f"{table.schema.name}.search")
-    return reordered(table, key, direction, search, None) if key or search else table
+    return reordered(table, key, direction, search, None, setting.language) if key or search else table
 
 
 def draw_table(whole: Table, setting: Setting, *, title: str | None = None) -> Markup:
@@ -101,6 +102,8 @@ def _heading(column: Column, sort: str | None, setting: Setting) -> dict[str, An
 
 def _cells(table: str, row: Row, columns: list[Column], setting: Setting, is_tree: bool) -> list[Cell]:
     linked, link = link_of(table, row, setting)
+    if linked == "start_ns" and not any(column.name == linked for column in columns):
+        linked = next((name for name in ("duration_ns", "size_bytes") if name in row), linked)
     drawn = []
     for column in columns:
         name, value = column.name, row[column.name]
@@ -108,6 +111,8 @@ def _cells(table: str, row: Row, columns: list[Column], setting: Setting, is_tre
             drawn.append(Cell(setting.workers.get(value, str(value))))
             continue
         text = messages.shown(value, column, setting.language)[:_CELL_CHARACTERS]
+        if name == "device_id" and value is None and column.description and table not in _OF_DEVICES:
+            text = setting.t("Host")
         if cells.is_numeric(column):
             drawn.append(Cell(text, "number", link=link if name == linked else None, order=value))
             continue
