@@ -59,6 +59,11 @@ class Result:
         """What to know when reading the tables."""
         return list(self._data.notes)
 
+    @property
+    def passed(self) -> bool | None:
+        """Whether a budget or a `diff`'s gate held; None where there was neither."""
+        return self._answer.passed
+
     def rows(self, table: str | None = None) -> list[dict[str, Any]]:
         """A table as dictionaries, with None for unknown."""
         return self._data[self._name(table)].rows()

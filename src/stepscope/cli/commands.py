@@ -43,7 +43,8 @@ def execute(options: Namespace) -> int:
     if cache:
         sys.stdout.flush()
         cache.flush()
-    return int(bool(getattr(options, "strict", False) and (unread or result.rows("damage"))))
+    is_damaged = getattr(options, "strict", False) and (unread or result.rows("damage"))
+    return int(result.passed is False or bool(is_damaged))
 
 
 def _root(argument: str) -> tuple[str | None, str]:

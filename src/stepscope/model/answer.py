@@ -65,6 +65,7 @@ class Answer:
     notes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     needs_all_workers: bool = False  # it is about the job, and leaving a worker out would change it
+    passed: bool | None = None  # of a gate or a budget
 
     def __getitem__(self, name: str) -> Table:
         return {table.schema.name: table for table in self.tables}[name]
