@@ -1,4 +1,4 @@
-"""Everything about one slice: its times, arguments, callers, and the work that it launched or the call that launched it."""
+"""Everything about one slice: its times, arguments and callers, and both ends of its launches."""
 
 from typing import Any
 

@@ -144,6 +144,11 @@ class Index:
         sizes = np.bincount(row, minlength=len(rows))
         return Buckets(sizes, self.ids[place], self.starts[place], length, count, covered)
 
+    def sample(self) -> tuple[Array, Array]:
+        """The starts and ends of slices from all over the trace."""
+        every = max(len(self.ids) // _SAMPLE, 1)
+        return self.starts[::every], self.starts[::every] + self.lengths(self.ids[::every])
+
     def _over(self, firsts: Array, ends: Array) -> tuple[Array, Array]:
         places, totals = np.empty(len(firsts), np.int64), np.empty(len(firsts))
         self._pyramid.over(firsts, ends, places, totals)
@@ -151,9 +156,7 @@ class Index:
 
     def _body(self) -> tuple[int, int]:
         """Where nearly everything is. A stray event, or a span left open, would otherwise leave the axis empty."""
-        every = max(len(self.ids) // _SAMPLE, 1)
-        starts = self.starts[::every]
-        times = np.concatenate([starts, starts + self.lengths(self.ids[::every])])
+        times = np.concatenate(self.sample())
         if not len(times):
             times = np.concatenate(
                 [self.trace.marks.start[self.trace.marks.phase == ord("C")], self.trace.memory.start]

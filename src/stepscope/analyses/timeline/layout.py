@@ -9,10 +9,12 @@ from stepscope.analyses.subject import Subject
 from stepscope.analyses.timeline.curves import Curves
 from stepscope.analyses.timeline.index import ASIDE, INSTANTS, MAIN, PARTS, Index
 from stepscope.model.arrays import Array
+from stepscope.model.kinds import Kind
 from stepscope.model.trace import Trace, Track
 
 _FIRST_STEPS = 3
 _LEAST_FIRST_SHARE = 1 / 3  # of the events, for a few of the only steps to stand for the trace
+_FEWEST_LEFT_OUT = 10
 _BUSY_ROW = 4  # slices a step, from which a level of Python frames says something
 
 
@@ -27,11 +29,12 @@ def layout(index: Index, curves: Curves, subject: Subject) -> dict[str, Any]:
         "focus": _focus(index, subject),
         "steps": {
             "number": steps.number[real].tolist(),
-            "start": (steps.start[real] - index.zero).tolist(),
-            "end": (steps.end[real] - index.zero).tolist(),
+            "start": (steps.start[real] - np.int64(index.zero)).tolist(),
+            "end": (steps.end[real] - np.int64(index.zero)).tolist(),
             "partial": steps.partial[real].astype(bool).tolist(),
             "inferred": steps.method == "repetition",
         },
+        "kindless": bool((trace.events.kind == int(Kind.OTHER)).all()),
         "groups": _groups(index),
         "curves": [
             {
@@ -55,25 +58,44 @@ def activity(index: Index, edges: Array) -> dict[str, list[float]]:
     started = np.zeros(len(edges) - 1, np.int64)
     for row in np.flatnonzero(index.trace.track_device[index.row_band // len(PARTS)] < 0):
         started += np.diff(index.starts[index.row_first[row] : index.row_first[row + 1]].searchsorted(edges))
-    return {"device": busy.round(3).tolist() if len(events.work) else [], "host": started.tolist()}
+    return {
+        "device": busy.round(3).tolist() if len(events.work) else [],
+        "host": started.tolist() if started.any() else [],
+    }
 
 
 def _focus(index: Index, subject: Subject) -> list[int]:
+    """The chosen steps, else a few typical ones, else the part of the trace where things happen."""
     steps = index.trace.steps
-    if subject.step_ranges is not None and subject.chosen_steps.any():
+    if steps.method == "window" or not len(subject.typical_steps):
+        return _crowded(index)
+    if subject.step_ranges is not None:
         rows = np.flatnonzero(subject.chosen_steps)
-    elif steps.method != "window" and len(subject.typical_steps):
-        rows = subject.typical_steps
-        rows = rows[max(len(rows) - _FIRST_STEPS, 0) // 2 :][:_FIRST_STEPS]
-        if len(steps) <= _FIRST_STEPS and (index.trace.events.step >= 0).mean() < _LEAST_FIRST_SHARE:
-            return [0, index.body_end]
+    elif len(steps) <= _FIRST_STEPS and (index.trace.events.step >= 0).mean() < _LEAST_FIRST_SHARE:
+        return _crowded(index)
     else:
-        return [0, index.body_end]
-    return [int(steps.start[rows].min()) - index.zero, int(steps.end[rows].max()) - index.zero]
+        rows = subject.typical_steps[max(len(subject.typical_steps) - _FIRST_STEPS, 0) // 2 :][:_FIRST_STEPS]
+    # A host that runs ahead of its device begins a step early.
+    begin = min(steps.start[rows].min(), steps.host_start[rows].min())
+    return [int(begin) - index.zero, int(steps.end[rows].max()) - index.zero]
+
+
+def _crowded(index: Index) -> list[int]:
+    """The shortest stretch that holds nine slices in ten, if it is a small part of the trace; else all of it."""
+    starts, ends = index.sample()
+    order = np.argsort(starts)
+    starts, ends, few = starts[order], ends[order], len(starts) // 10
+    if few >= _FEWEST_LEFT_OUT:
+        first = int(np.argmin(starts[-few:] - starts[:few]))
+        begin, end = int(starts[first]), int(starts[first - few])
+        if 0 < 5 * (end - begin) < index.body_end:
+            margin = (end - begin) // 4
+            return [max(begin - margin, 0), min(max(end + margin, int(np.median(ends))), index.body_end)]
+    return [0, index.body_end]
 
 
 def _groups(index: Index) -> list[dict[str, Any]]:
-    """Devices, and then the host's processes. The busiest tracks come first."""
+    """Devices, and then the host's processes. The thread that marks steps comes first, then the busiest tracks."""
     trace, sizes = index.trace, np.diff(index.row_first)
     bands: dict[int, list[dict[str, Any]]] = defaultdict(list)
     weights: dict[int, list[float]] = defaultdict(lambda: [0.0] * len(PARTS))
@@ -89,7 +111,8 @@ def _groups(index: Index) -> list[dict[str, Any]]:
         weights[number][part] = float(index.row_time[first : first + rows].sum()) if on_device else slices
 
     groups: dict[tuple[int, str], dict[str, Any]] = {}
-    for number in sorted(bands, key=weights.__getitem__, reverse=True):
+    stepping = set(trace.events.track[trace.steps.marker[trace.steps.marker >= 0]].tolist())
+    for number in sorted(bands, key=lambda number: (number in stepping, weights[number]), reverse=True):
         track = trace.tracks[number]
         key = (-1, track.process) if track.device is None else (track.device, track.engine or "")
         if key not in groups:

@@ -34,7 +34,7 @@ def viewport(index: Index, curves: Curves, rows: Array, lines: list[int], edges:
     }
     header = {
         "sizes": buckets.sizes.tolist(),
-        "names": [text[:_LONGEST_LABEL] for text in index.trace.names.take(names)],
+        "names": [text[:_LONGEST_LABEL] + "…" * (len(text) > _LONGEST_LABEL) for text in index.trace.names.take(names)],
         "found": None if found is None else found[names].tolist(),
         "labels": LABELS,
         "columns": [[key, column.dtype.name, len(column)] for key, column in columns.items()],

@@ -177,5 +177,5 @@ function decoded(buffer, window) {
 function shade(name) {
   let hash = 0;
   for (let index = 0; index < name.length; index++) hash = (hash * 33 + name.charCodeAt(index)) % 1009;
-  return 1 - 0.09 * (hash % 4);
+  return 1 - 0.07 * (hash % 4);
 }

@@ -2,9 +2,10 @@
 
 import { colour, themed } from "../colours.js";
 import { duration } from "../units.js";
+import { t } from "../words.js";
 import { lineOfCurve } from "./data.js";
 import { drawArrows, drawSelected, drawSpans, ticks } from "./overlays.js";
-import { cleared, firstAbove, ON_SLICE, snapped, wash, write } from "./paint.js";
+import { cleared, firstAbove, ON_SLICE, sliceColour, snapped, wash, write } from "./paint.js";
 import { level, stepTitle } from "./text.js";
 import { PADDING, ROW, rowAt } from "./tracks.js";
 
@@ -15,7 +16,7 @@ import { PADDING, ROW, rowAt } from "./tracks.js";
  * @typedef {CanvasRenderingContext2D} Pen
  */
 
-const DIMMED = 0.22;
+const DIMMED = 0.3;
 const FAINTEST = 0.45;
 
 /**
@@ -61,7 +62,8 @@ function drawRow(pen, timeline, trace, { chunk, first, end }, top) {
   const { scale, width } = timeline;
   const origin = chunk.from + trace.shift - timeline.view[0];
   const [pixel, bucket] = [1 / devicePixelRatio, chunk.bucket * scale];
-  const colours = chunk.labels.map(colour);
+  /** @type {string[]} */
+  const colours = [];
   const found = chunk.find === timeline.find ? chunk.found : null;
   const path = timeline.path?.segments.length ? trace.onPath : null;
   let fill = "";
@@ -72,8 +74,10 @@ function drawRow(pen, timeline, trace, { chunk, first, end }, top) {
     if (x > width + bucket) break;
     const name = chunk.name[at];
     const isOnPath = path?.has(chunk.id[at]);
-    const strength = found ? (found[name] ? 1 : DIMMED) : path && !isOnPath ? 2 * DIMMED : 1;
-    if (fill !== colours[chunk.label[at]]) pen.fillStyle = fill = colours[chunk.label[at]];
+    const strength = (found ? found[name] : !path || isOnPath) ? 1 : DIMMED;
+    const label = chunk.labels[chunk.label[at]];
+    const own = (colours[trace.layout?.kindless ? name : chunk.label[at]] ??= sliceColour(trace, label, chunk.names[name]));
+    if (fill !== own) pen.fillStyle = fill = own;
     if (chunk.count[at] > 1) {
       // A bucket of many is as pale as it is idle.
       const edge = (origin + Math.floor(chunk.start[at] / chunk.bucket) * chunk.bucket) * scale;
@@ -82,15 +86,16 @@ function drawRow(pen, timeline, trace, { chunk, first, end }, top) {
     }
     const left = snapped(Math.max(x, -2));
     const room = Math.max(snapped(Math.min(x + length, width + 2)) - left - (length > 4 ? pixel : 0), 1);
-    const isInstant = chunk.labels[chunk.label[at]] === "instant";
+    const isInstant = label === "instant";
     pen.globalAlpha = strength * (length < 1 && !isInstant ? FAINTEST + 0.2 + 0.35 * length : chunk.shades[name]);
     if (isInstant) pen.fill(new Path2D(`M${left} ${top + 3}l5 5.5l-5 5.5l-5 -5.5z`));
     else if (chunk.count[at] === 1 || length > bucket) pen.fillRect(left, top, room, ROW - 1);
-    pen.globalAlpha = 1;
     if (room > 22) {
-      pen.fillStyle = fill = strength < 1 ? themed("--muted") : ON_SLICE;
+      pen.globalAlpha = strength < 1 ? 0.7 : 1;
+      pen.fillStyle = fill = strength < 1 ? themed("--text") : ON_SLICE;
       write(pen, chunk.briefs[name], Math.max(left, 0) + 4, top + ROW / 2, room - 7);
     }
+    pen.globalAlpha = 1;
     const isMarked = trace.highlighted.has(chunk.id[at]);
     if (isOnPath || isMarked) {
       pen.fillStyle = fill = isMarked ? themed("--accent") : colour("critical");
@@ -132,7 +137,7 @@ function drawCurve(pen, timeline, item, curve, line) {
   pen.globalAlpha = 0.4;
   pen.fill(outline);
   pen.globalAlpha = 1;
-  const peak = level(curve, curve.highest);
+  const peak = t("peak {value}", { value: level(curve, curve.highest) });
   wash(pen, themed("--panel"), 0.75, 2, top, pen.measureText(peak).width + 6, 13);
   pen.fillStyle = themed("--muted");
   pen.fillText(peak, 5, top + 7);
@@ -196,6 +201,9 @@ function drawPath(pen, timeline, top) {
     top,
     segments.length,
     (place) => [segments[place].start, segments[place].start + segments[place].duration],
-    (place) => [colour(segments[place].cause), segments[place].cause === "unexplained" ? 0.99 : 1, causes[segments[place].cause] + whose(segments[place].trace)],
+    (place) => {
+      const { cause, trace } = segments[place];
+      return [colour(cause), cause === "unexplained" ? 0.6 : 1, causes[cause] + whose(trace)];
+    },
   );
 }

@@ -86,6 +86,6 @@ function label(timeline, item) {
 }
 
 /** @param {Band} band */
-function foldedLevel({ shown, telling, rows }) {
-  return shown || rows < 2 ? "" : t("level {level} of {count}", { level: telling + 1, count: count(rows) });
+function foldedLevel({ kind, shown, telling, rows }) {
+  return shown || kind !== "frames" ? "" : t("level {level} of {count}", { level: telling + 1, count: count(rows) });
 }

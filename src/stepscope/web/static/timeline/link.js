@@ -54,7 +54,7 @@ export async function followLink(timeline, search) {
   const [view, ids] = [given ?? stepSpan, isLost ? [] : numbers(param("events"))];
   const [find, range] = [param("find"), isLost ? undefined : spanFrom(trace, param("range")?.split(",") ?? [])];
   timeline.show(view ?? focus, given ? 0 : 0.015);
-  timeline.scrollTo(timeline.items.find((item) => item.trace === trace)?.top ?? 0);
+  timeline.openAndScrollTo(trace);
 
   if (ids.length) {
     trace.highlighted = new Set(ids.length > 1 ? ids : []);

@@ -136,6 +136,14 @@ export class Timeline extends EventTarget {
     this.changed();
   }
 
+  /** @param {Trace} trace */
+  openAndScrollTo(trace) {
+    trace.isOpen = true;
+    this.relist();
+    const first = this.items.find((item) => item.trace === trace && !this.isFixed(item));
+    this.scrollTo(first ? first.top - this.pinnedHeight : 0);
+  }
+
   /** @param {Item} item */
   isFixed(item) {
     return item.top < this.pinnedHeight;

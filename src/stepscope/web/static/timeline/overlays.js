@@ -120,7 +120,8 @@ export function drawArrows(pen, timeline) {
   /** @param {Place} place */
   const point = ({ row, start }) => {
     if (!middles.has(row)) middles.set(row, timeline.rowMiddle(trace, row)?.y);
-    return [Math.min(Math.max(timeline.x(start + trace.shift), -1e5), 1e5), middles.get(row) ?? NaN];
+    // An end that is far out of sight is brought nearer, so that the arrow still shows which way it goes.
+    return [Math.min(Math.max(timeline.x(start + trace.shift), -150), timeline.width + 150), middles.get(row) ?? NaN];
   };
   pen.strokeStyle = pen.fillStyle = themed("--text");
   pen.lineWidth = arrows.length > 8 ? 0.75 : 1.25;

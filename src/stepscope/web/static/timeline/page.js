@@ -123,8 +123,8 @@ function toolbar(timeline, search, help) {
     el(
       "div",
       { class: "tl-zoom" },
-      button("−", t("Zoom out"), () => timeline.zoom(2, timeline.width / 2)),
-      button("+", t("Zoom in"), () => timeline.zoom(0.5, timeline.width / 2)),
+      button("−", t("Zoom out (S)"), () => timeline.zoom(2, timeline.width / 2)),
+      button("+", t("Zoom in (W)"), () => timeline.zoom(0.5, timeline.width / 2)),
       el("button", { onclick: () => timeline.show(timeline.span("body"), 0.015) }, t("Whole trace")),
     ),
     path,

@@ -1,6 +1,6 @@
 /** What every canvas here needs. */
 
-import { themed } from "../colours.js";
+import { colour, colourOfName, themed } from "../colours.js";
 
 export const ON_SLICE = "#11161f"; // every slice's colour is light enough for it, in both themes
 
@@ -18,6 +18,15 @@ export function cleared(canvas) {
   pen.font = `11px ${themed("--font")}`;
   pen.textBaseline = "middle";
   return { pen, width, height };
+}
+
+/**
+ * @param {import("./types.js").Trace} trace
+ * @param {string} label
+ * @param {string} name
+ */
+export function sliceColour(trace, label, name) {
+  return trace.layout?.kindless ? colourOfName(name) : colour(label);
 }
 
 /** @param {number} x on the screen's own pixels, so that edges are sharp */

@@ -1,12 +1,12 @@
 /** The panel under the tracks: the details of a slice, or the totals of a range. */
 
 import { getJson } from "../api.js";
-import { colour } from "../colours.js";
 import { el, errorBox } from "../dom.js";
 import { count, duration, percent } from "../units.js";
 import { t } from "../words.js";
 import { addressOf } from "./link.js";
 import { ownTime } from "./model.js";
+import { sliceColour } from "./paint.js";
 import { brief, exactly, named } from "./text.js";
 import { homeOf } from "./tracks.js";
 
@@ -40,10 +40,13 @@ export function panel(timeline) {
   return element;
 }
 
-/** @param {string} label */
-function swatch(label) {
+/**
+ * @param {Trace} trace
+ * @param {Place} place
+ */
+function swatch(trace, { label, name }) {
   const element = el("i", { class: "tl-swatch" });
-  element.style.background = colour(label);
+  element.style.background = sliceColour(trace, label, name);
   return element;
 }
 
@@ -70,7 +73,7 @@ function linkTo(timeline, trace, place) {
     timeline.goTo(trace, place);
   };
   const attributes = { class: "tl-event", href: addressOf(trace, place), title: place.name, onclick };
-  return el("a", attributes, swatch(place.label), el("span", null, named(brief(place.name))));
+  return el("a", attributes, swatch(trace, place), el("span", null, named(brief(place.name))));
 }
 
 /** @param {[string, Content][]} pairs those without a value are left out */
@@ -105,11 +108,11 @@ async function detailsOf(timeline, selected, signal) {
     [t("Self time"), details.self != null && exactly(details.self)],
     [t("Start"), exactly(slice.start + trace.shift)],
     [t("Step"), details.step != null && String(details.step)],
-    [t("Launched by"), link(launch)],
+    [t("Launched by"), launched === null && (link(launch) ?? t("unknown"))],
     [t("After launch"), launch && exactly(slice.start - launch.start)],
     [t("Device time"), launched?.count && exactly(launched.time)],
-    [t("Forward operator"), link(details.forward)],
-    [t("Backward operator"), link(details.backward)],
+    [t("Backward of"), link(details.forward)],
+    [t("Its backward"), link(details.backward)],
     [t("Track"), [timeline.traces.length > 1 && trace.title, home?.group.title, home?.band.whole].filter(Boolean).join(" · ")],
     [t("Category"), [...new Set([details.category, details.kind, slice.label])].filter(Boolean).join(" · ")],
     [t("In SQL"), isEvent && `id ${slice.id}, start_ns ${ownTime(trace, slice.start + trace.shift)}`],
@@ -127,7 +130,7 @@ async function detailsOf(timeline, selected, signal) {
     details.arguments.length ? [el("h3", null, t("Arguments")), facts(details.arguments.map((/** @type {string[]} */ [name, value]) => [name, value || '""']))] : [],
   ];
   return [
-    header(timeline, swatch(slice.label), el("h2", { title: slice.name }, named(slice.name))),
+    header(timeline, swatch(trace, slice), el("h2", { title: slice.name }, named(slice.name))),
     el("div", { class: "tl-columns" }, ...columns.filter((parts) => parts.length).map((parts) => el("div", null, ...parts))),
   ];
 }
@@ -161,7 +164,7 @@ async function totalsOf(timeline, { span: [from, to], bands }, signal) {
       el("th", null, t("Of the range")),
     ];
     const body = rows.sort((a, b) => b[by] - a[by]).slice(0, MOST_TOTALS).map((row) => {
-      const where = [bands.size > 1 && row.trace.title, row.device ? t("Device") : t("Host")].filter(Boolean).join(" · ");
+      const where = [bands.size > 1 && row.trace.title, !row.trace.layout?.kindless && (row.device ? t("Device") : t("Host"))].filter(Boolean).join(" · ");
       const cells = [where, count(row.calls), duration(row.total), duration(row.self), percent(row[by] / (to - from || 1))];
       return el("tr", null, ...[linkTo(timeline, row.trace, row.longest), ...cells].map((cell) => el("td", null, cell)));
     });

@@ -23,9 +23,9 @@ export async function showPath(timeline, goesThere) {
   });
   timeline.path = { segments: segments.sort((a, b) => a.start - b.start), causes, notes };
   const last = segments.at(-1);
-  if (last && goesThere) {
-    last.trace.isOpen = true;
-    timeline.show([segments[0].start, last.start + last.duration], 0.02);
-  }
   timeline.relist();
+  if (!last || !goesThere) return;
+  const busiest = involved.reduce((most, trace) => (trace.onPath.size > most.onPath.size ? trace : most));
+  timeline.show([segments[0].start, last.start + last.duration], 0.02);
+  timeline.openAndScrollTo(busiest);
 }

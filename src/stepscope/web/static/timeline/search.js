@@ -74,7 +74,7 @@ export class Search {
       await this.#look();
       const [{ timeline }, total] = [this, this.#before(undefined)];
       if (!total) return;
-      let at = (this.#at + by + total) % total;
+      const at = (this.#at + by + total) % total;
       const { trace } = (this.#at < 0 ? this.#found[0] : this.#found.findLast((each) => this.#before(each.trace) <= at)) ?? this.#found[0];
       const place = this.#at < 0 ? { from: Math.round(timeline.view[0] - trace.shift) } : { at: at - this.#before(trace) };
       this.#arrive(await this.#ask(trace, timeline.find, place), false);

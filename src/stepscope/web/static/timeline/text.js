@@ -29,7 +29,8 @@ export function brief(name) {
  * @param {number} value
  */
 export function level(curve, value) {
-  return curve.meaning === "counter" ? count(value) : size(value);
+  if (curve.meaning !== "counter") return size(value);
+  return Number.isSafeInteger(value) ? count(value) : value.toPrecision(5);
 }
 
 /** @param {import("./types.js").Curve} curve */

@@ -10,6 +10,7 @@ export const PADDING = 3;
 const HEADING = 24;
 const CURVE = 40;
 const MOST_PINNED_LEVELS = 8;
+const BY_NAME = new Intl.Collator("en", { numeric: true });
 
 /**
  * At first only the busiest tracks and their upper levels are shown, so that devices and threads fit on one screen.
@@ -19,14 +20,16 @@ const MOST_PINNED_LEVELS = 8;
  */
 export function groupsOf(layout, isAlone) {
   const devices = layout.groups.filter((group) => group.device !== null).length;
+  const streams = (isAlone ? 6 : 3) * (devices < layout.groups.length ? 1 : 3);
   const groups = layout.groups.map((group, place) => {
     const isDevice = group.device !== null;
-    const room = isDevice ? Math.floor((isAlone ? 6 : 3) / devices) || 1 : isAlone ? 3 : 2;
+    const room = isDevice ? Math.floor(streams / devices) || 1 : isAlone ? 3 : 2;
     const tracks = /** @type {any[]} */ (group.tracks);
-    const bands = tracks.flatMap((track, rank) =>
-      bandsOf(track, group, isAlone, rank >= room && (!isAlone || tracks.length > room + 1)),
-    );
-    const title = isDevice ? t("Device {number}", { number: group.device }) : t("Host");
+    const shown = tracks.length > room + 1 ? room : tracks.length;
+    const parts = tracks.map((track, rank) => bandsOf(track, group, isAlone, rank >= shown));
+    if (group.engine) parts.sort(([a], [b]) => BY_NAME.compare(a.title, b.title));
+    const bands = parts.flat();
+    const title = isDevice ? t("Device {number}", { number: group.device }) : layout.kindless ? t("Process") : t("Host");
     const process = isDevice ? "" : group.process;
     const detail = [...new Set([group.engine, group.name, process].filter(Boolean))].join(" · ");
     const isSlight = !isDevice && place > devices && bands.reduce((sum, band) => sum + band.slices, 0) < 10;
@@ -56,17 +59,18 @@ function bandsOf(track, group, isAlone, isMinor) {
   const numbered = group.device === null ? t("Thread {name}", values) : t("Stream {name}", values);
   const name = track.name?.trim() || (/^-?\d+$/.test(track.thread) ? numbered : track.thread || t("Events"));
   /** @type {Record<string, string>} */
-  const parts = { frames: t("Python frames"), spans: t("Annotations and waits"), instants: t("Instants") };
+  const parts = { frames: t("Python frames"), spans: t("Annotations, waits"), instants: t("Instants") };
   return /** @type {any[]} */ (track.bands).map((band, place) => {
     const whole = band.kind in parts ? `${name} · ${parts[band.kind]}` : name;
     const levels = band.kind === "work" ? 4 : isAlone ? 8 : 4;
-    const isFolded = place > 0 && band.rows > 1;
+    const isFolded = place > 0 && band.rows > 2;
+    const isNoise = band.kind === "instants" && (band.slices > 100 || group.device !== null);
     return {
       ...band,
       title: place ? parts[band.kind] : whole,
       whole,
       shown: isFolded ? 0 : band.rows > levels + 1 ? levels : band.rows,
-      isMinor: isMinor || (!isAlone && place > 0),
+      isMinor: isMinor || (place > 0 && (isNoise || !isAlone)),
       isPinned: false,
       isPart: place > 0,
     };

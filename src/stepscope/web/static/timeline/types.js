@@ -14,6 +14,7 @@
  * @property {Span} body the extent without stray events
  * @property {Span} focus
  * @property {Steps} steps
+ * @property {boolean} kindless nothing is known of its events but their names
  * @property {any[]} groups
  * @property {Curve[]} curves
  * @property {number} unplaced
