@@ -1,4 +1,4 @@
-"""SQL from the page. Guards are tried only on files and listeners that the test itself makes."""
+"""SQL from the page or a budget. Guards are tried only on files and listeners that the test itself makes."""
 
 import socket
 import threading
@@ -8,9 +8,9 @@ import psutil
 import pytest
 from support import load, op, training
 
+from stepscope.analyses import sql_confined, sql_process
+from stepscope.analyses.sql_confined import Limits, confined_query
 from stepscope.model.errors import UsageError
-from stepscope.web import confined_sql, sql_process
-from stepscope.web.confined_sql import Limits, confined_query
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +44,8 @@ def test_answers_are_those_of_the_command(run, text):
 
 
 def test_tables_are_written_once_and_follow_the_selection(run, monkeypatch):
-    written, write = [], confined_sql._written
-    monkeypatch.setattr(confined_sql, "_written", lambda table: written.append(1) or write(table))
+    written, write = [], sql_confined._written
+    monkeypatch.setattr(sql_confined, "_written", lambda table: written.append(1) or write(table))
     other = load([op("only", 0, 1)])
     counts = [
         ask(each, "select count(*) n from events")["result"].columns["n"]
@@ -179,7 +179,7 @@ def test_only_two_queries_run_at_once(run, monkeypatch):
         finish.wait()
         return {"columns": [], "rows": [], "is_cut": False}
 
-    monkeypatch.setattr(confined_sql, "_ask", held)
+    monkeypatch.setattr(sql_confined, "_ask", held)
     threads = [threading.Thread(target=ask, args=(run, "from steps")) for _ in range(2)]
     for thread in threads:
         thread.start()

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import duckdb
 import pyarrow as pa
 
-from stepscope.analyses.sql_result import as_table, connect, failure
+from stepscope.analyses.sql_mistakes import mistake_in
+from stepscope.analyses.sql_result import as_table, connect
 from stepscope.analyses.sql_tables import BUILDERS
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import Answer, Schema
 from stepscope.sources.cache_paths import cache_folder
 
-TABLE_NAMES = [schema.name for schema in BUILDERS]
+COLUMNS = {schema.name: [column.name for column in schema.columns] for schema in BUILDERS}
 
 
 def query(subjects: Sequence[Subject], text: str) -> Answer:
@@ -25,7 +26,7 @@ def query(subjects: Sequence[Subject], text: str) -> Answer:
             relation = connection.sql(text)
             result = pa.table({}) if relation is None else relation.to_arrow_table()
         except duckdb.Error as error:
-            raise failure(error, TABLE_NAMES) from None
+            raise mistake_in(text, error, COLUMNS) from None
     return Answer([as_table(result)])
 
 

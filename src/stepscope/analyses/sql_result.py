@@ -9,19 +9,14 @@ import duckdb
 import pyarrow as pa
 
 from stepscope.model.answer import Column, Schema, Table
-from stepscope.model.errors import UsageError
 
 
 def connect(**settings: str) -> duckdb.DuckDBPyConnection:
     quiet = {"autoinstall_known_extensions": "false", "python_enable_replacements": "false"}
     connection = duckdb.connect(config={**quiet, **settings})
     connection.execute("SET enable_progress_bar = false")
+    connection.execute("SET errors_as_json = true")
     return connection
-
-
-def failure(error: Exception | str, table_names: Iterable[str]) -> UsageError:
-    hint = f"\nThe tables are {', '.join(table_names)}." if "Table with name" in str(error) else ""
-    return UsageError(f"the query failed: {str(error).strip()}{hint}")
 
 
 def result_schema(columns: Iterable[Column]) -> Schema:

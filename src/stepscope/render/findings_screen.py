@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from stepscope.model.display import printable
 from stepscope.model.finding import Finding
+from stepscope.model.highlight import underlined
 from stepscope.model.message import joined, say
 from stepscope.model.source import Source
 from stepscope.model.units import duration
-from stepscope.render.highlight import underlined
 from stepscope.render.screen import Screen
 
 _IN_FULL = 2

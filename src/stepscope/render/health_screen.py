@@ -3,9 +3,9 @@
 from typing import Any
 
 from stepscope.model.answer import Answer
+from stepscope.model.highlight import underlined
 from stepscope.model.message import say, term
 from stepscope.model.units import counted
-from stepscope.render.highlight import underlined
 from stepscope.render.screen import Screen
 
 _LABEL = 9

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rich.cells import cell_len
 
 from stepscope.model.display import printable
-from stepscope.render.highlight import MARKER
+from stepscope.model.highlight import MARKER
 
 _UNDERLINE = re.compile(rf"[ \t]*(~+)({re.escape(MARKER)})?\s*")
 _STYLING = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")

@@ -84,7 +84,7 @@ def _answer(workspace: Workspace, traces: TraceSet, query: Query) -> Answer:
 
     def compute() -> Answer:
         if page == "sql":
-            from stepscope.web.confined_sql import confined_query
+            from stepscope.analyses.sql_confined import confined_query
 
             return confined_query(traces.subjects(), options["query"])
         fixed = {"source_root": workspace.source_root} if page == "summary" else {}

@@ -2,7 +2,22 @@
 
 from rich.cells import cell_len
 
+from stepscope.model.display import printable
+
 MARKER = " <--- HERE"
+
+Span = tuple[int, int]  # the first character of a part of a text, and the one after its last
+
+
+def excerpt(text: str, span: Span) -> str:
+    """For an error's message: the line on which `span` starts, and its underline."""
+    start = text.rfind("\n", 0, span[0]) + 1
+    line = text[start:].partition("\n")[0].removesuffix("\r")
+    first, last = span[0] - start, span[1] - start
+    before, marked, after = (
+        printable(part.replace("\t", "  ")) for part in (line[:first], line[first:last], line[last:])
+    )
+    return "\n".join(f"    {each}" for each in underlined(before, marked, after, 112))
 
 
 def underlined(before: str, span: str, after: str, width: int) -> tuple[str, str]:

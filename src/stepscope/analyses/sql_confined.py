@@ -1,4 +1,4 @@
-"""SQL from the page. DuckDB cannot stop or bound a single huge value, so a query gets a process that can be killed."""
+"""Untrusted SQL. DuckDB cannot stop or bound a single huge value, so a query gets a process that can be killed."""
 
 import json
 import os
@@ -16,7 +16,9 @@ from typing import IO, Any
 import psutil
 import pyarrow as pa
 
-from stepscope.analyses.sql import TABLE_NAMES, needs_of, table_of
+from stepscope.analyses.sql import COLUMNS, needs_of, table_of
+from stepscope.analyses.sql_mistakes import QueryError
+from stepscope.analyses.sql_process import OUT_OF_MEMORY
 from stepscope.analyses.sql_result import result_schema
 from stepscope.analyses.subject import Subject
 from stepscope.model import units
@@ -25,7 +27,6 @@ from stepscope.model.errors import UsageError, cause_of
 from stepscope.model.message import say
 from stepscope.sources.cache_paths import cache_folder
 from stepscope.sources.scratch import Scratch
-from stepscope.web.sql_process import OUT_OF_MEMORY
 
 _LONGEST_TEXT = 100_000
 _INTERPRETER_BYTES = 200 << 20  # Python, DuckDB and Arrow before any query
@@ -45,9 +46,9 @@ class Limits:
 def confined_query(subjects: Sequence[Subject], text: str, limits: Limits | None = None) -> Answer:
     limits = limits or Limits()
     if len(text) > _LONGEST_TEXT:
-        raise UsageError(f"the query is longer than {_LONGEST_TEXT:,} characters")
+        raise QueryError(text, f"it is longer than {_LONGEST_TEXT:,} characters")
     if "\0" in text or text != text.encode(errors="replace").decode():
-        raise UsageError("the query holds a character that is not text")
+        raise QueryError(text, "it holds a character that is not text")
     if not _turns.acquire(timeout=limits.seconds):
         raise UsageError("other queries are still running; try again in a moment")
     try:
@@ -62,6 +63,8 @@ def confined_query(subjects: Sequence[Subject], text: str, limits: Limits | None
         raise UsageError(f"the query could not be started: {cause_of(error)}") from None
     finally:
         _turns.release()
+    if "mistake" in reply:
+        raise QueryError(text, reply["mistake"], reply["span"] and tuple(reply["span"]))
     if "error" in reply:
         raise UsageError(reply["error"])
     rows, schema = reply["rows"], result_schema(Column(name, unit, "") for name, unit in reply["columns"])
@@ -111,7 +114,7 @@ def _written(table: pa.Table) -> IO[bytes]:
 
 
 def _ask(text: str, tables: dict[str, int], limits: Limits) -> dict[str, Any]:
-    request = json.dumps({"text": text, "tables": tables, "table_names": TABLE_NAMES, **asdict(limits)}).encode()
+    request = json.dumps({"text": text, "tables": tables, "columns": COLUMNS, **asdict(limits)}).encode()
     environment = {name: os.environ[name] for name in _NEEDED_TO_START if name in os.environ} | {
         "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path if path),
         "HOME": os.path.expanduser("~"),  # where Python looks for a user's own packages
@@ -125,7 +128,7 @@ def _ask(text: str, tables: dict[str, int], limits: Limits) -> dict[str, Any]:
     )
     deadline = time.monotonic() + limits.seconds
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", "stepscope.web.sql_process"],
+        [sys.executable, "-P", "-m", "stepscope.analyses.sql_process"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -1,4 +1,4 @@
-"""The process that runs one query from the page: a request as JSON on stdin, a reply as JSON on stdout."""
+"""The process that runs one untrusted query: a request as JSON on stdin, a reply as JSON on stdout."""
 
 import json
 import math
@@ -15,7 +15,8 @@ if __name__ == "__main__":
 import duckdb
 import pyarrow as pa
 
-from stepscope.analyses.sql_result import as_table, connect, failure
+from stepscope.analyses.sql_mistakes import QueryError, mistake_in, refusal
+from stepscope.analyses.sql_result import as_table, connect
 from stepscope.model.errors import UsageError
 
 OUT_OF_MEMORY = 3  # an exit status
@@ -30,7 +31,7 @@ _SETTINGS = {
 # Other table functions read files or settings, change settings, run SQL from a string or take raw pointers.
 _TABLE_FUNCTIONS = {"range", "generate_series", "unnest", "repeat", "json_each", "json_tree", "duckdb_columns"}
 _REFUSED_NAMES = {"current_setting", "getenv", "json_serialize_plan", "pg_settings", "write_log"}
-_ONLY_READS = "the page runs one query that only reads, such as a SELECT; `stepscope sql` runs anything else"
+_ONLY_READS = "only one query that reads, such as a SELECT, is allowed here; `stepscope sql` runs anything else"
 
 
 def main() -> None:
@@ -40,10 +41,13 @@ def main() -> None:
         reply = _answer(request)
     except (MemoryError, duckdb.OutOfMemoryException):
         sys.exit(OUT_OF_MEMORY)
+    except QueryError as error:
+        reply = {"mistake": error.cause, "span": error.span}
     except UsageError as error:
         reply = {"error": str(error)}
     except (duckdb.Error, pa.ArrowException, ValueError, OverflowError, RecursionError) as error:
-        reply = {"error": str(failure(str(error)[:2000], request["table_names"]))}
+        mistake = mistake_in(request["text"], error, request["columns"])
+        reply = {"mistake": mistake.cause, "span": mistake.span}
     sys.stdout.write(json.dumps(reply))
 
 
@@ -75,7 +79,7 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
         rows.append(row)
     columns = [(column.name, column.unit) for column in table.schema.columns]
     if (len(result) and not rows) or len(json.dumps(columns)) > request["result_bytes"]:
-        raise UsageError("one row of the result is too large for the page; `stepscope sql` has no such limit")
+        raise UsageError("one row of the result is too large to show here; `stepscope sql` has no such limit")
     return {"columns": columns, "rows": rows, "is_cut": len(rows) < len(result)}
 
 
@@ -92,16 +96,16 @@ def _require_plain_reading(connection: duckdb.DuckDBPyConnection, text: str) -> 
     if parsed.get("error_type") == "parser":
         connection.extract_statements(text)  # its error points at the place
     if parsed["error"] or len(parsed["statements"]) != 1:
-        raise UsageError(_ONLY_READS)
+        raise QueryError(text, _ONLY_READS)
     for node in _nodes(parsed):
         # An INSERT, UPDATE, DELETE or COPY inside WITH.
         if str(node.get("type")).endswith("_QUERY_NODE"):
-            raise UsageError(_ONLY_READS)
+            raise QueryError(text, _ONLY_READS)
         is_table_function = node.get("type") == "TABLE_FUNCTION"
         named = node["function"] if is_table_function else node
         name = str(named.get("function_name") or named.get("table_name")).lower()
         if name in _REFUSED_NAMES or (is_table_function and name not in _TABLE_FUNCTIONS):
-            raise UsageError(f"the page's queries read only the traces' tables, so they cannot use {name[:80]}")
+            raise refusal(text, f"a query here reads only the traces' tables, so it cannot use {name[:80]}", name)
 
 
 def _unterminated(text: str) -> str:

@@ -1,0 +1,130 @@
+"""Finds the place in a query that DuckDB's complaint is about, and the nearest name that would do."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from stepscope.model.errors import UsageError
+from stepscope.model.highlight import Span, excerpt
+from stepscope.model.spelling import nearest
+
+Columns = Mapping[str, Sequence[str]]  # by table
+
+_TOKEN = re.compile(r"""--[^\n]*|/\*.*?\*/|'(?:[^']|'')*'?|"(?:[^"]|"")*"?|\w+|\S""", re.DOTALL)
+_KEYWORDS = (  # noqa: SIM905
+    "select from where group order by having limit offset join using distinct between union except intersect qualify "
+    "with like ilike case when then else desc left right inner over partition filter and"
+).split()
+_NAMED = (
+    ("table", r"Table with name (.+?) does not exist"),
+    ("function", r"Function with name (.+?) does not exist"),
+    ("column", r'Referenced column "(.+?)" (?:was )?not found|a column named "(.+?)"|Column "(.+?)" (?:in|does not)'),
+    ("alias", r'Referenced table "(.+?)" not found'),
+    ("other", r'with name (.+?) does not exist|column "?(.+?)"? must appear|column name "(.+?)"|types \'(\S+?)\('),
+)
+_MOST_LINES = 6
+
+
+class QueryError(UsageError):
+    """A mistake in a query's own text."""
+
+    def __init__(self, query: str, cause: str, span: Span | None = None) -> None:
+        super().__init__(query, cause, span)
+        self.query, self.cause, self.span = query, cause, span
+
+    def __str__(self) -> str:
+        if self.span is None:
+            return f"the query failed: {self.cause}"
+        line = self.query.count("\n", 0, self.span[0]) + 1
+        place = f" at line {line}" if "\n" in self.query.strip() else ""
+        return f"the query failed{place}: {self.cause}\n{excerpt(self.query, self.span)}"
+
+
+def mistake_in(query: str, error: Exception, columns: Columns) -> QueryError:
+    message, details = _unpacked(str(error))
+    tokens = [token for token in _TOKEN.finditer(query) if not token[0].startswith(("--", "/*"))]
+    at = _token_at(query, tokens, details, message)
+    if str(error).startswith("Parser"):
+        return _syntax(query, tokens, len(tokens) - 1 if "end of input" in message else at, message, columns)
+    for what, pattern in _NAMED:
+        if not (found := re.search(pattern, message)):
+            continue
+        name = next(filter(None, found.groups())).strip('"')
+        span = _use_of(name, what, tokens, at or 0)
+        if what == "other":
+            return QueryError(query, message, span)
+        offered = re.findall(r'"(?:\w+\.)*([^"]+)"', message.partition("\n")[2])
+        return QueryError(query, _unknown(what, name, offered, tokens, columns), span)
+    return QueryError(query, message, None if at is None else tokens[at].span())
+
+
+def refusal(query: str, cause: str, name: str) -> QueryError:
+    return QueryError(query, cause, _use_of(name, "other", list(_TOKEN.finditer(query)), 0))
+
+
+def _unpacked(text: str) -> tuple[str, dict[str, Any]]:
+    """Asked for JSON, DuckDB gives it for some errors only."""
+    text = re.sub(r"^[\w ]+ Error: ", "", text.strip())
+    try:
+        details = dict(json.loads(text))
+    except (ValueError, TypeError):
+        details = {}
+    message = re.split(r"\n+LINE \d+:", details.get("exception_message", text))[0]
+    return "\n".join(line.strip()[:400] for line in message.strip().split("\n")[:_MOST_LINES]), details
+
+
+def _token_at(query: str, tokens: list[re.Match[str]], details: dict[str, Any], message: str) -> int | None:
+    if not str(details.get("position")).isdecimal():
+        return None
+    position = int(details["position"])
+    # Some versions count bytes, and others characters.
+    places = (len(query.encode(errors="replace")[:position].decode(errors="ignore")), position)
+    found = [index for place in places for index, token in enumerate(tokens) if token.start() <= place < token.end()]
+    return next((index for index in found if f'"{tokens[index][0]}' in message), next(iter(found), None))
+
+
+def _syntax(query: str, tokens: list[re.Match[str]], at: int | None, message: str, columns: Columns) -> QueryError:
+    if at is None or not tokens:
+        return QueryError(query, message)
+    known = {*_KEYWORDS, *columns, *(name for names in columns.values() for name in names)}
+    # A misspelt keyword reads as an alias, so the parser stumbles only over what follows it.
+    for token in (tokens[index] for index in (at, at - 1) if index >= 0):
+        word = token[0].lower()
+        if len(word) > 2 and word.isalpha() and word not in known and (meant := nearest(word, _KEYWORDS, 0.74)):
+            return QueryError(query, f"syntax error at `{token[0]}`. Did you mean `{meant}`?", token.span())
+    return QueryError(query, message, tokens[at].span())
+
+
+def _use_of(name: str, what: str, tokens: list[re.Match[str]], first: int) -> Span | None:
+    """The first mention of the name that stands where such a thing would, or else any mention."""
+    words = ["", *(token[0].lower() for token in tokens), ""]
+
+    def fits(index: int) -> bool:
+        before, after = words[index], words[index + 2]
+        return {
+            "table": before in ("from", "join", "describe", "summarize"),
+            "function": after == "(",
+            "alias": after == ".",
+            "column": before not in ("as", "from", "join") and after not in ("(", "."),
+        }.get(what, True)
+
+    mentions = [index for index in range(len(tokens)) if words[index + 1].strip('"') == name.lower()]
+    best = min(mentions, key=lambda index: (index < first, not fits(index)), default=None)
+    return None if best is None else tokens[best].span()
+
+
+def _unknown(what: str, name: str, offered: list[str], tokens: list[re.Match[str]], columns: Columns) -> str:
+    words = {token[0].lower().strip('"') for token in tokens}
+    valid: Iterable[str] = offered
+    more = ""
+    if what == "table":
+        valid, more = [*columns, *(each for each in offered if each in words)], f" The tables are {', '.join(columns)}."
+    elif what == "column":
+        valid = [*offered, *(each for table, names in columns.items() if table in words for each in names)]
+        if homes := [table for table, names in columns.items() if name.lower() in names]:
+            more = f" It is a column of {', '.join(homes)}."
+        elif f'"{name.lower()}"' in (token[0].lower() for token in tokens):
+            more = " Text goes in single quotes."
+    meant = nearest(name, (each for each in valid if each.lower() != name.lower()), 0)
+    return f"there is no {what} `{name}`." + (f" The nearest is `{meant}`." if meant else "") + more
