@@ -1,4 +1,4 @@
-"""The timeline: from a cold start to its first draw, the cost of a viewport as traces grow, and many clients at once."""
+"""The timeline: its first draw from a cold start, the cost of a viewport as traces grow, and many clients."""
 
 import argparse
 import http.client

@@ -325,7 +325,7 @@ def every_request(server):
         ([op("no length", 0, 0)], 1),
         ([op("no end", 0, None), op("no start", 0, 5) | {"ts": None}, op("whole", 3, 1)], 2),
         ([kernel("k", 5, 1, 1), launch(1, 0) | {"ts": None}], 1),
-        ([op("first", 0, 1) | {"ts": 1}, op("last", 0, 1) | {"ts": 10**14}], 2),
+        ([op("first", 0, 1), op("second", 5, 1), op("last", 10**15, 1)], 3),
     ],
 )
 def test_scant_traces_get_answers(tmp_path, events, slices):

@@ -13,7 +13,7 @@ from stepscope.model.kinds import Kind
 from stepscope.model.trace import Trace, Track
 
 _FIRST_STEPS = 3
-_LEAST_FIRST_SHARE = 1 / 3  # of the events, for a few of the only steps to stand for the trace
+_LEAST_FIRST_SHARE = 1 / 3  # of the events, for the steps to stand for the trace
 _FEWEST_LEFT_OUT = 10
 _BUSY_ROW = 4  # slices a step, from which a level of Python frames says something
 
@@ -71,7 +71,7 @@ def _focus(index: Index, subject: Subject) -> list[int]:
         return _crowded(index)
     if subject.step_ranges is not None:
         rows = np.flatnonzero(subject.chosen_steps)
-    elif len(steps) <= _FIRST_STEPS and (index.trace.events.step >= 0).mean() < _LEAST_FIRST_SHARE:
+    elif (index.trace.events.step >= 0).mean() < _LEAST_FIRST_SHARE:
         return _crowded(index)
     else:
         rows = subject.typical_steps[max(len(subject.typical_steps) - _FIRST_STEPS, 0) // 2 :][:_FIRST_STEPS]

@@ -70,7 +70,11 @@ export class Data {
         continue;
       }
       flight?.controller.abort();
-      this.#fetch(trace, wanted, [...new Set([...missing, ...(spare.get(trace) ?? []).filter(lacks)])].slice(0, MOST_LINES));
+      this.#fetch(
+        trace,
+        wanted,
+        [...new Set([...missing, ...(spare.get(trace) ?? []).filter(lacks)])].slice(0, MOST_LINES),
+      );
     }
     return waiting;
   }
@@ -84,7 +88,9 @@ export class Data {
       const lines = found.get(item.trace) ?? [];
       found.set(item.trace, lines);
       if (item.band.curve) lines.push(lineOfCurve(item.band.first));
-      else for (let [level, end] = this.timeline.levels(item, margin); level < end; level++) lines.push(rowAt(item.band, level));
+      else
+        for (let [level, end] = this.timeline.levels(item, margin); level < end; level++)
+          lines.push(rowAt(item.band, level));
     }
     return found;
   }
@@ -119,6 +125,8 @@ export class Data {
       const params = { ...window, trace: trace.key, rows: rows.join(), curves: curves.map(lineOfCurve).join() };
       const response = await request("api/timeline/viewport", params, flight.controller.signal);
       const { chunk, sizes } = decoded(await response.arrayBuffer(), window);
+      if (this.#restUntil) this.timeline.say("");
+      this.#restUntil = 0;
       let first = 0;
       rows.forEach((row, place) => this.#keep(trace, row, { chunk, first, end: (first += sizes[place]) }));
       const size = 2 * window.buckets;
@@ -152,7 +160,9 @@ export class Data {
  */
 function serves(held, needed) {
   if (held?.bucket !== needed.bucket || held.find !== needed.find) return false;
-  return held.from <= needed.from && held.from + held.buckets * held.bucket >= needed.from + needed.buckets * needed.bucket;
+  return (
+    held.from <= needed.from && held.from + held.buckets * held.bucket >= needed.from + needed.buckets * needed.bucket
+  );
 }
 
 /**
@@ -162,7 +172,9 @@ function serves(held, needed) {
  */
 function decoded(buffer, window) {
   const length = new DataView(buffer).getUint32(0, true);
-  const { sizes, columns, names, found, labels } = JSON.parse(new TextDecoder().decode(new Uint8Array(buffer, 4, length)));
+  const { sizes, columns, names, found, labels } = JSON.parse(
+    new TextDecoder().decode(new Uint8Array(buffer, 4, length)),
+  );
   /** @type {any} */
   const chunk = { ...window, names, found, labels, briefs: names.map(brief), shades: names.map(shade) };
   let offset = 4 + length;

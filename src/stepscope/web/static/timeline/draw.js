@@ -76,7 +76,11 @@ function drawRow(pen, timeline, trace, { chunk, first, end }, top) {
     const isOnPath = path?.has(chunk.id[at]);
     const strength = (found ? found[name] : !path || isOnPath) ? 1 : DIMMED;
     const label = chunk.labels[chunk.label[at]];
-    const own = (colours[trace.layout?.kindless ? name : chunk.label[at]] ??= sliceColour(trace, label, chunk.names[name]));
+    const own = (colours[trace.layout?.kindless ? name : chunk.label[at]] ??= sliceColour(
+      trace,
+      label,
+      chunk.names[name],
+    ));
     if (fill !== own) pen.fillStyle = fill = own;
     if (chunk.count[at] > 1) {
       // A bucket of many is as pale as it is idle.
@@ -122,7 +126,9 @@ function drawCurve(pen, timeline, item, curve, line) {
   /** @param {number} bucket */
   const x = (bucket) => Math.min(Math.max((origin + bucket * chunk.bucket) * timeline.scale, -2), timeline.width + 2);
   const outline = new Path2D();
-  const start = chunk.buckets - firstAbove(chunk.buckets, (back) => +Number.isNaN(chunk.levels[first + chunk.buckets - 1 - back]), 0);
+  const start =
+    chunk.buckets -
+    firstAbove(chunk.buckets, (back) => +Number.isNaN(chunk.levels[first + chunk.buckets - 1 - back]), 0);
   outline.moveTo(x(start), y(0));
   for (let bucket = start; bucket < chunk.buckets; bucket++) {
     const highest = y(chunk.levels[first + bucket]);
@@ -155,7 +161,7 @@ function drawCurve(pen, timeline, item, curve, line) {
 function drawBoxes(pen, timeline, top, size, spanAt, lookAt) {
   /** @param {number} x */
   const after = (x) => firstAbove(size, (place) => spanAt(place)[1], timeline.time(x));
-  for (let place = after(0); place < size; ) {
+  for (let place = after(0); place < size;) {
     const [left, right] = spanAt(place).map((time) => snapped(Math.min(Math.max(timeline.x(time), 0), timeline.width)));
     if (left >= timeline.width) break;
     const [fill, strength, text] = lookAt(place);
@@ -181,7 +187,11 @@ function drawSteps(pen, timeline, item) {
     timeline.y(item),
     steps.number.length,
     (place) => [steps.start[place] + shift, steps.end[place] + shift],
-    (place) => [colour("step"), place % 2 ? 0.5 : 0.35, `${stepTitle(steps, place)} · ${duration(steps.end[place] - steps.start[place])}`],
+    (place) => [
+      colour("step"),
+      place % 2 ? 0.5 : 0.35,
+      `${stepTitle(steps, place)} · ${duration(steps.end[place] - steps.start[place])}`,
+    ],
   );
 }
 

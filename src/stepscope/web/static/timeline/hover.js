@@ -96,7 +96,10 @@ function segmentAt(timeline, time) {
   const span = [segment.start, segment.start + segment.duration];
   const choose = () => {
     if (event === null) return timeline.select(null, { span, bands: new Map([[trace, []]]) });
-    getJson("api/timeline/slices", { trace: trace.key, ids: event }).then(([slice]) => timeline.goTo(trace, slice), timeline.fail);
+    getJson("api/timeline/slices", { trace: trace.key, ids: event }).then(
+      ([slice]) => timeline.goTo(trace, slice),
+      timeline.fail,
+    );
   };
   return { title: causes[segment.cause], detail: `${duration(segment.duration)} · ${trace.title}`, span, choose };
 }

@@ -94,7 +94,8 @@ export function listenToKeys(timeline, search, help) {
     // AltGr, which some layouts need for brackets, may be reported as Ctrl and Alt.
     if (event.metaKey || ((event.ctrlKey || event.altKey) && !"[]".includes(event.key))) return;
     // Under a layout with other letters, such as a Cyrillic one, the key's place decides.
-    const action = actions[event.key.toLowerCase()] ?? actions[event.key > "~" ? event.code.slice(3).toLowerCase() : ""];
+    const action =
+      actions[event.key.toLowerCase()] ?? actions[event.key > "~" ? event.code.slice(3).toLowerCase() : ""];
     if (event.code in MOVES && !held.has(event.code)) {
       held.set(event.code, performance.now() - TAP_MS);
       move(performance.now());

@@ -32,7 +32,10 @@ export function labels(holder, timeline) {
       element.classList.toggle("tl-fixed", isFixed);
       if (!element.isConnected) holder.append(element);
     }
-    if (focused) /** @type {HTMLElement | null} */ (holder.querySelector(`[data-place="${focused}"]`))?.focus({ preventScroll: true });
+    if (focused)
+      /** @type {HTMLElement | null} */ (holder.querySelector(`[data-place="${focused}"]`))?.focus({
+        preventScroll: true,
+      });
     shown = next;
   };
 }
@@ -56,16 +59,30 @@ function label(timeline, item) {
   const heading = (title, detail, isOpen, toggle) => {
     const words = [el("span", null, title), el("small", null, detail)];
     const attributes = { class: "tl-name", title: `${title} ${detail}`.trim() };
-    return toggle ? control({ ...attributes, "aria-expanded": String(isOpen) }, toggle, ...words) : el("div", attributes, ...words);
+    return toggle
+      ? control({ ...attributes, "aria-expanded": String(isOpen) }, toggle, ...words)
+      : el("div", attributes, ...words);
   };
   const element = el("div", { class: `tl-label tl-${type}` });
 
   if (band) {
-    const title = !band.isPinned ? band.title : timeline.traces.length > 1 ? `${trace.title} · ${band.whole}` : band.whole;
+    const title = !band.isPinned
+      ? band.title
+      : timeline.traces.length > 1
+        ? `${trace.title} · ${band.whole}`
+        : band.whole;
     const toggle = band.rows > 1 ? () => (band.shown = band.shown ? 0 : band.rows) : undefined;
-    const pin = { class: "tl-pin", title: t("Pin to the top"), "aria-label": t("Pin to the top"), "aria-pressed": String(band.isPinned) };
+    const pin = {
+      class: "tl-pin",
+      title: t("Pin to the top"),
+      "aria-label": t("Pin to the top"),
+      "aria-pressed": String(band.isPinned),
+    };
     element.classList.toggle("tl-part", band.isPart && !band.isPinned);
-    element.append(heading(title, foldedLevel(band), band.shown > 0, toggle), control(pin, () => (band.isPinned = !band.isPinned)));
+    element.append(
+      heading(title, foldedLevel(band), band.shown > 0, toggle),
+      control(pin, () => (band.isPinned = !band.isPinned)),
+    );
     if (band.shown && band.shown < band.rows && !band.isPinned) {
       const text = t("{count} more levels", { count: count(band.rows - band.shown) });
       element.append(control({ class: "tl-link" }, () => (band.shown = band.rows), text));
@@ -73,13 +90,22 @@ function label(timeline, item) {
   } else if (group && type === "more") {
     const hidden = group.bands.filter((each) => each.isMinor && !each.isPinned).length;
     const more = hidden > 1 ? t("{count} more tracks", { count: count(hidden) }) : t("1 more track");
-    element.append(control({ class: "tl-link" }, () => (group.showsAll = !group.showsAll), group.showsAll ? t("Fewer tracks") : more));
+    element.append(
+      control(
+        { class: "tl-link" },
+        () => (group.showsAll = !group.showsAll),
+        group.showsAll ? t("Fewer tracks") : more,
+      ),
+    );
   } else if (group) {
-    element.append(heading(group.title, group.detail, group.isOpen || !!timeline.filter, () => (group.isOpen = !group.isOpen)));
+    element.append(
+      heading(group.title, group.detail, group.isOpen || !!timeline.filter, () => (group.isOpen = !group.isOpen)),
+    );
   } else if (type === "path" || timeline.traces.length === 1) {
     element.append(heading(type === "path" ? t("Critical path") : t("Steps"), ""));
   } else {
-    const state = trace.isOpen && !trace.layout ? t("loading…") : trace.basis === "start" ? t("not aligned") : "";
+    const waiting = trace.hasFailed ? t("could not be read") : t("loading…");
+    const state = trace.isOpen && !trace.layout ? waiting : trace.basis === "start" ? t("not aligned") : "";
     element.append(heading(trace.title, state, trace.isOpen, () => (trace.isOpen = !trace.isOpen)));
   }
   return element;

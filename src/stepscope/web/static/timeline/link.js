@@ -23,7 +23,10 @@ export function addressOf(trace, place) {
 
 /** @param {string | null | undefined} text */
 function numbers(text, separator = ",") {
-  return (text ?? "").split(separator).filter((part) => /^\d{1,9}$/.test(part)).map(Number);
+  return (text ?? "")
+    .split(separator)
+    .filter((part) => /^\d{1,9}$/.test(part))
+    .map(Number);
 }
 
 /**
@@ -73,7 +76,8 @@ export async function followLink(timeline, search) {
   if (find) await search.start(find, !view && !ids.length);
   if (param("critical")) await showPath(timeline, !view && !timeline.selectedSpan);
   if (isLost) timeline.say(t("The linked trace is not among those selected."));
-  else if (param("step") && step < 0) timeline.say(t("This trace has no step {number}.", { number: param("step") ?? "" }));
+  else if (param("step") && step < 0)
+    timeline.say(t("This trace has no step {number}.", { number: param("step") ?? "" }));
 }
 
 /** @param {Timeline} timeline */

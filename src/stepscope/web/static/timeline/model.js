@@ -70,6 +70,7 @@ export class Timeline extends EventTarget {
   load(trace) {
     trace.loading ??= this.#load(trace).catch((error) => {
       trace.hasFailed = true;
+      this.relist();
       throw error;
     });
     return trace.loading;
@@ -157,7 +158,9 @@ export class Timeline extends EventTarget {
   /** Those that stay at the top come last, as they cover the others. */
   visible(margin = 0) {
     const [top, bottom] = [this.pinnedHeight + this.scroll - margin, this.height + this.scroll + margin];
-    const within = this.items.filter((item) => !this.isFixed(item) && item.top + item.height > top && item.top < bottom);
+    const within = this.items.filter(
+      (item) => !this.isFixed(item) && item.top + item.height > top && item.top < bottom,
+    );
     return [...within, ...this.items.filter((item) => this.isFixed(item))];
   }
 
@@ -167,7 +170,10 @@ export class Timeline extends EventTarget {
    */
   levels(item, margin = 0) {
     const top = this.y(item) + PADDING;
-    return [Math.max(Math.floor((-margin - top) / ROW), 0), Math.min(Math.ceil((this.height + margin - top) / ROW), item.levels)];
+    return [
+      Math.max(Math.floor((-margin - top) / ROW), 0),
+      Math.min(Math.ceil((this.height + margin - top) / ROW), item.levels),
+    ];
   }
 
   /** @param {number} y */

@@ -24,7 +24,10 @@ export function ticks({ view: [from, to], scale }) {
   const step = power * ([1, 2, 5].find((factor) => factor * power * scale >= TICK_PIXELS) ?? 10);
   const base = Math.abs(from) > 1000 * power ? Math.floor(from / (100 * power)) * 100 * power : 0;
   const first = Math.ceil(from / step);
-  return { base, times: Array.from({ length: Math.floor(to / step) - first + 1 }, (_, place) => (first + place) * step) };
+  return {
+    base,
+    times: Array.from({ length: Math.floor(to / step) - first + 1 }, (_, place) => (first + place) * step),
+  };
 }
 
 /**
@@ -36,22 +39,26 @@ export function drawRuler(canvas, timeline) {
   const { pen, width, height } = cleared(canvas);
   const { base, times } = ticks(timeline);
   const largest = Math.max(...times.map((time) => Math.abs(time - base)));
-  for (const time of times) {
-    const x = snapped(timeline.x(time));
-    wash(pen, themed("--muted"), 0.5, x, 6, 1, height);
-    pen.fillText((base ? "+" : "") + exactly(time - base, largest), x + 5, height / 2 + 1);
-  }
-  for (const [[from, to], fill] of spansOf(timeline)) {
-    const [left, right] = ends(timeline, [from, to]);
+  /** @type {number[][]} */
+  const taken = [];
+  for (const [span, fill] of spansOf(timeline)) {
+    const [left, right] = ends(timeline, span);
     if (right < 0 || left > width) continue;
-    const text = duration(to - from);
+    const text = duration(span[1] - span[0]);
     const room = pen.measureText(text).width + 10;
     const x = Math.min(Math.max((left + right - room) / 2, 0), width - room);
     wash(pen, fill, 1, left, height - 3, Math.max(right - left, 1), 3);
-    wash(pen, themed("--panel"), 1, x - 6, 0, room + 12, height - 3);
     wash(pen, fill, 1, x, 3, room, height - 3);
     pen.fillStyle = themed("--panel");
     pen.fillText(text, x + 5, height / 2 + 2);
+    taken.push([x, x + room]);
+  }
+  for (const time of times) {
+    const [x, text] = [snapped(timeline.x(time)), (base ? "+" : "") + exactly(time - base, largest)];
+    const end = x + 7 + pen.measureText(text).width;
+    if (taken.some(([left, right]) => left < end && right > x)) continue;
+    wash(pen, themed("--muted"), 0.5, x, 6, 1, height);
+    if (end < width) pen.fillText(text, x + 5, height / 2 + 1);
   }
   return base ? exactly(base) : "";
 }

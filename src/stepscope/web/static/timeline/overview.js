@@ -61,9 +61,10 @@ export function overview(canvas, timeline) {
     const [first, last] = whole();
     /** @param {number} time */
     const x = (time) => snapped(((time - first) * width) / (last - first));
-    const lanes = /** @type {[number[], string][]} */ ([[activity?.device, "compute"], [activity?.host, "op"]]).filter(
-      ([values]) => values?.length,
-    );
+    const lanes = /** @type {[number[], string][]} */ ([
+      [activity?.device, "compute"],
+      [activity?.host, "op"],
+    ]).filter(([values]) => values?.length);
     lanes.forEach(([values, label], lane) => {
       const [most, room] = [Math.max(...values, 1), (height - 4) / lanes.length];
       values.forEach((value, place) => {
@@ -72,7 +73,8 @@ export function overview(canvas, timeline) {
       });
     });
     const starts = layout?.steps.start ?? [];
-    if (starts.length < width / 8) for (const start of starts) wash(pen, themed("--muted"), 0.5, x(start), 0, 1, height);
+    if (starts.length < width / 8)
+      for (const start of starts) wash(pen, themed("--muted"), 0.5, x(start), 0, 1, height);
     const [left, right] = timeline.view.map(x);
     wash(pen, themed("--bg"), 0.6, 0, 0, left, height);
     wash(pen, themed("--bg"), 0.6, right, 0, width - right, height);

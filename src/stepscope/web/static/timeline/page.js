@@ -141,7 +141,9 @@ function notesOf({ traces, reference, path }) {
   const errors = having("collectives").map((trace) => trace.error ?? NaN);
   const aligned = errors.some(Number.isNaN)
     ? t("Clocks are aligned by a single collective, so their error is unknown.")
-    : t("Clocks are aligned by the ends of collectives, to about {error}.", { error: duration(Math.max(...errors, 1)) });
+    : t("Clocks are aligned by the ends of collectives, to about {error}.", {
+        error: duration(Math.max(...errors, 1)),
+      });
   const unplaced = traces.reduce((sum, trace) => sum + (trace.layout?.unplaced ?? 0), 0);
   const notes = [
     having("start").length && t("Some clocks cannot be aligned: those traces are drawn from their own start."),
@@ -152,5 +154,7 @@ function notesOf({ traces, reference, path }) {
     ...new Set(traces.flatMap((trace) => trace.layout?.notes ?? [])),
     unplaced && t("Events not drawn for want of a start time: {count}.", { count: count(unplaced) }),
   ].filter(Boolean);
-  return notes.length ? notes : [t("W and S zoom, A and D pan. Click a slice for details, or drag for totals. Press ? for all keys.")];
+  return notes.length
+    ? notes
+    : [t("W and S zoom, A and D pan. Click a slice for details, or drag for totals. Press ? for all keys.")];
 }

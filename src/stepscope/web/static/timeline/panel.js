@@ -30,7 +30,11 @@ export function panel(timeline) {
     element.hidden = !selected && !range;
     element.classList.add("busy");
     try {
-      const parts = selected ? await detailsOf(timeline, selected, signal) : range ? await totalsOf(timeline, range, signal) : [];
+      const parts = selected
+        ? await detailsOf(timeline, selected, signal)
+        : range
+          ? await totalsOf(timeline, range, signal)
+          : [];
       if (!signal.aborted) element.replaceChildren(...parts);
     } catch (error) {
       if (!signal.aborted) element.replaceChildren(errorBox(error));
@@ -55,8 +59,16 @@ function swatch(trace, { label, name }) {
  * @param {Content[]} title
  */
 function header(timeline, ...title) {
-  const zoom = el("button", { onclick: () => timeline.selectedSpan && timeline.show(timeline.selectedSpan, 0.1) }, t("Zoom to it"));
-  const close = el("button", { onclick: () => timeline.select(null), "aria-label": t("Close"), title: t("Close") }, "×");
+  const zoom = el(
+    "button",
+    { onclick: () => timeline.selectedSpan && timeline.show(timeline.selectedSpan, 0.1) },
+    t("Zoom to it"),
+  );
+  const close = el(
+    "button",
+    { onclick: () => timeline.select(null), "aria-label": t("Close"), title: t("Close") },
+    "×",
+  );
   return el("header", null, ...title, zoom, close);
 }
 
@@ -78,7 +90,11 @@ function linkTo(timeline, trace, place) {
 
 /** @param {[string, Content][]} pairs those without a value are left out */
 function facts(pairs) {
-  return el("dl", null, ...pairs.flatMap(([name, value]) => (value ? [el("dt", null, name), el("dd", null, value)] : [])));
+  return el(
+    "dl",
+    null,
+    ...pairs.flatMap(([name, value]) => (value ? [el("dt", null, name), el("dd", null, value)] : [])),
+  );
 }
 
 /**
@@ -113,25 +129,50 @@ async function detailsOf(timeline, selected, signal) {
     [t("Device time"), launched?.count && exactly(launched.time)],
     [t("Backward of"), link(details.forward)],
     [t("Its backward"), link(details.backward)],
-    [t("Track"), [timeline.traces.length > 1 && trace.title, home?.group.title, home?.band.whole].filter(Boolean).join(" · ")],
-    [t("Category"), [...new Set([details.category, details.kind, slice.label])].filter(Boolean).join(" · ")],
+    [
+      t("Track"),
+      [timeline.traces.length > 1 && trace.title, home?.group.title, home?.band.whole].filter(Boolean).join(" · "),
+    ],
+    [
+      t("Category"),
+      [
+        ...new Set([
+          details.category,
+          details.category.toLowerCase() !== details.kind && details.kind,
+          slice.label !== details.kind && slice.label,
+        ]),
+      ]
+        .filter(Boolean)
+        .join(" · "),
+    ],
     [t("In SQL"), isEvent && `id ${slice.id}, start_ns ${ownTime(trace, slice.start + trace.shift)}`],
   ]);
   const work = launched?.count ? /** @type {[Place, Place][]} */ (details.arrows).map(([, place]) => entry(place)) : [];
-  if (launched?.count > work.length) work.push(el("li", { class: "muted" }, t("and {count} more", { count: count(launched.count - work.length) })));
+  if (launched?.count > work.length)
+    work.push(el("li", { class: "muted" }, t("and {count} more", { count: count(launched.count - work.length) })));
+  // Calls and Python frames are two trees. Each caller contains the slice, so their lengths interleave them.
   const stack = [
-    ...[...(details.callers ?? []), ...(details.frames ?? [])].map(entry),
+    ...[...(details.callers ?? []), ...(details.frames ?? [])].sort((a, b) => a.duration - b.duration).map(entry),
     .../** @type {string[]} */ (details.stack ?? []).map((line) => el("li", null, line)),
   ];
   const columns = [
     [times],
     list(t("Launched work ({count})", { count: count(launched?.count ?? 0) }), work),
     list(launch ? t("Call stack of the launch") : t("Call stack"), stack),
-    details.arguments.length ? [el("h3", null, t("Arguments")), facts(details.arguments.map((/** @type {string[]} */ [name, value]) => [name, value || '""']))] : [],
+    details.arguments.length
+      ? [
+          el("h3", null, t("Arguments")),
+          facts(details.arguments.map((/** @type {string[]} */ [name, value]) => [name, value || '""'])),
+        ]
+      : [],
   ];
   return [
     header(timeline, swatch(trace, slice), el("h2", { title: slice.name }, named(slice.name))),
-    el("div", { class: "tl-columns" }, ...columns.filter((parts) => parts.length).map((parts) => el("div", null, ...parts))),
+    el(
+      "div",
+      { class: "tl-columns" },
+      ...columns.filter((parts) => parts.length).map((parts) => el("div", null, ...parts)),
+    ),
   ];
 }
 
@@ -144,7 +185,10 @@ async function totalsOf(timeline, { span: [from, to], bands }, signal) {
   const answers = await Promise.all(
     [...bands].map(async ([trace, ids]) => {
       const times = { from: Math.round(from - trace.shift), to: Math.round(to - trace.shift) };
-      return { trace, ...(await getJson("api/timeline/totals", { trace: trace.key, ...times, bands: ids.join() }, signal)) };
+      return {
+        trace,
+        ...(await getJson("api/timeline/totals", { trace: trace.key, ...times, bands: ids.join() }, signal)),
+      };
     }),
   );
   /** @type {Total[]} */
@@ -163,16 +207,44 @@ async function totalsOf(timeline, { span: [from, to], bands }, signal) {
       sorter(t("Self"), "self", t("Time within the range, less that of the calls inside.")),
       el("th", null, t("Of the range")),
     ];
-    const body = rows.sort((a, b) => b[by] - a[by]).slice(0, MOST_TOTALS).map((row) => {
-      const where = [bands.size > 1 && row.trace.title, !row.trace.layout?.kindless && (row.device ? t("Device") : t("Host"))].filter(Boolean).join(" · ");
-      const cells = [where, count(row.calls), duration(row.total), duration(row.self), percent(row[by] / (to - from || 1))];
-      return el("tr", null, ...[linkTo(timeline, row.trace, row.longest), ...cells].map((cell) => el("td", null, cell)));
-    });
-    const cut = names > body.length && t("The first {count} of {names} names.", { count: body.length, names: count(names) });
+    const body = rows
+      .sort((a, b) => b[by] - a[by])
+      .slice(0, MOST_TOTALS)
+      .map((row) => {
+        const where = [
+          bands.size > 1 && row.trace.title,
+          !row.trace.layout?.kindless && (row.device ? t("Device") : t("Host")),
+        ]
+          .filter(Boolean)
+          .join(" · ");
+        const cells = [
+          where,
+          count(row.calls),
+          duration(row.total),
+          duration(row.self),
+          percent(row[by] / (to - from || 1)),
+        ];
+        return el(
+          "tr",
+          null,
+          ...[linkTo(timeline, row.trace, row.longest), ...cells].map((cell) => el("td", null, cell)),
+        );
+      });
+    const cut =
+      names > body.length && t("The first {count} of {names} names.", { count: body.length, names: count(names) });
     const table = el("table", null, el("thead", null, el("tr", null, ...head)), el("tbody", null, ...body));
-    holder.replaceChildren(body.length ? table : "", el("p", { class: "muted" }, body.length ? cut : t("No slices lie in this range.")));
+    holder.replaceChildren(
+      body.length ? table : "",
+      el("p", { class: "muted" }, body.length ? cut : t("No slices lie in this range.")),
+    );
   }
   fill("self");
-  const title = el("h2", null, t("{duration} selected", { duration: duration(to - from) }), " ", el("small", null, t("Slices: {count}, cut to the range", { count: count(calls) })));
+  const title = el(
+    "h2",
+    null,
+    t("{duration} selected", { duration: duration(to - from) }),
+    " ",
+    el("small", null, t("Slices: {count}, cut to the range", { count: count(calls) })),
+  );
   return [header(timeline, title), holder];
 }

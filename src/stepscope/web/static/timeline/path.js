@@ -19,7 +19,13 @@ export async function showPath(timeline, goesThere) {
     const part = traces[trace.key];
     const zero = axisTime(trace, part.zero);
     trace.onPath = new Set(part.segments.map(([, , , event]) => event ?? -1));
-    return part.segments.map(([start, duration, cause, event]) => ({ trace, start: zero + start, duration, cause, event }));
+    return part.segments.map(([start, duration, cause, event]) => ({
+      trace,
+      start: zero + start,
+      duration,
+      cause,
+      event,
+    }));
   });
   timeline.path = { segments: segments.sort((a, b) => a.start - b.start), causes, notes };
   const last = segments.at(-1);

@@ -115,9 +115,12 @@ export function listenToPointer(timeline, data, { stage, canvas, ruler }) {
  * @returns {Range["bands"]}
  */
 function bandsBetween(timeline, top, bottom) {
-  const items = timeline.items.filter((item) => item.trace.layout && item.top <= bottom && item.top + item.height > top);
+  const items = timeline.items.filter(
+    (item) => item.trace.layout && item.top <= bottom && item.top + item.height > top,
+  );
   /** @type {Map<Trace, number[]>} */
   const bands = new Map();
-  for (const { trace, band } of items) if (band && !band.curve) bands.set(trace, [...(bands.get(trace) ?? []), band.id]);
+  for (const { trace, band } of items)
+    if (band && !band.curve) bands.set(trace, [...(bands.get(trace) ?? []), band.id]);
   return bands.size ? bands : new Map(items.map(({ trace }) => [trace, []]));
 }

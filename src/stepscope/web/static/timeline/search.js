@@ -12,9 +12,15 @@ import { t } from "../words.js";
  */
 
 const TYPING_MS = 200;
+const MOST_TRACES = 64;
 
 export class Search {
-  #input = el("input", { type: "search", maxlength: 2000, placeholder: t("Search events ( / )"), "aria-label": t("Search events") });
+  #input = el("input", {
+    type: "search",
+    maxlength: 2000,
+    placeholder: t("Search events ( / )"),
+    "aria-label": t("Search events"),
+  });
   #tally = el("output", { class: "muted" });
   /** @type {Found[]} */
   #found = [];
@@ -39,7 +45,8 @@ export class Search {
       this.#input.blur();
     });
     /** @type {(text: string, title: string, by: number) => HTMLElement} */
-    const stepper = (text, title, by) => el("button", { title, "aria-label": title, onclick: () => this.step(by) }, text);
+    const stepper = (text, title, by) =>
+      el("button", { title, "aria-label": title, onclick: () => this.step(by) }, text);
     const steppers = [stepper("‹", t("Previous match"), -1), stepper("›", t("Next match"), 1)];
     this.element = el("div", { class: "tl-search" }, this.#input, ...steppers, this.#tally);
   }
@@ -75,8 +82,11 @@ export class Search {
       const [{ timeline }, total] = [this, this.#before(undefined)];
       if (!total) return;
       const at = (this.#at + by + total) % total;
-      const { trace } = (this.#at < 0 ? this.#found[0] : this.#found.findLast((each) => this.#before(each.trace) <= at)) ?? this.#found[0];
-      const place = this.#at < 0 ? { from: Math.round(timeline.view[0] - trace.shift) } : { at: at - this.#before(trace) };
+      const { trace } =
+        (this.#at < 0 ? this.#found[0] : this.#found.findLast((each) => this.#before(each.trace) <= at)) ??
+        this.#found[0];
+      const place =
+        this.#at < 0 ? { from: Math.round(timeline.view[0] - trace.shift) } : { at: at - this.#before(trace) };
       this.#arrive(await this.#ask(trace, timeline.find, place), false);
     });
   }
@@ -98,7 +108,9 @@ export class Search {
 
   async #look() {
     const [{ timeline }, text] = [this, this.#input.value];
-    const traces = text ? timeline.traces.filter((trace) => trace.isOpen && !trace.hasFailed) : [];
+    const traces = text
+      ? timeline.traces.filter((trace) => trace.isOpen && !trace.hasFailed).slice(0, MOST_TRACES)
+      : [];
     const searched = [text, ...traces.map((trace) => trace.key)].join();
     if (searched === this.#searched) return;
     const found = await Promise.all(traces.map((trace) => this.#ask(trace, text)));
@@ -106,7 +118,8 @@ export class Search {
     timeline.find = text;
     timeline.changed();
     const values = { count: count(this.#before(undefined)), traces: traces.length, all: timeline.traces.length };
-    const words = values.traces < values.all ? t("{count} found in {traces} of {all} traces", values) : t("{count} found", values);
+    const words =
+      values.traces < values.all ? t("{count} found in {traces} of {all} traces", values) : t("{count} found", values);
     this.#tally.value = text ? words : "";
   }
 

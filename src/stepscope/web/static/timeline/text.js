@@ -4,7 +4,11 @@ import { count, size } from "../units.js";
 import { t } from "../words.js";
 
 /** @type {[number, string][]} */
-const UNITS = [[9, "s"], [6, "ms"], [3, "us"]];
+const UNITS = [
+  [9, "s"],
+  [6, "ms"],
+  [3, "us"],
+];
 
 /**
  * With every digit that it has.

@@ -29,8 +29,12 @@ export function groupsOf(layout, isAlone) {
     const parts = tracks.map((track, rank) => bandsOf(track, group, isAlone, rank >= shown));
     if (group.engine) parts.sort(([a], [b]) => BY_NAME.compare(a.title, b.title));
     const bands = parts.flat();
-    const title = isDevice ? t("Device {number}", { number: group.device }) : layout.kindless ? t("Process") : t("Host");
-    const process = isDevice ? "" : group.process;
+    const title = isDevice
+      ? t("Device {number}", { number: group.device })
+      : layout.kindless
+        ? t("Process")
+        : t("Host");
+    const process = isDevice ? "" : /^\d+$/.test(group.process) ? `pid ${group.process}` : group.process;
     const detail = [...new Set([group.engine, group.name, process].filter(Boolean))].join(" · ");
     const isSlight = !isDevice && place > devices && bands.reduce((sum, band) => sum + band.slices, 0) < 10;
     return { title, detail, bands, isOpen: !isSlight, showsAll: false, isSlight };
@@ -43,7 +47,12 @@ export function groupsOf(layout, isAlone) {
   const counters = { title: t("Memory and counters"), detail: "", bands: curves, isOpen: isAlone, showsAll: false };
   // Bookkeeping, such as the profiler's own span, shares one group.
   const slight = groups.filter((group) => group.isSlight);
-  const rest = { ...counters, title: t("Other processes"), isOpen: false, bands: slight.flatMap((group) => group.bands) };
+  const rest = {
+    ...counters,
+    title: t("Other processes"),
+    isOpen: false,
+    bands: slight.flatMap((group) => group.bands),
+  };
   return [...groups.filter((group) => !group.isSlight), counters, rest].filter((group) => group.bands.length);
 }
 
@@ -97,7 +106,8 @@ export function listed(traces, filter, hasPath) {
   if (isAlone && traces[0].layout?.steps.number.length) add("trace", traces[0]);
   if (hasPath) add("path", traces[0]);
   for (const trace of traces) {
-    for (const group of trace.groups) for (const band of group.bands) if (band.isPinned) add("band", trace, group, band);
+    for (const group of trace.groups)
+      for (const band of group.bands) if (band.isPinned) add("band", trace, group, band);
   }
   const pinned = items.length;
 
@@ -108,7 +118,9 @@ export function listed(traces, filter, hasPath) {
     const owner = isAlone ? "" : trace.title;
     const groups = (trace.isOpen ? trace.groups : []).map((group) => ({
       group,
-      bands: group.bands.filter((band) => !band.isPinned && (!wanted || matches(owner, group.title, group.detail, band.whole))),
+      bands: group.bands.filter(
+        (band) => !band.isPinned && (!wanted || matches(owner, group.title, group.detail, band.whole)),
+      ),
     }));
     if (!isAlone && (matches(owner) || groups.some(({ bands }) => bands.length))) add("trace", trace);
     for (const { group, bands } of groups.filter(({ bands }) => bands.length)) {

@@ -1,5 +1,5 @@
 /**
- * Times are nanoseconds. The server's count from their trace's `zero`; adding the trace's `shift` puts them on the axis.
+ * Times are nanoseconds. The server counts them from a trace's `zero`; adding its `shift` puts them on the axis.
  * Only addresses hold a trace's own times, which a double cannot.
  *
  * @typedef {[number, number]} Span
