@@ -57,7 +57,7 @@ def calls_of(subject: Subject) -> Iterator[Calls]:
     yield Calls(trace, rows, own, work, events.operator[work])
 
 
-def _is_own_call(events: Events, rows: Array) -> Array:
+def is_own_call(events: Events, rows: Array) -> Array:
     """False for an only child with its parent's name: one overload of an operator calling another."""
     parent = events.parent[rows]
     own: Array = (parent < 0) | (events.name[parent] != events.name[rows])
@@ -76,7 +76,7 @@ def totals(calls: Calls, keys: Sequence[Array] = ()) -> tuple[list[dict[str, Any
         number[names] = np.arange(len(names))
         group = number[events.name[rows]]
         examples = max_by(group, np.arange(len(rows)), len(names))
-    count, is_call = len(examples), _is_own_call(events, rows)
+    count, is_call = len(examples), is_own_call(events, rows)
     is_timed = (max_by(group, events.duration[rows], count) >= 0).tolist()
 
     def summed(values: Array | None, only_calls: bool) -> list[int | None]:

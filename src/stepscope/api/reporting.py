@@ -1,6 +1,8 @@
 """Every answer about some traces, in one file to share."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -28,15 +30,40 @@ def report_form(output: str) -> str:
 
 def report(traces: TraceSet, output: str, language: str, source_root: str | None) -> Result:
     form, output = report_form(output), os.path.expanduser(output)
-    if any(member.found.source.identity == os.path.realpath(output) for member in traces.members.values()):
+    with _writing(output, traces) as file:
+        write_report(file, traces, form, language, source_root)
+    written = FILES.table([{"path": output, "form": form, "size_bytes": os.path.getsize(output)}])
+    return Result(traces.noted(Answer([written])), "report")
+
+
+def report_diff(answer: Answer, output: str, language: str, *sides: TraceSet) -> None:
+    form, answer = report_form(output), messages.localised(answer, language)
+    with _writing(os.path.expanduser(output), *sides) as file:
+        if form == "xlsx":
+            from stepscope.render.workbook import write_workbook
+
+            write_workbook(file, {"diff": answer}, language)
+            return
+        from stepscope.render.page.comparison import draw_comparison
+        from stepscope.render.page.report import draw_report
+        from stepscope.render.page.setting import Setting
+
+        setting = Setting(language)
+        section = ("diff", setting.t("Compare"), draw_comparison(answer, setting))
+        file.write(draw_report([("stepscope diff", [section])], [], language).encode())
+
+
+@contextmanager
+def _writing(output: str, *inputs: TraceSet) -> Iterator[BinaryIO]:
+    if os.path.realpath(output) in (
+        member.found.source.identity for each in inputs for member in each.members.values()
+    ):
         raise FileError(output, "it is one of the traces, and those are never changed")
     try:
         with replacing(output) as file:
-            write_report(file, traces, form, language, source_root)
+            yield file
     except OSError as error:
         raise FileError(output, cause_of(error)) from None
-    written = FILES.table([{"path": output, "form": form, "size_bytes": os.path.getsize(output)}])
-    return Result(traces.noted(Answer([written])), "report")
 
 
 def write_report(file: BinaryIO, traces: TraceSet, form: str, language: str, source_root: str | None) -> None:

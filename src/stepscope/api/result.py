@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import pyarrow
 
 _QUERY_ROWS = 40
+_LAYOUTS = {"diff": "diff_screen"}  # of commands that are not analyses
 
 
 class Result:
@@ -96,8 +97,11 @@ class Result:
 
         from stepscope.render.html import as_html
 
-        has_layout = self._command in ANALYSES and ANALYSES[self._command].layout
-        return f"<pre>{escape(repr(self))}</pre>" if has_layout else as_html(self._answer, self._language)
+        return f"<pre>{escape(repr(self))}</pre>" if self._layout else as_html(self._answer, self._language)
+
+    @property
+    def _layout(self) -> str | None:
+        return ANALYSES[self._command].layout if self._command in ANALYSES else _LAYOUTS.get(self._command)
 
     def _table(self, name: str | None) -> Table:
         return self._answer[self._name(name)]
@@ -120,8 +124,9 @@ class Result:
             from stepscope.render.files_screen import draw_listing, draw_matches
 
             (draw_listing if self._command == "ls" else draw_matches)(screen, self._answer, top)
-        elif analysis and analysis.layout:
-            import_module(f"stepscope.render.{analysis.layout}").draw(screen, self._answer, top or analysis.top)
+        elif self._layout:
+            top = top or (analysis.top if analysis else None)
+            import_module(f"stepscope.render.{self._layout}").draw(screen, self._answer, top)
         else:
             draw_tables(screen, self._answer, top or (analysis.top if analysis else None), is_asked=bool(top))
 

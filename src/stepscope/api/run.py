@@ -164,6 +164,32 @@ class Run:
 
         return export(self._traces.select(Selection.of(choices)), fspath(output), form, kind, time)
 
+    def diff(
+        self,
+        after: "Run",
+        *,
+        fail_above: str | float | None = None,
+        allow_inconclusive: bool = False,
+        output: Path | None = None,
+        **choices: Unpack[Choices],
+    ) -> Result:
+        """How the step changed from this run to `after`, and why. Every recording in a run is one sample of its side.
+
+        With `fail_above`, as "5%" or 0.05, the result's `passed` is the gate's. `output` names a report to write too.
+        """
+        from os import fspath
+
+        from stepscope.api.diffing import diff, gate_of
+        from stepscope.api.reporting import report_diff
+
+        if not isinstance(after, Run):
+            raise UsageError("diff compares with another run; get one from stepscope.load")
+        sides = [run._traces.select(Selection.of(choices)) for run in (self, after)]
+        answer = diff(sides[0], sides[1], gate_of(fail_above, allow_inconclusive))
+        if output is not None:
+            report_diff(answer, fspath(output), "en", *sides)
+        return Result(answer, "diff")
+
     def report(
         self, output: Path, *, lang: str = "en", source_root: Path | None = None, **choices: Unpack[Choices]
     ) -> Result:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from stepscope.analyses.merging import concatenated
 from stepscope.analyses.subject import Subject
@@ -22,6 +22,8 @@ from stepscope.sources.cache import Cache
 from stepscope.sources.content import Progress
 
 NOT_READ = "Not read: "  # starts the note for a file that failed
+
+_Value = TypeVar("_Value")
 
 # Told the bytes to be read; returns what to tell as they are.
 Expect = Callable[[int], Progress]
@@ -116,12 +118,15 @@ class TraceSet:
     def analyse(self, analysis: Analysis, options: dict[str, Any]) -> Answer:
         module = analysis.module
 
-        def answer(trace_id: int) -> tuple[Identity, Answer]:
-            subject = self.subject(trace_id)
-            return subject.identity, module.per_trace(subject, **options)
-
         merge = partial(module.merge, **options) if hasattr(module, "merge") else concatenated
-        return self.noted(pooled(list(in_parallel(answer, list(self.members))), merge))
+        return self.noted(pooled(self.mapped(partial(module.per_trace, **options)), merge))
+
+    def mapped(self, per_trace: Callable[[Subject], _Value]) -> list[tuple[Identity, _Value]]:
+        def answer(trace_id: int) -> tuple[Identity, _Value]:
+            subject = self.subject(trace_id)
+            return subject.identity, per_trace(subject)
+
+        return list(in_parallel(answer, list(self.members)))
 
     def noted(self, answer: Answer) -> Answer:
         return replace(answer, notes=[*answer.notes, *map(not_read, self.errors)])

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from stepscope import __version__
 from stepscope.api.registry import ANALYSES
-from stepscope.cli import record, serve
+from stepscope.cli import diff, record, serve
 from stepscope.model.display import printable
 
 _EPILOG = "Exit status: 0 done, also after repairs; 1 a check failed; 2 bad usage or unreadable input."
@@ -99,6 +99,12 @@ def build_parser() -> _Parser:
     each.add_argument("--time", choices=("host", "device"), help="whose time folded stacks hold (default: host)")
     _add_output(each)
 
+    each = command("diff", "how much slower or faster the step became, how surely, and why")
+    diff.add_arguments(each)
+    _add_cache(each)
+    _add_selection(each)
+    _add_output(each, markdown=True)
+
     each = command("serve", "a web app with every answer and a timeline, for traces as they appear")
     _add_paths(each)
     serve.add_arguments(each)
@@ -133,11 +139,19 @@ def _add_paths(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "paths", metavar="PATH", nargs="+", help="a file, directory, glob or URL; NAME=PATH names its run"
     )
+    _add_cache(parser)
+
+
+def _add_cache(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-cache", action="store_true", help="neither read nor write the cache")
 
 
 def _add_input(parser: argparse.ArgumentParser, *, steps: bool = True) -> None:
     _add_paths(parser)
+    _add_selection(parser, steps=steps)
+
+
+def _add_selection(parser: argparse.ArgumentParser, *, steps: bool = True) -> None:
     group = parser.add_argument_group(
         "selection", "Each may be repeated. Names may be globs; numbers may be 0,2-5 or 5-."
     )
@@ -149,11 +163,10 @@ def _add_input(parser: argparse.ArgumentParser, *, steps: bool = True) -> None:
         )
 
 
-def _add_output(parser: argparse.ArgumentParser, *, shaping: bool = False) -> None:
+def _add_output(parser: argparse.ArgumentParser, *, shaping: bool = False, markdown: bool = False) -> None:
     group = parser.add_argument_group("output")
-    group.add_argument(
-        "--format", choices=("table", "json", "csv"), default="table", help="how to print (default: table)"
-    )
+    formats = ["table", "json", "csv", *["markdown"] * markdown]
+    group.add_argument("--format", choices=formats, default="table", help="how to print (default: table)")
     group.add_argument("--table", metavar="NAME", help="print only this table; CSV defaults to the first")
     group.add_argument(
         "--top", metavar="N", type=_positive, help="keep N rows; otherwise only a terminal cuts long tables"

@@ -62,9 +62,12 @@ def _answer(options: Namespace, cache: Cache | None, progress: ReadProgress) -> 
         source = open_source(options.path)
         return repair_source(source, options.output, progress.expect(source.size))
 
-    roots = [_root(path) for path in options.paths]
     choices: Any = {key: getattr(options, key, None) for key in Choices.__annotations__}
     selection = Selection.of(choices)
+    if options.command == "diff":
+        return _diff(options, selection, cache, progress)
+
+    roots = [_root(path) for path in options.paths]
     if options.command in ("ls", "find"):
         from stepscope.api.browsing import find_traces, list_traces
 
@@ -104,6 +107,22 @@ def _answer(options: Namespace, cache: Cache | None, progress: ReadProgress) -> 
     return run._analyse(options.command, flags, **settings)
 
 
+def _diff(options: Namespace, selection: Selection, cache: Cache | None, progress: ReadProgress) -> Result:
+    from stepscope.api.diffing import diff, gate_of
+    from stepscope.api.reporting import report_diff, report_form
+    from stepscope.cli.diff import sides_of
+
+    sides, gate = sides_of(options), gate_of(options.fail_above, options.allow_inconclusive)
+    if options.output:
+        report_form(options.output)
+    before, after = (TraceSet.load([*map(_root, paths)], selection, cache, progress.expect) for paths in sides)
+    answer = diff(before, after, gate)
+    if options.output:
+        report_diff(answer, options.output, chosen_language(options.lang), before, after)
+    moved = [table.schema.name for table in answer.tables if table.schema.name.startswith("moved_")]
+    return Result(shaped(answer, moved, None, None, options.top if options.format in ("json", "csv") else None), "diff")
+
+
 def _import_ahead(options: Namespace) -> None:
     """The scan holds no lock on Python, so what comes after it can load on another core meanwhile."""
     names = ["numpy.ma", f"stepscope.analyses.{options.command}"]
@@ -122,6 +141,10 @@ def _print(answer: Answer, options: Namespace, language: str) -> None:
     result = Result(answer, options.command, language)
     if options.format == "table":
         result._draw(sys.stdout, options.table, options.top)
+    elif options.format == "markdown":
+        from stepscope.render.diff_markdown import as_markdown
+
+        sys.stdout.write(as_markdown(answer, language, options.top))
     elif options.format == "csv":
         sys.stdout.write(result.to_csv(options.table))
     elif options.command == "sql":

@@ -19,7 +19,7 @@ class ReadProgress:
         self._lock = threading.Lock()
 
     def expect(self, total_bytes: int) -> Self:
-        self._total = total_bytes
+        self._total += total_bytes
         return self
 
     def __call__(self, more_bytes: int) -> None:

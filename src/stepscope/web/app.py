@@ -50,11 +50,12 @@ def _navigation(setting: Setting) -> list[tuple[str, list[tuple[str, str]]]]:
         "": ["summary", "timeline", "flame"],
         t("Where time goes"): ["steps", "phases", "ops", "kernels", "modules", "idle", "path"],
         t("Resources"): ["memory", "comms", "stragglers", "engines", "overview"],
-        t("Ask"): ["whatif", "sql"],
+        t("Ask"): ["whatif", "diff", "sql"],
         t("Files"): ["runs", "health"],
     }
     groups[t("Resources")] += [name for name in ANALYSES if not any(name in group for group in groups.values())]
     titles = {"timeline": t("Timeline"), "flame": t("Flame graph"), "sql": "SQL", "runs": t("Runs")}
+    titles |= {"diff": t("Compare")}
     return [
         (group, [(name, titles.get(name) or title_of(name, setting)) for name in names])
         for group, names in groups.items()

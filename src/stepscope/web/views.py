@@ -20,7 +20,7 @@ from stepscope.render import data, messages
 from stepscope.render.page.section import draw_part, draw_section, title_of
 from stepscope.render.page.setting import Setting
 from stepscope.render.page.tables import chosen_rows, draw_table
-from stepscope.web import runs
+from stepscope.web import comparing, runs
 from stepscope.web.endpoints import Query, route
 from stepscope.web.workspace import Workspace, trace_key
 
@@ -35,12 +35,14 @@ def _view(workspace: Workspace, query: Query) -> Response:
     page = query.text("page", "")
     if page in ("runs", "waiting"):
         return HTMLResponse(runs.draw_runs(workspace, query, is_waiting=page == "waiting"))
-    if page != "sql" and page not in ANALYSES:
+    if page not in ("sql", "diff", *ANALYSES):
         raise UsageError(f"there is no page {page[:40]!r}")
     traces = workspace.traces(query)
     setting = setting_of(traces, query)
     if part := query.text("part"):
         return HTMLResponse(draw_part(page, part, _answer(workspace, traces, query), setting))
+    if page == "diff":
+        return HTMLResponse(comparing.draw_page(workspace, query, setting))
     form = _form(page, query, setting)
     is_asked = page != "sql" or query.text("query")
     try:
@@ -80,6 +82,8 @@ def setting_of(traces: TraceSet, query: Query) -> Setting:
 
 def _answer(workspace: Workspace, traces: TraceSet, query: Query) -> Answer:
     page = query.text("page", "")
+    if page == "diff":
+        return comparing.answer_of(workspace, query)
     options = {"query": query.text("query", "")} if page == "sql" else _options(page, query)
 
     def compute() -> Answer:

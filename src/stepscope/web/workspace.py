@@ -78,7 +78,10 @@ class Workspace:
         return replace(ready, members=dict(enumerate(members)))
 
     def traces(self, query: "Query") -> TraceSet:
-        traces = self.recording(query)
+        return self.narrowed(self.recording(query), query)
+
+    def narrowed(self, traces: TraceSet, query: "Query") -> TraceSet:
+        """To the query's worker and steps."""
         if (worker := query.text("worker")) is not None:
             # Not a selection, which would read the name as a glob.
             members = {number: member for number, member in traces.members.items() if member.place[1] == worker}

@@ -30,7 +30,19 @@ ENUMERATED = {
     "mode",
     "next_limit",
     "part",
-} | {"phase", "rank_source", "reason", "set_aside", "severity", "span_source", "status", "worker_source"}
+} | {
+    "phase",
+    "rank_source",
+    "reason",
+    "set_aside",
+    "severity",
+    "span_source",
+    "status",
+    "worker_source",
+    "aspect",
+    "measure",
+    "outcome",
+}
 
 
 def language_of(spelling: str) -> str:

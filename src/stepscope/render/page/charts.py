@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import ClassVar
 
@@ -88,6 +88,24 @@ def bars(
                 chart.legend[part] = words(part)
         chart.rows.append((bar, boxes, bar.remark or show(total)))
     if all(len(bar.parts) == 1 and words(*bar.parts) == bar.label for bar in rows):
+        chart.legend = {}
+    return chart
+
+
+def diverging(chart: Bars | None, leftward: str) -> Bars | None:
+    """Turns the bars of one colour to the left of a shared zero. Each bar must be one box."""
+    if chart:
+        boxes = [box for _, own, _ in chart.rows for box in own]
+        left, right = (max((b.width for b in boxes if (b.colour == leftward) == side), default=0) for side in (1, 0))
+        for _, own, _ in chart.rows:
+            own[:] = [
+                replace(
+                    box,
+                    x=(left - box.width * (box.colour == leftward)) / (left + right),
+                    width=box.width / (left + right),
+                )
+                for box in own
+            ]
         chart.legend = {}
     return chart
 

@@ -73,7 +73,7 @@ selectors.addEventListener("change", ({ target }) => {
   if (!(target instanceof HTMLSelectElement || target instanceof HTMLInputElement)) return;
   // What lies within the changed choice no longer applies.
   const within = { run: ["span", "worker", "steps"], span: ["worker", "steps"] }[target.name] ?? [];
-  const search = new URLSearchParams(view.dataset.module ? pageLink("").slice(1) : location.search);
+  const search = new URLSearchParams(page === "timeline" ? pageLink("").slice(1) : location.search);
   for (const name of [...search.keys()]) {
     if (within.includes(name) || name === target.name || /\.(page|from|to)$/.test(name)) search.delete(name);
   }

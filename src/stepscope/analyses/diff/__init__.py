@@ -1,0 +1,1 @@
+"""Two sets of recordings compared: by how much the step changed, how surely, and why."""

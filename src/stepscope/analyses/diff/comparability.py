@@ -1,0 +1,56 @@
+"""Whether two sides differ in anything but their code."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from stepscope.analyses.diff.profile import View
+from stepscope.analyses.diff.side import Side
+from stepscope.model.message import say
+
+_SAME_SHAPES_SHARE = 0.9
+_MOST_CHARACTERS = 200
+# A new version may be the very change under test.
+MUST_AGREE = ("device", "workers", "format", "options", "steps", "shapes")
+
+
+def aspects(before: Side, after: Side, hosts: tuple[View, View]) -> list[dict[str, Any]]:
+    def row(aspect: str, old: Iterable[Any], new: Iterable[Any], *, is_known: bool = True) -> dict[str, Any]:
+        texts = [", ".join(str(each) for each in values if each is not None) for values in (old, new)]
+        return {"aspect": aspect, "same": texts[0] == texts[1] if is_known else None} | {
+            side: text or None for side, text in zip(("before", "after"), texts, strict=True)
+        }
+
+    sides = before, after
+    devices = [side.fact("devices") or ["CPU"] for side in sides]
+    steps = row("steps", *(sorted({each.method for each in side.profiles}) for side in sides))
+    return [
+        # A trace does not name its CPU.
+        row("device", *devices, is_known=devices != [["CPU"]] * 2 and not any(None in names for names in devices)),
+        row("workers", *(sorted({len(group) for group in side.recordings}) for side in sides)),
+        row("format", *(side.fact("format") for side in sides)),
+        row("options", *(side.fact("options") for side in sides)),
+        steps | {"same": before.has_steps == after.has_steps},
+        _shapes(*hosts) if before.records("shapes") and after.records("shapes") else {"aspect": "shapes"},
+        row("versions", *(side.fact("versions") for side in sides), is_known=all(s.fact("versions") for s in sides)),
+        row("warnings", *(side.fact("warnings") for side in sides)),
+    ]
+
+
+def _shapes(before: View, after: View) -> dict[str, Any]:
+    """They differ if much of the time went, on both sides, to calls with shapes that the other side never has."""
+    seen = [{key[1:3] for key in view.work} for view in (before, after)]
+    operators = [{operator for operator, _ in keys} for keys in seen]
+    shares, examples = [], []
+    for view, other_keys, other_operators in zip((before, after), seen[::-1], operators[::-1], strict=True):
+        shared = {key: amount.time for key, amount in view.work.items() if key[2] and key[1] in other_operators}
+        own = {key: time for key, time in shared.items() if key[1:3] not in other_keys}
+        shares.append(1 - sum(own.values()) / (sum(shared.values()) or 1))
+        examples.append(own)
+    if max(shares) >= _SAME_SHAPES_SHARE:
+        return {"aspect": "shapes", "same": True}
+    old = max(examples[0], key=examples[0].__getitem__)
+    new = max(examples[1], key=lambda key: (key[1] == old[1], examples[1][key]))
+    texts = [
+        say("such as {operator} {shapes}", operator=key[1], shapes=str(key[2])[:_MOST_CHARACTERS]) for key in (old, new)
+    ]
+    return {"aspect": "shapes", "same": False, "before": texts[0], "after": texts[1]}

@@ -1,0 +1,56 @@
+"""How far a difference of mean step times could be from the truth, at 95%."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, variance
+
+import numpy as np
+
+LEAST_STEPS = 3
+
+# Student's t at 97.5%, by degrees of freedom. It is nearly linear in their inverse.
+_T = {math.inf: 1.960, 60: 2.000, 30: 2.042, 20: 2.086, 15: 2.131, 10: 2.228, 8: 2.306, 6: 2.447, 5: 2.571, 4: 2.776}
+_T |= {3: 3.182, 2: 4.303, 1: 12.706}
+
+Runs = Sequence[Sequence[float]]  # the step times of each
+
+
+def critical_t(freedom: float) -> float:
+    return float(np.interp(1 / freedom, [1 / each for each in _T], list(_T.values())))
+
+
+def margin(before: Runs, after: Runs) -> float | None:
+    """Half the interval: the wider of what steps show and what runs do. None if there are too few steps."""
+    if min(sum(map(len, side)) for side in (before, after)) < LEAST_STEPS:
+        return None
+    return max((each for each in (_between_steps(before, after), _between_runs(before, after)) if each), default=0)
+
+
+def _between_steps(before: Runs, after: Runs) -> float | None:
+    """Welch's interval, over every run's own steps."""
+    terms = [
+        (variance(steps) / _independent(steps) / len(side) ** 2, max(_independent(steps) - 1, 1))
+        for side in (before, after)
+        for steps in side
+        if len(steps) > 1
+    ]
+    if not (total := sum(term for term, _ in terms)):
+        return None
+    return critical_t(total**2 / sum(term**2 / freedom for term, freedom in terms)) * math.sqrt(total)
+
+
+def _independent(steps: Sequence[float]) -> float:
+    """Slow steps come in spells on a busy machine. Where that clearly shows, they count as fewer."""
+    centred, count = np.array(steps) - fmean(steps), len(steps)
+    power = float(centred @ centred)
+    likeness = float(centred[1:] @ centred[:-1]) / power if power else 0
+    return max(count * (1 - likeness) / (1 + likeness), 2) if likeness > 2 / math.sqrt(count) else count
+
+
+def _between_runs(before: Runs, after: Runs) -> float | None:
+    """Runs are taken to vary alike on both sides, so that one run can be held against several."""
+    sides = [[fmean(steps) for steps in side] for side in (before, after)]
+    if not (freedom := len(before) + len(after) - 2):
+        return None
+    pooled = sum(variance(means) * (len(means) - 1) for means in sides if len(means) > 1) / freedom
+    return critical_t(freedom) * math.sqrt(pooled * (1 / len(before) + 1 / len(after)))

@@ -1,0 +1,70 @@
+"""Splits the change in step time into parts that add up to it."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from stepscope.analyses.diff.profile import Amount, View, WorkKey, regrouped
+
+_Tally = dict[tuple[str | None, ...], Amount]
+
+
+def split_change(before: View, after: View, *, by_operator: bool, by_shapes: bool, slower: str) -> dict[str, float]:
+    """`slower` names the part for the same work taking longer."""
+
+    def key_of(key: WorkKey) -> tuple[str | None, ...]:
+        _, operator, shapes, name = key
+        is_owned = by_operator and operator is not None
+        return (operator, shapes if by_shapes else None, name) if is_owned else (name, None, name)
+
+    parts = dict.fromkeys(("added-work", "removed-work", "changed-shapes", slower, "slower-communication"), 0.0)
+    parts |= {"lost-overlap": 0.0, "idle": after.parts["idle"].time - before.parts["idle"].time}
+    for kind in ("compute", "communication", "copy"):
+        old, new = (
+            regrouped({key: amount for key, amount in view.work.items() if key[0] == kind}, key_of)
+            for view in (before, after)
+        )
+        changes = _changes(old, new, "slower-communication" if kind == "communication" else slower)
+        exposed = after.parts[kind].time - before.parts[kind].time
+        for part, change in _as_exposed(changes, exposed).items():
+            parts[part] += change
+    return parts
+
+
+def _changes(old: _Tally, new: _Tally, slower: str) -> dict[str, float]:
+    """Calls pair up by operator, shapes and kernel; those left, by less and less of that."""
+    changes: dict[str, float] = defaultdict(float)
+    levels: tuple[tuple[str, Callable[[tuple[str | None, ...]], tuple[str | None, ...]]], ...] = (
+        (slower, lambda key: key),
+        (slower, lambda key: key[:2]),  # another kernel does the same job
+        ("changed-shapes", lambda key: key[:1]),
+    )
+    for part, key_of in levels:
+        old, new = regrouped(old, key_of), regrouped(new, key_of)
+        for key in old.keys() & new.keys():
+            paired = min(old[key].calls, new[key].calls)
+            for tally, sign in ((old, -1), (new, 1)):
+                calls, time = tally[key].calls, tally[key].time
+                share = paired / calls if calls else 1
+                changes[part] += sign * share * time
+                tally[key] = Amount(calls - paired, time * (1 - share))
+    changes["added-work"] = sum(amount.time for amount in new.values())
+    changes["removed-work"] = -sum(amount.time for amount in old.values())
+    return changes
+
+
+def _as_exposed(changes: dict[str, float], exposed: float) -> dict[str, float]:
+    """Work counts only as far as the step felt it. What the step felt beyond the work's own change is overlap."""
+    total = sum(changes.values())
+    felt = min(max(exposed, min(total, 0)), max(total, 0))
+    hidden = total - felt
+    # Hidden growth comes out of the parts that grew, and hidden savings out of those that shrank.
+    alike = sum(change for change in changes.values() if change * hidden > 0)
+    kept = {part: change * (1 - hidden / alike if change * hidden > 0 else 1) for part, change in changes.items()}
+    return kept | {"lost-overlap": exposed - felt}
+
+
+def rounded(parts: dict[str, float], total: int) -> dict[str, int]:
+    """Whole nanoseconds that add up to `total` exactly."""
+    whole = {part: round(change) for part, change in parts.items()}
+    whole[max(whole, key=lambda part: abs(whole[part]))] += total - sum(whole.values())
+    return whole

@@ -1,0 +1,264 @@
+"""What one trace's typical step consists of. It is small, and means of it are means of traces."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from stepscope.analyses import idle, memory, modules
+from stepscope.analyses.activity import DEVICE_PARTS, device_layers, host_layers
+from stepscope.analyses.checks import check_table
+from stepscope.analyses.operator_totals import is_own_call
+from stepscope.analyses.subject import Subject
+from stepscope.derive.nesting import nearest
+from stepscope.derive.phases import driving_tracks
+from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any, sum_by
+from stepscope.model.identity import Identity
+from stepscope.model.intervals import Intervals, partition
+from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.trace import Trace
+from stepscope.readers.generated_names import stable_name
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+# A class of work (one of DEVICE_PARTS), its operator, that one's shapes, and its own name.
+WorkKey = tuple[str, str | None, str | None, str]
+
+
+@dataclass(frozen=True)
+class Amount:
+    """Per step."""
+
+    calls: float = 0
+    time: float = 0
+    variance: float = 0  # of `time` as an estimate, from step-to-step noise
+
+    def plus(self, other: "Amount", weight: float = 1) -> "Amount":
+        return Amount(
+            self.calls + weight * other.calls,
+            self.time + weight * other.time,
+            self.variance + weight**2 * other.variance,
+        )
+
+
+@dataclass(frozen=True)
+class View:
+    """The step as a device saw it, or as the host did."""
+
+    parts: dict[str, Amount]  # DEVICE_PARTS, which add up to the step
+    work: dict[WorkKey, Amount]
+    idle: dict[str, Amount]  # by cause
+    operators: dict[str, Amount]  # self time
+    modules: dict[str, Amount]  # self time
+
+
+@dataclass(frozen=True)
+class Profile:
+    identity: Identity
+    steps: dict[int, int]  # the typical steps' lengths, by number
+    method: str
+    is_complete: bool
+    host: View
+    device: View | None
+    kernels: dict[str, Amount]
+    peaks: dict[tuple[str, str], int]  # by "device" or "host", and by the measure
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+def profile_of(chosen: Subject) -> Profile | None:
+    trace, typical = chosen.trace, chosen.typical_steps
+    if not len(typical):
+        return None
+    steps, numbers = trace.steps, np.unique(trace.steps.number[typical])
+    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
+    subject = replace(chosen, step_ranges=tuple((int(run[0]), int(run[-1])) for run in runs))
+    tallies = _Tallies(trace, steps.start[typical], steps.end[typical])
+    by_module = modules.per_trace(subject)["modules"].rows()
+    kernels = trace.events.timed(trace.events.of_kind(Kind.KERNEL))
+    # Numbers can repeat, in a file that holds several recordings.
+    keys = steps.number[typical] if len(numbers) == len(typical) else typical
+    return Profile(
+        chosen.identity,
+        dict(zip(keys.tolist(), (steps.end - steps.start)[typical].tolist(), strict=True)),
+        steps.method,
+        not steps.partial[typical].any(),
+        _host_view(trace, tallies, _module_times(by_module, "host", len(typical))),
+        _device_view(subject, tallies, _module_times(by_module, "device", len(typical))),
+        tallies.by_name(kernels, trace.events.name[kernels], trace.events.duration[kernels], on_devices=True),
+        _peaks(chosen),
+        _facts(chosen),
+    )
+
+
+def mean_of(tallies: Sequence[dict[_Key, Amount]], weights: Iterable[float]) -> dict[_Key, Amount]:
+    mean: dict[_Key, Amount] = defaultdict(Amount)
+    for tally, weight in zip(tallies, weights, strict=True):
+        for key, amount in tally.items():
+            mean[key] = mean[key].plus(amount, weight)
+    return dict(mean)
+
+
+def regrouped(tally: dict[Any, Amount], key_of: Callable[[Any], _Key]) -> dict[_Key, Amount]:
+    groups: dict[_Key, Amount] = defaultdict(Amount)
+    for key, amount in tally.items():
+        groups[key_of(key)] = groups[key_of(key)].plus(amount)
+    return dict(groups)
+
+
+@dataclass(frozen=True)
+class _Tallies:
+    """Sums over the typical steps. Several devices count as their mean, as several workers do."""
+
+    trace: Trace
+    start: Array
+    end: Array
+
+    def _divisor(self, on_devices: bool) -> int:
+        return len(self.start) * (max(len(self.trace.work_by_device), 1) if on_devices else 1)
+
+    def _stable(self, names: Array) -> tuple[Array, list[str]]:
+        numbers: dict[str, int] = {}
+        ids = self.trace.names.classify(
+            names, lambda name: numbers.setdefault(stable_name(name), len(numbers)), np.int64
+        )
+        return ids, list(numbers)
+
+    def step_of(self, rows: Array) -> Array:
+        start = self.trace.events.start[rows]
+        step: Array = np.searchsorted(self.start, start, "right") - 1
+        step[start >= self.end[step]] = -1
+        return step
+
+    def by_name(
+        self, rows: Array, names: Array, times: Array, calls: Array | None = None, *, on_devices: bool = False
+    ) -> dict[str, Amount]:
+        step = self.step_of(rows)
+        kept, count, divisor = step >= 0, len(self.start), self._divisor(on_devices)
+        name, texts = self._stable(names[kept])
+        cell, firsts = group_numbers(name, step[kept])
+        per_step = sum_by(cell, times[kept].clip(0), len(firsts)) * (count / divisor)
+        mean = np.bincount(name[firsts], per_step, len(texts)) / count
+        spread = (np.bincount(name[firsts], per_step**2, len(texts)) / count - mean**2).clip(0) / max(count - 1, 1)
+        called = np.bincount(name, None if calls is None else calls[kept], len(texts)) / divisor
+        return dict(zip(texts, map(Amount, called.tolist(), mean.tolist(), spread.tolist()), strict=True))
+
+    def work(
+        self, rows: Array, part: Array, operator: Array, times: Array, *, on_devices: bool
+    ) -> dict[WorkKey, Amount]:
+        """`times` are already cut to the steps."""
+        trace, events, divisor = self.trace, self.trace.events, self._divisor(on_devices)
+        is_inside = self.step_of(rows) >= 0
+        rows, part, operator, times, is_inside = (
+            each[is_inside | (times > 0)] for each in (rows, part, operator, times, is_inside)
+        )
+        name, names = self._stable(events.name[rows])
+        owner, owners = self._stable(follow(events.name, operator, 0))
+        shapes = np.where(operator >= 0, trace.cells(operator, "shapes"), UNKNOWN)
+        group, firsts = group_numbers(part, owner, shapes, name)
+        calls, total = (sum_by(group, values, len(firsts)) / divisor for values in (is_inside, times))
+        tally: dict[WorkKey, Amount] = defaultdict(Amount)
+        for first, amount in zip(firsts.tolist(), map(Amount, calls.tolist(), total.tolist()), strict=True):
+            text = None if shapes[first] == UNKNOWN else repr(trace.arguments.value(shapes[first]))
+            key = (DEVICE_PARTS[part[first]], owners[owner[first]] or None, text, names[name[first]])
+            tally[key] = tally[key].plus(amount)
+        return dict(tally)
+
+    def split(self, names: Sequence[str], layers: list[Intervals]) -> dict[str, Amount]:
+        parts = partition(layers, self.start, self.end)
+        return {name: Amount(time=float(part.mean())) for name, part in zip(names, parts, strict=True)}
+
+
+def _device_view(subject: Subject, tallies: _Tallies, by_module: dict[str, Amount]) -> View | None:
+    trace, events = subject.trace, subject.trace.events
+    if not (devices := trace.work_by_device):
+        return None
+    work, share = np.concatenate(list(devices.values())), 1 / len(devices)
+    is_communication = events.family[work] == int(Family.COMMUNICATION)
+    part = np.where(is_communication, 1, np.where(events.kind[work] == int(Kind.COPY), 2, 0))
+    inside = Intervals.union_of(tallies.start, tallies.end).within(events.start[work], events.end(work))
+    splits = [tallies.split(DEVICE_PARTS, device_layers(trace, rows)) for rows in devices.values()]
+    causes = {
+        (row["device_id"], row["cause"]): Amount(time=row["per_step_ns"] * share)
+        for row in idle.per_trace(subject)["idle"].rows()
+    }
+    owned = work[events.operator[work] >= 0]
+    return View(
+        mean_of(splits, [share] * len(splits)),
+        tallies.work(work, part, events.operator[work], inside, on_devices=True),
+        regrouped(causes, lambda key: str(key[1])),
+        tallies.by_name(owned, events.name[events.operator[owned]], events.duration[owned], on_devices=True),
+        by_module,
+    )
+
+
+def _host_view(trace: Trace, tallies: _Tallies, by_module: dict[str, Amount]) -> View:
+    events = trace.events
+    driving = driving_tracks(trace)[events.track]
+    own_kind = int(Kind.OTHER if trace.capture.format == "chrome" else Kind.OP)
+    loading, _, computing, communicating = host_layers(trace)
+    if own_kind != int(Kind.OP):
+        computing = events.covered(np.flatnonzero(events.parent < 0))
+    # The operators that a loader calls are its business, so loading counts as time without work.
+    computing, communicating = computing - loading, communicating - loading
+    parts = tallies.split(DEVICE_PARTS, [computing, communicating, events.covered(np.zeros(0, int))])
+    pauses = [events.covered(events.with_role(role)) for role in (Role.GARBAGE_COLLECTION, Role.COMPILATION)]
+    causes = tallies.split(
+        ("work", "data-loading", "garbage-collection", "compilation", "python"),
+        [computing | communicating, loading, *pauses],
+    )
+    del causes["work"]
+
+    transfers = events.timed(events.with_role(Role.COMMUNICATION)) if not trace.devices else np.zeros(0, int)
+    in_transfer = nearest(events, transfers) >= 0
+    in_loader = nearest(events, events.with_role(Role.DATA_LOADING)) >= 0
+    is_work = is_any(events.kind, own_kind, int(Kind.RUNTIME)) & driving | in_transfer
+    rows = events.timed(np.flatnonzero(is_work & ~in_loader))
+    times = np.where(tallies.step_of(rows) >= 0, events.self_time[rows].clip(0), 0)
+    named = events.timed(
+        np.flatnonzero(is_any(events.kind, own_kind, int(Kind.ANNOTATION)) & (trace.track_device < 0)[events.track])
+    )
+    named = named[events.role[named] != int(Role.PROFILER)]
+    return View(
+        parts,
+        tallies.work(rows, in_transfer[rows].astype(int), rows, times, on_devices=False),
+        causes,
+        tallies.by_name(named, events.name[named], events.self_time[named], is_own_call(events, named)),
+        by_module,
+    )
+
+
+def _module_times(rows: list[dict[str, Any]], side: str, steps: int) -> dict[str, Amount]:
+    return {
+        row["path"]: Amount(row["calls"] / steps, (own + (row[f"backward_{side}_self_ns"] or 0)) / steps)
+        for row in rows
+        if (own := row[f"{side}_self_ns"]) is not None
+    }
+
+
+def _peaks(subject: Subject) -> dict[tuple[str, str], int]:
+    peaks: dict[tuple[str, str], int] = {}
+    for row in memory.per_trace(subject, limit=1)["peaks"].rows():
+        for measure, column in (("allocated", "allocated"), ("reserved", "max_reserved"), ("change", "change")):
+            if (size := row[f"{column}_bytes"]) is not None:
+                key = "host" if row["device_id"] is None else "device", measure
+                peaks[key] = max(size, peaks.get(key, size))
+    return peaks
+
+
+def _facts(subject: Subject) -> dict[str, Any]:
+    trace, capture = subject.trace, subject.trace.capture
+    options = {
+        "shapes": capture.has_shapes,
+        "stacks": capture.has_stacks or len(trace.events.of_kind(Kind.PYTHON)) > 0,
+        "memory": len(trace.memory.start) > 0,
+        "device": bool(trace.work_by_device),
+    }
+    return {
+        "format": capture.format,
+        "devices": [device.name for device in trace.devices],
+        "options": [name for name, is_on in options.items() if is_on],
+        "versions": [f"{name} {version}" for name, version in capture.versions.items()],
+        "warnings": [row["check"] for row in check_table(subject).where(level="warning")],
+    }

@@ -1,0 +1,84 @@
+"""One side of a comparison: its recordings, each counting equally, as each worker does within one."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from stepscope.analyses.diff.profile import Amount, Profile, View, mean_of
+
+
+class Side:
+    def __init__(self, profiles: Sequence[Profile]) -> None:
+        groups = defaultdict(list)
+        for profile in profiles:
+            groups[profile.identity.run, profile.identity.span].append(profile)
+        self.recordings = [job for group in groups.values() for job in _jobs(_stepping(group))]
+        self.profiles = [profile for group in self.recordings for profile in group]
+        self._weights = [1 / len(self.recordings) / len(group) for group in self.recordings for _ in group]
+
+    @property
+    def name(self) -> str:
+        names = list(dict.fromkeys(profile.identity.run for profile in self.profiles))
+        if len(self.profiles) == 1:
+            return f"{names[0]}/{self.profiles[0].identity.path.rpartition('/')[2]}"
+        return ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+
+    @cached_property
+    def step_times(self) -> list[list[float]]:
+        """Per recording, each step's mean over the workers. They move together, so they are no further samples."""
+        series = []
+        for group in self.recordings:
+            lengths = defaultdict(list)
+            for profile in group:
+                for number, length in profile.steps.items():
+                    lengths[number].append(length)
+            series.append([fmean(lengths[number]) for number in sorted(lengths)])
+        return series
+
+    @cached_property
+    def mean_ns(self) -> float:
+        return sum(
+            fmean(each.steps.values()) * weight for each, weight in zip(self.profiles, self._weights, strict=True)
+        )
+
+    @property
+    def has_devices(self) -> bool:
+        return all(profile.device for profile in self.profiles)
+
+    @property
+    def has_steps(self) -> bool:
+        return all(profile.method != "window" for profile in self.profiles)
+
+    def view(self, *, on_device: bool) -> View:
+        views = [(on_device and profile.device) or profile.host for profile in self.profiles]
+        return View(*(mean_of([vars(view)[name] for view in views], self._weights) for name in vars(views[0])))
+
+    @property
+    def kernels(self) -> dict[str, Amount]:
+        return mean_of([profile.kernels for profile in self.profiles], self._weights)
+
+    def fact(self, name: str) -> list[Any]:
+        """What any of its traces says."""
+        values = (profile.facts[name] for profile in self.profiles)
+        return sorted({each for value in values for each in (value if isinstance(value, list) else [value])}, key=str)
+
+    def records(self, option: str) -> bool:
+        return all(option in profile.facts["options"] for profile in self.profiles)
+
+
+def _stepping(group: list[Profile]) -> list[Profile]:
+    """Without the helpers of a job, such as a server's front end, whose time is no step."""
+    group = [profile for profile in group if profile.method != "window"] or group
+    group = [profile for profile in group if profile.is_complete] or group
+    return [profile for profile in group if profile.device] or group
+
+
+def _jobs(group: list[Profile]) -> list[list[Profile]]:
+    """Files that share a folder, but have no ranks and never communicate, are repeats rather than workers."""
+    views = (view for profile in group for view in (profile.host, profile.device) if view)
+    is_job = any(each.identity.rank is not None for each in group) or any(
+        view.parts["communication"].time for view in views
+    )
+    return [group] if is_job else [[profile] for profile in group]

@@ -1,0 +1,96 @@
+"""The tables of a comparison."""
+
+from stepscope.model.answer import Schema, Unit
+
+_CHANGE: tuple[Unit, str] = ("ns", "After, less before, per step.")
+_CALLS: dict[str, tuple[Unit, str]] = {
+    "calls_before": ("number", "Its calls per step, before."),
+    "calls_after": ("number", "Its calls per step, after."),
+}
+_TIMES: dict[str, tuple[Unit, str]] = {
+    "before_ns": ("ns", "Its time per step, before."),
+    "after_ns": ("ns", "Its time per step, after."),
+    "change_ns": _CHANGE,
+}
+_MARGIN: tuple[Unit, str] = ("ns", "Half the 95% interval of that change, from step-to-step noise alone.")
+_MEASURED: tuple[Unit, str] = ("text", "Whose self time this is: `device` or `host`.")
+
+CHANGE = Schema.of(
+    "change",
+    "The mean step on each side, without partial and warm-up steps, and what to make of the difference.",
+    outcome=("text", "`slower` or `faster` if the interval excludes zero, else `within-noise`, or `inconclusive`."),
+    **_TIMES,
+    change_share=("share", "The change, as a part of the step before."),
+    low_share=("share", "The low end of its 95% interval; unknown with too few steps."),
+    high_share=("share", "The high end of that interval."),
+    main_cause=("text", "The part that did most in the change's direction; for idle time, its cause."),
+    comparable=("flag", "False if the sides differ in more than their code; `comparability` says how."),
+    threshold_share=("share", "The gate's threshold."),
+    passed=("flag", "Whether the gate held; unknown without one."),
+    before=("text", "What was read as before."),
+    after=("text", "What was read as after."),
+    steps_before=("count", "The steps that before rests on."),
+    steps_after=("count", "The steps that after rests on."),
+    runs_before=("count", "The recordings that before rests on."),
+    runs_after=("count", "The recordings that after rests on."),
+).hiding("before", "after")
+COMPARABILITY = Schema.of(
+    "comparability",
+    "What should be the same on both sides, if the change is to be the code's.",
+    aspect=("text", "`device`, `workers`, `format`, `options`, `steps`, `shapes`, `versions` or `warnings`."),
+    same=("flag", "Whether the sides agree; unknown if a trace does not say."),
+    before=("text", "What before has."),
+    after=("text", "What after has."),
+)
+PARTS = Schema.of(
+    "parts",
+    "The change in the mean step, in parts that add up to it.",
+    part=(
+        "text",
+        "`added-work`, `removed-work`, `changed-shapes`, `slower-kernels` or on the host `slower-operators`, "
+        "`slower-communication`, `lost-overlap` or `idle`.",
+    ),
+    change_ns=("ns", "Its share of the change; negative for a gain. Unknown for shapes that were not recorded."),
+)
+IDLE = Schema.of(
+    "idle_causes",
+    "Idle time by cause. On the host, that is time outside operators and in the loader.",
+    cause=("text", "As in `idle`."),
+    **_TIMES,
+)
+OPERATORS = Schema.of(
+    "moved_ops",
+    "Operators and annotations, starting with those that did most in the change's direction.",
+    name=("text", "Its name, without the numbers and hashes that a compiler adds."),
+    measured_on=_MEASURED,
+    **_CALLS,
+    **_TIMES,
+    margin_ns=_MARGIN,
+)
+KERNELS = Schema.of(
+    "moved_kernels",
+    "Kernels, in the same order.",
+    name=("text", "Its name, without the numbers and hashes that a compiler adds."),
+    short_name=("text", "The name without namespaces and template arguments."),
+    **_CALLS,
+    **_TIMES,
+    margin_ns=_MARGIN,
+).hiding("name")
+MODULES = Schema.of(
+    "moved_modules",
+    "Modules, forward and backward together, in the same order.",
+    name=("text", "The names from the outermost module down to this one, joined by `/`."),
+    measured_on=_MEASURED,
+    **_CALLS,
+    **_TIMES,
+)
+MEMORY = Schema.of(
+    "peak_memory",
+    "The highest peak of any worker.",
+    measured_on=("text", "Whose memory this is: `device` or `host`."),
+    measure=("text", "`allocated` or `reserved`; `change` since the capture began, where totals are unknown."),
+    before_bytes=("bytes", "The peak before."),
+    after_bytes=("bytes", "The peak after."),
+    change_bytes=("bytes", "After, less before."),
+)
+TABLES = (CHANGE, COMPARABILITY, PARTS, IDLE, OPERATORS, KERNELS, MODULES, MEMORY)

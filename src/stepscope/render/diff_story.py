@@ -1,0 +1,167 @@
+"""What a comparison says, in the order that people need it. The terminal, Markdown and pages all tell this."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from stepscope.analyses.diff.comparability import MUST_AGREE
+from stepscope.model.answer import Answer, Table
+from stepscope.model.message import joined, say, term
+from stepscope.model.units import duration, size
+
+Row = dict[str, Any]
+
+_WORTH_TELLING = 0.002  # of the step
+_MOST_CAUSES = 3
+
+
+@dataclass(frozen=True)
+class Grid:
+    headings: list[str]
+    rows: list[list[str]]  # a name or label, then figures
+    has_names: bool  # from a trace
+
+
+@dataclass(frozen=True)
+class Story:
+    sides: tuple[str, str]
+    comparability: str
+    differences: list[str]
+    step: str
+    certainty: str
+    cause: str | None
+    gate: str | None
+    tone: str  # "bad", "good", "warning" or ""
+    grids: list[Grid]
+
+
+def signed(value: int | None, show: Callable[[int | None], str] = duration) -> str:
+    return show(value) if not value else "+" + show(value) if value > 0 else "-" + show(-value)
+
+
+def signed_share(share: float | None) -> str:
+    return duration(None) if share is None else f"{share:+.1%}"
+
+
+def story_of(answer: Answer, top: int) -> Story:
+    [row] = answer["change"].rows()
+    checked = [each for each in answer["comparability"].rows() if each["aspect"] in (*MUST_AGREE, "versions")]
+    differences = [
+        say(
+            "{aspect}: {before} before; {after} after",
+            aspect=each["aspect"],
+            before=each["before"] or term("none"),
+            after=each["after"] or term("none"),
+        )
+        for each in checked
+        if each["same"] is False
+    ]
+    unknown = [each["aspect"] for each in checked if each["same"] is None and each["aspect"] in MUST_AGREE]
+    comparability = say("Not like for like, so the change may not be the code's.")
+    if row["comparable"]:
+        comparability = say("Comparable: the same device, shapes and profiler options.")
+        if unknown:
+            comparability = say("Comparable, as far as the traces say. Unknown: {what}.", what=joined(", ", unknown))
+    is_real = row["outcome"] in ("slower", "faster")
+    return Story(
+        (row["before"], row["after"]),
+        comparability,
+        differences,
+        say(
+            "{before} to {after}: {change} ({share})",
+            before=duration(row["before_ns"]),
+            after=duration(row["after_ns"]),
+            change=signed(row["change_ns"]),
+            share=signed_share(row["change_share"]),
+        ),
+        _certainty(row),
+        _cause(answer, row, is_real),
+        _gate(row),
+        {"slower": "bad", "faster": "good", "inconclusive": "warning"}.get(row["outcome"], ""),
+        [grid for grid in _grids(answer, row, top) if grid.rows],
+    )
+
+
+def _certainty(row: Row) -> str:
+    if row["outcome"] == "inconclusive":
+        return say("Inconclusive: there is no interval.")
+    outcome = {"slower": say("Slower."), "faster": say("Faster.")}.get(row["outcome"], say("Within noise."))
+    return say(
+        "{outcome} 95% interval {low} to {high}, from {steps_before} and {steps_after} steps "
+        "in {runs_before} and {runs_after} runs.",
+        **{name: row[name] for name in ("steps_before", "steps_after", "runs_before", "runs_after")},
+        outcome=outcome,
+        low=signed_share(row["low_share"]),
+        high=signed_share(row["high_share"]),
+    )
+
+
+def _cause(answer: Answer, row: Row, is_real: bool) -> str | None:
+    if not row["main_cause"] or abs(row["change_ns"]) < _WORTH_TELLING * row["before_ns"]:
+        return None
+    idle = answer["idle_causes"].where(cause=row["main_cause"])
+    [part] = idle or answer["parts"].where(part=row["main_cause"])
+    what = say("idle time from {cause}", cause=row["main_cause"]) if idle else row["main_cause"]
+    values = {"what": what, "change": signed(part["change_ns"])}
+    if is_real:
+        return say("The largest part is {what} ({change}).", **values)
+    return say("If it is real, its largest part is {what} ({change}).", **values)
+
+
+def _gate(row: Row) -> str | None:
+    if row["passed"] is None:
+        return None
+    threshold = f"{100 * row['threshold_share']:g}%"
+    if row["outcome"] == "inconclusive":
+        return say("Passed, as inconclusive is allowed.") if row["passed"] else say("Failed as inconclusive.")
+    if row["passed"]:
+        return say("Passed: not shown to be more than {threshold} slower.", threshold=threshold)
+    return say("Failed: more than {threshold} slower.", threshold=threshold)
+
+
+def movers(table: Table, step_ns: int, top: int) -> list[Row]:
+    """The largest changes beyond their own noise, in the table's order."""
+    rows = [
+        row for row in table.rows() if abs(row["change_ns"]) > max(row.get("margin_ns") or 0, _WORTH_TELLING * step_ns)
+    ]
+    kept = {id(row) for row in sorted(rows, key=lambda row: -abs(row["change_ns"]))[:top]}
+    return [row for row in rows if id(row) in kept]
+
+
+def _grids(answer: Answer, change: Row, top: int) -> list[Grid]:
+    step, parts = change["before_ns"], []
+    for row in answer["parts"].rows():
+        if row["change_ns"] != 0:
+            share = None if row["change_ns"] is None or not step else row["change_ns"] / step
+            parts.append([row["part"], signed(row["change_ns"]), "" if share is None else signed_share(share)])
+        for cause in movers(answer["idle_causes"], step, _MOST_CAUSES) if row["part"] == "idle" else ():
+            parts.append([say("  of which {cause}", cause=cause["cause"]), signed(cause["change_ns"]), ""])
+    grids = [Grid([say("Part of the change"), term("change"), say("of the step")], parts, False)]
+    on_device = "device" in answer["moved_ops"].columns["measured_on"]
+    titles = {
+        "moved_ops": say("Operators, device self time") if on_device else say("Operators, host self time"),
+        "moved_kernels": say("Kernels"),
+        "moved_modules": say("Modules, self time"),
+    }
+    for name, title in titles.items():
+        rows = [
+            [
+                row.get("short_name") or row["name"],
+                " -> ".join(dict.fromkeys(f"{row[key]:,.6g}" for key in ("calls_before", "calls_after"))),
+                duration(row["before_ns"]),
+                duration(row["after_ns"]),
+                signed(row["change_ns"]),
+            ]
+            for row in movers(answer[name], step, top)
+        ]
+        grids.append(Grid([title, say("calls a step"), term("before"), term("after"), term("change")], rows, True))
+    peaks = [
+        [
+            joined(", ", [row["measured_on"], row["measure"]]),
+            size(row["before_bytes"]),
+            size(row["after_bytes"]),
+            signed(row["change_bytes"], size),
+        ]
+        for row in answer["peak_memory"].rows()
+    ]
+    return [*grids, Grid([say("Peak memory"), term("before"), term("after"), term("change")], peaks, False)]
