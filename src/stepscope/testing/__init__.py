@@ -4,14 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stepscope.testing.file_check import FileCheck
     from stepscope.testing.highlights import assert_highlighted, raises_with_highlight
+    from stepscope.testing.plugin import stepscope_profile
 
-__all__ = ["assert_highlighted", "raises_with_highlight"]
+__all__ = ["FileCheck", "assert_highlighted", "raises_with_highlight", "stepscope_profile"]
 
 # Names load on first use, since every start of pytest imports this package.
 _HOMES = {
+    "FileCheck": "file_check",
     "assert_highlighted": "highlights",
     "raises_with_highlight": "highlights",
+    "stepscope_profile": "plugin",
 }
 
 
