@@ -1,4 +1,7 @@
-"""Opens any deep-learning profiler trace, damaged or huge, and says where the step's time goes."""
+"""Opens any deep-learning profiler trace, damaged or huge, and says where the step's time goes.
+
+PYTEST_DONT_REWRITE: pytest would otherwise recompile all of this package, since it ships a plugin.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

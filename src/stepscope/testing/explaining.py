@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 
 from stepscope.model.display import printable
-from stepscope.render.highlight import underlined
-from stepscope.testing.matching import Mismatch, Span
+from stepscope.model.highlight import Span, underlined
+from stepscope.testing.matching import Mismatch
 
 _WIDTH = 108
 _LINES_AFTER = 3

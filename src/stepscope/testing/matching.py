@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import Literal
 
+from stepscope.model.highlight import Span
+
 Verb = Literal["check", "check_next", "check_same", "check_not", "check_count", "check_dag", "check_regex"]
-Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ def match(expectations: Sequence[Expectation], text: str) -> None:
 def _groups(expectations: Sequence[Expectation]) -> Iterator[list[Expectation]]:
     """Consecutive `check_dag`s share a starting point; any other expectation stands alone."""
     for is_unordered, run in groupby(expectations, lambda expectation: expectation.verb == "check_dag"):
-        yield from [list(run)] if is_unordered else ([expectation] for expectation in run)
+        members = list(run)
+        yield from [members] if is_unordered else ([expectation] for expectation in members)
 
 
 def _find(expectation: Expectation, text: str, previous: Span) -> tuple[Span, Span]:
