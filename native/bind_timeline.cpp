@@ -11,6 +11,7 @@ namespace stepscope {
 namespace {
 
 constexpr size_t kFanOut = 16;
+constexpr size_t kAhead = 8;  // how many ranges ahead memory is fetched
 
 // When each lane falls free, as a tree of minima: thousands of slices can be open at once.
 class Lanes {
@@ -83,6 +84,21 @@ std::tuple<nb::object, nb::object, nb::object> lay_out(In<int32_t> order, In<int
     return {hand_over(ids), hand_over(row_first), hand_over(row_band)};
 }
 
+// NumPy's searches run one after the other, and each waits for memory. These advance together, so their waits overlap.
+void count_before(In<int64_t> sorted, In<int64_t> edges, Out<int64_t> counts) {
+    const size_t count = common_size(edges, counts);
+    if (!count) return;
+    const int64_t *const values = sorted.data(), *const wanted = edges.data();
+    const int64_t* const first = std::lower_bound(values, values + sorted.size(), wanted[0]);
+    int64_t size = std::lower_bound(first, values + sorted.size(), wanted[count - 1]) - first;
+    int64_t* const places = counts.data();
+    std::fill_n(places, count, first - values);
+    for (; size > 0; size /= 2) {
+        const int64_t middle = size / 2, step = size - middle;
+        for (size_t i = 0; i < count; ++i) places[i] += step & -int64_t{values[places[i] + middle] < wanted[i]};
+    }
+}
+
 // Above the values come levels that each hold the highest and the sum of every kFanOut entries below.
 class Pyramid {
 public:
@@ -103,31 +119,61 @@ public:
     }
 
     void over(In<int64_t> firsts, In<int64_t> ends, Out<int64_t> places, Out<double> totals) const {
-        for (size_t i = 0, count = common_size(firsts, ends, places, totals); i < count; ++i) {
+        const size_t count = common_size(firsts, ends, places, totals);
+        for (size_t i = 0; i < count; ++i) {
+            if (firsts(i) < 0 || firsts(i) > ends(i) || static_cast<size_t>(ends(i)) > highest_[0].size()) {
+                throw std::out_of_range("no such range");
+            }
+        }
+        std::vector<uint8_t> levels(count);
+        for (size_t i = 0; i < count; ++i) {
+            if (i + kAhead < count) fetch_ends(firsts(i + kAhead), ends(i + kAhead));
             size_t first = static_cast<size_t>(firsts(i)), end = static_cast<size_t>(ends(i));
-            if (first > end || end > highest_[0].size()) throw std::out_of_range("no such range");
-            const float* best = nullptr;
-            size_t best_level = 0;
+            uint64_t best = 0;
             double total = 0;
             for (size_t level = 0; first < end; ++level, first /= kFanOut, end /= kFanOut) {
-                const auto visit = [&](size_t at) {
-                    total += sum(level, at);
-                    if (!best || highest_[level][at] > *best) best = &highest_[level][at], best_level = level;
+                const auto visit = [&](size_t from, size_t to) {
+                    for (size_t at = from; at < to; ++at) total += sum(level, at);
+                    const uint64_t found = highest_of(level, from, to);
+                    levels[i] = found > best ? static_cast<uint8_t>(level) : levels[i];
+                    best = std::max(best, found);
                 };
-                while (first < end && first % kFanOut) visit(first++);
-                while (first < end && end % kFanOut) visit(--end);
+                const size_t inner_first = std::min((first + kFanOut - 1) / kFanOut * kFanOut, end);
+                const size_t inner_end = std::max(end / kFanOut * kFanOut, inner_first);
+                visit(std::exchange(first, inner_first), inner_first);
+                visit(inner_end, std::exchange(end, inner_end));
             }
-            for (; best_level > 0; --best_level) {
-                const size_t at = static_cast<size_t>(best - highest_[best_level].data());
-                const float* const block = &highest_[best_level - 1][at * kFanOut];
-                best = std::max_element(block, block + kFanOut);
-            }
-            places(i) = best ? best - highest_[0].data() : -1;
+            places(i) = place_in(best);
             totals(i) = total;
+        }
+        // Level by level, so that the ranges wait for memory together.
+        for (size_t level = highest_.size() - 1; level > 0; --level) {
+            for (size_t i = 0; i < count; ++i) {
+                if (i + kAhead < count && levels[i + kAhead] >= level) {
+                    __builtin_prefetch(&highest_[level - 1][static_cast<size_t>(places(i + kAhead)) * kFanOut]);
+                }
+                if (levels[i] < level) continue;
+                const size_t first = static_cast<size_t>(places(i)) * kFanOut;
+                places(i) = place_in(highest_of(level - 1, first, first + kFanOut));
+            }
         }
     }
 
 private:
+    // A value's bits above its place plus one. No value is negative, so these compare as the values do, with no branch.
+    uint64_t highest_of(size_t level, size_t first, size_t end) const {
+        uint64_t best = 0;
+        for (size_t at = first; at < end; ++at) {
+            uint32_t bits;
+            std::memcpy(&bits, &highest_[level][at], sizeof bits);
+            best = std::max(best, uint64_t{bits} << 32 | (at + 1));
+        }
+        return best;
+    }
+    static int64_t place_in(uint64_t found) { return static_cast<int64_t>(found & UINT32_MAX) - 1; }
+    void fetch_ends(int64_t first, int64_t end) const {
+        for (const int64_t at : {first, end}) __builtin_prefetch(highest_[0].data() + at);
+    }
     double sum(size_t level, size_t at) const { return level ? sums_[level][at] : highest_[0][at]; }
 
     std::vector<std::vector<float>> highest_;
@@ -174,6 +220,7 @@ void total_by_name(In<int32_t> ids, In<int32_t> track, In<int32_t> name, In<int6
 
 void bind_timeline(nb::module_& module) {
     module.def("lay_out", &lay_out);
+    module.def("count_before", &count_before, WithoutGil());
     module.def("total_by_name", &total_by_name, WithoutGil());
     nb::class_<Pyramid>(module, "Pyramid").def(nb::init<In<float>>()).def("over", &Pyramid::over, WithoutGil());
 }

@@ -118,7 +118,12 @@ def total_by_name(
 ) -> None:
     """Fills the last four columns, by name, from what `ids` (whole trees, in their order) hold of that time."""
 
+def count_before(values: _Array, edges: _Array, counts: _Array, /) -> None:
+    """How many of the values are below each edge. Both are in order."""
+
 class Pyramid:
+    """Over float32 values, none of them negative."""
+
     def __init__(self, values: _Array, /) -> None: ...
     def over(self, firsts: _Array, ends: _Array, places: _Array, totals: _Array, /) -> None:
         """For each range, the place of its highest value, or -1 if it is empty, and its sum."""

@@ -121,9 +121,10 @@ class Index:
         return max(begin, -FARTHEST), min(end, FARTHEST)
 
     def buckets(self, rows: Array, edges: Array) -> Buckets:
-        bounds = np.empty((len(rows), len(edges) + 1), np.int64)
+        bounds = np.zeros((len(rows), len(edges) + 1), np.int64)
         for line, first, end in zip(bounds, self.row_first[rows], self.row_first[rows + 1], strict=True):
-            line[1:] = first + self.starts[first:end].searchsorted(edges)
+            _native.count_before(self.starts[first:end], edges, line[1:])
+        bounds += self.row_first[rows, None]
         # What enters from the left gets a bucket of its own, before the others.
         before = np.maximum(bounds[:, 1] - 1, self.row_first[rows])
         enters = self.starts[before] + self.lengths(self.ids[before]) > edges[0]
