@@ -31,6 +31,10 @@ _CODE_OF_REASON = {
     "compilation": "recompilation",
     "host-work": "host-bound",
 }
+CODES = (
+    *("input-pipeline", "host-bound", "host-sync", "launch-bound", "blocking-copy", "exposed-communication"),
+    *("straggler", "recompilation", "cpu-fallback", "garbage-collection", "low-precision", "memory-growth"),
+)
 
 Proposals = dict[str, Candidate]
 

@@ -133,6 +133,15 @@ class Run:
 
         return Result(self._traces.noted(sql.query(self._traces.subjects(), query)), "sql")
 
+    def check(self, budget: Path, *, junit: Path | None = None, **choices: Unpack[Choices]) -> Result:
+        """Holds each recording to the limits in a TOML file; see `Result.passed`. `junit` names a report to write."""
+        from os import fspath
+
+        from stepscope.api.checking import check
+
+        report = None if junit is None else fspath(junit)
+        return check(lambda: self._traces.select(Selection.of(choices)), fspath(budget), report)
+
     def ls(self) -> Result:
         """As `stepscope.ls`, for the paths that this was loaded from."""
         from stepscope.api.browsing import list_traces

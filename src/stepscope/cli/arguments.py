@@ -74,6 +74,12 @@ def build_parser() -> _Parser:
     each.add_argument("query", metavar="QUERY", help="for example 'select kind, count(*) from events group by 1'")
     _add_output(each)
 
+    each = command("check", "hold traces to a budget of limits, and fail if one is breached or cannot be measured")
+    _add_input(each)
+    each.add_argument("--budget", metavar="FILE", required=True, help="a TOML file of limits")
+    each.add_argument("--junit", metavar="FILE", help="also write the verdicts as JUnit XML")
+    _add_output(each)
+
     each = command("ls", "list runs, workers, spans, formats and sizes, without reading whole files")
     _add_input(each, steps=False)
     _add_output(each)

@@ -88,6 +88,15 @@ def _answer(options: Namespace, cache: Cache | None, progress: ReadProgress) -> 
         traces = TraceSet.load(roots, selection, cache, progress.expect)
         return _cut(export(traces, options.output, form, options.kind, options.time), options)
 
+    if options.command == "check":
+        from stepscope.api.checking import check
+
+        def load() -> TraceSet:
+            return TraceSet.load(roots, selection, cache, progress.expect)
+
+        result = check(load, options.budget, options.junit, chosen_language(options.lang))
+        return result if options.format == "table" else _cut(result, options)
+
     if options.command == "report":
         from stepscope.api.reporting import report, report_form
 

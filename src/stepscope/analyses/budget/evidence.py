@@ -1,0 +1,117 @@
+"""What a trace can vouch for. Each function gives the reason why it cannot, or None."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.analyses.subject import Subject
+from stepscope.derive.steps import launches_that_run, without_work
+from stepscope.model.arrays import Array
+from stepscope.model.damage import Damage
+from stepscope.model.kinds import Kind
+from stepscope.model.message import say
+from stepscope.model.trace import Trace
+from stepscope.model.units import counted
+
+_SKIPPED = (Damage.UNREADABLE_TEXT, Damage.NOT_AN_EVENT, Damage.TRAILING_DATA, Damage.SKIPPED_ROW)
+NOTABLE_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One figure, from one worker. With a doubt it never passes."""
+
+    value: int | float | str | None = None
+    basis: str = ""  # what it rests on
+    doubt: str | None = None
+    is_floor: bool = False  # what is in doubt could only add to it, so a breach of a maximum stands
+
+
+def whole_file(subject: Subject) -> str | None:
+    trace = subject.trace
+    kinds = {kind for kind, _, _ in trace.faults.tally()}
+    if trace.capture.is_cut:
+        return say("The file is cut short, and what was lost could breach this: let the export finish.")
+    if kinds & {*_SKIPPED, Damage.CORRUPT_COMPRESSION}:
+        return say("Part of the file is damaged, and what was lost could breach this: see `stepscope health`.")
+    if not len(trace.events):
+        return say("The trace holds no event with a duration.")
+    if not subject.chosen_steps.any() and subject.step_ranges is not None:
+        return say("This worker has none of the chosen steps.")
+    return None
+
+
+def whole_steps(subject: Subject) -> str | None:
+    steps, typical = subject.trace.steps, subject.typical_steps
+    if steps.method == "window" or not len(typical):
+        return subject.advised(say("No steps were marked or found"), "steps")
+    if steps.partial[typical].any():
+        return say("Every step was recorded only in part: record more, and synchronise before the profiler stops.")
+    return None
+
+
+def true_durations(subject: Subject) -> str | None:
+    steps = subject.trace.steps
+    if subject.trace.trust.overlong_excess_ns > NOTABLE_SHARE * (steps.end - steps.start).sum():
+        return say("Some kernels have impossible durations: record again.")
+    return None
+
+
+def device_time(subject: Subject) -> str | None:
+    """Of a job that used a device. One that used none lacks nothing."""
+    if why := subject.trace.capture.missing_device_time:
+        return subject.advised(say("Device time is unknown, as {why}", why=why), "device")
+    return None
+
+
+def recorded(subject: Subject, feature: str) -> str | None:
+    trace = subject.trace
+    if feature == "steps":
+        return whole_steps(subject)
+    if feature == "device" and (doubt := device_time(subject)):
+        return doubt
+    is_there, lack = {
+        "device": (len(trace.events.work), say("No device activity was recorded")),
+        "memory": (len(trace.memory.start), say("No allocations were recorded")),
+        "shapes": (trace.capture.has_shapes, say("No input shapes were recorded")),
+        "stacks": (trace.capture.has_stacks or has(trace, Kind.PYTHON), say("No call stacks were recorded")),
+    }[feature]
+    return None if is_there else subject.advised(lack, feature)
+
+
+def has(trace: Trace, kind: Kind) -> bool:
+    return bool((trace.events.kind == int(kind)).any())
+
+
+def host_activity(subject: Subject) -> str | None:
+    if has(subject.trace, Kind.OP):
+        return None
+    return say("No operators were recorded: turn on the profiler's CPU activity.")
+
+
+def lost_launches(trace: Trace) -> Array:
+    """Launches whose work is not in the file."""
+    if trace.capture.launch_evidence != "id" or not trace.trust.launches_without_work:
+        return np.zeros(0, np.int64)
+    return without_work(trace.events, launches_that_run(trace.events), trace.events.work)
+
+
+def lost_kernels(count: int) -> str | None:
+    if not count:
+        return None
+    return say(
+        "No kernel was recorded for {launches}: synchronise before the profiler stops, or choose --steps.",
+        launches=counted(count, "launch", "launches"),
+    )
+
+
+def nameless(trace: Trace, rows: Array) -> Array:
+    """Those whose name the writer lost."""
+    kept: Array = rows[trace.events.name[rows] == (trace.names.find("unknown") if trace.capture.lost_names else -1)]
+    return kept
+
+
+def lost_names(subject: Subject, count: int) -> str | None:
+    if not count:
+        return None
+    return subject.advised(say("The writer lost {names}", names=counted(count, "name")), "names")

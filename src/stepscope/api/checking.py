@@ -1,0 +1,115 @@
+"""Holds each recording to a budget."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from stepscope.analyses.budget import events, evidence, times
+from stepscope.analyses.budget.evidence import Reading
+from stepscope.analyses.budget.findings import forbidden_findings
+from stepscope.analyses.budget.format import Budget, Limit, read_budget
+from stepscope.analyses.budget.verdict import LIMITS, verdict
+from stepscope.analyses.subject import Subject
+from stepscope.api.loading import in_parallel
+from stepscope.api.registry import ANALYSES
+from stepscope.api.result import Result
+from stepscope.api.trace_set import TraceSet
+from stepscope.model.answer import Answer
+from stepscope.model.errors import FileError, StepscopeError, UsageError, cause_of
+from stepscope.model.message import say
+from stepscope.render import junit
+from stepscope.render.messages import localised
+from stepscope.sources.atomic import replacing
+
+_MEASURES: dict[str, Callable[[Subject, Limit], Iterator[Reading]]] = {
+    "step_time": times.step_time,
+    "idle": times.idle,
+    "exposed_communication": times.exposed_communication,
+    "peak_memory": times.peak_memory,
+    "calls": events.calls,
+    "forbidden_events": events.forbidden_events,
+}
+
+
+def check(load: Callable[[], TraceSet], budget_path: str, junit_path: str | None, language: str = "en") -> Result:
+    """The budget is read first, since a slip in it should not cost a long read."""
+    if junit_path is not None and not junit_path.lower().endswith(".xml") and os.path.lexists(junit_path):
+        raise UsageError(f"{junit_path} exists and is not named .xml, so the JUnit report will not replace it")
+    try:
+        budget = read_budget(budget_path)
+        answer = _checked(load(), budget)
+    except StepscopeError as error:
+        # An earlier run's green report must not be left to speak for this one.
+        with suppress(FileError):
+            _write(junit_path, junit.of_error(str(error), budget_path))
+        raise
+    _write(junit_path, junit.of_limits(localised(answer, language), budget_path))
+    return Result(answer, "check")
+
+
+def _write(path: str | None, report: bytes) -> None:
+    if path is None:
+        return
+    try:
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        with replacing(path) as file:
+            file.write(report)
+    except OSError as error:
+        raise FileError(path, cause_of(error)) from None
+
+
+def _checked(traces: TraceSet, budget: Budget) -> Answer:
+    # Nothing says which recording an unread file belongs to, so none can pass.
+    unread = say("A worker may be missing, as {error}", error=str(traces.errors[0])) if traces.errors else None
+    rows, notes = list[dict[str, Any]](), list[str]()
+    for (run, span), recording in traces.recordings().items():
+        readings = _readings(recording, budget)
+        for limit, found in zip(budget.limits, readings, strict=True):
+            rows.append(verdict(limit, found, unread) | {"run": run, "span": span})
+        count = len(recording.members)
+        if count < (world := recording.subject(next(iter(recording.members))).trace.capture.world_size or 0):
+            note = say("Only {count} of the {world} ranks of {run} were checked.", count=count, world=world, run=run)
+            notes.append(note)
+    passed = all(row["status"] == "passed" for row in rows)
+    return traces.noted(Answer([LIMITS.table(rows)], list(dict.fromkeys(notes)), passed=passed))
+
+
+def _readings(recording: TraceSet, budget: Budget) -> list[list[tuple[str | None, Reading]]]:
+    """For each limit, by worker."""
+    has_findings = any(limit.section == "forbidden_findings" for limit in budget.limits)
+    summary = recording.analyse(ANALYSES["summary"], {}) if has_findings else Answer([])
+    names = recording.worker_names()
+
+    def measure(subjects: list[Subject], limit: Limit) -> list[Reading]:
+        if limit.section == "sql":
+            from stepscope.analyses.budget.queries import scalar
+
+            found = [scalar(subjects, limit, budget.document)]
+        elif limit.section == "forbidden_findings":
+            found = list(forbidden_findings(subjects[0], limit, summary))
+        else:
+            found = list(_MEASURES[limit.section](subjects[0], limit))
+        loss = next(filter(None, map(evidence.whole_file, subjects)), None)
+        found = found or [Reading(doubt=say("The trace holds nothing to measure this by."))]
+        # A loss comes first, since it is the likely cause of whatever else is missing.
+        return [replace(each, doubt=loss or each.doubt) for each in found]
+
+    def of_worker(trace_id: int) -> list[list[Reading]]:
+        subject = recording.subject(trace_id)
+        return [[] if _is_shared(limit) else measure([subject], limit) for limit in budget.limits]
+
+    # Queries take turns, and each may take a minute, so they do not queue behind one another.
+    is_serial = any(limit.section == "sql" for limit in budget.limits)
+    workers = list(map(of_worker, names) if is_serial else in_parallel(of_worker, list(names)))
+    return [
+        [(None, each) for each in measure(recording.subjects(), limit)]
+        if _is_shared(limit)
+        else [(name, each) for name, found in zip(names.values(), workers, strict=True) for each in found[index]]
+        for index, limit in enumerate(budget.limits)
+    ]
+
+
+def _is_shared(limit: Limit) -> bool:
+    return limit.settings.get("per") == "recording"
