@@ -23,7 +23,7 @@ _NAMED = (
     ("alias", r'Referenced table "(.+?)" not found'),
     ("other", r'with name (.+?) does not exist|column "?(.+?)"? must appear|column name "(.+?)"|types \'(\S+?)\('),
 )
-_MOST_LINES = 6
+_MOST_LINES = 4
 
 
 class QueryError(UsageError):
@@ -124,7 +124,7 @@ def _unknown(what: str, name: str, offered: list[str], tokens: list[re.Match[str
         valid = [*offered, *(each for table, names in columns.items() if table in words for each in names)]
         if homes := [table for table, names in columns.items() if name.lower() in names]:
             more = f" It is a column of {', '.join(homes)}."
-        elif f'"{name.lower()}"' in (token[0].lower() for token in tokens):
-            more = " Text goes in single quotes."
+        elif f'"{name.lower()}"' in (token[0].lower() for token in tokens) and not nearest(name, valid):
+            valid, more = [], " Text goes in single quotes."
     meant = nearest(name, (each for each in valid if each.lower() != name.lower()), 0)
     return f"there is no {what} `{name}`." + (f" The nearest is `{meant}`." if meant else "") + more

@@ -120,6 +120,10 @@ class Result:
             screen.table(
                 self._table(table), top or (_QUERY_ROWS if screen.is_terminal else None), cut=screen.is_terminal
             )
+        elif self._command == "check":
+            from stepscope.render.check_screen import draw
+
+            draw(screen, self._answer)
         elif self._command in ("ls", "find"):
             from stepscope.render.files_screen import draw_listing, draw_matches
 

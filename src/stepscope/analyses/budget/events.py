@@ -95,15 +95,16 @@ def calls(subject: Subject, limit: Limit) -> Iterator[Reading]:
     for each in ("max", "min") if statistic == "each" else (statistic,):
         reading, most = (over_steps(subject, values, each) for values in (counts, counts + lost + unnamed + unowned))
         # What is missing matters only if it could carry the count across a bound.
-        spanned = [bound for bound in limit.bounds.values() if doubt and _spans(reading, most, bound, limit)]
-        yield replace(reading, doubt=doubt, is_floor=True) if spanned else reading
+        is_open = _excesses(reading, limit) != _excesses(most, limit)
+        yield replace(reading, doubt=doubt, is_floor=True) if is_open else reading
 
 
-def _spans(least: Reading, most: Reading, bound: float, limit: Limit) -> bool:
-    if not isinstance(least.value, int | float) or not isinstance(most.value, int | float):
-        return False
-    is_maximum = bound in (limit.bounds.get("max"), limit.bounds.get("equals"))
-    return least.value < bound <= most.value if not is_maximum else least.value <= bound < most.value
+def _excesses(reading: Reading, limit: Limit) -> list[bool]:
+    """Whether it is below each lower bound, and above each upper one."""
+    if not isinstance(value := reading.value, int | float):
+        return []
+    below = [value < bound for key, bound in limit.bounds.items() if key != "max"]
+    return below + [value > bound for key, bound in limit.bounds.items() if key != "min"]
 
 
 def forbidden_events(subject: Subject, limit: Limit) -> Iterator[Reading]:
@@ -124,12 +125,24 @@ def forbidden_events(subject: Subject, limit: Limit) -> Iterator[Reading]:
     likely = likely_kind(pattern)
     needed = kinds if labels else [] if likely is None else [likely]
     doubts = [_unrecorded(subject, kind) for kind in needed]
-    if not labels and likely is None and (doubt := _work_lost(subject)):
+    if not labels and likely is None and (doubt := evidence.whole_work(subject)):
         doubts.append(sentences(doubt, say("If only the host's events are meant, say which in `kinds`.")))
     doubts.append(evidence.lost_names(subject, len(evidence.nameless(trace, rows))))
+    doubts.append(_slip(subject, pattern))
     searched = say("None among {events}.", events=counted(len(rows) + len(instants), "event"))
     hint = _nearest(trace, subject.chosen(np.arange(len(events))), pattern, 0.85)
     yield Reading(0, sentences(searched, hint), next(filter(None, doubts), None))
+
+
+def _slip(subject: Subject, pattern: str) -> str | None:
+    """An event that escapes a plain name only by its case, or by its kind, was surely meant."""
+    trace = subject.trace
+    rows = subject.chosen(np.arange(len(trace.events)))
+    rows = rows[trace.names.classify(trace.events.name[rows], lambda name: name.lower() == pattern.lower(), bool)]
+    if not len(rows):
+        return None
+    name, kind = trace.names[trace.events.name[rows[0]]], Kind(int(trace.events.kind[rows[0]])).label
+    return say("Nothing fits exactly, but there is `{name}`, of the kind `{kind}`.", name=name, kind=kind)
 
 
 def _instants(subject: Subject) -> Array:
@@ -143,15 +156,10 @@ def _instants(subject: Subject) -> Array:
     return names
 
 
-def _work_lost(subject: Subject) -> str | None:
-    lost = subject.chosen(evidence.lost_launches(subject.trace))
-    return evidence.device_time(subject) or evidence.lost_kernels(len(lost))
-
-
 def _unrecorded(subject: Subject, kind: Kind) -> str | None:
     trace = subject.trace
     if kind in _ON_DEVICE:
-        return evidence.recorded(subject, "device") or _work_lost(subject)
+        return evidence.recorded(subject, "device") or evidence.whole_work(subject)
     if evidence.has(trace, kind):
         return None
     if kind == Kind.RUNTIME:

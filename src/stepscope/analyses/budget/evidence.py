@@ -50,6 +50,10 @@ def whole_steps(subject: Subject) -> str | None:
     return None
 
 
+def too_few_steps(what: str, least: int, count: int) -> str:
+    return say("`{what}` needs {least} whole steps, not {count}: record more.", what=what, least=least, count=count)
+
+
 def true_durations(subject: Subject) -> str | None:
     steps = subject.trace.steps
     if subject.trace.trust.overlong_excess_ns > NOTABLE_SHARE * (steps.end - steps.start).sum():
@@ -103,6 +107,10 @@ def lost_kernels(count: int) -> str | None:
         "No kernel was recorded for {launches}: synchronise before the profiler stops, or choose --steps.",
         launches=counted(count, "launch", "launches"),
     )
+
+
+def whole_work(subject: Subject) -> str | None:
+    return device_time(subject) or lost_kernels(len(subject.chosen(lost_launches(subject.trace))))
 
 
 def nameless(trace: Trace, rows: Array) -> Array:

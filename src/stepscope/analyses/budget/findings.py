@@ -1,6 +1,6 @@
 """Forbidden findings. That `summary` gives none proves nothing unless it could have."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from stepscope.advice.ranking import CODES
 from stepscope.analyses.budget import evidence
@@ -33,14 +33,14 @@ def forbidden_findings(subject: Subject, limit: Limit, summary: Answer) -> Itera
     else:
         searched = say("None in {steps}.", steps=counted(replays[0]["steps"], "step"))
         if limit.target != ANY:
-            yield Reading(0, searched, _unsearched(subject, limit.target, summary["replay"].rows()))
+            yield Reading(0, searched, _unsearched(subject, limit.target, len(summary["replay"])))
             return
-        rest = [code for code in CODES if _unsearched(subject, code, summary["replay"].rows())]
+        rest = [code for code in CODES if _unsearched(subject, code, len(summary["replay"]))]
         unsought = say("This trace could not show {codes}.", codes=joined(", ", rest)) if rest else ""
         yield Reading(0, sentences(searched, unsought), None if len(rest) < len(CODES) else unsought)
 
 
-def _unsearched(subject: Subject, code: str, replays: Sequence[object]) -> str | None:
+def _unsearched(subject: Subject, code: str, ranks: int) -> str | None:
     trace, capture = subject.trace, subject.trace.capture
 
     def shows(role: Role) -> bool:
@@ -57,7 +57,7 @@ def _unsearched(subject: Subject, code: str, replays: Sequence[object]) -> str |
         return subject.advised(say("This trace does not record fallbacks"), code)
     if code == "recompilation" and not shows(Role.COMPILATION) and not _marks_compilation(subject):
         return say("This trace does not record compilation.")
-    if code == "straggler" and len(replays) < 2:
+    if code == "straggler" and ranks < 2:
         return say("A straggler shows only beside its peers: give the traces of all ranks.")
     if code in ("straggler", "exposed-communication") and not len(collectives_of(trace, subject.identity.rank)):
         return subject.advised(say("No collective was recorded in these steps"), "" if trace.devices else "device")
@@ -65,11 +65,10 @@ def _unsearched(subject: Subject, code: str, replays: Sequence[object]) -> str |
         return doubt
     least = {"memory-growth": 3, "recompilation": 2}.get(code, 0)
     if (whole := int((trace.steps.partial == 0).sum())) < least:
-        needs = say("{statistic} needs {least} steps", statistic=code, least=least)
-        return say("{needs}, and this has {steps}: record more.", needs=needs, steps=counted(whole, "step"))
+        return evidence.too_few_steps(code, least, whole)
     return None if evidence.has(trace, Kind.RUNTIME) else evidence.host_activity(subject)
 
 
 def _marks_compilation(subject: Subject) -> bool:
     """PyTorch's compiler annotates itself whenever operators are recorded."""
-    return "pytorch" in subject.trace.capture.producer.lower() and evidence.has(subject.trace, Kind.OP)
+    return subject.trace.capture.producer == "PyTorch" and evidence.has(subject.trace, Kind.OP)

@@ -11,7 +11,9 @@ from stepscope.analyses.sql_confined import Limits, confined_query
 from stepscope.analyses.sql_mistakes import QueryError
 from stepscope.analyses.subject import Subject
 from stepscope.model.errors import UsageError
+from stepscope.model.kinds import Kind
 from stepscope.model.message import say, sentences
+from stepscope.readers.name_kinds import likely_kind
 
 _ALLOWANCE = Limits(seconds=60, memory_bytes=4 << 30, rows=2, result_bytes=1 << 16)
 # What a query's words show that it reads. A count over something never recorded is 0, which would pass.
@@ -22,6 +24,7 @@ _SIGNS = {
     "shapes": r"input (dims|type)",
     "stacks": r"'python'|\bframe_id\b",
 }
+_FEATURE_OF_KIND: dict[Kind | None, str] = {Kind.KERNEL: "device", Kind.RUNTIME: "device", Kind.PYTHON: "stacks"}
 _OWN_UNIT = re.compile(r"(?:^|_)(us|ms|s|secs?|seconds|[kmgt]i?b|pct|percent)$", re.IGNORECASE)
 
 
@@ -45,12 +48,17 @@ def scalar(subjects: Sequence[Subject], limit: Limit, document: Document) -> Rea
 
 def _lack(subjects: Sequence[Subject], limit: Limit) -> str | None:
     is_stated = "needs" in limit.settings
-    signs = [feature for feature, sign in _SIGNS.items() if re.search(sign, limit.target.lower())]
-    for feature in limit.settings["needs"] if is_stated else signs:
+    for feature in limit.settings["needs"] if is_stated else _likely_needs(limit.target):
         for subject in subjects:
-            if doubt := evidence.recorded(subject, feature):
+            if doubt := evidence.recorded(subject, feature) or (feature == "device" and evidence.whole_work(subject)):
                 return sentences(doubt, "" if is_stated else say("If the query can do without, add `needs = []`."))
     return None
+
+
+def _likely_needs(query: str) -> list[str]:
+    kinds = (likely_kind(text.replace("%", "*")) for text in re.findall(r"'([^']*)'", query))
+    named = [_FEATURE_OF_KIND[kind] for kind in kinds if kind in _FEATURE_OF_KIND]
+    return [*named, *(feature for feature, sign in _SIGNS.items() if re.search(sign, query.lower()))]
 
 
 def _of_values(values: Sequence[object], limit: Limit, lack: str | None) -> Reading:

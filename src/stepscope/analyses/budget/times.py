@@ -19,15 +19,13 @@ from stepscope.model.message import joined, say, sentences, term
 from stepscope.model.units import counted
 
 _LEAST_STEPS = {"p90": 10, "p99": 100}
-_WORDS = {"median": term("median"), "mean": term("mean"), "min": term("least"), "max": term("most")}
+_WORDS = {"median": term("median"), "mean": term("mean"), "min": term("minimum"), "max": term("maximum")}
 
 
 def over_steps(subject: Subject, values: Array, statistic: str, whole: Array | None = None) -> Reading:
     """A statistic of one value for each step; with `whole`, of their shares of it."""
-    count = counted(len(values), "step")
-    if len(values) < _LEAST_STEPS.get(statistic, 1):
-        needs = say("{statistic} needs {least} steps", statistic=statistic, least=_LEAST_STEPS.get(statistic, 1))
-        return Reading(doubt=say("{needs}, and this has {steps}: record more.", needs=needs, steps=count))
+    if len(values) < (least := _LEAST_STEPS.get(statistic, 1)):
+        return Reading(doubt=evidence.too_few_steps(statistic, least, len(values)))
     if whole is not None and not whole.all():
         return Reading(doubt=say("A step has no length, so it has no shares."))
     ordered = np.sort(values if whole is None else values / whole)
@@ -38,8 +36,11 @@ def over_steps(subject: Subject, values: Array, statistic: str, whole: Array | N
     else:
         percent = {"min": 0, "p90": 90, "p99": 99, "max": 100}[statistic]
         value = float(ordered[max(-(-len(ordered) * percent // 100) - 1, 0)])
-    basis = [say("{statistic} of {steps}", statistic=_WORDS.get(statistic, statistic), steps=count)]
-    if aside := int(subject.chosen_steps.sum()) - len(subject.typical_steps):
+    basis = [
+        say("{statistic} of {steps}", statistic=_WORDS.get(statistic, statistic), steps=counted(len(values), "step"))
+    ]
+    aside = int(subject.chosen_steps.sum()) - len(values)
+    if aside and len(values) == len(subject.typical_steps):
         basis.append(say("{count} partial or warm-up set aside", count=aside))
     if subject.trace.steps.method == "repetition":
         basis.append(say("inferred from repetition"))
