@@ -27,6 +27,7 @@ ifndef TRACE
 	$(BIN)/python bench/replay.py
 	$(BIN)/python bench/planted.py
 	$(BIN)/python bench/predictions.py
+	$(BIN)/python bench/gates.py
 	$(BIN)/python bench/handlers.py --peers .venv-peers/bin/python
 endif
 

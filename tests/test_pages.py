@@ -66,7 +66,7 @@ def visit(page, address):
 def every_page(page, served, run):
     visit(page, f"{served.url}?run={run}")
     links = page.locator("nav a").evaluate_all("links => links.map(link => link.href)")
-    assert len(links) == len(ANALYSES) + 4
+    assert len(links) == len(ANALYSES) + 5
     for link in links:
         visit(page, link)
         yield link.removeprefix(served.url).partition("?")[0]

@@ -146,3 +146,6 @@ ANALYSES = {
         ),
     )
 }
+
+# Where each command's `TABLES` are described, for its help and the manual.
+TABLE_MODULES = {name: f"stepscope.analyses.{name}" for name in ANALYSES} | {"diff": "stepscope.analyses.diff.tables"}

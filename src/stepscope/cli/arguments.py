@@ -2,10 +2,11 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from typing import Any, NoReturn
 
 from stepscope import __version__
-from stepscope.api.registry import ANALYSES
+from stepscope.api.registry import ANALYSES, TABLE_MODULES
 from stepscope.cli import diff, record, serve
 from stepscope.model.display import printable
 
@@ -20,9 +21,9 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **settings)
 
     def format_help(self) -> str:
-        analysis = ANALYSES.get(self.prog.rpartition(" ")[2])
+        module = TABLE_MODULES.get(self.prog.rpartition(" ")[2])
         lines = [super().format_help()]
-        for schema in analysis.module.TABLES if analysis else ():
+        for schema in import_module(module).TABLES if module else ():
             lines.append(f"table {schema.name}: {schema.description}")
             lines += [*(f"  {column.name:22}{column.description}" for column in schema.columns), ""]
         return "\n".join(lines)

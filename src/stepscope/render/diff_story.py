@@ -7,7 +7,7 @@ from typing import Any
 from stepscope.analyses.diff.comparability import MUST_AGREE
 from stepscope.model.answer import Answer, Table
 from stepscope.model.message import joined, say, term
-from stepscope.model.units import duration, size
+from stepscope.model.units import counted, duration, share_of, size
 
 Row = dict[str, Any]
 
@@ -46,7 +46,7 @@ def signed_share(share: float | None) -> str:
 def story_of(answer: Answer, top: int) -> Story:
     [row] = answer["change"].rows()
     checked = [each for each in answer["comparability"].rows() if each["aspect"] in (*MUST_AGREE, "versions")]
-    differences = [
+    differences: list[str] = [
         say(
             "{aspect}: {before} before; {after} after",
             aspect=each["aspect"],
@@ -87,13 +87,16 @@ def _certainty(row: Row) -> str:
         return say("Inconclusive: there is no interval.")
     outcome = {"slower": say("Slower."), "faster": say("Faster.")}.get(row["outcome"], say("Within noise."))
     return say(
-        "{outcome} 95% interval {low} to {high}, from {steps_before} and {steps_after} steps "
-        "in {runs_before} and {runs_after} runs.",
-        **{name: row[name] for name in ("steps_before", "steps_after", "runs_before", "runs_after")},
+        "{outcome} 95% interval {low} to {high}, from {before} against {after}.",
+        **{side: _sample(row[f"steps_{side}"], row[f"runs_{side}"]) for side in ("before", "after")},
         outcome=outcome,
         low=signed_share(row["low_share"]),
         high=signed_share(row["high_share"]),
     )
+
+
+def _sample(steps: int, runs: int) -> str:
+    return say("{steps} in {runs}", steps=counted(steps, "step"), runs=counted(runs, "run"))
 
 
 def _cause(answer: Answer, row: Row, is_real: bool) -> str | None:
@@ -131,9 +134,8 @@ def movers(table: Table, step_ns: int, top: int) -> list[Row]:
 def _grids(answer: Answer, change: Row, top: int) -> list[Grid]:
     step, parts = change["before_ns"], []
     for row in answer["parts"].rows():
-        if row["change_ns"] != 0:
-            share = None if row["change_ns"] is None or not step else row["change_ns"] / step
-            parts.append([row["part"], signed(row["change_ns"]), "" if share is None else signed_share(share)])
+        if row["change_ns"]:
+            parts.append([row["part"], signed(row["change_ns"]), signed_share(share_of(row["change_ns"], step))])
         for cause in movers(answer["idle_causes"], step, _MOST_CAUSES) if row["part"] == "idle" else ():
             parts.append([say("  of which {cause}", cause=cause["cause"]), signed(cause["change_ns"]), ""])
     grids = [Grid([say("Part of the change"), term("change"), say("of the step")], parts, False)]
@@ -147,7 +149,7 @@ def _grids(answer: Answer, change: Row, top: int) -> list[Grid]:
         rows = [
             [
                 row.get("short_name") or row["name"],
-                " -> ".join(dict.fromkeys(f"{row[key]:,.6g}" for key in ("calls_before", "calls_after"))),
+                " -> ".join(dict.fromkeys(f"{round(row[key], 2):,.12g}" for key in ("calls_before", "calls_after"))),
                 duration(row["before_ns"]),
                 duration(row["after_ns"]),
                 signed(row["change_ns"]),

@@ -35,7 +35,7 @@ def compare(old: Sequence[Profile], new: Sequence[Profile], gate: Gate | None) -
     by_shapes = before.records("shapes") and after.records("shapes")
     by_operator = before.fact("format") == after.fact("format") and all(map(_names_operators, views))
     slower = "slower-kernels" if on_device else "slower-operators"
-    parts = rounded(split_change(*views, by_operator=by_operator, by_shapes=by_shapes, slower=slower), change)
+    parts = rounded(split_change(views, hosts, by_operator=by_operator, by_shapes=by_shapes, slower=slower), change)
     causes = [row | {"cause": term(row["name"])} for row in _moved(views[0].idle, views[1].idle, direction)]
     main = max(parts, key=lambda part: direction * parts[part])
     # Device time cannot explain a device's idleness, so the lists then turn to the host.
@@ -45,7 +45,7 @@ def compare(old: Sequence[Profile], new: Sequence[Profile], gate: Gate | None) -
     margin = None if doubt else noise.margin(before.step_times, after.step_times)
     reach = None if margin is None else noise.critical_t(sum(len(s) - 1 for e in sides for s in e.step_times) or 1)
     checked = aspects(before, after, hosts)
-    row = _change(before, after, change, margin, gate) | {
+    row: Row = _change(before, after, change, margin, gate) | {
         "main_cause": (causes[0]["cause"] if main == "idle" and causes else term(main)) if change else None,
         "comparable": not any(each.get("same") is False for each in checked if each["aspect"] in MUST_AGREE),
     }
@@ -61,8 +61,9 @@ def compare(old: Sequence[Profile], new: Sequence[Profile], gate: Gate | None) -
             tables.CHANGE.table([row]),
             tables.COMPARABILITY.table(each | {"aspect": term(each["aspect"])} for each in checked),
             tables.PARTS.table(
-                {"part": term(part), "change_ns": time if knows_shapes or part != "changed-shapes" or time else None}
+                {"part": term(part), "change_ns": time}
                 for part, time in sorted(parts.items(), key=lambda pair: -direction * pair[1])
+                if knows_shapes or time or part != "changed-shapes"
             ),
             tables.IDLE.table(causes),
             tables.OPERATORS.table(each | {"measured_on": term(measured_on)} for each in operators),
@@ -77,7 +78,7 @@ def compare(old: Sequence[Profile], new: Sequence[Profile], gate: Gate | None) -
 
 def _names_operators(view: View) -> bool:
     owned = sum(amount.time for key, amount in view.work.items() if key[1])
-    return owned > sum(amount.time for amount in view.work.values()) / 2
+    return owned >= sum(amount.time for amount in view.work.values()) / 2
 
 
 def _why_inconclusive(before: Side, after: Side) -> str | None:
@@ -91,7 +92,7 @@ def _why_inconclusive(before: Side, after: Side) -> str | None:
     if not before.has_steps:
         return say("No steps were found, so whole traces are compared: too few to tell a change from noise.")
     return say(
-        "There are too few steps to tell a change from noise: {before} before and {after} after. Record {least} or more.",
+        "Too few steps to tell a change from noise: {before} before and {after} after. Record {least} or more.",
         before=counts[0],
         after=counts[1],
         least=noise.LEAST_STEPS,
@@ -109,7 +110,7 @@ def _change(before: Side, after: Side, change: int, margin: float | None, gate: 
     outcome = "slower" if change > margin else "faster" if -change > margin else "within-noise"
     return row | {
         "outcome": term(outcome),
-        "low_share": (change - margin) / whole,
+        "low_share": max((change - margin) / whole, -1.0),
         "high_share": (change + margin) / whole,
         "passed": gate and not (outcome == "slower" and change / whole > gate.threshold),
     }

@@ -1,20 +1,29 @@
 """Splits the change in step time into parts that add up to it."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from math import isclose
 
 from stepscope.analyses.diff.profile import Amount, View, WorkKey, regrouped
 
 _Tally = dict[tuple[str | None, ...], Amount]
 
 
-def split_change(before: View, after: View, *, by_operator: bool, by_shapes: bool, slower: str) -> dict[str, float]:
+def split_change(
+    views: tuple[View, View], hosts: tuple[View, View], *, by_operator: bool, by_shapes: bool, slower: str
+) -> dict[str, float]:
     """`slower` names the part for the same work taking longer."""
+    before, after = views
 
     def key_of(key: WorkKey) -> tuple[str | None, ...]:
         _, operator, shapes, name = key
         is_owned = by_operator and operator is not None
         return (operator, shapes if by_shapes else None, name) if is_owned else (name, None, name)
+
+    # An operator that is called as often as before does the same job, however many kernels it now takes.
+    steady: set[tuple[str | None, ...]] = set()
+    for depth in (1, 2):
+        old, new = (_cut(regrouped(host.work, key_of), depth) for host in hosts)
+        steady |= {key for key in old.keys() & new.keys() if isclose(old[key].calls, new[key].calls)}
 
     parts = dict.fromkeys(("added-work", "removed-work", "changed-shapes", slower, "slower-communication"), 0.0)
     parts |= {"lost-overlap": 0.0, "idle": after.parts["idle"].time - before.parts["idle"].time}
@@ -23,30 +32,31 @@ def split_change(before: View, after: View, *, by_operator: bool, by_shapes: boo
             regrouped({key: amount for key, amount in view.work.items() if key[0] == kind}, key_of)
             for view in (before, after)
         )
-        changes = _changes(old, new, "slower-communication" if kind == "communication" else slower)
+        changes = _changes(old, new, steady, "slower-communication" if kind == "communication" else slower)
         exposed = after.parts[kind].time - before.parts[kind].time
         for part, change in _as_exposed(changes, exposed).items():
             parts[part] += change
     return parts
 
 
-def _changes(old: _Tally, new: _Tally, slower: str) -> dict[str, float]:
-    """Calls pair up by operator, shapes and kernel; those left, by less and less of that."""
+def _cut(tally: _Tally, depth: int) -> _Tally:
+    return regrouped(tally, lambda key: key[:depth])
+
+
+def _changes(old: _Tally, new: _Tally, steady: set[tuple[str | None, ...]], slower: str) -> dict[str, float]:
+    """Calls pair up by operator, shapes and kernel; those left by operator and shapes; and then by operator."""
     changes: dict[str, float] = defaultdict(float)
-    levels: tuple[tuple[str, Callable[[tuple[str | None, ...]], tuple[str | None, ...]]], ...] = (
-        (slower, lambda key: key),
-        (slower, lambda key: key[:2]),  # another kernel does the same job
-        ("changed-shapes", lambda key: key[:1]),
-    )
-    for part, key_of in levels:
-        old, new = regrouped(old, key_of), regrouped(new, key_of)
+    for depth, part in ((3, slower), (2, slower), (1, "changed-shapes")):
+        old, new = _cut(old, depth), _cut(new, depth)
         for key in old.keys() & new.keys():
             paired = min(old[key].calls, new[key].calls)
             for tally, sign in ((old, -1), (new, 1)):
                 calls, time = tally[key].calls, tally[key].time
-                share = paired / calls if calls else 1
+                share = paired / calls if calls and key not in steady else 1
                 changes[part] += sign * share * time
-                tally[key] = Amount(calls - paired, time * (1 - share))
+                tally[key] = Amount(calls * (1 - share), time * (1 - share))
+                if isclose(share, 1):
+                    del tally[key]
     changes["added-work"] = sum(amount.time for amount in new.values())
     changes["removed-work"] = -sum(amount.time for amount in old.values())
     return changes

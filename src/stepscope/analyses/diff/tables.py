@@ -50,7 +50,7 @@ PARTS = Schema.of(
         "`added-work`, `removed-work`, `changed-shapes`, `slower-kernels` or on the host `slower-operators`, "
         "`slower-communication`, `lost-overlap` or `idle`.",
     ),
-    change_ns=("ns", "Its share of the change; negative for a gain. Unknown for shapes that were not recorded."),
+    change_ns=("ns", "Its share of the change; negative for a gain."),
 )
 IDLE = Schema.of(
     "idle_causes",
