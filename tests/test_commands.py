@@ -8,15 +8,14 @@ import pty
 import re
 import subprocess
 import sys
-from itertools import pairwise
 
 import pytest
-from rich.cells import cell_len
 from support import annotation, cli, kernel, kineto, launch, marker, op, strict_json, training, write
 
 import stepscope
 from stepscope.api.registry import ANALYSES
 from stepscope.cli import progress
+from stepscope.testing import assert_highlighted
 
 HOSTILE = "\x1b]0;x\x07\x1b[31m\x9b[bold]<script>\u202e"
 
@@ -132,16 +131,6 @@ def test_hostile_text_stays_text_in_notebooks_and_spreadsheets(tmp_path):
     assert "'=1+1" in run.summary().to_csv("ops")
 
 
-def underlined_text(output):
-    lines = output.splitlines()
-    for above, line in pairwise(lines):
-        if match := re.fullmatch(r"( *)(~+) <--- HERE", line):
-            cells = [cell_len(above[:index]) for index in range(len(above))]
-            yield "".join(
-                c for c, at in zip(above, cells, strict=True) if len(match[1]) <= at < len(match[1] + match[2])
-            )
-
-
 @pytest.mark.parametrize(
     "lead", ["", "\t\t", "中文😀", "é" * 500, "x" * 3_000_000], ids=["plain", "tabs", "wide", "long", "huge"]
 )
@@ -158,7 +147,9 @@ def underlined_text(output):
 def test_health_underlines_the_bad_span(tmp_path, lead, fault, column, shown):
     before = '{"ph": "X", "ts": 1, "dur": 1,' + (lead if "\t" in lead else f' "name": "{lead}",') + ' "k": '
     path = write(tmp_path / "t.json", b"[\r\n" + before.encode() + fault + b"}\r\n]")
-    assert list(underlined_text(cli("health", path).out)) == [shown]
+    output = cli("health", path).out
+    assert_highlighted(output, shown)
+    assert output.count("<--- HERE") == 1
     [repair] = cli("health", path, "--format", "json").json["tables"]["repairs"]
     assert (repair["line"], repair["column"], repair["offset"]) == (
         2,

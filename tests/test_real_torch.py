@@ -6,6 +6,7 @@ from support import ROOT, cli, damage, rows
 from torch.profiler import ProfilerActivity, profile, record_function
 
 import stepscope
+from stepscope.testing import assert_highlighted
 
 
 @pytest.mark.parametrize("python_exporter", [False, True])
@@ -46,7 +47,7 @@ def test_a_loop_without_markers_gets_its_steps(tmp_path, training):
 
 def test_the_demo():
     outcome = cli("summary", ROOT / "examples/demo.pt.trace.json.gz", "--source-root", ROOT)
-    title, _, place, line, underline, *_ = outcome.out.splitlines()
+    title, _, place, *rest = outcome.out.splitlines()
     assert ("[input-pipeline]" in title, place.split(":")[0].strip()) == (True, "examples/train.py")
-    assert line[underline.index("~") : underline.rindex("~") + 1] == "np.median(self.bursts[index], axis=0)"
+    assert_highlighted("\n".join(rest[:2]), "np.median(self.bursts[index], axis=0)")
     assert "over 5 steps" in outcome.out

@@ -10,6 +10,9 @@ from support import ROOT, annotation, frame, launch, load, op, rows
 import stepscope
 from stepscope.advice.source import locate
 from stepscope.model.source import Source
+from stepscope.render.findings_screen import _draw_source
+from stepscope.render.screen import Screen
+from stepscope.testing import assert_highlighted
 
 PROGRAM = """\
 import sys, time
@@ -113,6 +116,8 @@ def test_real_frames(project, recorded, name, nth, function, span):
     source = located(recorded, name, project, nth)
     assert (source.file, source.function, marked(source)) == ("scripts/job.py", function, span)
     assert PROGRAM.splitlines()[source.line - 1] == source.text
+    _draw_source(screen := Screen(), source)
+    assert_highlighted(screen.file.getvalue(), span)
 
 
 def test_a_function_entered_before_the_profiler(project, monkeypatch):

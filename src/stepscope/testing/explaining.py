@@ -81,7 +81,7 @@ def _shown(title: str, text: str, span: Span) -> list[str]:
     start = max(start, line_start)
     line_end = _end_of_line(text, start)
     before, after = text[max(line_start, start - 4 * _WIDTH) : start], text[end : min(line_end, end + 4 * _WIDTH)]
-    line, underline = underlined(*map(_plain, (before, text[start : min(end, line_end)], after)), _WIDTH)
+    line, underline = underlined(_plain(before), _plain(text[start : min(end, line_end)]), _plain(after), _WIDTH)
     number = text.count("\n", 0, start) + 1
     return [f"{title}, on line {number}:", _numbered(number, line), _numbered("", underline, " ")]
 

@@ -75,6 +75,8 @@ def _place(track: Track) -> str:
 
 
 def _offer(trace: Trace, places: list[str]) -> str:
+    if not len(trace.events):
+        return "It has none"
     kinds = [str(Kind(number).label) for number in present(trace.events.kind, len(Kind))]
     tracks = list(dict.fromkeys(places[number] for number in present(trace.events.track, len(places))))
     return f"Its kinds are {', '.join(kinds)}; its tracks are {', '.join(tracks[:12])}{', …' * (len(tracks) > 12)}"
