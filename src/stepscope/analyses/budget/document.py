@@ -71,7 +71,7 @@ class Document:
             span = (start + len(line) - len(line.lstrip()), start + len(line.rstrip()))
             hint = "Several limits of a kind each go under [[kind]], with double brackets."
             return self.mistake(span, f"this is given twice. {hint}")
-        if (bare := _UNQUOTED.fullmatch(line)) and start + bare.start(1) <= at:
+        if (bare := _UNQUOTED.fullmatch(line[:500])) and start + bare.start(1) <= at:
             hint = "Text, and a number with a unit or a comma, go in straight quotes."
             return self.mistake((start + bare.start(1), start + bare.end(1)), f"{cause}. {hint}")
         word = re.match(r"[\w-]*", self.text[at:])
@@ -151,12 +151,15 @@ def _text_of(path: str) -> str:
     try:
         text = data.decode(_encoding_of(data))
     except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")  # "80 µs" from an old Windows editor
+        # A lone high byte is "80 µs" from an old Windows editor. Runs of them could be any script, and so any name.
+        if re.search(rb"[\x80-\xff]{2}", data):
+            raise FileError(path, "it is not Unicode text: save it as UTF-8") from None
+        text = data.decode("cp1252", "replace")
     if "\0" in text:
         raise FileError(path, "it is not text, so it is not a budget")
     if re.search(rf"(?:\.[ \t]*(?:[\w-]+|\"[^\"\n]*\"|'[^'\n]*')[ \t]*){{{_LONGEST_KEY}}}", text):
         raise FileError(path, "it nests too deeply to be a budget")
-    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
+    return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
 
 
 def _encoding_of(data: bytes) -> str:

@@ -29,6 +29,7 @@ LIMITS = Schema.of(
     run=("text", "The recording's run."),
     span=("id", "The recording's span."),
 )
+TABLES = (LIMITS,)
 _SEVERITY = ("passed", "unmeasured", "breached")
 
 
