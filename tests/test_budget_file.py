@@ -129,6 +129,7 @@ def test_doubtful_amounts_are_refused(written):
         ("[step_time]\nmax = “1ms”", "“1ms”", "straight quotes"),
         ('[step_time]\nmax "1ms"', '"', "not TOML"),
         ('[idle]\nmax = "1%"\n[idle]\nmax = "2%"', "[idle]", "line 4: .*double brackets"),
+        ('[step_time]\nmax\xa0= "1ms"', "\xa0", "invisible U.00A0"),
         ('step_time = "1ms"', '"1ms"', "expected a table"),
         ("calls = []", "[]", "expected a table"),
         ("[step_time]", "step_time", "needs `max` or `min`"),

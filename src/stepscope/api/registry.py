@@ -148,4 +148,7 @@ ANALYSES = {
 }
 
 # Where each command's `TABLES` are described, for its help and the manual.
-TABLE_MODULES = {name: f"stepscope.analyses.{name}" for name in ANALYSES} | {"diff": "stepscope.analyses.diff.tables"}
+TABLE_MODULES = {name: f"stepscope.analyses.{name}" for name in ANALYSES} | {
+    "diff": "stepscope.analyses.diff.tables",
+    "check": "stepscope.analyses.budget.verdict",
+}

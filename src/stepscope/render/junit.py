@@ -20,7 +20,7 @@ def of_limits(answer: Answer, budget_path: str) -> bytes:
             seen[row["limit"]] += 1
             title = row["limit"] + (f" #{seen[row['limit']]}" if seen[row["limit"]] > 1 else "")
             case = _element(suite, "testcase", classname=name, name=title, file=budget_path, line=row["line"])
-            figures = row["measured"] is not None and f"{row['measured']} ({row['allowed']})"
+            figures = None if row["measured"] is None else f"{row['measured']} ({row['allowed']})"
             message = "; ".join(filter(None, (figures, row["worker"], row["detail"])))
             if row["status"] == "passed":
                 _element(case, "system-out", message)

@@ -71,6 +71,8 @@ class Document:
             span = (start + len(line) - len(line.lstrip()), start + len(line.rstrip()))
             hint = "Several limits of a kind each go under [[kind]], with double brackets."
             return self.mistake(span, f"this is given twice. {hint}")
+        if not (character := self.text[at : at + 1]).isascii() and not character.isprintable():
+            return self.mistake((at, at + 1), f"{cause}. Replace this invisible U+{ord(character):04X} with a space.")
         if (bare := _UNQUOTED.fullmatch(line[:500])) and start + bare.start(1) <= at:
             hint = "Text, and a number with a unit or a comma, go in straight quotes."
             return self.mistake((start + bare.start(1), start + bare.end(1)), f"{cause}. {hint}")

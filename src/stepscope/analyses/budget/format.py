@@ -154,7 +154,7 @@ class _Entry:
                 raise self.document.mistake(self.document.key((*self.route, others[0])), cause)
             if not (targets := settings[key]) and key in section.lists:
                 raise self._wrong(key, "an empty list forbids nothing")
-        dimension, bounds, text = self._bounds(section) if section.bounds else ("count", {"max": 0}, None)
+        dimension, bounds, text = self._bounds(section)
         line = self.document.line(self.document.key(self.route))
         for target in targets if isinstance(targets, list) else [targets]:
             name = self._name(settings, target, isinstance(targets, list) and len(targets) > 1)
@@ -188,6 +188,8 @@ class _Entry:
         return value if what == "query" else value.strip()
 
     def _bounds(self, section: Section) -> tuple[Dimension, dict[str, int | float], str | None]:
+        if not section.bounds:
+            return "count", {"max": 0}, None
         amounts: dict[str, Quantity] = {}
         keys, equals = self._some_of(section.bounds), self.given.get("equals")
         if "equals" in keys and len(keys) > 1:
