@@ -73,7 +73,7 @@ def test_csv_holds_the_first_or_the_chosen_table(trace):
         (["sql", "select nope from events"], "nope"),
         (["sql", "select * from nope"], "The tables are traces"),
         (["sql", "selec"], "syntax error"),
-        (["sql", "select name::int from events"], "Conversion"),
+        (["sql", "select name::int from events"], "Could not convert"),
     ],
 )
 def test_bad_usage_is_explained(trace, arguments, message):
