@@ -172,16 +172,28 @@ class Job:
                     self.launch(ALL_REDUCE, 1_400_000, BACKWARD_THREAD, COLLECTIVE_STREAM)
 
 
+def opening(rank: int = 0, world_size: int = 8) -> str:
+    device = {"id": 0, "name": "Synthetic GPU", "totalGlobalMem": 80 << 30, "computeMajor": 9, "numSms": 132}
+    return (
+        f'\n{{\n  "schemaVersion": 1,\n  "deviceProperties": [{json.dumps(device)}],\n'
+        f'  "distributedInfo": {{"backend": "nccl", "rank": {rank}, "world_size": {world_size}}},\n'
+        '  "record_shapes": 1,\n  "baseTimeNanoseconds": 1735632360000000000,\n  "traceEvents": [\n'
+    )
+
+
+def closing(time: int) -> str:
+    return (
+        '  {\n    "name": "Record Window End", "ph": "i", "s": "g",\n'
+        f'    "pid": "", "tid": "", "ts": {microseconds(time)}\n  }}\n  ],\n'
+        '  "traceName": "synthetic",\n  "displayTimeUnit": "ms"\n}\n'
+    )
+
+
 def write_trace(path: Path, events: int = 1_200_000, seed: int = 0, rank: int = 0, world_size: int = 8) -> int:
     """Writes whole steps until there are at least `events` events, and returns how many there are."""
-    device = {"id": 0, "name": "Synthetic GPU", "totalGlobalMem": 80 << 30, "computeMajor": 9, "numSms": 132}
     written = 0
     with path.open("w", encoding="ascii") as file:
-        file.write(
-            f'\n{{\n  "schemaVersion": 1,\n  "deviceProperties": [{json.dumps(device)}],\n'
-            f'  "distributedInfo": {{"backend": "nccl", "rank": {rank}, "world_size": {world_size}}},\n'
-            '  "record_shapes": 1,\n  "baseTimeNanoseconds": 1735632360000000000,\n  "traceEvents": [\n'
-        )
+        file.write(opening(rank, world_size))
         # The same job is run twice, so that neither run of records has to be held in memory.
         for side in ("host", "device"):
             job, made, number = Job(seed), 0, 0
@@ -191,11 +203,7 @@ def write_trace(path: Path, events: int = 1_200_000, seed: int = 0, rank: int = 
                 file.writelines(getattr(job, side))
                 job.host, job.device = [], []
             written = made
-        file.write(
-            '  {\n    "name": "Record Window End", "ph": "i", "s": "g",\n'
-            f'    "pid": "", "tid": "", "ts": {microseconds(job.now)}\n  }}\n  ],\n'
-            '  "traceName": "synthetic",\n  "displayTimeUnit": "ms"\n}\n'
-        )
+        file.write(closing(job.now))
     return written + 1
 
 
