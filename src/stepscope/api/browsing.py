@@ -14,6 +14,7 @@ from stepscope.model.answer import Answer, Schema
 from stepscope.model.errors import FileError, UsageError
 from stepscope.model.message import say
 from stepscope.model.units import counted
+from stepscope.readers.nsight.signs import ENVIRONMENT_KEYS, may_hold_environment
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Content
 
@@ -155,14 +156,19 @@ def _in_events(found: Found, text: str, cache: Cache | None) -> tuple[int, str |
 
 def _in_text(found: Found, text: str) -> tuple[int, str | None]:
     wanted, decoder = text.casefold(), codecs.getincrementaldecoder("utf-8")("replace")
-    count, example, carried = 0, None, ""
-    for chunk in Content(found.source).chunks():
+    count, example, carried, content = 0, None, "", Content(found.source)
+    # Nsight Systems records the program's environment, secrets and all. Even a count would give it away.
+    if may_hold_environment(content.path, content.head):
+        return 0, None
+    for chunk in content.chunks():
         window = carried + decoder.decode(chunk)
+        if any(key in window for key in ENVIRONMENT_KEYS):
+            return 0, None
         folded = window.casefold()
         if example is None and (at := folded.find(wanted)) >= 0:
             shown = window if len(window) == len(folded) else folded
             before, after = shown[max(at - _CONTEXT, 0) : at], shown[at : at + len(wanted) + _CONTEXT]
             example = (before.rpartition("\n")[2] + after.partition("\n")[0]).strip()
         count += folded.count(wanted) - carried.casefold().count(wanted)
-        carried = window[-len(wanted) :]
+        carried = window[-max(len(wanted), _CONTEXT) :]
     return count, example

@@ -13,6 +13,7 @@ from isal.isal_zlib import crc32
 from stepscope.api.spans import assign_spans
 from stepscope.model.errors import FileError, NotATraceError, UsageError
 from stepscope.readers import file_names
+from stepscope.readers.nsight.signs import export_of, is_report
 from stepscope.readers.probe import Probe
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Content
@@ -93,7 +94,8 @@ def discover(
     for label, (_, listing) in zip(_labels(listings), listings, strict=True):
         errors += listing.errors
         for source in listing.sources:
-            found = Found(source, _run_name(label, listing, source), file_names.parse(_base_name(source)))
+            file_name = file_names.parse(_whole_path(source))
+            found = Found(source, _run_name(label, listing, source, file_name.folders), file_name)
             files.setdefault(source.identity, (found, listing.is_one_file))
 
     known = {(each.source.identity, each.source.stamp): each for each in earlier if each.status != "error"}
@@ -107,6 +109,7 @@ def discover(
 
     with ThreadPoolExecutor(_PROBING_THREADS) as pool:
         list(pool.map(examine, *zip(*files.values(), strict=True)) if files else ())
+    _excuse_exported_reports([found for found, _ in files.values()])
     runs = defaultdict(list)
     for found, _ in files.values():
         if found.status == "trace":
@@ -129,6 +132,10 @@ def _base_name(source: Source) -> str:
     return source.path.rpartition("/")[2]
 
 
+def _whole_path(source: Source) -> str:
+    return source.path if source.is_remote else os.path.abspath(source.path)
+
+
 def _labels(listings: list[tuple[str | None, Listing]]) -> list[tuple[str, bool]]:
     """Each root's name, and whether its runs start with it. Roots that end alike keep more of their path."""
     parts = [(each.base if is_url(each.base) else os.path.abspath(each.base)).split("/") for _, each in listings]
@@ -145,13 +152,14 @@ def _labels(listings: list[tuple[str | None, Listing]]) -> list[tuple[str, bool]
     return labels
 
 
-def _run_name(label: tuple[str, bool], listing: Listing, source: Source) -> str:
+def _run_name(label: tuple[str, bool], listing: Listing, source: Source, producers_folders: int) -> str:
     folder = source.path.rpartition("/")[0]
     inner = (
         folder[len(listing.base) :].strip("/")
         if source.is_remote
         else os.path.relpath(folder or ".", listing.base or ".")
     )
+    inner = "/".join(inner.split("/")[: -producers_folders or None])
     if listing.is_one_file or inner in ("", "."):
         return label[0]
     return f"{label[0]}/{inner}" if label[1] else inner
@@ -159,7 +167,7 @@ def _run_name(label: tuple[str, bool], listing: Listing, source: Source) -> str:
 
 def _examine(found: Found, is_named: bool, cache: Cache | None) -> None:
     name = _base_name(found.source)
-    if not is_named and file_names.is_never_trace(name):
+    if not is_named and (file_names.is_never_trace(name) or file_names.is_companion(_whole_path(found.source))):
         return
     expected = is_named or file_names.promises_trace(name)
     try:
@@ -174,6 +182,14 @@ def _examine(found: Found, is_named: bool, cache: Cache | None) -> None:
             found.status = "error"
         elif plausible or unsupported:
             found.status = "skipped"
+
+
+def _excuse_exported_reports(files: list[Found]) -> None:
+    exports = {file_names.bare(found.source.path): found for found in files if found.status == "trace"}
+    for found in files:
+        path = found.source.path
+        if found.status != "trace" and is_report(path) and (export := exports.get(export_of(path))):
+            found.status, found.reason = "skipped", f"its export, {_base_name(export.source)}, is read instead"
 
 
 def _probe(source: Source, cache: Cache | None, *, is_expected: bool) -> Probe:

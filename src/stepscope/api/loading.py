@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from stepscope.analyses.subject import Subject
 from stepscope.api.discovery import Found
-from stepscope.api.selection import Place, Ranges
+from stepscope.api.selection import WITHIN_FILE, Place, Ranges
 from stepscope.model.errors import FileError
 from stepscope.model.identity import Identity
 from stepscope.model.trace import Trace
@@ -59,14 +59,23 @@ class Member:
 
     found: Found
     index: int  # within its file
+    process: str | None  # its name there, if the file holds several
     rank: int | None
     rank_source: str | None
     is_cut: bool
     held: Trace | None
 
     @property
+    def worker(self) -> str:
+        return self.found.name.worker + (f"{WITHIN_FILE}{self.process}" if self.process else "")
+
+    @property
     def place(self) -> Place:
-        return self.found.run, self.found.name.worker, self.rank, self.found.span
+        return self.found.run, self.worker, self.rank, self.found.span
+
+    def answers_to(self, worker: str) -> bool:
+        """A file's name stands for all of its workers."""
+        return worker in (self.worker, self.found.name.worker)
 
     def subject(self, trace_id: int, cache: Cache | None, steps: Ranges | None) -> Subject:
         found = self.found
@@ -74,10 +83,10 @@ class Member:
             trace_id,
             found.source.path,
             found.run,
-            found.name.worker,
+            self.worker,
             found.span,
             self.rank,
-            "file name",
+            "file name and process" if self.process else "file name",
             found.span_source,
             self.rank_source,
         )
@@ -96,15 +105,18 @@ def load_members(found: Found, cache: Cache | None, progress: Progress | None, a
             attempts.append(error)
             continue
         is_held = among <= MOST_FILES_HELD or not cache
+        # What a file's name says of a rank cannot be true of several processes.
+        named_rank = each.rank if len(traces) == 1 else (None, None)
         members = [
             Member(
                 each,
                 index,
-                *(each.rank if trace.capture.rank is None else (trace.capture.rank, trace.capture.rank_source)),
+                process,
+                *(named_rank if trace.capture.rank is None else (trace.capture.rank, trace.capture.rank_source)),
                 trace.capture.is_cut,
                 trace if is_held else None,
             )
-            for index, trace in enumerate(traces)
+            for index, (trace, process) in enumerate(zip(traces, _process_names(traces), strict=True))
         ]
         if not any(member.is_cut for member in members):
             return members
@@ -113,6 +125,15 @@ def load_members(found: Found, cache: Cache | None, progress: Progress | None, a
     if isinstance(best, FileError):
         raise best
     return best
+
+
+def _process_names(traces: list[Trace]) -> Sequence[str | None]:
+    """Distinct names for the traces of one file. A lone one needs none."""
+    if len(traces) == 1:
+        return [None]
+    captures = [trace.capture for trace in traces]
+    names = [each.process or ("" if each.rank is None else f"rank{each.rank}") for each in captures]
+    return [name if name and names.count(name) == 1 else f"{name}#{index}" for index, name in enumerate(names)]
 
 
 def thread_count() -> int:

@@ -12,6 +12,7 @@ Names = str | Iterable[str]
 Numbers = int | str | Iterable[int | str]  # 3, [0, 2], range(4), or as typed: "0,2-5" and "5-"
 Ranges = tuple[tuple[int, int], ...]
 Place = tuple[str, str, int | None, int]  # run, worker, rank, span
+WITHIN_FILE = ":"  # in a worker's name, between its file's and its own, where a file holds several
 _Item = TypeVar("_Item")
 
 _NO_END = 2**62
@@ -59,7 +60,8 @@ class Selection:
             kept = [
                 item
                 for item, value in zip(kept, values, strict=True)
-                if _matches(value, wanted) or (value is None and keep_rankless)
+                if any(_matches(each, wanted) for each in (_spellings(str(value)) if label == "worker" else [value]))
+                or (value is None and keep_rankless)
             ]
             if not kept:
                 raise nothing_matches(label, [value for value in values if value is not None])
@@ -70,6 +72,12 @@ def nothing_matches(label: str, values: Iterable[object]) -> UsageError:
     known = [str(value) for value in dict.fromkeys(values)]
     listed = ", ".join(known if len(known) <= 12 else [*known[:10], "...", known[-1]])
     return UsageError(f"no {label} matches; " + (f"choose from {listed}" if known else f"no trace here has a {label}"))
+
+
+def _spellings(worker: str) -> list[str]:
+    """A worker that shares its file also answers to the file's name, and to its own alone."""
+    file, separator, own = worker.rpartition(WITHIN_FILE)
+    return [worker, file, own] if separator else [worker]
 
 
 def _matches(value: str | int | None, wanted: Iterable[str | tuple[int, int]]) -> bool:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 # Ranks export within moments of each other. Workers with no rank whose files are further apart were separate launches.
 _SEPARATE_AFTER_S = 300
+_CLOCKS_AGREE_WITHIN_S = 2
 
 
 def assign_spans(traces: list["Found"]) -> None:
@@ -19,12 +20,16 @@ def assign_spans(traces: list["Found"]) -> None:
         series[_owner(found)].append(found)
 
     stated = {(_owner(found), found.probe.span if found.probe else None) for found in traces}
+    is_uneven = len({len(each) for each in series.values()}) > 1
+    # Workers that share a folder's stamp were recorded together, whichever of their own recordings that was.
+    stamps = [found.name.stamp for found in traces if found.name.folders]
+    has_folders = len(set(stamps)) < len(stamps)
     groups = defaultdict(list)
     if len(stated) == len(traces) and all(span is not None for _, span in stated):
         source = "header"
         for found in traces:
             groups[found.probe.span if found.probe and found.probe.span else 0].append(found)
-    elif len({len(each) for each in series.values()}) > 1 and all(_time(found) is not None for found in traces):
+    elif (is_uneven or has_folders) and all(_time(found) is not None for found in traces):
         source, groups = "file name", defaultdict(list, enumerate(_by_time(traces)))
     else:
         source = "file name"
@@ -66,6 +71,16 @@ def _by_time(traces: list["Found"]) -> list[list["Found"]]:
 
 
 def _launches(group: list["Found"]) -> list[list["Found"]]:
+    periods = [(found.probe.began_s, found.probe.ended_s) if found.probe else (None, None) for found in group]
+    known = sorted((began, ended, at) for at, (began, ended) in enumerate(periods) if began and ended)
+    if len(known) == len(group):  # the workers of one job record at the same time
+        launches, reach = list[list["Found"]](), 0.0
+        for began, ended, at in known:
+            if not launches or began > reach + _CLOCKS_AGREE_WITHIN_S:
+                launches.append([])
+            launches[-1].append(group[at])
+            reach = max(reach, ended)
+        return launches
     if any(found.rank[0] is not None or found.name.seconds is None for found in group):
         return [group]
     group = sorted(group, key=lambda found: found.name.seconds or 0)

@@ -14,7 +14,7 @@ from stepscope.api.pooling import pooled
 from stepscope.api.registry import Analysis
 from stepscope.api.selection import Place, Ranges, Selection, nothing_matches
 from stepscope.model.answer import Answer
-from stepscope.model.errors import FileError
+from stepscope.model.errors import FileError, UsageError
 from stepscope.model.identity import Identity
 from stepscope.model.message import say
 from stepscope.model.trace import Trace
@@ -35,6 +35,18 @@ def not_read(error: FileError) -> str:
 
 def place_of(found: Found) -> Place:
     return found.run, found.name.worker, found.rank[0], found.span
+
+
+def _worth_reading(files: list[Found], selection: Selection) -> list[Found]:
+    """The files that may hold a chosen trace. One with several workers has to be read to know them."""
+    shared = [found for found in files if found.probe and found.probe.has_several_workers]
+    if not shared:
+        return selection.apply(files, place_of, keep_rankless=True)
+    chosen = replace(selection, worker=None, rank=None).apply(files, place_of)
+    kept = set(map(id, shared))
+    with suppress(UsageError):
+        kept.update(map(id, selection.apply(chosen, place_of, keep_rankless=True)))
+    return [found for found in chosen if id(found) in kept] or selection.apply(chosen, place_of, keep_rankless=True)
 
 
 def graph_captures(files: Iterable[Found]) -> tuple[Found, ...]:
@@ -68,7 +80,7 @@ class TraceSet:
         expect: Expect | None = None,
     ) -> Self:
         discovery = discover(roots, cache)
-        chosen = selection.apply(discovery.with_status("trace"), place_of, keep_rankless=True)
+        chosen = _worth_reading(discovery.with_status("trace"), selection)
         progress = expect(sum(found.source.size for found in chosen)) if expect else None
 
         def attempt(found: Found) -> list[Member] | FileError:
@@ -107,10 +119,7 @@ class TraceSet:
         ranks = [member.rank for member in self.members.values()]
         if None not in ranks and len(set(ranks)) == len(ranks):
             return {number: f"rank {member.rank}" for number, member in self.members.items()}
-        return {
-            number: member.found.name.worker + (f" #{member.index}" if member.index else "")
-            for number, member in self.members.items()
-        }
+        return {number: member.worker for number, member in self.members.items()}
 
     def subjects(self) -> list[Subject]:
         return [self.subject(number) for number in self.members]

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepscope.derive.nesting import outermost
-from stepscope.model.arrays import Array, ids, is_any, sum_by
+from stepscope.model.arrays import Array, group_numbers, ids, is_any, sum_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Steps, Trace
 
 _MOST_CANDIDATES = 6
 _LONGEST_STRIDE = 16
+_LAYER = re.compile(r"(?i)(layer|block)s?[._ /\[]?\d")
 
 
 def infer_steps(trace: Trace) -> Steps | None:
@@ -27,6 +28,8 @@ def infer_steps(trace: Trace) -> Steps | None:
     for anchor, edges in _candidates(trace, sequence, activity):
         covered = np.diff(np.searchsorted(sequence.start, edges[[0, -1]]))[0]
         if len(edges) > 2 and (np.diff(edges) > 0).all() and covered >= len(sequence.start) / 2:
+            if _are_layers(trace, edges):
+                continue
             count = len(edges) - 1
             return Steps(
                 np.arange(count),
@@ -37,6 +40,17 @@ def infer_steps(trace: Trace) -> Steps | None:
                 anchor=trace.names[events.name[anchor]],
             )
     return None
+
+
+def _are_layers(trace: Trace, edges: Array) -> bool:
+    """Every step passes through every layer. So where ranges name layers, steps cannot each have their own."""
+    events = trace.events
+    rows = events.placed(events.of_kind(Kind.ANNOTATION))
+    rows = rows[trace.names.classify(events.name[rows], lambda name: bool(_LAYER.search(name[:300])), bool)]
+    rows = rows[(events.start[rows] >= edges[0]) & (events.start[rows] < edges[-1])]
+    stretch = np.searchsorted(edges, events.start[rows], "right")
+    pairs = len(group_numbers(events.name[rows], stretch)[1])
+    return len(rows) > 0 and pairs <= len(np.unique(events.name[rows])) * len(np.unique(stretch)) / 2
 
 
 class _Sequence:

@@ -171,6 +171,7 @@ class Capture:
     rank_source: str | None = None
     world_size: int | None = None
     host: str | None = None
+    process: str | None = None  # tells it from the other processes of its file
     versions: dict[str, str] = field(default_factory=dict)
     has_shapes: bool = False
     has_stacks: bool = False  # as arguments of operators; Python frames show themselves

@@ -78,9 +78,20 @@ class Builder:
         keys = np.array([key for shape in self._shapes for key in shape], np.int32)
         shape_start = np.cumsum([0, *map(len, self._shapes)], dtype=np.int64)
         scopes = np.zeros(len(keys), np.uint8)
-        arguments = Arguments(np.concatenate(self._cells), shape_start, keys, scopes, names, Texts.of(self._values))
-        events, marks = Events(**_joined(self._events, _EVENT_TYPES)), Marks(**_joined(self._marks, _MARK_TYPES))
-        return Draft(names, arguments, events, marks, self.tracks, self._scratch)
+        arguments = Arguments(
+            self._joined(self._cells, np.int64), shape_start, keys, scopes, names, Texts.of(self._values)
+        )
+        events, marks = (
+            {name: self._joined([part[name] for part in parts], dtype) for name, dtype in types.items()}
+            for parts, types in ((self._events, _EVENT_TYPES), (self._marks, _MARK_TYPES))
+        )
+        return Draft(names, arguments, Events(**events), Marks(**marks), self.tracks, self._scratch)
+
+    def _joined(self, parts: list[Array], dtype: Any) -> Array:
+        whole: Array = np.concatenate(
+            [np.zeros(0, dtype), *parts], out=self._scratch.empty(sum(map(len, parts)), dtype)
+        )
+        return whole
 
     def _part(
         self, types: Mapping[str, Any], start: Array, arguments: ArgumentColumns | None, columns: Mapping[str, _Value]
@@ -123,9 +134,3 @@ class Builder:
         if type(value) is int and abs(value) < _LARGEST_CELL:
             return value * 2
         return self._values.setdefault(json.dumps(value, ensure_ascii=False), len(self._values)) * 2 + 1
-
-
-def _joined(parts: list[dict[str, Array]], types: Mapping[str, Any]) -> dict[str, Array]:
-    return {
-        name: np.concatenate([np.zeros(0, dtype), *(part[name] for part in parts)]) for name, dtype in types.items()
-    }

@@ -76,7 +76,10 @@ def is_library_call(name: str) -> bool:
 
 def only_enqueues(name: str) -> bool:
     """Whether it is known to be a wrapper, or the launch of work that runs on a device."""
-    return not runs_on_host(name) and re.match(r"\w*ccl:[^:]|hccl|_?c10d|record_param_comms", name[:100]) is not None
+    return (
+        not runs_on_host(name)
+        and re.match(r"\w*ccl:[^:]|nccl[A-Z]|hccl|_?c10d|record_param_comms", name[:100]) is not None
+    )
 
 
 def declared_groups(trace: Trace) -> list[Group]:

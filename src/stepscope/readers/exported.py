@@ -39,7 +39,11 @@ def without_fields(arguments: Arguments, *keys: str) -> Arguments:
 
 def probe(content: Content) -> Probe | None:
     found = re.match(rb'\s*\{\s*"%b"\s*:\s*\{[^{}]*?(?:"rank"\s*:\s*(\d{1,9})\s*)?\}' % MARK.encode(), content.head)
-    return Probe("stepscope", rank=int(found[1]) if found[1] else None) if found else None
+    return (
+        Probe("stepscope", rank=int(found[1]) if found[1] else None, has_several_workers=not found[1])
+        if found
+        else None
+    )
 
 
 def read(document: Document) -> list[tuple[Trace, Links]]:

@@ -11,15 +11,20 @@ _PATTERNS = (
     r"(?P<stamp>\d{10,19})-(?P<worker>rank-\d+)(\.\d+)?\.pt\.trace\.json",  # vLLM
     r"(?P<worker>.+)\.(?P<stamp>\d+)\.pt\.trace\.json",
     r"(?P<stamp>.*?)-?(?P<worker>TP-\d+(-[A-Z]P-\d+)*)(?P<stage>-[A-Z]+)?\.trace\.json",  # SGLang
-    r"(?P<worker>.+?)(\.(pt|trace|paddle_trace|json|pb|hltv|csv|xlsx))*",
+    r"(?P<worker>.+?)(\.(pt|trace|xplane|paddle_trace|json|pb|hltv|csv|xlsx|sqlite))*",
 )
+# Producers that give each recording folders of its own. Each pattern is the end of a path, after the folder of the run,
+# and has the groups `worker` and `stamp`.
+_XPROF_FOLDER = r"(train/)?plugins/profile/(?P<stamp>[^/]+)/"
+_LAYOUTS = (_XPROF_FOLDER + r"(?P<worker>[^/]+)\.(xplane\.pb|(?<!\.pt\.)trace\.json)",)
+# What such producers put beside a trace: summaries of it, and copies for other viewers.
+_COMPANIONS = (_XPROF_FOLDER + r"([^/]+(?<!\.xplane)\.pb|[^/]*(memory_profile|perfetto_trace)\.json)",)
 _TRACE = r".*(\.trace\.json|\.paddle_trace\.(json|pb)|\.hltv)"
 _UNSUPPORTED = {
     r".*\.xplane\.pb": "an XPlane profile; open the .trace.json.gz beside it",
-    r".*\.(nsys-rep|qdrep)": "an Nsight Systems report",
     r".*\.(pftrace|perfetto-trace)": "a Perfetto protobuf trace",
 }
-_DATA = r".*\.(json|pb|sqlite|db|raw)"
+_DATA = r".*\.(json|pb|sqlite|db|raw|nsys-rep|qdrep)"
 _NEVER_TRACES = (
     r".*\.(py[cio]?|[cho]|cu|[ch]pp|so|md|rst|html|css|js|sh|ya?ml|toml|png|jpe?g|svg|pdf|wav|mp[34]|np[yz]|pth?|ckpt"
     r"|safetensors|pdparams|pdopt|onnx|parquet|stepscope-cache|stepscope-partial)|.*\.tfevents\..*|\._.*"
@@ -32,6 +37,7 @@ class FileName:
     stamp: str = ""  # orders a worker's recordings
     seconds: float | None = None  # the stamp as a date, if it is one
     rank: int | None = None
+    folders: int = 0  # how many of the folders above the file are its producer's, and so no part of the run's name
 
 
 def bare(name: str) -> str:
@@ -39,13 +45,22 @@ def bare(name: str) -> str:
     return re.sub(_PACKAGING, "", name, count=1) or name
 
 
-def parse(name: str) -> FileName:
-    parts = next(filter(None, (re.fullmatch(pattern, bare(name), re.DOTALL) for pattern in _PATTERNS))).groupdict()
+def _ending(patterns: tuple[str, ...], path: str) -> re.Match[str] | None:
+    return next(filter(None, (re.search(rf"(?<![^/])(?:{pattern})\Z", bare(path)) for pattern in patterns)), None)
+
+
+def parse(path: str) -> FileName:
+    """`path` is absolute, or else just a name."""
+    name, layout = bare(path.rpartition("/")[2]), _ending(_LAYOUTS, path)
+    parts = (layout or next(filter(None, (re.fullmatch(each, name, re.DOTALL) for each in _PATTERNS)))).groupdict()
     worker, stamp = parts["worker"], parts.get("stamp") or ""
     rank = re.search(r"(?<![a-z])(?<!local[_-])rank[-_]?(\d{1,9})(?!\d)", worker.lower()) or re.fullmatch(
         r"TP-(\d{1,9})", worker
     )
-    return FileName(worker, stamp + (parts.get("stage") or ""), _seconds(stamp), int(rank[1]) if rank else None)
+    folders = layout[0].count("/") if layout else 0
+    return FileName(
+        worker, stamp + (parts.get("stage") or ""), _seconds(stamp), int(rank[1]) if rank else None, folders
+    )
 
 
 def _seconds(stamp: str) -> float | None:
@@ -69,6 +84,10 @@ def might_be_mistaken_for_trace(name: str) -> bool:
 def is_never_trace(name: str) -> bool:
     """Spares opening every source file and checkpoint under a directory."""
     return bool(re.fullmatch(_NEVER_TRACES, name, re.DOTALL))
+
+
+def is_companion(path: str) -> bool:
+    return _ending(_COMPANIONS, path) is not None
 
 
 def unsupported_format(name: str) -> str | None:

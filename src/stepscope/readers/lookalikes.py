@@ -16,7 +16,6 @@ _LOOKALIKES = (
         rb"\A\s*\[\s*\[[\d\s,]*\]\s*,\s*\[\s*\[\s*\d",
         "a PyTorch memory timeline; open the file from export_chrome_trace, recorded with profile_memory=True",
     ),
-    (rb"\ASQLite format 3", "a SQLite database, such as Nsight Systems exports, which stepscope does not read"),
     (rb'\A\s*\{\s*"rocprofiler-sdk-tool"', "rocprofv3's own JSON; convert it to a Chrome trace first"),
     (rb'\A\s*\[\s*\{\s*"id"\s*:\s*\d+\s*,\s*"(?:model_name|timestamps)"', "a Triton Inference Server request trace"),
     (rb"\A\x80[\x02-\x05].{0,64}(?:segments|device_traces)", "a PyTorch memory snapshot; open it in memory_viz"),

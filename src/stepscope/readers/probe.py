@@ -11,3 +11,7 @@ class Probe:
     # Files in one directory with equal `twin_key` hold one recording. The highest `fidelity` is the one read.
     twin_key: str | None = None
     fidelity: int = 0
+    has_several_workers: bool = False  # or may have; only a full read tells their names and ranks
+    # When the recording began and ended, in seconds since 1970.
+    began_s: float | None = None
+    ended_s: float | None = None

@@ -13,6 +13,7 @@ from stepscope.model.trace import Capture, Device, Links, Memory, Trace
 from stepscope.readers import pytorch_names
 from stepscope.readers.chrome.document import Document
 from stepscope.readers.device_properties import describe_devices
+from stepscope.readers.draft import Draft
 from stepscope.readers.probe import Probe
 from stepscope.sources.content import Content
 
@@ -34,7 +35,7 @@ _KIND_OF_CATEGORY = {
 _DEVICE_ECHOES = ("gpu_user_annotation", "cuda_profiler_range")
 _LEGACY_HOST, _LEGACY_DEVICE = "CPU functions", "CUDA functions"
 _VERSION_FIELDS = ("torch", "python", "cuda_runtime", "cuda_driver", "cupti", "hip_runtime", "hip_driver", "roctracer")
-_ARGUMENT_KEYS = {
+ARGUMENT_KEYS = {
     "shapes": ["Input Dims", "Input dims"],
     "dtypes": ["Input type"],
     "values": ["Concrete Inputs"],
@@ -193,7 +194,7 @@ def capture_of(document: Document) -> Capture:
         lost_names=int(np.count_nonzero(events.name == names.find("unknown"))),
         missing_device_time=_why_device_time_is_missing(document),
         options=dict(_OPTIONS),
-        argument_keys=dict(_ARGUMENT_KEYS),
+        argument_keys=dict(ARGUMENT_KEYS),
     )
     capture.rank_source = None if capture.rank is None else "header"
     if capture.rank is None:
@@ -248,12 +249,12 @@ def links_of(document: Document) -> Links:
     return Links(
         correlation,
         operators=(rows[usable], follow(operators, named)),
-        forward=_forward_operators(document, operators),
+        forward=forward_operators(document, operators),
         step_numbers={name: _number(document.names[name]) for name in markers},
     )
 
 
-def _forward_operators(document: Document, operators: Array) -> tuple[Array, Array]:
+def forward_operators(document: Draft, operators: Array) -> tuple[Array, Array]:
     """Backward operators and their forward ones: by sequence number, and then by flows, which are surer."""
     events, marks, arguments = document.events, document.marks, document.arguments
     sequence = arguments.integers(events, operators, "Sequence number")
@@ -275,5 +276,5 @@ def _forward_operators(document: Document, operators: Array) -> tuple[Array, Arr
     return backward, partner
 
 
-def _places(document: Document, rows: Array) -> tuple[Array, Array]:
+def _places(document: Draft, rows: Array) -> tuple[Array, Array]:
     return document.marks.track[rows], document.marks.start[rows]

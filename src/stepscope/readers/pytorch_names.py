@@ -92,7 +92,7 @@ def touches_pageable_memory(copy: str) -> bool:
 
 
 def is_synchronous_call(call: str) -> bool:
-    return bool(re.fullmatch(r"(cuda|hip|musa)Memcpy(?!\w*Async)\w*", call))
+    return bool(re.fullmatch(r"(cuda|cu|hip|musa)Memcpy(?!\w*Async)\w*", call))
 
 
 def is_anonymous_frame(name: str) -> bool:

@@ -66,6 +66,13 @@ class Content:
             progress(self._file_position)
         self.progress = progress
 
+    def count_as_read(self, more_bytes: int) -> None:
+        """For a reader that opens the file by itself."""
+        more_bytes = max(min(more_bytes, self.source.size - self._file_position), 0)
+        self._file_position += more_bytes
+        if self.progress:
+            self.progress(more_bytes)
+
     def whole(self, limit: int) -> bytes:
         """For a format that cannot be streamed."""
         parts, size = [], 0

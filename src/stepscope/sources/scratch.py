@@ -17,10 +17,10 @@ class Scratch:
     """Space beside the cache, since the temporary folder is often memory itself. Without any, memory is used."""
 
     def __init__(self, folder: str | None = None) -> None:
-        self._folder = folder
+        self.folder = folder
 
     def file(self) -> IO[bytes] | None:
-        for folder in filter(None, (self._folder, tempfile.gettempdir())):
+        for folder in filter(None, (self.folder, tempfile.gettempdir())):
             with suppress(OSError):
                 os.makedirs(folder, mode=0o700, exist_ok=True)
                 return tempfile.TemporaryFile(dir=folder, buffering=0)

@@ -82,7 +82,7 @@ def _edges(query: Query) -> Array:
 
 def _traces(workspace: Workspace, query: Query) -> Any:
     members = sorted(workspace.traces(query).members.values(), key=lambda each: (each.rank is None, each.rank or 0))
-    return [{"key": trace_key(each), "rank": each.rank, "worker": each.found.name.worker} for each in members]
+    return [{"key": trace_key(each), "rank": each.rank, "worker": each.worker} for each in members]
 
 
 def _layout(workspace: Workspace, query: Query) -> Any:

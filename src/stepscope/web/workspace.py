@@ -84,7 +84,7 @@ class Workspace:
         """To the query's worker and steps."""
         if (worker := query.text("worker")) is not None:
             # Not a selection, which would read the name as a glob.
-            members = {number: member for number, member in traces.members.items() if member.place[1] == worker}
+            members = {number: member for number, member in traces.members.items() if member.answers_to(worker)}
             if not members:
                 raise NotReadyError(str(nothing_matches("worker", (each.place[1] for each in traces.members.values()))))
             traces = replace(traces, members=members)

@@ -1,0 +1,217 @@
+"""An untrusted SQLite file, read as columns. Nothing is written, to it or beside it."""
+
+import os
+import sqlite3
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.errors import FileError, cause_of
+from stepscope.sources.content import Content
+from stepscope.sources.scratch import Scratch
+from stepscope.sources.source import LocalSource
+
+BATCH_ROWS = 1 << 17
+_LONGEST_TEXT = 1 << 15
+_SEPARATOR = 30
+_STEPS_PER_CHECK = 1 << 20
+_STEPS_PER_BYTE = 100  # many times what reading a sound file takes
+_AGAIN = "copy it again, or export the report again"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rows of one table. A number that is absent, NULL or of another type is UNKNOWN."""
+
+    columns: dict[str, Array]
+    text: bytes = b""  # each row's, followed by one byte
+
+    def __getitem__(self, name: str) -> Array:
+        return self.columns[name]
+
+    def __len__(self) -> int:
+        return len(self.columns["_rowid_"])
+
+    def take(self, rows: Array) -> "Batch":
+        return Batch({name: column[rows] for name, column in self.columns.items()})
+
+    def texts(self) -> Any:
+        """As an Arrow array of bytes."""
+        import pyarrow as pa
+        from pyarrow import compute
+
+        pieces = compute.split_pattern(pa.array([self.text], pa.large_binary()), bytes([_SEPARATOR]))
+        return pieces.flatten()[:-1]
+
+
+def local_path(content: Content) -> str | None:
+    """Where SQLite can read the file as it lies."""
+    source = content.source
+    is_plain = isinstance(source, LocalSource) and source.is_lasting and content.head and not content.is_compressed
+    return source.identity if is_plain else None
+
+
+@contextmanager
+def opened(content: Content, scratch: Scratch) -> Iterator["Database"]:
+    with ExitStack() as stack:
+        try:
+            path = local_path(content) or _copy(content, scratch, stack)
+            size = os.path.getsize(path)
+            _require_whole(content, size)
+            address = f"file://{quote(os.fsencode(path))}?mode=ro&immutable=1"
+            yield Database(stack.enter_context(closing(sqlite3.connect(address, uri=True))), content, size)
+        except OSError as error:
+            raise FileError(content.path, cause_of(error)) from error
+        # SQLite's own words can quote the file, and so can fail to decode.
+        except (sqlite3.Error, UnicodeDecodeError) as error:
+            code = getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")
+            raise FileError(content.path, f"the database is damaged ({code}); {_AGAIN}") from None
+
+
+def _copy(content: Content, scratch: Scratch, stack: ExitStack) -> str:
+    """SQLite needs a plain file with a name. Only its owner can read this one."""
+    folder = scratch.folder if scratch.folder and os.access(scratch.folder, os.W_OK) else None
+    file = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, suffix=".stepscope-partial"))  # noqa: SIM115
+    file.writelines(content.chunks())
+    file.flush()
+    if content.flaws.is_cut or content.flaws.corrupt_from is not None:
+        raise FileError(content.path, f"its compressed data is cut or corrupt; {_AGAIN}")
+    return os.path.abspath(file.name)
+
+
+def _require_whole(content: Content, size: int) -> None:
+    """Tables and their names lie anywhere in the file, so a part of one gives no part of the recording."""
+    header = content.head[:100]
+    page = int.from_bytes(header[16:18])
+    expected = (65536 if page == 1 else page) * int.from_bytes(header[28:32]) if header[24:28] == header[92:96] else 0
+    if size < max(expected, 512):
+        of = f" of {expected:,}" if expected else ""
+        raise FileError(content.path, f"the database is cut after {size:,}{of} bytes; {_AGAIN}")
+
+
+class Database:
+    """Names of tables and columns come from our code, never from the file."""
+
+    def __init__(self, connection: sqlite3.Connection, content: Content, size: int) -> None:
+        self.path = content.path
+        self._content = content
+        self._connection = connection
+        self._checks_left = 10 + size * _STEPS_PER_BYTE // _STEPS_PER_CHECK
+        connection.text_factory = bytes
+        connection.set_progress_handler(self._is_endless, _STEPS_PER_CHECK)
+        connection.executescript("PRAGMA trusted_schema=OFF; PRAGMA cell_size_check=ON; PRAGMA temp_store=MEMORY")
+        listed = connection.execute(
+            "SELECT CAST(name AS TEXT), type = 'table' AND rootpage > 0 AND sql LIKE 'CREATE TABLE%' "
+            "FROM sqlite_master WHERE type != 'index' AND type != 'trigger' LIMIT 10000"
+        )
+        self._is_stored = {_decoded(name or b"").upper(): bool(is_stored) for name, is_stored in listed}
+
+    @property
+    def tables(self) -> list[str]:
+        """In upper case."""
+        return list(self._is_stored)
+
+    def columns(self, table: str) -> set[str]:
+        """In lower case, without computed ones; none if the table is absent."""
+        if table.upper() not in self._is_stored:
+            return set()
+        if not self._is_stored[table.upper()]:
+            raise FileError(self.path, f"its {table} is a view or a virtual table, which no export holds")
+        return {_decoded(row[1]).lower() for row in self._connection.execute(f"PRAGMA table_info({table})")}
+
+    def batches(self, table: str, numbers: Sequence[str], text: str | None = None) -> Iterator[Batch]:
+        """SQLite joins each column of a batch into one text, so that no row becomes a Python object."""
+        if not (present := self.columns(table)):
+            return
+        read = ["_rowid_", *(name for name in numbers if name.lower() in present)]
+        # A short stand-in for NULL is quicker to write and to parse.
+        values = [
+            f"CASE typeof([{name}]) WHEN 'integer' THEN [{name}] WHEN 'real' THEN CAST([{name}] AS INTEGER) "
+            f"ELSE 'x' END"
+            for name in read
+        ]
+        joins = [f"group_concat(c{index})" for index in range(len(read))]
+        if text:
+            cell = f"CASE typeof([{text}]) WHEN 'text' THEN substr([{text}], 1, {_LONGEST_TEXT}) ELSE '' END"
+            cell = cell if text.lower() in present else "''"
+            values.append(f"replace({cell}, char({_SEPARATOR}), ' ') || char({_SEPARATOR})")
+            joins.append(f"group_concat(c{len(read)}, '')")
+        inner = ", ".join(f"{value} AS c{index}" for index, value in enumerate(values))
+        query = (
+            f"SELECT {', '.join(joins)} FROM "
+            f"(SELECT {inner} FROM {table} NOT INDEXED WHERE _rowid_ > ? ORDER BY _rowid_ LIMIT {BATCH_ROWS})"
+        )
+        last = int(UNKNOWN)
+        while (joined := self._connection.execute(query, [last]).fetchone())[0]:
+            columns = {name: _numbers(each) for name, each in zip(read, joined, strict=False)}
+            rows = columns["_rowid_"]
+            if rows[0] <= last or (rows[1:] <= rows[:-1]).any():
+                raise FileError(self.path, f"the database is damaged (the rows of {table} are out of order); {_AGAIN}")
+            self._content.count_as_read(sum(map(len, joined)) // 2)  # digits take about twice the room of the file's
+            last, absent = int(rows[-1]), np.broadcast_to(np.int64(UNKNOWN), len(rows))
+            yield Batch(dict.fromkeys(numbers, absent) | columns, joined[-1] if text else b"")
+
+    def rows(self, table: str, *names: str, where: str = "1", limit: int = 100_000) -> list[dict[str, Any]]:
+        """A small table. Text is decoded, and an absent column is None; `where` may use only the first of `names`."""
+        present = self.columns(table)
+        if names[0].lower() not in present:
+            return []
+        cells = ", ".join(
+            f"CASE typeof([{name}]) WHEN 'integer' THEN [{name}] WHEN 'text' THEN substr([{name}], 1, {_LONGEST_TEXT}) "
+            f"END"
+            if name.lower() in present
+            else "NULL"
+            for name in names
+        )
+        found = self._connection.execute(f"SELECT {cells} FROM {table} NOT INDEXED WHERE {where} LIMIT {limit}")
+        return [
+            {name: _decoded(cell) if isinstance(cell, bytes) else cell for name, cell in zip(names, row, strict=True)}
+            for row in found
+        ]
+
+    def texts_at(self, table: str, column: str, rows: Array) -> dict[int, str]:
+        """By row id."""
+        texts = {}
+        for first in range(0, len(rows), 1000):
+            chosen = ",".join(map(str, rows[first : first + 1000].tolist()))
+            query = f"SELECT _rowid_, substr([{column}], 1, {_LONGEST_TEXT}) FROM {table} WHERE _rowid_ IN ({chosen})"
+            texts |= {row: _decoded(text) for row, text in self._connection.execute(query) if isinstance(text, bytes)}
+        return texts
+
+    def _is_endless(self) -> bool:
+        """Pages that point back to each other can hold more rows than the file has bytes."""
+        self._checks_left -= 1
+        return self._checks_left < 0
+
+
+class Strings:
+    """The table of texts. It also holds the program's environment and output, so only what is asked for is read."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        batches = list(database.batches("StringIds", ["id"])) if "value" in database.columns("StringIds") else []
+        ids, rows = (np.concatenate([[UNKNOWN], *(each[name] for each in batches)]) for name in ("id", "_rowid_"))
+        order = np.argsort(ids, kind="stable")
+        self._ids, self._rows = ids[order], rows[order]
+
+    def of(self, ids: Array) -> list[str | None]:
+        at = np.searchsorted(self._ids, ids).clip(max=len(self._ids) - 1)
+        rows = np.where(self._ids[at] == ids, self._rows[at], UNKNOWN)
+        texts = self._database.texts_at("StringIds", "value", rows[rows != UNKNOWN])
+        return [texts.get(row) for row in rows.tolist()]
+
+
+def _numbers(joined: bytes) -> Array:
+    if not joined.strip(b"x,"):
+        return np.broadcast_to(np.int64(UNKNOWN), len(joined) // 2 + 1)
+    return np.fromstring(joined.replace(b"x", b"%d" % UNKNOWN), np.int64, sep=",")
+
+
+def _decoded(text: bytes) -> str:
+    return text.decode(errors="replace")
