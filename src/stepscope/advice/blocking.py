@@ -34,7 +34,10 @@ def propose(case: Case) -> Iterator[Candidate]:
         )
         if why == Why.UPLOAD:
             # Fixed, the copy runs on a stream of its own, beside the previous step.
-            copies = graph.queues.blocks & np.isin(graph.queues.call, graph.waits.call[graph.waits.why == why])
+            waiting, work = graph.waits.call[graph.waits.why == why], graph.queues.event
+            operators = events.operator[waiting]
+            copies = (events.kind[work] == int(Kind.COPY)) & np.isin(events.operator[work], operators[operators >= 0])
+            copies |= graph.queues.blocks & np.isin(graph.queues.call, waiting)
             change += Change(work=((copies, 0),))
             copying = duration(case.per_step(events.covered(graph.queues.event[copies])))
             evidence = sentences(evidence, say("The copies themselves take {time}.", time=copying))

@@ -93,8 +93,12 @@ def per_trace(subject: Subject) -> Answer:
 def _split(trace: Trace, work: Array) -> dict[str, Array]:
     """A device's work by engine family."""
     events = trace.events
-    labels = list(dict.fromkeys([*_CLASSES, *(track.engine for track in trace.tracks if track.engine)]))
+    cells, inverse = np.unique(trace.cells(work, "engine"), return_inverse=True)
+    stated = [str(trace.arguments.value(cell) or "") for cell in cells.tolist()]
+    labels = list(dict.fromkeys([*_CLASSES, *filter(None, [*stated, *(track.engine for track in trace.tracks)])]))
     named = np.array([labels.index(track.engine) if track.engine else -1 for track in trace.tracks])[events.track[work]]
+    # Where one stream feeds several families, each piece of work names its own.
+    named = np.where(named >= 0, named, np.array([labels.index(each) if each else -1 for each in stated])[inverse])
     is_communication, is_copy = events.family[work] == int(Family.COMMUNICATION), events.kind[work] == int(Kind.COPY)
     label = np.select([named >= 0, is_communication, is_copy], [named, 1, 2], 0)
     return {labels[index]: work[label == index] for index in present(label, len(labels)).tolist()}
@@ -211,7 +215,9 @@ def _notes(subject: Subject, host: Table) -> Iterator[str]:
         yield say("The device's busy time is unknown: {why}.", why=capture.missing_device_time)
     elif not len(trace.events.work):
         yield say("The trace holds no device work, so no engine has a figure.")
-    elif not any(track.engine for track in trace.tracks):
+    elif (
+        not any(track.engine for track in trace.tracks) and (trace.cells(trace.events.work, "engine") == UNKNOWN).all()
+    ):
         yield say(
             "The trace does not say which engine ran what, so work is split into compute, communication and copies."
         )

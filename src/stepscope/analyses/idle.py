@@ -77,13 +77,20 @@ def per_trace(subject: Subject) -> Answer:
 
     driving = driving_tracks(trace)
     host, syncs = _host_layers(trace, driving)
+    relaying, compiling = (
+        trace.events.covered(trace.events.with_role(role)) for role in (Role.RELAY, Role.COMPILATION)
+    )
     causes, gaps, notes = [], list[dict[str, Any]](), list[str]()
     for device, work in trace.work_by_device.items():
         idle = windows - trace.events.covered(work)
         brief, stalled = _queued(trace, work, idle)
-        # Once work has been launched, nothing that the host does explains why it has not started.
-        first, *parts, rest = partition([stalled, brief, *host], idle.start, idle.end)
+        # Once work has been launched, nothing that the host does explains why it has not started,
+        # unless a runtime's own thread has yet to pass it on.
+        layers = [stalled - relaying, stalled - (stalled - compiling), stalled, brief, *host]
+        first, compiled, relayed, *parts, rest = partition(layers, idle.start, idle.end)
         parts.append(rest + first)
+        parts[CAUSES.index("compilation")] += compiled
+        parts[CAUSES.index("launch-overhead")] += relayed
         after_sync = syncs.contains(idle.start - 1)
         key = {"trace_id": subject.trace_id, "device_id": device}
         for cause, part in sorted(zip(CAUSES, parts, strict=True), key=lambda pair: -pair[1].sum()):

@@ -12,6 +12,7 @@ from stepscope.analyses.subject import Subject
 from stepscope.derive.allocations import Ledger, find_ledgers
 from stepscope.derive.modules import find_modules
 from stepscope.derive.phases import find_phases
+from stepscope.model import units
 from stepscope.model.answer import Answer, Schema, Table
 from stepscope.model.arrays import UNKNOWN, Array, follow, max_by, sum_by
 from stepscope.model.kinds import Phase, Role
@@ -35,6 +36,15 @@ def per_trace(subject: Subject, limit: int = 0) -> Answer:
         notes = [say("Nothing was allocated or freed at a known time in the chosen steps.")]
     elif len(answers) == 1:
         notes = [subject.lacks(say("No allocations were recorded"), "memory")]
+        notes += (
+            say(
+                "The process held at most {size} on device {device}, by the profiler's samples, which can miss a peak.",
+                size=units.size(device.sampled_bytes),
+                device=device.id,
+            )
+            for device in trace.devices
+            if device.sampled_bytes
+        )
     return Answer([*whole.tables, _stalls(subject)], notes)
 
 

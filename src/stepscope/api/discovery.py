@@ -194,7 +194,8 @@ def _excuse_exported_reports(files: list[Found]) -> None:
 
 def _probe(source: Source, cache: Cache | None, *, is_expected: bool) -> Probe:
     cache = cache if source.is_remote and source.is_lasting else None
-    if cache and (remembered := cache.get_note(source.identity, source.stamp)):
+    stamp = source.stamp + file_names.sidecar_stamps(source) if cache else ""
+    if cache and (remembered := cache.get_note(source.identity, stamp)):
         return Probe(**remembered)
 
     from stepscope.readers import registry
@@ -211,7 +212,7 @@ def _probe(source: Source, cache: Cache | None, *, is_expected: bool) -> Probe:
         name = _base_name(source)
         probe = replace(probe, twin_key=f"{file_names.bare(name)} {crc32(content.head)}", fidelity=-len(name))
     if cache:
-        cache.put_note(source.identity, source.stamp, asdict(probe))
+        cache.put_note(source.identity, stamp, asdict(probe))
     return probe
 
 

@@ -12,6 +12,7 @@ from stepscope.api.selection import WITHIN_FILE, Place, Ranges
 from stepscope.model.errors import FileError
 from stepscope.model.identity import Identity
 from stepscope.model.trace import Trace
+from stepscope.readers.file_names import sidecar_stamps
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Content, Progress
 from stepscope.sources.scratch import Scratch
@@ -30,7 +31,7 @@ def load_traces(
 ) -> list[Trace]:
     """With `mapped`, a fresh trace is exchanged for its cache entry, which takes no memory of its own."""
     cache = cache if source.is_lasting else None
-    fingerprint = source.fingerprint() if cache else ""
+    fingerprint = _fingerprint(source) if cache else ""
     if cache and (traces := cache.get(source.identity, fingerprint)) is not None:
         if progress:
             progress(source.size)
@@ -45,12 +46,16 @@ def load_traces(
     except MemoryError:
         raise FileError(source.path, "there is not enough memory to read it") from None
     # A file that changed while it was read may have given a mix of two contents.
-    if cache and source.fingerprint() == fingerprint:
+    if cache and _fingerprint(source) == fingerprint:
         if mapped:
             cache.put(source.identity, fingerprint, traces)
             return cache.get(source.identity, fingerprint) or traces
         cache.put_soon(source.identity, fingerprint, traces)
     return traces
+
+
+def _fingerprint(source: Source) -> str:
+    return source.fingerprint() + sidecar_stamps(source)
 
 
 @dataclass(frozen=True)

@@ -37,8 +37,10 @@ def driving_tracks(trace: Trace) -> Array:
     driving[events.track[steps.marker[steps.marker >= 0]]] = True
     calls = is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))
     per_track = np.bincount(events.track[calls], minlength=len(trace.tracks))
+    is_programs = trace.track_device < 0
+    is_programs[events.track[events.with_role(Role.RELAY)]] = False
     # Where those threads make few of the calls, as in a server with a pool of workers, no thread can be left out.
-    return driving if per_track[driving].sum() > per_track.sum() / 2 else trace.track_device < 0
+    return driving if per_track[driving].sum() > per_track[is_programs].sum() / 2 else is_programs
 
 
 def host_windows(trace: Trace) -> tuple[Array, Array]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
 from stepscope.readers.pytorch_names import is_synchronous_call, touches_pageable_memory
@@ -20,6 +20,17 @@ def blocking_copies(trace: Trace) -> Array:
         can_block & (events.role[launch] == int(Role.COPY_CALL)) & (events.end(launch) > events.start[copies])
     ]
     return blocking
+
+
+def passed_on(trace: Trace, calls: Array) -> Array:
+    """When a runtime's own thread had passed each launch on to the device; UNKNOWN where none had to."""
+    events = trace.events
+    relays = events.timed(events.with_role(Role.RELAY))
+    if not len(relays):
+        return np.full(len(calls), UNKNOWN)
+    ticket = np.where(calls >= 0, trace.cells(calls, "ticket"), UNKNOWN)
+    found = latest_match(trace.cells(relays, "ticket"), -events.end(relays), ticket, -events.start[calls])
+    return follow(events.end(relays), np.where(ticket == UNKNOWN, -1, found), UNKNOWN)
 
 
 def blocking_calls(trace: Trace) -> Array:

@@ -56,6 +56,7 @@ class Role(Labelled):
     STAGE = 21  # a part of an operator, such as inferring its shapes
     GRADIENT_RESET = 22
     STREAM_WAIT = 23  # tells a stream to wait, and does not wait itself
+    RELAY = 24  # a runtime's own thread passes a launch on to the device; the two share a "ticket" argument
 
 
 class Family(Labelled):

@@ -148,6 +148,7 @@ class Device:
     processors: int | None = None
     # By engine family, "busy_ns" and "exposed_ns", from a file that holds totals rather than each engine's events.
     engine_totals: dict[str, dict[str, int | None]] = field(default_factory=dict)
+    sampled_bytes: int | None = None  # the most memory that the process held, from a file that only samples it
 
 
 @dataclass

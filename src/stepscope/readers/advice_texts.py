@@ -66,6 +66,17 @@ _GAUDI = _PYTORCH | {
     ),
     "low-precision": say("Use torch.autocast(device_type='hpu', dtype=torch.bfloat16)."),
 }
+_ASCEND = _PYTORCH | {
+    "launch-bound": say(
+        "Launch fewer, larger kernels: raise the batch size, and use torch_npu's fused operators and optimizers, or "
+        "graph mode. TASK_QUEUE_ENABLE=2 and CPU_AFFINITY_CONF=1 make each launch cheaper."
+    ),
+    "recompilation": say(
+        "Use the precompiled operators, with torch_npu.npu.set_compile_mode(jit_compile=False), or pad inputs to a "
+        "few shapes."
+    ),
+    "low-precision": say("Use torch.autocast(device_type='npu') with bfloat16 or float16."),
+}
 STRAGGLER_ADVICE = {
     "more-work": say("Balance the ranks: batch samples by length, and share out any work that only this rank does."),
     "slower": say(
@@ -76,6 +87,8 @@ STRAGGLER_ADVICE = {
 
 
 def advice_for(code: str, trace: Trace) -> str:
+    if trace.capture.producer.endswith("Ascend"):
+        return _ASCEND[code]
     if any(track.engine for track in trace.tracks):
         return _GAUDI[code]
     return (_PADDLE if trace.capture.format == "paddle" else _PYTORCH)[code]

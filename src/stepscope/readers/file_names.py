@@ -1,8 +1,11 @@
 """What the names that producers give their files say about worker, rank and time."""
 
+import os
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
+
+from stepscope.sources.source import Source
 
 _PACKAGING = r"(\.(gz|gzip|zst|zstd|tmp))*$"
 _PATTERNS = (
@@ -16,10 +19,19 @@ _PATTERNS = (
 # Producers that give each recording folders of its own. Each pattern is the end of a path, after the folder of the run,
 # and has the groups `worker` and `stamp`.
 _XPROF_FOLDER = r"(train/)?plugins/profile/(?P<stamp>[^/]+)/"
-_LAYOUTS = (_XPROF_FOLDER + r"(?P<worker>[^/]+)\.(xplane\.pb|(?<!\.pt\.)trace\.json)",)
+_ASCEND_SIDECARS = r"profiler_(info(_\d+)?|metadata)\.json"
+_LAYOUTS = (
+    _XPROF_FOLDER + r"(?P<worker>[^/]+)\.(xplane\.pb|(?<!\.pt\.)trace\.json)",
+    r"(?P<worker>[^/]+?)(_(?P<stamp>\d{14,20}))?(_ascend_(pt|ms))?/ASCEND_PROFILER_OUTPUT/trace_view\.json",
+)
 # What such producers put beside a trace: summaries of it, and copies for other viewers.
-_COMPANIONS = (_XPROF_FOLDER + r"([^/]+(?<!\.xplane)\.pb|[^/]*(memory_profile|perfetto_trace)\.json)",)
-_TRACE = r".*(\.trace\.json|\.paddle_trace\.(json|pb)|\.hltv)"
+_COMPANIONS = (
+    _XPROF_FOLDER + r"([^/]+(?<!\.xplane)\.pb|[^/]*(memory_profile|perfetto_trace)\.json)",
+    r"ASCEND_PROFILER_OUTPUT/(communication\w*\.json|[^/]+\.(csv|db|done))",
+    r"[^/]+_ascend_(pt|ms)/(PROF_[^/]+|FRAMEWORK|logs)/.+",
+    _ASCEND_SIDECARS,
+)
+_TRACE = r"trace_view\.json|.*(\.trace\.json|\.paddle_trace\.(json|pb)|\.hltv)"
 _UNSUPPORTED = {
     r".*\.xplane\.pb": "an XPlane profile; open the .trace.json.gz beside it",
     r".*\.(pftrace|perfetto-trace)": "a Perfetto protobuf trace",
@@ -66,6 +78,8 @@ def parse(path: str) -> FileName:
 def _seconds(stamp: str) -> float | None:
     if re.fullmatch(r"[12]\d{9}(\.\d+|\d{3}|\d{6}|\d{9})?", stamp):
         return float(f"{stamp[:10]}.{stamp[10:].lstrip('.')}0")
+    if packed := re.fullmatch(r"(20\d\d)(\d\d)(\d\d)(\d\d)(\d\d)(\d\d)(\d{3})?", stamp):
+        stamp = "-".join(packed.groups("0")) + "000"
     try:
         year, month, day, hour, minute, second, *rest = map(int, re.split(r"[-_:]", stamp))
         return datetime(year, month, day, hour, minute, second, rest[0] if rest else 0, UTC).timestamp()
@@ -88,6 +102,19 @@ def is_never_trace(name: str) -> bool:
 
 def is_companion(path: str) -> bool:
     return _ending(_COMPANIONS, path) is not None
+
+
+def sidecars_of(source: Source) -> list[Source]:
+    """The small files that say what a trace does not, such as its rank. They are part of what is cached."""
+    if bare(source.path.rpartition("/")[2]) != "trace_view.json":
+        return []
+    path = source.path if source.is_remote else os.path.abspath(source.path)
+    is_in_place = path.rpartition("/")[0].endswith("/ASCEND_PROFILER_OUTPUT")
+    return source.neighbours(_ASCEND_SIDECARS, int(is_in_place))
+
+
+def sidecar_stamps(source: Source) -> str:
+    return "".join(f" {each.identity} {each.stamp}" for each in sidecars_of(source))
 
 
 def unsupported_format(name: str) -> str | None:

@@ -223,8 +223,6 @@ def _why_device_time_is_missing(document: Document) -> str | None:
         return say("the capture collected hardware counters, which replace kernel times")
     if any(track.process == _LEGACY_DEVICE for track in document.tracks):
         return say("the legacy exporter records the ranges of operators, not kernels")
-    if foreign := next((t.process_name for t in document.tracks if t.process_name == "Ascend Hardware"), None):
-        return say("stepscope does not read the device records of {foreign}", foreign=foreign)
     launched = is_any(events.role, int(Role.LAUNCH), int(Role.GRAPH_LAUNCH)).any()
     if document.is_cut and (launched or document.field("deviceProperties", list) != []):
         return say("the file is cut before its device records, which are written last")

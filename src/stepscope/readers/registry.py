@@ -22,6 +22,7 @@ _JSON_READERS = (
     "paddle.chrome",
     "gaudi.timeline",
     "gaudi.torch_trace",
+    "ascend.timeline",
     "pytorch",
     "generic",
 )

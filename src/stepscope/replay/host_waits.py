@@ -57,7 +57,9 @@ def waits_of(trace: Trace, queues: Queues, driving: Array, begin: int, end: int)
         trace, queues, np.setdiff1d(calls, np.append(syncs, queues.call[copies]))
     )
     uploads = trace.names.classify(events.name[queues.event[copies]], is_upload, bool)
-    operators = events.operator[queues.call[copies[uploads]]]
+    # An operator that copies to the device and then waits does so for that copy, even if the call itself returned.
+    operators = events.operator[events.of_kind(Kind.COPY)]
+    operators = operators[trace.names.classify(events.name[events.of_kind(Kind.COPY)], is_upload, bool)]
     ends_upload = np.isin(events.operator[syncs], operators[operators >= 0])
 
     call = np.concatenate([syncs, queues.call[copies], stalled])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.derive.collectives import Collectives
-from stepscope.derive.waits import blocking_copies
+from stepscope.derive.waits import blocking_copies, passed_on
 from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.trace import Trace
@@ -93,13 +93,16 @@ def latencies_of(trace: Trace, queues: Queues) -> Latencies:
     """One rule: a latency is the typical delay of the work for which nothing else stood in the way.
 
     Launch latency is the median by kind of call, counted from the call's end, or from its start if it blocks. Gaps add
-    up over thousands of kernels, so they take the mean, apart for kernels of one graph.
+    up over thousands of kernels, so they take the mean, apart for kernels of one graph. The time that a runtime's own
+    thread took to pass a launch on is work, and is kept as recorded.
     """
     events, follows = trace.events, queues.follows
     previous_end = np.full(len(queues), UNKNOWN)
     previous_end[follows] = queues.end[follows - 1]
     is_launched = queues.call >= 0
     call_end = np.where(is_launched, events.end(queues.call), queues.start)
+    relayed = np.minimum(passed_on(trace, queues.call), queues.start).clip(call_end) - call_end
+    call_end = call_end + relayed
     reference = np.where(queues.blocks, queues.issued, call_end)
     same_call = np.zeros(len(queues), bool)
     same_call[follows] = queues.call[follows] == queues.call[follows - 1]
@@ -124,7 +127,8 @@ def latencies_of(trace: Trace, queues: Queues) -> Latencies:
         if (was_waiting & chosen).any():
             gap[chosen] = round(float(recorded_gap[was_waiting & chosen].mean()))
     # Work can start before its call returns. Then it is handed over that much earlier.
-    return Latencies(np.maximum(reference + latency.clip(max=0), queues.issued), latency.clip(0), gap)
+    latency = latency + relayed
+    return Latencies(np.maximum(reference - relayed + latency.clip(max=0), queues.issued), latency.clip(0), gap)
 
 
 def waits_between_queues(trace: Trace, queues: Queues, latencies: Latencies) -> tuple[Array, Array]:

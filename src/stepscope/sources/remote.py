@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -111,6 +112,20 @@ class RemoteSource(Source):
         with _errors(self.path):
             self._files.invalidate_cache()
             return _stamp(self._files.info(self._location))
+
+    def neighbours(self, pattern: str, levels_up: int = 0) -> list[Source]:
+        folder, url = (each.rsplit("/", levels_up + 1)[0] for each in (self._location, self.path))
+        try:
+            with _errors(url):
+                self._files.invalidate_cache()
+                entries = {entry["name"].rpartition("/")[2]: entry for entry in self._files.ls(folder, detail=True)}
+        except FileError:
+            return []
+        return [
+            RemoteSource(self._files, entry["name"], f"{url}/{name}", entry)
+            for name, entry in sorted(entries.items())
+            if entry["type"] != "directory" and re.fullmatch(pattern, name)
+        ]
 
 
 class _Guarded(io.RawIOBase):

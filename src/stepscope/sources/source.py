@@ -1,6 +1,7 @@
 """A file that can be opened more than once, and recognised when it has not changed."""
 
 import os
+import re
 import stat
 import weakref
 from abc import ABC, abstractmethod
@@ -31,6 +32,10 @@ class Source(ABC):
     def fingerprint(self) -> str:
         """Changes whenever the content may have."""
 
+    @abstractmethod
+    def neighbours(self, pattern: str, levels_up: int = 0) -> list["Source"]:
+        """The files with a matching name in its folder, or in one above; none if that cannot be listed."""
+
 
 class LocalSource(Source):
     def __init__(self, path: str) -> None:
@@ -60,6 +65,14 @@ class LocalSource(Source):
             sample = crc32(file.read(_SAMPLE_BYTES))
             file.seek(max(status.st_size - _SAMPLE_BYTES, file.tell()))
             return f"{_stamp(status)} {crc32(file.read(_SAMPLE_BYTES), sample)}"
+
+    def neighbours(self, pattern: str, levels_up: int = 0) -> list[Source]:
+        folder = os.path.normpath(os.path.join(self._location, *[os.pardir] * (levels_up + 1)))
+        try:
+            paths = (os.path.join(folder, name) for name in sorted(os.listdir(folder)) if re.fullmatch(pattern, name))
+            return [LocalSource(path) for path in paths if os.path.isfile(path)]
+        except (OSError, FileError):
+            return []
 
     def _keep_pipe(self) -> None:
         """Copies it to a file with no name, which goes when the process does."""

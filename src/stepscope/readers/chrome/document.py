@@ -24,7 +24,7 @@ class Document(Draft):
     """Every slice starts as `other`, on a host track per process and thread."""
 
     def __init__(self, scan: Scan, scratch: Scratch) -> None:
-        columns = scan.columns
+        columns, self.content = scan.columns, scan.content
         names = Texts(columns["names.offsets"], columns["names.bytes"])
         values = Texts(columns["values.offsets"], columns["values.bytes"])
         arguments = Arguments(

@@ -36,6 +36,7 @@ class Scan:
     faults: Faults
     event_count: int
     is_cut: bool
+    content: Content
 
 
 def scan(content: Content, scratch: Scratch, open_sink: Callable[[], Sink] | None = None) -> Scan:
@@ -113,7 +114,7 @@ def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None
         faults = faults.plus(Damage.CUT_COMPRESSION, [size])
     elif content.flaws.has_trailing_data:
         faults = faults.plus(Damage.TRAILING_DATA, [size])
-    return Scan(columns, scanner.header, faults, scanner.event_count, not scanner.is_event_list_closed)
+    return Scan(columns, scanner.header, faults, scanner.event_count, not scanner.is_event_list_closed, content)
 
 
 def _refuse_if_no_trace(content: Content, scanner: _native.Scanner, faults: Faults) -> None:
