@@ -37,5 +37,6 @@ nb::object hand_over(Column<T>& column) {
 void bind_scanner(nb::module_& module);
 void bind_loops(nb::module_& module);
 void bind_timeline(nb::module_& module);
+void bind_protobuf(nb::module_& module);
 
 }  // namespace stepscope

@@ -121,6 +121,17 @@ def total_by_name(
 def count_before(values: _Array, edges: _Array, counts: _Array, /) -> None:
     """How many of the values are below each edge. Both are in order."""
 
+def protobuf_fields(
+    data: _Array, starts: _Array, ends: _Array, stopped: _Array, /
+) -> tuple[memoryview, memoryview, memoryview, memoryview]:
+    """Each field of each message in `data`: its message, tag, value or length, and end.
+
+    `stopped` is where each message's last good field ends.
+    """
+
+def first_equal_bytes(data: _Array, starts: _Array, ends: _Array, firsts: _Array, /) -> None:
+    """For each stretch of `data`, the first with the same bytes."""
+
 class Pyramid:
     """Over float32 values, none of them negative."""
 

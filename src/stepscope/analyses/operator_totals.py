@@ -54,6 +54,7 @@ def calls_of(subject: Subject) -> Iterator[Calls]:
     is_known = trace.work_by_device and trace.capture.launch_evidence == "id"
     own = sum_by(events.operator[work], events.known_duration(work), len(events)) if is_known else None
     rows = subject.chosen(events.of_kind(Kind.OTHER if trace.capture.format == "chrome" else Kind.OP))
+    rows = np.append(rows, subject.chosen(trace.device_operators))
     yield Calls(trace, rows, own, work, events.operator[work])
 
 
@@ -79,19 +80,21 @@ def totals(calls: Calls, keys: Sequence[Array] = ()) -> tuple[list[dict[str, Any
     count, is_call = len(examples), is_own_call(events, rows)
     is_timed = (max_by(group, events.duration[rows], count) >= 0).tolist()
 
-    def summed(values: Array | None, only_calls: bool) -> list[int | None]:
+    on_host = trace.track_device[events.track[rows]] < 0
+
+    def summed(values: Array | None, counted: Array | int) -> list[int | None]:
         if values is None:
             return [None] * count
-        sums = sum_by(group, np.maximum(values[rows], 0) * (is_call if only_calls else 1), count).tolist()
+        sums = sum_by(group, np.maximum(values[rows], 0) * counted, count).tolist()
         return [total if known else None for total, known in zip(sums, is_timed, strict=True)]
 
     columns = {
         "name": trace.names.take(events.name[rows[examples]]),
         "calls": (sum_by(group, is_call, count) * (calls.replays or 1)).tolist(),
-        "host_self_ns": [0] * count if calls.replays else summed(events.self_time, False),
-        "host_total_ns": [0] * count if calls.replays else summed(events.duration, True),
-        "device_self_ns": summed(calls.device_self, False),
-        "device_total_ns": summed(calls.device_total, True),
+        "host_self_ns": [0] * count if calls.replays else summed(events.self_time, on_host),
+        "host_total_ns": [0] * count if calls.replays else summed(events.duration, is_call & on_host),
+        "device_self_ns": summed(calls.device_self, 1),
+        "device_total_ns": summed(calls.device_total, is_call),
     }
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)], rows[examples]
 

@@ -55,7 +55,9 @@ def per_trace(
     capture, table = subject.trace.capture, operator_table(subject, every, by)
     if by == "stack" and not any(table.columns["stack"]):
         notes.append(subject.lacks(say("No call stacks were recorded"), "stacks"))
-    if not capture.has_shapes and not any(calls.replays for calls in every):
+    if "operators" in capture.options and not any(set(table.columns["name"]) - {UNATTRIBUTED}):
+        notes.append(subject.lacks(say("No operators were recorded"), "operators"))
+    elif not capture.has_shapes and not len(rates) and not any(calls.replays for calls in every):
         notes.append(subject.lacks(say("No shapes were recorded, so there are no FLOPs"), "shapes"))
     if any(calls.replays for calls in every):
         notes.append(

@@ -1,6 +1,7 @@
 """Achieved arithmetic and memory rates of matmul, convolution and attention, against the device's peaks."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,6 +55,11 @@ def per_trace(
         )
         row["peak_gbps"] = gbps or (peaks and peaks.gb_per_s)
     notes: list[str] = []
+    if recorded := _recorded_rows(subject):
+        device = subject.trace.devices[0]
+        stated = {"peak_tflops": tflops or device.peak_tflops, "peak_gbps": gbps or device.peak_gbps}
+        note = say("FLOPs and bytes are the compiler's estimates, and the bytes include traffic that stays on the chip.")
+        return ROOFLINE.table(row | stated for row in recorded), [note]
     if rows and not (tflops and gbps):
         assumed = (
             say("Peaks are the maker's for the {model}", model=peaks.model)
@@ -104,6 +110,35 @@ def _rows(subject: Subject, calls: Calls) -> list[dict[str, Any]]:
             row | work_of(name, shapes, dtypes, values)._asdict() | {"on_tensor_cores": bool(on_tensor_cores[index])}
         )
     return result
+
+
+def _recorded_rows(subject: Subject) -> list[dict[str, Any]]:
+    """For a profiler that gives the cost of each kernel. The shape that it gives is the result's."""
+    trace, events, arguments = subject.trace, subject.trace.events, subject.trace.arguments
+    if "flops" not in trace.capture.argument_keys:
+        return []
+    rows = events.timed(subject.chosen(events.work))
+    rows = rows[np.isin(events.family[rows], (Family.MATMUL, Family.CONVOLUTION, Family.ATTENTION))]
+    flops, moved = (
+        arguments.integers(events, rows, *trace.capture.argument_keys.get(key, ())) for key in ("flops", "moved_bytes")
+    )
+    rows, flops, moved = (column[(flops > 0) & (events.duration[rows] > 0)] for column in (rows, flops, moved))
+    name = events.name[np.where(events.operator[rows] >= 0, events.operator[rows], rows)]
+    result = trace.cells(rows, "result")
+    group, examples = group_numbers(name, result, flops, moved)
+    counts, times = np.bincount(group).tolist(), sum_by(group, events.duration[rows], len(examples)).tolist()
+    return [
+        {
+            "name": trace.names[name[example]],
+            "family": Family(events.family[rows[example]]).label,
+            "shapes": json.dumps(re.findall(r"\b[a-z]\w{0,20}\[[\d,]*\]", str(arguments.value(result[example])))),
+            "calls": counts[index],
+            "time_ns": times[index],
+            "flops": int(flops[example]),
+            "moved_bytes": int(moved[example]) if moved[example] > 0 else None,
+        }
+        for index, example in enumerate(examples.tolist())
+    ]
 
 
 def merge(table: Table) -> Table:

@@ -27,7 +27,7 @@ def link(trace: Trace, links: Links, scratch: Scratch) -> None:
     adopted = (events.operator[rows] < 0) & is_call & (events.start[rows] <= events.end(named))
     events.operator[rows[adopted]] = named[adopted]
     events.operator[work] = follow(events.operator, events.launch[work])
-    adopted = is_work & (events.launch[rows] < 0)
+    adopted = is_work & ((events.launch[rows] < 0) | (trace.track_device[events.track[named]] >= 0))
     events.operator[rows[adopted]] = named[adopted]
 
     events.launch[links.launches[0]] = links.launches[1]

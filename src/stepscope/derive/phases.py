@@ -31,14 +31,20 @@ class Phases:
 def driving_tracks(trace: Trace) -> Array:
     """A mask of the host threads that the step waits for: those that mark it, and the backward pass's."""
     events, steps = trace.events, trace.steps
+    if (stated := np.array([track.drives for track in trace.tracks], bool)).any():
+        return stated
     leading = is_any(events.role, *map(int, (Role.BACKWARD, Role.OPTIMIZER, Role.ITERATION, Role.FORWARD, Role.MODULE)))
     driving = np.zeros(len(trace.tracks), bool)
     driving[events.track[leading]] = True
     driving[events.track[steps.marker[steps.marker >= 0]]] = True
+    if not (events.kind == int(Kind.OP)).any():  # then only its launches give the backward pass's thread away
+        driving[events.track[is_any(events.role, int(Role.LAUNCH), int(Role.GRAPH_LAUNCH))]] = True
     calls = is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))
     per_track = np.bincount(events.track[calls], minlength=len(trace.tracks))
     is_programs = trace.track_device < 0
     is_programs[events.track[events.with_role(Role.RELAY)]] = False
+    if per_track.any():  # then a thread with nothing that is understood, such as one asleep in the system, is no part
+        is_programs &= np.bincount(events.track[events.kind != int(Kind.OTHER)], minlength=len(trace.tracks)) > 0
     # Where those threads make few of the calls, as in a server with a pool of workers, no thread can be left out.
     return driving if per_track[driving].sum() > per_track[is_programs].sum() / 2 else is_programs
 
@@ -92,6 +98,11 @@ def find_phases(trace: Trace) -> Phases:
     of_event[work] = follow(
         of_event, np.where(events.launch[work] >= 0, events.launch[work], events.operator[work]), Phase.OTHER
     )
+    if len(trace.device_operators):
+        compiled = work[np.isin(events.operator[work], trace.device_operators, kind="table")]
+        labels = {each.label: each for each in Phase}
+        category = events.category[events.operator[compiled]]
+        of_event[compiled] = trace.names.classify(category, lambda label: labels.get(label, Phase.OTHER))
     return Phases(start, end, phase, step, of_event, len(marked) > 0)
 
 
@@ -124,7 +135,7 @@ def _inferred(trace: Trace, driving: Array) -> tuple[Array, Array, Array, Array]
     kept = (phase != Phase.OTHER) | (start >= reach)
     rows, phase, start, end, step = (column[kept] for column in (rows, phase, start, end, step))
 
-    computes = (phase == Phase.OTHER) & (events.role[rows] != int(Role.SETUP))
+    computes = (phase == Phase.OTHER) & ~is_any(events.role[rows], int(Role.SETUP), int(Role.PROGRAM))
     modules = events.covered(np.flatnonzero(is_driving & (named == Phase.FORWARD)))
     is_forward = modules.contains(start)
     is_forward |= np.isin(rows, nearest(events, rows)[events.forward[events.forward >= 0]], kind="table")

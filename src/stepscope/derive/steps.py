@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from stepscope.derive.programs import program_steps
 from stepscope.derive.repetition import infer_steps
 from stepscope.model.arrays import UNKNOWN, Array, follow, ids, is_any, max_by
 from stepscope.model.kinds import Kind, Role
@@ -12,13 +13,13 @@ from stepscope.sources.scratch import Scratch
 def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
     events = trace.events
     events.step = scratch.full(len(events), -1, np.int32)
-    steps = _marked_steps(trace, links) or infer_steps(trace) or _one_window(events)
+    steps = _marked_steps(trace, links) or program_steps(trace) or infer_steps(trace) or _one_window(events)
     if steps is None:
         return
     trace.steps = steps
     if steps.method == "window":
         events.step[:] = 0
-        steps.partial = np.array([trace.capture.is_cut])
+        steps.partial = np.array([trace.capture.is_cut or trace.capture.last_good_ns is not None])
         return
     _assign_events(trace)
     work = events.timed(events.work)
@@ -46,7 +47,9 @@ def _marked_steps(trace: Trace, links: Links) -> Steps | None:
     if number.min() < 0 or len(np.unique(number)) < len(number):
         number = np.arange(len(markers))
     host_end = np.where(events.duration[markers] < 0, UNKNOWN, end)
-    return Steps(number, host_start=start[opens], host_end=host_end, marker=markers.astype(np.int32), method="markers")
+    steps = Steps(number, host_start=start[opens], host_end=host_end, marker=markers.astype(np.int32), method="markers")
+    steps.are_on_device = bool((trace.track_device[events.track[markers]] >= 0).all())
+    return steps
 
 
 def _one_window(events: Events) -> Steps | None:
@@ -80,6 +83,13 @@ def _assign_events(trace: Trace) -> None:
     work = events.work
     origin = np.where(events.launch[work] >= 0, events.launch[work], events.operator[work])
     events.step[work] = follow(events.step, origin)
+    if steps.are_on_device:
+        middle = events.start[work] + events.known_duration(work) // 2
+        ran_in = np.searchsorted(steps.host_start, middle, "right") - 1
+        events.step[work] = np.where(events.start[work] <= _host_limit(trace)[-1], ran_in, -1)
+    if len(trace.device_operators):
+        named = work[np.isin(events.operator[work], trace.device_operators, kind="table")]
+        events.step[events.operator[named]] = events.step[named]
 
 
 def _end_of_earlier_work(trace: Trace, links: Links, work: Array) -> int:
@@ -118,8 +128,9 @@ def _incomplete(trace: Trace) -> Array:
     untimed = np.setdiff1d(events.work, events.timed(events.work), assume_unique=True)
     if np.count_nonzero(events.step[untimed] < 0) > max(0.05 * len(events.work), 2):
         partial[:] = True
-    size = _per_step(trace, np.flatnonzero(is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))))
-    edges = [len(steps) - 1] if steps.method == "markers" else [0, len(steps) - 1]
+    calls = np.flatnonzero(is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME)))
+    size = _per_step(trace, events.work if steps.are_on_device else calls)
+    edges = [len(steps) - 1] if steps.method == "markers" and not steps.are_on_device else [0, len(steps) - 1]
     for edge in edges if len(steps) > 1 else ():
         others = np.delete(size, edges if len(steps) > 2 else edge)
         # One other step could be a warm-up many times the usual size, so it is weak evidence.
@@ -130,6 +141,11 @@ def _incomplete(trace: Trace) -> Array:
 def _cut_off(trace: Trace) -> Array:
     """In a cut file, a step is whole only if the last records that survive come after it."""
     capture, events, steps = trace.capture, trace.events, trace.steps
+    if not capture.is_cut and capture.last_good_ns is not None:
+        # Every event up to that time was kept. The step that had work last may have had more.
+        last = events.step[events.work].max(initial=-1) if len(events.work) else len(steps)
+        capped: Array = (steps.end > capture.last_good_ns) | (np.arange(len(steps)) >= last)
+        return capped
     if not capture.is_cut:
         return np.zeros(len(steps), bool)
     if capture.missing_device_time or capture.last_good_ns is None or not capture.is_in_time_order:

@@ -57,6 +57,7 @@ class Role(Labelled):
     GRADIENT_RESET = 22
     STREAM_WAIT = 23  # tells a stream to wait, and does not wait itself
     RELAY = 24  # a runtime's own thread passes a launch on to the device; the two share a "ticket" argument
+    PROGRAM = 25  # runs a whole compiled program, which may hold every phase of a step
 
 
 class Family(Labelled):

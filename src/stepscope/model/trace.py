@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stepscope.model.arguments import Arguments
-from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.arrays import UNKNOWN, Array, present
 from stepscope.model.damage import Faults
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind
@@ -41,7 +41,7 @@ class Events:
     frame: Array = field(default_factory=_no_rows)
     self_time: Array = field(default_factory=_no_rows)
     launch: Array = field(default_factory=_no_rows)
-    operator: Array = field(default_factory=_no_rows)  # of a runtime call or of device work
+    operator: Array = field(default_factory=_no_rows)  # of a runtime call or of device work; see `Trace.device_operators`
     forward: Array = field(default_factory=_no_rows)
     step: Array = field(default_factory=_no_rows)  # a row of Steps
 
@@ -122,6 +122,7 @@ class Steps:
     partial: Array = field(default_factory=_no_rows)
     method: str = "window"  # or "markers" or "repetition"
     anchor: str | None = None  # the event whose repetition gave inferred steps
+    are_on_device: bool = False  # their "host" times are a device's, so work belongs to the step that it ran in
 
     def __len__(self) -> int:
         return len(self.number)
@@ -136,6 +137,7 @@ class Track:
     device: int | None = None
     engine: str | None = None  # the family of hardware unit, on a device that has several
     nests: bool = True  # false where overlap is concurrency: device streams, async slices
+    drives: bool = False  # the step waits for this thread; where no track says so, `derive` works it out
 
 
 @dataclass
@@ -148,6 +150,8 @@ class Device:
     processors: int | None = None
     # By engine family, "busy_ns" and "exposed_ns", from a file that holds totals rather than each engine's events.
     engine_totals: dict[str, dict[str, int | None]] = field(default_factory=dict)
+    peak_tflops: float | None = None  # of its matrix units, where the file states its peaks
+    peak_gbps: float | None = None
     sampled_bytes: int | None = None  # the most memory that the process held, from a file that only samples it
 
 
@@ -187,7 +191,7 @@ class Capture:
     process_cpu_share: float | None = None  # of one core
     system_cpu_share: float | None = None
     is_cut: bool = False  # events were lost from the end of the file
-    last_good_ns: int | None = None  # of a cut file
+    last_good_ns: int | None = None  # of a cut file, or of one that its writer ended early
     is_in_time_order: bool = True  # if not, a cut takes events from every step
     # What ties device work to a launch: its own "id"; only its compiled "graph", which says nothing of operators or of
     # launches that did not run; or None, if the file has no host calls.
@@ -234,6 +238,15 @@ class Trace:
     def track_device(self) -> Array:
         """Each track's device, or -1 for the host."""
         return np.array([-1 if track.device is None else track.device for track in self.tracks], np.int64)
+
+    @cached_property
+    def device_operators(self) -> Array:
+        """The operators of compiled programs. They never run on the host, so each is a range over its work, on a track
+        of the device. Its category is the label of its phase, if that is known."""
+        named = self.events.operator[self.events.work]
+        operators = present(named[named >= 0], len(self.events))
+        kept: Array = operators[self.track_device[self.events.track[operators]] >= 0]
+        return kept
 
     @cached_property
     def work_by_device(self) -> dict[int, Array]:

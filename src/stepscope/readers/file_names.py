@@ -31,9 +31,8 @@ _COMPANIONS = (
     r"[^/]+_ascend_(pt|ms)/(PROF_[^/]+|FRAMEWORK|logs)/.+",
     _ASCEND_SIDECARS,
 )
-_TRACE = r"trace_view\.json|.*(\.trace\.json|\.paddle_trace\.(json|pb)|\.hltv)"
+_TRACE = r"trace_view\.json|.*(\.trace\.json|\.xplane\.pb|\.paddle_trace\.(json|pb)|\.hltv)"
 _UNSUPPORTED = {
-    r".*\.xplane\.pb": "an XPlane profile; open the .trace.json.gz beside it",
     r".*\.(pftrace|perfetto-trace)": "a Perfetto protobuf trace",
 }
 _DATA = r".*\.(json|pb|sqlite|db|raw|nsys-rep|qdrep)"

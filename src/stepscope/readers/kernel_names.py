@@ -88,6 +88,9 @@ def family_of(name: str) -> Family:
 
 def short_name(name: str) -> str:
     """`void at::native::reduce_kernel<512, ReduceOp<float, MeanOps<...>>>(...)` becomes `reduce_kernel<MeanOps>`."""
+    name = name.removesuffix(" [clone .kd]").removesuffix(".kd")  # ROCm's descriptor of the kernel
+    if name.startswith(("PjitFunction(", "jit_")):  # what is in brackets tells JAX's programs apart
+        return name
     if name.startswith("_Z"):
         return _short_symbol(name[:_LONGEST_NAME])
     if not re.search(r"::.*[<(]|\w<|\w\((?!\d)", name := name[:_LONGEST_NAME]):

@@ -17,6 +17,12 @@ _PACKAGES = re.compile(
     r"|mlflow|hydra|omegaconf|click|typer|fire|absl|rich|typing_extensions|_?pytest|pluggy|IPython|ipykernel|tornado"
     r"|aiter|triton_kernels|uvloop|uvicorn|fastapi|starlette|anyio|aiohttp|zmq|msgspec|pydantic|prometheus_client"
 )
+# XLA's tracer keeps no folders at all, so JAX and TensorFlow show only by their modules.
+_MODULES = re.compile(
+    r"(api(_util)?|pjit|pxla|dispatch|core|array(_methods)?|profiler|(traceback|tree|linear|source_info)_util|tree|mlir"
+    r"|compiler|partial_eval|stages|sharding(_impls)?|lax(_numpy)?|xla_(bridge|client)|ad|batching|shard_map|util"
+    r"|execute|ops|gen_\w+_ops|polymorphic_function|(concrete|atomic)_function|iterator_ops|traceback_utils)\.py"
+)
 # Run from a checkout, these keep their whole path.
 _CHECKOUTS = re.compile(r"/(stepscope/capture|sglang/srt|vllm/vllm|megatron/core)/")
 _INSTALLED = re.compile(r"(^|/)((site|dist)-packages|lib/python\d[\d.]*t?|Python\d+/Lib|torchinductor_[^/]*)/", re.I)
@@ -51,7 +57,8 @@ def is_installed(file: str) -> bool:
 def has_library_name(file: str) -> bool:
     """Probably not the user's, who may yet have a `datasets/` or a `profile.py` of their own."""
     top = file.partition("/")[0].removesuffix(".py")
-    return top in sys.stdlib_module_names or bool(_PACKAGES.fullmatch(top)) or bool(_CHECKOUTS.search(file))
+    is_known = _PACKAGES.fullmatch(top) or _MODULES.fullmatch(file) or _CHECKOUTS.search(file)
+    return top in sys.stdlib_module_names or bool(is_known)
 
 
 def called_name(name: str) -> str | None:

@@ -1,0 +1,1 @@
+"""JAX, TensorFlow and anything else that XLA's profiler records."""

@@ -1,0 +1,77 @@
+"""Many protobuf messages of one type, as columns."""
+
+from functools import cached_property
+
+import numpy as np
+
+from stepscope import _native
+from stepscope.model.arrays import Array
+
+VARINT, FIXED64, BYTES = 0, 1, 2
+
+
+class Messages:
+    """Nothing is decoded until a field is asked for. A message is read as far as its last good field."""
+
+    def __init__(self, data: Array, start: Array, end: Array, owner: Array) -> None:
+        self.data, self.start, self.end = data, start, end
+        self.owner = owner  # the message that holds each
+
+    @classmethod
+    def whole(cls, data: Array) -> "Messages":
+        return cls(data, np.zeros(1, np.int64), np.full(1, len(data), np.int64), np.zeros(1, np.int32))
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __getitem__(self, rows: Array | slice) -> "Messages":
+        return Messages(self.data, self.start[rows], self.end[rows], self.owner[rows])
+
+    @cached_property
+    def _fields(self) -> list[Array]:
+        stopped = np.empty(len(self), np.int64)
+        return [*map(np.asarray, _native.protobuf_fields(self.data, self.start, self.end, stopped)), stopped]
+
+    @property
+    def faults(self) -> Array:
+        """The offsets at which messages stopped making sense."""
+        stopped: Array = self._fields[-1][self._fields[-1] != self.end]
+        return stopped
+
+    def _found(self, number: int, wire: int) -> tuple[Array, Array, Array]:
+        owner, tag, value, end, _ = self._fields
+        rows = np.flatnonzero(tag == number << 3 | wire)
+        return owner[rows], value[rows], end[rows]
+
+    def given(self, number: int, wire: int = VARINT) -> tuple[Array, Array]:
+        """The messages that have a numeric field, and its bits as int64."""
+        return self._found(number, wire)[:2]
+
+    def integers(self, number: int) -> Array:
+        column = np.zeros(len(self), np.int64)
+        owner, value = self.given(number)
+        column[owner] = value
+        return column
+
+    def repeated(self, number: int) -> "Messages":
+        owner, size, end = self._found(number, BYTES)
+        return Messages(self.data, end - size, end, owner)
+
+    def single(self, number: int) -> "Messages":
+        """One for each message, empty where it is absent."""
+        found = self.repeated(number)
+        start, end = np.zeros((2, len(self)), np.int64)
+        start[found.owner], end[found.owner] = found.start, found.end
+        return Messages(self.data, start, end, np.arange(len(self)))
+
+    def texts(self) -> list[str]:
+        view = self.data.data
+        bounds = zip(self.start.tolist(), self.end.tolist(), strict=True)
+        return [str(view[first:end], "utf-8", "replace") for first, end in bounds]
+
+    def distinct(self) -> tuple["Messages", Array]:
+        """Those that differ in their bytes, and which of them each one is."""
+        first = np.empty(len(self), np.int64)
+        _native.first_equal_bytes(self.data, self.start, self.end, first)
+        is_first = first == np.arange(len(self))
+        return self[is_first], (np.cumsum(is_first) - 1)[first]
