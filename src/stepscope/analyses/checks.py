@@ -192,7 +192,9 @@ def _of_device_work(trace: Trace) -> Iterator[Check]:
             say("Work queued before recording began is the usual cause: synchronise before the profiler starts."),
         )
     launched = trust.work_ns - trust.work_without_launch_ns
-    if trust.attributed_work_ns < 0.9 * launched:
+    if launched and "operators" in trace.capture.options and not len(trace.events.of_kind(Kind.OP)):
+        yield Check("no-operators", "missing", None, say("No operators."), _how_to(trace, "operators"))
+    elif trust.attributed_work_ns < 0.9 * launched:
         yield Check(
             "unattributed-work",
             "note",

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.activity import UNRECORDED_COLLECTIVES, device_layers, host_layers
+from stepscope.analyses.activity import UNRECORDED_COLLECTIVES, UNSIZED_GROUP, device_layers, host_layers
 from stepscope.analyses.comms_waits import COLLECTIVES, OPERATIONS, WORKERS, Worker, wait_tables
 from stepscope.analyses.subject import Subject
 from stepscope.derive.collectives import Collectives, collectives_of
@@ -124,6 +124,9 @@ def _notes(subject: Subject, found: Collectives) -> list[str]:
         notes.append(
             subject.advised(say("Collectives that run on a device cannot be timed without its records"), "device")
         )
+    if any(group.is_of_unknown_size for group in found.groups):
+        notes.append(UNSIZED_GROUP)
     if len(found) and (found.size < 0).all() and not capture.has_shapes:
-        notes.append(subject.lacks(say("The sizes of messages were not recorded, so bandwidth is unknown"), "shapes"))
+        feature = "messages" if "messages" in capture.options else "shapes"
+        notes.append(subject.lacks(say("The sizes of messages were not recorded, so bandwidth is unknown"), feature))
     return notes

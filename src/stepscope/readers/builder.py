@@ -12,7 +12,7 @@ from stepscope.model.arrays import UNKNOWN, Array, group_numbers
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Events, Marks, Track
 from stepscope.readers.draft import Draft
-from stepscope.sources.scratch import Scratch
+from stepscope.sources.scratch import SPILL_BYTES, Scratch
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Builder:
         self._marks: list[dict[str, Array]] = []
         self._cells = [np.zeros(0, np.int64)]
         self._shapes: dict[tuple[int, ...], int] = {(): 0}
+        self._held_bytes = 0
+        self._spare: Array = np.zeros(0, np.uint8)
 
     def name(self, text: str) -> int:
         return self._names.setdefault(text, len(self._names))
@@ -98,7 +100,22 @@ class Builder:
     ) -> dict[str, Array]:
         shape, first_cell = self._add_arguments(len(start), arguments or {})
         values = {**columns, "start": start, "shape": shape, "first_cell": first_cell}
-        return {name: np.broadcast_to(np.asarray(values[name], dtype), len(start)) for name, dtype in types.items()}
+        return {
+            name: np.broadcast_to(self._kept(np.asarray(values[name], dtype)), len(start))
+            for name, dtype in types.items()
+        }
+
+    def _kept(self, column: Array) -> Array:
+        """Past a size, batches wait in scratch space rather than in memory."""
+        self._held_bytes += column.nbytes
+        if self._held_bytes <= SPILL_BYTES or not column.ndim:
+            return column
+        if len(self._spare) < column.nbytes:
+            self._spare = self._scratch.empty(max(column.nbytes, SPILL_BYTES // 2), np.uint8)
+        kept = self._spare[: column.nbytes].view(column.dtype)
+        kept[:] = column
+        self._spare = self._spare[-(-column.nbytes // 8) * 8 :]
+        return kept
 
     def _add_arguments(self, count: int, arguments: ArgumentColumns) -> tuple[_Value, _Value]:
         if not arguments or not count:
@@ -110,7 +127,7 @@ class Builder:
         shapes = [self._shapes.setdefault(tuple(keys[has[row]].tolist()), len(self._shapes)) for row in examples]
         sizes = has.sum(axis=1)
         first_cell = sum(map(len, self._cells)) + np.cumsum(sizes) - sizes
-        self._cells.append(cells[has])
+        self._cells.append(self._kept(cells[has]))
         return np.array(shapes)[pattern], first_cell
 
     def _cells_of(self, column: Array | Sequence[Any] | Coded) -> Array:

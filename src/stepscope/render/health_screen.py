@@ -27,6 +27,7 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
         )
         screen.line(
             (trace["path"], "bold"),
+            f" ({trace['worker']})" if len(answer["traces"].where(path=trace["path"])) > 1 else "",
             say(": {events}, {verdict}", events=counted(trace["events"], "event"), verdict=verdict),
         )
         for row in damage:

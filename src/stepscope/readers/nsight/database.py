@@ -177,7 +177,7 @@ class Database:
 
     def texts_at(self, table: str, column: str, rows: Array) -> dict[int, str]:
         """By row id."""
-        texts = {}
+        texts: dict[int, str] = {}
         for first in range(0, len(rows), 1000):
             chosen = ",".join(map(str, rows[first : first + 1000].tolist()))
             query = f"SELECT _rowid_, substr([{column}], 1, {_LONGEST_TEXT}) FROM {table} WHERE _rowid_ IN ({chosen})"

@@ -39,6 +39,7 @@ _OPTIONS = {
     "device": say("record with nsys profile --trace=cuda,nvtx"),
     "operators": say("run under torch.autograd.profiler.emit_nvtx()"),
     "shapes": say("run under torch.autograd.profiler.emit_nvtx(record_shapes=True)"),
+    "messages": say("record with PyTorch's profiler and record_shapes=True"),
     "stacks": say("record with PyTorch's profiler and with_stack=True"),
     "memory": say("record with nsys profile --cuda-memory-usage=true"),
 }
@@ -122,6 +123,7 @@ def _read_other_calls(session: "Session") -> None:
         for batch in session.database.batches(table, ("start", "end", "globalTid", "nameId")):
             for process, own in session.split(batch, "globalTid", may_add=may_add):
                 process.builder.add_events(
+                    arguments=None,
                     track=session.threads(process, own["globalTid"], category.replace("_", " ")),
                     name=session.names(process, own["nameId"]),
                     category=process.builder.name(category),

@@ -135,7 +135,7 @@ def _add(
     by_name = np.array([[is_operator(name, has_fields=has) for has in (False, True)] for name in labels.names])
     are_operators = by_name[ranges["name"], ranges["has_fields"].astype(np.int8)] | (ranges["sequence"] >= 0)
     kind = int(Kind.OTHER) if is_guest else np.where(are_operators, int(Kind.OP), int(Kind.ANNOTATION))
-    builder.add_events(track=track, kind=kind, **timed, **described(ranges))
+    builder.add_events(timed["start"], duration=timed["duration"], track=track, kind=kind, **described(ranges))
 
 
 def _do_not_nest(ranges: Batch, track: Array, start: Array, duration: Array) -> Array:
@@ -144,15 +144,19 @@ def _do_not_nest(ranges: Batch, track: Array, start: Array, duration: Array) -> 
     aside: Array = is_free & (((ended_on != UNKNOWN) & (ended_on != ranges["globalTid"])) | (duration < 0))
     end = start + duration.clip(min=0)
     for each in np.unique(track[is_free & ~aside]).tolist():
-        own = (track == each) & ~aside & (duration > 0)
-        starts, ends, rows = np.sort(start[own]), np.sort(end[own]), np.flatnonzero(own & is_free)
-        begun = np.searchsorted(starts, end[rows]) - np.searchsorted(starts, start[rows])
-        ended = np.searchsorted(ends, end[rows], "right") - np.searchsorted(ends, start[rows], "right")
-        longest = np.maximum.accumulate(end[rows[order := np.argsort(start[rows], kind="stable")]])
-        # Two that cross each other leave those counts equal, but not the order of their ends.
-        crosses = (start[rows[order]][1:] < longest[:-1]) & (end[rows[order]][1:] > longest[:-1])
-        aside[rows[begun != ended]] = aside[rows[order][1:][crosses]] = True
+        own = np.flatnonzero((track == each) & ~aside & (duration > 0))
+        rows = own[is_free[own]]
+        # A range nests if those that begin in it are those that end in it, which sums over their rows tell.
+        begun = _sums_within(start[own], own, start[rows], end[rows])
+        aside[rows] = begun != _sums_within(end[own] - 1, own, start[rows], end[rows])
     return aside
+
+
+def _sums_within(time: Array, rows: Array, start: Array, end: Array) -> Array:
+    order = np.argsort(time, kind="stable")
+    totals = np.append(0, np.cumsum((rows[order] + 1) ** 2))
+    sums: Array = totals[np.searchsorted(time[order], end)] - totals[np.searchsorted(time[order], start)]
+    return sums
 
 
 def _read_communicators(session: Session) -> None:

@@ -100,12 +100,13 @@ def _step_markers(draft: Draft) -> Array:
     work = np.flatnonzero(is_any(events.role, int(Role.LAUNCH), int(Role.GRAPH_LAUNCH)))
     work = work if len(work) else np.flatnonzero(is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME)))
     launched = np.sort(events.start[events.placed(work)])
+    # A thread's further lanes have a word after its id.
+    thread = np.unique([track.thread.partition(" ")[0] for track in draft.tracks], return_inverse=True)[1]
     candidates = []
     for number in range(min(len(stems), _MOST_CANDIDATES)):
         rows = ranges[stem == number]
-        process = np.array([track.thread.partition(" ")[0] for track in draft.tracks])[events.track[rows]]
-        busiest = draft.tracks[np.bincount(events.track[rows]).argmax()].thread.partition(" ")[0]
-        rows = _outermost(draft, rows[process == busiest])
+        owner = thread[events.track[rows]]
+        rows = _outermost(draft, rows[owner == np.bincount(owner).argmax()])
         start, end = events.start[rows], events.end(rows)
         if len(launched):
             start, end = np.searchsorted(launched, start), np.searchsorted(launched, end)
