@@ -12,6 +12,7 @@ from stepscope.model.trace import Trace
 DEVICE_PARTS = ("compute", "communication", "copy", "idle")
 HOST_PARTS = ("data loading", "waiting for the device", "operators", "communication", "outside operators")
 UNRECORDED_COLLECTIVES = say("Communication is unknown: this job has peers, but its profiler records no collectives.")
+UNSIZED_GROUP = say("The size of a group was not recorded. Any rank of it that was not given may be later than these.")
 
 
 def device_layers(trace: Trace, work: Array) -> list[Intervals]:

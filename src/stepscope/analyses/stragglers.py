@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stepscope.analyses.activity import UNSIZED_GROUP
 from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Answer, Schema
@@ -66,6 +67,17 @@ def merge(given: Sequence[Rank | None]) -> Answer:
         for each in found
     ]
     notes = notes or [say("There is none: no rank keeps the others waiting, beyond noise.")]
+    groups = [group for rank in members for group in rank.graph.collectives.groups]
+    if (largest := max(group.size or 0 for group in groups)) > len(members):
+        notes.append(
+            say(
+                "A group has {size:,} ranks, and only {given:,} were given: the others may be later.",
+                size=largest,
+                given=len(members),
+            )
+        )
+    elif any(group.is_of_unknown_size for group in groups):
+        notes.append(UNSIZED_GROUP)
     if min(len(rank.typical) for rank in members) < 3:
         notes.append(say("With under three steps, chance cannot be ruled out."))
     table = STRAGGLERS.table(rows[each.index] | vars(each) for each in found)

@@ -58,6 +58,10 @@ class Group:
     # "recorded"; "assumed" to be the whole job; or "ambiguous", if it is one of several with different members.
     evidence: str = "recorded"
 
+    @property
+    def is_of_unknown_size(self) -> bool:
+        return self.name is not None and self.size is None
+
 
 def operation_of(name: str) -> Operation:
     name = name[:300].lower()

@@ -58,6 +58,7 @@ class Graph:
     weight: Array
     link: Array
     wait_edges: Array = field(repr=False)  # beside `waits.waiter`
+    relays: tuple[Array, Array, Array] = field(repr=False)  # launch edges with host time in them, its start and end
 
     def start_node(self, rows: Array) -> Array:
         return len(self.moments) + rows
@@ -74,6 +75,14 @@ class Graph:
 
     def host_weights(self, change: Change) -> Array:
         return _host_time(self.moments, ((self.waits.still, 0.0), *change.host))
+
+    def relay_savings(self, change: Change) -> Array:
+        """What a change of the host's time takes off each of `relays`."""
+        _, start, end = self.relays
+        moments = np.union1d(start, end)
+        saved = np.append(0, np.cumsum(np.diff(moments) - _host_time(moments, change.host)))
+        savings: Array = saved[np.searchsorted(moments, end)] - saved[np.searchsorted(moments, start)]
+        return savings
 
 
 def build_graph(trace: Trace, steps: Array, rank: int | None) -> Graph:
@@ -146,7 +155,10 @@ def build_graph(trace: Trace, steps: Array, rank: int | None) -> Graph:
     )
     recorded = np.concatenate([moments, queues.start, queues.end, trace.steps.start[steps[:1]], trace.steps.end[steps]])
     wait_edges = count - 1 + size + np.arange(len(waits.waiter))
-    return Graph(queues, waits, collectives, moments, steps, recorded, source, target, weight, link, wait_edges)
+    relayed = np.flatnonzero(latencies.relayed[launched])
+    since, length = latencies.handed_over[launched[relayed]], latencies.relayed[launched[relayed]]
+    relays = count - 1 + size + len(waits.waiter) + relayed, since, since + length
+    return Graph(queues, waits, collectives, moments, steps, recorded, source, target, weight, link, wait_edges, relays)
 
 
 def _host_ends(trace: Trace) -> Array:

@@ -78,6 +78,8 @@ class Job:
         for graph, change, first in zip(self.graphs, changes or (), self.first_edge, strict=False):
             if change.host:
                 weight[first : first + len(graph.moments) - 1] = graph.host_weights(change)
+                if len(graph.relays[0]):
+                    weight[first + graph.relays[0]] -= graph.relay_savings(change)
             for chosen, factor in change.work:
                 edges = first + graph.work_edge(np.flatnonzero(chosen))
                 weight[edges] = (weight[edges] * factor).round()

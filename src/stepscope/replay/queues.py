@@ -87,6 +87,7 @@ class Latencies:
     handed_over: Array  # per row: the moment of its call, on the host, from which it may start
     launch: Array  # per row: from then to its start, on an idle queue
     gap: Array  # per row: from the end of the work before it to its start, when it was already waiting
+    relayed: Array  # per row: the part of `launch` that a runtime's own thread took to pass it on
 
 
 def latencies_of(trace: Trace, queues: Queues) -> Latencies:
@@ -128,7 +129,8 @@ def latencies_of(trace: Trace, queues: Queues) -> Latencies:
             gap[chosen] = round(float(recorded_gap[was_waiting & chosen].mean()))
     # Work can start before its call returns. Then it is handed over that much earlier.
     latency = latency + relayed
-    return Latencies(np.maximum(reference - relayed + latency.clip(max=0), queues.issued), latency.clip(0), gap)
+    handed_over = np.maximum(reference - relayed + latency.clip(max=0), queues.issued)
+    return Latencies(handed_over, latency.clip(0), gap, np.minimum(relayed, latency.clip(0)))
 
 
 def waits_between_queues(trace: Trace, queues: Queues, latencies: Latencies) -> tuple[Array, Array]:

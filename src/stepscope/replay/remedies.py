@@ -25,9 +25,11 @@ class HostTime:
 
     @cached_property
     def rows(self) -> Array:
-        """The events of the driving threads that overlap the graph's steps, and garbage collections on any thread."""
+        """The events of the driving threads that overlap the graph's steps, and pauses that hold up those threads."""
         events = self.trace.events
         counts = driving_tracks(self.trace)[events.track] | (events.role == int(Role.GARBAGE_COLLECTION))
+        compilations = events.with_role(Role.COMPILATION)
+        counts[compilations[np.isin(events.track[compilations], events.track[events.with_role(Role.RELAY)])]] = True
         rows = np.flatnonzero(
             counts & (events.start <= self.whole.end[0]) & (events.start + events.duration >= self.whole.start[0])
         )
@@ -50,6 +52,7 @@ class HostTime:
             # An allocation or a kernel's first load can take this long. Of launches, only that of a graph does.
             launched = np.bincount(graph.queues.call[graph.queues.call >= 0], minlength=len(events))
             busy = busy[(events.duration[busy] < 5 * _LONG_NS) | (launched[busy] > 1)]
+            busy = np.append(busy, events.with_role(Role.RELAY))
         quiet = self.whole - (events.covered(busy) | graph.waits.still | self._covered((*_ROLES, Role.COMMUNICATION)))
         step = int(self.whole.length / len(graph.steps))
         is_long = quiet.end - quiet.start >= min(max(step // 20, _SHORTEST_LONG_NS), _LONG_NS)

@@ -30,7 +30,7 @@ def classify_calls(document: Document, of_cann: Array) -> None:
     entries = {name.partition("@")[2] for name in texts.take(present(events.name[dequeues], len(texts)))}
     operators = events.of_kind(Kind.OP)
     is_wrapper = texts.classify(
-        events.name[operators], lambda name: name.startswith("aclnn") or (name in entries and "::" not in name), bool
+        events.name[operators], lambda name: names.is_wrapper(name) or (name in entries and "::" not in name), bool
     )
     wrappers, others = operators[is_wrapper], operators[~is_wrapper]
     for track in present(events.track[wrappers], len(document.tracks)).tolist():
@@ -44,20 +44,7 @@ def link(document: Document, of_cann: Array, rows: Array, links: Links) -> tuple
     events, marks, texts = document.events, document.marks, document.names
     calls = _Calls(document, of_cann)
     issues, issue = _flows_into(document, "HostToDevice", rows)
-    track, time = follow(marks.track, issue), follow(marks.start, issue, UNKNOWN)
-    # Not every version draws a flow to every task.
-    connection, own = (document.arguments.integers(events, each, "connection_id") for each in (rows, of_cann))
-    call = latest_match(own, events.start[of_cann], connection, events.start[rows], or_next=True)
-    known = (issue < 0) & (call >= 0) & (connection >= 0)
-    track[known], time[known] = events.track[of_cann[call[known]]], events.start[of_cann[call[known]]]
-    launch, entry = calls.at(track, time)
-
-    # The flow from the operator serves where the chain breaks, as it does at level 0 without the task queue.
-    source = _flows_into(document, "async_npu", rows)[1]
-    ranges = events.placed(np.flatnonzero(events.category == texts.find("cpu_op")))
-    caller = _around(events, ranges, follow(marks.track, source), follow(marks.start, source, UNKNOWN))
-    is_astray = (launch < 0) | ((caller >= 0) & (follow(events.track, launch) != follow(events.track, caller)))
-    launch = np.where(is_astray, caller, launch)
+    launch, entry = _find_launches(document, calls, of_cann, rows, issue)
 
     is_work = events.kind[rows] >= int(Kind.KERNEL)
     is_copy = is_work & (events.kind[rows] != int(Kind.KERNEL))
@@ -85,6 +72,36 @@ def link(document: Document, of_cann: Array, rows: Array, links: Links) -> tuple
     links.operators = links.launches = rows[by_operator], launch[by_operator]
     is_linked = np.isin(rows, events.timed(linked))
     return rows[is_linked], launch[is_linked]
+
+
+def _find_launches(
+    document: Document, calls: "_Calls", of_cann: Array, rows: Array, issue: Array
+) -> tuple[Array, Array]:
+    """As `_Calls.at`, for each task. `issue` is the start of its flow."""
+    events, marks, texts = document.events, document.marks, document.names
+    track, time = follow(marks.track, issue), follow(marks.start, issue, UNKNOWN)
+    # Not every version draws a flow to every task.
+    connection, own = (document.arguments.integers(events, each, "connection_id") for each in (rows, of_cann))
+    call = latest_match(own, events.start[of_cann], connection, events.start[rows], or_next=True)
+    known = (issue < 0) & (call >= 0) & (connection >= 0)
+    track[known], time[known] = events.track[of_cann[call[known]]], events.start[of_cann[call[known]]]
+    launch, entry = calls.at(track, time)
+
+    # The flow from the operator serves where the chain breaks, as it does at level 0 without the task queue.
+    source = _flows_into(document, "async_npu", rows)[1]
+    ranges = events.placed(np.flatnonzero(events.category == texts.find("cpu_op")))
+    caller = _around(events, ranges, follow(marks.track, source), follow(marks.start, source, UNKNOWN))
+    is_astray = (launch < 0) | ((caller >= 0) & (follow(events.track, launch) != follow(events.track, caller)))
+    launch = np.where(is_astray, caller, launch)
+
+    # Older versions link no copy that an operator needed. It goes with the next task, if both began in one Dequeue.
+    linked, loose = np.flatnonzero(launch >= 0), np.flatnonzero((events.kind[rows] == int(Kind.COPY)) & (launch < 0))
+    loose = loose[events.start[rows[loose]] != UNKNOWN]
+    stream, start = events.track[rows], events.start[rows]
+    following = follow(linked, latest_match(stream[linked], -start[linked], stream[loose], -start[loose]))
+    during = calls.at(follow(track, following), start[loose])[0]
+    launch[loose] = np.where(during == follow(launch, following), during, -1)
+    return launch, entry
 
 
 class _Calls:

@@ -106,6 +106,10 @@ def role_of_call(name: str) -> Role:
     return next((role for role, pattern in _CALL_ROLES if re.fullmatch(pattern, name)), Role.NONE)
 
 
+def is_wrapper(operator: str) -> bool:
+    return re.match(r"aclnn|acl_memcpy|Hccl[A-Z]|(wait|record)_event$", operator) is not None
+
+
 def is_bookkeeping(call: str) -> bool:
     """Whether a call, or an entry of the task queue, is one that computes nothing."""
     return re.search(r"(?i)event|memcpy|memset|notify|mstx", call[:300]) is not None

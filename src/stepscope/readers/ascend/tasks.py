@@ -1,6 +1,7 @@
 """The device's side: which of its rows are work, and what each kernel and collective is."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,12 +56,12 @@ def interpret(document: Document, sidecars: Sidecars) -> Tasks:
     engines = list(map(names.engine_of, types))
     if "AI_VECTOR_CORE" not in engines:  # older versions give both kinds of core one type
         engines = [_EITHER_CORE if engine == "AI_CORE" else engine for engine in engines]
-    described = {ENGINE_KEY: engines, TYPE_KEY: list(map(names.operator_type, texts))}
+    described: dict[str, Sequence[str | None]] = {ENGINE_KEY: engines, TYPE_KEY: list(map(names.operator_type, texts))}
     add_arguments(document, kernels, {key: as_cells(document, values)[group] for key, values in described.items()})
     family = document.names.classify(events.name[kernels], names.family_of_kernel)
     sounds_collective = document.names.classify(events.name[kernels], _sounds_collective, bool)
     is_known = (family != Family.OTHER) | sounds_collective
-    _describe_collectives(document, whole, sidecars)
+    _describe_collectives(document, whole, _sizes_of_meshes(document, whole, of_hccl[is_part]), sidecars)
     families = np.append(family[is_known], np.full(len(whole), Family.COMMUNICATION, np.uint8))
     return Tasks(np.union1d(on_streams[~serves_one], whole), (np.append(kernels[is_known], whole), families))
 
@@ -69,7 +70,30 @@ def _sounds_collective(kernel: str) -> bool:
     return family_of(kernel) == Family.COMMUNICATION
 
 
-def _describe_collectives(document: Document, rows: Array, sidecars: Sidecars) -> None:
+def _sizes_of_meshes(document: Document, whole: Array, parts: Array) -> dict[int, int]:
+    """The size of a group, by its track, if it is one server's mesh: there each rank exchanges with every other."""
+    events, arguments, tracks = document.events, document.arguments, document.tracks
+
+    def says(rows: Array, key: str, pattern: str) -> Array:
+        cells = arguments.cells_of(events, rows, key)
+        return arguments.values.classify(np.where(cells & 1, cells >> 1, 0), lambda text: pattern in text, bool)
+
+    # A group's planes are numbered on from its own row.
+    in_order = sorted(range(len(tracks)), key=lambda at: (tracks[at].process, as_integer(tracks[at].thread) or 0))
+    group_of_track, group = np.full(len(tracks), -1), -1
+    for at in in_order:
+        group_of_track[at] = group = group if (tracks[at].name or "").startswith("Plane") else at
+    sizes = {}
+    for group in present(events.track[whole[says(whole, "alg_type", '"MESH')]], len(tracks)).tolist():
+        own = parts[group_of_track[events.track[parts]] == group]
+        ranks = np.unique([arguments.integers(events, own, key) for key in ("src rank", "dst rank")])
+        ranks = ranks[(ranks >= 0) & (ranks < 2**32 - 1)]
+        if len(ranks) > 1 and ranks[-1] == len(ranks) - 1 and not says(own, "transport type", "RDMA").any():
+            sizes[group] = len(ranks)
+    return sizes
+
+
+def _describe_collectives(document: Document, rows: Array, meshes: dict[int, int], sidecars: Sidecars) -> None:
     """Adds the arguments that PyTorch gives a collective. Each has a name of its own, and is renamed for its type."""
     if not len(rows):
         return
@@ -87,7 +111,7 @@ def _describe_collectives(document: Document, rows: Array, sidecars: Sidecars) -
         # The row is named for the communicator, or in older versions only counted among this rank's own.
         label = re.fullmatch(r"Group (.*\D.*|\d{5,}) Communication", document.tracks[events.track[rows[at]]].name or "")
         ranks = sidecars.groups.get(label[1]) if label else None
-        size = len(ranks) if ranks else max(as_integer(size) or 0, 0) or None
+        size = len(ranks) if ranks else max(as_integer(size) or 0, 0) or meshes.get(int(events.track[rows[at]]))
         word = re.sub(r"(?i)^(hcom|hccl)_?|_$", "", types[name[at]]).lower().replace("receive", "recv")
         described.append(
             {

@@ -30,6 +30,7 @@ _ARGUMENT_KEYS = {
 _OPTIONS = {
     "steps": say("pass schedule=torch_npu.profiler.schedule(...) and call profiler.step() after each step"),
     "device": say("add torch_npu.profiler.ProfilerActivity.NPU to activities, at a level other than Level_none"),
+    "memory": say("see operator_memory.csv, where torch_npu writes them with profile_memory=True"),
 }
 _LEVEL_1 = say(
     "Record with experimental_config=torch_npu.profiler._ExperimentalConfig("
@@ -157,7 +158,7 @@ def _capture(document: Document, beside: sidecars.Sidecars) -> Capture:
     capture.versions |= beside.versions | ({"profiler_level": beside.level} if beside.level else {})
     capture.world_size = beside.world_size
     capture.rank, capture.rank_source = beside.rank, None if beside.rank is None else "header"
-    if len(events.work) and not (events.kind == int(Kind.RUNTIME)).any() and not has_operators:
+    if len(events.work) and not has_operators and not len(events.of_kind(Kind.RUNTIME)):
         capture.launch_evidence = None
     for name in beside.unreadable:
         message = say("{name} beside the trace cannot be read, so what it says of the job is unknown.", name=name)
