@@ -1,6 +1,5 @@
 """What was profiled, whether to trust it, how long a step takes, and where that time goes."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,6 @@ from stepscope.analyses.operator_totals import calls_of
 from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
-from stepscope.model.errors import UsageError
 from stepscope.model.intervals import partition
 from stepscope.replay.ranks import Rank, Ranks, rank_of
 
@@ -63,8 +61,6 @@ class _Part:
 
 
 def per_trace(subject: Subject, *, source_root: str | None = None) -> _Part:
-    if source_root is not None and not os.path.isdir(source_root):
-        raise UsageError(f"the source root {source_root} is not a directory")
     tables = [
         device_table(subject),
         _step_time(subject),

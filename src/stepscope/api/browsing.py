@@ -6,9 +6,10 @@ from typing import Any, Unpack
 import numpy as np
 
 from stepscope.api.discovery import Found, Roots, discover, named_roots
-from stepscope.api.loading import in_parallel, load_members
+from stepscope.api.loading import load_members
 from stepscope.api.result import Result
 from stepscope.api.selection import Choices, Selection
+from stepscope.api.threads import in_parallel
 from stepscope.api.trace_set import failures, not_read, place_of
 from stepscope.model.answer import Answer, Schema
 from stepscope.model.errors import FileError, UsageError
@@ -141,7 +142,7 @@ def find_traces(
 
 def _in_events(found: Found, text: str, cache: Cache | None) -> tuple[int, str | None]:
     wanted, counts = text.casefold(), dict[str, int]()
-    for trace in filter(None, (member.held for member in load_members(found, cache, None, among=1))):
+    for trace in filter(None, (member.held for member in load_members(found, cache, None, "nothing"))):
         is_event = trace.marks.phase != ord("M")
         uses = sum(
             np.bincount(column, minlength=len(trace.names))

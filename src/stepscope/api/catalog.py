@@ -7,9 +7,10 @@ from typing import Any, Self, Unpack
 
 from stepscope.api.browsing import FILES, describe
 from stepscope.api.discovery import Found, Roots, discover, named_roots
-from stepscope.api.loading import Member, load_members, thread_count
+from stepscope.api.loading import Member, keeping, load_members
 from stepscope.api.run import Run
 from stepscope.api.selection import Choices, Selection
+from stepscope.api.threads import thread_count
 from stepscope.api.trace_set import TraceSet, graph_captures
 from stepscope.model.errors import FileError, UsageError
 from stepscope.sources.cache import Cache
@@ -162,10 +163,11 @@ class Catalog:
 
         with self._changed:
             entry.state = "loading"
-            among = max(len(self._entries), 2)  # from two, a trace is mapped from the cache
+            keep = keeping(max(len(self._entries), 2), self._cache)  # from two, a trace is mapped from the cache
         members, error = [], None
         try:
-            members = load_members(entry.found, self._cache, progress, among)
+            members = load_members(entry.found, self._cache, progress, keep)
+            members = [replace(each, held=None) for each in members] if keep == "nothing" else members
         except _Abandoned:
             return
         except Exception as failure:  # a file must end as ready or failed, or `wait` would never return

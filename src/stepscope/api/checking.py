@@ -12,9 +12,9 @@ from stepscope.analyses.budget.findings import forbidden_findings
 from stepscope.analyses.budget.format import Budget, Limit, read_budget
 from stepscope.analyses.budget.verdict import LIMITS, verdict
 from stepscope.analyses.subject import Subject
-from stepscope.api.loading import in_parallel
 from stepscope.api.registry import ANALYSES
 from stepscope.api.result import Result
+from stepscope.api.threads import in_parallel
 from stepscope.api.trace_set import TraceSet
 from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError, StepscopeError, UsageError, cause_of

@@ -1,14 +1,13 @@
-"""From files to their derived traces, through the cache, on every core."""
+"""From a file to its derived traces, through the cache."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from stepscope.analyses.subject import Subject
 from stepscope.api.discovery import Found
 from stepscope.api.selection import WITHIN_FILE, Place, Ranges
+from stepscope.model.arrays import runs_of
 from stepscope.model.errors import FileError
 from stepscope.model.identity import Identity
 from stepscope.model.trace import Trace
@@ -18,18 +17,21 @@ from stepscope.sources.content import Content, Progress
 from stepscope.sources.scratch import Scratch
 from stepscope.sources.source import Source
 
-_Item = TypeVar("_Item")
-_Value = TypeVar("_Value")
+# A trace is kept in "memory", or "mapped" from its cache entry, which takes no memory of its own.
+Keep = Literal["memory", "mapped", "nothing"]
 
-_MOST_THREADS = 8
 # A mapped trace keeps a file open, so a run of many files maps each only while it is asked about.
 MOST_FILES_HELD = 64
 
 
+def keeping(files: int, cache: Cache | None) -> Keep:
+    """For a run that will be asked more than once."""
+    return "memory" if files == 1 or not cache else "mapped" if files <= MOST_FILES_HELD else "nothing"
+
+
 def load_traces(
-    source: Source, cache: Cache | None, progress: Progress | None = None, *, mapped: bool = False
+    source: Source, cache: Cache | None, progress: Progress | None = None, keep: Keep = "nothing"
 ) -> list[Trace]:
-    """With `mapped`, a fresh trace is exchanged for its cache entry, which takes no memory of its own."""
     cache = cache if source.is_lasting else None
     fingerprint = _fingerprint(source) if cache else ""
     if cache and (traces := cache.get(source.identity, fingerprint)) is not None:
@@ -47,10 +49,9 @@ def load_traces(
         raise FileError(source.path, "there is not enough memory to read it") from None
     # A file that changed while it was read may have given a mix of two contents.
     if cache and _fingerprint(source) == fingerprint:
-        if mapped:
-            cache.put(source.identity, fingerprint, traces)
+        (cache.put_soon if keep == "memory" else cache.put)(source.identity, fingerprint, traces)
+        if keep == "mapped":
             return cache.get(source.identity, fingerprint) or traces
-        cache.put_soon(source.identity, fingerprint, traces)
     return traces
 
 
@@ -68,6 +69,7 @@ class Member:
     rank: int | None
     rank_source: str | None
     is_cut: bool
+    step_numbers: Ranges
     held: Trace | None
 
     @property
@@ -95,21 +97,20 @@ class Member:
             found.span_source,
             self.rank_source,
         )
-        return Subject(
-            self.held or load_traces(found.source, cache)[self.index], identity, Content(found.source).chunks, steps
-        )
+        trace = self.held or load_traces(found.source, cache)[self.index]
+        # A copy shares the columns, and lets what is worked out from them go with the subject.
+        return Subject(replace(trace, events=replace(trace.events)), identity, Content(found.source).chunks, steps)
 
 
-def load_members(found: Found, cache: Cache | None, progress: Progress | None, among: int) -> list[Member]:
-    """Reads one of `among` files. If it is cut or unreadable, a whole twin takes its place."""
+def load_members(found: Found, cache: Cache | None, progress: Progress | None, keep: Keep) -> list[Member]:
+    """If the file is cut or unreadable, a whole twin takes its place."""
     attempts: list[list[Member] | FileError] = []
     for each in (found, *found.twins):
         try:
-            traces = load_traces(each.source, cache, progress, mapped=among > 1)
+            traces = load_traces(each.source, cache, progress, keep)
         except FileError as error:
             attempts.append(error)
             continue
-        is_held = among <= MOST_FILES_HELD or not cache
         # What a file's name says of a rank cannot be true of several processes.
         named_rank = each.rank if len(traces) == 1 else (None, None)
         members = [
@@ -119,7 +120,8 @@ def load_members(found: Found, cache: Cache | None, progress: Progress | None, a
                 process,
                 *(named_rank if trace.capture.rank is None else (trace.capture.rank, trace.capture.rank_source)),
                 trace.capture.is_cut,
-                trace if is_held else None,
+                runs_of(trace.steps.number),
+                trace,
             )
             for index, (trace, process) in enumerate(zip(traces, _process_names(traces), strict=True))
         ]
@@ -139,19 +141,3 @@ def _process_names(traces: list[Trace]) -> Sequence[str | None]:
     captures = [trace.capture for trace in traces]
     names = [each.process or ("" if each.rank is None else f"rank{each.rank}") for each in captures]
     return [name if name and names.count(name) == 1 else f"{name}#{index}" for index, name in enumerate(names)]
-
-
-def thread_count() -> int:
-    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, _MOST_THREADS)
-
-
-def in_parallel(work: Callable[[_Item], _Value], items: Sequence[_Item]) -> Iterator[_Value]:
-    """In order. Threads suffice, since scanning, inflating and NumPy release the GIL."""
-    if len(items) < 2:
-        yield from map(work, items)
-        return
-    pool = ThreadPoolExecutor(thread_count(), thread_name_prefix="stepscope")
-    try:
-        yield from pool.map(work, items)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

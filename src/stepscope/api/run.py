@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack
 
+from stepscope.api.cluster import Cluster
 from stepscope.api.discovery import Path, Roots, named_roots
 from stepscope.api.registry import ANALYSES
 from stepscope.api.result import Result
@@ -230,10 +231,12 @@ class Run:
         return Result(shaped(answer, ANALYSES[name].lists, *shaping), name)
 
 
-def load(path: Roots, *more: Roots, cache: bool = True, **choices: Unpack[Choices]) -> Run:
+def load(path: Roots, *more: Roots, cache: bool = True, client: Any = None, **choices: Unpack[Choices]) -> Run:
     """Reads the traces under each file, directory, glob or URL. A mapping gives runs their display names.
 
     `choices` are those of `Run.select`; files that they rule out are not read. With `cache=False`, the cache is neither
-    read nor written. A bad file among good ones is left in `Run.errors`.
+    read nor written. A bad file among good ones is left in `Run.errors`. With `client`, a `dask.distributed.Client`,
+    its workers read the traces and run the analyses.
     """
-    return Run(TraceSet.load(named_roots(path, *more), Selection.of(choices), Cache() if cache else None))
+    roots, cluster = named_roots(path, *more), None if client is None else Cluster(client)
+    return Run(TraceSet.load(roots, Selection.of(choices), Cache() if cache else None, cluster=cluster))

@@ -1,26 +1,32 @@
 """The traces that a `Run` stands for, and the mapping of an analysis over them."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from stepscope.analyses.merging import concatenated
 from stepscope.analyses.subject import Subject
 from stepscope.api.discovery import Discovery, Found, discover
-from stepscope.api.loading import Member, in_parallel, load_members, load_traces
+from stepscope.api.loading import Keep, Member, keeping
 from stepscope.api.pooling import pooled
 from stepscope.api.registry import Analysis
 from stepscope.api.selection import Place, Ranges, Selection, nothing_matches
+from stepscope.api.threads import in_parallel, thread_count
+from stepscope.api.visits import AnalysisQuestion, Question, Reply, Visit
 from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError, UsageError
 from stepscope.model.identity import Identity
 from stepscope.model.message import say
-from stepscope.model.trace import Trace
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Progress
 
+if TYPE_CHECKING:
+    from stepscope.api.cluster import Cluster
+
+_MOST_FILES_ON_THREADS = 32
 NOT_READ = "Not read: "  # starts the note for a file that failed
 
 _Value = TypeVar("_Value")
@@ -70,6 +76,9 @@ class TraceSet:
     steps: Ranges | None = None
     # Files whose path speaks of a capture. They may explain a chosen trace's graphs without being chosen themselves.
     captures: tuple[Found, ...] = ()
+    cluster: "Cluster | None" = None
+    # What was asked while the files were being read, and the replies that have not been used yet.
+    asked: tuple[Question | None, dict[int, Reply]] = field(default_factory=lambda: (None, {}))
 
     @classmethod
     def load(
@@ -78,34 +87,45 @@ class TraceSet:
         selection: Selection,
         cache: Cache | None,
         expect: Expect | None = None,
+        *,
+        only_question: Question | None = None,
+        cluster: "Cluster | None" = None,
     ) -> Self:
+        """With `only_question`, several files are each read, asked and let go in one visit."""
         discovery = discover(roots, cache)
-        chosen = _worth_reading(discovery.with_status("trace"), selection)
-        progress = expect(sum(found.source.size for found in chosen)) if expect else None
+        files = _worth_reading(discovery.with_status("trace"), selection)
+        progress = expect(sum(found.source.size for found in files)) if expect else None
+        question = only_question if len(files) > 1 or cluster else None
+        keep: Keep = "nothing" if question or cluster else keeping(len(files), cache)
+        unread = cls(roots, {}, failures(discovery), cache, selection.steps, graph_captures(discovery.files), cluster)
+        visits = [unread._visit(number, found, None, question) for number, found in enumerate(files)]
+        elsewhere = unread._elsewhere(Visit.read, visits) if keep == "nothing" else None
 
-        def attempt(found: Found) -> list[Member] | FileError:
-            try:
-                return load_members(found, cache, progress, len(chosen))
-            except FileError as error:
-                return error
-
-        members, errors = list[Member](), failures(discovery)
-        for outcome in in_parallel(attempt, chosen):
+        members, replies = list[Member](), dict[int, Reply]()
+        outcomes = elsewhere or in_parallel(lambda visit: visit.read(keep, progress), visits)
+        for outcome, visit in zip(outcomes, visits, strict=True):
+            if elsewhere and progress:
+                progress(visit.found.source.size)
             if isinstance(outcome, FileError):
-                errors.append(outcome)
-            else:
-                members += outcome
+                unread.errors.append(outcome)
+                continue
+            # After a file that failed, or held several traces, the ids that were assumed are wrong.
+            if visit.trace_id == len(members):
+                replies |= enumerate(outcome[1], len(members))
+            members += outcome[0]
         if not members:
-            raise _why_nothing(roots, discovery, errors)
-        captures = graph_captures(discovery.files)
-        return cls(roots, dict(enumerate(members)), errors, cache, captures=captures).select(selection)
+            raise _why_nothing(roots, discovery, unread.errors)
+        return replace(unread, members=dict(enumerate(members)), asked=(question, replies)).select(selection)
 
     def select(self, selection: Selection) -> Self:
         members = dict(selection.apply(list(self.members.items()), lambda item: item[1].place))
-        chosen = replace(self, members=members, steps=self.steps if selection.steps is None else selection.steps)
-        if selection.steps is not None and not any(chosen.subject(number).chosen_steps.any() for number in members):
-            raise nothing_matches("step", chosen.subject(next(iter(members))).trace.steps.number.tolist())
-        return chosen
+        if selection.steps is None:
+            return replace(self, members=members)
+        there = [run for member in members.values() for run in member.step_numbers]
+        if not any(first <= high and low <= last for first, last in there for low, high in selection.steps):
+            shown = next(iter(members.values())).step_numbers
+            raise nothing_matches("step", (step for first, last in shown for step in range(first, last + 1)))
+        return replace(self, members=members, steps=selection.steps)
 
     def recordings(self) -> dict[tuple[str, int], Self]:
         """The traces of each run and span."""
@@ -125,35 +145,53 @@ class TraceSet:
         return [self.subject(number) for number in self.members]
 
     def analyse(self, analysis: Analysis, options: dict[str, Any]) -> Answer:
-        module = analysis.module
-
+        replies, module = self.mapped(question_of(analysis, options)), analysis.module
         merge = partial(module.merge, **options) if hasattr(module, "merge") else concatenated
-        return self.noted(pooled(self.mapped(partial(module.per_trace, **options)), merge))
+        return self.noted(pooled(replies, merge))
 
-    def mapped(self, per_trace: Callable[[Subject], _Value]) -> list[tuple[Identity, _Value]]:
-        def answer(trace_id: int) -> tuple[Identity, _Value]:
-            subject = self.subject(trace_id)
-            return subject.identity, per_trace(subject)
-
-        return list(in_parallel(answer, list(self.members)))
+    def mapped(self, question: Callable[[Subject], _Value]) -> list[tuple[Identity, _Value]]:
+        """`question` and its replies may cross to another process, so both must pickle."""
+        replies = self.asked[1] if question == self.asked[0] else {}
+        known = {number: replies.pop(number) for number in self.members if number in replies}
+        visits = [self._visit(n, each.found, each, question) for n, each in self.members.items() if n not in known]
+        is_held = any(member.held for member in self.members.values())
+        outcomes = (None if is_held else self._elsewhere(Visit.ask, visits)) or in_parallel(Visit.ask, visits)
+        known |= {reply[0].trace_id: reply for reply in outcomes}
+        return [known[number] for number in self.members]
 
     def noted(self, answer: Answer) -> Answer:
         return replace(answer, notes=[*answer.notes, *map(not_read, self.errors)])
 
     def subject(self, trace_id: int) -> Subject:
         member = self.members[trace_id]
-        subject = member.subject(trace_id, self.cache, self.steps)
-        return replace(subject, graph_captures=lambda: [subject.trace, *self._captures_beside(member)])
+        return self._visit(trace_id, member.found, member, None).subject()
 
-    def _captures_beside(self, member: Member) -> Iterator[Trace]:
-        folder = member.found.source.path.rpartition("/")[0]
-        for found in self.captures:
-            is_near = (
-                found.source.path.startswith(folder and f"{folder}/") and found.source.path != member.found.source.path
-            )
-            if is_near and (member.rank is None or found.rank[0] in (None, member.rank)):
-                with suppress(FileError):
-                    yield from load_traces(found.source, self.cache)
+    def _visit(self, trace_id: int, found: Found, member: Member | None, question: Question | None) -> Visit:
+        rank = member.rank if member else found.rank[0]
+        captures = tuple(each for each in self.captures if rank is None or each.rank[0] in (None, rank))
+        return Visit(trace_id, found, member, self.cache, self.steps, captures, question)
+
+    def _elsewhere(self, work: Callable[[Visit], _Value], visits: list[Visit]) -> Iterator[_Value] | None:
+        """On the cluster or in other processes; None where this one's threads will do, or alone can reach a file."""
+        sources = [visit.found.source for visit in visits]
+        if self.cluster and visits and all(source.is_lasting or source.is_remote for source in sources):
+            return self.cluster.map(work, visits, [source.identity for source in sources])
+        is_portable = all(source.is_lasting and not source.is_remote for source in sources)
+        if len(visits) > _MOST_FILES_ON_THREADS and is_portable and thread_count() > 1:
+            from stepscope.api.processes import in_processes
+
+            return in_processes(work, visits)
+        return None
+
+
+def question_of(analysis: Analysis, options: dict[str, Any]) -> Question:
+    if "source_root" in options:
+        root = options["source_root"]
+        if root is not None and not os.path.isdir(root):
+            raise UsageError(f"the source root {root} is not a directory")
+        with suppress(OSError):  # another machine has another working directory
+            options = options | {"source_root": os.path.abspath(root or ".")}
+    return AnalysisQuestion(analysis.name, options)
 
 
 def _why_nothing(roots: list[tuple[str | None, str]], discovery: Discovery, errors: list[FileError]) -> FileError:

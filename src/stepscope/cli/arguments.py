@@ -68,6 +68,7 @@ def build_parser() -> _Parser:
             )
         if analysis.name == "health":
             each.add_argument("--strict", action="store_true", help="exit with 1 if there is any damage")
+        _add_scheduler(each)
         _add_output(each, shaping=True)
 
     each = command("sql", "a DuckDB query over the trace's tables")
@@ -110,6 +111,7 @@ def build_parser() -> _Parser:
     diff.add_arguments(each)
     _add_cache(each)
     _add_selection(each)
+    _add_scheduler(each)
     _add_output(each, markdown=True)
 
     each = command("serve", "a web app with every answer and a timeline, for traces as they appear")
@@ -122,6 +124,7 @@ def build_parser() -> _Parser:
     _add_input(each)
     each.add_argument("-o", "--output", metavar="OUT", required=True, help="NAME.html or NAME.xlsx")
     _add_source_root(each)
+    _add_scheduler(each)
     _add_output(each)
 
     each = command("repair", "write a damaged trace again as strictly valid JSON")
@@ -132,6 +135,12 @@ def build_parser() -> _Parser:
     _add_output(each)
     record.add_arguments(command("record", "profile a program without changing it, and summarise the result"))
     return parser
+
+
+def _add_scheduler(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--scheduler", metavar="ADDRESS", help="run on a Dask cluster: tcp://HOST:PORT, or its scheduler file NAME.json"
+    )
 
 
 def _add_source_root(parser: argparse.ArgumentParser) -> None:

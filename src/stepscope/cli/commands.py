@@ -5,17 +5,19 @@ import re
 import sys
 import threading
 from argparse import Namespace
+from contextlib import nullcontext
 from dataclasses import replace
 from glob import glob
 from importlib import import_module
 from typing import Any
 
+from stepscope.api.cluster import Cluster, connected
 from stepscope.api.registry import ANALYSES
 from stepscope.api.result import Result
 from stepscope.api.run import Run
 from stepscope.api.selection import Choices, Selection
 from stepscope.api.shaping import shaped
-from stepscope.api.trace_set import NOT_READ, TraceSet
+from stepscope.api.trace_set import NOT_READ, TraceSet, question_of
 from stepscope.cli.progress import ReadProgress
 from stepscope.model.answer import Answer
 from stepscope.model.display import printable
@@ -34,8 +36,9 @@ def execute(options: Namespace) -> int:
 
         return serve(options, [_root(path) for path in options.paths], language)
     cache = None if getattr(options, "no_cache", True) else Cache(writes_behind=True)
-    with ReadProgress() as progress:
-        result = _answer(options, cache, progress)
+    address = getattr(options, "scheduler", None)
+    with connected(address) if address else nullcontext() as client, ReadProgress() as progress:
+        result = _answer(options, cache, progress, client and Cluster(client))
     unread = [note for note in result._answer.notes if note.startswith(NOT_READ)]
     for note in unread:
         print(f"stepscope: warning: {printable(note.removeprefix(NOT_READ))}", file=sys.stderr)
@@ -55,7 +58,7 @@ def _root(argument: str) -> tuple[str | None, str]:
     return named[1], named[2]
 
 
-def _answer(options: Namespace, cache: Cache | None, progress: ReadProgress) -> Result:
+def _answer(options: Namespace, cache: Cache | None, progress: ReadProgress, cluster: Cluster | None) -> Result:
     if options.command == "repair":
         from stepscope.api.repair import repair_source
 
@@ -65,7 +68,7 @@ def _answer(options: Namespace, cache: Cache | None, progress: ReadProgress) -> 
     choices: Any = {key: getattr(options, key, None) for key in Choices.__annotations__}
     selection = Selection.of(choices)
     if options.command == "diff":
-        return _diff(options, selection, cache, progress)
+        return _diff(options, selection, cache, progress, cluster)
 
     roots = [_root(path) for path in options.paths]
     if options.command in ("ls", "find"):
@@ -101,22 +104,26 @@ def _answer(options: Namespace, cache: Cache | None, progress: ReadProgress) -> 
         from stepscope.api.reporting import report, report_form
 
         report_form(options.output)
-        traces = TraceSet.load(roots, selection, cache, progress.expect)
+        traces = TraceSet.load(roots, selection, cache, progress.expect, cluster=cluster)
         return report(traces, options.output, chosen_language(options.lang), options.source_root)
 
-    run = Run(TraceSet.load(roots, selection, cache, expect))
     if options.command == "sql":
-        return _cut(run.sql(options.query), options)
+        return _cut(Run(TraceSet.load(roots, selection, cache, expect)).sql(options.query), options)
     analysis = ANALYSES[options.command]
     settings = {option.name: getattr(options, option.name) for option in analysis.options}
     is_drawn = options.format == "table"
     if analysis.drawn_rows and is_drawn and not (options.table or options.sort or options.search):
         settings["limit"] = max(options.top or 0, analysis.drawn_rows)
     flags = {"sort": options.sort, "search": options.search, "top": None if is_drawn else options.top}
+    question = question_of(analysis, settings)
+    run = Run(TraceSet.load(roots, selection, cache, expect, only_question=question, cluster=cluster))
     return run._analyse(options.command, flags, **settings)
 
 
-def _diff(options: Namespace, selection: Selection, cache: Cache | None, progress: ReadProgress) -> Result:
+def _diff(
+    options: Namespace, selection: Selection, cache: Cache | None, progress: ReadProgress, cluster: Cluster | None
+) -> Result:
+    from stepscope.analyses.diff.profile import profile_of
     from stepscope.api.diffing import diff, gate_of
     from stepscope.api.reporting import report_diff, report_form
     from stepscope.cli.diff import sides_of
@@ -124,7 +131,12 @@ def _diff(options: Namespace, selection: Selection, cache: Cache | None, progres
     sides, gate = sides_of(options), gate_of(options.fail_above, options.allow_inconclusive)
     if options.output:
         report_form(options.output)
-    before, after = (TraceSet.load([*map(_root, paths)], selection, cache, progress.expect) for paths in sides)
+    before, after = (
+        TraceSet.load(
+            [*map(_root, paths)], selection, cache, progress.expect, only_question=profile_of, cluster=cluster
+        )
+        for paths in sides
+    )
     answer = diff(before, after, gate)
     if options.output:
         report_diff(answer, options.output, chosen_language(options.lang), before, after)

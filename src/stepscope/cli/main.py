@@ -50,6 +50,8 @@ def _start_reading(options: Namespace) -> None:
     paths: list[str] = getattr(options, "paths", [])
     if len(paths) != 1 or options.command in ("ls", "find") or not os.path.isfile(paths[0]):
         return
+    if options.command == "serve" or getattr(options, "scheduler", None):
+        return
     source = LocalSource(paths[0])
     if options.no_cache or not os.path.exists(entry_path(cache_folder(), source.identity)):
         from stepscope.readers.chrome import head_start

@@ -109,3 +109,10 @@ def sequence_keys(values: Array, firsts: Array) -> Array:
     mixed = (mixed ^ mixed >> np.uint64(31)) * np.uint64(0xD1B54A32D192ED03)
     keys: Array = np.add.reduceat(mixed ^ mixed >> np.uint64(29), firsts)
     return keys
+
+
+def runs_of(numbers: Array) -> tuple[tuple[int, int], ...]:
+    """The first and last of each run of consecutive numbers, in order."""
+    numbers = np.sort(numbers)
+    opens = np.flatnonzero(np.diff(numbers, prepend=numbers[:1] - 2) > 1)
+    return tuple(zip(numbers[opens].tolist(), np.append(numbers[opens[1:] - 1], numbers[-1:]).tolist(), strict=True))

@@ -18,6 +18,8 @@ from stepscope.sources.trace_file import map_traces, write_traces
 
 _VERSION = 1
 _DEFAULT_BYTES = 20 << 30
+_KEPT_SHARE = 0.9  # of a full cache, so that the next entries fit
+_RECOUNT_AFTER_S = 5  # other processes write to it too
 _ABANDONED_AFTER_S = 24 * 3600
 
 
@@ -27,6 +29,11 @@ class Cache:
         self._writers: list[threading.Thread] | None = [] if writes_behind else None
         self.folder = cache_folder()
         self._capacity = size_setting("STEPSCOPE_CACHE_BYTES", _DEFAULT_BYTES)
+        self._room, self._room_until = 0, 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process uses the cache that its own environment names."""
+        return _of_this_process, ()
 
     def get(self, identity: str, fingerprint: str) -> list[Trace] | None:
         path = self._path(identity)
@@ -47,8 +54,11 @@ class Cache:
                 write_traces(file, _key(identity, fingerprint), traces)
                 if file.tell() > self._capacity:
                     raise OSError("larger than the whole cache")
-        with suppress(OSError):
-            self._evict()
+                self._room -= file.tell()
+        # Listing the folder for each of a thousand entries would take longer than reading them.
+        if self._room <= 0 or time.monotonic() > self._room_until:
+            with suppress(OSError):
+                self._evict()
 
     def put_soon(self, identity: str, fingerprint: str, traces: list[Trace]) -> None:
         if self._writers is None:
@@ -90,12 +100,20 @@ class Cache:
                         entries.append((status.st_mtime_ns, status.st_size, entry.path))
                     elif entry.name.endswith(PARTIAL_SUFFIX) and status.st_mtime < time.time() - _ABANDONED_AFTER_S:
                         os.unlink(entry.path)
-        kept = 0
-        for _, size, path in sorted(entries, reverse=True):
-            kept += size
-            if kept > self._capacity:
-                with suppress(OSError):
-                    os.unlink(path)
+        entries.sort(reverse=True)
+        total = sum(size for _, size, _ in entries)
+        goal = total if total <= self._capacity else _KEPT_SHARE * self._capacity
+        while total > goal and len(entries) > 1:
+            _, size, path = entries.pop()
+            total -= size
+            with suppress(OSError):
+                os.unlink(path)
+        self._room, self._room_until = self._capacity - total, time.monotonic() + _RECOUNT_AFTER_S
+
+
+@cache
+def _of_this_process() -> Cache:
+    return Cache()
 
 
 def _key(identity: str, fingerprint: str) -> str:

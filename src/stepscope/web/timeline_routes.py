@@ -17,8 +17,9 @@ from stepscope.analyses.timeline.search import Matches, search
 from stepscope.analyses.timeline.slices import places
 from stepscope.analyses.timeline.totals import totals
 from stepscope.analyses.timeline.viewport import viewport
-from stepscope.api.loading import Member, in_parallel
+from stepscope.api.loading import Member
 from stepscope.api.registry import ANALYSES
+from stepscope.api.threads import in_parallel
 from stepscope.api.trace_set import TraceSet
 from stepscope.model.arrays import Array
 from stepscope.model.errors import UsageError

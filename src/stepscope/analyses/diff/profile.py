@@ -14,7 +14,7 @@ from stepscope.analyses.operator_totals import is_own_call
 from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import nearest
 from stepscope.derive.phases import driving_tracks
-from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any, sum_by
+from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any, runs_of, sum_by
 from stepscope.model.identity import Identity
 from stepscope.model.intervals import Intervals, partition
 from stepscope.model.kinds import Family, Kind, Role
@@ -72,8 +72,7 @@ def profile_of(chosen: Subject) -> Profile | None:
     if not len(typical):
         return None
     steps, numbers = trace.steps, np.unique(trace.steps.number[typical])
-    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
-    subject = replace(chosen, step_ranges=tuple((int(run[0]), int(run[-1])) for run in runs))
+    subject = replace(chosen, step_ranges=runs_of(numbers))
     tallies = _Tallies(trace, steps.start[typical], steps.end[typical])
     by_module = modules.per_trace(subject)["modules"].rows()
     kernels = trace.events.timed(trace.events.of_kind(Kind.KERNEL))

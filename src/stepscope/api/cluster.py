@@ -1,0 +1,94 @@
+"""Work on a Dask cluster, whose workers read the traces themselves."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from stepscope import __version__
+from stepscope.model.errors import StepscopeError, UsageError
+
+_Item = TypeVar("_Item")
+_Value = TypeVar("_Value")
+
+_CONNECT_S = 10
+_FIRST_WORKER_S = 120
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Any]:
+    """A client of the scheduler at an address, or in the file that `dask scheduler --scheduler-file` wrote."""
+    try:
+        from distributed import Client
+    except ImportError:
+        raise UsageError("--scheduler needs Dask: pip install 'stepscope[dask]'") from None
+    import logging
+
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    try:
+        client = Client(_address_in(address) if address.endswith(".json") else address, timeout=_CONNECT_S)  # type: ignore[no-untyped-call]
+    except Exception as error:  # Dask has no common base for its errors
+        raise UsageError(f"cannot reach a Dask scheduler at {address}: {' '.join(str(error).split())}") from None
+    with client:
+        yield client
+
+
+def _address_in(path: str) -> str:
+    """Dask itself would wait for ever for a misspelt file."""
+    import json
+
+    with open(path, encoding="utf-8") as file:
+        return str(json.load(file)["address"])
+
+
+class Cluster:
+    def __init__(self, client: Any) -> None:
+        if not hasattr(client, "who_has"):
+            raise UsageError("client must be a dask.distributed.Client")
+        self._client = client
+        self._homes: dict[str, str] = {}  # the worker that last read each file, and so has it in its cache
+
+    def map(self, work: Callable[[_Item], _Value], items: Sequence[_Item], files: Sequence[str]) -> Iterator[_Value]:
+        """In order. Dask runs again whatever a dead worker had."""
+        futures = []
+        try:
+            self._await_worker()
+            for item, file in zip(items, files, strict=True):
+                near = {"workers": [self._homes[file]], "allow_other_workers": True} if file in self._homes else {}
+                futures.append(self._client.submit(_on_worker, __version__, _Sealed(work, item), pure=False, **near))
+            for future, file in zip(futures, files, strict=True):
+                self._homes[file], value = future.result()
+                future.release()
+                yield value
+        except StepscopeError:
+            raise
+        except Exception as error:
+            raise StepscopeError(
+                f"the cluster failed: {type(error).__name__}: {' '.join(str(error).split())[:300]} "
+                "(every worker needs stepscope, and memory for its largest trace)"
+            ) from error
+        finally:
+            for future in futures:
+                future.release()
+
+    def _await_worker(self) -> None:
+        deadline = time.monotonic() + _FIRST_WORKER_S
+        while not self._client.nthreads():
+            if time.monotonic() > deadline:
+                raise StepscopeError(f"the Dask scheduler has had no worker for {_FIRST_WORKER_S} s")
+            time.sleep(0.2)
+
+
+class _Sealed:
+    """Dask looks inside tuples and dataclasses for tasks, and would rebuild them."""
+
+    def __init__(self, work: Callable[[Any], Any], item: Any) -> None:
+        self.work, self.item = work, item
+
+
+def _on_worker(version: str, task: _Sealed) -> tuple[str, Any]:
+    from distributed import get_worker
+
+    if version != __version__:
+        raise UsageError(f"a worker has stepscope {__version__}, and this is {version}; install the same on all")
+    return get_worker().address, task.work(task.item)
