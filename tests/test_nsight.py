@@ -262,6 +262,13 @@ def test_whole_graphs_are_busy_time_and_backtraces_are_not_calls(tmp_path):
     assert [row["level"] for row in rows(run.health(), "checks") if row["check"] == "whole-graphs"] == ["warning"]
 
 
+def test_the_profiler_s_doubts_go_to_their_process(tmp_path):
+    export = training()
+    export.add("DIAGNOSTIC_EVENT", text="Not all CUDA events might have been collected.", globalPid=global_id(101))
+    checks = rows(loaded(export, tmp_path).health(), "checks")
+    assert [row["trace_id"] for row in checks if row["check"] == "events-lost"] == [1]
+
+
 def test_allocations(tmp_path):
     export = training(pids=[5])
     for step, (address, operation) in enumerate([(1, 0), (2, 0), (1, 1)], 1):

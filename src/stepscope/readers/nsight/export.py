@@ -45,7 +45,7 @@ _OPTIONS = {
 }
 _EVENTS_LOST = Caveat(
     "events-lost",
-    "warning",
+    "note",  # it says so after most captures that end with the program; other checks measure the loss
     say("Nsight Systems reports that it may have lost CUDA or NVTX events."),
     say("Synchronise and call cudaProfilerStop before the program exits, or record for less time."),
 )
