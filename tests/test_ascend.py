@@ -52,14 +52,18 @@ def test_work_belongs_to_the_step_that_enqueued_it(tmp_path):
     assert [(row["step"], row["compute_ns"]) for row in steps] == [(1, 50 * US), (2, 0)]
 
 
-@pytest.mark.parametrize(("copied_at", "operator"), [(410, "aten::conv2d"), (200, None)])
-def test_an_unlinked_copy_goes_with_the_dequeue_that_it_ran_in(tmp_path, copied_at, operator):
+@pytest.mark.parametrize(("requests", "operators"), [(2, ["op0", "op1"]), (1, [None, None]), (3, [None, None])])
+def test_unlinked_copies_are_paired_only_with_as_many_requests(tmp_path, requests, operators):
     made = Recording("old")
-    made.op("aten::conv2d", 70, 20)
-    made.task("MEMCPY_ASYNC", "Other", copied_at, 2)
-    made.kernel("Conv2D1", 430, 50, made.enqueue("Conv2D", 75, taken=400))
-    query = "select o.name from events c left join events o on o.id = c.op_id where c.kind = 'copy'"
-    assert one(opened(tmp_path, made), query) == operator
+    made.kernel("Relu", 50, 5000, made.enqueue("aclnnRelu", 10))
+    for index in range(requests):
+        made.op(f"op{index}", 100 + 50 * index, 20)
+        made.enqueue("aclnnInplaceCopy", 105 + 50 * index)
+    made.kernel("Relu", 5070, 10, made.enqueue("aclnnRelu", 400))
+    for start in (5050, 5060):
+        made.task("MEMCPY_ASYNC", "Other", start, 5)
+    query = "select o.name from events c left join events o on o.id = c.op_id where c.kind = 'copy' order by c.start_ns"
+    assert [name for (name,) in rows(opened(tmp_path, made), query)] == operators
 
 
 def slow_queue(compiles=False):

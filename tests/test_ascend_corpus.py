@@ -87,6 +87,10 @@ def test_inferred_waits_are_the_recorded_ones(output, tmp_path):
     )
 
 
+def test_a_job_that_its_task_queue_holds_back_is_launch_bound():
+    assert stepscope.load(CORPUS / "ascend-msprof-analyze").summary().findings[0]["code"] == "launch-bound"
+
+
 def test_two_ranks_of_eight_are_matched_and_said_to_be_too_few():
     run = stepscope.load(RUNS / "level1")
     comms = run.comms()

@@ -12,6 +12,7 @@ from support import CORPUS, cli, kineto, op, rows, training, write
 import stepscope
 from stepscope.api import loading
 from stepscope.readers import registry
+from stepscope.readers.file_names import is_companion
 
 PLACES = "select run, span, worker, rank from traces"
 STAMP = 1_700_000_000_000
@@ -276,7 +277,8 @@ def test_a_slow_file_blocks_nothing_and_unchanged_files_are_not_read_again(tmp_p
 @pytest.mark.corpus
 def test_ls_accounts_for_the_whole_corpus():
     files = {row["path"]: row for row in stepscope.ls(CORPUS).rows()}
-    assert {str(path) for end in ("json", "gz", "pb", "sqlite") for path in CORPUS.rglob(f"*.{end}")} <= files.keys()
+    data = {str(path) for end in ("json", "gz", "pb", "sqlite") for path in CORPUS.rglob(f"*.{end}")}
+    assert {path for path in data if not is_companion(path)} <= files.keys()
     assert [path for path, row in files.items() if row["status"] == "error"] == []
     for line in (CORPUS / "kineto-answers.tsv").read_text().splitlines()[1:]:
         assert files[str(CORPUS / line.split("\t")[0])]["format"] == "pytorch"

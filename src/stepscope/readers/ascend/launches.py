@@ -6,7 +6,7 @@ The Enqueue is the launch. It alone is on the operator's thread, and within the 
 import numpy as np
 
 from stepscope.model.arguments import Scope
-from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, latest_match, present
+from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any, latest_match, present
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Events, Links
 from stepscope.readers.ascend import names, tasks
@@ -94,14 +94,33 @@ def _find_launches(
     is_astray = (launch < 0) | ((caller >= 0) & (follow(events.track, launch) != follow(events.track, caller)))
     launch = np.where(is_astray, caller, launch)
 
-    # Older versions link no copy that an operator needed. It goes with the next task, if both began in one Dequeue.
-    linked, loose = np.flatnonzero(launch >= 0), np.flatnonzero((events.kind[rows] == int(Kind.COPY)) & (launch < 0))
-    loose = loose[events.start[rows[loose]] != UNKNOWN]
-    stream, start = events.track[rows], events.start[rows]
-    following = follow(linked, latest_match(stream[linked], -start[linked], stream[loose], -start[loose]))
-    during = calls.at(follow(track, following), start[loose])[0]
-    launch[loose] = np.where(during == follow(launch, following), during, -1)
+    _pair_loose_copies(document, calls, rows, launch, entry)
     return launch, entry
+
+
+def _pair_loose_copies(document: Document, calls: "_Calls", rows: Array, launch: Array, entry: Array) -> None:
+    """Older versions link no copy. Between two linked tasks, as many copies as unused requests for one are paired."""
+    events = document.events
+    stream, start = events.track[rows], events.start[rows]
+    loose = np.flatnonzero((events.kind[rows] == int(Kind.COPY)) & (launch < 0) & (start != UNKNOWN))
+    loose, linked = loose[np.lexsort((start[loose], stream[loose]))], np.flatnonzero(launch >= 0)
+    asking = np.flatnonzero(
+        document.names.classify(calls.entries, names.is_copy, bool) & ~np.isin(calls.enqueues, launch)
+    )
+    asking = asking[np.argsort(events.start[calls.enqueues[asking]], kind="stable")]
+
+    def asked_before_neighbour(sign: int, missing: int) -> Array:
+        near = latest_match(stream[linked], sign * start[linked], stream[loose], sign * start[loose])
+        return np.searchsorted(
+            events.start[calls.enqueues[asking]], follow(events.start[launch[linked]], near, missing)
+        )
+
+    first, end = asked_before_neighbour(1, UNKNOWN), asked_before_neighbour(-1, np.iinfo(np.int64).max)
+    run, leaders = group_numbers(stream[loose], first, end)
+    place = np.arange(len(loose)) - leaders[run]
+    fits = (np.bincount(run)[run] == end - first) & (place < end - first)
+    chosen = asking[(first + place)[fits]]
+    launch[loose[fits]], entry[loose[fits]] = calls.enqueues[chosen], calls.entries[chosen]
 
 
 class _Calls:

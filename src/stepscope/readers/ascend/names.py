@@ -115,6 +115,10 @@ def is_bookkeeping(call: str) -> bool:
     return re.search(r"(?i)event|memcpy|memset|notify|mstx", call[:300]) is not None
 
 
+def is_copy(call: str) -> bool:
+    return re.search(r"(?i)memcpy|InplaceCopy", call[:300]) is not None
+
+
 def is_compiler(call: str) -> bool:
     return call.rpartition("@")[2] in ("opCompile", "aclopCompile")
 
