@@ -1,5 +1,6 @@
 """The layout of `summary`: one screen, however many workers there are."""
 
+import math
 import os
 from collections import Counter
 from statistics import median
@@ -20,7 +21,7 @@ Row = dict[str, Any]
 
 _MOST_CHECKS = 4
 _USUAL_TOP, _TOP_BELOW_FINDINGS = 5, 3
-_MOST_WORKERS = 8
+_MOST_WORKERS, _MOST_NAMED = 8, 4
 _PART_STYLES = {"compute": "green", "operators": "green", "communication": "blue", "copy": "magenta"}
 _PART_STYLES |= {"idle": "red", "data loading": "yellow", "waiting for the device": "cyan"}
 _HOST_PHRASES = {
@@ -206,7 +207,7 @@ def _draw_workers(screen: Screen, answer: Answer, traces: list[Row], *, with_run
     parts = (
         ("compute", "communication", "copy", "idle") if on_devices else ("operators", "communication", "data loading")
     )
-    rows = []
+    rows, named = [], {each.trace_id for each in answer.findings[:_MOST_NAMED] if each.rank is not None}
     for trace in traces:
         step = steps.get(trace["trace_id"])
         length = step["median_ns"] if step else None
@@ -226,7 +227,8 @@ def _draw_workers(screen: Screen, answer: Answer, traces: list[Row], *, with_run
             shown = duration(length) if step and step["method"] != "window" else "-"
             figures = [percent(side[part]) if part in side else "-" for part in parts]
             trust = term("warning") if trace["trace_id"] in warned else say("ok")
-            rows.append((length or 0, [*names, shown, *figures, trust]))
+            # In a job whose ranks keep step, the one that a finding names need not be among the slowest.
+            rows.append((math.inf if trace["trace_id"] in named else length or 0, [*names, shown, *figures, trust]))
     most = _MOST_WORKERS * (4 if with_runs else 1)
     kept = rows if len(rows) <= most else rows[:most] if with_runs else sorted(rows, key=lambda row: -row[0])[:most]
     headings = [say("run"), say("span")] if with_runs else []

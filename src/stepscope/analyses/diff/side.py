@@ -21,7 +21,7 @@ class Side:
     @property
     def name(self) -> str:
         names = list(dict.fromkeys(profile.identity.run for profile in self.profiles))
-        if len(self.profiles) == 1:
+        if len({profile.identity.path for profile in self.profiles}) == 1:
             return f"{names[0]}/{self.profiles[0].identity.path.rpartition('/')[2]}"
         return ", ".join(names[:3]) + ", ..." * (len(names) > 3)
 
