@@ -202,7 +202,9 @@ def _event_phases(subject: Subject, phases: Phases, stretches: list[Intervals]) 
 def _notes(subject: Subject, phases: Phases) -> list[str]:
     trace = subject.trace
     events, capture, notes = trace.events, trace.capture, list[str]()
-    if not len(phases.start):
+    if (phases.of_event[events.work] != Phase.OTHER).any() and len(trace.device_operators):
+        notes.append(say("Device work takes its phase from its operator's scopes, and a fusion has those of one part."))
+    elif not len(phases.start):
         notes.append(say("This trace has no operators or marks that tell phases apart, so all of its time is `other`."))
     elif not phases.are_marked:
         notes.append(say("The trace does not mark the forward pass, so it was worked out from operators."))

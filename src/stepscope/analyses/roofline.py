@@ -58,7 +58,7 @@ def per_trace(
     if recorded := _recorded_rows(subject):
         device = subject.trace.devices[0]
         stated = {"peak_tflops": tflops or device.peak_tflops, "peak_gbps": gbps or device.peak_gbps}
-        note = say("FLOPs and bytes are the compiler's estimates, and the bytes include traffic that stays on the chip.")
+        note = say("FLOPs and bytes are the compiler's estimates, and bytes include traffic that stays on the chip.")
         return ROOFLINE.table(row | stated for row in recorded), [note]
     if rows and not (tflops and gbps):
         assumed = (

@@ -140,6 +140,9 @@ def _matching(trace: Trace, pattern: str) -> Array:
         return is_member
     glob = re.compile(translate(pattern))
     is_match = trace.names.classify(events.name, lambda name: name == pattern or bool(glob.match(name)), bool)
+    if len(trace.device_operators):  # they have no time but that of their work
+        compiled = events.work[np.isin(events.operator[events.work], trace.device_operators, kind="table")]
+        is_match[compiled] |= is_match[events.operator[compiled]]
     kernels = events.of_kind(Kind.KERNEL)
     is_match[kernels] |= trace.names.classify(
         events.name[kernels], lambda name: bool(glob.match(short_name(name))), bool

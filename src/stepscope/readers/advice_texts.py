@@ -112,7 +112,9 @@ _TENSORFLOW = _PYTORCH | {
         "Raise the batch size per replica, send 16-bit gradients, or set bytes_per_pack in CommunicationOptions."
     ),
     "blocking-copy": say("End the pipeline with tf.data.experimental.prefetch_to_device."),
-    "recompilation": say("Pad inputs to a few shapes, give tf.function an input_signature, and pass numbers as tensors."),
+    "recompilation": say(
+        "Pad inputs to a few shapes, give tf.function an input_signature, and pass numbers as tensors."
+    ),
     "low-precision": say("Use keras.mixed_precision.set_global_policy('mixed_bfloat16') or 'mixed_float16'."),
     "memory-growth": say("Look for tensors kept across steps, such as losses appended without .numpy()."),
 }

@@ -91,6 +91,8 @@ def short_name(name: str) -> str:
     name = name.removesuffix(" [clone .kd]").removesuffix(".kd")  # ROCm's descriptor of the kernel
     if name.startswith(("PjitFunction(", "jit_")):  # what is in brackets tells JAX's programs apart
         return name
+    if name.startswith(("jit(", "pjit(", "pmap(")):  # a primitive, after its scopes
+        return name.rpartition("/")[2]
     if name.startswith("_Z"):
         return _short_symbol(name[:_LONGEST_NAME])
     if not re.search(r"::.*[<(]|\w<|\w\((?!\d)", name := name[:_LONGEST_NAME]):

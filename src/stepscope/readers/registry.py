@@ -15,7 +15,14 @@ from stepscope.sources.content import HEAD_BYTES, Content
 from stepscope.sources.scratch import Scratch
 
 # Each module has `probe(content) -> Probe | None`, and `read(content, scratch) -> list[tuple[Trace, Links]]`.
-_OTHER_READERS = ("nsight.export", "xla.xplane", "gaudi.hltv", "gaudi.event_table", "gaudi.node_table", "paddle.protobuf")
+_OTHER_READERS = (
+    "nsight.export",
+    "xla.xplane",
+    "gaudi.hltv",
+    "gaudi.event_table",
+    "gaudi.node_table",
+    "paddle.protobuf",
+)
 # Each has `probe(content)`, `claims(document) -> bool` and `read(document) -> tuple[Trace, Links]`.
 # The first that claims a scanned document reads it.
 _JSON_READERS = (

@@ -1,29 +1,43 @@
 """XLA's CPU backend runs programs behind the caller's back, as a device does, but on threads of the host."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match
-from stepscope.readers.xla.editor import ROUNDING_NS, Editor, distinct, in_order
+from stepscope import _native
+from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, ids, latest_match
+from stepscope.model.trace import Track
+from stepscope.readers.xla.editor import ROUNDING_NS, Editor, in_order
 
 PLANE = "/device:CPU:"
 
 
 def move_to_devices(editor: Editor, host: Array) -> Array:
-    """Gives each CPU device a track for each thread that ran its operations, and returns those."""
-    events, tracks = editor.events, editor.draft.tracks
+    """Gives each CPU device a track, and returns the operations that were moved there."""
+    events = editor.events
     rows = editor.having(host, "hlo_op")
     rows = events.timed(rows[editor.argument(rows, "correlation_id") == UNKNOWN])
     device = editor.integers(rows, "device_ordinal").clip(0, 1 << 20)
     _await_ends(editor, rows, device, events.placed(editor.named(host, lambda name: name.startswith("end: "))))
-    group, examples = distinct(device, events.track[rows])
-    first = len(tracks)
-    for track, number in zip(events.track[rows[examples]].tolist(), device[examples].tolist(), strict=True):
-        plane = f"{PLANE}{number}"
-        tracks.append(replace(tracks[track], process=plane, process_name=plane, device=number, nests=False))
-    events.track[rows] = first + group
+    _move(editor, rows, device, np.zeros(len(rows), np.int32))
     return rows
+
+
+def spread(editor: Editor, work: Array, device: Array) -> None:
+    """Work that ran beside other work goes to further rows. The first is then the device's queue, whichever threads
+    served it, so that a replay runs its programs one after another."""
+    events = editor.events
+    start, duration, track = events.start[work], events.duration[work], events.track[work]
+    order = in_order(events, work, track).astype(np.int32)
+    lane, slack = np.zeros(len(work), np.int32), np.zeros(len(editor.draft.tracks), np.int64)
+    _native.lay_out(order, track, np.zeros(len(work), bool), start, duration, ids(len(work)), slack, lane)
+    _move(editor, work[lane > 0], device[lane > 0], lane[lane > 0])
+
+
+def _move(editor: Editor, rows: Array, device: Array, lane: Array) -> None:
+    tracks, (group, examples) = editor.draft.tracks, group_numbers(device, lane)
+    editor.events.track[rows] = len(tracks) + group
+    for number, row in zip(device[examples].tolist(), lane[examples].tolist(), strict=True):
+        plane, name = f"{PLANE}{number}", f"XLA Ops ({row + 1})" if row else "XLA Ops"
+        tracks.append(Track(plane, str(row), name, plane, number, nests=False))
 
 
 def _await_ends(editor: Editor, rows: Array, device: Array, marks: Array) -> None:

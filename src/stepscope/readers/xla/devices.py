@@ -72,6 +72,9 @@ def find_work(editor: Editor) -> DeviceWork:
     work.rows, work.meaning = np.append(streams, operations)[kept], np.append(group, own + len(work.meanings))[kept]
     work.meanings += meanings
     editor.events.kind[work.rows] = np.array([each.kind for each in work.meanings], np.uint8)[work.meaning]
+    _undo_rounding(editor, operations[~holds[1]])
+    if on_cpu:
+        cpu.spread(editor, work.rows, device_of(editor, work.rows))
     editor.rename(operations, own, (each.name for each in meanings))
     editor.add_arguments(work.rows, work.meaning, [each.arguments for each in work.meanings])
 
@@ -118,6 +121,15 @@ def _holds_others(editor: Editor, rows: Array, lane: Array, is_expected: Array, 
         next_fits = np.append((start + duration)[1:] <= (start + duration)[:-1] + ROUNDING_NS, False)[: len(part)]
         holds[part] = np.where(is_expected[part], inside > 0, any_may & next_fits & (2 * inside > duration))
     return holds
+
+
+def _undo_rounding(editor: Editor, rows: Array) -> None:
+    """Operations that abut must not overlap by a nanosecond, which would read as compute that hides a collective."""
+    events = editor.events
+    rows = events.timed(rows)
+    rows = rows[in_order(events, rows, events.track[rows])]
+    excess = events.end(rows[:-1]) - events.start[rows[1:]]
+    events.duration[rows[:-1]] -= excess * ((excess > 0) & (excess <= ROUNDING_NS) & (np.diff(events.track[rows]) == 0))
 
 
 def _modules_around(editor: Editor, rows: Array) -> Array:

@@ -39,7 +39,8 @@ _MEANINGS = (
 )
 _INTERNAL = (
     r"::|^(TFE?_|PJRT_|Eager|Executor|ArrayImpl\.|ExecuteReplicated|Memory(A|Dea)llocation|Validate|end: |batched_copy"
-    r"|Batched|Allocate[A-Z]|ParseArguments|Wait for |RecordUsage|tf\.constant|convert_to_tensor|MapDmaBuffer|TraceContext|NVTX:)"
+    r"|Batched|Allocate[A-Z]"
+    r"|ParseArguments|Wait for |RecordUsage|tf\.constant|convert_to_tensor|MapDmaBuffer|TraceContext|NVTX:)"
 )
 _ROLE_OF_PHASE = {Phase.BACKWARD: Role.BACKWARD, Phase.OPTIMIZER: Role.OPTIMIZER}
 _LEAST_WAIT_NS = 100_000

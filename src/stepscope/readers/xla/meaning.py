@@ -15,7 +15,7 @@ from stepscope.model.message import say
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Capture, Caveat, Device, Links, Trace
 from stepscope.readers import file_names
-from stepscope.readers.xla import cpu, devices, host, launches
+from stepscope.readers.xla import cpu, devices, host, launches, waits
 from stepscope.readers.xla.editor import Editor, outermost
 
 FORMAT = "xla"
@@ -60,6 +60,7 @@ def interpret(editor: Editor, profile: Profile) -> tuple[Trace, Links]:
     host.classify(editor, threads, len(work.rows) > 0)
     draft.memory = host.memory_of(editor, threads)
     launch, correlation = launches.launches_of(editor, threads, work)
+    caveats = list(_caveats(editor, profile, work, waits.add_unrecorded(editor, work.rows, launch)))
     _mark_device_steps(editor, is_launched=bool((launch >= 0).any()))
     operators = devices.add_operators(editor, work, launch)
 
@@ -81,12 +82,13 @@ def interpret(editor: Editor, profile: Profile) -> tuple[Trace, Links]:
         producer,
         host=profile.host,
         versions={key.removesuffix("_version"): str(value) for key, value in stats.items() if key.endswith("_version")},
-        missing_device_time=None if len(work.rows) else _why_device_time_is_missing(editor, threads),
+        has_shapes=len(editor.having(work.rows, "shape_with_layout")) > 0,
+        missing_device_time=None if len(work.rows) else _why_device_time_is_missing(editor, profile, threads),
         options=_OPTIONS | {"steps": _TENSORFLOW_STEPS if producer == "TensorFlow" else _JAX_STEPS},
         argument_keys=dict(_ARGUMENT_KEYS),
         is_in_time_order=False,  # but by plane and line
         recorded_roles=[int(Role.COMPILATION)] if producer == "JAX" else [],
-        caveats=list(_caveats(editor, profile, work)),
+        caveats=caveats,
     )
     if profile.stats:
         draft.header = Texts.of([f'"planes": {json.dumps(profile.stats)}'])
@@ -142,23 +144,27 @@ def _devices(editor: Editor, profile: Profile, work: devices.DeviceWork) -> list
     return described
 
 
-def _why_device_time_is_missing(editor: Editor, threads: Array) -> str | None:
+def _why_device_time_is_missing(editor: Editor, profile: Profile, threads: Array) -> str | None:
     """Planes are written for every device of the machine, used or not, so only the host can tell that one was used."""
     used = r".*:XLA GPU module|GpuExecutable::.*|tpu::System::Execute.*|DoEnqueue\w*Program|TpuExecuteOp"
     used += r"|PjRtStreamExecutorLoadedExecutable::Execute.*"
     is_used = len(editor.having(threads, "correlation_id")) or len(editor.named(threads, re.compile(used).fullmatch))
-    # A stream gets a row only once it has had work.
-    if any(not devices.is_host(track) and (track.name or "").startswith("Stream") for track in editor.draft.tracks):
-        return say("the devices' streams are listed, but hold no events")
+    planes = [*profile.stats, *(track.process_name or "" for track in editor.draft.tracks)]
+    if not is_used and any(re.search("/device:[GT]PU:", plane) for plane in planes):
+        # A program ran, and none of its operators did on the host.
+        is_used = len(editor.events.with_role(Role.PROGRAM)) and not len(editor.having(threads, "long_name"))
     return say("the host gave a device work, but none was recorded") if is_used else None
 
 
-def _caveats(editor: Editor, profile: Profile, work: devices.DeviceWork) -> Iterator[Caveat]:
+def _caveats(editor: Editor, profile: Profile, work: devices.DeviceWork, inferred_waits: int) -> Iterator[Caveat]:
     for text in list(dict.fromkeys(profile.complaints))[:5]:
         yield Caveat("profiler-message", "warning", say("The profiler reports: {text}", text=text[:500]))
     if len(editor.named(devices.rows_named(editor, ".*"), lambda name: name == "Trace Buffers Dropped")):
         message = say("The device's trace buffers overflowed, so it was busier than it looks.")
         yield Caveat("dropped-events", "warning", message, say("Record fewer steps."))
+    if inferred_waits:
+        message = say("Some waits left no event, and are inferred: a thread was silent until the device had finished.")
+        yield Caveat("inferred-waits", "note", message)
     if any(each.is_half for each in work.meanings):
         message = say(
             "An asynchronous collective counts only while the device starts it or waits for it, so the part that "

@@ -20,7 +20,7 @@ from stepscope.readers.xla.wire import FIXED64, Messages
 from stepscope.sources.content import Content
 from stepscope.sources.scratch import Scratch
 
-# Field numbers, by message. An id is field 1 and a name field 2 in each that has them; a map's entry has its value in 2.
+# Field numbers, by message. An id is field 1 and a name field 2 in each that has them; a map's value is field 2.
 _ID, _NAME, _VALUE = 1, 2, 2
 _PLANES, _ERRORS, _WARNINGS, _HOSTS = 1, 2, 3, 4
 _LINES, _EVENT_METADATA, _STAT_METADATA, _PLANE_STATS = 3, 4, 5, 6
@@ -154,7 +154,7 @@ class _Plane:
         return entries.integers(_ID), shown, (owner[order], key[order], cell[order])
 
     def _members(self, every: Messages) -> tuple[Array, Array, Array]:
-        """The owner, key and cell of each stat. Those that hold bytes are protobufs for other tools, and are left out."""
+        """The owner, key and cell of each stat. Those that hold bytes are for other tools, and are left out."""
         editor, (stats, which) = self._editor, every.distinct()
         cell = np.full(len(stats), UNKNOWN)
         for field, dtype in ((_SIGNED, np.int64), (_UNSIGNED, np.uint64)):
