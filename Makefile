@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 NATIVE := $(wildcard native/*) CMakeLists.txt
 
-.PHONY: demo test bench docs clean
+.PHONY: demo test bench docs release-check clean
 
 demo: .venv/.built
 	$(BIN)/stepscope summary examples/demo.pt.trace.json.gz
@@ -28,11 +28,16 @@ ifndef TRACE
 	$(BIN)/python bench/planted.py
 	$(BIN)/python bench/predictions.py
 	$(BIN)/python bench/gates.py
+	$(BIN)/python bench/ranks.py --peers .venv-peers/bin/python
 	$(BIN)/python bench/handlers.py --peers .venv-peers/bin/python
 endif
 
 docs: .venv/.built
 	$(BIN)/python docs/write_reference.py
+
+# `make release-check NEWEST=python3.14` names the second Python to test under.
+release-check:
+	$(PYTHON) tests/release_check.py --newest $(or $(NEWEST),$(PYTHON))
 
 clean:
 	rm -rf .venv .venv-peers build dist

@@ -1,0 +1,95 @@
+"""Builds the last commit as a release, and tests it as installed. `make release-check` runs this; it takes minutes.
+
+The wheel is built from the sdist, and tested with the oldest dependencies that pyproject.toml allows. A git URL is
+installed under the newest Python with the newest dependencies. Neither environment gets torch.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tarfile
+import tempfile
+import tomllib
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+TEST_TOOLS = ["pytest", "hypothesis", "httpx", "pandas", "polars", "playwright"]
+_NEEDS_MORE = re.compile(r"^(import|from) (torch|moto)\b", re.MULTILINE)
+
+
+def oldest(requirement):
+    """`numpy>=1.26` becomes `numpy==1.26`: exactly the release that we promise to work with."""
+    if ">=" not in requirement.partition(";")[0]:
+        raise SystemExit(f"{requirement} declares no oldest version")
+    return requirement.replace(">=", "==", 1)
+
+
+def run(*command, **settings):
+    print("+", *command, flush=True)
+    return subprocess.run([str(word) for word in command], check=True, **settings)
+
+
+def environment(python, folder, *requirements):
+    run(python, "-m", "venv", folder)
+    run(folder / "bin/python", "-m", "pip", "install", "--quiet", "--prefer-binary", *requirements)
+    return folder / "bin/python"
+
+
+def require_same(archive, found, expected):
+    if found != expected:
+        raise SystemExit(f"{archive.name} lacks {sorted(expected - found)}, and has stray {sorted(found - expected)}")
+
+
+def build(clone, work):
+    tracked = set(run("git", "ls-files", cwd=clone, capture_output=True, text=True).stdout.splitlines())
+    run(environment(sys.executable, work / "builder", "build"), "-m", "build", "--outdir", work / "dist", clone)
+    [sdist], [wheel] = (work / "dist").glob("*.tar.gz"), (work / "dist").glob("*.whl")
+    with tarfile.open(sdist) as archive:
+        found = {member.name.partition("/")[2] for member in archive if member.isfile()}
+    require_same(sdist, found, {name for name in tracked if not name.startswith(".")} | {"PKG-INFO"})
+    with zipfile.ZipFile(wheel) as archive:
+        names = [name for name in archive.namelist() if ".dist-info/" not in name and not name.endswith("/")]
+    found = {re.sub(r"_native\.[\w-]+\.so$", "_native.so", name) for name in names}
+    sources = {name.removeprefix("src/") for name in tracked if name.startswith("src/")}
+    require_same(wheel, found, sources | {"stepscope/_native.so"})
+    return wheel
+
+
+def passes(python, clone, tests):
+    """The clone's `src` is not on the path, so it is the installed package that is tested."""
+    tests = tests or [
+        path.relative_to(clone)
+        for path in sorted(clone.glob("tests/test_*.py"))
+        if not _NEEDS_MORE.search(path.read_text(encoding="utf-8"))
+    ]
+    variables = os.environ | {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"}
+    run(python, "tests/web_support.py", cwd=clone)
+    return subprocess.run([python, "-m", "pytest", "--quiet", *tests], cwd=clone, env=variables).returncode == 0
+
+
+def check(work, newest, tests):
+    clone = work / "stepscope"
+    run("git", "clone", "--quiet", ROOT, clone)
+    project = tomllib.loads((clone / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    floors = map(oldest, project["dependencies"] + project["optional-dependencies"]["dask"])
+    pythons = [
+        environment(sys.executable, work / "oldest", f"{build(clone, work)}[dask]", *floors, *TEST_TOOLS),
+        environment(newest, work / "newest", f"stepscope[dask] @ git+{clone.as_uri()}", *TEST_TOOLS),
+    ]
+    if failed := [python.parents[1].name for python in pythons if not passes(python, clone, tests)]:
+        raise SystemExit(f"tests failed with the {' and the '.join(failed)} versions")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--newest", metavar="PYTHON", default=sys.executable, help="the newest Python that you have")
+    parser.add_argument("--keep", metavar="DIR", type=Path, help="work in this new folder, and leave it there")
+    parser.add_argument("tests", nargs="*", help="test files (default: all that need neither torch nor an S3 server)")
+    options = parser.parse_args()
+    if sys.version_info[:2] != (3, 11):
+        parser.error("run this with Python 3.11, the oldest that we support")
+    with tempfile.TemporaryDirectory() as temporary:
+        check((options.keep or Path(temporary)).resolve(), options.newest, options.tests)
