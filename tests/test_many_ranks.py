@@ -179,3 +179,14 @@ def test_a_worker_may_die_in_the_middle(job, expected, scheduler):
 def test_a_scheduler_that_cannot_be_found(job, tmp_path):
     outcome = cli("steps", job, "--scheduler", tmp_path / "absent.json")
     assert (outcome.status, "cannot reach a Dask scheduler" in outcome.err) == (2, True)
+
+
+def test_what_is_kept_of_a_rank_does_not_grow_with_its_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr("stepscope.replay.ranks._EVENTS_OF_A_JOB", 100)
+    write_job(tmp_path, 4, steps=40, layers=1)
+    run = stepscope.load(tmp_path)
+    for chosen, steps in ((None, 4), ("3-30", 28)):
+        result = run.stragglers(steps=chosen)
+        assert [row["rank"] for row in result.rows("stragglers")] == [slow_rank(4)]
+        assert {row["steps"] for row in result.rows("replay")} == {steps}
+        assert ("rests on steps 21 to 24" in " ".join(result.notes)) == (chosen is None)

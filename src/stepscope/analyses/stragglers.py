@@ -10,7 +10,7 @@ from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Answer, Schema
 from stepscope.model.message import say
 from stepscope.model.units import share_of
-from stepscope.replay.ranks import Rank, Ranks, rank_of
+from stepscope.replay.ranks import Rank, Ranks, rank_of, sampled
 from stepscope.replay.stragglers import REASONS, find_stragglers, lateness
 
 STRAGGLERS = Schema.of(
@@ -37,12 +37,21 @@ RANKS = Schema.of(
 TABLES = (STRAGGLERS, RANKS, REPLAY)
 
 
-def per_trace(subject: Subject) -> Rank | None:
-    return rank_of(subject.trace, subject.identity, subject.typical_steps)[0] if len(subject.typical_steps) else None
+_REPLAYED_EVENTS = 100_000
 
 
-def merge(given: Sequence[Rank | None]) -> Answer:
-    members = [rank for rank in given if rank]
+def per_trace(subject: Subject) -> tuple[Rank, int] | None:
+    """The rank, and how many steps were left out. Steps that were asked for are all replayed."""
+    if not len(typical := subject.typical_steps):
+        return None
+    kept = typical if subject.step_ranges else sampled(subject.trace, typical, _REPLAYED_EVENTS)
+    is_whole = not subject.step_ranges and len(kept) == len(typical)
+    steps = None if is_whole else np.arange(kept[0], kept[-1] + 1)
+    return rank_of(subject.trace, subject.identity, kept, steps)[0], len(typical) - len(kept)
+
+
+def merge(given: Sequence[tuple[Rank, int] | None]) -> Answer:
+    members = [each[0] for each in given if each]
     if len(members) < 2 or not len((ranks := Ranks(members)).job.meeting):
         unknown = say(
             "Stragglers are unknown: that takes the traces of at least two ranks, with collectives in common."
@@ -78,6 +87,13 @@ def merge(given: Sequence[Rank | None]) -> Answer:
         )
     elif any(group.is_of_unknown_size for group in groups):
         notes.append(UNSIZED_GROUP)
+    if shortened := next((each[0] for each in given if each and each[1]), None):
+        first, last = shortened.numbers[[0, -1]].tolist()
+        notes.append(
+            say(
+                "This rests on steps {first} to {last}. Choose steps to replay others, or more.", first=first, last=last
+            )
+        )
     if min(len(rank.typical) for rank in members) < 3:
         notes.append(say("With under three steps, chance cannot be ruled out."))
     table = STRAGGLERS.table(rows[each.index] | vars(each) for each in found)

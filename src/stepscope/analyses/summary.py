@@ -19,7 +19,7 @@ from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
 from stepscope.model.intervals import partition
-from stepscope.replay.ranks import Rank, Ranks, rank_of
+from stepscope.replay.ranks import Rank, Ranks, rank_of, sampled
 
 STEP_TIME = Schema.of(
     "step_time",
@@ -48,9 +48,7 @@ BREAKDOWN = Schema.of(
 )
 TABLES = (DEVICES, STEP_TIME, BREAKDOWN, kernels.KERNELS, ops.OPS, CHECKS, DAMAGE, TRACES, REPLAY)
 
-# Steps in a row are replayed for findings: as many as hold about this many events, and three at least.
 _REPLAYED_EVENTS = 40_000
-_LEAST_REPLAYED_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -75,12 +73,7 @@ def _replayed(subject: Subject, source_root: str | None) -> tuple[Rank, Proposal
     trace, typical = subject.trace, subject.typical_steps
     if not len(typical) or trace.capture.format == "chrome":
         return None
-    # A power of two, from the middle of all steps, so that ranks with nearly the same trace choose the same ones.
-    fitting = max(_REPLAYED_EVENTS * len(trace.steps) // len(trace.events), 1)
-    count = max(1 << fitting.bit_length(), _LEAST_REPLAYED_STEPS + 1)
-    if len(typical) > 2 * count:
-        first = min(int(np.searchsorted(typical, len(trace.steps) // 2)), len(typical) - count)
-        typical = typical[first : first + count]
+    typical = sampled(trace, typical, _REPLAYED_EVENTS)
     rank, host = rank_of(trace, subject.identity, typical, np.arange(typical[0], typical[-1] + 1))
     return rank, proposals(Case(trace, rank, host, source_root))
 

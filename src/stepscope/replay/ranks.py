@@ -16,6 +16,8 @@ from stepscope.replay.remedies import HostTime
 from stepscope.replay.workload import Workload, workload_of
 
 TRUSTED_ERROR = 0.05
+_EVENTS_OF_A_JOB = 2_000_000
+_LEAST_SAMPLED_STEPS = 4
 LIMITS = {
     Link.HOST: "host",
     Link.DATA_LOADING: "data-loading",
@@ -38,6 +40,18 @@ class Rank:
     typical: Array  # the places among them that averages rest on
     workload: Workload
     doubt: str | None  # why its replay cannot be trusted, whatever its error
+
+
+def sampled(trace: Trace, typical: Array, events: int) -> Array:
+    """Steps in a row that hold about so many events, and fewer in a large job, whose graphs must all fit at once."""
+    events = min(events, _EVENTS_OF_A_JOB // max(trace.capture.world_size or 1, 1))
+    # A power of two, from the middle of all steps, so that ranks with nearly the same trace choose the same ones.
+    fitting = max(events * len(trace.steps) // len(trace.events), 1)
+    count = max(1 << fitting.bit_length(), _LEAST_SAMPLED_STEPS)
+    if len(typical) <= 2 * count:
+        return typical
+    first = min(int(np.searchsorted(typical, len(trace.steps) // 2)), len(typical) - count)
+    return typical[first : first + count]
 
 
 def rank_of(trace: Trace, identity: Identity, typical: Array, steps: Array | None = None) -> tuple[Rank, HostTime]:
