@@ -1,11 +1,10 @@
 """Writes the reference pages from the source, so that the manual and the help say the same."""
 
 from collections.abc import Iterable
-from importlib import import_module
 from pathlib import Path
 
 from stepscope.analyses.sql_tables import BUILDERS
-from stepscope.api.registry import TABLE_MODULES
+from stepscope.api.registry import ANSWERING, tables_of
 from stepscope.model.answer import Schema
 from stepscope.readers.device_peaks import PEAKS
 
@@ -28,9 +27,9 @@ def answers() -> Iterable[str]:
     yield from ("# The tables in each answer", "", NOTICE, "", UNITS, "")
     yield from ("A table that pools traces also has the columns `run` and `span`, and pools only within them.", "")
     home: dict[Schema, str] = dict.fromkeys(BUILDERS, "[SQL](tables.md)")
-    for command, module in TABLE_MODULES.items():
+    for command in ANSWERING:
         yield from (f"## {command}", "")
-        schemas = import_module(module).TABLES
+        schemas = tables_of(command)
         if shared := [f"`{schema.name}` as in {home[schema]}" for schema in schemas if schema in home]:
             yield from (f"It includes {', '.join(shared)}.", "")
         for schema in schemas:

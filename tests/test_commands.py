@@ -66,8 +66,8 @@ def test_csv_holds_the_first_or_the_chosen_table(trace):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["summary", "--table", "nope"], "it has devices"),
-        (["summary", "--sort", "totl_ns"], "Did you mean total_ns"),
+        (["summary", "--table", "nope"], "choose from devices"),
+        (["summary", "--sort", "totl_ns"], "did you mean total_ns"),
         (["summary", "--top", "0"], "whole number"),
         (["summary", "--format", "xml"], "invalid choice"),
         (["sql", "select nope from events"], "nope"),

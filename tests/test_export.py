@@ -334,7 +334,7 @@ def test_parquet_holds_the_sql_tables(tmp_path, monkeypatch):
         ("-o out.json.zst", "gzip"),
         ("-o out.parquet.gz", "leave out .gz"),
         ("-o - --as folded", "local file"),
-        ("-o out.json --kind kernels", "the kinds are"),
+        ("-o out.json --kind kernels", "choose from step"),
         ("-o out.json --time host", "for folded stacks"),
         ("-o out.json --steps 9", "step"),
         ("-o absent/out.json", "no such file or directory"),

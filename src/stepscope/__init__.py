@@ -1,4 +1,4 @@
-"""Opens any deep-learning profiler trace, damaged or huge, and says where the step's time goes.
+"""Opens any deep-learning profiler trace, damaged or huge, and says why the step is slow.
 
 PYTEST_DONT_REWRITE: pytest would otherwise recompile all of this package, since it ships a plugin.
 """

@@ -48,9 +48,9 @@ MATCHES = Schema.of(
 _CONTEXT = 40
 
 
-def ls(path: Roots, *more: Roots, **choices: Unpack[Choices]) -> Result:
+def ls(path: Roots, *more: Roots, cache: bool = True, **choices: Unpack[Choices]) -> Result:
     """Lists runs, workers, spans, formats and sizes, from the first bytes of each file."""
-    return list_traces(named_roots(path, *more), Selection.of(choices), Cache())
+    return list_traces(named_roots(path, *more), Selection.of(choices), Cache() if cache else None)
 
 
 def find(

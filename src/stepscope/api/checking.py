@@ -57,7 +57,7 @@ def _write(path: str | None, report: bytes) -> None:
         with replacing(path) as file:
             file.write(report)
     except OSError as error:
-        raise FileError(path, cause_of(error)) from None
+        raise FileError(path, f"cannot write it: {cause_of(error)}") from None
 
 
 def _checked(traces: TraceSet, budget: Budget) -> Answer:

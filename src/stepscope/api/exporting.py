@@ -60,7 +60,7 @@ def kinds_of(kind: str | Iterable[str] | None) -> tuple[Kind, ...]:
     known = {each.label: each for each in Kind}
     labels = [label.strip() for each in ([kind] if isinstance(kind, str) else kind or ()) for label in each.split(",")]
     if unknown := [label for label in labels if label not in known]:
-        raise UsageError(f"there is no kind {unknown[0]!r}; the kinds are {', '.join(map(str, known))}")
+        raise UsageError(f"there is no kind {unknown[0]!r}; choose from {', '.join(map(str, known))}")
     return tuple(known[label] for label in labels)
 
 

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stepscope.model.answer import Schema
 
 
 @dataclass(frozen=True)
@@ -77,9 +81,14 @@ ANALYSES = {
             "operators' calls and times, and the achieved rates of matmul, convolution and attention",
             lists=("ops", "roofline", "stages"),
             options=(
-                Option("by", "what to group by, beside the name", choices=("name", "shapes", "stack"), default="name"),
-                Option("peak_tflops", "the device's arithmetic peak, in 10^12 operations a second", float),
-                Option("peak_gbps", "the device's memory peak, in 10^9 bytes a second", float),
+                Option(
+                    "by",
+                    "what to group by, beside the name (default: name)",
+                    choices=("name", "shapes", "stack"),
+                    default="name",
+                ),
+                Option("peak_tflops", "the device's arithmetic peak, in 10^12 operations a second", float, metavar="N"),
+                Option("peak_gbps", "the device's memory peak, in 10^9 bytes a second", float, metavar="N"),
             ),
         ),
         Analysis(
@@ -87,7 +96,12 @@ ANALYSES = {
             "kernels' times and launch shapes, launch delays, sequences worth fusing, and copies",
             lists=("kernels", "sequences", "copies"),
             options=(
-                Option("by", "what to group by", choices=("name", "family", "operator", "launch"), default="name"),
+                Option(
+                    "by",
+                    "what to group by (default: name)",
+                    choices=("name", "family", "operator", "launch"),
+                    default="name",
+                ),
             ),
         ),
         Analysis("idle", "the device's idle time, by what the host was doing", lists=("idle", "gaps")),
@@ -102,7 +116,9 @@ ANALYSES = {
             "modules",
             "the tree of the model's modules, with backward time credited to each",
             lists=("modules",),
-            options=(Option("depth", "leave out modules nested deeper than this; 0 keeps the outermost", int),),
+            options=(
+                Option("depth", "leave out modules nested deeper than this; 0 keeps the outermost", int, metavar="N"),
+            ),
             layout="modules_screen",
             top=40,
         ),
@@ -147,8 +163,23 @@ ANALYSES = {
     )
 }
 
-# Where each command's `TABLES` are described, for its help and the manual.
-TABLE_MODULES = {name: f"stepscope.analyses.{name}" for name in ANALYSES} | {
-    "diff": "stepscope.analyses.diff.tables",
-    "check": "stepscope.analyses.budget.verdict",
+# Where the tables of each command that answers are described: a module, and a name in it.
+_TABLES = {name: (f"analyses.{name}", "TABLES") for name in ANALYSES} | {
+    "diff": ("analyses.diff.tables", "TABLES"),
+    "check": ("analyses.budget.verdict", "TABLES"),
+    "ls": ("api.browsing", "FILES"),
+    "find": ("api.browsing", "MATCHES"),
+    "export": ("api.exporting", "FILES"),
+    "report": ("api.exporting", "FILES"),
+    "repair": ("api.repair", "REPAIRED"),
 }
+ANSWERING = tuple(_TABLES)
+
+
+def tables_of(command: str) -> list["Schema"]:
+    """For its help and the manual."""
+    if command not in _TABLES:
+        return []
+    module, name = _TABLES[command]
+    found = getattr(import_module(f"stepscope.{module}"), name)
+    return list(found) if name == "TABLES" else [found]

@@ -58,12 +58,12 @@ def _writing(output: str, *inputs: TraceSet) -> Iterator[BinaryIO]:
     if os.path.realpath(output) in (
         member.found.source.identity for each in inputs for member in each.members.values()
     ):
-        raise FileError(output, "it is one of the traces, and those are never changed")
+        raise UsageError(f"{output}: the output is an input, which stepscope never changes; name another file")
     try:
         with replacing(output) as file:
             yield file
     except OSError as error:
-        raise FileError(output, cause_of(error)) from None
+        raise FileError(output, f"cannot write it: {cause_of(error)}") from None
 
 
 def write_report(file: BinaryIO, traces: TraceSet, form: str, language: str, source_root: str | None) -> None:

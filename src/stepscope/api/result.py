@@ -6,7 +6,6 @@ from functools import cached_property
 from importlib import import_module
 from typing import IO, TYPE_CHECKING, Any
 
-from stepscope.api.registry import ANALYSES
 from stepscope.model.answer import Answer, Table
 from stepscope.model.errors import UsageError
 from stepscope.model.message import Message
@@ -18,24 +17,23 @@ if TYPE_CHECKING:
     import polars
     import pyarrow
 
-_QUERY_ROWS = 40
-_LAYOUTS = {"diff": "diff_screen"}  # of commands that are not analyses
-
 
 class Result:
     """Named tables, findings and notes. It prints as the command does, and shows itself in a notebook.
 
-    Wherever a method takes a table's name, leaving it out means the first table.
+    Get one from a method of `Run`. Wherever a method takes a table's name, leaving it out means the first table.
     """
 
-    def __init__(self, answer: Answer, command: str, language: str = "en") -> None:
+    def __init__(self, answer: Answer, command: str, language: str = "en", /) -> None:
+        if not isinstance(answer, Answer):
+            raise TypeError("a Result cannot be made directly; get one from a method of Run")
         self._answer = answer
         self._command = command
         self._language = language
 
-    def translated(self, language: str) -> "Result":
+    def translated(self, lang: str) -> "Result":
         """The same answer in "en" or "zh". As data, only its prose changes: keys, codes and names do not."""
-        return Result(self._answer, self._command, language_of(language))
+        return Result(self._answer, self._command, language_of(lang))
 
     @cached_property
     def _data(self) -> Answer:
@@ -74,6 +72,7 @@ class Result:
         return data.as_dict(self._data)
 
     def to_csv(self, table: str | None = None) -> str:
+        """A table, as `--format csv` prints it."""
         return data.as_csv(self._data[self._name(table)])
 
     def to_pandas(self, table: str | None = None) -> "pandas.DataFrame":
@@ -83,6 +82,7 @@ class Result:
         return self.tables[self._name(table)].to_pandas(types_mapper=exact.get)
 
     def to_polars(self, table: str | None = None) -> "polars.DataFrame":
+        """A table, with null for unknown."""
         frame: polars.DataFrame = _optional("polars").DataFrame(self.tables[self._name(table)])
         return frame
 
@@ -95,13 +95,10 @@ class Result:
     def _repr_html_(self) -> str:
         from html import escape
 
+        from stepscope.api.drawing import layout_of
         from stepscope.render.html import as_html
 
-        return f"<pre>{escape(repr(self))}</pre>" if self._layout else as_html(self._answer, self._language)
-
-    @property
-    def _layout(self) -> str | None:
-        return ANALYSES[self._command].layout if self._command in ANALYSES else _LAYOUTS.get(self._command)
+        return f"<pre>{escape(repr(self))}</pre>" if layout_of(self._command) else as_html(self._answer, self._language)
 
     def _table(self, name: str | None) -> Table:
         return self._answer[self._name(name)]
@@ -109,30 +106,13 @@ class Result:
     def _name(self, name: str | None) -> str:
         names = [table.schema.name for table in self._answer.tables]
         if name is not None and name not in names:
-            raise UsageError(f"{self._command} has no table {name!r}; it has {', '.join(names)}")
+            raise UsageError(f"{self._command} has no table {name!r}; choose from {', '.join(names)}")
         return name or names[0]
 
     def _draw(self, file: IO[str], table: str | None = None, top: int | None = None) -> None:
-        from stepscope.render.screen import Screen, draw_tables
+        from stepscope.api.drawing import draw
 
-        screen, analysis = Screen(file, self._language), ANALYSES.get(self._command)
-        if table is not None or self._command == "sql":
-            screen.table(
-                self._table(table), top or (_QUERY_ROWS if screen.is_terminal else None), cut=screen.is_terminal
-            )
-        elif self._command == "check":
-            from stepscope.render.check_screen import draw
-
-            draw(screen, self._answer)
-        elif self._command in ("ls", "find"):
-            from stepscope.render.files_screen import draw_listing, draw_matches
-
-            (draw_listing if self._command == "ls" else draw_matches)(screen, self._answer, top)
-        elif self._layout:
-            top = top or (analysis.top if analysis else None)
-            import_module(f"stepscope.render.{self._layout}").draw(screen, self._answer, top)
-        else:
-            draw_tables(screen, self._answer, top or (analysis.top if analysis else None), is_asked=bool(top))
+        draw(file, self._command, self._answer, self._language, None if table is None else self._table(table), top)
 
 
 def _optional(package: str) -> Any:

@@ -1,6 +1,7 @@
 """Loaded traces, and one method for each question."""
 
 from collections.abc import Mapping, Sequence
+from os import fspath
 from typing import Any, Literal, Unpack
 
 from stepscope.api.cluster import Cluster
@@ -11,6 +12,7 @@ from stepscope.api.selection import Choices, Selection
 from stepscope.api.shaping import shaped
 from stepscope.api.trace_set import TraceSet
 from stepscope.model.errors import UsageError
+from stepscope.render.messages import language_of
 from stepscope.sources.cache import Cache
 
 
@@ -28,7 +30,9 @@ class Run:
     Every analysis takes `run`, `worker`, `rank`, `span` and `steps` to select, and `sort`, `search` and `top`.
     """
 
-    def __init__(self, traces: TraceSet) -> None:
+    def __init__(self, traces: TraceSet, /) -> None:
+        if not isinstance(traces, TraceSet):
+            raise TypeError("a Run cannot be made directly; get one from stepscope.load")
         self._traces = traces
 
     def __repr__(self) -> str:
@@ -43,14 +47,14 @@ class Run:
 
     def select(self, **choices: Unpack[Choices]) -> "Run":
         """Some of these traces or steps. Names may be globs; numbers may be lists, ranges or text such as "0,2-5"."""
-        return Run(self._traces.select(Selection.of(choices)))
+        return Run(self._chosen(choices))
 
     def summary(self, *, source_root: Path | None = None, **flags: Unpack[Flags]) -> Result:
         """What to fix, whether to trust the trace, the step time and where it goes.
 
         Findings quote source only from `.py` files under `source_root`, by default the working directory.
         """
-        return self._analyse("summary", flags, source_root=None if source_root is None else str(source_root))
+        return self._analyse("summary", flags, source_root=None if source_root is None else fspath(source_root))
 
     def health(self, **flags: Unpack[Flags]) -> Result:
         """Every repair with its place in the file, and the trust checks."""
@@ -128,51 +132,55 @@ class Run:
         """Busy, overlapped and exposed time of each family of a device's engines, and of each node."""
         return self._analyse("engines", flags)
 
-    def sql(self, query: str) -> Result:
+    def sql(self, query: str, **choices: Unpack[Choices]) -> Result:
         """A DuckDB query over the tables in docs/tables.md."""
         from stepscope.analyses import sql
 
-        return Result(self._traces.noted(sql.query(self._traces.subjects(), query)), "sql")
+        traces = self._chosen(choices)
+        return Result(traces.noted(sql.query(traces.subjects(), query)), "sql")
 
-    def check(self, budget: Path, *, junit: Path | None = None, **choices: Unpack[Choices]) -> Result:
+    def check(self, budget: Path, *, junit: Path | None = None, lang: str = "en", **choices: Unpack[Choices]) -> Result:
         """Holds each recording to the limits in a TOML file; see `Result.passed`. `junit` names a report to write."""
-        from os import fspath
-
         from stepscope.api.checking import check
 
         report = None if junit is None else fspath(junit)
-        return check(lambda: self._traces.select(Selection.of(choices)), fspath(budget), report)
+        return check(lambda: self._chosen(choices), fspath(budget), report, language_of(lang)).translated(lang)
 
-    def ls(self) -> Result:
+    def ls(self, **choices: Unpack[Choices]) -> Result:
         """As `stepscope.ls`, for the paths that this was loaded from."""
         from stepscope.api.browsing import list_traces
 
-        return list_traces(self._traces.roots, Selection(), self._traces.cache)
+        return list_traces(self._traces.roots, Selection.of(choices), self._traces.cache)
 
-    def find(self, *, name: str | None = None, contains: str | None = None, all_files: bool = False) -> Result:
+    def find(
+        self,
+        *,
+        name: str | None = None,
+        contains: str | None = None,
+        all_files: bool = False,
+        **choices: Unpack[Choices],
+    ) -> Result:
         """As `stepscope.find`, for the paths that this was loaded from."""
         from stepscope.api.browsing import find_traces
 
-        return find_traces(self._traces.roots, Selection(), self._traces.cache, name, contains, all_files)
+        return find_traces(self._traces.roots, Selection.of(choices), self._traces.cache, name, contains, all_files)
 
     def export(
         self,
         output: Path,
         *,
-        form: str | None = None,
-        kind: str | list[str] | None = None,
-        time: str | None = None,
+        form: Literal["chrome", "folded", "parquet"] | None = None,
+        kind: Sequence[str] | str | None = None,
+        time: Literal["host", "device"] | None = None,
         **choices: Unpack[Choices],
     ) -> Result:
         """Writes Chrome JSON, folded stacks or Parquet, as `form` or else the ending of `output` says.
 
         `kind` keeps only events of some kinds. `time` is "host" or "device", for folded stacks.
         """
-        from os import fspath
-
         from stepscope.api.exporting import export
 
-        return export(self._traces.select(Selection.of(choices)), fspath(output), form, kind, time)
+        return export(self._chosen(choices), fspath(output), form, kind, time)
 
     def diff(
         self,
@@ -181,36 +189,34 @@ class Run:
         fail_above: str | float | None = None,
         allow_inconclusive: bool = False,
         output: Path | None = None,
+        lang: str = "en",
         **choices: Unpack[Choices],
     ) -> Result:
         """How the step changed from this run to `after`, and why. Every recording in a run is one sample of its side.
 
         With `fail_above`, as "5%" or 0.05, the result's `passed` is the gate's. `output` names a report to write too.
         """
-        from os import fspath
-
         from stepscope.api.diffing import diff, gate_of
-        from stepscope.api.reporting import report_diff
+        from stepscope.api.reporting import report_diff, report_form
 
         if not isinstance(after, Run):
             raise UsageError("diff compares with another run; get one from stepscope.load")
-        sides = [run._traces.select(Selection.of(choices)) for run in (self, after)]
+        language, sides = language_of(lang), [run._chosen(choices) for run in (self, after)]
+        if output is not None:
+            report_form(fspath(output))
         answer = diff(sides[0], sides[1], gate_of(fail_above, allow_inconclusive))
         if output is not None:
-            report_diff(answer, fspath(output), "en", *sides)
-        return Result(answer, "diff")
+            report_diff(answer, fspath(output), language, *sides)
+        return Result(answer, "diff", language)
 
     def report(
         self, output: Path, *, lang: str = "en", source_root: Path | None = None, **choices: Unpack[Choices]
     ) -> Result:
         """Writes every answer to one file: a self-contained `.html` page, or an `.xlsx` workbook."""
-        from os import fspath
-
         from stepscope.api.reporting import report
-        from stepscope.render.messages import language_of
 
         root = None if source_root is None else fspath(source_root)
-        return report(self._traces.select(Selection.of(choices)), fspath(output), language_of(lang), root)
+        return report(self._chosen(choices), fspath(output), language_of(lang), root).translated(lang)
 
     def repair(self, output: Path) -> Result:
         """As `stepscope.repair`, for a run of one file."""
@@ -219,15 +225,20 @@ class Run:
         source, *others = {member.found.source for member in self._traces.members.values()}
         if others:
             raise UsageError("repair takes one file; select one worker and span first")
-        return repair_source(source, str(output))
+        return repair_source(source, fspath(output))
+
+    def _chosen(self, choices: Choices) -> TraceSet:
+        return self._traces.select(Selection.of(choices))
 
     def _analyse(self, name: str, flags: Flags | dict[str, Any], **options: Any) -> Result:
         for option in ANALYSES[name].options:
             if option.choices and options.get(option.name) not in (*option.choices, option.default):
-                raise UsageError(f"{option.name} must be one of {', '.join(option.choices)}")
+                raise UsageError(
+                    f"{option.name} must be one of {', '.join(option.choices)}; not {options[option.name]!r}"
+                )
         choices: Any = dict(flags)
         shaping = [choices.pop(key, None) for key in ("sort", "search", "top")]
-        answer = self._traces.select(Selection.of(choices)).analyse(ANALYSES[name], options)
+        answer = self._chosen(choices).analyse(ANALYSES[name], options)
         return Result(shaped(answer, ANALYSES[name].lists, *shaping), name)
 
 

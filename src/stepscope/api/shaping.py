@@ -20,9 +20,9 @@ def shaped(answer: Answer, names: Sequence[str], sort: str | None, search: str |
     if sort is not None:
         key = next((name for name in (key, f"{key}_ns", f"{key}_bytes") if name in columns), key)
         if key not in columns or direction not in ("", "asc", "desc"):
-            near = "".join(f" Did you mean {name}?" for name in get_close_matches(key, columns, 1) if name != key)
+            near = "".join(f" (did you mean {name}?)" for name in get_close_matches(key, columns, 1) if name != key)
             raise UsageError(
-                f"cannot sort by {sort!r}.{near} Use one of {', '.join(columns)}, with :asc or :desc if needed."
+                f"cannot sort by {sort!r}{near}; choose from {', '.join(columns)}, with :asc or :desc if needed"
             )
     tables = [reordered(t, key, direction, search, top) if t.schema.name in names else t for t in answer.tables]
     return replace(answer, tables=tables)

@@ -2,11 +2,10 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 from typing import Any, NoReturn
 
 from stepscope import __version__
-from stepscope.api.registry import ANALYSES, TABLE_MODULES
+from stepscope.api.registry import ANALYSES, tables_of
 from stepscope.cli import diff, record, serve
 from stepscope.model.display import printable
 
@@ -21,11 +20,10 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **settings)
 
     def format_help(self) -> str:
-        module = TABLE_MODULES.get(self.prog.rpartition(" ")[2])
         lines = [super().format_help()]
-        for schema in import_module(module).TABLES if module else ():
+        for schema in tables_of(self.prog.rpartition(" ")[2]):
             lines.append(f"table {schema.name}: {schema.description}")
-            lines += [*(f"  {column.name:22}{column.description}" for column in schema.columns), ""]
+            lines += [*(f"  {column.name:21} {column.description}" for column in schema.columns), ""]
         return "\n".join(lines)
 
     def error(self, message: str) -> NoReturn:
@@ -42,16 +40,16 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def build_parser() -> _Parser:
     parser = _Parser(
-        prog="stepscope", description="Opens profiler traces, and says where the step's time goes.", epilog=_EPILOG
+        prog="stepscope",
+        description="Opens profiler traces, and says why the step is slow. Start with `stepscope summary PATH`.",
+        epilog=_EPILOG,
     )
     parser.add_argument("--version", action="version", version=f"stepscope {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     parser.commands = commands.choices
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(
-            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=_EPILOG
-        )
+    def command(name: str, summary: str, epilog: str = _EPILOG) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=epilog)
 
     for analysis in ANALYSES.values():
         each = command(analysis.name, analysis.help)
@@ -62,7 +60,7 @@ def build_parser() -> _Parser:
                 type=option.type,
                 choices=option.choices,
                 default=option.default,
-                help=option.help,
+                help=option.help + "; may be repeated" * option.repeats,
                 action="append" if option.repeats else "store",
                 metavar=option.metavar,
             )
@@ -73,7 +71,11 @@ def build_parser() -> _Parser:
 
     each = command("sql", "a DuckDB query over the trace's tables")
     _add_input(each)
-    each.add_argument("query", metavar="QUERY", help="for example 'select kind, count(*) from events group by 1'")
+    each.add_argument(
+        "query",
+        metavar="QUERY",
+        help="such as 'select kind, count(*) from events group by 1'; 'show tables' lists them",
+    )
     _add_output(each)
 
     each = command("check", "hold traces to a budget of limits, and fail if one is breached or cannot be measured")
@@ -103,7 +105,9 @@ def build_parser() -> _Parser:
         help="NAME.json or NAME.json.gz; NAME.folded or NAME.txt; for Parquet a directory, NAME/ or NAME.parquet",
     )
     each.add_argument("--as", dest="form", choices=("chrome", "folded", "parquet"), help="the form, whatever OUT is")
-    each.add_argument("--kind", metavar="KIND", action="append", help="only events of these kinds, such as op,kernel")
+    each.add_argument(
+        "--kind", metavar="KIND", action="append", help="only events of these kinds, such as op,kernel; may be repeated"
+    )
     each.add_argument("--time", choices=("host", "device"), help="whose time folded stacks hold (default: host)")
     _add_output(each)
 
@@ -128,12 +132,14 @@ def build_parser() -> _Parser:
     _add_output(each)
 
     each = command("repair", "write a damaged trace again as strictly valid JSON")
-    each.add_argument("path", metavar="IN", help="a JSON trace, compressed or not")
+    each.add_argument("path", metavar="FILE", help="a JSON trace, compressed or not; a path or URL")
     each.add_argument(
         "-o", "--output", metavar="OUT", required=True, help="the file to write, with gzip if it ends in .gz"
     )
     _add_output(each)
-    record.add_arguments(command("record", "profile a program without changing it, and summarise the result"))
+    record.add_arguments(
+        command("record", "profile a program without changing it, and summarise the result", record.EXIT_STATUS)
+    )
     return parser
 
 
@@ -185,7 +191,7 @@ def _add_output(parser: argparse.ArgumentParser, *, shaping: bool = False, markd
     group.add_argument("--format", choices=formats, default="table", help="how to print (default: table)")
     group.add_argument("--table", metavar="NAME", help="print only this table; CSV defaults to the first")
     group.add_argument(
-        "--top", metavar="N", type=_positive, help="keep N rows; otherwise only a terminal cuts long tables"
+        "--top", metavar="N", type=_positive, help="keep N rows of long tables; without it, JSON and CSV hold every row"
     )
     _add_language(group)
     if shaping:

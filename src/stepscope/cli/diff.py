@@ -6,7 +6,7 @@ from stepscope.model.errors import UsageError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.usage = "%(prog)s [flags] BEFORE AFTER"
+    parser.usage = "%(prog)s [options] BEFORE AFTER"
     parser.add_argument(
         "sides",
         metavar="BEFORE AFTER",
@@ -15,9 +15,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     for side in ("before", "after"):
         parser.add_argument(
-            f"--{side}", metavar="PATH", nargs="+", action="extend", default=[], help=f"further runs of {side}"
+            f"--{side}",
+            metavar="PATH",
+            nargs="+",
+            action="extend",
+            default=[],
+            help=f"runs for {side.upper()}, in its place or beside it",
         )
-    parser.add_argument("--fail-above", metavar="PERCENT", help="exit with 1 if surely slower, by more than say 5%%")
+    parser.add_argument(
+        "--fail-above", metavar="PERCENT", help="exit with 1 if surely slower, by more than this, such as 5%%"
+    )
     parser.add_argument("--allow-inconclusive", action="store_true", help="pass the gate when there is no interval")
     parser.add_argument("-o", "--output", metavar="OUT", help="also write a report, NAME.html or NAME.xlsx")
 

@@ -1,6 +1,7 @@
 """`stepscope record`: becomes the program, so that its signals, streams and exit status are its own."""
 
 import os
+import re
 import sys
 import time
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
@@ -8,13 +9,24 @@ from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from stepscope.model.display import printable
 from stepscope.model.errors import FileError, UsageError
 
+EXIT_STATUS = "Exit status: the program's own; 2 for bad usage."
 _GAUDI_ONLY = ("gaudi_mode", "gaudi_template", "forbid_fallback", "dump_graphs", "bridge_logs")
+_MOST_RANKS = 10_000  # they reach the program in one variable, whose size the system limits
 
 
 def _count(text: str) -> int:
     if not text.isdecimal() or len(text) > 9:
         raise ArgumentTypeError(f"expected a whole number, not {text!r}")
     return int(text)
+
+
+def _ranks(text: str) -> list[int]:
+    """Written as for `--rank`, but with no open end: the size of the job is not known yet."""
+    parts = [re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", part) for part in text.split(",")]
+    ranges = [range(int(part[1]), int(part[2] or part[1]) + 1) for part in parts if part]
+    if len(ranges) < len(parts) or not all(ranges) or sum(map(len, ranges)) > _MOST_RANKS:
+        raise ArgumentTypeError(f"expected up to {_MOST_RANKS:,} ranks, such as 3 or 0,2-5; not {text!r}")
+    return [rank for each in ranges for rank in each]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -35,9 +47,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         ("memory", "allocations"),
     ):
         parser.add_argument(f"--{name}", action="store_true", help=f"record {meaning}")
-    parser.add_argument(
-        "--ranks", metavar="N,N", type=lambda text: [*map(_count, text.split(","))], help="record only these ranks"
-    )
+    parser.add_argument("--ranks", metavar="N", type=_ranks, help="record only these ranks, such as 0,2-5")
     parser.add_argument(
         "--on-signal", action="store_true", help="record only when the process gets SIGUSR1, each time that it does"
     )
@@ -50,7 +60,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     gaudi.add_argument("--forbid-fallback", action="store_true", help="make a fallback to the CPU an error")
     gaudi.add_argument("--dump-graphs", action="store_true", help="write each graph under ./.graph_dumps")
     gaudi.add_argument("--bridge-logs", action="store_true", help="write the bridge's logs beside the traces")
-    parser.add_argument("-m", dest="module", nargs=REMAINDER, help="run a module, as python -m does")
+    parser.add_argument("-m", dest="module", nargs=REMAINDER, help="run MODULE, as python -m does")
     parser.add_argument(
         "program", nargs=REMAINDER, metavar="SCRIPT", help="a Python script, or a launcher such as torchrun"
     )
@@ -107,7 +117,7 @@ def _command(options: Namespace) -> list[str]:
     words: list[str] = options.program if options.module is None else ["-m", *options.module, *options.program]
     words = words[1:] if words[:1] == ["--"] else words
     if words in ([], ["-m"]):
-        raise UsageError("name what to run: stepscope record [options] -- script.py ARGS")
+        raise UsageError("name what to run: stepscope record [options] -- SCRIPT [ARGS...]")
     first = words[0]
     if first in ("-m", "-c") or (os.path.exists(first) and (first.endswith(".py") or not shutil.which(first))):
         return [sys.executable, *words]

@@ -9,16 +9,24 @@ from stepscope.model.errors import UsageError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--port", type=int, default=6010, metavar="N", help="0 takes any free one (default: 6010)")
+    parser.add_argument(
+        "--port", type=int, default=6010, metavar="N", help="the port; 0 takes any free one (default: 6010)"
+    )
     parser.add_argument(
         "--host",
         default="127.0.0.1",
         metavar="ADDRESS",
         help="where to listen (default: 127.0.0.1); anywhere but loopback needs the token that is then printed",
     )
-    parser.add_argument("--prefix", default="", metavar="PATH", help="the path that a proxy puts before every address")
     parser.add_argument(
-        "--allow-host", action="append", default=[], metavar="NAME", help="another name that browsers may call it by"
+        "--prefix", default="", metavar="PREFIX", help="what a proxy puts before every address, such as /tools"
+    )
+    parser.add_argument(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="another name that browsers may call it by; may be repeated",
     )
 
 

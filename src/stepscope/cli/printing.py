@@ -1,0 +1,39 @@
+"""An answer on stdout, in the format that the flags ask for, and its warnings on stderr."""
+
+import sys
+from argparse import Namespace
+from dataclasses import replace
+
+from stepscope.api.result import Result
+from stepscope.api.trace_set import NOT_READ
+from stepscope.model.answer import Answer
+from stepscope.model.display import printable
+from stepscope.render import data
+from stepscope.render.messages import localised
+
+
+def warn_of_unread(answer: Answer) -> bool:
+    """Returns whether there was such a file."""
+    unread = [note for note in answer.notes if note.startswith(NOT_READ)]
+    for note in unread:
+        print(f"stepscope: warning: {printable(note.removeprefix(NOT_READ))}", file=sys.stderr)
+    return bool(unread)
+
+
+def print_answer(answer: Answer, options: Namespace) -> None:
+    if options.format == "table":
+        answer = replace(answer, notes=[note for note in answer.notes if not note.startswith(NOT_READ)])
+    result = Result(answer, options.command, options.lang)
+    if options.format == "table":
+        result._draw(sys.stdout, options.table, options.top)
+    elif options.format == "markdown":
+        from stepscope.render.diff_markdown import as_markdown
+
+        sys.stdout.write(as_markdown(answer, options.lang, options.top))
+    elif options.format == "csv":
+        sys.stdout.write(result.to_csv(options.table))
+    elif options.command == "sql":
+        print(data.as_json(result.rows(options.table)))
+    else:
+        answer = replace(answer, tables=[result._table(options.table)]) if options.table else answer
+        print(data.as_json(data.as_dict(localised(answer, options.lang))))

@@ -1,0 +1,57 @@
+"""Reading the traces that a command's flags name."""
+
+import os
+import re
+import threading
+from argparse import Namespace
+from collections.abc import Iterable
+from dataclasses import dataclass
+from glob import glob
+from importlib import import_module
+from typing import Any
+
+from stepscope.api.cluster import Cluster
+from stepscope.api.selection import Choices, Selection
+from stepscope.api.trace_set import TraceSet
+from stepscope.cli.progress import ReadProgress
+from stepscope.sources.cache import Cache
+
+_LONG_READ_BYTES = 1 << 20
+
+
+def roots_of(arguments: Iterable[str]) -> list[tuple[str | None, str]]:
+    return [_root(argument) for argument in arguments]
+
+
+def _root(argument: str) -> tuple[str | None, str]:
+    """`NAME=PATH`, unless that is itself a path, as `lr=0.1/` and `lr=*` are."""
+    named = re.fullmatch(r"([^/=]+)=(.+)", argument)
+    if not named or os.path.lexists(argument) or glob(argument):
+        return None, argument
+    return named[1], named[2]
+
+
+@dataclass(frozen=True)
+class Reader:
+    options: Namespace
+    cache: Cache | None
+    progress: ReadProgress
+    cluster: Cluster | None
+
+    @property
+    def selection(self) -> Selection:
+        choices: Any = {key: getattr(self.options, key, None) for key in Choices.__annotations__}
+        return Selection.of(choices)
+
+    def load(self, paths: Iterable[str] = (), *, only_question: Any = None, needs: Iterable[str] = ()) -> TraceSet:
+        """`needs` names modules to import during a long scan, which holds no lock on Python."""
+
+        def expect(total_bytes: int) -> ReadProgress:
+            if needs and total_bytes > _LONG_READ_BYTES:
+                threading.Thread(target=lambda: [import_module(name) for name in needs], daemon=True).start()
+            return self.progress.expect(total_bytes)
+
+        roots = roots_of(paths or self.options.paths)
+        return TraceSet.load(
+            roots, self.selection, self.cache, expect, only_question=only_question, cluster=self.cluster
+        )
