@@ -16,7 +16,7 @@ _ID_BASE = 10**8  # every id starts here, so that it keeps its width
 _NUMBERS = re.compile(rb'("ts": )(\d+)|("(?:External id|correlation|Ev Idx|Sequence number|id)": )(\d+)|(Step#)(\d+)')
 
 
-def _repeated(text: bytes, count: int, period_us: int) -> Iterator[bytes]:
+def repeated(text: bytes, count: int, period_us: int) -> Iterator[bytes]:
     pieces, fields, at, length = [], {1: [], 3: [], 5: []}, 0, 0
     for match in _NUMBERS.finditer(text):
         kind = match.lastindex - 1
@@ -42,11 +42,11 @@ def write_long_trace(path: Path, size_bytes: float, rank: int = 0) -> None:
     for number in range(_STEPS):
         job.step(number + 1)
     sides, period_us = ["".join(side).encode() for side in (job.host, job.device)], (job.now - began) // 1000 + 1
-    count = max(round(size_bytes / sum(len(next(_repeated(side, 1, 0))) for side in sides)), 1)
+    count = max(round(size_bytes / sum(len(next(repeated(side, 1, 0))) for side in sides)), 1)
     with path.open("wb") as file:
         file.write(opening(rank).encode())
         for side in sides:
-            file.writelines(_repeated(side, count, period_us))
+            file.writelines(repeated(side, count, period_us))
         file.write(closing(began + count * period_us * 1000).encode())
 
 

@@ -132,9 +132,28 @@ def protobuf_fields(
 def first_equal_bytes(data: _Array, starts: _Array, ends: _Array, firsts: _Array, /) -> None:
     """For each stretch of `data`, the first with the same bytes."""
 
+def overflowing_allocator(numpy_api: object, folders: list[bytes], budget: int, least: int, /) -> object:
+    """Arrays of `least` bytes or more share `budget`; past it, they go to the first folder that has room."""
+
+def swap_allocator(numpy_api: object, allocator: object, /) -> object:
+    """For the current thread or task. Returns the one that it replaces."""
+
+def overflowed_bytes() -> int:
+    """The size of the live arrays that are in files."""
+
 class Pyramid:
     """Over float32 values, none of them negative."""
 
     def __init__(self, values: _Array, /) -> None: ...
     def over(self, firsts: _Array, ends: _Array, places: _Array, totals: _Array, /) -> None:
         """For each range, the place of its highest value, or -1 if it is empty, and its sum."""
+
+def exit_on_signals() -> None:
+    """From now on SIGINT, SIGTERM and SIGHUP end the process at once, whatever it is doing."""
+
+def hold_signals() -> None:
+    """Puts that end off until `release_signals`. A thread must not hold them twice."""
+
+def release_signals() -> None: ...
+def remove_on_signal(paths: list[bytes]) -> None:
+    """All the files and folders that must go before that end."""

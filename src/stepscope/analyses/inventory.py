@@ -6,7 +6,7 @@ import numpy as np
 
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Schema, Table
-from stepscope.model.arrays import UNKNOWN
+from stepscope.model.arrays import UNKNOWN, pieces
 from stepscope.model.kinds import Role
 
 TRACES = Schema.of(
@@ -45,7 +45,10 @@ def trace_table(subject: Subject) -> Table:
     counts = (events.start != UNKNOWN) & (events.role != int(Role.PROFILER))
     length = None
     if counts.any():
-        last = np.max(events.start + events.duration.clip(0), where=counts, initial=UNKNOWN)
+        last = max(
+            np.max(events.start[piece] + events.duration[piece].clip(0), where=counts[piece], initial=UNKNOWN)
+            for piece in pieces(len(events))
+        )
         length = int(last - np.min(events.start, where=counts, initial=last))
     row = asdict(subject.identity) | {"duration_ns": length, "events": len(events)}
     return TRACES.table([row | {key: getattr(capture, key) for key in ("format", "world_size", "host", "origin_ns")}])

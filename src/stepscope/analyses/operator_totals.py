@@ -10,7 +10,7 @@ import numpy as np
 from stepscope.analyses.subject import Subject
 from stepscope.derive.graphs import match_replays, replayed_work
 from stepscope.derive.nesting import subtree_sums
-from stepscope.model.arrays import Array, group_numbers, max_by, present, sum_by
+from stepscope.model.arrays import Array, by_pieces, group_numbers, max_by, present, sum_by
 from stepscope.model.kinds import Kind
 from stepscope.model.message import term
 from stepscope.model.trace import Events, Trace
@@ -62,7 +62,13 @@ def is_own_call(events: Events, rows: Array) -> Array:
     """False for an only child with its parent's name: one overload of an operator calling another."""
     parent = events.parent[rows]
     own: Array = (parent < 0) | (events.name[parent] != events.name[rows])
-    own[~own] = np.bincount(events.parent + 1)[parent[~own] + 1] > 1
+    if not own.all():
+        marked = np.zeros(len(events) + 1, bool)
+        marked[parent[~own]] = True
+        siblings = np.sort(events.parent[marked[events.parent]], kind="stable")
+        marked[parent[~own]] = False
+        marked[siblings[1:][siblings[1:] == siblings[:-1]]] = True
+        own |= marked[parent]
     return own
 
 
@@ -73,19 +79,20 @@ def totals(calls: Calls, keys: Sequence[Array] = ()) -> tuple[list[dict[str, Any
         group, examples = group_numbers(events.name[rows], *keys)
     else:
         names = present(events.name[rows], len(trace.names))
-        number = np.zeros(len(trace.names), np.int64)
+        number = np.zeros(len(trace.names), np.int32)
         number[names] = np.arange(len(names))
         group = number[events.name[rows]]
-        examples = max_by(group, np.arange(len(rows)), len(names))
+        examples = max_by(group, np.arange(len(rows), dtype=np.int32), len(names))
     count, is_call = len(examples), is_own_call(events, rows)
     is_timed = (max_by(group, events.duration[rows], count) >= 0).tolist()
 
-    on_host = trace.track_device[events.track[rows]] < 0
+    on_host = (trace.track_device < 0)[events.track[rows]]
 
-    def summed(values: Array | None, counted: Array | int) -> list[int | None]:
+    def summed(values: Array | None, counted: Array) -> list[int | None]:
         if values is None:
             return [None] * count
-        sums = sum_by(group, np.maximum(values[rows], 0) * counted, count).tolist()
+        each = by_pieces(len(rows), np.int64, lambda piece: np.maximum(values.take(rows[piece]), 0) * counted[piece])
+        sums = sum_by(group, each, count).tolist()
         return [total if known else None for total, known in zip(sums, is_timed, strict=True)]
 
     columns = {
@@ -93,7 +100,7 @@ def totals(calls: Calls, keys: Sequence[Array] = ()) -> tuple[list[dict[str, Any
         "calls": (sum_by(group, is_call, count) * (calls.replays or 1)).tolist(),
         "host_self_ns": [0] * count if calls.replays else summed(events.self_time, on_host),
         "host_total_ns": [0] * count if calls.replays else summed(events.duration, is_call & on_host),
-        "device_self_ns": summed(calls.device_self, 1),
+        "device_self_ns": summed(calls.device_self, np.ones(len(rows), bool)),
         "device_total_ns": summed(calls.device_total, is_call),
     }
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)], rows[examples]

@@ -4,7 +4,7 @@ import numpy as np
 
 from stepscope.derive.programs import program_steps
 from stepscope.derive.repetition import infer_steps
-from stepscope.model.arrays import UNKNOWN, Array, follow, ids, is_any, max_by
+from stepscope.model.arrays import UNKNOWN, Array, follow, ids, is_any, max_by, pieces, sum_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Events, Links, Steps, Trace
 from stepscope.sources.scratch import Scratch
@@ -74,10 +74,12 @@ def _host_limit(trace: Trace) -> Array:
 def _assign_events(trace: Trace) -> None:
     """Host events belong to the step that they start in; device work to the step of its launch."""
     events, steps = trace.events, trace.steps
-    latest = np.searchsorted(steps.host_start, events.start, "right") - 1
-    inside = (latest >= 0) & (events.start < _host_limit(trace)[latest])
-    inside &= (trace.track_device < 0)[events.track] & (events.role != int(Role.PROFILER))
-    np.copyto(events.step, latest, where=inside, casting="unsafe")
+    limit, is_host = _host_limit(trace), trace.track_device < 0
+    for piece in pieces(len(events)):
+        latest = np.searchsorted(steps.host_start, events.start[piece], "right") - 1
+        inside = (latest >= 0) & (events.start[piece] < limit[latest])
+        inside &= is_host.take(events.track[piece]) & (events.role[piece] != int(Role.PROFILER))
+        np.copyto(events.step[piece], latest, where=inside, casting="unsafe")
     marked = np.flatnonzero(steps.marker >= 0)
     events.step[steps.marker[marked]] = marked
     work = events.work
@@ -86,7 +88,7 @@ def _assign_events(trace: Trace) -> None:
     if steps.are_on_device:
         middle = events.start[work] + events.known_duration(work) // 2
         ran_in = np.searchsorted(steps.host_start, middle, "right") - 1
-        events.step[work] = np.where(events.start[work] <= _host_limit(trace)[-1], ran_in, -1)
+        events.step[work] = np.where(events.start[work] <= limit[-1], ran_in, -1)
     if len(trace.device_operators):
         named = work[np.isin(events.operator[work], trace.device_operators, kind="table")]
         events.step[events.operator[named]] = events.step[named]
@@ -113,7 +115,7 @@ def _end_of_earlier_work(trace: Trace, links: Links, work: Array) -> int:
 
 def _per_step(trace: Trace, rows: Array) -> Array:
     step = trace.events.step[rows]
-    return np.bincount(step[step >= 0], minlength=len(trace.steps))
+    return sum_by(np.maximum(step, 0), step >= 0, len(trace.steps))
 
 
 def _incomplete(trace: Trace) -> Array:
@@ -128,8 +130,9 @@ def _incomplete(trace: Trace) -> Array:
     untimed = np.setdiff1d(events.work, events.timed(events.work), assume_unique=True)
     if np.count_nonzero(events.step[untimed] < 0) > max(0.05 * len(events.work), 2):
         partial[:] = True
-    calls = np.flatnonzero(is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME)))
-    size = _per_step(trace, events.work if steps.are_on_device else calls)
+    size = _per_step(
+        trace, events.work if steps.are_on_device else is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))
+    )
     edges = [len(steps) - 1] if steps.method == "markers" and not steps.are_on_device else [0, len(steps) - 1]
     for edge in edges if len(steps) > 1 else ():
         others = np.delete(size, edges if len(steps) > 2 else edge)

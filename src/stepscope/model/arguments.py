@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from stepscope import _native
-from stepscope.model.arrays import UNKNOWN, Array, ranges
+from stepscope.model.arrays import UNKNOWN, Array, by_pieces, ranges
 from stepscope.model.texts import Texts
 
 
@@ -75,16 +75,21 @@ class Arguments:
             slot_of_shape[shapes] = members - self.shape_start[shapes]
         if slot_of_shape.max() < 0 or not len(self.cells):
             return np.full(len(rows), UNKNOWN, np.int64)
-        slots = slot_of_shape.take(events.shape.take(rows))
-        found: Array = self.cells.take(events.first_cell.take(rows) + slots, mode="clip")
-        found[slots < 0] = UNKNOWN
-        return found
+
+        def cells_in(piece: slice) -> Array:
+            slots = slot_of_shape.take(events.shape.take(rows[piece]))
+            found: Array = self.cells.take(events.first_cell.take(rows[piece]) + slots, mode="clip")
+            found[slots < 0] = UNKNOWN
+            return found
+
+        return by_pieces(len(rows), np.int64, cells_in)
 
     def integers(self, events: HasArguments, rows: Array, *keys: str, scope: Scope = Scope.ARGUMENT) -> Array:
         """The value of the first of `keys` that each row has; UNKNOWN where there is none, or it is no integer."""
-        cells = self.cells_of(events, rows, *keys, scope=scope)
-        numbers = np.where(cells == UNKNOWN, UNKNOWN, cells >> 1)
-        if len(texts := np.flatnonzero(cells & 1)):
+        numbers = self.cells_of(events, rows, *keys, scope=scope)
+        texts = np.flatnonzero((numbers.astype(np.uint8) & 1).view(bool))
+        np.right_shift(numbers, 1, out=numbers, where=numbers != UNKNOWN)
+        if len(texts):
             # Quoted addresses are nearly all distinct. A float holds them exactly, and spares a loop in Python.
             floats = self.values.floats(numbers[texts])
             is_exact = (np.abs(floats) < 2**53) & (floats == np.floor(floats))

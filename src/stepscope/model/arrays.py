@@ -1,5 +1,6 @@
 """Array types, the values that stand for unknown, and a few operations that NumPy lacks."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,20 @@ Array = NDArray[Any]
 
 # Any other negative number is a possible start. Durations and ids are unknown whenever they are negative.
 UNKNOWN = np.iinfo(np.int64).min
+PIECE_ROWS = 1 << 16
+
+
+def pieces(count: int) -> Iterator[slice]:
+    """Runs of rows so short that what is worked out from one stays in the processor's cache."""
+    return (slice(first, first + PIECE_ROWS) for first in range(0, count, PIECE_ROWS))
+
+
+def by_pieces(count: int, dtype: Any, compute: Callable[[slice], Array]) -> Array:
+    """A column whose intermediate values are never held for all rows at once."""
+    column = np.empty(count, dtype)
+    for piece in pieces(count):
+        column[piece] = compute(piece)
+    return column
 
 
 def ids(count: int, fill: int = -1) -> Array:
@@ -33,13 +48,15 @@ def _wide(column: Array) -> Array:
 def sum_by(group: Array, values: Array, size: int) -> Array:
     """Exact integer sums; `np.bincount` would pass them through floats."""
     totals = np.zeros(size, np.int64)
-    _native.add_by(_wide(group), _wide(values), totals)
+    for piece in pieces(max(len(group), len(values))):
+        _native.add_by(_wide(group[piece]), _wide(values[piece]), totals)
     return totals
 
 
 def max_by(group: Array, values: Array, size: int) -> Array:
     highest = np.full(size, UNKNOWN, np.int64)
-    _native.raise_by(_wide(group), _wide(values), highest)
+    for piece in pieces(max(len(group), len(values))):
+        _native.raise_by(_wide(group[piece]), _wide(values[piece]), highest)
     return highest
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stepscope.model.arguments import Arguments
-from stepscope.model.arrays import UNKNOWN, Array, present
+from stepscope.model.arrays import UNKNOWN, Array, by_pieces, present
 from stepscope.model.damage import Faults
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind
@@ -41,7 +41,9 @@ class Events:
     frame: Array = field(default_factory=_no_rows)
     self_time: Array = field(default_factory=_no_rows)
     launch: Array = field(default_factory=_no_rows)
-    operator: Array = field(default_factory=_no_rows)  # of a runtime call or of device work; see `Trace.device_operators`
+    operator: Array = field(
+        default_factory=_no_rows
+    )  # of a runtime call or of device work; see `Trace.device_operators`
     forward: Array = field(default_factory=_no_rows)
     step: Array = field(default_factory=_no_rows)  # a row of Steps
 
@@ -77,6 +79,16 @@ class Events:
         """The start stands in for an unknown end."""
         ends: Array = self.start[rows] + self.known_duration(rows)
         return ends
+
+    def touching(self, begin: int, end: int) -> Array:
+        """A mask of the events that have an instant from `begin` to `end`, both included."""
+
+        def touches(piece: slice) -> Array:
+            start = self.start[piece]
+            found: Array = (start <= end) & (start + np.maximum(self.duration[piece], 0) >= begin)
+            return found
+
+        return by_pieces(len(self), bool, touches)
 
     def covered(self, rows: Array) -> Intervals:
         rows = self.timed(rows)

@@ -38,7 +38,9 @@ class Draft:
         """Gives events their device. A track that they share with others, by a clash of ids, is split."""
         events = self.events
         old = events.track[rows]
-        is_whole = np.bincount(events.track, minlength=len(self.tracks)) == np.bincount(old, minlength=len(self.tracks))
+        stays, is_whole = np.ones(len(events), bool), np.ones(len(self.tracks), bool)
+        stays[rows] = False
+        is_whole[events.track[stays]] = False
         group, examples = group_numbers(old, device)
         targets = old[examples]
         for index, (track, number) in enumerate(zip(targets.tolist(), device[examples].tolist(), strict=True)):

@@ -88,8 +88,11 @@ def read(document: Document) -> tuple[Trace, Links]:
         document.turn_into_instants(are_memory)
     classify(document)
     _find_devices(document)
+    document.scratch.let_go()
     document.memory = memory_of(document)
+    document.scratch.let_go()
     capture, links = capture_of(document), links_of(document)
+    document.scratch.let_go()
     return document.finish(capture, devices_of(document), base_time_of(document)), links
 
 

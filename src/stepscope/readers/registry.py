@@ -12,6 +12,7 @@ from stepscope.readers.chrome.scan import scan
 from stepscope.readers.lookalikes import name_of_lookalike
 from stepscope.readers.probe import Probe
 from stepscope.sources.content import HEAD_BYTES, Content
+from stepscope.sources.overflow import overflowing
 from stepscope.sources.scratch import Scratch
 
 # Each module has `probe(content) -> Probe | None`, and `read(content, scratch) -> list[tuple[Trace, Links]]`.
@@ -51,11 +52,12 @@ def probe(content: Content) -> Probe:
 
 
 def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
-    if not is_json(content):
-        return list(_other_reader(content)[0].read(content, scratch))
-    document = Document(scan(content, scratch), scratch)
-    # Of all JSON, only our own exports can hold several traces.
-    return exported.read(document) or [_read_dialect(document)]
+    with overflowing(scratch.folder):
+        if not is_json(content):
+            return list(_other_reader(content)[0].read(content, scratch))
+        document = Document(scan(content, scratch), scratch)
+        # Of all JSON, only our own exports can hold several traces.
+        return exported.read(document) or [_read_dialect(document)]
 
 
 def _read_dialect(document: Document) -> tuple[Trace, Links]:

@@ -136,8 +136,9 @@ def _working(trace: Trace, driving: Array, waiting: Array) -> Intervals:
     events = trace.events
     working = events.covered(np.zeros(0, int))
     if driving.sum() > 1 and len(waiting):
-        rows = np.flatnonzero(driving[events.track] & (events.kind == int(Kind.OP)))
         around = events.covered(waiting)
+        is_near = events.touching(events.start[waiting].min(), events.end(waiting).max())
+        rows = np.flatnonzero(is_near & driving[events.track] & (events.kind == int(Kind.OP)))
         rows = outermost(events, rows[around.within(events.start[rows], events.end(rows)) > 0])
         for track in np.unique(events.track[rows])[:_MOST_THREADS]:
             own = events.covered(rows[events.track[rows] == track])

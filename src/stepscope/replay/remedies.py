@@ -30,10 +30,7 @@ class HostTime:
         counts = driving_tracks(self.trace)[events.track] | (events.role == int(Role.GARBAGE_COLLECTION))
         compilations = events.with_role(Role.COMPILATION)
         counts[compilations[np.isin(events.track[compilations], events.track[events.with_role(Role.RELAY)])]] = True
-        rows = np.flatnonzero(
-            counts & (events.start <= self.whole.end[0]) & (events.start + events.duration >= self.whole.start[0])
-        )
-        return events.timed(rows)
+        return events.timed(np.flatnonzero(counts & events.touching(self.whole.start[0], self.whole.end[0])))
 
     def events_with(self, role: Role) -> Array:
         chosen: Array = self.rows[self.trace.events.role[self.rows] == int(role)]

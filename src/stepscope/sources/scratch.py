@@ -5,12 +5,26 @@ import os
 import tempfile
 from contextlib import suppress
 from typing import IO, Any
+from weakref import WeakSet
 
 import numpy as np
 
 from stepscope.model.arrays import Array
+from stepscope.sources.abandonment import stop_if_abandoned
+from stepscope.sources.limits import require_room
 
 SPILL_BYTES = 128 << 20
+
+
+def let_go(part: Array) -> None:
+    """If these bytes are of a mapped file, they stop counting as resident, and are mapped again when next used."""
+    owner: Any = part
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap) and part.nbytes:
+        start = part.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
+        with suppress(OSError):
+            owner.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, part.nbytes + start % mmap.PAGESIZE)
 
 
 class Scratch:
@@ -18,21 +32,34 @@ class Scratch:
 
     def __init__(self, folder: str | None = None) -> None:
         self.folder = folder
+        self._mappings: WeakSet[mmap.mmap] = WeakSet()
+
+    def mapped(self, file: IO[bytes], size: int, dtype: Any) -> Array:
+        self._mappings.add(mapping := mmap.mmap(file.fileno(), size))
+        return np.frombuffer(mapping, dtype)
+
+    def let_go(self) -> None:
+        """Between two stages, which seldom use the same columns."""
+        for mapping in self._mappings:
+            let_go(np.frombuffer(mapping, np.uint8))
 
     def file(self) -> IO[bytes] | None:
-        for folder in filter(None, (self.folder, tempfile.gettempdir())):
-            with suppress(OSError):
+        for chosen in (self.folder, None):
+            with suppress(OSError):  # `gettempdir` too fails, when every disk is full
+                folder = chosen or tempfile.gettempdir()
                 os.makedirs(folder, mode=0o700, exist_ok=True)
                 return tempfile.TemporaryFile(dir=folder, buffering=0)
         return None
 
     def empty(self, count: int, dtype: Any) -> Array:
+        stop_if_abandoned()
         size = count * np.dtype(dtype).itemsize
         # Blocks are reserved first: a write through a mapping to a full disk would kill the process.
         if size >= SPILL_BYTES // 4 and hasattr(os, "posix_fallocate") and (file := self.file()):
             with file, suppress(OSError):
+                require_room(file.fileno(), size)
                 os.posix_fallocate(file.fileno(), 0, size)
-                return np.frombuffer(mmap.mmap(file.fileno(), size), dtype)
+                return self.mapped(file, size, dtype)
         return np.empty(count, dtype)
 
     def full(self, count: int, value: int, dtype: Any) -> Array:
@@ -55,6 +82,7 @@ class Spool:
         self._file = self._file or self._scratch.file()
         if self._file and len(self._held) == 1:
             with suppress(OSError):
+                require_room(self._file.fileno(), batch.nbytes)
                 if self._file.write(batch) == batch.nbytes:
                     self._spilled += batch.nbytes
                     self._held.clear()
@@ -67,5 +95,5 @@ class Spool:
         if self._file:
             with self._file:
                 if self._spilled:
-                    parts.insert(0, np.frombuffer(mmap.mmap(self._file.fileno(), self._spilled), last_batch.format))
+                    parts.insert(0, self._scratch.mapped(self._file, self._spilled, last_batch.format))
         return parts[0] if len(parts) == 1 else np.concatenate([np.asarray(last_batch)[:0], *parts])

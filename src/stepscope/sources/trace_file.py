@@ -4,6 +4,7 @@ import dataclasses
 import json
 import mmap
 import struct
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -16,6 +17,7 @@ from stepscope.model.damage import Faults
 from stepscope.model.message import Message
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Trace
+from stepscope.sources import scratch
 
 _ALIGNMENT = 64
 _PIECE_BYTES = 8 << 20
@@ -27,14 +29,22 @@ _CLASSES = {
 }
 
 
+def _pieces(data: Array, large_bytes: int) -> Iterator[memoryview]:
+    """One pass over a large mapped file should not leave it all resident."""
+    for start in range(0, len(data), _PIECE_BYTES):
+        yield (piece := data[start : start + _PIECE_BYTES]).data
+        if len(data) >= large_bytes:
+            scratch.let_go(piece)
+
+
 def write_traces(file: BinaryIO, key: str, traces: list[Trace]) -> None:
     checksum = position = 0
     places: dict[int, int] = {}
 
-    def put(data: bytes | memoryview) -> None:
+    def put(data: bytes | Array) -> None:
         nonlocal checksum, position
-        for start in range(0, len(data), _PIECE_BYTES):
-            checksum = crc32(piece := data[start : start + _PIECE_BYTES], checksum)
+        for piece in _pieces(np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data, 0):
+            checksum = crc32(piece, checksum)
             file.write(piece)
         position += len(data)
 
@@ -43,7 +53,7 @@ def write_traces(file: BinaryIO, key: str, traces: list[Trace]) -> None:
             if id(value) not in places:
                 put(bytes(-position % _ALIGNMENT))
                 places[id(value)] = position
-                put(np.ascontiguousarray(value).view(np.uint8).data)
+                put(np.ascontiguousarray(value).view(np.uint8))
             return {"array": [value.dtype.str, len(value), places[id(value)]]}
         if dataclasses.is_dataclass(value):
             return {type(value).__name__: [describe(getattr(value, each.name)) for each in dataclasses.fields(value)]}
@@ -67,9 +77,9 @@ def map_traces(file: BinaryIO, key: str) -> list[Trace] | None:
         written_key, description = json.loads(bytes(mapped[start : -_FOOTER.size][: 1 << 30]))
     except (ValueError, TypeError, RecursionError, struct.error):
         return None
-    body, actual = mapped[: -_FOOTER.size], 0
-    for at in range(0, len(body) if written_key == key else 0, _PIECE_BYTES):
-        actual = crc32(body[at : at + _PIECE_BYTES], actual)
+    body, actual = np.frombuffer(mapped[: -_FOOTER.size], np.uint8), 0
+    for piece in _pieces(body, 2 * scratch.SPILL_BYTES) if written_key == key else ():
+        actual = crc32(piece, actual)
     if written_key != key or actual != checksum:
         return None
 

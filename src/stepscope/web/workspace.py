@@ -15,6 +15,7 @@ from stepscope.api.loading import Member
 from stepscope.api.selection import Selection, nothing_matches
 from stepscope.api.trace_set import TraceSet
 from stepscope.model.errors import StepscopeError, UsageError
+from stepscope.sources.cache_paths import cache_folder
 
 if TYPE_CHECKING:
     from stepscope.web.endpoints import Query
@@ -54,6 +55,7 @@ class Workspace:
     ) -> None:
         self.catalog = ServedCatalog(roots, cache=cache)
         self.source_root = source_root
+        self.cache_folder = cache_folder() if cache else None
         self.has_looked = threading.Event()
         self._remembered: OrderedDict[Hashable, Future[Any]] = OrderedDict()
         self._lock = threading.Lock()
