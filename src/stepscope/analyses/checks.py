@@ -179,7 +179,7 @@ def _of_device_work(trace: Trace) -> Iterator[Check]:
             ),
             say("Synchronise before the profiler stops, and record fewer steps so that its buffers do not fill."),
         )
-    if count := trust.work_without_launch:
+    if (count := trust.work_without_launch) and not trace.steps.are_on_device:
         yield Check(
             "kernels-without-launches",
             "note",

@@ -25,10 +25,12 @@ def _steps(trace: Trace, programs: Array) -> Steps | None:
     is_host = trace.track_device[events.track[programs[0]]] < 0
     weight = _launched_time(trace, programs) if is_host and len(events.work) else events.duration[programs]
     totals = sum_by(events.name[programs], weight, len(trace.names))
+    if totals.max() <= _LEAST_SHARE * totals.sum():
+        return None
     calls = programs[events.name[programs] == totals.argmax()]
     calls = calls[events.track[calls] == np.bincount(events.track[calls]).argmax()]
     start = events.start[calls]
-    if len(calls) < 2 or totals.max() <= _LEAST_SHARE * totals.sum() or not (np.diff(start) > 0).all():
+    if len(calls) < 2 or not (np.diff(start) > 0).all():
         return None
     # The last step takes what follows its call, for as long as a step usually lasts.
     after = events.placed(np.flatnonzero((events.track == events.track[calls[0]]) & (events.kind > int(Kind.PYTHON))))

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
 
 from stepscope import _native
 from stepscope.model.arrays import Array, present
+
+_MANY = 10_000
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,11 @@ class Texts:
     def of(cls, texts: Iterable[str]) -> Self:
         encoded = [text.encode(errors="replace") for text in texts]
         return cls(np.cumsum([0, *map(len, encoded)], dtype=np.int64), np.frombuffer(b"".join(encoded), np.uint8))
+
+    def plus(self, texts: Iterable[str]) -> "Texts":
+        if not len(added := Texts.of(texts)):
+            return self
+        return Texts(np.append(self.offsets, self.offsets[-1] + added.offsets[1:]), np.append(self.data, added.data))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -54,3 +62,18 @@ class Texts:
         classes[used] = [classifier(text) for text in self.take(used)]
         per_row: Array = classes[column]
         return per_row
+
+    def classify_by_words(self, column: Array, classifier: Callable[[str], int], dtype: Any = np.uint8) -> Array:
+        """For a classifier that reads no number of three or more digits, beyond its length and first digit.
+
+        Names that only such a number tells apart, as a program's made-up ones often are, then share one call.
+        """
+        if len(self) < _MANY or len(present(column, len(self))) < _MANY:
+            return self.classify(column, classifier, dtype)
+        is_digit = self.data - np.uint8(ord("0")) < 10
+        continues = np.zeros(len(is_digit) + 2, bool)  # shifted by one
+        continues[2:-1] = is_digit[1:] & is_digit[:-1]
+        continues[self.offsets + 1] = False
+        data = self.data.copy()
+        data[continues[1:-1] & (continues[:-2] | continues[2:])] = ord("0")
+        return Texts(self.offsets, data).classify(column, cache(classifier), dtype)

@@ -10,14 +10,8 @@ import numpy as np
 from stepscope.model.arguments import Scope, parse_json
 from stepscope.model.arrays import UNKNOWN, Array, group_numbers, ranges
 from stepscope.model.kinds import Kind, Role
-from stepscope.model.texts import Texts
 from stepscope.model.trace import Events
 from stepscope.readers.draft import Draft
-
-
-def _extended(pool: Texts, texts: Iterable[str]) -> Texts:
-    added = Texts.of(texts)
-    return Texts(np.append(pool.offsets, pool.offsets[-1] + added.offsets[1:]), np.append(pool.data, added.data))
 
 
 def add_names(draft: Draft, texts: Iterable[str]) -> Array:
@@ -26,7 +20,7 @@ def add_names(draft: Draft, texts: Iterable[str]) -> Array:
     ids = {text: draft.names.find(text) for text in dict.fromkeys(texts)}
     if new := [text for text, found in ids.items() if found < 0]:
         ids |= {text: len(draft.names) + place for place, text in enumerate(new)}
-        draft.names = _extended(draft.names, new)
+        draft.names = draft.names.plus(new)
         draft.arguments = replace(draft.arguments, keys=draft.names)
     return np.array([ids[text] for text in texts], np.int32)
 
@@ -43,7 +37,7 @@ def as_cells(draft: Draft, values: Iterable[Any]) -> Array:
         return pool.setdefault(json.dumps(value), first + len(pool)) * 2 + 1
 
     cells = np.array([cell(value) for value in values], np.int64)
-    draft.arguments = replace(draft.arguments, values=_extended(draft.arguments.values, pool))
+    draft.arguments = replace(draft.arguments, values=draft.arguments.values.plus(pool))
     return cells
 
 

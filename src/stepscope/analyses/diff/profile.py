@@ -219,11 +219,13 @@ def _host_view(trace: Trace, tallies: _Tallies, by_module: dict[str, Amount]) ->
         np.flatnonzero(is_any(events.kind, own_kind, int(Kind.ANNOTATION)) & (trace.track_device < 0)[events.track])
     )
     named = named[events.role[named] != int(Role.PROFILER)]
+    compiled = trace.device_operators  # they have calls, but no time on the host
     return View(
         parts,
         tallies.work(rows, in_transfer[rows].astype(int), rows, times, on_devices=False),
         causes,
-        tallies.by_name(named, events.name[named], events.self_time[named], is_own_call(events, named)),
+        tallies.by_name(compiled, events.name[compiled], np.zeros(len(compiled), np.int64), on_devices=True)
+        | tallies.by_name(named, events.name[named], events.self_time[named], is_own_call(events, named)),
         by_module,
     )
 

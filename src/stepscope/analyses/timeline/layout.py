@@ -9,7 +9,7 @@ from stepscope.analyses.subject import Subject
 from stepscope.analyses.timeline.curves import Curves
 from stepscope.analyses.timeline.index import ASIDE, INSTANTS, MAIN, PARTS, Index
 from stepscope.model.arrays import Array
-from stepscope.model.kinds import Kind
+from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace, Track
 
 _FIRST_STEPS = 3
@@ -112,6 +112,7 @@ def _groups(index: Index) -> list[dict[str, Any]]:
 
     groups: dict[tuple[int, str], dict[str, Any]] = {}
     stepping = set(trace.events.track[trace.steps.marker[trace.steps.marker >= 0]].tolist())
+    stepping = stepping or set(trace.events.track[trace.events.with_role(Role.PROGRAM)].tolist())
     for number in sorted(bands, key=lambda number: (number in stepping, weights[number]), reverse=True):
         track = trace.tracks[number]
         key = (-1, track.process) if track.device is None else (track.device, track.engine or "")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match
+from stepscope.model.arrays import UNKNOWN, Array, follow
 from stepscope.model.kinds import Kind, Phase
 from stepscope.model.trace import Track
 from stepscope.readers.xla import cpu, hlo
@@ -127,7 +127,7 @@ def _undo_rounding(editor: Editor, rows: Array) -> None:
     """Operations that abut must not overlap by a nanosecond, which would read as compute that hides a collective."""
     events = editor.events
     rows = events.timed(rows)
-    rows = rows[in_order(events, rows, events.track[rows])]
+    rows = rows[np.lexsort((events.duration[rows], events.start[rows], events.track[rows]))]
     excess = events.end(rows[:-1]) - events.start[rows[1:]]
     events.duration[rows[:-1]] -= excess * ((excess > 0) & (excess <= ROUNDING_NS) & (np.diff(events.track[rows]) == 0))
 
@@ -135,9 +135,14 @@ def _undo_rounding(editor: Editor, rows: Array) -> None:
 def _modules_around(editor: Editor, rows: Array) -> Array:
     events = editor.events
     modules = events.timed(rows_named(editor, "XLA Modules"))
-    middle = events.start[rows] + events.known_duration(rows) // 2
-    at = latest_match(device_of(editor, modules), events.start[modules], device_of(editor, rows), middle)
-    return np.where(middle <= follow(events.end(modules), at) + ROUNDING_NS, follow(modules, at), -1)
+    modules = modules[np.argsort(events.start[modules], kind="stable")]
+    device, found = device_of(editor, rows), np.full(len(rows), -1)
+    for number in np.unique(device_of(editor, modules)).tolist():
+        own, chosen = modules[device_of(editor, modules) == number], np.flatnonzero(device == number)
+        middle = events.start[rows[chosen]] + events.known_duration(rows[chosen]) // 2
+        at = np.searchsorted(events.start[own], middle, "right") - 1
+        found[chosen] = np.where(middle <= events.end(own)[at] + ROUNDING_NS, follow(own, at), -1)
+    return found
 
 
 def _tell_modules_apart(editor: Editor, work: DeviceWork, chosen: Array) -> None:
@@ -182,7 +187,7 @@ def add_operators(editor: Editor, work: DeviceWork, launch: Array) -> tuple[Arra
     numbers, first_track = sorted(number for number in homes if number is not None), len(tracks)
     tracks += (replace(homes[number], thread="operators", name="Operators") for number in numbers)
     start = events.start[rows[firsts]]
-    part = {
+    part: dict[str, Array | int] = {
         "track": first_track + np.searchsorted(numbers, device_of(editor, rows[firsts])),
         "name": label[firsts],
         "category": phase[firsts],

@@ -9,7 +9,6 @@ import numpy as np
 
 from stepscope.model.arguments import Arguments
 from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match, present, ranges, sequence_keys
-from stepscope.model.texts import Texts
 from stepscope.model.trace import Events
 from stepscope.readers.draft import Draft
 
@@ -21,7 +20,7 @@ _Value = TypeVar("_Value")
 def distinct(*columns: Array) -> tuple[Array, Array]:
     """As `group_numbers`, but by a hash: one sort, however many columns there are."""
     mixed = np.zeros(len(columns[0]), np.uint64)
-    for column in columns:
+    for column in (each for each in columns if len(each) and each.min() != each.max()):
         mixed = (mixed ^ column.astype(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
         mixed ^= mixed >> np.uint64(29)
     kinds = np.unique(mixed)
@@ -118,7 +117,7 @@ class Editor:
 
     def save(self) -> None:
         draft, old, shapes = self.draft, self.draft.arguments, self._new_shapes
-        draft.names = _extended(draft.names, self._new_names)
+        draft.names = draft.names.plus(self._new_names)
         # Of a key that is given twice, the later counts. The earlier gets Scope::replaced of native/records.hpp.
         last = ({key: at for at, key in enumerate(shape)} for shape in shapes)
         scopes = [2 * (own[key] != at) for shape, own in zip(shapes, last, strict=True) for at, key in enumerate(shape)]
@@ -128,7 +127,7 @@ class Editor:
             np.append(old.member_key, np.array([key for shape in shapes for key in shape], np.int32)),
             np.append(old.member_scope, np.array(scopes, np.uint8)),
             draft.names,
-            _extended(old.values, self._new_values),
+            old.values.plus(self._new_values),
         )
         self._start_afresh()
 
@@ -204,10 +203,3 @@ class Editor:
         self.draft.events = Events(**joined)
         self.save()
         return np.arange(len(events), len(events) + count)
-
-
-def _extended(texts: Texts, more: list[str]) -> Texts:
-    if not more:
-        return texts
-    added = Texts.of(more)
-    return Texts(np.append(texts.offsets, texts.offsets[-1] + added.offsets[1:]), np.append(texts.data, added.data))

@@ -97,16 +97,16 @@ def on_stream(name: str, hlo_op: str, path: str, outer: str, kernel: str, copy: 
         size = re.search(r"(?:size|num_bytes):(\d{1,18})", copy or memset)
         arguments = {"bytes": int(size[1])} if size else {}
         return Work(name, Kind.MEMSET if is_memset else Kind.COPY, Family.NONE, operator, phase, arguments)
-    family, arguments = family_of(name), _launch_shape(kernel[:500])
+    family, facts = family_of(name), _launch_shape(kernel[:500])
     collective = _collective([stem(hlo_op).replace("_", "-")])
     if collective and "fusion" not in name:
         # NCCL has one kernel for many operations, named after any of them.
-        family, arguments[ARGUMENT_KEYS["operation"]] = Family.COMMUNICATION, collective
+        family, facts[ARGUMENT_KEYS["operation"]] = Family.COMMUNICATION, collective
     elif family in (Family.MATMUL, Family.OTHER) and family_of(_last(operator)) == Family.CONVOLUTION:
         family = Family.CONVOLUTION
     elif family == Family.OTHER or (family == Family.COMMUNICATION and "fusion" in name):
         family = _family(name, ["loop fusion"] if name.startswith("loop_") else [], operator)
-    return Work(name, Kind.KERNEL, family, operator, phase, arguments)
+    return Work(name, Kind.KERNEL, family, operator, phase, facts)
 
 
 def _operator(path: str) -> str:

@@ -86,17 +86,14 @@ def _is_text(head: bytes) -> bool:
         return False
 
 
-def _rows_of(ids: Array, wanted: Array) -> Array:
-    return latest_match(ids, np.zeros(len(ids)), wanted, np.zeros(len(wanted)))
-
-
 class _Plane:
     def __init__(self, editor: Editor, plane: Messages) -> None:
         self._editor, self._plane = editor, plane
         self.name = plane.single(_NAME).texts()[0]
         self.faults: list[int] = plane.faults.tolist()
         entries = plane.repeated(_STAT_METADATA)
-        self._stat_ids, self._stat_names = entries.integers(_ID), entries.single(_VALUE).single(_NAME).texts()
+        names = entries.single(_VALUE).single(_NAME).texts()
+        self._stat_names = dict(zip(entries.integers(_ID).tolist(), names, strict=True))
         _, keys, cells = self._members(plane.repeated(_PLANE_STATS))
         self.stats = list(zip(keys.tolist(), cells.tolist(), strict=True))
 
@@ -118,7 +115,7 @@ class _Plane:
         for first in range(0, len(every), _EVENTS_AT_ONCE):
             events = every[first : first + _EVENTS_AT_ONCE]
             self.faults += events.faults.tolist()
-            kind = _rows_of(ids, events.integers(_ID))
+            kind = latest_match(ids, np.zeros(len(ids)), events.integers(_ID), np.zeros(len(events)))
             event, own_key, own_cell = self._members(events.repeated(_EVENT_STATS))
             hashes, opens = np.zeros(len(events), np.uint64), np.flatnonzero(np.diff(event, prepend=-1))
             if len(opens):
@@ -153,30 +150,37 @@ class _Plane:
         shown = editor.names(display or name for display, name in names)
         return entries.integers(_ID), shown, (owner[order], key[order], cell[order])
 
-    def _members(self, every: Messages) -> tuple[Array, Array, Array]:
+    def _members(self, stats: Messages) -> tuple[Array, Array, Array]:
         """The owner, key and cell of each stat. Those that hold bytes are for other tools, and are left out."""
-        editor, (stats, which) = self._editor, every.distinct()
-        cell = np.full(len(stats), UNKNOWN)
+        editor, cell = self._editor, np.full(len(stats), UNKNOWN)
+
+        def pool(rows: Array, values: Array) -> None:
+            kinds = np.unique(values)
+            cell[rows] = editor.cells(kinds.tolist())[np.searchsorted(kinds, values)]
+
         for field, dtype in ((_SIGNED, np.int64), (_UNSIGNED, np.uint64)):
             rows, bits = stats.given(field)
-            is_large = (bits >= LARGEST_CELL) | (bits <= -LARGEST_CELL) | (bits.view(dtype) >= LARGEST_CELL)
+            is_large = (bits <= -LARGEST_CELL) | (bits.view(dtype) >= LARGEST_CELL)
             cell[rows] = bits * 2
-            cell[rows[is_large]] = editor.cells(bits.view(dtype)[is_large].tolist())
+            pool(rows[is_large], bits.view(dtype)[is_large])
         rows, bits = stats.given(_DOUBLE, FIXED64)
-        cell[rows] = editor.cells(bits.view(np.float64).tolist())
+        pool(rows, bits.view(np.float64))
         texts = stats.repeated(_TEXT)
-        cell[texts.owner] = editor.cells(texts.texts())
+        kinds, which = texts.distinct()
+        cell[texts.owner] = editor.cells(kinds.texts())[which]
         rows, ids = stats.given(_REFERENCE)
-        cell[rows] = editor.cells(map(self._stat_name, _rows_of(self._stat_ids, ids).tolist()))
+        names, which = self._stat_names_of(ids)
+        cell[rows] = editor.cells(names)[which]
 
-        used, inverse = np.unique(_rows_of(self._stat_ids, stats.integers(_ID)), return_inverse=True)
-        names = map(self._stat_name, used.tolist())
-        key = np.array([editor.name(name) if name and name not in _REPEATED_TIMES else -1 for name in names], np.int64)
-        kept = ((cell != UNKNOWN) & (key[inverse] >= 0))[which]
-        return every.owner[kept], key[inverse][which[kept]], cell[which[kept]]
+        names, which = self._stat_names_of(stats.integers(_ID))
+        keys = [editor.name(name) if name and name not in _REPEATED_TIMES else -1 for name in names]
+        key = np.array(keys, np.int64)[which]
+        kept = (cell != UNKNOWN) & (key >= 0)
+        return stats.owner[kept], key[kept], cell[kept]
 
-    def _stat_name(self, row: int) -> str | None:
-        return self._stat_names[row] if row >= 0 else None
+    def _stat_names_of(self, ids: Array) -> tuple[list[str | None], Array]:
+        used = np.unique(ids)
+        return [self._stat_names.get(number) for number in used.tolist()], np.searchsorted(used, ids)
 
 
 def _times(events: Messages, line_start: Array) -> dict[str, Array]:
