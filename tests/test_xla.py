@@ -92,7 +92,7 @@ def test_diff_counts_the_calls_of_operators_that_only_the_device_has(read):
     before, planes = read(xla.tpu_job()), xla.tpu_job()
     for event in (event for plane in planes[:2] for event in plane.lines["XLA Ops"] if event.display == "fusion.1"):
         event.duration /= 2
-    moved = before.diff(read(planes)).rows("operators")[0]
+    moved = before.diff(read(planes)).rows("moved_ops")[0]
     assert (moved["name"], moved["calls_before"], moved["calls_after"]) == ("jit(step)/jvp(dense)/dot_general", 2, 2)
 
 
