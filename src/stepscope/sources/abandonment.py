@@ -1,0 +1,39 @@
+"""Stopping work that nobody waits for any more. Ctrl-C reaches only the main thread, and a dead parent tells no one."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+_Value = TypeVar("_Value")
+
+_own = threading.local()
+
+
+class Abandoned(BaseException):
+    """Unwinds a thread as KeyboardInterrupt does."""
+
+
+def until(is_over: threading.Event, work: Callable[[_Item], _Value], item: _Item) -> _Value:
+    """For a pool's thread: once the event is set, the work ends at its next `stop_if_abandoned`."""
+    _own.is_over = is_over
+    return work(item)
+
+
+def stop_if_abandoned() -> None:
+    if (is_over := getattr(_own, "is_over", None)) and is_over.is_set():
+        raise Abandoned
+
+
+def exit_with_parent() -> None:
+    """For a process that answers on a pipe: it ends when the pipe's other end closes, even in the middle of work."""
+    import select
+
+    def watch() -> None:
+        pipe = select.poll()
+        pipe.register(1, select.POLLHUP | select.POLLERR)
+        pipe.poll()
+        os._exit(1)
+
+    threading.Thread(target=watch, name="stepscope-parent", daemon=True).start()

@@ -1,0 +1,46 @@
+"""How far input may expand, in memory and on disk. docs/limits.md states these to users."""
+
+import errno
+import os
+from typing import NamedTuple
+
+from stepscope.model.errors import FileError
+from stepscope.sources.settings import size_setting
+
+_MAX_BYTES = 200 << 30
+_SPARED_BYTES, _SPARED_SHARE = 1 << 30, 0.05
+
+
+class Expansion(NamedTuple):
+    applies_from: int
+    ratio: int
+
+
+# Real traces shrink 10 to 60 times. Deflate cannot pass 1,032, and a bomb comes close.
+STREAMED = Expansion(256 << 20, 500)
+# A format that is held whole is dense already, and decoding it takes many times its size.
+HELD = Expansion(4 << 20, 200)
+# Tiny events cost more as rows than as text. The tables of real traces are 5 to 20 times their compressed text.
+TABLES = Expansion(64 << 20, 100)
+
+
+def check_size(path: str, what: str, size: int) -> None:
+    if size > (limit := size_setting("STEPSCOPE_MAX_BYTES", None) or _MAX_BYTES):
+        raise FileError(path, f"{what} exceeds {limit:,} bytes; raise STEPSCOPE_MAX_BYTES")
+
+
+def check_expansion(path: str, what: str, size: int, packed_size: int, limit: Expansion) -> None:
+    """Refuses a bomb, given how much has come out of how much so far."""
+    if size > max(limit.applies_from, limit.ratio * packed_size) and not size_setting("STEPSCOPE_MAX_BYTES", None):
+        raise FileError(
+            path, f"{what} expands more than {limit.ratio} times, as no trace does; set STEPSCOPE_MAX_BYTES to read it"
+        )
+
+
+def require_room(descriptor: int, size: int) -> None:
+    """For files that the user did not ask for. They leave the last of a disk to the job that is being profiled."""
+    disk = os.fstatvfs(descriptor)
+    spared = min(_SPARED_BYTES, _SPARED_SHARE * disk.f_blocks * disk.f_frsize)
+    # Some file systems state no size at all.
+    if disk.f_blocks and disk.f_bavail * disk.f_frsize - size < spared:
+        raise OSError(errno.ENOSPC, "Too little space is left on the disk for a temporary copy")
