@@ -86,7 +86,7 @@ def test_one_rank_has_overlap_but_no_wait():
     result = load(training()).comms()
     names = ("compute_ns", "exposed_ns", "other_ns", "overlap_ns", "overlap_share")
     assert pick(result, "overlap", *names) == [(30 * US, 10 * US, 60 * US, 10 * US, 0.5)] * 3
-    names = ("operation", "calls", "total_ns", "exposed_ns", "wait_ns", "bus_gb_per_s")
+    names = ("operation", "calls", "total_ns", "exposed_ns", "wait_ns", "bus_gbps")
     assert pick(result, "operations", *names) == [("all-reduce", 3, 60 * US, 30 * US, None, None)]
     assert "unknown with one rank" in str(result)
 
@@ -120,7 +120,7 @@ def test_groups_are_kept_apart_whatever_the_clocks(tmp_path, skew):
         (2, 150 * US, 3, 3000 * US),
         (3, 600 * US, 3, 150 * US),
     ]
-    rates = pick(result, "operations", "size_bytes", "algorithm_gb_per_s", "bus_gb_per_s")
+    rates = pick(result, "operations", "size_bytes", "algorithm_gbps", "bus_gbps")
     assert rates[2:] == [pytest.approx((16_000, 0.2, 0.15)), pytest.approx((1_000_000, 2, 3))]
     assert pick(run.comms(steps=2), "collectives", "step") == [(2,)] * 4
     assert_adds_up(result)

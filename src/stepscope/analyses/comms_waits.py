@@ -30,8 +30,8 @@ _TIMES: dict[str, tuple[Unit, str]] = {
     "exposed_ns": ("ns", "The part of each call with no computation beside it, summed."),
 }
 _RATES: dict[str, tuple[Unit, str]] = {
-    "algorithm_gb_per_s": ("number", "Size over transfer time, in 10^9 bytes a second."),
-    "bus_gb_per_s": ("number", "That times nccl-tests' factor for the operation, to compare with a link's speed."),
+    "algorithm_gbps": ("number", "Size over transfer time, in 10^9 bytes a second."),
+    "bus_gbps": ("number", "That times nccl-tests' factor for the operation, to compare with a link's speed."),
 }
 WORKERS = Schema.of(
     "workers",
@@ -148,8 +148,8 @@ class _Calls:
         is_whole = np.isin(operation, (Operation.BROADCAST, Operation.REDUCE, Operation.SEND))
         factor = np.where(is_whole, 1, (ranks - 1) / ranks * np.where(operation == Operation.ALL_REDUCE, 2, 1))
         return {
-            "algorithm_gb_per_s": _unless(unknown, rate),
-            "bus_gb_per_s": _unless(unknown | (~is_whole & (ranks < 0)), rate * factor),
+            "algorithm_gbps": _unless(unknown, rate),
+            "bus_gbps": _unless(unknown | (~is_whole & (ranks < 0)), rate * factor),
         }
 
 

@@ -11,14 +11,14 @@ _HEADINGS = {
     "device_id": "device",
     "unmatched_calls": "unmatched",
     "last_calls": "times last",
-    "algorithm_gb_per_s": "alg GB/s",
-    "bus_gb_per_s": "bus GB/s",
+    "algorithm_gbps": "alg GB/s",
+    "bus_gbps": "bus GB/s",
 }
 _LEFT_OUT = {
     "overlap": (),
     "workers": ("trace_id", "unmatched_ns"),
     "operations": ("group_size", "unmatched_ns"),
-    "collectives": ("sequence", "missing_ranks", "wait_ns", "algorithm_gb_per_s"),
+    "collectives": ("sequence", "missing_ranks", "wait_ns", "algorithm_gbps"),
 }
 # Each pair says the same, so the first is shown only where the second is not enough.
 _STAND_INS = {"trace_id": "rank", "last_worker": "last_rank"}
