@@ -90,8 +90,8 @@ def test_operators_have_device_time_and_phases(read):
 
 def test_diff_counts_the_calls_of_operators_that_only_the_device_has(read):
     before, planes = read(xla.tpu_job()), xla.tpu_job()
-    for event in (event for plane in planes[:2] for event in plane.lines["XLA Ops"] if event.display == "fusion.1"):
-        event.duration /= 2
+    for event in (event for plane in planes[:2] for event in plane.lines["XLA Ops"] + plane.lines["XLA Modules"]):
+        event.start, event.duration = 2 * event.start, 2 * event.duration
     moved = before.diff(read(planes)).rows("moved_ops")[0]
     assert (moved["name"], moved["calls_before"], moved["calls_after"]) == ("jit(step)/jvp(dense)/dot_general", 2, 2)
 
