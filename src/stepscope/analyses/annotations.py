@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stepscope.analyses.merging import ranked, summed
+from stepscope.analyses.merging import largest_first, means, totalled
 from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import subtree_sums
 from stepscope.derive.phases import driving_tracks
@@ -46,15 +46,9 @@ def annotation_table(subject: Subject) -> Table:
 
 
 def merge_annotations(table: Table) -> Table:
-    merged = {row["name"]: row for row in summed(table, ["name"])}
-    for each in table.rows():
-        merged[each["name"]] |= {"host_min_ns": each["host_min_ns"], "host_max_ns": each["host_max_ns"]}
-    for each in table.rows():
-        row = merged[each["name"]]
-        row["host_min_ns"] = min(row["host_min_ns"], each["host_min_ns"])
-        row["host_max_ns"] = max(row["host_max_ns"], each["host_max_ns"])
-        row["host_mean_ns"] = round(row["host_total_ns"] / row["calls"])
-    return ANNOTATIONS.table(ranked(list(merged.values()), "host_total_ns"))
+    columns = dict(totalled(table, ["name"], host_min_ns=min, host_max_ns=max).columns)
+    columns["host_mean_ns"] = means(columns["host_total_ns"], columns["calls"])
+    return largest_first(Table(ANNOTATIONS, columns), "host_total_ns")
 
 
 def _launched(trace: Trace, rows: Array) -> Array:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.merging import ranked
+from stepscope.analyses.merging import largest_first, ranked, stacked
 from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import outermost
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
-from stepscope.model.arrays import UNKNOWN, Array, group_numbers, max_by, present, sum_by
+from stepscope.model.arrays import UNKNOWN, Array, group_numbers, listed, max_by, present, sum_by
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import joined, say, sentences, term
@@ -75,37 +75,38 @@ _NO_TIME = Intervals(np.zeros(0, np.int64), np.zeros(0, np.int64))
 def per_trace(subject: Subject) -> Answer:
     trace = subject.trace
     work = subject.chosen(trace.events.work)
+    work = work[np.argsort(trace.track_device[trace.events.track[work]], kind="stable")]
     device_of = trace.track_device[trace.events.track[work]]
-    engines: list[Row] = []
-    nodes: list[Row] = []
-    graphs: list[Row] = []
-    for device in trace.devices:
-        if len(own := work[device_of == device.id]):
-            where = {"trace_id": subject.trace_id, "device_id": device.id}
-            of_engines, of_nodes = _families(trace, device, own)
+    labels, label = _labels(trace, work)
+    engines, nodes, graphs = list[Row](), [NODES.table([])], list[Row]()
+    for number, device in trace.device_by_id.items():
+        own = slice(*np.searchsorted(device_of, [number, number + 1]))
+        if len(rows := work[own]):
+            where = {"trace_id": subject.trace_id, "device_id": number}
+            families = {labels[each]: rows[label[own] == each] for each in present(label[own], len(labels)).tolist()}
+            of_engines, of_nodes = _families(trace, device, families, where)
             engines += [where | row for row in ranked(of_engines, "busy_ns")]
-            nodes += [where | row for row in ranked(of_nodes, "busy_ns")]
-            graphs += [where | row for row in ranked(list(_graphs(subject, own)), "busy_ns")]
+            nodes.append(largest_first(of_nodes, "busy_ns"))
+            graphs += [where | row for row in ranked(list(_graphs(subject, rows)), "busy_ns")]
     host = _host(subject)
-    return Answer([ENGINES.table(engines), NODES.table(nodes), GRAPHS.table(graphs), host], [*_notes(subject, host)])
+    return Answer([ENGINES.table(engines), stacked(nodes), GRAPHS.table(graphs), host], [*_notes(subject, host)])
 
 
-def _split(trace: Trace, work: Array) -> dict[str, Array]:
-    """A device's work by engine family."""
+def _labels(trace: Trace, work: Array) -> tuple[list[str], Array]:
+    """The engine families, and that of each piece of work."""
     events = trace.events
     cells, inverse = np.unique(trace.cells(work, "engine"), return_inverse=True)
     stated = [str(trace.arguments.value(cell) or "") for cell in cells.tolist()]
     labels = list(dict.fromkeys([*_CLASSES, *filter(None, [*stated, *(track.engine for track in trace.tracks)])]))
-    named = np.array([labels.index(track.engine) if track.engine else -1 for track in trace.tracks])[events.track[work]]
+    named = np.array([labels.index(track.engine) if track.engine else -1 for track in trace.tracks], int)
+    named = named[events.track[work]]
     # Where one stream feeds several families, each piece of work names its own.
-    named = np.where(named >= 0, named, np.array([labels.index(each) if each else -1 for each in stated])[inverse])
+    named = np.where(named >= 0, named, np.array([labels.index(each) if each else -1 for each in stated], int)[inverse])
     is_communication, is_copy = events.family[work] == int(Family.COMMUNICATION), events.kind[work] == int(Kind.COPY)
-    label = np.select([named >= 0, is_communication, is_copy], [named, 1, 2], 0)
-    return {labels[index]: work[label == index] for index in present(label, len(labels)).tolist()}
+    return labels, np.select([named >= 0, is_communication, is_copy], [named, 1, 2], 0)
 
 
-def _families(trace: Trace, device: Device, work: Array) -> tuple[list[Row], list[Row]]:
-    families = _split(trace, work)
+def _families(trace: Trace, device: Device, families: dict[str, Array], where: Row) -> tuple[list[Row], Table]:
     busy = {family: trace.events.covered(rows) for family, rows in families.items()}
     whole = reduce(or_, busy.values())
     span = int(whole.end[-1] - whole.start[0]) if len(whole.start) else 0
@@ -122,8 +123,8 @@ def _families(trace: Trace, device: Device, work: Array) -> tuple[list[Row], lis
         if not device.engine_totals:
             row["units"] = len(present(trace.events.track[rows], len(trace.tracks)))
         engines.append(row)
-        nodes += [{"engine": family} | node for node in _nodes(trace, rows, others)]
-    return engines, nodes
+        nodes.append(_nodes(trace, rows, others, where | {"engine": family}))
+    return engines, stacked(nodes)
 
 
 def _times(busy: int | None, exposed: int | None) -> Row:
@@ -143,8 +144,8 @@ def _unions(trace: Trace, rows: Array, group: Array) -> tuple[Array, Array, Arra
     return group[order[running]], time[order[running]], time[order[running + 1]]
 
 
-def _nodes(trace: Trace, rows: Array, others: Intervals) -> Iterator[Row]:
-    events, value = trace.events, trace.arguments.value
+def _nodes(trace: Trace, rows: Array, others: Intervals, where: Row) -> Table:
+    events = trace.events
     node, operation = trace.cells(rows, "node"), trace.cells(rows, "operation")
     group, examples = group_numbers(events.name[rows], node)
     owner, start, end = _unions(trace, rows, group)
@@ -152,15 +153,25 @@ def _nodes(trace: Trace, rows: Array, others: Intervals) -> Iterator[Row]:
     busy, hidden = sum_by(owner, end - start, size), sum_by(owner, others.within(start, end), size)
     is_timed, counts = np.bincount(owner, minlength=size) > 0, np.bincount(group)
     stated = trace.arguments.integers(events, rows[examples], *trace.capture.argument_keys.get("exposed_ns", ()))
-    for index, (example, name) in enumerate(zip(examples, trace.names.take(events.name[rows[examples]]), strict=True)):
-        times = _times(None, None)
-        if is_timed[index]:
-            times = _times(int(busy[index]), int(busy[index] - hidden[index]))
-        elif counts[index] == 1 and (length := int(events.duration[rows[example]])) >= 0:
-            times = _times(length, int(stated[index]) if stated[index] >= 0 else None)
-        own_name, what = value(node[example]), value(operation[example])
-        what = what or (name if own_name else None)
-        yield {"name": str(own_name or name), "operation": what and str(what), **times, "events": int(counts[index])}
+    # A row of a per-node table has a length, but no place in time.
+    length = events.duration[rows[examples]]
+    is_stated = ~is_timed & (counts == 1) & (length >= 0)
+    busy, exposed = np.where(is_timed, [busy, busy - hidden], [length, stated])
+    is_split = is_timed | (is_stated & (stated >= 0))
+    names = trace.names.take(events.name[rows[examples]])
+    own_names, operations = (
+        trace.arguments.described(cells[examples], lambda value: str(value) if value else None)
+        for cells in (node, operation)
+    )
+    columns = {
+        "name": [own or name for own, name in zip(own_names, names, strict=True)],
+        "operation": [what or (own and name) for what, own, name in zip(operations, own_names, names, strict=True)],
+        "busy_ns": listed(busy, is_timed | is_stated),
+        "overlapped_ns": listed((busy - exposed).clip(0), is_split),
+        "exposed_ns": listed(exposed, is_split),
+        "events": counts.tolist(),
+    }
+    return NODES.filled(columns | {key: [value] * size for key, value in where.items()})
 
 
 def _graphs(subject: Subject, work: Array) -> Iterator[Row]:

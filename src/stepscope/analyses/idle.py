@@ -1,5 +1,7 @@
 """The gaps in which a whole device did nothing, and what the host was doing in them."""
 
+from itertools import accumulate
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,8 @@ from stepscope.derive.nesting import outermost, subtree_sums
 from stepscope.derive.phases import driving_tracks
 from stepscope.derive.waits import blocking_calls
 from stepscope.model.answer import TRACE_ID, Answer, Schema
-from stepscope.model.arrays import UNKNOWN, Array, follow, is_any
-from stepscope.model.intervals import Intervals, partition
+from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, sum_by
+from stepscope.model.intervals import Intervals, partition, partition_nested
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
 from stepscope.model.trace import Trace
@@ -80,15 +82,19 @@ def per_trace(subject: Subject) -> Answer:
     relaying, compiling = (
         trace.events.covered(trace.events.with_role(role)) for role in (Role.RELAY, Role.COMPILATION)
     )
+    host, has_frames = [*accumulate(host, or_)], bool((trace.events.kind == int(Kind.PYTHON)).any())
     causes, gaps, notes = [], list[dict[str, Any]](), list[str]()
     for device, work in trace.work_by_device.items():
         idle = windows - trace.events.covered(work)
         brief, stalled = _queued(trace, work, idle)
         # Once work has been launched, nothing that the host does explains why it has not started,
         # unless a runtime's own thread has yet to pass it on.
-        layers = [stalled - relaying, stalled - (stalled - compiling), stalled, brief, *host]
-        first, compiled, relayed, *parts, rest = partition(layers, idle.start, idle.end)
-        parts.append(rest + first)
+        layers = [stalled - relaying, stalled - (stalled - compiling), stalled, brief]
+        first, compiled, relayed, queued, _ = partition(layers, idle.start, idle.end)
+        left = idle - (stalled | brief)
+        gap = np.searchsorted(idle.start, left.start, "right") - 1
+        *parts, rest = (sum_by(gap, part, len(first)) for part in partition_nested(host, left.start, left.end))
+        parts = [queued, *parts, rest + first]
         parts[CAUSES.index("compilation")] += compiled
         parts[CAUSES.index("launch-overhead")] += relayed
         after_sync = syncs.contains(idle.start - 1)
@@ -102,13 +108,14 @@ def per_trace(subject: Subject) -> Answer:
                     "after_sync_ns": int(part[after_sync].sum()),
                 }
                 causes.append(key | row | {"share": total / idle.length, "step_share": total / windows.length})
-        gaps += (key | row for row in _longest(trace, work, idle, np.argmax(parts, axis=0), after_sync, driving))
-        if rest.sum() > idle.length / 10 and not len(trace.events.of_kind(Kind.PYTHON)):
+        gaps += (key | row for row in _longest(trace, work, idle, np.argmax(parts, axis=0), after_sync))
+        if rest.sum() > idle.length / 10 and not has_frames:
             notes.append(
                 subject.lacks(say("Long stretches outside operators are unexplained without Python frames"), "stacks")
             )
         if first.sum() > idle.length / 10:
             notes.append(say("Some unexplained time is launched work that waited for something that was not recorded."))
+    _name_host_work(trace, gaps, driving)
     return Answer([IDLE.table(causes), GAPS.table(gaps)], notes)
 
 
@@ -153,24 +160,14 @@ def _queued(trace: Trace, work: Array, idle: Intervals) -> tuple[Intervals, Inte
     )
 
 
-def _longest(
-    trace: Trace, work: Array, idle: Intervals, cause: Array, after_sync: Array, driving: Array
-) -> list[dict[str, Any]]:
+def _longest(trace: Trace, work: Array, idle: Intervals, cause: Array, after_sync: Array) -> list[dict[str, Any]]:
     events, steps = trace.events, trace.steps
     chosen = np.argsort(idle.start - idle.end, kind="stable")[:_MOST_GAPS]
     start, end = idle.start[chosen], idle.end[chosen]
     work = work[np.argsort(events.start[work], kind="stable")]
     following = np.searchsorted(events.start[work], end)
-    lasting = np.flatnonzero(driving[events.track] & (events.duration >= (end - start).min(initial=2**62) // 2))
-    lasting = events.placed(
-        lasting[(events.kind[lasting] != int(Kind.STEP)) & (events.role[lasting] != int(Role.PROFILER))]
-    )
-    lasting = lasting[np.argsort(events.duration[lasting], kind="stable")]
-    first, last = events.start[lasting], events.end(lasting)
     rows = []
     for index, gap in enumerate(chosen.tolist()):
-        quarter = (end[index] - start[index]) // 4
-        around = lasting[(first <= start[index] + quarter) & (last >= end[index] - quarter)]
         ended_by = work[following[index] : following[index] + 1]
         rows.append(
             {
@@ -179,8 +176,23 @@ def _longest(
                 "duration_ns": int(end[index] - start[index]),
                 "cause": CAUSES[cause[gap]],
                 "after_sync": bool(after_sync[gap]),
-                "host": trace.names[events.name[around[0]]] if len(around) else None,
                 "next_work": short_name(trace.names[events.name[ended_by[0]]]) if len(ended_by) else None,
             }
         )
     return rows
+
+
+def _name_host_work(trace: Trace, gaps: list[dict[str, Any]], driving: Array) -> None:
+    events, shortest = trace.events, min((gap["duration_ns"] for gap in gaps), default=2**62)
+    lasting = np.flatnonzero(driving[events.track] & (events.duration >= shortest // 2))
+    lasting = events.placed(
+        lasting[(events.kind[lasting] != int(Kind.STEP)) & (events.role[lasting] != int(Role.PROFILER))]
+    )
+    lasting = lasting[np.argsort(events.duration[lasting], kind="stable")]
+    first, last, length = events.start[lasting], events.end(lasting), events.duration[lasting]
+    for gap in gaps:
+        quarter = gap["duration_ns"] // 4
+        begin, end = gap["start_ns"] + quarter, gap["start_ns"] + gap["duration_ns"] - quarter
+        long = slice(length.searchsorted(end - begin), None)
+        around = lasting[long][(first[long] <= begin) & (last[long] >= end)]
+        gap["host"] = trace.names[events.name[around[0]]] if len(around) else None

@@ -2,17 +2,19 @@
 
 import json
 from collections.abc import Sequence
+from operator import add
 from typing import Any
 
 import numpy as np
 
 from stepscope.analyses import copies, launches, sequences
-from stepscope.analyses.merging import concatenated, ranked
+from stepscope.analyses.merging import concatenated, largest_first, means, ratios, stacked, totalled
 from stepscope.analyses.operator_totals import UNATTRIBUTED, calls_of
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import Answer, Schema, Table
 from stepscope.model.arguments import as_integer
-from stepscope.model.arrays import UNKNOWN, Array, group_numbers, max_by, sum_by
+from stepscope.model.arrays import Array, group_numbers, listed, max_by, sum_by
+from stepscope.model.columns import computed
 from stepscope.model.kinds import Family, Kind
 from stepscope.model.message import say, term
 from stepscope.readers.kernel_names import short_name
@@ -44,25 +46,23 @@ TABLES = (KERNELS, launches.LAUNCHES, sequences.SEQUENCES, copies.COPIES)
 _GEOMETRY = {"grid": "grid", "block": "block", "registers": "registers", "shared_memory_bytes": "shared_memory"}
 _AVERAGES = {"blocks_per_sm": ("blocks_per_sm", 1), "occupancy": ("occupancy_percent", 100)}
 
-Rows = list[dict[str, Any]]
 
-
-def per_trace(subject: Subject, *, by: str = "name") -> tuple[Rows, Answer]:
+def per_trace(subject: Subject, *, by: str = "name") -> tuple[Table, Answer]:
     tables = [launches.per_trace(subject), sequences.per_trace(subject), copies.per_trace(subject)]
     notes = [] if len(subject.trace.events.work) else [subject.lacks(say("No device work was recorded"), "device")]
-    return kernel_rows(subject, by), Answer(tables, notes)
+    return kernel_sums(subject, by), Answer(tables, notes)
 
 
-def merge(parts: Sequence[tuple[Rows, Answer]], **_: Any) -> Answer:
+def merge(parts: Sequence[tuple[Table, Answer]], *, by: str = "name") -> Answer:
     whole = concatenated([answer for _, answer in parts])
-    kernels = merge_kernels([row for rows, _ in parts for row in rows])
+    kernels = merge_kernels([sums for sums, _ in parts], by)
     return Answer(
         [kernels, whole["launches"], sequences.merge(whole["sequences"]), copies.merge(whole["copies"])], whole.notes
     )
 
 
-def kernel_rows(subject: Subject, by: str = "name", *, with_averages: bool = True) -> Rows:
-    """Rows that `merge_kernels` can add up: each average is still a sum and its weight."""
+def kernel_sums(subject: Subject, by: str = "name", *, with_averages: bool = True) -> Table:
+    """What `merge_kernels` can add up: each average is still a sum and its weight."""
     trace, events = subject.trace, subject.trace.events
     kernels = subject.chosen(events.of_kind(Kind.KERNEL))
     operator_names, operator = _operators(subject, kernels) if by in ("operator", "launch") else ([], None)
@@ -71,40 +71,32 @@ def kernel_rows(subject: Subject, by: str = "name", *, with_averages: bool = Tru
     group, examples = group_numbers(*own, *([] if operator is None else [operator]), *geometry.values())
     count, duration = len(examples), events.duration[kernels]
     timed = duration >= 0
-    columns = {
-        "calls": np.bincount(group, minlength=count),
-        "timed": sum_by(group, timed, count),
-        "total_ns": sum_by(group[timed], duration[timed], count),
-        "min_ns": -max_by(group[timed], -duration[timed], count),
-        "max_ns": max_by(group[timed], duration[timed], count),
+    timed_calls = sum_by(group, timed, count)
+    family, first = [each.label and term(each.label) for each in Family], kernels[examples]
+    columns: dict[str, Sequence[Any]] = {
+        "name": trace.names.take(events.name[first]),
+        "calls": np.bincount(group, minlength=count).tolist(),
+        "total_ns": listed(sum_by(group[timed], duration[timed], count), timed_calls > 0),
+        "min_ns": listed(-max_by(group[timed], -duration[timed], count), timed_calls > 0),
+        "max_ns": listed(max_by(group[timed], duration[timed], count), timed_calls > 0),
     }
+    if by != "operator":
+        columns["family"] = [family[each] for each in events.family[first].tolist()]
+    if operator is not None:
+        columns["operator"] = [operator_names[each] for each in operator[examples].tolist()]
+    if by in ("family", "operator"):
+        columns["name"] = [label or name for label, name in zip(columns[by], columns["name"], strict=True)]
+    for column, cells in geometry.items():
+        columns[column] = trace.arguments.described(
+            cells[examples], json.dumps if column in ("grid", "block") else as_integer
+        )
+    terms = {"timed": timed_calls.tolist()}
     for column, (meaning, scale) in _AVERAGES.items() if with_averages else ():
         values = trace.arguments.as_floats(trace.cells(kernels, meaning))
         weight = np.where(np.isfinite(values), duration.clip(0), 0)
-        columns[f"{column}_sum"] = np.bincount(group, np.where(weight > 0, values, 0) * weight / scale, count)
-        columns[f"{column}_weight"] = sum_by(group, weight, count)
-
-    rows = [
-        dict(zip(columns, row, strict=True)) for row in zip(*(each.tolist() for each in columns.values()), strict=True)
-    ]
-    for row, example in zip(rows, examples.tolist(), strict=True):
-        family = Family(events.family[kernels[example]]).label
-        row["family"] = None if by == "operator" else family and term(family)
-        row["operator"] = None if operator is None else operator_names[operator[example]]
-        row["name"] = row["short_name"] = row.get(by) or trace.names[events.name[kernels[example]]]
-        if by not in ("family", "operator"):
-            row["short_name"] = short_name(row["name"])
-            row["tensor_cores"] = uses_tensor_cores(row["name"]) if with_averages else None
-        for column, cells in geometry.items():
-            value = trace.arguments.value(cells[example])
-            row[column] = (
-                None
-                if cells[example] == UNKNOWN
-                else json.dumps(value)
-                if column in ("grid", "block")
-                else as_integer(value)
-            )
-    return rows
+        terms[f"{column}_sum"] = np.bincount(group, np.where(weight > 0, values, 0) * weight / scale, count).tolist()
+        terms[f"{column}_weight"] = sum_by(group, weight, count).tolist()
+    return Table(KERNELS, {**KERNELS.filled(columns).columns, **terms})
 
 
 def _operators(subject: Subject, kernels: Array) -> tuple[list[str], Array]:
@@ -118,24 +110,21 @@ def _operators(subject: Subject, kernels: Array) -> tuple[list[str], Array]:
     return list(numbers), operator[kernels]
 
 
-def merge_kernels(rows: Rows) -> Table:
-    merged: dict[tuple[Any, ...], dict[str, Any]] = {}
-    for row in rows:
-        total = merged.setdefault(tuple(row.get(key) for key in ("name", "operator", *_GEOMETRY)), row)
-        if total is not row and row["timed"]:
-            total["min_ns"] = min(total["min_ns"], row["min_ns"]) if total["timed"] else row["min_ns"]
-            total["max_ns"] = max(total["max_ns"], row["max_ns"])
-        for key in row if total is not row else ():
-            if key in ("calls", "timed", "total_ns") or key.endswith(("_sum", "_weight")):
-                total[key] += row[key]
-    for row in merged.values():
-        row |= (
-            {"mean_ns": round(row["total_ns"] / row["timed"])}
-            if row["timed"]
-            else dict.fromkeys(("total_ns", "min_ns", "max_ns"))
-        )
-        row |= {key: row[f"{key}_sum"] / row[f"{key}_weight"] for key in _AVERAGES if row.get(f"{key}_weight")}
+def merge_kernels(parts: Sequence[Table], by: str = "name") -> Table:
+    terms = dict.fromkeys(parts[0].columns.keys() - {column.name for column in KERNELS.columns}, add)
+    whole = totalled(stacked(parts), ["name", "operator", *_GEOMETRY], min_ns=min, max_ns=max, **terms)
+    columns = dict(whole.columns)
+    averages = [key for key in _AVERAGES if f"{key}_sum" in terms]
+    columns |= {key: ratios(columns[f"{key}_sum"], columns[f"{key}_weight"]) for key in averages}
+    times = columns["total_ns"]
+    columns["mean_ns"] = means(times, columns["timed"])
+    columns["share"] = ratios(times, [sum(filter(None, times))] * len(times))
+    columns = dict(largest_first(KERNELS.filled(columns), "total_ns").columns)
+    columns["short_name"] = columns["name"]
+    if by not in ("family", "operator"):
+        columns["short_name"] = computed(short_name, columns["name"])
+        if averages:
+            columns["tensor_cores"] = computed(uses_tensor_cores, columns["name"])
     # A launch's columns would leave a terminal no room for names.
-    is_by_launch = any(row.get("grid") for row in merged.values())
-    schema = KERNELS.hiding(*KERNELS.hidden, "family", "share", "blocks_per_sm") if is_by_launch else KERNELS
-    return schema.table(ranked(list(merged.values()), "total_ns", "share"))
+    schema = KERNELS.hiding(*KERNELS.hidden, "family", "share", "blocks_per_sm") if any(columns["grid"]) else KERNELS
+    return Table(schema, columns)

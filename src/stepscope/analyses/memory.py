@@ -139,14 +139,13 @@ class _View:
         earlier = None
         if allocated is not None and captured is not None and self.counts_everything and allocated >= captured:
             earlier = allocated - captured
+        device = None if ledger.device is None else trace.device_by_id.get(ledger.device)
         summary = self._table(
             tables.PEAKS,
             allocated_bytes=[allocated],
             reserved_bytes=_known(ledger.reserved[peak]),
             max_reserved_bytes=_known(ledger.reserved[self.rows].max(keepdims=True)),
-            capacity_bytes=[
-                next((d.memory_bytes for d in trace.devices if d.id is not None and d.id == ledger.device), None)
-            ],
+            capacity_bytes=[device and device.memory_bytes],
             captured_bytes=[captured],
             before_capture_bytes=[earlier],
             change_bytes=ledger.change[peak].tolist(),

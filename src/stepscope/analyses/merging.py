@@ -1,7 +1,8 @@
 """Ways to join the small answers of single traces into one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
+from operator import add
 from typing import Any
 
 from stepscope.model.answer import Answer, Table
@@ -9,6 +10,8 @@ from stepscope.model.answer import Answer, Table
 
 def stacked(tables: Sequence[Table]) -> Table:
     first = tables[0]
+    if len(tables) == 1:
+        return first
     return Table(first.schema, {key: [*chain.from_iterable(t.columns[key] for t in tables)] for key in first.columns})
 
 
@@ -18,16 +21,53 @@ def concatenated(answers: Sequence[Answer]) -> Answer:
     return Answer(tables, [*dict.fromkeys(note for answer in answers for note in answer.notes)], findings)
 
 
+def totalled(table: Table, keys: Sequence[str], **joins: Callable[[Any, Any], Any]) -> Table:
+    """One row for each distinct `keys`. Counts, times and sizes add up, unless `joins` says how else they combine; any
+    other column keeps its first value. A result is unknown only if all its terms are."""
+    telling = [table.columns[key] for key in keys if table.columns[key].count(None) < len(table)]
+    labels = telling[0] if len(telling) == 1 else list(zip(*telling, strict=True)) or [None] * len(table)
+    if len(set(labels)) == len(table):
+        return table
+    firsts: dict[Any, int] = {}
+    repeats = [(first, row) for row, label in enumerate(labels) if (first := firsts.setdefault(label, row)) != row]
+    additive = (c.name for c in table.schema.columns if c.unit in ("ns", "count", "bytes") and c.name not in keys)
+    columns = dict(table.columns)
+    for name, join in (dict.fromkeys(additive, add) | joins).items():
+        columns[name] = values = list(columns[name])
+        for first, row in repeats:
+            if values[row] is not None:
+                values[first] = values[row] if values[first] is None else join(values[first], values[row])
+    return taken(Table(table.schema, columns), list(firsts.values()))
+
+
 def summed(table: Table, keys: Sequence[str]) -> list[dict[str, Any]]:
-    """Adds up the counts, times and sizes of rows with equal keys. A sum is unknown only if all its terms are."""
-    additive = [c.name for c in table.schema.columns if c.unit in ("ns", "count", "bytes") and c.name not in keys]
-    merged: dict[tuple[Any, ...], dict[str, Any]] = {}
-    for row in table.rows():
-        total = merged.setdefault(tuple(row[key] for key in keys), row)
-        for name in additive if total is not row else ():
-            if row[name] is not None:
-                total[name] = (total[name] or 0) + row[name]
-    return list(merged.values())
+    return totalled(table, keys).rows()
+
+
+def largest_first(table: Table, *by: str) -> Table:
+    """Later columns settle ties, and then the order that the rows had."""
+    order = list(range(len(table)))
+    for name in reversed(by):
+        order.sort(key=[value or 0 for value in table.columns[name]].__getitem__, reverse=True)
+    return taken(table, order)
+
+
+def ratios(amounts: Sequence[Any], counts: Sequence[Any]) -> list[float | None]:
+    return [
+        amount / count if count and amount is not None else None for amount, count in zip(amounts, counts, strict=True)
+    ]
+
+
+def means(totals: Sequence[int | None], counts: Sequence[int]) -> list[int | None]:
+    return [None if mean is None else round(mean) for mean in ratios(totals, counts)]
+
+
+def taken(table: Table, rows: list[int]) -> Table:
+    def take(column: Sequence[Any]) -> list[Any]:
+        is_unknown = len(column) and column[0] is None and column.count(None) == len(column)
+        return [None] * len(rows) if is_unknown else [*map(column.__getitem__, rows)]
+
+    return Table(table.schema, {name: take(column) for name, column in table.columns.items()})
 
 
 def ranked(rows: list[dict[str, Any]], by: str, share: str | None = None) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ import numpy as np
 from stepscope.analyses.subject import Subject
 from stepscope.derive.graphs import match_replays, replayed_work
 from stepscope.derive.nesting import subtree_sums
-from stepscope.model.arrays import Array, by_pieces, group_numbers, max_by, present, sum_by
+from stepscope.model.arrays import Array, by_pieces, group_numbers, listed, max_by, present, sum_by
 from stepscope.model.kinds import Kind
 from stepscope.model.message import term
 from stepscope.model.trace import Events, Trace
@@ -72,8 +72,8 @@ def is_own_call(events: Events, rows: Array) -> Array:
     return own
 
 
-def totals(calls: Calls, keys: Sequence[Array] = ()) -> tuple[list[dict[str, Any]], Array]:
-    """A row per name and distinct `keys`, which are columns beside `calls.rows`; and an example event for each."""
+def totals(calls: Calls, keys: Sequence[Array] = ()) -> tuple[dict[str, Sequence[Any]], Array]:
+    """Columns with a row per name and distinct `keys`, which lie beside `calls.rows`; and an example's place there."""
     trace, events, rows = calls.trace, calls.trace.events, calls.rows
     if keys:
         group, examples = group_numbers(events.name[rows], *keys)
@@ -84,7 +84,7 @@ def totals(calls: Calls, keys: Sequence[Array] = ()) -> tuple[list[dict[str, Any
         group = number[events.name[rows]]
         examples = max_by(group, np.arange(len(rows), dtype=np.int32), len(names))
     count, is_call = len(examples), is_own_call(events, rows)
-    is_timed = (max_by(group, events.duration[rows], count) >= 0).tolist()
+    is_timed = max_by(group, events.duration[rows], count) >= 0
 
     on_host = (trace.track_device < 0)[events.track[rows]]
 
@@ -92,10 +92,9 @@ def totals(calls: Calls, keys: Sequence[Array] = ()) -> tuple[list[dict[str, Any
         if values is None:
             return [None] * count
         each = by_pieces(len(rows), np.int64, lambda piece: np.maximum(values.take(rows[piece]), 0) * counted[piece])
-        sums = sum_by(group, each, count).tolist()
-        return [total if known else None for total, known in zip(sums, is_timed, strict=True)]
+        return listed(sum_by(group, each, count), is_timed)
 
-    columns = {
+    columns: dict[str, Sequence[Any]] = {
         "name": trace.names.take(events.name[rows[examples]]),
         "calls": (sum_by(group, is_call, count) * (calls.replays or 1)).tolist(),
         "host_self_ns": [0] * count if calls.replays else summed(events.self_time, on_host),
@@ -103,7 +102,7 @@ def totals(calls: Calls, keys: Sequence[Array] = ()) -> tuple[list[dict[str, Any
         "device_self_ns": summed(calls.device_self, np.ones(len(rows), bool)),
         "device_total_ns": summed(calls.device_total, is_call),
     }
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)], rows[examples]
+    return columns, examples
 
 
 def unattributed(subject: Subject, every: Sequence[Calls]) -> list[dict[str, Any]]:

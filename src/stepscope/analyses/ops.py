@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from stepscope.analyses import roofline
-from stepscope.analyses.merging import concatenated, ranked, summed
+from stepscope.analyses.merging import concatenated, largest_first, stacked, totalled
 from stepscope.analyses.operator_totals import UNATTRIBUTED, Calls, calls_of, totals, unattributed
 from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import subtree_sums
 from stepscope.derive.stacks import frame_paths, stack_text
 from stepscope.model.answer import Answer, Schema, Table
-from stepscope.model.arrays import UNKNOWN, follow, group_numbers, sum_by
+from stepscope.model.arrays import follow, group_numbers, sum_by
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
@@ -75,35 +75,34 @@ def per_trace(
 
 def merge(answers: Sequence[Answer], **_: Any) -> Answer:
     whole = concatenated(answers)
-    stages = STAGES.table(ranked(summed(whole["stages"], ["name", "stage"]), "host_total_ns"))
+    stages = largest_first(totalled(whole["stages"], ["name", "stage"]), "host_total_ns")
     return Answer([merge_operators(whole["ops"]), roofline.merge(whole["roofline"]), stages], whole.notes)
 
 
 def merge_operators(table: Table) -> Table:
-    return OPS.table(ranked(ranked(summed(table, ["name", "shapes", "stack"]), "host_self_ns"), "device_self_ns"))
+    return largest_first(totalled(table, ["name", "shapes", "stack"]), "device_self_ns", "host_self_ns")
 
 
 def operator_table(subject: Subject, every: Sequence[Calls], by: str = "name") -> Table:
     group = {"name": lambda calls: totals(calls)[0], "shapes": _by_shapes, "stack": _by_stack}[by]
-    return OPS.table([*(row for calls in every for row in group(calls)), *unattributed(subject, every)])
+    return stacked([*(OPS.filled(group(calls)) for calls in every), OPS.table(unattributed(subject, every))])
 
 
-def _by_shapes(calls: Calls) -> list[dict[str, Any]]:
+def _by_shapes(calls: Calls) -> dict[str, Sequence[Any]]:
     trace = calls.trace
-    rows, examples = totals(calls, [trace.cells(calls.rows, "shapes")])
-    for row, cell in zip(rows, trace.cells(examples, "shapes").tolist(), strict=True):
-        row["shapes"] = json.dumps(trace.arguments.value(cell)) if cell != UNKNOWN and calls.shapes_are_known else None
-    return rows
+    columns, examples = totals(calls, [trace.cells(calls.rows, "shapes")])
+    if calls.shapes_are_known:
+        columns["shapes"] = trace.arguments.described(trace.cells(calls.rows[examples], "shapes"), json.dumps)
+    return columns
 
 
-def _by_stack(calls: Calls) -> list[dict[str, Any]]:
+def _by_stack(calls: Calls) -> dict[str, Sequence[Any]]:
     trace, events = calls.trace, calls.trace.events
-    rows, examples = totals(
-        calls, [follow(frame_paths(events), events.frame[calls.rows]), trace.cells(calls.rows, "stack")]
-    )
-    for row, example in zip(rows, examples.tolist(), strict=True):
-        row["stack"] = stack_text(trace, example)
-    return rows
+    keys = [follow(frame_paths(events), events.frame[calls.rows]), trace.cells(calls.rows, "stack")]
+    columns, examples = totals(calls, keys)
+    stack, firsts = group_numbers(*(key[examples] for key in keys))
+    texts = [stack_text(trace, event) for event in calls.rows[examples[firsts]].tolist()]
+    return columns | {"stack": [texts[each] for each in stack.tolist()]}
 
 
 def _stages(subject: Subject) -> Table:

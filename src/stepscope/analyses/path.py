@@ -1,19 +1,20 @@
 """The critical path of a step: the chain of work, on any rank, that decided its length."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from stepscope.analyses.merging import stacked, taken
 from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
 from stepscope.analyses.subject import Subject
 from stepscope.derive.modules import find_modules
 from stepscope.derive.nesting import outermost
-from stepscope.model.answer import TRACE_ID, Answer, Schema
-from stepscope.model.arrays import Array, follow
+from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
+from stepscope.model.arrays import Array, follow, listed
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import Term, say, sentences, term
@@ -99,30 +100,36 @@ def merge(given: Sequence[_Part | None]) -> Answer:
     edges, start, end = (np.concatenate(column) for column in zip(*paths, strict=True))
     on_rank = np.searchsorted(job.first_node, job.target[edges], "right") - 1
     on_rank[(edges < 0) | (on_rank >= len(parts))] = leader
-    segments: list[dict[str, Any]] = []
+    pieces = []
     for index in np.unique(on_rank).tolist():
         own, offset = on_rank == index, job.clocks[index].offset_ns
-        for row in _segments(ranks, index, parts[index], edges[own], start[own] - offset, end[own] - offset):
-            step = np.searchsorted(job.recorded[nodes], row["start_ns"] + offset, "right") - 1
-            segments.append(row | {"step": int(numbers[step]), "at": row["start_ns"] + offset, "part": index})
-    segments.sort(key=lambda row: row["at"])
+        found = _segments(ranks, index, parts[index], edges[own], start[own] - offset, end[own] - offset)
+        at = np.array(found["start_ns"], np.int64) + offset
+        step = numbers[np.searchsorted(job.recorded[nodes], at, "right") - 1]
+        pieces.append(Table(SEGMENTS, found | {"step": step.tolist(), "at": at.tolist(), "part": [index] * len(at)}))
+    segments = defaultdict[str, Sequence[Any]](list)
+    if pieces:
+        joined = stacked(pieces)
+        segments.update(taken(joined, np.argsort(joined.columns["at"], kind="stable").tolist()).columns)
 
     whole = int((end - start).sum())
 
-    def grouped(key: str) -> list[dict[str, Any]]:
+    def grouped(key: str) -> dict[str, list[Any]]:
         totals = Counter[Any]()
-        for row in segments:
-            totals[_ELSE if row[key] is None else row[key]] += row["duration_ns"]
-        return [
-            {key: each, "name": each, "time_ns": total, "share": total / whole} for each, total in totals.most_common()
-        ]
+        for label, length in zip(segments[key], segments["duration_ns"], strict=True):
+            totals[_ELSE if label is None else label] += length
+        names = sorted(totals, key=totals.__getitem__, reverse=True)
+        times = [totals[name] for name in names]
+        return {key: names, "name": names, "time_ns": times, "share": [time / whole for time in times]}
 
+    by_part = grouped("part")
+    identities = [parts[index].rank.identity for index in by_part["part"]]
     tables = [
-        CAUSES.table(grouped("cause")),
-        OPERATORS.table(grouped("operator")),
-        MODULES.table(grouped("module") if any(row["module"] for row in segments) else []),
-        RANKS.table(row | vars(parts[row["part"]].rank.identity) for row in grouped("part")),
-        SEGMENTS.table(segments),
+        CAUSES.filled(grouped("cause")),
+        OPERATORS.filled(grouped("operator")),
+        MODULES.filled(grouped("module")) if any(segments["module"]) else MODULES.table([]),
+        RANKS.filled(by_part | {key: [getattr(each, key) for each in identities] for key in ("worker", "rank")}),
+        SEGMENTS.filled(segments),
         replay := replay_table(ranks),
     ]
     which = (
@@ -142,54 +149,41 @@ def merge(given: Sequence[_Part | None]) -> Answer:
     return Answer(tables, [*notes, *warnings(replay)], needs_all_workers=True)
 
 
-def _segments(
-    ranks: Ranks, index: int, part: _Part, edges: Array, start: Array, end: Array
-) -> Iterator[dict[str, Any]]:
+def _segments(ranks: Ranks, index: int, part: _Part, edges: Array, start: Array, end: Array) -> dict[str, list[Any]]:
     job, trace, graph = ranks.job, part.subject.trace, part.rank.graph
     events, link = trace.events, np.where(edges < 0, Link.ORDER, ranks.job.link[edges])
     is_host = np.isin(link, (Link.HOST, Link.DATA_LOADING))
     expected = job.unchanged.weight[edges].clip(0)
     is_unexplained = (link == Link.ORDER) | (end - start > expected + _UNEXPLAINED_FROM_NS)
-    causes = [
-        "unexplained" if unknown else LIMITS[Link(each)]
-        for each, unknown in zip(link.tolist(), is_unexplained.tolist(), strict=True)
-    ]
+    words = np.array([LIMITS.get(each, "unexplained") for each in Link], object)
+    causes = words[np.where(is_unexplained, Link.ORDER, link)]
     is_work = np.isin(link, (Link.COMPUTE, Link.COMMUNICATION, Link.COPY))
     row = job.target[edges] - job.first_node[index] - len(graph.moments) - len(graph.queues)
     event = follow(graph.queues.event, np.where(is_work, row, -1))
-    pieces = [
-        (
-            start[~is_host],
-            end[~is_host],
-            [cause for cause, on_host in zip(causes, is_host, strict=True) if not on_host],
-            event[~is_host],
-        )
-    ]
-    pieces.append(_host_pieces(part, start[is_host], end[is_host]))
-
+    pieces = (
+        [column[~is_host] for column in (start, end, causes, event)],
+        _host_pieces(part, start[is_host], end[is_host]),
+    )
+    first, last, labels, rows = (np.concatenate(column) for column in zip(*pieces, strict=True))
+    operators = np.where(follow(events.kind, rows, 0) == int(Kind.OP), rows, follow(events.operator, rows))
     modules = find_modules(trace)
-    for first, last, labels, rows in pieces:
-        operators = np.where(follow(events.kind, rows, 0) == int(Kind.OP), rows, follow(events.operator, rows))
-        columns = zip(
-            first.tolist(),
-            last.tolist(),
-            labels,
-            rows.tolist(),
-            operators.tolist(),
-            follow(modules.of_event, rows).tolist(),
-            strict=True,
-        )
-        for begin, finish, cause, own, operator, module in columns:
-            yield {
-                "trace_id": part.subject.trace_id,
-                "start_ns": begin,
-                "duration_ns": finish - begin,
-                "cause": cause,
-                "event_id": own if own >= 0 else None,
-                "name": trace.names[events.name[own]] if own >= 0 else None,
-                "operator": trace.names[events.name[operator]] if operator >= 0 else _bracketed(cause),
-                "module": modules.paths[module] if module >= 0 else None,
-            }
+
+    def names(rows: Array) -> list[str | None]:
+        used, place = np.unique(follow(events.name, rows), return_inverse=True)
+        return [*np.array([None] * int((used < 0).any()) + trace.names.take(used[used >= 0]), object)[place]]
+
+    return {
+        "trace_id": [part.subject.trace_id] * len(rows),
+        "start_ns": first.tolist(),
+        "duration_ns": (last - first).tolist(),
+        "cause": labels.tolist(),
+        "event_id": listed(rows, rows >= 0),
+        "name": names(rows),
+        "operator": [
+            _bracketed(cause) if name is None else name for name, cause in zip(names(operators), labels, strict=True)
+        ],
+        "module": [modules.paths[node] if node >= 0 else None for node in follow(modules.of_event, rows).tolist()],
+    }
 
 
 @cache
@@ -197,7 +191,7 @@ def _bracketed(cause: str) -> Term:
     return Term.of(f"({cause})", "({cause})", {"cause": term(cause)})
 
 
-def _host_pieces(part: _Part, start: Array, end: Array) -> tuple[Array, Array, list[str], Array]:
+def _host_pieces(part: _Part, start: Array, end: Array) -> tuple[Array, Array, Array, Array]:
     """The host's stretches of the path, cut wherever the operator or the cause changes."""
     events, host = part.subject.trace.events, part.host
     on_path = Intervals.union_of(start, end)
@@ -211,6 +205,7 @@ def _host_pieces(part: _Part, start: Array, end: Array) -> tuple[Array, Array, l
         np.concatenate([*cuts, *(side for layer in layers.values() for side in (layer.start, layer.end))])
     )
     first, last = edges[:-1][on_path.contains(edges[:-1])], edges[1:][on_path.contains(edges[:-1])]
-    labels = np.select([layer.contains(first) for layer in layers.values()], list(layers), "python")
+    labels = np.select([layer.contains(first) for layer in layers.values()], [*range(len(layers))], len(layers))
+    labels = np.array([*layers, "python"], object)[labels]
     operator = follow(operators, np.searchsorted(events.start[operators], first, "right") - 1)
-    return first, last, labels.tolist(), np.where((operator >= 0) & (events.end(operator) >= last), operator, -1)
+    return first, last, labels, np.where((operator >= 0) & (events.end(operator) >= last), operator, -1)

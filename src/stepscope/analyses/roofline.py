@@ -78,7 +78,7 @@ def _rows(subject: Subject, calls: Calls) -> list[dict[str, Any]]:
         or (subject.trace.devices and calls.device_total is None)
     ):
         return []
-    rows = calls.rows[trace.names.classify(events.name[calls.rows], costed_family) != Family.NONE]
+    rows = calls.rows[trace.names.classify_by_words(events.name[calls.rows], costed_family) != Family.NONE]
     time = events.duration if calls.device_total is None else calls.device_total
     # Where one of these calls another, as when a slow convolution is made of products, the outer one is the work.
     rows = outermost(events, rows)

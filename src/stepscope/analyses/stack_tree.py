@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stepscope import _native
 from stepscope.analyses.subject import Subject
 from stepscope.derive.forest import Forest
 from stepscope.model.arrays import UNKNOWN, Array, follow, sum_by
@@ -13,6 +14,7 @@ from stepscope.model.kinds import FIRST_WORK_KIND, Kind, Role
 from stepscope.model.trace import Trace
 
 NO_LAUNCH = "(no launch)"
+DEEPER = "(deeper)"
 
 
 @dataclass(frozen=True)
@@ -37,15 +39,15 @@ class Labels:
         return list(self._numbers)
 
     def of_events(self, trace: Trace) -> Array:
-        label = trace.names.classify(trace.events.name, self._number, np.int64)
+        label = trace.names.classify(trace.events.name, self.number, np.int64)
         # With its number, each step would make a tower of its own.
         markers = trace.events.of_kind(Kind.STEP)
         label[markers] = trace.names.classify(
-            trace.events.name[markers], lambda name: self._number(re.sub(r"#\d+$", "", name)), np.int64
+            trace.events.name[markers], lambda name: self.number(re.sub(r"#\d+$", "", name)), np.int64
         )
         return label
 
-    def _number(self, name: str) -> int:
+    def number(self, name: str) -> int:
         return self._numbers.setdefault(self._spell(name), len(self._numbers))
 
 
@@ -71,6 +73,18 @@ def tree_of_events(trace: Trace, counts: Array, labels: Labels, *, with_frames: 
     depth[work], value[work] = depth[parent[work]] + 1, events.duration[work]
     value = np.where(np.append(counts, False), np.maximum(value, 0), 0)
     return Tree(parent, depth, np.append(labels.of_events(trace), 0), value)
+
+
+def flattened(tree: Tree, trace: Trace, labels: Labels, deepest: int) -> Tree:
+    """Of a tree of events: what lies below `deepest` becomes one node, but for device work, which keeps its name."""
+    is_deep = tree.depth > deepest
+    if not is_deep.any():
+        return tree
+    anchor = np.where(is_deep, -1, np.arange(len(is_deep))).astype(np.int32)
+    _native.inherit(np.argsort(tree.depth, kind="stable").astype(np.int32), tree.parent.astype(np.int32), anchor)
+    label = np.where(is_deep, labels.number(DEEPER), tree.label)
+    label[trace.events.work] = tree.label[trace.events.work]
+    return Tree(np.where(is_deep, anchor, tree.parent), tree.depth.clip(max=deepest + 1), label, tree.value)
 
 
 def _weave_frames(trace: Trace, parent: Array, depth: Array, value: Array) -> None:

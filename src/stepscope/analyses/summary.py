@@ -54,7 +54,7 @@ _REPLAYED_EVENTS = 40_000
 @dataclass(frozen=True)
 class _Part:
     answer: Answer
-    kernels: kernels.Rows
+    kernels: Table
     replayed: tuple[Rank, Proposals] | None
 
 
@@ -66,7 +66,7 @@ def per_trace(subject: Subject, *, source_root: str | None = None) -> _Part:
         ops.operator_table(subject, list(calls_of(subject))),
     ]
     tables += [check_table(subject), damage_table(subject), trace_table(subject)]
-    return _Part(Answer(tables), kernels.kernel_rows(subject, with_averages=False), _replayed(subject, source_root))
+    return _Part(Answer(tables), kernels.kernel_sums(subject, with_averages=False), _replayed(subject, source_root))
 
 
 def _replayed(subject: Subject, source_root: str | None) -> tuple[Rank, Proposals] | None:
@@ -81,7 +81,7 @@ def _replayed(subject: Subject, source_root: str | None) -> tuple[Rank, Proposal
 def merge(parts: Sequence[_Part], **_: Any) -> Answer:
     whole = concatenated([part.answer for part in parts])
     pooled = {
-        "kernels": kernels.merge_kernels([row for part in parts for row in part.kernels]),
+        "kernels": kernels.merge_kernels([part.kernels for part in parts]),
         "ops": ops.merge_operators(whole["ops"]),
         "replay": REPLAY.table([]),
     }

@@ -144,7 +144,8 @@ def _matching(trace: Trace, pattern: str) -> Array:
         compiled = events.work[np.isin(events.operator[events.work], trace.device_operators, kind="table")]
         is_match[compiled] |= is_match[events.operator[compiled]]
     kernels = events.of_kind(Kind.KERNEL)
-    is_match[kernels] |= trace.names.classify(
+    kernels = kernels[~is_match[kernels]]
+    is_match[kernels] = trace.names.classify(
         events.name[kernels], lambda name: bool(glob.match(short_name(name))), bool
     )
     return is_match

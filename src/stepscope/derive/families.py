@@ -12,12 +12,12 @@ def assign_families(trace: Trace) -> None:
     """By the name; where that says nothing, by the reader's hint, and then by an operator that launched it."""
     events, names = trace.events, trace.names
     kernels = events.of_kind(Kind.KERNEL)
-    family = names.classify(events.name[kernels], family_of)
+    family = names.classify_by_words(events.name[kernels], family_of)
     unnamed = kernels[family == Family.OTHER]
     hint = max_by(events.name[unnamed], events.family[unnamed], len(names))[events.name[unnamed]]
     operator = max_by(events.name[unnamed], events.operator[unnamed], len(names))[events.name[unnamed]]
     guess = np.full(len(unnamed), Family.OTHER, np.uint8)
-    guess[operator >= 0] = names.classify(events.name[operator[operator >= 0]], family_of)
+    guess[operator >= 0] = names.classify_by_words(events.name[operator[operator >= 0]], family_of)
     family[family == Family.OTHER] = np.where(hint > 0, hint, guess)
     events.family[:] = Family.NONE
     events.family[kernels] = family

@@ -46,7 +46,7 @@ def _are_layers(trace: Trace, edges: Array) -> bool:
     """Every step passes through every layer. So where ranges name layers, steps cannot each have their own."""
     events = trace.events
     rows = events.placed(events.of_kind(Kind.ANNOTATION))
-    rows = rows[trace.names.classify(events.name[rows], lambda name: bool(_LAYER.search(name[:300])), bool)]
+    rows = rows[trace.names.classify_by_words(events.name[rows], lambda name: bool(_LAYER.search(name[:300])), bool)]
     rows = rows[(events.start[rows] >= edges[0]) & (events.start[rows] < edges[-1])]
     stretch = np.searchsorted(edges, events.start[rows], "right")
     pairs = len(group_numbers(events.name[rows], stretch)[1])
@@ -141,7 +141,7 @@ def _covering_annotations(trace: Trace, sequence: _Sequence) -> Iterator[Array]:
     events = trace.events
     rows = events.timed(events.of_kind(Kind.ANNOTATION))
     stems: dict[str, int] = {}
-    stem = trace.names.classify(
+    stem = trace.names.classify_by_words(
         events.name[rows], lambda name: stems.setdefault(re.sub(r"\d+", "", name), len(stems)), np.int32
     )
     totals = sum_by(stem, events.duration[rows], len(stems)) * (np.bincount(stem, minlength=len(stems)) > 1)

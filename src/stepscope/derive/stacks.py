@@ -8,6 +8,8 @@ from stepscope.model.arrays import Array, follow, group_numbers
 from stepscope.model.kinds import Kind
 from stepscope.model.trace import Events, Trace
 
+_MOST_FRAMES = 1000  # as Python allows by default; the texts of ever longer stacks would grow with the square
+
 
 def frame_paths(events: Events) -> Array:
     """Per frame, a number that it shares with the frames that have the same names all the way up."""
@@ -22,20 +24,21 @@ def frame_paths(events: Events) -> Array:
 
 def frames_around(trace: Trace, event: int) -> list[str]:
     """The names of an event's frames, innermost first."""
-    events, names = trace.events, []
+    events, frames = trace.events, list[int]()
     frame = events.frame[event]
-    while frame >= 0:
-        names.append(trace.names[events.name[frame]])
+    while frame >= 0 and len(frames) < _MOST_FRAMES:
+        frames.append(frame)
         frame = events.parent[frame]
+    names = trace.names.take(events.name[np.array(frames, int)])
     if not names and isinstance(text := trace.arguments.value(trace.cells(np.array([event]), "stack")[0]), str):
         return [line.strip() for line in re.split(r"[;\n]", text) if line.strip()]
     return names
 
 
 def stack_text(trace: Trace, event: int) -> str | None:
-    return "; ".join(map(without_address, frames_around(trace, event))) or None
+    return without_address("; ".join(frames_around(trace, event))) or None
 
 
 def without_address(name: str) -> str:
     """An object's address differs between processes, and would keep equal calls apart."""
-    return re.sub(r" at 0x[0-9a-f]+", "", name)
+    return re.sub(r" at 0x[0-9a-f]+", "", name) if " at 0x" in name else name

@@ -36,6 +36,11 @@ class Schema:
         rows = list(rows)
         return Table(self, {column.name: [row.get(column.name) for row in rows] for column in self.columns})
 
+    def filled(self, columns: Mapping[str, Sequence[Any]]) -> "Table":
+        """A column that is not given is unknown."""
+        unknown = [None] * len(next(iter(columns.values())))
+        return Table(self, {column.name: columns.get(column.name, unknown) for column in self.columns})
+
 
 @dataclass(frozen=True)
 class Table:

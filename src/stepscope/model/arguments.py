@@ -6,6 +6,7 @@ the id of a pooled JSON text, times two, plus one. Shapes and texts repeat, so a
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Protocol
@@ -119,6 +120,16 @@ class Arguments:
         if cell == UNKNOWN:
             return None
         return parse_json(self.values[cell >> 1]) if cell & 1 else int(cell) >> 1
+
+    def described(self, cells: Array, describe: Callable[[Any], Any]) -> list[Any]:
+        """`describe` of each cell's value, called once per distinct one; None where there is no cell."""
+        distinct, place = np.unique(cells, return_inverse=True)
+        texts = iter(self.values.take(distinct[distinct & 1 == 1] >> 1))
+        found = [
+            None if cell == UNKNOWN else describe(parse_json(next(texts)) if cell & 1 else cell >> 1)
+            for cell in distinct.tolist()
+        ]
+        return [*map(found.__getitem__, place.tolist())]
 
     def as_json(self, events: HasArguments, rows: Array | slice, scope: Scope = Scope.ARGUMENT) -> Texts:
         """One JSON object per row, with every value as it was written."""

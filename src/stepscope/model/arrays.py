@@ -41,6 +41,14 @@ def follow(column: Array, rows: Array, missing: int = -1) -> Array:
     return values
 
 
+def listed(values: Array, is_known: Array) -> list[Any]:
+    """As a column of an answer, with None for unknown."""
+    column: list[Any] = values.tolist()
+    for row in np.flatnonzero(~is_known).tolist():
+        column[row] = None
+    return column
+
+
 def _wide(column: Array) -> Array:
     return np.ascontiguousarray(column, np.int64)
 

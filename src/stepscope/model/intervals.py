@@ -1,6 +1,10 @@
 """Sets of instants, for every figure that must not count overlapping work twice."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from operator import or_
 from typing import Self
 
 import numpy as np
@@ -37,21 +41,25 @@ class Intervals:
 
     def within(self, start: Array, end: Array) -> Array:
         """The length covered inside each of the given windows."""
-        covered: Array = self._before(end) - self._before(start)
+        covered: Array = self.before(end) - self.before(start)
         return covered
 
     def contains(self, times: Array) -> Array:
         inside: Array = np.searchsorted(self.start, times, "right") > np.searchsorted(self.end, times, "right")
         return inside
 
-    def _before(self, times: Array) -> Array:
+    def before(self, times: Array) -> Array:
+        """The length covered up to each time."""
         if not len(self.start):
             return np.zeros(len(times), np.int64)
-        through = np.cumsum(self.end - self.start)
         times = np.maximum(times, self.start[0])
         last = np.searchsorted(self.start, times, "right") - 1
-        covered: Array = through[last] - np.maximum(self.end[last] - times, 0)
+        covered: Array = self._through[last] - np.maximum(self.end[last] - times, 0)
         return covered
+
+    @cached_property
+    def _through(self) -> Array:
+        return np.cumsum(self.end - self.start)
 
 
 def covered_by(group: Array, start: Array, end: Array, size: int) -> Array:
@@ -65,10 +73,13 @@ def covered_by(group: Array, start: Array, end: Array, size: int) -> Array:
 
 def partition(layers: list[Intervals], start: Array, end: Array) -> list[Array]:
     """Splits windows among layers, giving each instant to the first that covers it. The last part is the rest."""
+    return partition_nested(accumulate(layers, or_), start, end)
+
+
+def partition_nested(unions: Iterable[Intervals], start: Array, end: Array) -> list[Array]:
+    """`partition`, for layers that each hold all those before them."""
     parts, taken = [], np.zeros(len(start), np.int64)
-    so_far = None
-    for layer in layers:
-        so_far = layer if so_far is None else so_far | layer
+    for so_far in unions:
         covered = so_far.within(start, end)
         parts.append(covered - taken)
         taken = covered

@@ -252,6 +252,10 @@ class Trace:
         return np.array([-1 if track.device is None else track.device for track in self.tracks], np.int64)
 
     @cached_property
+    def device_by_id(self) -> dict[int, Device]:
+        return {device.id: device for device in self.devices if device.id is not None}
+
+    @cached_property
     def device_operators(self) -> Array:
         """The operators of compiled programs. They never run on the host, so each is a range over its work, on a track
         of the device. Its category is the label of its phase, if that is known."""

@@ -112,12 +112,12 @@ def classify(document: Document) -> None:
     mtia = np.flatnonzero(events.category == names.find("mtia_ccp_events"))
     events.kind[mtia] = names.classify(events.name[mtia], pytorch_names.kind_on_mtia)
     named = np.flatnonzero(is_any(events.kind, int(Kind.OP), int(Kind.ANNOTATION)))
-    by_name = names.classify(events.name[named], pytorch_names.kind_on_host)
+    by_name = names.classify_by_words(events.name[named], pytorch_names.kind_on_host)
     events.kind[named] = np.minimum(events.kind[named], by_name)
-    events.role[named] = names.classify(events.name[named], pytorch_names.role_of_operator)
+    events.role[named] = names.classify_by_words(events.name[named], pytorch_names.role_of_operator)
     for kind, role_of in ((Kind.RUNTIME, pytorch_names.role_of_call), (Kind.PYTHON, pytorch_names.role_of_frame)):
         rows = events.of_kind(kind)
-        events.role[rows] = names.classify(events.name[rows], role_of)
+        events.role[rows] = names.classify_by_words(events.name[rows], role_of)
     events.role[is_any(events.category, names.find("Trace"), names.find("overhead"))] = Role.PROFILER
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from stepscope.model import units
 from stepscope.model.answer import Column, Table
+from stepscope.model.columns import Computed
 from stepscope.model.display import printable
 from stepscope.model.message import term
 
@@ -54,6 +55,6 @@ def telling_columns(table: Table) -> list[Column]:
             return len(set(values)) > 1
         if column.name == "operator" and values == table.columns.get("name"):
             return False
-        return any(value is not None for value in values)
+        return isinstance(values, Computed) or any(value is not None for value in values)
 
     return [column for column in table.schema.columns if not column.description or not len(table) or tells(column)]

@@ -5,8 +5,8 @@ from functools import cached_property
 import numpy as np
 
 from stepscope.derive.phases import driving_tracks
-from stepscope.model.arrays import Array, sum_by
-from stepscope.model.intervals import Intervals
+from stepscope.model.arrays import Array, group_numbers, sum_by
+from stepscope.model.intervals import Intervals, covered_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
 from stepscope.replay.graph import Graph
@@ -73,14 +73,17 @@ class HostTime:
         held = time.within(events.start[rows], events.end(rows))
         rows, held = rows[held > 0], held[held > 0]
         totals = sum_by(events.name[rows], held, len(self.trace.names))
-        holders = []
-        for name in np.flatnonzero(totals >= max(_MOST * time.length, 1)):
-            same = events.name[rows] == name
-            example = int(rows[same][held[same].argmax()])
-            # A wrapper that calls itself at many depths has been counted at each.
-            if (covered := events.covered(rows[same])).within(time.start, time.end).sum() >= _MOST * time.length:
-                holders.append((covered.length, -int(events.depth[example]), example))
-        return [example for *_, example in sorted(holders)]
+        is_large = (totals >= max(_MOST * time.length, 1))[events.name[rows]]
+        rows, held = rows[is_large], held[is_large]
+        name, firsts = group_numbers(events.name[rows])
+        start, end, count = events.start[rows], events.end(rows), len(firsts)
+        order = np.lexsort((-held, name))
+        example = rows[order[np.searchsorted(name[order], np.arange(count))]]
+        # A wrapper that calls itself at many depths has been counted at each.
+        holds = covered_by(name, time.before(start), time.before(end), count) >= _MOST * time.length
+        order = np.lexsort((example, -events.depth[example], covered_by(name, start, end, count)))
+        holders: list[int] = example[order[holds[order]]].tolist()
+        return holders
 
     def _covered(self, roles: tuple[Role, ...]) -> Intervals:
         events = self.trace.events

@@ -11,11 +11,14 @@ from stepscope.analyses.diff.parts import rounded, split_change
 from stepscope.analyses.diff.profile import Amount, Profile, View
 from stepscope.analyses.diff.side import Side
 from stepscope.model.answer import Answer
+from stepscope.model.columns import computed
 from stepscope.model.message import say, term
 from stepscope.model.units import share_of
 from stepscope.readers.kernel_names import short_name
 
 Row = dict[str, Any]
+
+_NOTHING = Amount()
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,8 @@ def compare(old: Sequence[Profile], new: Sequence[Profile], gate: Gate | None) -
     operators = _moved(listed[0].operators, listed[1].operators, direction, reach)
     for each in operators:
         for name, host in zip(("calls_before", "calls_after"), hosts, strict=True):
-            each[name] = round(host.operators.get(each["name"], Amount()).calls, 3)
-    kernels = _moved(before.kernels, after.kernels, direction, reach) if on_device else []
+            each[name] = round(host.operators.get(each["name"], _NOTHING).calls, 3)
+    kernels = tables.KERNELS.table(_moved(before.kernels, after.kernels, direction, reach) if on_device else []).columns
     modules = _moved(listed[0].modules, listed[1].modules, direction) if all(v.modules for v in listed) else []
     knows_shapes = by_shapes and by_operator
     return Answer(
@@ -67,7 +70,7 @@ def compare(old: Sequence[Profile], new: Sequence[Profile], gate: Gate | None) -
             ),
             tables.IDLE.table(causes),
             tables.OPERATORS.table(each | {"measured_on": term(measured_on)} for each in operators),
-            tables.KERNELS.table(each | {"short_name": short_name(each["name"])} for each in kernels),
+            tables.KERNELS.filled({**kernels, "short_name": computed(short_name, kernels["name"])}),
             tables.MODULES.table(each | {"measured_on": term(measured_on)} for each in modules),
             tables.MEMORY.table(_memory(before, after)),
         ],
@@ -119,7 +122,7 @@ def _change(before: Side, after: Side, change: int, margin: float | None, gate: 
 def _moved(old: dict[str, Amount], new: dict[str, Amount], direction: int, reach: float | None = None) -> list[Row]:
     rows: list[Row] = []
     for name in old | new:
-        before, after = old.get(name, Amount()), new.get(name, Amount())
+        before, after = old.get(name, _NOTHING), new.get(name, _NOTHING)
         times = round(before.time), round(after.time)
         if any(times) or before.calls != after.calls:
             row = {"name": name, "calls_before": round(before.calls, 3), "calls_after": round(after.calls, 3)}

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from math import isclose
+from operator import itemgetter
 
 from stepscope.analyses.diff.profile import Amount, View, WorkKey, regrouped
 
@@ -21,8 +22,9 @@ def split_change(
 
     # An operator that is called as often as before does the same job, however many kernels it now takes.
     steady: set[tuple[str | None, ...]] = set()
+    on_hosts = [regrouped(host.work, key_of) for host in hosts]
     for depth in (1, 2):
-        old, new = (_cut(regrouped(host.work, key_of), depth) for host in hosts)
+        old, new = (_cut(tally, depth) for tally in on_hosts)
         steady |= {key for key in old.keys() & new.keys() if isclose(old[key].calls, new[key].calls)}
 
     parts = dict.fromkeys(("added-work", "removed-work", "changed-shapes", slower, "slower-communication"), 0.0)
@@ -40,7 +42,7 @@ def split_change(
 
 
 def _cut(tally: _Tally, depth: int) -> _Tally:
-    return regrouped(tally, lambda key: key[:depth])
+    return regrouped(tally, itemgetter(slice(depth)))
 
 
 def _changes(old: _Tally, new: _Tally, steady: set[tuple[str | None, ...]], slower: str) -> dict[str, float]:
@@ -54,9 +56,10 @@ def _changes(old: _Tally, new: _Tally, steady: set[tuple[str | None, ...]], slow
                 calls, time = tally[key].calls, tally[key].time
                 share = paired / calls if calls and key not in steady else 1
                 changes[part] += sign * share * time
-                tally[key] = Amount(calls * (1 - share), time * (1 - share))
                 if isclose(share, 1):
                     del tally[key]
+                else:
+                    tally[key] = Amount(calls * (1 - share), time * (1 - share))
     changes["added-work"] = sum(amount.time for amount in new.values())
     changes["removed-work"] = -sum(amount.time for amount in old.values())
     return changes

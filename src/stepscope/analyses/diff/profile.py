@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -27,8 +28,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 WorkKey = tuple[str, str | None, str | None, str]
 
 
-@dataclass(frozen=True)
-class Amount:
+class Amount(NamedTuple):
     """Per step."""
 
     calls: float = 0
@@ -92,6 +92,9 @@ def profile_of(chosen: Subject) -> Profile | None:
 
 
 def mean_of(tallies: Sequence[dict[_Key, Amount]], weights: Iterable[float]) -> dict[_Key, Amount]:
+    weights = list(weights)
+    if weights == [1]:
+        return tallies[0]
     mean: dict[_Key, Amount] = defaultdict(Amount)
     for tally, weight in zip(tallies, weights, strict=True):
         for key, amount in tally.items():
@@ -100,10 +103,14 @@ def mean_of(tallies: Sequence[dict[_Key, Amount]], weights: Iterable[float]) -> 
 
 
 def regrouped(tally: dict[Any, Amount], key_of: Callable[[Any], _Key]) -> dict[_Key, Amount]:
-    groups: dict[_Key, Amount] = defaultdict(Amount)
-    for key, amount in tally.items():
-        groups[key_of(key)] = groups[key_of(key)].plus(amount)
-    return dict(groups)
+    return _added(map(key_of, tally), tally.values())
+
+
+def _added(keys: Iterable[_Key], amounts: Iterable[Amount]) -> dict[_Key, Amount]:
+    groups: dict[_Key, Amount] = {}
+    for key, amount in zip(keys, amounts, strict=True):
+        groups[key] = groups[key].plus(amount) if key in groups else amount
+    return groups
 
 
 @dataclass(frozen=True)
@@ -113,6 +120,7 @@ class _Tallies:
     trace: Trace
     start: Array
     end: Array
+    stable_name: Callable[[str], str] = field(default_factory=lambda: cache(stable_name))
 
     def _divisor(self, on_devices: bool) -> int:
         return len(self.start) * (max(len(self.trace.work_by_device), 1) if on_devices else 1)
@@ -120,7 +128,7 @@ class _Tallies:
     def _stable(self, names: Array) -> tuple[Array, list[str]]:
         numbers: dict[str, int] = {}
         ids = self.trace.names.classify(
-            names, lambda name: numbers.setdefault(stable_name(name), len(numbers)), np.int64
+            names, lambda name: numbers.setdefault(self.stable_name(name), len(numbers)), np.int64
         )
         return ids, list(numbers)
 
@@ -157,12 +165,14 @@ class _Tallies:
         shapes = np.where(operator >= 0, trace.cells(operator, "shapes"), UNKNOWN)
         group, firsts = group_numbers(part, owner, shapes, name)
         calls, total = (sum_by(group, values, len(firsts)) / divisor for values in (is_inside, times))
-        tally: dict[WorkKey, Amount] = defaultdict(Amount)
-        for first, amount in zip(firsts.tolist(), map(Amount, calls.tolist(), total.tolist()), strict=True):
-            text = None if shapes[first] == UNKNOWN else repr(trace.arguments.value(shapes[first]))
-            key = (DEVICE_PARTS[part[first]], owners[owner[first]] or None, text, names[name[first]])
-            tally[key] = tally[key].plus(amount)
-        return dict(tally)
+        keys = zip(
+            map(DEVICE_PARTS.__getitem__, part[firsts].tolist()),
+            (owners[each] or None for each in owner[firsts].tolist()),
+            trace.arguments.described(shapes[firsts], repr),
+            map(names.__getitem__, name[firsts].tolist()),
+            strict=True,
+        )
+        return _added(keys, map(Amount, calls.tolist(), total.tolist()))
 
     def split(self, names: Sequence[str], layers: list[Intervals]) -> dict[str, Amount]:
         parts = partition(layers, self.start, self.end)

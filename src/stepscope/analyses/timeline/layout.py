@@ -123,11 +123,11 @@ def _groups(index: Index) -> list[dict[str, Any]]:
 
 
 def _group(trace: Trace, track: Track) -> dict[str, Any]:
-    model = next((device.name for device in trace.devices if device.id == track.device), None)
+    device = None if track.device is None else trace.device_by_id.get(track.device)
     return {
         "device": track.device,
         "engine": track.engine,
         "process": track.process,
-        "name": track.process_name if track.device is None else model,
+        "name": track.process_name if track.device is None else device and device.name,
         "tracks": [],
     }

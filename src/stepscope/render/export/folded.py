@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as compute
 
-from stepscope.analyses.stack_tree import Labels, Tree, events_of_side, merged, tree_of_events
+from stepscope.analyses.stack_tree import Labels, Tree, events_of_side, flattened, merged, tree_of_events
 from stepscope.derive.stacks import without_address
 from stepscope.model.arrays import present
 from stepscope.model.arrow import from_numbers, from_texts
@@ -16,6 +16,8 @@ from stepscope.model.units import counted, duration
 from stepscope.render.export.cut import Cut, distinct_labels
 from stepscope.render.export.text import Write, batches, digits, pick, scalar, write_lines
 
+_MOST_FRAMES = 1000  # each line repeats its ancestors, so a file grows with the square of the depth
+
 
 def write(cuts: list[Cut], output: Write, time: str) -> tuple[int, list[str]]:
     """Returns the number of lines, and notes."""
@@ -23,7 +25,7 @@ def write(cuts: list[Cut], output: Write, time: str) -> tuple[int, list[str]]:
     for cut, label in zip(cuts, distinct_labels(cuts), strict=True):
         trace, events = cut.subject.trace, cut.subject.trace.events
         counts, labels = cut.events & events_of_side(cut.subject, time), Labels(_harmless)
-        stacks, _ = merged(tree_of_events(trace, counts, labels))
+        stacks, _ = merged(flattened(tree_of_events(trace, counts, labels), trace, labels, _MOST_FRAMES - 1))
         lines += _write_stacks(stacks, Texts.of(labels.texts), f"{_harmless(label)};" if len(cuts) > 1 else "", output)
         total += int(stacks.value.sum())
         unknown += int(np.count_nonzero(counts & (events.duration < 0)))

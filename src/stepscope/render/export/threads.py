@@ -60,7 +60,7 @@ def _process_name(trace: Trace, track: Track) -> str:
         if not track.process.lstrip("-").isdecimal():
             return track.process_name or track.process or "host"
         return f"{track.process_name or 'host'} (process {track.process})"
-    model = next((device.name for device in trace.devices if device.id == track.device), None)
+    model = device.name if (device := trace.device_by_id.get(track.device)) else None
     return ", ".join(filter(None, (f"device {track.device}", model, track.engine)))
 
 

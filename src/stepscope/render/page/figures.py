@@ -3,7 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from heapq import nlargest
 from statistics import fmean
+
+import numpy as np
 
 from stepscope.model import units
 from stepscope.model.answer import Answer, Table
@@ -42,6 +45,11 @@ def _by(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
     return list(groups.values())
 
 
+def _largest(table: Table, values: Sequence[float | None]) -> list[Row]:
+    top = nlargest(_TOP, range(len(table)), key=[value or 0 for value in values].__getitem__)
+    return [{key: each[index] for key, each in table.columns.items()} for index in top]
+
+
 def _ranking(
     title: str,
     table: Table,
@@ -54,9 +62,7 @@ def _ranking(
 ) -> Chart | None:
     """The named rows with the most of one column."""
     if rows is None:
-        values = table.columns[column]
-        top = sorted((index for index, value in enumerate(values) if value), key=lambda index: -values[index])[:_TOP]
-        rows = [{key: each[index] for key, each in table.columns.items()} for index in top]
+        rows = [row for row in _largest(table, table.columns[column]) if row[column]]
     bars = [
         Bar(
             row.get("short_name") or row["name"] or "-",
@@ -70,9 +76,12 @@ def _ranking(
     return chart and (replace(chart, legend={}) if isinstance(colour, str) else chart)
 
 
-def _totals(title: str, rows: Iterable[Row], key: str, column: str, setting: Setting) -> Chart | None:
+def _totals(title: str, table: Table, key: str, column: str, setting: Setting) -> Chart | None:
     """A bar for each value of an enumerated column, in its own colour."""
-    totals = {group[0][key]: sum(row[column] or 0 for row in group) for group in _by(rows, key) if group[0][key]}
+    totals: dict[str, int] = defaultdict(int)
+    for part, value in zip(table.columns[key], table.columns[column], strict=True):
+        if part:
+            totals[part] += value or 0
     whole = sum(totals.values())
     bars = [
         Bar(setting.label(part), {part: total}, remark=f"{units.duration(total)} · {units.percent(total / whole)}")
@@ -82,15 +91,16 @@ def _totals(title: str, rows: Iterable[Row], key: str, column: str, setting: Set
     return charts.bars(title, bars, setting.label)
 
 
-def _per_step(title: str, rows: list[Row], parts: dict[str, str], setting: Setting) -> Chart | None:
-    stacks = {
-        group[0]["step"]: {part: fmean(row[column] or 0 for row in group) for column, part in parts.items()}
-        for group in _by(rows, "step")
-    }
+def _per_step(title: str, table: Table, parts: dict[str, str], setting: Setting) -> Chart | None:
+    steps, place, counts = np.unique(np.array(table.columns["step"], int), return_inverse=True, return_counts=True)
+    means = (np.bincount(place, [value or 0 for value in table.columns[column]]) / counts for column in parts)
+    rows = zip(steps.tolist(), *(each.tolist() for each in means), strict=True)
+    stacks = {step: dict(zip(parts.values(), times, strict=True)) for step, *times in rows}
     chart = charts.columns(title, stacks, setting.label, lambda step: setting.timeline(step=step))
     if chart:
         chart.x_title = setting.t("step")
-        if (sides := len(_by(rows, "trace_id", "device_id"))) > 1:
+        owners = (table.columns[key] for key in ("trace_id", "device_id") if key in table.columns)
+        if (sides := len(set(zip(*owners, strict=True)))) > 1:
             chart.remark = setting.t("The mean of {count} workers or devices.", count=sides)
     return chart
 
@@ -135,14 +145,14 @@ def _family(row: Row) -> str:
 
 
 def _steps(answer: Answer, setting: Setting) -> Figures:
-    yield _per_step(setting.t("Each step"), answer["steps"].rows(), _STEP_PARTS, setting)
+    yield _per_step(setting.t("Each step"), answer["steps"], _STEP_PARTS, setting)
 
 
 def _phases(answer: Answer, setting: Setting) -> Figures:
-    yield _totals(setting.t("On the host, per step"), answer["phases"].rows(), "phase", "host_per_step_ns", setting)
-    yield _totals(setting.t("On the device, per step"), answer["phases"].rows(), "phase", "device_per_step_ns", setting)
-    yield _per_step(setting.t("Each step on the host"), answer["host_steps"].rows(), _PHASE_PARTS, setting)
-    yield _per_step(setting.t("Each step on the device"), answer["device_steps"].rows(), _PHASE_PARTS, setting)
+    yield _totals(setting.t("On the host, per step"), answer["phases"], "phase", "host_per_step_ns", setting)
+    yield _totals(setting.t("On the device, per step"), answer["phases"], "phase", "device_per_step_ns", setting)
+    yield _per_step(setting.t("Each step on the host"), answer["host_steps"], _PHASE_PARTS, setting)
+    yield _per_step(setting.t("Each step on the device"), answer["device_steps"], _PHASE_PARTS, setting)
 
 
 def _ops(answer: Answer, setting: Setting) -> Figures:
@@ -153,18 +163,21 @@ def _ops(answer: Answer, setting: Setting) -> Figures:
 
 def _kernels(answer: Answer, setting: Setting) -> Figures:
     yield _ranking(setting.t("Top kernels, in total"), answer["kernels"], "total_ns", _family, setting)
-    yield _totals(setting.t("Kernel time by family"), answer["kernels"].rows(), "family", "total_ns", setting)
+    yield _totals(setting.t("Kernel time by family"), answer["kernels"], "family", "total_ns", setting)
 
 
 def _modules(answer: Answer, setting: Setting) -> Figures:
-    rows = answer["modules"].rows()
+    table = answer["modules"]
     for side, title in (
         ("device", setting.t("Modules by device self time")),
         ("host", setting.t("Modules by host self time")),
     ):
         parts = {f"{side}_self_ns": "forward", f"backward_{side}_self_ns": "backward"}
+        rows = _largest(
+            table, [sum(filter(None, times)) for times in zip(*map(table.columns.__getitem__, parts), strict=True)]
+        )
         bars = [Bar(row["name"], _parts(row, parts), setting.timeline(find=row["name"]), row["path"]) for row in rows]
-        yield charts.bars(title, sorted(bars, key=lambda bar: -sum(bar.parts.values()))[:_TOP], setting.label)
+        yield charts.bars(title, bars, setting.label)
 
 
 def _memory(answer: Answer, setting: Setting) -> Figures:
@@ -219,7 +232,7 @@ def _memory_curve(table: Table, peak: Row, name: str, setting: Setting) -> Chart
 
 def _idle(answer: Answer, setting: Setting) -> Figures:
     rows = answer["idle"].rows()
-    yield _totals(setting.t("Idle time by cause, in total"), rows, "cause", "idle_ns", setting)
+    yield _totals(setting.t("Idle time by cause, in total"), answer["idle"], "cause", "idle_ns", setting)
     if len(sides := _by(rows, "trace_id", "device_id")) > 1:
         bars = [Bar(setting.side(side[0]), {row["cause"]: row["idle_ns"] for row in side}) for side in sides]
         yield _per_side(setting.t("Idle time of each device"), bars, setting)
@@ -286,13 +299,13 @@ def _engines(answer: Answer, setting: Setting) -> Figures:
     has_sides = len(_by(rows, "trace_id", "device_id")) > 1
     bars = [Bar(f"{setting.side(row)} · " * has_sides + row["engine"], split(row)) for row in rows]
     yield _per_side(setting.t("Busy time of each engine"), bars, setting)
-    nodes = sorted(answer["nodes"].rows(), key=lambda row: -(row["busy_ns"] or 0))[:_TOP]
+    nodes = _largest(answer["nodes"], answer["nodes"].columns["busy_ns"])
     bars = [Bar(row["name"] or "-", split(row), link_of("nodes", row, setting)[1]) for row in nodes]
     yield charts.bars(setting.t("The busiest nodes"), bars, setting.label)
 
 
 def _path(answer: Answer, setting: Setting) -> Figures:
-    yield _totals(setting.t("The path by cause"), answer["causes"].rows(), "cause", "time_ns", setting)
+    yield _totals(setting.t("The path by cause"), answer["causes"], "cause", "time_ns", setting)
     yield _ranking(setting.t("The path by operator"), answer["operators"], "time_ns", "operators", setting)
 
 

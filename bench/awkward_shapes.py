@@ -1,0 +1,237 @@
+"""Synthetic traces that are extreme in one way. Each shape yields the texts of its events, for a size `n`."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+Events = Iterator[str]
+T0 = 5_000_000_000  # microseconds
+GEMM, ALL_REDUCE = "ampere_sgemm_64x64_nn", "ncclDevKernel_AllReduce_Sum_f32_RING_LL"
+_STEPS = 4
+
+
+def host(category: str, name: str, start: int, duration: int, args: str = "", tid: int = 1, pid: int = 10**6) -> str:
+    return (
+        f'{{"ph":"X","cat":"{category}","name":"{name}","pid":{pid},"tid":{tid},'
+        f'"ts":{T0 + start},"dur":{duration},"args":{{{args}}}}}'
+    )
+
+
+def mark(phase: str, category: str, name: str, time: int, more: str = "", tid: int = 1, pid: int = 10**6) -> str:
+    return f'{{"ph":"{phase}","cat":"{category}","name":"{name}","pid":{pid},"tid":{tid},"ts":{T0 + time}{more}}}'
+
+
+def call(number: int, start: int, name: str = "cudaLaunchKernel", duration: int = 2, **where: int) -> str:
+    return host("cuda_runtime", name, start, duration, f'"correlation":{number + 1}', **where)
+
+
+def kernel(name: str, number: int, start: int, duration: int, stream: int = 7, device: int = 0, more: str = "") -> str:
+    args = f'"device":{device},"stream":{stream},"correlation":{number + 1}{more}'
+    return host("gpu_memcpy" if name.startswith("Memcpy") else "kernel", name, start, duration, args, stream, device)
+
+
+def markers(length: int, count: int = _STEPS) -> Events:
+    """`count` steps that share `length` microseconds."""
+    each = -(-length // count)
+    return (host("user_annotation", f"ProfilerStep#{step + 1}", step * each, each) for step in range(count))
+
+
+def launching(number: int, at: int, name: str = GEMM, stream: int = 7, device: int = 0, **where: int) -> Events:
+    """An operator, its launch and its kernel, within 10 microseconds."""
+    yield host("cpu_op", "aten::mm", at + 1, 5, **where)
+    yield call(number, at + 2, **where)
+    yield kernel(name, number, at + 5, 3 + number % 2, stream, device)
+
+
+def _names(category: str, pattern: str, n: int) -> Events:
+    """One in a hundred launches a kernel."""
+    yield from markers(10 * n)
+    for each in range(n):
+        yield host(category, pattern.format(each), 10 * each, 7 + each % 3)
+        if each % 100 == 0:
+            yield from launching(each, 10 * each)
+
+
+def _kernel_names(n: int) -> Events:
+    yield from markers(10 * n)
+    for each in range(n):
+        yield call(each, 10 * each)
+        yield kernel(f"void ns::fused_{each}_kernel<float, {each % 7}>(float*, int)", each, 10 * each + 5, 3 + each % 2)
+
+
+def _shapes(n: int) -> Events:
+    yield from markers(10 * n)
+    for each in range(n):
+        args = f'"Input type":["float","float"],"Input Dims":[[{each + 1},64],[64,64]]'
+        yield host("cpu_op", "aten::mm", 10 * each, 7, args)
+        if each % 10 == 0:
+            yield call(each, 10 * each + 1)
+            yield kernel(GEMM, each, 10 * each + 5, 30, more=f',"grid":[{each + 1},1,1],"block":[128,1,1]')
+
+
+def _argument_keys(n: int) -> Events:
+    yield from markers(10 * n)
+    for each in range(n):
+        yield host("cpu_op", "aten::add", 10 * each, 7, f'"key {each}":"value {each}"')
+
+
+def _deep(category: str, pattern: str, n: int) -> Events:
+    """In each step, `n` slices inside each other. Every tenth launches a kernel before it calls the next."""
+    length = 12 * n + 20
+    yield from markers(_STEPS * length)
+    for step in range(_STEPS):
+        for level in range(n):
+            at = step * length + 10 * level + 1
+            yield host(category, pattern.format(level), at, length - 11 * level - 2)
+            if level % 10 == 9:
+                yield from launching(step * n + level, at)
+
+
+def _deep_pairs(n: int) -> Events:
+    yield from markers(2 * n + 20, 1)
+    yield from (mark("B", "cpu_op", f"lib::op_{level}", level + 1) for level in range(n))
+    yield from launching(0, n + 1)
+    yield from (mark("E", "cpu_op", f"lib::op_{n - 1 - level}", n + 12 + level) for level in range(n))
+
+
+def _tracks(varied: tuple[str, ...], n: int) -> Events:
+    """Each of `n` tracks has one launch or kernel in every step."""
+    yield from markers(_STEPS * 10 * n)
+    for each in range(_STEPS * n):
+        yield from launching(each, 10 * each, **dict.fromkeys(varied, 10**6 * ("pid" in varied) + each % n + 1))
+
+
+def _synchronised_streams(n: int) -> Events:
+    yield from markers(_STEPS * 20 * n)
+    for each in range(_STEPS * n):
+        yield from launching(2 * each, 20 * each, stream=each % n + 1)
+        yield call(2 * each + 1, 20 * each + 7, ("cudaDeviceSynchronize", "cudaStreamSynchronize")[each % 2], 4)
+
+
+def _steps(are_marked: bool, n: int) -> Events:
+    if are_marked:
+        yield from markers(40 * n, n)
+    for step in range(n):
+        yield host("user_annotation", "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 40 * step + 1, 8)
+        yield from launching(step, 40 * step + 10)
+        yield host("user_annotation", "Optimizer.step#SGD.step", 40 * step + 25, 10)
+
+
+def _flows(n: int) -> Events:
+    yield from markers(10 * n)
+    for each in range(n):
+        yield call(each, 10 * each)
+        yield mark("s", "ac2g", "ac2g", 10 * each, f',"id":{each + 1}')
+        yield kernel(GEMM, each, 10 * each + 5, 3)
+        yield mark("f", "ac2g", "ac2g", 10 * each + 5, f',"id":{each + 1},"bp":"e"', 7, 0)
+
+
+def _one_launch(name: str, n: int) -> Events:
+    yield from markers(4 * n + 20, 1)
+    yield call(0, 1, name)
+    yield mark("s", "ac2g", "ac2g", 1, ',"id":1')
+    for each in range(n):
+        yield kernel(f"gemm_{each % 50}", 0, 4 * each + 5, 3)
+        yield mark("f", "ac2g", "ac2g", 4 * each + 5, ',"id":1,"bp":"e"', 7, 0)
+    yield call(1, 4, "cudaDeviceSynchronize", 4 * n + 2)
+
+
+def _one_instant(n: int) -> Events:
+    yield from markers(40)
+    for each in range(n // 3):
+        yield from (host("cpu_op", "aten::mm", 5, 0), call(each, 5, duration=0), kernel(GEMM, each, 5, 0))
+
+
+def _overlapping(n: int) -> Events:
+    """Every slice crosses all the others of its track."""
+    yield from markers(4 * n)
+    for each in range(n // 2):
+        yield from (host("cpu_op", "aten::mm", each, n), kernel(GEMM, each, each + 5, n))
+
+
+def _collectives(n: int) -> Events:
+    yield from markers(20 * n)
+    for each in range(n):
+        about = (
+            f'"Collective name":"allreduce","In msg nelems":{each + 1},"Out msg nelems":{each + 1},"dtype":"Float",'
+            f'"Group size":8,"Process Group Name":"{each % 1000}"'
+        )
+        yield host("cpu_op", "record_param_comms", 20 * each + 1, 8, about)
+        yield host("user_annotation", "nccl:all_reduce", 20 * each + 2, 6)
+        yield call(each, 20 * each + 3)
+        yield kernel(ALL_REDUCE, each, 20 * each + 6, 12, 20, more="," + about)
+
+
+def _copies(n: int) -> Events:
+    """Each of a size of its own, and waited for."""
+    yield from markers(20 * n)
+    for each in range(n):
+        yield host("cpu_op", "aten::copy_", 20 * each + 1, 15)
+        yield call(2 * each, 20 * each + 2, "cudaMemcpyAsync")
+        yield kernel("Memcpy HtoD (Pageable -> Device)", 2 * each, 20 * each + 5, 8, more=f',"bytes":{each + 1}')
+        yield call(2 * each + 1, 20 * each + 5, "cudaStreamSynchronize", 9)
+
+
+def _allocations(n: int) -> Events:
+    """Each of a size of its own. Every other one is freed."""
+    yield from markers(10 * n)
+    held = 0
+    for each in range(n):
+        if each % 100 == 0:
+            yield host("cpu_op", "aten::empty", 10 * each, 999)
+        for delay, size in ((1, each + 1), (5, -each - 1))[: 1 + each % 2]:
+            held += size
+            args = f'"Device Type":1,"Device Id":0,"Addr":{each << 24},"Bytes":{size},"Total Allocated":{held}'
+            yield mark("i", "cpu_instant_event", "[memory]", 10 * each + delay, f',"s":"t","args":{{{args}}}')
+
+
+def _counters(samples_each: int, n: int) -> Events:
+    yield from markers(n + 10)
+    yield from launching(0, 0)
+    for each in range(n * (1 if samples_each == 0 else samples_each)):
+        name = f"counter {each % n}" if samples_each else "counter"
+        yield mark("C", "counter", name, each, f',"args":{{"value":{each % 97}}}')
+
+
+# By name: the full size, and the generator.
+SHAPES: dict[str, tuple[int, Callable[[int], Events]]] = {
+    "operator-names": (1_000_000, partial(_names, "cpu_op", "lib::op_{}")),
+    "annotation-names": (1_000_000, partial(_names, "user_annotation", "request {}")),
+    "frame-names": (1_000_000, partial(_names, "python_function", "model/layers.py({0}): block_{0}")),
+    "module-names": (100_000, partial(_names, "python_function", "nn.Module: Linear_{}")),
+    "kernel-names": (1_000_000, _kernel_names),
+    "shapes": (1_000_000, _shapes),
+    "argument-keys": (1_000_000, _argument_keys),
+    "deep-operators": (10_000, partial(_deep, "cpu_op", "lib::op_{}")),
+    "deep-recursion": (10_000, partial(_deep, "cpu_op", "aten::linear")),
+    "deep-annotations": (10_000, partial(_deep, "user_annotation", "level {}")),
+    "deep-frames": (10_000, partial(_deep, "python_function", "model/tree.py({0}): visit_{0}")),
+    "deep-modules": (10_000, partial(_deep, "python_function", "nn.Module: Block_{}")),
+    "deep-pairs": (10_000, _deep_pairs),
+    "threads": (10_000, partial(_tracks, ("tid",))),
+    "processes": (10_000, partial(_tracks, ("pid",))),
+    "streams": (10_000, partial(_tracks, ("stream",))),
+    "synchronised-streams": (10_000, _synchronised_streams),
+    "devices": (10_000, partial(_tracks, ("device",))),
+    "marked-steps": (100_000, partial(_steps, True)),
+    "inferred-steps": (100_000, partial(_steps, False)),
+    "flow-each": (1_000_000, _flows),
+    "one-graph": (1_000_000, partial(_one_launch, "cudaGraphLaunch")),
+    "one-flow": (1_000_000, partial(_one_launch, "cudaLaunchKernel")),
+    "one-instant": (1_000_000, _one_instant),
+    "overlapping": (1_000_000, _overlapping),
+    "collectives": (100_000, _collectives),
+    "copies": (100_000, _copies),
+    "allocations": (1_000_000, _allocations),
+    "counter-samples": (1_000_000, partial(_counters, 0)),
+    "counters": (10_000, partial(_counters, 4)),
+}
+
+
+def write_shape(path: Path, shape: str, n: int) -> Path:
+    events = SHAPES[shape][1](n)
+    with path.open("w", encoding="ascii") as file:
+        file.write(f'{{"schemaVersion": 1, "traceEvents": [\n{next(events)}')
+        file.writelines(",\n" + each for each in events)
+        file.write("\n]}\n")
+    return path
