@@ -13,6 +13,7 @@ import stepscope
 from stepscope.model.errors import FileError, NotATraceError
 from stepscope.readers.registry import probe
 from stepscope.sources.content import Content
+from stepscope.sources.limits import STREAMED
 from stepscope.sources.listing import open_source
 
 PER_STEP_US = {"MME": (200, 50, 150), "TPC": (170, 70, 100), "DMA": (70, 20, 50), "NIC": (100, 0, 100)}
@@ -198,7 +199,7 @@ def test_members_keep_to_the_size_limit(container, monkeypatch):
 
 
 def test_a_member_that_expands_like_a_bomb_is_refused(monkeypatch):
-    monkeypatch.setattr("stepscope.sources.content._RATIO_APPLIES_FROM", 1 << 20)
+    monkeypatch.setattr("stepscope.sources.limits.STREAMED", STREAMED._replace(applies_from=1 << 20))
     with pytest.raises(FileError, match="expands more than 500 times"):
         load(hltv("zip", b'{"traceEvents": [' + b" " * (8 << 20)))
 

@@ -13,13 +13,15 @@ from stepscope.analyses.sql_tables import BUILDERS
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import Answer, Schema
 from stepscope.sources.cache_paths import cache_folder
+from stepscope.sources.leftovers import temporary
 
 COLUMNS = {schema.name: [column.name for column in schema.columns] for schema in BUILDERS}
 
 
 def query(subjects: Sequence[Subject], text: str) -> Answer:
     schemas, with_arguments = needs_of(text)
-    with connect(temp_directory=os.path.join(cache_folder(), f"sql-{os.urandom(6).hex()}")) as connection:
+    spill = os.path.join(cache_folder(), f"sql-{os.urandom(6).hex()}")
+    with temporary(spill), connect(temp_directory=spill) as connection:
         for schema in schemas:
             connection.register(schema.name, table_of(schema, subjects, with_arguments))
         try:
@@ -27,6 +29,11 @@ def query(subjects: Sequence[Subject], text: str) -> Answer:
             result = pa.table({}) if relation is None else relation.to_arrow_table()
         except duckdb.Error as error:
             raise mistake_in(text, error, COLUMNS) from None
+        except RuntimeError as error:
+            if not isinstance(error.__cause__, KeyboardInterrupt):
+                raise
+            connection.interrupt()  # or its threads would go on, and closing it would wait for them
+            raise error.__cause__ from None
     return Answer([as_table(result)])
 
 

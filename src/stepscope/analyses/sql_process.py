@@ -18,6 +18,7 @@ import pyarrow as pa
 from stepscope.analyses.sql_mistakes import QueryError, mistake_in, refusal
 from stepscope.analyses.sql_result import as_table, connect
 from stepscope.model.errors import UsageError
+from stepscope.sources.abandonment import exit_with_parent
 
 OUT_OF_MEMORY = 3  # an exit status
 
@@ -35,6 +36,7 @@ _ONLY_READS = "only one query that reads, such as a SELECT, is allowed here; `st
 
 
 def main() -> None:
+    exit_with_parent()
     request = json.load(sys.stdin)
     _restrain(request["seconds"], request["memory_bytes"])
     try:

@@ -4,13 +4,13 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
 from isal.isal_zlib import crc32
 
 from stepscope.api.spans import assign_spans
+from stepscope.api.threads import in_parallel
 from stepscope.model.errors import FileError, NotATraceError, UsageError
 from stepscope.readers import file_names
 from stepscope.readers.nsight.signs import export_of, is_report
@@ -107,8 +107,7 @@ def discover(
         else:
             _examine(found, is_named, cache)
 
-    with ThreadPoolExecutor(_PROBING_THREADS) as pool:
-        list(pool.map(examine, *zip(*files.values(), strict=True)) if files else ())
+    list(in_parallel(lambda file: examine(*file), [*files.values()], _PROBING_THREADS))
     _excuse_exported_reports([found for found, _ in files.values()])
     runs = defaultdict(list)
     for found, _ in files.values():
@@ -203,6 +202,8 @@ def _probe(source: Source, cache: Cache | None, *, is_expected: bool) -> Probe:
     content = Content(source)
     try:
         probe = registry.probe(content)
+    except MemoryError:
+        raise FileError(source.path, "there is not enough memory to read it") from None
     except NotATraceError:
         if not (is_expected and registry.is_json(content)):
             raise

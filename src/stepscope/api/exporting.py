@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from stepscope.model.errors import FileError, UsageError, cause_of
 from stepscope.model.kinds import Kind
 from stepscope.model.message import say
 from stepscope.render.export.cut import Cut
-from stepscope.sources.atomic import replacing
+from stepscope.sources.atomic import new_folder, replacing, replacing_together
 
 FILES = Schema.of(
     "files",
@@ -138,19 +137,7 @@ def _write_tables(traces: TraceSet, cuts: list[Cut], folder: str) -> dict[str, i
         raise FileError(folder, "it is a file, and Parquet needs a directory, for one file per table")
     paths = {os.path.join(folder, f"{table.name}.parquet"): table for table in parquet.TABLES}
     _check_targets(traces, list(paths))
-    if is_new:
-        os.mkdir(folder)
-    try:
-        # No file takes its name until all are written, so a failure never mixes the tables of two exports.
-        with ExitStack() as files:
-            rows = {}
-            for path, table in paths.items():
-                file = files.enter_context(replacing(os.path.realpath(path)))
-                rows[path] = parquet.write(cuts, table, file)
-                file.flush()
-            return rows
-    except BaseException:
-        if is_new:
-            with suppress(OSError):
-                os.rmdir(folder)
-        raise
+    # No file takes its name until all are written, so a failure never mixes the tables of two exports.
+    names, targets = [*map(os.path.basename, paths)], [*map(os.path.realpath, paths)]
+    with new_folder(os.path.realpath(folder), names) if is_new else replacing_together(targets) as files:
+        return {path: parquet.write(cuts, paths[path], file) for path, file in zip(paths, files, strict=True)}

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from stepscope.api.threads import in_parallel
 from stepscope.model.errors import StepscopeError
+from stepscope.sources.abandonment import exit_with_parent
 
 _Item = TypeVar("_Item")
 _Value = TypeVar("_Value")
@@ -66,6 +67,7 @@ def _start() -> subprocess.Popen[bytes]:
 
 def _serve() -> None:
     """Until the parent closes the pipe, or dies."""
+    exit_with_parent()
     results, sys.stdout = sys.stdout.buffer, sys.stderr
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:

@@ -1,9 +1,13 @@
 """Work on every core, where it releases the GIL: scanning, inflating and NumPy do."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
+
+from stepscope.sources.abandonment import until
 
 _Item = TypeVar("_Item")
 _Value = TypeVar("_Value")
@@ -13,13 +17,14 @@ def thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_parallel(work: Callable[[_Item], _Value], items: Sequence[_Item]) -> Iterator[_Value]:
-    """In order."""
+def in_parallel(work: Callable[[_Item], _Value], items: Sequence[_Item], threads: int = 0) -> Iterator[_Value]:
+    """In order. If the caller stops waiting, as on Ctrl-C, the work under way stops soon too."""
     if len(items) < 2:
         yield from map(work, items)
         return
-    pool = ThreadPoolExecutor(thread_count(), thread_name_prefix="stepscope")
+    pool, is_over = ThreadPoolExecutor(threads or thread_count(), thread_name_prefix="stepscope"), threading.Event()
     try:
-        yield from pool.map(work, items)
+        yield from pool.map(partial(until, is_over, work), items)
     finally:
+        is_over.set()
         pool.shutdown(wait=False, cancel_futures=True)

@@ -37,10 +37,12 @@ def execute(options: Namespace) -> int:
         reader = Reader(options, cache, progress, client and Cluster(client))
         answer = _COMMANDS.get(options.command, _analysis)(options, reader)
     has_unread = warn_of_unread(answer)
-    print_answer(answer, options)
-    if cache:
+    try:
+        print_answer(answer, options)
         sys.stdout.flush()
-        cache.flush()
+    finally:
+        if cache:  # also after `| head`
+            cache.flush()
     is_damaged = getattr(options, "strict", False) and (has_unread or len(answer["damage"]))
     return int(answer.passed is False or bool(is_damaged))
 

@@ -1,34 +1,29 @@
-"""The one place where failures become messages and exit statuses."""
+"""The one place where failures become messages and exit statuses.
+
+It imports nothing of ours until `run` has taken over Ctrl-C, which would otherwise print a traceback.
+"""
 
 import gc
-import io
 import os
+import signal
 import sys
-from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from stepscope.cli.arguments import parse
-from stepscope.cli.record import record
-from stepscope.model.display import printable
-from stepscope.model.errors import FileError, StepscopeError, cause_of
-from stepscope.sources.cache_paths import cache_folder, entry_path
-from stepscope.sources.source import LocalSource
+if TYPE_CHECKING:
+    from argparse import Namespace
 
-_INTERRUPTED, _PIPE_CLOSED = 130, 141
+_INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str]) -> int:
     """Runs one command, and returns its exit status."""
-    try:
-        options = parse(arguments)
-        if options.command == "record":
-            return record(options)
-        _start_reading(options)
-        from stepscope.cli import commands
+    from stepscope.model.display import printable
+    from stepscope.model.errors import FileError, StepscopeError, cause_of
 
-        status = commands.execute(options)
+    try:
+        status = _execute(arguments)
         sys.stdout.flush()
     except SystemExit as stop:
         return int(stop.code or 0)
@@ -36,8 +31,6 @@ def main(arguments: Sequence[str]) -> int:
         return _fail(printable(str(error), keep="" if isinstance(error, FileError) else "\n"))
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:
-        return _PIPE_CLOSED
     except OSError as error:
         return _fail(printable(f"{error.filename or 'cannot write the result'}: {cause_of(error)}"))
     except MemoryError:
@@ -45,8 +38,27 @@ def main(arguments: Sequence[str]) -> int:
     return status
 
 
-def _start_reading(options: Namespace) -> None:
+def _execute(arguments: Sequence[str]) -> int:
+    from stepscope.cli.arguments import parse
+    from stepscope.cli.record import record
+
+    try:
+        options = parse(arguments)
+    except SystemExit as stop:  # after help, which may yet fail to be written
+        return int(stop.code or 0)
+    if options.command == "record":
+        return record(options)
+    _start_reading(options)
+    from stepscope.cli import commands
+
+    return commands.execute(options)
+
+
+def _start_reading(options: "Namespace") -> None:
     """Importing NumPy takes as long as scanning 100 MB, so a lone file that is not in the cache is begun first."""
+    from stepscope.sources.cache_paths import cache_folder, entry_path
+    from stepscope.sources.source import LocalSource
+
     paths: list[str] = getattr(options, "paths", [])
     if len(paths) != 1 or options.command in ("ls", "find") or not os.path.isfile(paths[0]):
         return
@@ -66,15 +78,28 @@ def _fail(message: str) -> int:
 
 def run() -> NoReturn:
     """The program's entry. It makes the economies that suit a process about to end, and that a library must not."""
+    _exit_on_signals()
     gc.disable()
     sys.setswitchinterval(0.0005)  # threads that release the GIL between chunks get it back sooner
     if sys.argv[1:2] != ["record"]:  # a recorded program must get the user's own environment
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's would spin on the cores that the scan needs
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    from stepscope.cli import streams
+
+    streams.take_over()
     status = main(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError):
+        with suppress(OSError, SystemExit):
             stream.flush()
     os._exit(status)
+
+
+def _exit_on_signals() -> None:
+    """Nothing needs unwinding: outputs have no name until they are whole, and child processes follow their parent."""
+    # Until ours is in place, the signal waits.
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    from stepscope import _native
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Arrow and asyncio replace a handler that Python knows of
+    _native.exit_on_signals()
+    signal.pthread_sigmask(signal.SIG_SETMASK, earlier)

@@ -48,4 +48,5 @@ def _start_bar() -> "rich.progress.Progress":
     bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
     bar.add_task("")
     bar.start()
+    bar.console.show_cursor()  # a signal ends the process with no chance to bring it back
     return bar

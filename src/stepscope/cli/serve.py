@@ -31,6 +31,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def serve(options: Namespace, roots: list[tuple[str | None, str]], language: str) -> int:
+    from concurrent.futures import ThreadPoolExecutor
+
     from stepscope.web.server import Server
 
     if options.source_root is not None and not os.path.isdir(options.source_root):
@@ -51,5 +53,10 @@ def serve(options: Namespace, roots: list[tuple[str | None, str]], language: str
     if server.is_public:
         print("Anyone with this address can read the traces, and the connection is not encrypted.", file=sys.stderr)
     print("Press Ctrl-C to stop.", file=sys.stderr)
-    server.run()
+    # On the main thread, the server would take over Ctrl-C, and wait for the requests under way.
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            pool.submit(server.run).result()
+        finally:
+            server.stop()
     return 0

@@ -5,7 +5,6 @@ import math
 import os
 import re
 import shutil
-import tempfile
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,6 +19,7 @@ from stepscope.model.display import printable
 from stepscope.model.finding import Finding
 from stepscope.model.message import say
 from stepscope.render.messages import translate
+from stepscope.sources.leftovers import temporary_folder
 
 # Excel's limits.
 _MOST_ROWS = 1_048_575  # below the header
@@ -34,7 +34,7 @@ _PROSE_WIDTH = 100
 
 def write_workbook(file: IO[bytes], answers: Mapping[str, Answer], language: str) -> None:
     """The answers are already in `language`. Rows go through a temporary folder, so memory does not grow with them."""
-    with tempfile.TemporaryDirectory(prefix="stepscope-") as folder:
+    with temporary_folder() as folder:
         # An archive that fails halfway prints a traceback later, so `file` only gets a finished one.
         path = os.path.join(folder, "workbook.xlsx")
         book = _Book(xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": folder, "use_zip64": True}))

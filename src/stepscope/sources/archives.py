@@ -5,38 +5,53 @@ import struct
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from isal import isal_zlib
 
 from stepscope.model.errors import FileError
+from stepscope.sources import limits
 from stepscope.sources.compression import CHUNK_BYTES, Flaws
-from stepscope.sources.content import HEAD_BYTES, Content, check_size
+from stepscope.sources.content import HEAD_BYTES, Content
 
 _MOST_MEMBERS = 100_000
+_LARGEST_INDEX = 8 << 20  # of a ZIP
+_LARGEST_HEADER = 16 << 10  # a tar member's long name and attributes
 _ZIP_MAGIC = b"PK\x03\x04"
 _ZIP_HEADER = struct.Struct("<6xHH4xIIIHH")  # flags, method, checksum, packed size, size, lengths of name and extra
 _ENCRYPTED, _SIZES_FOLLOW = 1, 8
 
+_Entry = TypeVar("_Entry")
 _Stream = Callable[[Flaws], Generator[bytes, None, None]]
 
 
 class Member(Content):
     """Reads like a file of its own, but for `tail`. Offsets in it are not offsets in the archive."""
 
-    def __init__(self, archive: Content, name: str, stream: _Stream) -> None:
+    def __init__(self, archive: Content, name: str, stream: _Stream, totals: Counter[limits.Expansion]) -> None:
         super().__init__(archive.source)
         self.name = name
         self._stream = stream
+        self._totals, self._own = totals, Counter[limits.Expansion]()
 
     def chunks(self) -> Generator[bytes, None, None]:
-        self.flaws = Flaws()
-        return self._stream(self.flaws)
+        self.flaws, size = Flaws(), 0
+        with closing(self._stream(self.flaws)) as chunks:
+            for chunk in chunks:
+                self.check_expansion("its text", size := size + len(chunk), limits.STREAMED)
+                yield chunk
+
+    def check_expansion(self, what: str, size: int, limit: limits.Expansion) -> None:
+        """Members count together, since each of many may be just within the limit, and all may share their bytes."""
+        growth = max(size - self._own[limit], 0)
+        self._own[limit] += growth
+        self._totals[limit] += growth
+        limits.check_expansion(self.path, what, self._totals[limit], self.source.size, limit)
 
 
 def is_zip(content: Content) -> bool:
@@ -52,6 +67,30 @@ def members(content: Content, wanted: Callable[[str], bool], *, quick: bool = Fa
     if is_zip(content):
         return _zip_members(content, wanted, quick)
     return _tar_members(content, wanted, quick) if is_tar(content) else iter(())
+
+
+def zip_index(file: BinaryIO, path: str) -> list[zipfile.ZipInfo]:
+    with zipfile.ZipFile(_IndexFile(file, path)) as archive:  # type: ignore[call-overload]
+        return list(_counted(archive.infolist(), path))
+
+
+class _IndexFile:
+    """`zipfile` reads the index in one piece, and makes an object of every entry before it says how many there are."""
+
+    def __init__(self, file: BinaryIO, path: str) -> None:
+        self.seek, self.tell, self._file, self._path = file.seek, file.tell, file, path
+
+    def read(self, size: int = -1) -> bytes:
+        if size > _LARGEST_INDEX:
+            raise FileError(self._path, f"past a limit: an archive's list of members may take {_LARGEST_INDEX:,} bytes")
+        return self._file.read(size)
+
+
+def _counted(entries: Iterable[_Entry], path: str) -> Iterator[_Entry]:
+    for number, entry in enumerate(entries):
+        if number == _MOST_MEMBERS:
+            raise FileError(path, f"past a limit: an archive may hold {_MOST_MEMBERS:,} members")
+        yield entry
 
 
 class _ChunkFile(io.RawIOBase):
@@ -70,15 +109,29 @@ class _ChunkFile(io.RawIOBase):
 
 
 def _tar_members(content: Content, wanted: Callable[[str], bool], quick: bool) -> Iterator[Member]:
+    totals = Counter[limits.Expansion]()
+
+    class Entry(tarfile.TarInfo):
+        def _proc_member(self, archive: tarfile.TarFile) -> Any:
+            """`tarfile` offers this for subclasses. It would read a header of any stated size into memory."""
+            if self.type in (b"K", b"L", b"X", b"g", b"x") and not 0 <= self.size <= _LARGEST_HEADER:
+                raise FileError(content.path, f"past a limit: a member's header may hold {_LARGEST_HEADER:,} bytes")
+            return super()._proc_member(archive)  # type: ignore[misc]
+
     with closing(content.chunks()) as chunks, suppress(tarfile.TarError, ValueError, RecursionError):
         file = io.BufferedReader(_ChunkFile(iter([content.head]) if quick else chunks))
-        with tarfile.open(fileobj=file, mode="r|", bufsize=1 << 14) as archive:
-            for entry in islice(archive, _MOST_MEMBERS):
+        with tarfile.open(fileobj=file, mode="r|", bufsize=1 << 14, tarinfo=Entry) as archive:
+            for entry in _counted(archive, content.path):
                 if entry.isreg() and wanted(entry.name):
-                    member = Member(content, entry.name, partial(_tar_stream, content, entry.offset_data, entry.size))
+                    stream = partial(_tar_stream, content, entry.offset_data, entry.size)
+                    member = Member(content, entry.name, stream, totals)
                     # Taken in passing, since the stream would have to be inflated up to here again.
                     member.head = archive.fileobj.read(min(entry.size, HEAD_BYTES)) if entry.size > 0 else b""
                     yield member
+                # `tarfile` would pass over a false size block by block, long after the data has ended.
+                while (rest := archive.offset - archive.fileobj.tell()) > 0:
+                    if not archive.fileobj.read(min(rest, CHUNK_BYTES // 16)):
+                        return
 
 
 def _tar_stream(archive: Content, start: int, size: int, flaws: Flaws) -> Generator[bytes, None, None]:
@@ -102,17 +155,17 @@ class _ZipEntry:
 
 
 def _zip_members(content: Content, wanted: Callable[[str], bool], quick: bool) -> Iterator[Member]:
-    is_cut = False
+    is_cut, totals = False, Counter[limits.Expansion]()
     with content.source.open() as file:
         try:
-            with zipfile.ZipFile(file) as archive:
-                entries = [_ZipEntry(e.filename, e.header_offset, e.compress_size, e.CRC) for e in archive.infolist()]
+            index = zip_index(file, content.path)
+            entries = [_ZipEntry(each.filename, each.header_offset, each.compress_size, each.CRC) for each in index]
         except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, struct.error):
             is_cut = True
-            entries = list(islice(_entries_without_index(io.BytesIO(content.head) if quick else file), _MOST_MEMBERS))
-    for entry in entries[:_MOST_MEMBERS]:
+            entries = list(_counted(_entries_without_index(io.BytesIO(content.head) if quick else file), content.path))
+    for entry in entries:
         if wanted(entry.name) and not entry.name.endswith("/"):
-            yield Member(content, entry.name, partial(_zip_stream, content, entry, is_cut))
+            yield Member(content, entry.name, partial(_zip_stream, content, entry, is_cut), totals)
 
 
 def _entries_without_index(file: BinaryIO) -> Iterator[_ZipEntry]:
@@ -153,7 +206,8 @@ def _zip_stream(archive: Content, entry: _ZipEntry, is_cut: bool, flaws: Flaws) 
         try:
             for chunk in _inflated(packed) if method == zipfile.ZIP_DEFLATED else packed:
                 size, checksum = size + len(chunk), isal_zlib.crc32(chunk, checksum)
-                check_size(archive.path, f"its member {entry.name}", size, file.tell() - start)
+                limits.check_size(archive.path, what := f"its member {entry.name}", size)
+                limits.check_expansion(archive.path, what, size, file.tell() - start, limits.STREAMED)
                 yield chunk
         except zlib.error:
             flaws.corrupt_from = 0

@@ -1,36 +1,89 @@
-"""Writing a file so that its name never shows half of it."""
+"""Writing files so that their names never show half of them."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
+
+from stepscope.sources.leftovers import temporary, uninterrupted
 
 PARTIAL_SUFFIX = ".stepscope-partial"
 
 
 @contextmanager
 def replacing(path: str, *, durable: bool = True, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only if the block succeeds.
+    """A file that takes the name `path` only if the block succeeds."""
+    with replacing_together([path], durable=durable, mode=mode) as [file]:
+        yield file
 
-    On Linux it has no name until then, so even a killed process leaves nothing behind.
-    """
-    folder = os.path.dirname(path) or "."
-    partial = os.path.join(folder, f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
-    unnamed = _open_unnamed(folder, mode)
-    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode) if unnamed is None else unnamed
-    try:
-        with open(descriptor, "wb") as file:
-            yield file
-            file.flush()
-            if durable:
-                os.fsync(descriptor)
-            if unnamed is not None:
-                _give_name(descriptor, partial)
-        os.replace(partial, path)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(partial)
-        raise
+
+@contextmanager
+def replacing_together(paths: Sequence[str], *, durable: bool = True, mode: int = 0o666) -> Iterator[list[BinaryIO]]:
+    """Files of which none takes its name until all are whole."""
+    with ExitStack() as stack:
+        drafts = [_Draft(os.path.dirname(path), mode, stack) for path in paths]
+        yield [draft.file for draft in drafts]
+        for draft in drafts:
+            draft.finish(durable)
+        with uninterrupted():
+            try:
+                for draft in drafts:
+                    draft.appear()
+                for draft, path in zip(drafts, paths, strict=True):
+                    os.replace(draft.path, path)
+            except BaseException:
+                for draft in drafts:
+                    with suppress(OSError):
+                        os.unlink(draft.path)
+                raise
+
+
+@contextmanager
+def new_folder(path: str, names: Sequence[str]) -> Iterator[list[BinaryIO]]:
+    """A folder that appears with all of its files, and only if the block succeeds."""
+    parent, path = os.path.dirname(os.path.abspath(path)), os.path.abspath(path)
+    with ExitStack() as stack:
+        drafts = [_Draft(parent, 0o666, stack) for _ in names]
+        yield [draft.file for draft in drafts]
+        for draft in drafts:
+            draft.finish(durable=True)
+        os.mkdir(partial := stack.enter_context(temporary(partial_in(parent))))
+        for draft, name in zip(drafts, names, strict=True):
+            draft.move(os.path.join(partial, name))
+        os.rename(partial, path)
+
+
+class _Draft:
+    """On most of Linux's file systems it has no name until it is whole, so that not even a power cut leaves it."""
+
+    def __init__(self, folder: str, mode: int, stack: ExitStack) -> None:
+        self.path = partial_in(folder)
+        descriptor = _open_unnamed(folder or ".", mode)
+        self._has_name = descriptor is None
+        if descriptor is None:
+            descriptor = os.open(stack.enter_context(temporary(self.path)), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        self.file: BinaryIO = stack.enter_context(open(descriptor, "wb"))  # noqa: SIM115
+
+    def finish(self, durable: bool) -> None:
+        self.file.flush()
+        if durable:
+            os.fsync(self.file.fileno())
+        if self._has_name:
+            self.file.close()  # which is when a file server may first say that it is full
+
+    def appear(self) -> None:
+        if not self._has_name:
+            _give_name(self.file.fileno(), self.path)
+
+    def move(self, path: str) -> None:
+        if self._has_name:
+            os.rename(self.path, path)
+        else:
+            _give_name(self.file.fileno(), path)
+
+
+def partial_in(folder: str) -> str:
+    return os.path.join(folder, f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
 
 
 def _open_unnamed(folder: str, mode: int) -> int | None:

@@ -47,7 +47,7 @@ class Cache:
         return traces
 
     def put(self, identity: str, fingerprint: str, traces: list[Trace]) -> None:
-        with suppress(OSError, RecursionError):
+        with suppress(OSError, RecursionError, MemoryError):
             os.makedirs(self.folder, mode=0o700, exist_ok=True)
             # The checksum catches an entry that a power cut left incomplete, so it need not be synced.
             with replacing(self._path(identity), durable=False, mode=0o600) as file:

@@ -2,10 +2,11 @@
 
 import sys
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 from isal import igzip_lib
@@ -60,11 +61,16 @@ def codec_of(head: bytes) -> Codec | None:
     return next((codec for codec in _CODECS if head.startswith(codec.magic)), None)
 
 
-def decompress(codec: Codec, reopen: Callable[[], Chunks], flaws: Flaws) -> Chunks:
-    """The text of every member. `reopen` gives the compressed bytes, and is called again only after an error."""
-    packed = _without_final_zeros(reopen())
+def decompress(codec: Codec, reopen: Callable[[], Chunks], flaws: Flaws, check: Callable[[int, int], None]) -> Chunks:
+    """The text of every member. `reopen` gives the compressed bytes, and is called again only after an error.
+
+    `check` is told how many bytes and members have come out, and may raise.
+    """
+    unread, put_back = _without_final_zeros(reopen()), deque[bytes]()
+    packed = iter(lambda: put_back.popleft() if put_back else next(unread, b""), b"")
     pending, consumed, produced = b"", 0, 0
-    while True:
+    for members in count():
+        check(produced, members)
         # Zero padding may follow a member, as tape and block writers leave it.
         while len(pending := pending.lstrip(b"\0")) < 4 and (more := next(packed, b"")):
             pending, consumed = pending + more, consumed + len(more)
@@ -76,7 +82,7 @@ def decompress(codec: Codec, reopen: Callable[[], Chunks], flaws: Flaws) -> Chun
         try:
             while not member.eof:
                 if text := member.decompress(pending, CHUNK_BYTES):
-                    produced += len(text)
+                    check(produced := produced + len(text), members)
                     yield text
                 pending = b""
                 if not member.eof and not text:
@@ -90,11 +96,17 @@ def decompress(codec: Codec, reopen: Callable[[], Chunks], flaws: Flaws) -> Chun
                         elif not member.eof:
                             flaws.is_cut, flaws.unverified_from = True, text_start
                         return
-        except error:
+        except error as failure:
+            if "not enough memory" in str(failure):  # for the window that a zstd frame asks for
+                raise MemoryError from None
             flaws.corrupt_from = flaws.unverified_from = text_start
             yield from _skip(_up_to_error(codec, reopen, member_start), produced - text_start)
             return
         pending = member.unused_data
+        if len(pending) > _CAREFUL_BYTES > produced - text_start:
+            # Each member copies all that follows it, which takes quadratic time if they are short.
+            put_back.extendleft(reversed([*_pieces(iter([pending]), _CAREFUL_BYTES)]))
+            pending, consumed = b"", consumed - len(pending)
 
 
 def _without_final_zeros(chunks: Chunks) -> Chunks:
@@ -140,8 +152,8 @@ def _pieces(chunks: Chunks, size: int) -> Chunks:
             yield chunk[start : start + size]
 
 
-def _skip(chunks: Chunks, count: int) -> Chunks:
+def _skip(chunks: Chunks, size: int) -> Chunks:
     for chunk in chunks:
-        if count < len(chunk):
-            yield chunk[count:]
-        count = max(count - len(chunk), 0)
+        if size < len(chunk):
+            yield chunk[size:]
+        size = max(size - len(chunk), 0)

@@ -1,6 +1,7 @@
 """The content of a source: decompressed, as UTF-8, in chunks, and within the limits."""
 
 import codecs
+import io
 import queue
 import threading
 from collections.abc import Callable, Generator
@@ -9,16 +10,14 @@ from functools import cached_property, partial
 from itertools import chain
 
 from stepscope.model.errors import FileError
+from stepscope.sources import limits
+from stepscope.sources.abandonment import stop_if_abandoned
 from stepscope.sources.compression import CHUNK_BYTES, Chunks, Flaws, codec_of, decompress
-from stepscope.sources.settings import size_setting
 from stepscope.sources.source import Source
 
 HEAD_BYTES = 256 << 10
 _MAX_LAYERS = 3
-_MAX_BYTES = 200 << 30
-# Real traces shrink 10 to 60 times. Deflate cannot pass 1,032, and a bomb comes close.
-_MAX_RATIO = 500
-_RATIO_APPLIES_FROM = 256 << 20
+_MEMBER_COST_BYTES = 32 << 10  # starting a gzip member or a zstd frame takes as long as inflating this much
 
 Progress = Callable[[int], None]  # told how many more bytes of the file have been read
 
@@ -57,8 +56,14 @@ class Content:
         total = 0
         for chunk in self._as_utf8(self._unpacked(_MAX_LAYERS, self.flaws)):
             total += len(chunk)
-            check_size(self.path, "its text", total, self._file_position)
+            limits.check_size(self.path, "its text", total)
+            stop_if_abandoned()
             yield chunk
+
+    def check_expansion(self, what: str, size: int, limit: limits.Expansion) -> None:
+        """Refuses a bomb, given the size of something that was made of what has been read so far."""
+        if self.is_compressed:
+            limits.check_expansion(self.path, what, size, self._file_position, limit)
 
     def report_to(self, progress: Progress | None) -> None:
         """For a read that is already under way."""
@@ -68,6 +73,7 @@ class Content:
 
     def count_as_read(self, more_bytes: int) -> None:
         """For a reader that opens the file by itself."""
+        stop_if_abandoned()
         more_bytes = max(min(more_bytes, self.source.size - self._file_position), 0)
         self._file_position += more_bytes
         if self.progress:
@@ -75,15 +81,18 @@ class Content:
 
     def whole(self, limit: int) -> bytes:
         """For a format that cannot be streamed."""
-        parts, size = [], 0
-        for chunk in self.chunks():
-            parts.append(chunk)
-            if (size := size + len(chunk)) > limit:
-                raise FileError(self.path, f"past a limit: a file of this format may hold {limit:,} bytes")
-        return b"".join(parts)
+        text = io.BytesIO()
+        with closing(self.chunks()) as chunks:
+            for chunk in chunks:
+                text.write(chunk)
+                if max(text.tell(), 0 if self.encoding else self.source.size) > limit:
+                    raise FileError(self.path, f"past a limit: a file of this format may hold {limit:,} bytes")
+                self.check_expansion("its data", text.tell(), limits.HELD)
+        return text.getvalue()
 
     def chunks_read_ahead(self) -> Generator[bytes, None, None]:
         """As `chunks`, with reading and decompression on another core."""
+        limits.check_size(self.path, "its text", self.source.size)
         ready: queue.Queue[bytes | BaseException] = queue.Queue(8)
         abandoned = threading.Event()
 
@@ -102,6 +111,7 @@ class Content:
             while item := ready.get():
                 if isinstance(item, BaseException):
                     raise item
+                stop_if_abandoned()
                 yield item
         finally:
             abandoned.set()
@@ -130,7 +140,12 @@ class Content:
             return chunks
         self.is_compressed = True
         openings = chain([chunks], iter(partial(self._unpacked, layers - 1, Flaws()), None))
-        return decompress(codec, partial(next, openings), flaws)
+        return decompress(codec, partial(next, openings), flaws, self._check_layer)
+
+    def _check_layer(self, size: int, members: int) -> None:
+        """Padding and empty members give no text, so an outer layer could inflate to them for ever."""
+        limits.check_size(self.path, "its text", size)
+        self.check_expansion("its text", max(size, members * _MEMBER_COST_BYTES), limits.STREAMED)
 
     def _as_utf8(self, chunks: Chunks) -> Chunks:
         head, chunks = _peek(chunks)
@@ -145,17 +160,6 @@ class Content:
                 yield decoder.decode(chunk).encode(errors="surrogatepass")
         except UnicodeDecodeError as error:
             raise FileError(self.path, f"it starts as {self.encoding} text, but is not") from error
-
-
-def check_size(path: str, what: str, size: int, packed_size: int) -> None:
-    """Refuses a bomb, given how much has come out of how much so far."""
-    limit = size_setting("STEPSCOPE_MAX_BYTES", None)
-    if size > (limit or _MAX_BYTES):
-        raise FileError(path, f"{what} exceeds {limit or _MAX_BYTES:,} bytes; raise STEPSCOPE_MAX_BYTES")
-    if not limit and size > max(_RATIO_APPLIES_FROM, _MAX_RATIO * packed_size):
-        raise FileError(
-            path, f"{what} expands more than {_MAX_RATIO} times, as no trace does; set STEPSCOPE_MAX_BYTES to read it"
-        )
 
 
 def _peek(chunks: Chunks) -> tuple[bytes, Chunks]:

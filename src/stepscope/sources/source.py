@@ -5,13 +5,14 @@ import re
 import stat
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from isal.isal_zlib import crc32
 
 from stepscope.model.errors import FileError, cause_of
+from stepscope.sources.limits import check_size, require_room
 
 _SAMPLE_BYTES = 256 << 10
 
@@ -76,15 +77,13 @@ class LocalSource(Source):
 
     def _keep_pipe(self) -> None:
         """Copies it to a file with no name, which goes when the process does."""
-        import shutil
         import tempfile
 
         self.is_lasting = False
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, copy.close)
         with open(self.path, "rb") as pipe:
-            shutil.copyfileobj(pipe, copy)
-        copy.flush()
+            keep_copy(self.path, iter(lambda: pipe.read(1 << 20), b""), copy)
         self._location = f"/dev/fd/{copy.fileno()}"
 
     @contextmanager
@@ -93,6 +92,15 @@ class LocalSource(Source):
             yield
         except OSError as error:
             raise FileError(self.path, cause_of(error)) from error
+
+
+def keep_copy(path: str, chunks: Iterable[bytes], copy: IO[bytes]) -> None:
+    """Within the size limit, and never until the disk is full."""
+    for chunk in chunks:
+        check_size(path, "its data", copy.tell() + len(chunk))
+        require_room(copy.fileno(), len(chunk))
+        copy.write(chunk)
+    copy.flush()
 
 
 def _stamp(status: os.stat_result) -> str:

@@ -13,6 +13,7 @@ from stepscope.model.damage import Damage, Faults
 from stepscope.model.errors import FileError, NotATraceError
 from stepscope.readers.chrome import head_start
 from stepscope.readers.chrome.opening import name_style
+from stepscope.sources import limits
 from stepscope.sources import scratch as scratch_space
 from stepscope.sources.content import Content
 from stepscope.sources.scratch import Scratch, Spool
@@ -77,7 +78,7 @@ def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None
     def wanted(batch: dict[str, memoryview]) -> dict[str, memoryview]:
         return {name: part for name, part in batch.items() if not sink or name.startswith("fault.")}
 
-    refusal = None
+    refusal, spilled_bytes = None, 0
     with closing(remaining) as chunks:
         try:
             for chunk in chunks:
@@ -85,7 +86,9 @@ def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None
                 size += len(chunk)
                 if sink:
                     sink(scanner.take_rewritten())
+                content.check_expansion("its list of events", spilled_bytes + scanner.batch_bytes, limits.TABLES)
                 if scanner.batch_bytes > scratch_space.SPILL_BYTES:
+                    spilled_bytes += scanner.batch_bytes
                     for name, part in wanted(scanner.take_batch()).items():
                         spools[name].spill(part)
                 if end is not None and size >= end:

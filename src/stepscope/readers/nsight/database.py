@@ -13,9 +13,11 @@ import numpy as np
 
 from stepscope.model.arrays import UNKNOWN, Array
 from stepscope.model.errors import FileError, cause_of
+from stepscope.sources.atomic import partial_in
 from stepscope.sources.content import Content
+from stepscope.sources.leftovers import temporary
 from stepscope.sources.scratch import Scratch
-from stepscope.sources.source import LocalSource
+from stepscope.sources.source import LocalSource, keep_copy
 
 BATCH_ROWS = 1 << 17
 _LONGEST_TEXT = 1 << 15
@@ -59,30 +61,45 @@ def local_path(content: Content) -> str | None:
 
 @contextmanager
 def opened(content: Content, scratch: Scratch) -> Iterator["Database"]:
+    database = None
     with ExitStack() as stack:
         try:
             path = local_path(content) or _copy(content, scratch, stack)
             size = os.path.getsize(path)
             _require_whole(content, size)
             address = f"file://{quote(os.fsencode(path))}?mode=ro&immutable=1"
-            yield Database(stack.enter_context(closing(sqlite3.connect(address, uri=True))), content, size)
+            connection = stack.enter_context(closing(sqlite3.connect(address, uri=True)))
+            yield (database := Database(connection, content, size))
         except OSError as error:
             raise FileError(content.path, cause_of(error)) from error
         # SQLite's own words can quote the file, and so can fail to decode.
         except (sqlite3.Error, UnicodeDecodeError) as error:
             code = getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")
+            if code == "SQLITE_INTERRUPT" and database and database.checks_left >= 0:
+                raise KeyboardInterrupt from None  # it landed in the progress handler, and sqlite3 swallowed it
             raise FileError(content.path, f"the database is damaged ({code}); {_AGAIN}") from None
 
 
 def _copy(content: Content, scratch: Scratch, stack: ExitStack) -> str:
     """SQLite needs a plain file with a name. Only its owner can read this one."""
-    folder = scratch.folder if scratch.folder and os.access(scratch.folder, os.W_OK) else None
-    file = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, suffix=".stepscope-partial"))  # noqa: SIM115
-    file.writelines(content.chunks())
-    file.flush()
+
+    def copy_to(folder: str) -> str:
+        with ExitStack() as unless_whole:
+            path = unless_whole.enter_context(temporary(os.path.abspath(partial_in(folder))))
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                keep_copy(content.path, content.chunks(), file)
+            stack.enter_context(unless_whole.pop_all())
+        return path
+
+    try:
+        path = copy_to(scratch.folder or tempfile.gettempdir())
+    except OSError:
+        if not scratch.folder:
+            raise
+        path = copy_to(tempfile.gettempdir())  # the cache's disk may be the only one that is full
     if content.flaws.is_cut or content.flaws.corrupt_from is not None:
         raise FileError(content.path, f"its compressed data is cut or corrupt; {_AGAIN}")
-    return os.path.abspath(file.name)
+    return path
 
 
 def _require_whole(content: Content, size: int) -> None:
@@ -102,8 +119,10 @@ class Database:
         self.path = content.path
         self._content = content
         self._connection = connection
-        self._checks_left = 10 + size * _STEPS_PER_BYTE // _STEPS_PER_CHECK
+        self.checks_left = 10 + size * _STEPS_PER_BYTE // _STEPS_PER_CHECK
         connection.text_factory = bytes
+        # A column's default is stored once, and would be repeated for every row.
+        connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, min((16 << 20) + 4 * size, 10**9))
         connection.set_progress_handler(self._is_endless, _STEPS_PER_CHECK)
         connection.executescript("PRAGMA trusted_schema=OFF; PRAGMA cell_size_check=ON; PRAGMA temp_store=MEMORY")
         listed = connection.execute(
@@ -186,8 +205,8 @@ class Database:
 
     def _is_endless(self) -> bool:
         """Pages that point back to each other can hold more rows than the file has bytes."""
-        self._checks_left -= 1
-        return self._checks_left < 0
+        self.checks_left -= 1
+        return self.checks_left < 0
 
 
 class Strings:

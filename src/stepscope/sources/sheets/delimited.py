@@ -14,6 +14,7 @@ from stepscope.sources.content import Content
 from stepscope.sources.sheets.sheet import HEADER_WITHIN_ROWS, Cells, Header, Sheet
 
 _MAX_BYTES = 2 << 30
+_MOST_COLUMNS, _MOST_UNEVEN_CELLS = 1024, 30_000_000  # short rows are filled out one by one
 _HEADER_WITHIN_BYTES = 32 << 10
 _SEPARATORS = ",;\t|"
 _LEGACY_ENCODING = "cp1252"
@@ -93,12 +94,14 @@ def _fill(sheet: Sheet, body: memoryview, separator: str) -> None:
     import pyarrow.csv
 
     width = len(sheet.headings)
+    if width > _MOST_COLUMNS:
+        raise FileError(sheet.path, f"past a limit: a table may have {_MOST_COLUMNS:,} columns")
     names = [str(index) for index in range(width)]
     uneven: list[str] = []
 
     def set_aside(row: Any) -> str:
         uneven.append(row.text)
-        return "skip"
+        return "error" if len(uneven) * width > _MOST_UNEVEN_CELLS else "skip"
 
     table = pa.table({name: pa.array([], pa.large_string()) for name in names})
     try:
@@ -110,6 +113,9 @@ def _fill(sheet: Sheet, body: memoryview, separator: str) -> None:
                 pyarrow.csv.ConvertOptions(column_types=table.schema),
             )
     except pa.ArrowException as error:
+        if len(uneven) * width > _MOST_UNEVEN_CELLS:
+            cause = f"past a limit: rows that do not fit the header may hold {_MOST_UNEVEN_CELLS:,} cells"
+            raise FileError(sheet.path, cause) from None
         raise FileError(sheet.path, f"its rows are not valid CSV: {str(error)[:200]}") from None
 
     rows = []

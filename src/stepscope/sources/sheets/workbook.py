@@ -12,7 +12,8 @@ import numpy as np
 
 from stepscope.model.errors import FileError, StepscopeError
 from stepscope.model.message import say
-from stepscope.sources.archives import is_zip, members
+from stepscope.sources.abandonment import stop_if_abandoned
+from stepscope.sources.archives import is_zip, members, zip_index
 from stepscope.sources.content import Content
 from stepscope.sources.sheets.sheet import HEADER_WITHIN_ROWS, Cells, Header, Sheet
 
@@ -43,6 +44,7 @@ def read(content: Content, header: Header) -> Sheet | None:
         page, (headings, number) = fitting[0]
         rows: list[list[str]] = []
         for values in page.iter_rows(min_row=number + 1, max_row=_MOST_ROWS, max_col=len(headings), values_only=True):
+            stop_if_abandoned()
             if any(value is not None for value in values):
                 rows.append([_as_text(value) for value in values])
             if len(rows) * len(headings) > _MOST_CELLS:
@@ -67,10 +69,13 @@ def _opened(content: Content) -> Iterator[Any]:
     with content.source.open() as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions, which are not read
         try:
-            with zipfile.ZipFile(file) as archive:
-                size = sum(entry.file_size for entry in archive.infolist())  # zipfile gives no more than is declared
+            index = zip_index(file, content.path)
+            if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in index):
+                raise FileError(content.path, "the workbook is compressed by a method other than deflate")
+            size = sum(entry.file_size for entry in index)
             if size > min(_MAX_BYTES, max(_RATIO_APPLIES_FROM, _MAX_RATIO * content.source.size)):
                 raise FileError(content.path, f"past a limit: the workbook expands to {size:,} bytes; save it as CSV")
+            _require_declared_sizes(content, size)
             with closing(openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)) as book:
                 yield book
         except (StepscopeError, MemoryError):
@@ -78,6 +83,14 @@ def _opened(content: Content) -> Iterator[Any]:
         except Exception as error:  # openpyxl passes on whatever its ZIP and XML parsers raise
             cause = (str(error).splitlines() or [type(error).__name__])[0][:200]
             raise FileError(content.path, f"the workbook is cut or damaged: {cause}") from error
+
+
+def _require_declared_sizes(content: Content, declared: int) -> None:
+    """`zipfile` inflates up to a gigabyte of a part before it cuts that to the size which the index declares."""
+    for part in members(content, lambda _: True):
+        for chunk in part.chunks():
+            if (declared := declared - len(chunk)) < 0:
+                raise FileError(content.path, "the workbook is damaged: it expands to more than it declares")
 
 
 def _find_header(page: Any, header: Header) -> tuple[list[str], int] | None:
