@@ -14,7 +14,7 @@ from stepscope.analyses.subject import Subject
 from stepscope.derive.modules import find_modules
 from stepscope.derive.nesting import outermost
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
-from stepscope.model.arrays import Array, follow, listed
+from stepscope.model.arrays import Array, distinct, follow, listed
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import Term, say, sentences, term
@@ -201,9 +201,7 @@ def _host_pieces(part: _Part, start: Array, end: Array) -> tuple[Array, Array, A
     }
     layers["operators"] = events.covered(np.append(operators, host.rows[events.kind[host.rows] == int(Kind.RUNTIME)]))
     cuts = [on_path.start, on_path.end, part.subject.trace.steps.end, events.start[operators], events.end(operators)]
-    edges = np.unique(
-        np.concatenate([*cuts, *(side for layer in layers.values() for side in (layer.start, layer.end))])
-    )
+    edges = distinct(np.concatenate([*cuts, *(side for layer in layers.values() for side in (layer.start, layer.end))]))
     first, last = edges[:-1][on_path.contains(edges[:-1])], edges[1:][on_path.contains(edges[:-1])]
     labels = np.select([layer.contains(first) for layer in layers.values()], [*range(len(layers))], len(layers))
     labels = np.array([*layers, "python"], object)[labels]

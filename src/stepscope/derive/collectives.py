@@ -1,6 +1,7 @@
 """One trace's collectives, as columns. `derive.meetings` matches them across traces."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -116,7 +117,7 @@ def _describe(
     trace: Trace, rows: Array, call: Array, rank: int | None
 ) -> tuple[Array, Array, Array, Array, list[Group]]:
     """Operation, group, peer and size. Collectives repeat, so each distinct description is read once."""
-    events, value = trace.events, trace.arguments.value
+    events, value, operation_of = trace.events, cache(trace.arguments.value), cache(producers.operation_of)
     recorded = {meaning: _cells(trace, rows, key) for meaning, key in producers.ARGUMENT_KEYS.items()}
     call = np.where(call >= 0, call, rows)
     recorded |= {meaning: trace.cells(call, meaning) for meaning in ("shapes", "dtypes")}
@@ -130,9 +131,7 @@ def _describe(
         name, caller = trace.names[events.name[rows[first]]], trace.names[events.name[call[first]]]
         # A kernel's name comes late, since an all-to-all runs as sends and receives. But any operator can launch one.
         names = (caller, name) if events.role[call[first]] == Role.COMMUNICATION else (name, caller)
-        operation = next(
-            filter(None, map(producers.operation_of, (str(arguments["operation"]), *names))), Operation.NONE
-        )
+        operation = next(filter(None, map(operation_of, (str(arguments["operation"]), *names))), Operation.NONE)
         key = tuple(recorded[meaning][first] for meaning in ("group", "group_size", "ranks"))
         if key not in known_groups:
             group = producers.group_of(arguments, declared, trace.capture.world_size)

@@ -75,6 +75,13 @@ def present(values: Array, size: int) -> Array:
     return np.flatnonzero(seen)
 
 
+def distinct(values: Array) -> Array:
+    """As `np.unique`, which in recent versions hashes, and is many times slower where most values differ."""
+    ordered = np.sort(values)
+    kept: Array = ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]]
+    return kept
+
+
 def is_any(values: Array, *wanted: int) -> Array:
     """For a few wanted values, many times faster than `np.isin`."""
     found: Array = values == wanted[0]

@@ -21,11 +21,13 @@ class Intervals:
 
     @classmethod
     def union_of(cls, start: Array, end: Array) -> Self:
+        if len(start) < 2:
+            return cls(start, end)
         order = np.argsort(start, kind="stable")
         start, reach = start[order], np.maximum.accumulate(end[order])
-        opens = np.ones(len(start), bool)
-        opens[1:] = start[1:] > reach[:-1]
-        return cls(start[opens], reach[np.roll(opens, -1)])
+        breaks = np.ones(len(start) + 1, bool)
+        breaks[1:-1] = start[1:] > reach[:-1]
+        return cls(start[breaks[:-1]], reach[breaks[1:]])
 
     def __or__(self, other: "Intervals") -> Self:
         return self.union_of(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))

@@ -39,6 +39,10 @@ class Texts:
     def take(self, indices: Array) -> list[str]:
         view = self.data.data
         bounds = zip(self.offsets[indices].tolist(), self.offsets[indices + 1].tolist(), strict=True)
+        # Slices of one string cost a third as much, and are worth decoding the whole pool for.
+        if len(indices) > max(_MANY, len(view) // 200) and self.data.max(initial=0) < 128:
+            whole = str(view, "ascii")
+            return [whole[first:end] for first, end in bounds]
         return [str(view[first:end], "utf-8") for first, end in bounds]
 
     def find(self, text: str) -> int:

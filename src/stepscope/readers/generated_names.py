@@ -20,11 +20,16 @@ _RULES = [
         (r"(?<![0-9A-Za-z])(?:0x)?(?=[0-9a-f]*\d)(?=[0-9a-f]*[a-f])[0-9a-f]{8,}(?![0-9A-Za-z])", "*"),  # a hash
     )
 ]
+# Every rule needs one of these. One search is several times as quick as trying them all.
+_SIGNS = re.compile(
+    r"triton_|cpp_|fus|^(?:all|reduce|collective|copy|custom|wrapped)|\.\d|CudaCodeGen|hcom_|Compiled|lambda| at 0x"
+    r"|[0-9a-f]{8}"
+)
 _LONGEST = 4000
 
 
 def stable_name(name: str) -> str:
-    if len(name) <= _LONGEST:
+    if len(name) <= _LONGEST and _SIGNS.search(name):
         for pattern, replacement in _RULES:
             name = pattern.sub(replacement, name)
     return name

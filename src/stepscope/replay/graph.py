@@ -11,7 +11,7 @@ import numpy as np
 
 from stepscope.derive.collectives import Collectives, collectives_of
 from stepscope.derive.phases import driving_tracks
-from stepscope.model.arrays import UNKNOWN, Array, is_any
+from stepscope.model.arrays import UNKNOWN, Array, distinct, is_any
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.trace import Trace
@@ -107,7 +107,7 @@ def build_graph(trace: Trace, steps: Array, rank: int | None) -> Graph:
             loads.end.clip(begin, end),
         ]
     )
-    moments = np.unique(moments.clip(begin))
+    moments = distinct(moments.clip(begin))
     count, size = len(moments), len(queues)
     rows, first_step = np.arange(size), len(moments) + 2 * size
     starts, ends = count + rows, count + size + rows

@@ -54,7 +54,7 @@ def waits_of(trace: Trace, queues: Queues, driving: Array, begin: int, end: int)
     syncs = calls[events.role[calls] == int(Role.WAIT)]
     copies = np.flatnonzero(queues.blocks & driving[events.track[queues.call]])
     stalled, stalled_for, is_full = _stalled_calls(
-        trace, queues, np.setdiff1d(calls, np.append(syncs, queues.call[copies]))
+        trace, queues, calls[~np.isin(calls, np.append(syncs, queues.call[copies]), kind="table")]
     )
     uploads = trace.names.classify(events.name[queues.event[copies]], is_upload, bool)
     # An operator that copies to the device and then waits does so for that copy, even if the call itself returned.
