@@ -79,6 +79,9 @@ def check(work, newest, tests):
         environment(sys.executable, work / "oldest", f"{build(clone, work)}[dask]", *floors, *TEST_TOOLS),
         environment(newest, work / "newest", f"stepscope[dask] @ git+{clone.as_uri()}", *TEST_TOOLS),
     ]
+    run(pythons[1], "tests/public_surface.py", cwd=clone)
+    if run("git", "diff", cwd=clone, capture_output=True).stdout:
+        raise SystemExit("the release has public names that are not pinned: run python tests/public_surface.py")
     if failed := [python.parents[1].name for python in pythons if not passes(python, clone, tests)]:
         raise SystemExit(f"tests failed with the {' and the '.join(failed)} versions")
 
