@@ -3,9 +3,11 @@
 import re
 
 import pytest
+from public_surface import promised
 from support import ROOT, cli
 from write_reference import pages
 
+import stepscope.testing
 from stepscope.cli.arguments import build_parser
 from stepscope.model.damage import Damage
 
@@ -34,5 +36,21 @@ def test_every_kind_of_damage_is_in_the_manual():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_every_public_name_and_variable_is_in_the_manual():
+    manual, promises = "".join(page.read_text(encoding="utf-8") for page in PAGES), promised()
+    names = [*stepscope.__all__, *stepscope.testing.__all__, *promises["python"]["stepscope.Result"]]
+    names += promises["values"]["environment"] + promises["values"]["finding.code"]
+    assert [name for name in names if f"`{name}" not in manual and not name.startswith("_")] == []
