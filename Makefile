@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 NATIVE := $(wildcard native/*) CMakeLists.txt
 
-.PHONY: demo test bench docs release-check clean
+.PHONY: demo test fuzz bench docs release-check clean
 
 demo: .venv/.built
 	$(BIN)/stepscope summary examples/demo.pt.trace.json.gz
@@ -16,6 +16,11 @@ test: .venv/.built .venv/.dev .venv/.web
 	PATH="$(CURDIR)/$(BIN):$$PATH" .venv/node_modules/.bin/tsc
 	$(BIN)/lint-imports
 	$(BIN)/pytest
+
+# Ten minutes a target; or `make fuzz DURATION=60 TARGETS="scanner csv"`. The native targets need clang with libFuzzer.
+DURATION ?= 600
+fuzz: .venv/.built
+	$(BIN)/python fuzz/run.py --seconds $(DURATION) $(TARGETS)
 
 # `make bench TRACE=path` measures a trace of your own.
 bench: .venv/.web .venv-peers/.built

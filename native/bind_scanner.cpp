@@ -33,6 +33,7 @@ nb::dict take_batch(Scanner& scanner) {
 }
 
 size_t batch_bytes(const Scanner& scanner) {
+    if (!scanner.is_batch_settled()) return 0;
     const Records& records = scanner.records;
     return (records.slices.name.size() + records.marks.name.size()) * 48 + records.cells.size() * 8 +
            records.fault_kind.size() * 17;

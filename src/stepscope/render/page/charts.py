@@ -73,6 +73,7 @@ class Plot(Chart):
 def bars(
     title: str, rows: Sequence[Bar], words: Callable[[str], str], show: Callable[[float], str] = units.duration
 ) -> Bars | None:
+    rows = [bar for bar in rows if None not in bar.parts.values()]  # no length could stand for unknown
     longest = max((sum(bar.parts.values()) for bar in rows), default=0)
     if longest <= 0:
         return None

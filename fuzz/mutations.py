@@ -1,0 +1,189 @@
+"""Ways to spoil bytes, numbers, texts, and the structures that are made of them. Each takes a seeded `Random`."""
+
+import contextlib
+import copy
+import math
+import re
+import struct
+
+from synthetic_xla import varint
+
+_EDGES = [0, 1, 2, 255, 2**15, 2**24, 2**31, 2**32, 2**53, 2**62, 2**63, 2**64]
+_EDGES += [10**9, 10**12, 10**15, 39 * 10**14, 10**18 - 1, 39 * 10**17, 10**30, 10**400]
+_FRACTIONS = [0.0005, 0.5, 1e-320, 1e19, 1e308, math.inf, math.nan]
+_TEXTS = ["", " ", "\0", "\n", '"', "\\", "{", "{0}", "%s", "[", "]", "[]", "[[]]", "(", ")", ",", ";", "#", "=", ":"]
+_TEXTS += ["/", "..", "²", "٣", "İ", "数据", "😀", "\x1b[2J", "[/]", "<b>", "nan", "inf", "-", "0x", "1e999", "null"]
+_TEXTS += ["9" * 5000, "a" * 40_000, "<" * 3000, "[" * 3000, "(" * 3000, "a/" * 3000]
+
+
+def number(chance, old=0):
+    how = chance.random()
+    if how < 0.3 and abs(old) < 2**64:
+        return old + chance.choice([-1, 1]) * chance.choice([1, 10, 1000, 10**6, 10**9])
+    if how < 0.45:
+        return chance.choice([0, 0, 1, -1, -old, chance.randrange(100)])
+    value = chance.choice(_FRACTIONS) if how < 0.55 else chance.choice(_EDGES) + chance.choice([-1, 0, 0, 1])
+    return -value if chance.random() < 0.25 else value
+
+
+def text(chance, old):
+    numbers = list(re.finditer(r"[0-9]{1,30}(\.[0-9]+)?", old))
+    if numbers and chance.random() < 0.6:
+        found = chance.choice(numbers)
+        new = "9" * 5000 if chance.random() < 0.1 else number(chance, int(found[0].partition(".")[0]))
+        return f"{old[: found.start()]}{new}{old[found.end() :]}"
+    at, other = chance.randint(0, len(old)), chance.choice(_TEXTS)
+    return chance.choice([other, old[:at], old[at:], old[:at] + other + old[at:], old[:at] + other, old + other])
+
+
+def raw(chance, data):
+    data = bytearray(data)
+    for _ in range(chance.choice([1, 1, 2, 5])):
+        # Headers and directories are at the two ends.
+        near = chance.randint(0, min(len(data), 300))
+        at, size = chance.choice([near, len(data) - near, chance.randint(0, len(data))]), chance.choice([1, 1, 2, 4, 8])
+        source = chance.randint(0, len(data))
+        edits = [
+            (size, chance.randbytes(size)),
+            (size, chance.choice([b"\0", b"\xff", b"\x7f"]) * size),
+            (1, bytes(byte ^ 1 << chance.randrange(8) for byte in data[at : at + 1])),
+            (1, bytes([chance.randrange(16)])),
+            chance.choice([(size, b""), (len(data), b""), (0, data[source : source + 64]), (512, bytes(512))]),
+        ]
+        removed, added = chance.choice(edits)
+        data[at : at + removed] = added
+    return bytes(data)
+
+
+def value(chance, old):
+    """A JSON value: mostly of the same type, with one part absurd."""
+    if chance.random() < 0.2:
+        return chance.choice([None, True, [], {}, [old], {"a": old}, [[None]], str(old), number(chance), "x"])
+    if isinstance(old, dict | list) and old:
+        new = copy.copy(old)
+        key = chance.choice(list(old) if isinstance(old, dict) else range(len(old)))
+        new[key] = value(chance, old[key])
+        if chance.random() < 0.15:
+            del new[key]
+        return new
+    if isinstance(old, str):
+        return text(chance, old)
+    return number(chance, old if isinstance(old, int | float) else 0)
+
+
+def records(chance, given, spoil=value):
+    """Spoils a list of dictionaries: events, or the rows of a table. A fault may strike all rows of a sort."""
+    rows = [dict(row) for row in given]
+    for _ in range(chance.choice([1, 2, 4, 8, 12])):
+        if not (filled := [row for row in rows if row]):
+            break
+        # A sort is chosen first, so that rare ones are struck as often as common ones.
+        sorts = {}
+        for row in filled:
+            sorts.setdefault((str(row.get("cat")), str(row.get("ph")), *row), []).append(row)
+        alike = chance.choice(list(sorts.values()))
+        one, other = chance.choice(alike), chance.choice(filled)
+        struck = chance.choice([[one], [one], alike, alike, alike[::2], filled])
+        key = "args" if one.get("args") and chance.random() < 0.35 else chance.choice(list(one))
+        how = chance.random()
+        if how < 0.08:
+            gone = set(map(id, struck))
+            rows = [row for row in rows if (id(row) in gone) == (how < 0.03)]
+        elif how < 0.12:
+            rows += [dict(row) for row in struck]
+        elif how < 0.14:
+            chance.shuffle(rows)
+        elif how < 0.2:
+            for row in struck:
+                row.pop(key, None)
+        else:
+            new = other.get(key) if how < 0.35 else spoil(chance, one[key])
+            is_shared = chance.random() < 0.5 or how < 0.35
+            if is_shared and isinstance(new, dict) and isinstance(one[key], dict):
+                changes = {name: part for name, part in new.items() if one[key].get(name) is not part}
+                for row in struck:
+                    row[key] = (row[key] if isinstance(row.get(key), dict) else {}) | changes
+            else:
+                for row in struck[: None if is_shared else 20]:
+                    row[key] = new if is_shared else spoil(chance, row.get(key))
+    return rows
+
+
+def _read_varint(data, at):
+    found = re.compile(rb"[\x80-\xff]{0,9}[\0-\x7f]").match(data, at)
+    if not found:
+        raise ValueError
+    return sum((byte & 127) << 7 * place for place, byte in enumerate(found[0])), found.end()
+
+
+def parse_protobuf(data):
+    """[tag, value] pairs, without a schema: bytes that parse, and are not plain text, are taken for a message."""
+    fields, at = [], 0
+    while at < len(data):
+        tag, at = _read_varint(data, at)
+        if tag < 8 or tag & 7 not in (0, 1, 2, 5):
+            raise ValueError
+        content, at = _read_varint(data, at) if tag & 7 in (0, 2) else ({1: 8, 5: 4}[tag & 7], at)
+        if tag & 7:
+            content, at = data[at : at + content], at + content
+        if at > len(data):
+            raise ValueError
+        if tag & 7 == 2 and re.search(rb"[\0-\x1f]", content):
+            with contextlib.suppress(ValueError):
+                content = parse_protobuf(content)
+        fields.append([tag, content])
+    return fields
+
+
+def _encoded(fields):
+    parts = []
+    for tag, content in fields:
+        if isinstance(content, int):
+            parts += varint(tag), varint(content)
+        else:
+            content = _encoded(content) if isinstance(content, list) else content
+            parts += varint(tag), varint(len(content)) if tag & 7 == 2 else b"", content
+    return b"".join(parts)
+
+
+def _places(fields, path, found):
+    for field in fields:
+        found.setdefault((*path, field[0]), []).append((fields, field))
+        if isinstance(field[1], list):
+            _places(field[1], (*path[-3:], field[0]), found)
+    return found
+
+
+def protobuf(chance, data):
+    """Spoils fields, and keeps the lengths around them true, so that the fault is met deep in the reader."""
+    tree = parse_protobuf(data)
+    sorts = list(_places(tree, (), {}).values())
+    for _ in range(chance.choice([1, 2, 4, 8])):
+        alike, how = chance.choice(sorts), chance.random()
+        one, (_, other) = chance.choice(alike), chance.choice(alike)
+        tag, old = one[1]
+        if how < 0.1:
+            new = chance.choice([(tag & ~7, 7), (tag & ~7 | 2, b"a"), (tag & ~7 | 1, bytes(8)), (tag + 8, old)])
+        elif how < 0.2 and not isinstance(old, list):
+            new = other[0], copy.deepcopy(other[1])
+        else:
+            new = tag, _spoiled_field(chance, tag, old)
+        for siblings, field in chance.choice([[one], [one], alike, alike[::2]]):
+            if how > 0.85:
+                siblings[:] = [each for each in siblings if each is not field]
+            elif how > 0.8:
+                siblings.append(copy.deepcopy(field))
+            else:
+                field[:] = new
+    return _encoded(tree)
+
+
+def _spoiled_field(chance, tag, old):
+    if isinstance(old, int):
+        return new if isinstance(new := number(chance, old), int) else 0
+    if isinstance(old, list):
+        return chance.choice([b"", raw(chance, _encoded(old)[:2000])])
+    if tag & 7 != 2:
+        fraction = chance.choice([-1, 1]) * chance.choice([0, *_FRACTIONS])
+        return struct.pack("<d", fraction) if tag & 7 == 1 else chance.randbytes(4)
+    return raw(chance, old) if chance.random() < 0.2 else text(chance, old.decode(errors="replace")).encode()

@@ -1,0 +1,128 @@
+"""Small sound traces to start from, all from the tests' generators and fixtures."""
+
+import gzip
+import json
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import generate_paddle
+import synthetic_ascend
+import synthetic_gaudi
+import synthetic_jobs
+import synthetic_xla
+from support import ROOT, T0, annotation, event, frame, kernel, kineto, launch, op, training
+
+
+def _fixture(pattern):
+    data = next((ROOT / "tests/fixtures").glob(pattern)).read_bytes()
+    return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+
+
+def _details(at):
+    """What `training` lacks, for the step that starts `at`."""
+    shapes = {"Input_Dims": [[8, 16], [16, 4]], "Input_type": ["float", "float"], "Concrete_Inputs": ["", "[1, 2]"]}
+    group = {"Process_Group_Name": "0", "Process_Group_Ranks": "[0, 1]", "Group_size": 2, "Rank": 0, "Seq": at}
+    group |= {"Collective_name": "allreduce", "In_msg_nelems": 64, "Out_msg_nelems": 64, "dtype": "Float"}
+    size = {"grid": [2, 1, 1], "block": [128, 1, 1], "registers_per_thread": 32, "shared_memory": 64}
+    size |= {"blocks_per_SM": 1.5, "est._achieved_occupancy_%": 40}
+    block = {"Addr": 4096 + at, "Device_Type": 1, "Device_Id": 0, "Total_Allocated": 512 + at, "Total_Reserved": 2048}
+    place, ids = {"pid": 100, "tid": 1, "ts": T0 + at + 53}, 1000 + at
+    return [
+        annotation("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", at, 1),
+        frame("train.py(12): step", at + 50, 45, Python_id=1),
+        frame("nn.Module: Linear_0", at + 51, 14, Python_id=2, Python_parent_id=1, Python_module_id=0),
+        op("aten::mm", at + 53, 5, External_id=ids, Sequence_number=at, Call_stack="a.py(3): f;b.py(4): g", **shapes),
+        launch(ids, at + 54, External_id=ids),
+        kernel("volta_sgemm_32x32_nn", at + 57, 5, ids, **size),
+        op("aten::conv2d", at + 59, 1, **shapes | {"Input_Dims": [[1, 3, 8, 8], [4, 3, 3, 3], [], [], [], [], []]}),
+        op("aten::scaled_dot_product_attention", at + 61, 1, **shapes | {"Input_Dims": [[1, 2, 8, 4]] * 3}),
+        op("autograd::engine::evaluate_function: MmBackward0", at + 66, 9, tid=2, Sequence_number=at, Fwd_thread_id=1),
+        op("record_param_comms", at + 67, 4, tid=2, **group),
+        launch(ids + 1, at + 68, tid=2),
+        kernel("ncclDevKernel_AllReduce_Sum_f32", at + 71, 6, ids + 1, 20, **group),
+        annotation("Optimizer.step#Adam.step", at + 76, 5),
+        launch(ids + 2, at + 77, name="cudaMemcpyAsync"),
+        kernel("Memcpy DtoH (Device -> Pageable)", at + 80, 3, ids + 2, category="gpu_memcpy", bytes=4096),
+        launch(ids + 3, at + 82, name="cudaStreamWaitEvent"),
+        kernel("Stream Wait Event", at + 82, 1, ids + 3, category="cuda_sync", wait_on_stream=20),
+        launch(ids + 4, at + 85, 5, name="cudaDeviceSynchronize"),
+        event("cpu_instant_event", "[memory]", at + 55, 0, Bytes=512, **block) | {"ph": "i"},
+        event("cpu_instant_event", "[memory]", at + 79, 0, Bytes=-512, **block) | {"ph": "i"},
+        place | {"ph": "s", "cat": "fwdbwd", "name": "fwdbwd", "id": ids},
+        place | {"ph": "f", "cat": "fwdbwd", "name": "fwdbwd", "id": ids, "tid": 2, "ts": T0 + at + 66},
+        place | {"ph": "C", "name": "load", "args": {"value": at}},
+        place | {"ph": "B", "name": "span", "tid": 3},
+        place | {"ph": "E", "name": "span", "tid": 3, "ts": T0 + at + 60},
+        place | {"ph": "M", "name": "thread_name", "args": {"name": "main"}},
+        place | {"ph": "M", "name": "thread_sort_index", "args": {"sort_index": 1}},
+    ]
+
+
+def _pytorch(rank=0):
+    groups = [{"pg_name": "0", "pg_desc": "default_pg", "pg_size": 2, "ranks": [0, 1]}]
+    device = {"id": 0, "name": "NVIDIA A100-SXM4-40GB", "totalGlobalMem": 40 << 30, "numSms": 108, "computeMajor": 8}
+    return {
+        "schemaVersion": 1,
+        "deviceProperties": [device | {"computeMinor": 0}],
+        "distributedInfo": {"backend": "nccl", "rank": rank, "world_size": 2, "pg_config": groups},
+        "baseTimeNanoseconds": 1_700_000_000 * 10**9,
+        "traceEvents": training(4) + [each for at in range(0, 400, 100) for each in _details(at)],
+    }
+
+
+def _job(**faults):
+    program = synthetic_jobs.Program(1, steps=4, layers=4, **faults)
+    with tempfile.TemporaryDirectory() as folder:
+        return {path.name: path.read_bytes() for path in sorted(synthetic_jobs.save(program, Path(folder)).iterdir())}
+
+
+@cache
+def json_runs():
+    """By dialect: a run's files, by their paths."""
+    as_json = synthetic_gaudi.as_json
+    ascend = [synthetic_ascend.training(dialect=dialect) for dialect in ("old", "new")]
+    return {
+        "pytorch": {"t.json": as_json(_pytorch())},
+        "pytorch ranks": {f"rank{rank}.json": as_json(_pytorch(rank)) for rank in range(2)},
+        "pytorch straggler": _job(ranks=2, slow_rank=1, slow_kernels=2),
+        "pytorch slow host": _job(load_us=3000, sync_every=1, upload_us=500),
+        "paddle": {"t.paddle_trace.json": generate_paddle.as_json(generate_paddle.steps(3, 4)).encode()},
+        "gaudi merged": {"t.json": as_json(synthetic_gaudi.torch_trace("merged", bridge_calls=True))},
+        "gaudi kineto": {"t.json": as_json(synthetic_gaudi.torch_trace("kineto"))},
+        "gaudi timeline": {"t.json": as_json(synthetic_gaudi.timeline())},
+        "jax tpu": {"t.trace.json": gzip.decompress(synthetic_xla.trace_json(synthetic_xla.tpu_job()))},
+        "jax gpu": {"t.trace.json": gzip.decompress(synthetic_xla.trace_json(synthetic_xla.gpu_job()))},
+        "ascend old": synthetic_ascend.files(ascend[0]),
+        "ascend new": synthetic_ascend.files(ascend[1]),
+    }
+
+
+@cache
+def protobufs():
+    return {
+        "made.paddle_trace.pb": generate_paddle.as_protobuf(generate_paddle.steps(3, 4)),
+        "recorded.paddle_trace.pb": _fixture("paddle/*.pb.gz"),
+        "tpu.xplane.pb": synthetic_xla.xplane(synthetic_xla.tpu_job()),
+        "gpu.xplane.pb": synthetic_xla.xplane(synthetic_xla.gpu_job(), ["a warning"]),
+        "jax.xplane.pb": _fixture("jax/**/*.xplane.pb"),
+        "tensorflow.xplane.pb": _fixture("tensorflow/**/*.xplane.pb.gz"),
+    }
+
+
+def for_scanner():
+    """A few events at a time, in several layouts. The last byte is the harness's choice of style and pieces."""
+    texts = [kineto(_details(0)[first : first + 2], INFO=["a", {"b": 1.5e3}]) for first in range(0, 26, 3)]
+    for dialect, files in json_runs().items():
+        document = next(json.loads(data) for name, data in files.items() if name.endswith(".json"))
+        events = document["traceEvents"] if isinstance(document, dict) else document
+        few = events[:: len(events) // 3 + 1]
+        texts += [json.dumps(few, separators=(",", ":")), json.dumps({"traceEvents": few, "a": dialect}, indent=1)]
+    texts += ['[{"ph":"X","ts":1}]', '{"a":"b","traceEvents":[{"ph":"M","args":{"a":["b"]}},{"ph":"i","ts":1}],"c":1}']
+    texts += ['[{"name":"a[1.0 ms]","ph":"X","ts":"1.5","pid":"7"},{"name":"\\u00e9","ph":"s","id":-1}]']
+    texts = [text.encode() if isinstance(text, str) else text for text in texts]
+    return [text + bytes([4 * index + (3 if b"s]" in text else 0)]) for index, text in enumerate(texts)]
+
+
+def for_wire():
+    return [data[:2000] for data in protobufs().values()]

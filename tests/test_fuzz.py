@@ -1,0 +1,19 @@
+"""A short seeded share of `make fuzz`."""
+
+import pytest
+import sanitized
+from cases import TARGETS
+from exercise import try_case
+
+
+@pytest.mark.parametrize(("harness", "count"), [("scanner", 1500), ("wire", 1500)])
+def test_native_code_keeps_its_promises_under_the_sanitizers(harness, count, tmp_path):
+    outcome = sanitized.seeded_pass(harness, count, tmp_path)
+    assert outcome.returncode == 0, f"on {tmp_path / 'last-input'}:\n{outcome.stderr}"
+    assert outcome.stdout == f"{count} inputs\n"
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_spoiled_file_is_answered_or_refused(target):
+    loaded = [try_case(target, seed) for seed in range(16)]
+    assert sum(loaded) >= 4, "the faults are too coarse to get past the reader's door"
