@@ -1,15 +1,13 @@
 """Real CPU recordings through a 5% gate: how often do identical runs fail it, and 20% slowdowns get past it?"""
 
-import argparse
 import itertools
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from training import MODELS, loader_of, record_with
+from training import MODELS, loader_of, record_with, recordings_folder
 
 import stepscope
 
@@ -83,11 +81,7 @@ def score(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--keep", metavar="DIR", type=Path, help="keep the recordings here, and reuse them")
-    keep = parser.parse_args().keep
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = keep or Path(scratch)
+    with recordings_folder(__doc__) as folder:
         if not (folder / f"{PAIRS - 1}/slower/{RUNS - 1}").exists():
             record_with(1, record_all, folder)
         score(folder)

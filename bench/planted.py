@@ -1,10 +1,8 @@
 """Real CPU recordings with one planted fault each, and healthy ones: how often does the first finding name it?"""
 
-import argparse
 import gc
 import itertools
 import shutil
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -14,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
-from training import MODELS, loader_of, record_with
+from training import MODELS, loader_of, record_with, recordings_folder
 
 import stepscope
 
@@ -201,11 +199,7 @@ def score(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--keep", metavar="DIR", type=Path, help="keep the recordings here, and reuse them")
-    keep = parser.parse_args().keep
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = keep or Path(scratch)
+    with recordings_folder(__doc__) as folder:
         for ranks in (1, 2):
             group = [case for case in cases() if case.ranks == ranks]
             if any(len(list((folder / case.name).glob("*.json.gz"))) != ranks for case in group):

@@ -1,16 +1,14 @@
 """What `whatif` predicts from a real recording, beside the step measured once the change is really made."""
 
-import argparse
 import itertools
 import shutil
 import statistics
-import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from training import MODELS, loader_of, record_with
+from training import MODELS, loader_of, record_with, recordings_folder
 
 import stepscope
 
@@ -115,11 +113,7 @@ def score(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--keep", metavar="DIR", type=Path, help="keep the recordings here, and reuse them")
-    keep = parser.parse_args().keep
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = keep or Path(scratch)
+    with recordings_folder(__doc__) as folder:
         for ranks in (1, 2):
             group = [change for change in CHANGES if len(change.before) == ranks]
             places = [place(folder, *each) for each in itertools.product(group, ("before", "after"), range(ROUNDS))]

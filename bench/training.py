@@ -1,10 +1,12 @@
 """Small real training jobs on the CPU, for the benchmarks that record with torch."""
 
+import argparse
 import datetime
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -88,3 +90,13 @@ def _rank(rank: int, ranks: int, job: Callable[[Path, int, int], None], folder: 
     if ranks > 1:
         dist.barrier()
         dist.destroy_process_group()
+
+
+@contextmanager
+def recordings_folder(description: str) -> Iterator[Path]:
+    """The one that `--keep` names, or else a temporary one."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--keep", metavar="DIR", type=Path, help="keep the recordings here, and reuse them")
+    keep = parser.parse_args().keep
+    with tempfile.TemporaryDirectory() as scratch:
+        yield keep or Path(scratch)

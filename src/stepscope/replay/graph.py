@@ -60,12 +60,6 @@ class Graph:
     wait_edges: Array = field(repr=False)  # beside `waits.waiter`
     relays: tuple[Array, Array, Array] = field(repr=False)  # launch edges with host time in them, its start and end
 
-    def start_node(self, rows: Array) -> Array:
-        return len(self.moments) + rows
-
-    def end_node(self, rows: Array) -> Array:
-        return len(self.moments) + len(self.queues) + rows
-
     def work_edge(self, rows: Array) -> Array:
         return len(self.moments) - 1 + rows
 
