@@ -2,17 +2,18 @@
 
 import re
 
+# A run of digits inside a repeated group is taken whole (`++`), or every way of splitting it would be tried.
 _RULES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         # Inductor numbers kernels in order of compilation; old Triton appends each argument's specialisation.
-        (r"\b((?:triton|cpp)_\w*?)_?(?:_\d+)?(?:_(?:\d+[cde]*)+)?\b", r"\1"),
+        (r"\b((?:triton|cpp)_\w*?)_?(?:_\d+)?(?:_(?:\d++[cde]*+)+)?\b", r"\1"),
         (
             r"(fusion\w*?|^(?:all|reduce|collective|copy|custom|wrapped)[\w-]*?)(?:(?:[._]\d+|\.clone|\.remat\d*)+)$",
             r"\1",
         ),
         (r"^([A-Za-z][\w-]*?)(?:\.\d+)+$", r"\1"),  # any other XLA instruction
-        (r"(fusedTPCNode|fused_kernel|nvfuser_\w*?|CudaCodeGen::kernel)(?:_?[a-z]?\d+)+\b", r"\1"),
+        (r"(fusedTPCNode|fused_kernel|nvfuser_\w*?|CudaCodeGen::kernel)(?:_?[a-z]?\d++)+\b", r"\1"),
         (r"^(hcom_[A-Za-z]+)[_\d]+$", r"\1"),
         (r"(Call CompiledFxGraph|Torch-Compiled Region|CompiledFunction(?:Backward)?)\b:? ?[\w/]*", r"\1"),
         (r"(\{lambda\([^{}]{0,200}\))#\d+\}", r"\1}"),
