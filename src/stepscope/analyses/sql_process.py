@@ -9,17 +9,16 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-
-class _WithoutPandas:
-    """Loading it would take longer than most queries. None in `sys.modules` would do, but for older pyarrow."""
-
-    @staticmethod
-    def find_spec(name: str, path: object, target: object = None) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name=name)
-
-
 if __name__ == "__main__":
+
+    class _WithoutPandas:
+        """Loading it would take longer than most queries. None in `sys.modules` would do, but for older pyarrow."""
+
+        @staticmethod
+        def find_spec(name: str, path: object, target: object = None) -> None:
+            if name == "pandas":
+                raise ModuleNotFoundError(name=name)
+
     sys.meta_path.insert(0, _WithoutPandas())
 
 import duckdb
