@@ -53,4 +53,4 @@ def test_every_public_name_and_variable_is_in_the_manual():
     manual, promises = "".join(page.read_text(encoding="utf-8") for page in PAGES), promised()
     names = [*stepscope.__all__, *stepscope.testing.__all__, *promises["python"]["stepscope.Result"]]
     names += promises["values"]["environment"] + promises["values"]["finding.code"]
-    assert [name for name in names if f"`{name}" not in manual and not name.startswith("_")] == []
+    assert [name for name in names if not re.search(f"[` ]{name}[`(=]", manual) and not name.startswith("_")] == []
