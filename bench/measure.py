@@ -5,8 +5,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,9 +33,39 @@ class Cost:
     seconds: float
     peak_bytes: int
     failure: str | None = None
+    cpu_seconds: float = 0
+    anonymous_bytes: int = 0  # the peak without mapped files; 0 unless it was watched
 
 
-def measure(command: Sequence[str | Path], *, cache: Path | None = None, times_itself: bool = False) -> Cost:
+def status_bytes(pid: int, field: str) -> int:
+    """A size that Linux states for a process; 0 elsewhere, or once it has ended."""
+    with suppress(OSError, StopIteration), open(f"/proc/{pid}/status") as lines:
+        return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
+    return 0
+
+
+@contextmanager
+def watching(pid: int) -> Iterator[list[int]]:
+    """Samples of the anonymous memory of a process and its children, of which the system keeps no peak."""
+    samples, done = [0], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            with suppress(OSError):
+                children = " ".join(path.read_text() for path in Path(f"/proc/{pid}").glob("task/*/children"))
+                samples.append(sum(status_bytes(each, "RssAnon") for each in (pid, *map(int, children.split()))))
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        watcher.join()
+
+
+def measure(
+    command: Sequence[str | Path], *, cache: Path | None = None, times_itself: bool = False, watches: bool = False
+) -> Cost:
     """Without `cache`, stepscope gets an empty one, which it fills."""
     with (
         tempfile.TemporaryDirectory(dir=WORK) as empty,
@@ -44,15 +76,17 @@ def measure(command: Sequence[str | Path], *, cache: Path | None = None, times_i
         process = subprocess.Popen(
             command, stdout=out, stderr=err, env=_ENVIRONMENT | {"STEPSCOPE_CACHE_DIR": str(cache or empty)}
         )
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - started
+        with watching(process.pid) if watches else nullcontext([0]) as samples:
+            _, status, usage = os.wait4(process.pid, 0)
+            seconds = time.perf_counter() - started
         process.returncode = status
         out.seek(0)
         err.seek(0)
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         if status:
             return Cost(seconds, peak, (err.read().strip().splitlines() or [f"status {status}"])[-1][:70])
-        return Cost(float(out.read().split()[-1]) if times_itself else seconds, peak)
+        seconds = float(out.read().split()[-1]) if times_itself else seconds
+        return Cost(seconds, peak, None, usage.ru_utime + usage.ru_stime, max(samples))
 
 
 def json_load(path: Path) -> Cost:

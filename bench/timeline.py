@@ -38,15 +38,16 @@ def generated(events: int) -> Path:
 
 
 @contextmanager
-def serving(path: Path) -> Iterator[str]:
-    """A new process with an empty cache."""
+def server(path: Path) -> Iterator[tuple[str, int]]:
+    """The address and id of a new process with an empty cache."""
     with tempfile.TemporaryDirectory(dir=WORK) as cache:
         environment = os.environ | {"STEPSCOPE_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
         command = [STEPSCOPE, "serve", str(path), "--port", "0"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
             try:
                 assert process.stdout
-                yield next(found[0] for line in process.stdout if (found := re.search(r"http://\S+", line)))
+                url = next(found[0] for line in process.stdout if (found := re.search(r"http://\S+", line)))
+                yield url, process.pid
             finally:
                 process.terminate()
 
@@ -56,7 +57,7 @@ def first_draw(browser: Browser, path: Path) -> float:
     with browser.new_context(viewport={"width": 1280, "height": 800}) as context:
         page = context.new_page()
         started = time.perf_counter()
-        with serving(path) as url:
+        with server(path) as (url, _):
             page.goto(f"{url}timeline", wait_until="commit")
             page.wait_for_function("() => document.querySelector('[data-drawn=true]')", polling=10, timeout=600_000)
             return time.perf_counter() - started
@@ -159,7 +160,7 @@ def main() -> None:
     if options.cold:
         cold_start(generated(options.cold), options.rounds)
     if options.large:
-        with serving(generated(options.small)) as small, serving(generated(options.large)) as large:
+        with server(generated(options.small)) as (small, _), server(generated(options.large)) as (large, _):
             viewports(small, large, options.requests)
             if crowd(large, options.clients, options.requests):
                 raise SystemExit(1)

@@ -14,11 +14,12 @@ from stepscope.derive.modules import find_modules
 from stepscope.derive.phases import find_phases
 from stepscope.model import units
 from stepscope.model.answer import Answer, Schema, Table
-from stepscope.model.arrays import UNKNOWN, Array, follow, max_by, sum_by
+from stepscope.model.arrays import UNKNOWN, Array, distinct, follow, max_by, sum_by
 from stepscope.model.kinds import Phase, Role
 from stepscope.model.message import say, term
 
 TABLES = (tables.PEAKS, tables.AT_PEAK, tables.GROWTH, tables.OPERATORS, tables.LIFETIMES, tables.CURVE, tables.STALLS)
+PAGE_LIMIT = 100_000  # the `limit` for pages, whose tables can be sorted and searched, and whose curves zoomed
 _PHASE_LABELS = [phase.label for phase in Phase]
 
 
@@ -108,6 +109,14 @@ class _View:
             )
         if not self.has_addresses:
             notes.append(say("This trace has no addresses, so lifetimes and what is alive at the peak are unknown."))
+        if PAGE_LIMIT <= limit < len(self.rows):
+            notes.append(
+                say(
+                    "Lifetimes and the curve are cut to {count} rows, keeping the largest blocks and the peaks. "
+                    "`stepscope memory --format json` gives them all.",
+                    count=f"{limit:,}",
+                )
+            )
         lists = [self._growth(), self._operators(), self._lifetimes(blocks[: limit or None]), self._curve(limit)]
         peaks, at_peak = self._peak()
         [peak] = peaks.rows()
@@ -254,8 +263,9 @@ class _View:
             # The highest and lowest record of each stretch stay, so the peak always does.
             stretch = np.arange(len(rows)) * max(limit // 2, 1) // len(rows)
             level, firsts = self.level[rows], np.flatnonzero(np.diff(stretch, prepend=-1))
-            extremes = [np.lexsort((key, stretch))[firsts] for key in (~level, level)[:limit]]
-            rows = rows[np.unique(np.concatenate(extremes))]
+            peaks = (each.reduceat(level, firsts) for each in (np.maximum, np.minimum)[:limit])
+            extremes = (np.flatnonzero(level == peak[stretch]) for peak in peaks)
+            rows = rows[distinct(np.concatenate([found[np.searchsorted(found, firsts)] for found in extremes]))]
         return self._table(
             tables.CURVE,
             time_ns=ledger.time[rows].tolist(),

@@ -3,7 +3,7 @@
 import numpy as np
 
 from stepscope.derive.nesting import nearest
-from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match, present
+from stepscope.model.arrays import UNKNOWN, Array, distinct, follow, latest_match, present
 from stepscope.model.kinds import Kind
 from stepscope.model.trace import Links, Trace
 from stepscope.sources.scratch import Scratch
@@ -50,7 +50,7 @@ def _launches(trace: Trace, links: Links, calls: Array, work: Array) -> Array:
     process = np.array([numbers.setdefault(track.process, len(numbers)) for track in trace.tracks], np.int64)
     caller, device = process[events.track[calls]], process[events.track[work]]
     hosts = present(caller, len(numbers))
-    if not 1 < len(hosts) <= _MOST_MERGED or len(np.unique(links.correlation[calls])) == len(calls):
+    if not 1 < len(hosts) <= _MOST_MERGED or len(distinct(links.correlation[calls])) == len(calls):
         return match(calls)
     # Merged ranks reuse ids. A device goes with the process that explains most of its work, else with the nearest.
     launches, best = np.full(len(work), -1), np.full(len(numbers), -np.inf)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.derive.nesting import enclosing, nearest, outermost
-from stepscope.model.arrays import Array, follow, group_numbers, ids, sum_by
+from stepscope.model.arrays import Array, distinct, follow, group_numbers, ids, sum_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Events, Trace
 
@@ -38,9 +38,8 @@ def find_modules(trace: Trace) -> Modules:
     if is_frame.any():
         in_call = np.where(events.kind == int(Kind.PYTHON), in_call, follow(in_call, events.frame))
 
-    backward = np.union1d(
-        events.placed(np.flatnonzero(events.forward >= 0)), outermost(events, events.with_role(Role.BACKWARD))
-    )
+    linked = events.placed(np.flatnonzero(events.forward >= 0))
+    backward = distinct(np.append(linked, outermost(events, events.with_role(Role.BACKWARD))))
     in_backward = nearest(events, backward)
     if is_frame.any() and len(backward):
         around = follow(in_backward, enclosing(events, events.track[calls], events.start[calls]))
@@ -72,7 +71,7 @@ def find_modules(trace: Trace) -> Modules:
     )
     inside = sum_by(outer[outer >= 0], events.known_duration(holders[outer >= 0]), len(events))
     self_time = np.maximum(events.known_duration(holders) - inside[holders], 0)
-    calls = np.setdiff1d(calls, too_deep)
+    calls = np.setdiff1d(calls, too_deep, assume_unique=True)
     return Modules(tree.names, tree.paths, tree.parent, of_event, is_backward, calls, holders, self_time)
 
 

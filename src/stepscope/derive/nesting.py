@@ -37,7 +37,7 @@ def nest(trace: Trace, links: Links, scratch: Scratch) -> None:
         events.self_time[:] = np.where(events.duration < 0, -1, np.maximum(events.duration - inside, 0))
     # A phase within a phase, such as a layer within the forward pass, is part of the outer one.
     if len(phases := events.of_kind(Kind.PHASE)):
-        events.kind[np.setdiff1d(events.placed(phases), outermost(events, phases))] = Kind.OTHER
+        events.kind[np.setdiff1d(events.placed(phases), outermost(events, phases), assume_unique=True)] = Kind.OTHER
     if len(trace.memory.owner) < len(trace.memory.start):
         trace.memory.owner = enclosing(events, trace.memory.track, trace.memory.start)
 

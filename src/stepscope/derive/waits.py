@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match
+from stepscope.model.arrays import UNKNOWN, Array, distinct, follow, latest_match
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
 from stepscope.readers.pytorch_names import is_synchronous_call, touches_pageable_memory
@@ -35,4 +35,4 @@ def passed_on(trace: Trace, calls: Array) -> Array:
 
 def blocking_calls(trace: Trace) -> Array:
     events = trace.events
-    return events.timed(np.union1d(events.with_role(Role.WAIT), events.launch[blocking_copies(trace)]))
+    return events.timed(distinct(np.append(events.with_role(Role.WAIT), events.launch[blocking_copies(trace)])))

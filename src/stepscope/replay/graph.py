@@ -73,7 +73,7 @@ class Graph:
     def relay_savings(self, change: Change) -> Array:
         """What a change of the host's time takes off each of `relays`."""
         _, start, end = self.relays
-        moments = np.union1d(start, end)
+        moments = distinct(np.append(start, end))
         saved = np.append(0, np.cumsum(np.diff(moments) - _host_time(moments, change.host)))
         savings: Array = saved[np.searchsorted(moments, end)] - saved[np.searchsorted(moments, start)]
         return savings

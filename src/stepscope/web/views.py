@@ -91,7 +91,8 @@ def _answer(workspace: Workspace, traces: TraceSet, query: Query) -> Answer:
             from stepscope.analyses.sql_confined import confined_query
 
             return confined_query(traces.subjects(), options["query"])
-        fixed = {"source_root": workspace.source_root} if page == "summary" else {}
+        fixed: dict[str, Any] = {"source_root": workspace.source_root} if page == "summary" else {}
+        fixed |= {"limit": ANALYSES[page].module.PAGE_LIMIT} if page == "memory" else {}
         return traces.analyse(ANALYSES[page], options | fixed)
 
     key = page, repr(options)

@@ -6,7 +6,7 @@ The Enqueue is the launch. It alone is on the operator's thread, and within the 
 import numpy as np
 
 from stepscope.model.arguments import Scope
-from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any, latest_match, present
+from stepscope.model.arrays import UNKNOWN, Array, distinct, follow, group_numbers, is_any, latest_match, present
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Events, Links
 from stepscope.readers.ascend import names, tasks
@@ -61,7 +61,7 @@ def link(document: Document, of_cann: Array, rows: Array, links: Links) -> tuple
     tasks.name_copies(document, rows[copies], entry[copies])
 
     # Calls are numbered by time from 1. Work that has none was queued before the recording if it precedes the rest.
-    used = np.unique(launch[is_work & is_call])
+    used = distinct(launch[is_work & is_call])
     links.correlation[used[np.argsort(events.start[used], kind="stable")]] = np.arange(1, len(used) + 1)
     links.correlation[rows[is_work & is_call]] = links.correlation[launch[is_work & is_call]]
     linked = events.placed(rows[is_work & (launch >= 0)])

@@ -5,7 +5,7 @@ Unnoticed, they would pass for Python that is slow, and no faster kernel would s
 
 import numpy as np
 
-from stepscope.model.arrays import UNKNOWN, Array, follow
+from stepscope.model.arrays import UNKNOWN, Array, distinct, follow
 from stepscope.model.kinds import Kind, Role
 from stepscope.readers.xla.editor import Editor
 
@@ -45,7 +45,7 @@ def add_unrecorded(editor: Editor, work: Array, launch: Array) -> int:
 def _silences(editor: Editor, rows: Array) -> tuple[Array, Array]:
     """Long stretches of a thread in which nothing starts or ends, outside the framework's calls and any sleep."""
     events = editor.events
-    edges = np.unique(np.append(events.start[rows], events.end(rows)))
+    edges = distinct(np.append(events.start[rows], events.end(rows)))
     long = np.flatnonzero(np.diff(edges) >= _SHORTEST_NS)
     known = rows[(events.kind[rows] >= int(Kind.OP)) | (events.role[rows] == int(Role.COMPILATION))]
     known = np.append(known, editor.named(rows, lambda name: name == "<built-in function sleep>"))
