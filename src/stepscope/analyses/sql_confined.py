@@ -84,13 +84,15 @@ class _Shelf:
 
     def descriptor(self, schema: Schema, subjects: Sequence[Subject], with_arguments: bool) -> int:
         """The caller's to close."""
-        selection = [(id(subject.trace), subject.identity, subject.step_ranges) for subject in subjects]
+        # Each subject has its own copy of a trace, so it is known by a column, which the copies share.
+        selection = [(id(subject.trace.events.start), subject.identity, subject.step_ranges) for subject in subjects]
         with self._lock:
             # The id of a trace that is gone may be another's by now.
             if selection != self._selection or any(trace() is None for trace in self._traces):
                 while self._files:
                     self._files.popitem()[1].close()
-                self._selection, self._traces = selection, [weakref.ref(subject.trace) for subject in subjects]
+                self._selection = selection
+                self._traces = [weakref.ref(subject.trace.events.start) for subject in subjects]
             key = (schema.name, with_arguments)
             if key not in self._files:
                 self._files[key] = _written(table_of(schema, subjects, with_arguments))
