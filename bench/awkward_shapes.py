@@ -47,16 +47,21 @@ def _names(category: str, pattern: str, n: int) -> Events:
     """One in a hundred launches a kernel."""
     yield from markers(10 * n)
     for each in range(n):
-        yield host(category, pattern.format(each), 10 * each, 7 + each % 3)
+        yield host(category, pattern.format(each, _tag(each)), 10 * each, 7 + each % 3)
         if each % 100 == 0:
             yield from launching(each, 10 * each)
 
 
-def _kernel_names(n: int) -> Events:
+def _tag(number: int) -> str:
+    """As a hash would be: more than a number tells it from the others."""
+    return f"{number * 0x9E3779B97F4A7C15 % 2**48:012x}"
+
+
+def _kernel_names(label: Callable[[int], str], n: int) -> Events:
     yield from markers(10 * n)
     for each in range(n):
-        yield call(each, 10 * each)
-        yield kernel(f"void ns::fused_{each}_kernel<float, {each % 7}>(float*, int)", each, 10 * each + 5, 3 + each % 2)
+        name = f"void ns::{('fused', 'relu', 'sgemm')[each % 3]}_{label(each)}_kernel<float, {each % 7}>(float*, int)"
+        yield from (call(each, 10 * each), kernel(name, each, 10 * each + 5, 3 + each % 2))
 
 
 def _shapes(n: int) -> Events:
@@ -196,10 +201,11 @@ def _counters(samples_each: int, n: int) -> Events:
 # By name: the full size, and the generator.
 SHAPES: dict[str, tuple[int, Callable[[int], Events]]] = {
     "operator-names": (1_000_000, partial(_names, "cpu_op", "lib::op_{}")),
-    "annotation-names": (1_000_000, partial(_names, "user_annotation", "request {}")),
+    "annotation-names": (1_000_000, partial(_names, "user_annotation", "request {1}")),
     "frame-names": (1_000_000, partial(_names, "python_function", "model/layers.py({0}): block_{0}")),
     "module-names": (100_000, partial(_names, "python_function", "nn.Module: Linear_{}")),
-    "kernel-names": (1_000_000, _kernel_names),
+    "kernel-names": (1_000_000, partial(_kernel_names, str)),
+    "hashed-kernel-names": (1_000_000, partial(_kernel_names, _tag)),
     "shapes": (1_000_000, _shapes),
     "argument-keys": (1_000_000, _argument_keys),
     "deep-operators": (10_000, partial(_deep, "cpu_op", "lib::op_{}")),

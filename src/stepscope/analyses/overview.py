@@ -12,7 +12,7 @@ from stepscope.model.kinds import Family, Kind
 from stepscope.model.message import say
 from stepscope.model.trace import Trace
 from stepscope.model.units import percent
-from stepscope.readers.tensor_cores import uses_tensor_cores
+from stepscope.readers.tensor_cores import tensor_core_verdicts
 
 UTILISATION = Schema.of(
     "utilisation",
@@ -90,9 +90,7 @@ def _figures(trace: Trace, kernels: Array, windows: Intervals, notes: list[str])
     if inside[known := np.isfinite(occupancy)].sum() >= 0.9 * inside.sum():
         figures["occupancy"] = float(np.average(occupancy[known], weights=inside[known])) / 100
 
-    verdict = trace.names.classify(
-        events.name[kernels], lambda name: {True: 1, False: 0, None: -1}[uses_tensor_cores(name)], np.int8
-    )
+    verdict = tensor_core_verdicts(trace.names, events.name[kernels])
     doubtful = int(inside[(verdict < 0) & np.isin(events.family[kernels], _MATRIX_FAMILIES)].sum()) / int(inside.sum())
     if (verdict >= 0).any() or not doubtful:
         figures["tensor_core_share"] = int(inside[verdict > 0].sum()) / int(inside.sum())

@@ -18,7 +18,7 @@ from stepscope.model.message import say
 from stepscope.readers.device_peaks import peak_tflops, peaks_of
 from stepscope.readers.dtypes import width_of
 from stepscope.readers.operator_costs import costed_family, work_of
-from stepscope.readers.tensor_cores import uses_tensor_cores
+from stepscope.readers.tensor_cores import tensor_core_verdicts
 
 ROOFLINE = Schema.of(
     "roofline",
@@ -85,8 +85,7 @@ def _rows(subject: Subject, calls: Calls) -> list[dict[str, Any]]:
     rows = rows[time[rows] > 0]
     cells = [trace.cells(rows, meaning) for meaning in ("shapes", "dtypes", "values")]
     group, examples = group_numbers(events.name[rows], *cells)
-    names = subject.trace.names
-    uses = names.classify(subject.trace.events.name[calls.work], lambda name: bool(uses_tensor_cores(name)))
+    uses = tensor_core_verdicts(subject.trace.names, subject.trace.events.name[calls.work]) > 0
     on_tensor_cores = sum_by(
         group, subtree_sums(events, sum_by(calls.work_operator, uses, len(events)))[rows], len(examples)
     )

@@ -2,22 +2,30 @@
 
 import numpy as np
 
-from stepscope.model.arrays import max_by
+from stepscope.model.arrays import Array, max_by
 from stepscope.model.kinds import Family, Kind
+from stepscope.model.texts import Texts
 from stepscope.model.trace import Trace
-from stepscope.readers.kernel_names import family_of
+from stepscope.readers.kernel_names import families_of
 
 
 def assign_families(trace: Trace) -> None:
     """By the name; where that says nothing, by the reader's hint, and then by an operator that launched it."""
     events, names = trace.events, trace.names
     kernels = events.of_kind(Kind.KERNEL)
-    family = names.classify_by_words(events.name[kernels], family_of)
+    family = _by_name(names, events.name[kernels])
     unnamed = kernels[family == Family.OTHER]
     hint = max_by(events.name[unnamed], events.family[unnamed], len(names))[events.name[unnamed]]
     operator = max_by(events.name[unnamed], events.operator[unnamed], len(names))[events.name[unnamed]]
     guess = np.full(len(unnamed), Family.OTHER, np.uint8)
-    guess[operator >= 0] = names.classify_by_words(events.name[operator[operator >= 0]], family_of)
+    guess[operator >= 0] = _by_name(names, events.name[operator[operator >= 0]])
     family[family == Family.OTHER] = np.where(hint > 0, hint, guess)
     events.family[:] = Family.NONE
     events.family[kernels] = family
+
+
+def _by_name(names: Texts, column: Array) -> Array:
+    numbers: dict[str, int] = {}
+    number = names.classify_by_words(column, lambda name: numbers.setdefault(name, len(numbers)), np.int32)
+    family: Array = np.array(families_of(list(numbers)), np.uint8)[number]
+    return family

@@ -4,6 +4,7 @@ import re
 from functools import cache
 
 from stepscope.model.kinds import Family
+from stepscope.readers.rule_search import MANY_NAMES, first_found
 
 _LONGEST_NAME = 4096
 
@@ -64,6 +65,7 @@ _FAMILY_RULES = (
     ),
 )
 
+_BRACKET = re.compile(r"([<>()])")
 _FUNCTOR = re.compile(r"\w*(?:Functor|Ops?\b|_kernel|_cuda|Impl|_impl|_functor|cutlass_\d|Gemm|Conv)\w*")
 _PLUMBING = re.compile(r"gpu_(index_)?kernel|(A|B)?(Unary|Binary)(OpList\w*|OpScalar\w*)?Functor|ReduceOp|StridedOp")
 _WRAPPER = re.compile(r"elementwise|reduce_kernel|multi_tensor_apply|^(device_)?[kK]ernel2?$|kentry")
@@ -84,6 +86,18 @@ def family_of(name: str) -> Family:
     name = name[:_LONGEST_NAME]
     family = _family_in(_without_arguments(name).lower())
     return _family_in(name.lower()) if family == Family.OTHER else family
+
+
+def families_of(names: list[str]) -> list[Family]:
+    """`family_of` of each."""
+    if len(names) < MANY_NAMES:
+        return [*map(family_of, names)]
+    choices, patterns = [*(family for family, _ in _FAMILY_RULES), Family.OTHER], [rule for _, rule in _FAMILY_RULES]
+    names = [name[:_LONGEST_NAME] for name in names]
+    found = first_found(patterns, [_without_arguments(name).lower() for name in names])
+    if len(silent := (found == len(patterns)).nonzero()[0]):
+        found[silent] = first_found(patterns, [names[row].lower() for row in silent.tolist()])
+    return [choices[index] for index in found.tolist()]
 
 
 def short_name(name: str) -> str:
@@ -109,7 +123,7 @@ def short_name(name: str) -> str:
 
 def _without_arguments(name: str) -> str:
     kept, depth = [], 0
-    for part in re.split(r"([<>()])", name.replace("(anonymous namespace)::", "")):
+    for part in _BRACKET.split(name.replace("(anonymous namespace)::", "")):
         if part in ("<", "(", ">", ")"):
             depth = max(depth + (1 if part in "<(" else -1), 0)
         elif depth == 0:

@@ -4,8 +4,10 @@ import re
 
 import numpy as np
 
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Array, present
+from stepscope.model.texts import Texts
 from stepscope.model.trace import Trace
+from stepscope.readers.rule_search import MANY_NAMES, first_found
 
 _WITHOUT = r"gemv|gemmsn_|gemmk1|splitkreduce|(?<![a-z0-9])[sdcz]gemm|_scudnn|[dw]grad_(alg\d_)?engine"
 _WITH = (
@@ -15,16 +17,23 @@ _WITH = (
     r"|conv1x1|conv2d_c1_k1|direct_group|dgrad_1x1_stride_2x2|first_layer_wgrad_kernel"
     r"|^cijk_\w*_mi\d+x|mfma|xdl|^igemm_\w+_gtcx"
 )
+_RULES = ((r"simt|ffma", False), (_WITH, True), (_WITHOUT, False))
+_LONGEST_NAME = 4096
 
 
 def uses_tensor_cores(name: str) -> bool | None:
     """None if the name does not tell."""
-    name = name[:4096].lower()
-    if re.search(r"simt|ffma", name):
-        return False
-    if re.search(_WITH, name):
-        return True
-    return False if re.search(_WITHOUT, name) else None
+    name = name[:_LONGEST_NAME].lower()
+    return next((verdict for rule, verdict in _RULES if re.search(rule, name)), None)
+
+
+def tensor_core_verdicts(names: Texts, column: Array) -> Array:
+    """`uses_tensor_cores` of each name in `column`, as 1, 0, or -1 for None."""
+    if len(used := present(column, len(names))) < MANY_NAMES:
+        return names.classify(column, lambda name: {True: 1, False: 0, None: -1}[uses_tensor_cores(name)], np.int8)
+    found = first_found([rule for rule, _ in _RULES], [name[:_LONGEST_NAME].lower() for name in names.take(used)])
+    verdicts: Array = np.array([*(verdict for _, verdict in _RULES), -1], np.int8)[found][np.searchsorted(used, column)]
+    return verdicts
 
 
 def could_use_tensor_cores(trace: Trace, kernels: Array) -> Array:
@@ -41,9 +50,9 @@ def could_use_tensor_cores(trace: Trace, kernels: Array) -> Array:
     if not all(float(device.capability or 0) >= 7 for device in trace.devices):
         return np.zeros(len(kernels), bool)
 
-    def is_plain(name: str) -> bool:
-        return uses_tensor_cores(name) is False and not re.search(
-            "gemv|dgemm|[zc]gemm|double|half|bfloat|splitk", name.lower()
-        )
+    def is_single_precision(name: str) -> bool:
+        return not re.search("gemv|dgemm|[zc]gemm|double|half|bfloat|splitk", name.lower())
 
-    return trace.names.classify(events.name[kernels], is_plain, bool)
+    is_plain: Array = tensor_core_verdicts(trace.names, events.name[kernels]) == 0
+    is_plain[is_plain] = trace.names.classify_by_words(events.name[kernels[is_plain]], is_single_precision, bool)
+    return is_plain

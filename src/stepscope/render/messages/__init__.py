@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from stepscope.model.answer import Answer, Column, Schema, Table
+from stepscope.model.columns import Computed
 from stepscope.model.errors import UsageError
 from stepscope.model.message import PARTS, Message, Term
 from stepscope.render import cells
@@ -136,6 +137,7 @@ def with_texts(answer: Answer, change: Callable[[Any], Any]) -> Answer:
 
     def changed(table: Table) -> Table:
         names = [column.name for column in table.schema.columns if column.unit == "text" and column.description]
+        names = [name for name in names if not isinstance(table.columns[name], Computed)]  # those hold names
         return replace(
             table, columns={**table.columns, **{name: [*map(change, table.columns[name])] for name in names}}
         )

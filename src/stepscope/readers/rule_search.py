@@ -1,0 +1,37 @@
+"""Which of several patterns is the first to be found in each of very many names."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from stepscope.model.arrays import Array
+from stepscope.model.texts import Texts
+
+MANY_NAMES = 5_000  # from here on, importing Arrow pays
+_LOOKAROUND = re.compile(r"\(\?<?[!=](?:[^()]|\([^()]*\))*\)")
+
+
+def first_found(patterns: Sequence[str], names: Sequence[str]) -> Array:
+    """Per name, that pattern's index, or else the number of patterns.
+
+    Arrow's automata rule out most names many times faster than Python would. They know no lookarounds, and only ASCII
+    letters and digits, so Python has the last word.
+    """
+    import pyarrow as pa
+    import pyarrow.compute as compute
+
+    from stepscope.model.arrow import from_texts
+
+    def mask(flags: pa.Array) -> Array:
+        return np.unpackbits(np.frombuffer(flags.buffers()[1], np.uint8), count=len(flags), bitorder="little") > 0
+
+    texts, found = from_texts(Texts.of(names)), np.full(len(names), len(patterns))
+    is_foreign = ~mask(compute.string_is_ascii(texts))
+    for index, pattern in enumerate(patterns):
+        if not (is_open := found == len(patterns)).any():
+            break
+        may_match = mask(compute.match_substring_regex(texts, _LOOKAROUND.sub("", pattern))) | is_foreign
+        search = re.compile(pattern).search
+        found[[row for row in np.flatnonzero(may_match & is_open).tolist() if search(names[row])]] = index
+    return found
