@@ -45,6 +45,14 @@ def json_trace(chance):
     return files
 
 
+def names(chance):
+    """Names are only labels to most code, so all of them can be spoiled at once."""
+    document = json.loads(seeds.names())
+    for event in document["traceEvents"][1:]:
+        event["name"] = mutations.text(chance, event["name"])
+    return {"t.json": json.dumps(document).encode()}
+
+
 def protobuf(chance):
     name, data = chance.choice(list(seeds.protobufs().items()))
     return {name: (mutations.raw if chance.random() < 0.2 else mutations.protobuf)(chance, data)}
@@ -211,4 +219,4 @@ def sqlite(chance):
     return {"t.sqlite": _written(export, chance.choice(statements) if chance.random() < 0.3 else None)}
 
 
-TARGETS = {"protobuf": protobuf, "archive": archive, "csv": csv, "sqlite": sqlite, "json": json_trace}
+TARGETS = {"protobuf": protobuf, "archive": archive, "csv": csv, "sqlite": sqlite, "json": json_trace, "names": names}

@@ -108,5 +108,6 @@ def try_case(target, seed):
     with tempfile.TemporaryDirectory() as name:
         folder = write_case(target, seed, Path(name) / "run")
         first, *others = folder.iterdir()
-        views = random.Random(seed).choices(list(VIEWS), [1 if name in _SLOW_VIEWS else 4 for name in VIEWS], k=8)
+        weights = [1 if name in _SLOW_VIEWS else 4 for name in VIEWS]
+        views = random.Random(seed).choices(list(VIEWS), weights, k=10 if target in ("json", "names") else 3)
         return exercise(folder if others else first, dict.fromkeys(["summary", *views]))

@@ -28,11 +28,14 @@ def number(chance, old=0):
 
 def text(chance, old):
     numbers = list(re.finditer(r"[0-9]{1,30}(\.[0-9]+)?", old))
-    if numbers and chance.random() < 0.6:
+    if numbers and chance.random() < 0.5:
         found = chance.choice(numbers)
         new = "9" * 5000 if chance.random() < 0.1 else number(chance, int(found[0].partition(".")[0]))
         return f"{old[: found.start()]}{new}{old[found.end() :]}"
     at, other = chance.randint(0, len(old)), chance.choice(_TEXTS)
+    if chance.random() < 0.3:  # a part repeated, and then a mismatch, is what makes a pattern backtrack
+        repeated = old[at : at + chance.randint(1, 4)] * chance.choice([50, 900, 10_000])
+        return old[:at] + repeated + chance.choice(["Z", "!", old[at:]])
     return chance.choice([other, old[:at], old[at:], old[:at] + other + old[at:], old[:at] + other, old + other])
 
 
@@ -74,6 +77,11 @@ def value(chance, old):
 def records(chance, given, spoil=value):
     """Spoils a list of dictionaries: events, or the rows of a table. A fault may strike all rows of a sort."""
     rows = [dict(row) for row in given]
+    if chance.random() < 0.3:
+        for row in filter(None, chance.sample(rows, len(rows) // chance.choice([1, 3, 10]))):
+            key = "args" if "args" in row and chance.random() < 0.8 else chance.choice(list(row))
+            row[key] = spoil(chance, row[key])
+        return rows
     for _ in range(chance.choice([1, 2, 4, 8, 12])):
         if not (filled := [row for row in rows if row]):
             break
@@ -104,7 +112,7 @@ def records(chance, given, spoil=value):
                 for row in struck:
                     row[key] = (row[key] if isinstance(row.get(key), dict) else {}) | changes
             else:
-                for row in struck[: None if is_shared else 20]:
+                for row in struck[: None if is_shared else 60]:
                     row[key] = new if is_shared else spoil(chance, row.get(key))
     return rows
 
@@ -158,6 +166,11 @@ def protobuf(chance, data):
     """Spoils fields, and keeps the lengths around them true, so that the fault is met deep in the reader."""
     tree = parse_protobuf(data)
     sorts = list(_places(tree, (), {}).values())
+    if chance.random() < 0.35:
+        leaves = [field for alike in sorts for _, field in alike if not isinstance(field[1], list)]
+        for field in chance.sample(leaves, min(len(leaves) // chance.choice([5, 20]), 300)):
+            field[1] = _spoiled_field(chance, *field)
+        return _encoded(tree)
     for _ in range(chance.choice([1, 2, 4, 8])):
         alike, how = chance.choice(sorts), chance.random()
         one, (_, other) = chance.choice(alike), chance.choice(alike)

@@ -11,7 +11,7 @@ import synthetic_ascend
 import synthetic_gaudi
 import synthetic_jobs
 import synthetic_xla
-from support import ROOT, T0, annotation, event, frame, kernel, kineto, launch, op, training
+from support import ROOT, T0, annotation, event, frame, kernel, kineto, launch, marker, op, training
 
 
 def _fixture(pattern):
@@ -69,6 +69,28 @@ def _pytorch(rank=0):
         "baseTimeNanoseconds": 1_700_000_000 * 10**9,
         "traceEvents": training(4) + [each for at in range(0, 400, 100) for each in _details(at)],
     }
+
+
+def names():
+    """One of each sort of name that is taken apart."""
+    kernels = [
+        "triton_poi_fused_add_12_0d1de2",
+        "loop_add_fusion.12.clone",
+        "fusedTPCNode_1_2",
+        "nvfuser_none_f0_c1_r0",
+    ]
+    kernels += [
+        "_ZN2at6native18elementwise_kernelILi128EEEv",
+        "hcom_allReduce__586_0_1",
+        "Cijk_Ailk_Bljk_MT64x64_MI16x16",
+    ]
+    kernels += ["void at::native::f<4, g<float>::{lambda(int)#1}>(int)", "ncclKernel_AllReduce_RING_LL_Sum_float(a*)"]
+    host = ["execute_context_1(8)_generation_2(2)", "step[DECODE bs=4]", "nccl:all_reduce", "FSDP::all_gather (a.0)"]
+    host += ["Torch-Compiled Region: 0/1", "a/site-packages/b.py(1): <built-in method f of T object at 0x7f00aa11bb22>"]
+    events = [kernel(name, 10 * at + 5, 4, 500 + at) for at, name in enumerate(kernels)]
+    events += [launch(500 + at, 10 * at + 2, 1) for at in range(len(kernels))]
+    events += [make(name, 10 * at + 1, 3) for at, name in enumerate(host) for make in (op, annotation, frame)]
+    return kineto([marker(1, 0, 100), *events])
 
 
 def _job(**faults):

@@ -32,6 +32,8 @@ def to_arrow(table: Table) -> pa.Table:
     dtypes: dict[Unit, type] = {"share": np.float64, "number": np.float64, "flag": np.bool_}
     for column in table.schema.columns:
         values = table.columns[column.name]
+        if column.unit in ("ns", "bytes", "count", "id"):  # Python's integers have no limit, and Arrow's have
+            values = [value if value is not None and -(2**63) <= value < 2**63 else None for value in values]
         unknown = np.array([value is None for value in values], bool)
         if column.unit in ("text", "json"):
             array = from_texts(Texts.of(value or "" for value in values), unknown)

@@ -73,7 +73,10 @@ MEANINGS = {
         "lost",
         say("The start is zero or missing. The event is counted, but has no place in time."),
     ),
-    Damage.IMPOSSIBLE_DURATION: ("lost", say("The duration is negative or missing, so the event's end is unknown.")),
+    Damage.IMPOSSIBLE_DURATION: (
+        "lost",
+        say("The duration is negative, missing or over 11 days, so the event's end is unknown."),
+    ),
     Damage.UNPAIRED: ("lost", say("A begin has no end, or an end no begin, so the event's duration is unknown.")),
     Damage.OVERLONG_KERNEL: (
         "suspect",

@@ -13,6 +13,7 @@ from stepscope.sources.scratch import Scratch
 
 _EPOCH_TIMES_FROM = 10**18  # September 2001. No machine has been up that long, so such a time is a date.
 _LONGER_THAN_ANY_TRACE_NS = 10**15  # 11 days
+_LARGER_THAN_ANY_MEMORY = 2**50
 _LEAST_GAP_NS = 10**8
 _CERTAIN_GAP_NS = 10**12
 
@@ -55,6 +56,7 @@ class Draft:
     def finish(self, capture: Capture, devices: list[Device], base_ns: int | None = None) -> Trace:
         """`base_ns` is the wall clock at the file's time 0, if the file says so. `devices` are those it describes."""
         self._forget_impossible_times()
+        self._forget_impossible_sizes()
         starts = [table.start for table in (self.events, self.marks, self.memory) if len(table.start)]
         first = _earliest(self.events.start)
         if first is not None and (first >= _EPOCH_TIMES_FROM or base_ns is not None):
@@ -96,10 +98,17 @@ class Draft:
             events.start[early] = UNKNOWN
             for table in (self.marks, self.memory):
                 table.start[table.start <= 0] = UNKNOWN if len(table.start) else 0
+        events.duration[events.duration > _LONGER_THAN_ANY_TRACE_NS] = -1
         bad_duration = (events.duration < 0) & ~bad_start & (events.duration != self.UNPAIRED_DURATION)
         self.faults = self.faults.plus(Damage.IMPOSSIBLE_START, events.offset[bad_start])
         self.faults = self.faults.plus(Damage.IMPOSSIBLE_DURATION, events.offset[bad_duration])
         np.maximum(events.duration, -1, out=events.duration)
+
+    def _forget_impossible_sizes(self) -> None:
+        for name in ("size", "allocated", "reserved"):
+            sizes = getattr(self.memory, name)
+            if (is_absurd := np.abs(sizes) > _LARGER_THAN_ANY_MEMORY).any():
+                self.memory = replace(self.memory, **{name: np.where(is_absurd, UNKNOWN, sizes)})
 
 
 def _earliest(start: Array) -> int | None:
