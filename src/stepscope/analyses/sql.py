@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import duckdb
 import pyarrow as pa
@@ -25,16 +26,27 @@ def query(subjects: Sequence[Subject], text: str) -> Answer:
         for schema in schemas:
             connection.register(schema.name, table_of(schema, subjects, with_arguments))
         try:
-            relation = connection.sql(text)
-            result = pa.table({}) if relation is None else relation.to_arrow_table()
+            result = _result_of(connection, text)
         except duckdb.Error as error:
             raise mistake_in(text, error, COLUMNS) from None
-        except RuntimeError as error:
-            if not isinstance(error.__cause__, KeyboardInterrupt):
-                raise
-            connection.interrupt()  # or its threads would go on, and closing it would wait for them
-            raise error.__cause__ from None
     return Answer([as_table(result)])
+
+
+def _result_of(connection: duckdb.DuckDBPyConnection, text: str) -> pa.Table:
+    """On another thread: DuckDB notices Ctrl-C only between its tasks, and makes a RuntimeError of it."""
+
+    def run() -> pa.Table:
+        relation = connection.sql(text)
+        return pa.table({}) if relation is None else relation.to_arrow_table()
+
+    with ThreadPoolExecutor(1, thread_name_prefix="stepscope-sql") as pool:
+        running = pool.submit(run)
+        try:
+            return running.result()
+        finally:
+            while not running.done():  # a query that has not begun forgets an interruption
+                connection.interrupt()
+                wait([running], 0.05)
 
 
 def needs_of(text: str) -> tuple[list[Schema], bool]:

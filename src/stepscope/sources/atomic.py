@@ -1,5 +1,6 @@
 """Writing files so that their names never show half of them."""
 
+import mmap
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -8,6 +9,7 @@ from typing import BinaryIO
 from stepscope.sources.leftovers import temporary, uninterrupted
 
 PARTIAL_SUFFIX = ".stepscope-partial"
+_SYNCED_AT_ONCE = 32 << 20
 
 
 @contextmanager
@@ -61,13 +63,13 @@ class _Draft:
         descriptor = _open_unnamed(folder or ".", mode)
         self._has_name = descriptor is None
         if descriptor is None:
-            descriptor = os.open(stack.enter_context(temporary(self.path)), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            descriptor = os.open(stack.enter_context(temporary(self.path)), os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
         self.file: BinaryIO = stack.enter_context(open(descriptor, "wb"))  # noqa: SIM115
 
     def finish(self, durable: bool) -> None:
         self.file.flush()
         if durable:
-            os.fsync(self.file.fileno())
+            _sync(self.file.fileno())
         if self._has_name:
             self.file.close()  # which is when a file server may first say that it is full
 
@@ -80,6 +82,18 @@ class _Draft:
             os.rename(self.path, path)
         else:
             _give_name(self.file.fileno(), path)
+
+
+def _sync(descriptor: int) -> None:
+    """In pieces, since not even SIGKILL ends a process that is waiting for gigabytes to reach the disk."""
+    for start in range(0, os.fstat(descriptor).st_size - _SYNCED_AT_ONCE, _SYNCED_AT_ONCE):
+        try:
+            piece = mmap.mmap(descriptor, _SYNCED_AT_ONCE, offset=start)
+        except OSError:  # not every file system maps files
+            break
+        with piece:
+            piece.flush()
+    os.fsync(descriptor)
 
 
 def partial_in(folder: str) -> str:

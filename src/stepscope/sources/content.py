@@ -17,7 +17,7 @@ from stepscope.sources.source import Source
 
 HEAD_BYTES = 256 << 10
 _MAX_LAYERS = 3
-_MEMBER_COST_BYTES = 32 << 10  # starting a gzip member or a zstd frame takes as long as inflating this much
+_MEMBER_COST_BYTES = 16 << 10  # starting a gzip member or a zstd frame counts as inflating this much
 
 Progress = Callable[[int], None]  # told how many more bytes of the file have been read
 

@@ -33,6 +33,7 @@ _DOUBLE, _UNSIGNED, _SIGNED, _TEXT, _REFERENCE = 2, 3, 4, 5, 7
 _NUMBER = rb"[\x80-\xff]{0,30}[\x00-\x7f]"
 _OPENING = rb"\x0a%b(\x08%b)?\x12[\x01-\x7f](/(host|device|custom|virtualdevice):|Task Environment|#Chip|Host CPUs)"
 _LARGEST_FILE = 8 << 30
+_MOST_PLANES = 4096
 _LATEST_NS = 4 * 10**18
 _EVENTS_AT_ONCE = 1 << 18
 # These repeat an event's times. Without them, all runs of one operation share one set of arguments.
@@ -60,6 +61,8 @@ def _decode(content: Content, scratch: Scratch) -> tuple[Editor, meaning.Profile
         )
     editor = Editor(Builder(scratch).draft())
     draft, planes = editor.draft, space.repeated(_PLANES)
+    if len(planes) > _MOST_PLANES:
+        raise FileError(content.path, f"past a limit: a profile may hold {_MOST_PLANES:,} planes")
     decoded = [_Plane(editor, planes[index : index + 1]) for index in range(len(planes))]
     editor.add_events([part for plane in decoded for part in plane.events()])
     draft.faults = draft.faults.plus(Damage.UNREADABLE_TEXT, [at for plane in decoded for at in plane.faults])
