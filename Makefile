@@ -28,6 +28,7 @@ bench: .venv/.web .venv-peers/.built
 ifndef TRACE
 	$(BIN)/python bench/paddle_twins.py
 	$(BIN)/python bench/views.py
+	$(BIN)/python bench/awkward.py
 	$(BIN)/python bench/timeline.py
 	$(BIN)/python bench/replay.py
 	$(BIN)/python bench/planted.py

@@ -19,12 +19,14 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import partial
 from http.client import HTTPConnection
 from importlib import import_module
+from multiprocessing import get_context
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -209,14 +211,22 @@ if __name__ == "__main__":
     parser.add_argument("--scale", type=float, default=0.01, help="of the full sizes, such as a million names")
     parser.add_argument("--timeout", type=int, default=120, help="CPU seconds for one run")
     parser.add_argument("--top", type=int, default=3, help="how many of each shape's slowest commands to print")
+    parser.add_argument("--jobs", type=int, default=2, help="how many traces to work on at once")
     options = parser.parse_args()
     WORK.mkdir(parents=True, exist_ok=True)
     _warm_up()
     chosen, faults = _matching(COMMANDS, options.commands), []
     print(f"{'shape':21}{'size':>10} {'command':17}{'CPU s':>8}{'growth':>8}{'peak MB':>9}{'out MB':>9}{'lines':>7}")
-    for shape in _matching(SHAPES, options.shapes):
-        size = max(round(SHAPES[shape][0] * options.scale), _LEAST_SIZE)
-        small, large = (measure_shape(shape, each, chosen, options.timeout) for each in (size // 10, size))
-        faults += report(shape, size, small, large, options.top)
+    sys.stdout.flush()
+    sizes = {
+        name: max(round(SHAPES[name][0] * options.scale), _LEAST_SIZE) for name in _matching(SHAPES, options.shapes)
+    }
+    with ProcessPoolExecutor(options.jobs, get_context("fork")) as pool:
+        pairs = [
+            [pool.submit(measure_shape, shape, each, chosen, options.timeout) for each in (size // 10, size)]
+            for shape, size in sizes.items()
+        ]
+        for (shape, size), (small, large) in zip(sizes.items(), pairs, strict=True):
+            faults += report(shape, size, small.result(), large.result(), options.top)
     print(f"failed or grew over {_SUPERLINEAR}-fold: {', '.join(faults) or 'none'}")
     sys.exit(bool(faults))

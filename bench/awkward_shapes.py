@@ -64,6 +64,33 @@ def _kernel_names(label: Callable[[int], str], n: int) -> Events:
         yield from (call(each, 10 * each), kernel(name, each, 10 * each + 5, 3 + each % 2))
 
 
+def _call_names(n: int) -> Events:
+    yield from markers(30 * n)
+    for each in range(3 * n):
+        yield from (call(each, 10 * each, f"runFunction node_{each % n}"), kernel(GEMM, each, 10 * each + 5, 1))
+
+
+def _categories(n: int) -> Events:
+    yield from markers(10 * n)
+    for each in range(n):
+        yield from (host("cpu_op", "aten::add", 10 * each, 7), host(f"category {each}", "work", 10 * each + 1, 5))
+
+
+def _graphs(n: int) -> Events:
+    """Each is launched twice, and has kernels of its own."""
+    yield from markers(20 * n)
+    for each in range(2 * n):
+        yield call(each, 10 * each, "cudaGraphLaunch")
+        yield from (kernel(f"relu_{each % n}_{part}", each, 10 * each + 4 + 2 * part, 1) for part in range(2))
+
+
+def _open_requests(n: int) -> Events:
+    """Asynchronous slices, all open at once."""
+    yield from markers(2 * n + 10)
+    for phase, first in (("b", 0), ("e", n)):
+        yield from (mark(phase, "request", "serve", first + each, f',"id":{each}') for each in range(n))
+
+
 def _shapes(n: int) -> Events:
     yield from markers(10 * n)
     for each in range(n):
@@ -190,12 +217,11 @@ def _allocations(n: int) -> Events:
             yield mark("i", "cpu_instant_event", "[memory]", 10 * each + delay, f',"s":"t","args":{{{args}}}')
 
 
-def _counters(samples_each: int, n: int) -> Events:
-    yield from markers(n + 10)
+def _counters(count: int, samples: int) -> Events:
+    yield from markers(samples + 10)
     yield from launching(0, 0)
-    for each in range(n * (1 if samples_each == 0 else samples_each)):
-        name = f"counter {each % n}" if samples_each else "counter"
-        yield mark("C", "counter", name, each, f',"args":{{"value":{each % 97}}}')
+    for each in range(samples):
+        yield mark("C", "counter", f"counter {each % count}", each, f',"args":{{"value":{each % 97}}}')
 
 
 # By name: the full size, and the generator.
@@ -206,6 +232,9 @@ SHAPES: dict[str, tuple[int, Callable[[int], Events]]] = {
     "module-names": (100_000, partial(_names, "python_function", "nn.Module: Linear_{}")),
     "kernel-names": (1_000_000, partial(_kernel_names, str)),
     "hashed-kernel-names": (1_000_000, partial(_kernel_names, _tag)),
+    "call-names": (100_000, _call_names),
+    "categories": (100_000, _categories),
+    "graphs": (100_000, _graphs),
     "shapes": (1_000_000, _shapes),
     "argument-keys": (1_000_000, _argument_keys),
     "deep-operators": (10_000, partial(_deep, "cpu_op", "lib::op_{}")),
@@ -226,11 +255,12 @@ SHAPES: dict[str, tuple[int, Callable[[int], Events]]] = {
     "one-flow": (1_000_000, partial(_one_launch, "cudaLaunchKernel")),
     "one-instant": (1_000_000, _one_instant),
     "overlapping": (1_000_000, _overlapping),
+    "open-requests": (100_000, _open_requests),
     "collectives": (100_000, _collectives),
     "copies": (100_000, _copies),
     "allocations": (1_000_000, _allocations),
-    "counter-samples": (1_000_000, partial(_counters, 0)),
-    "counters": (10_000, partial(_counters, 4)),
+    "counter-samples": (1_000_000, partial(_counters, 1)),
+    "counters": (10_000, lambda n: _counters(n, 4 * n)),
 }
 
 

@@ -20,6 +20,7 @@ from stepscope.model.kinds import Family
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Events
 from stepscope.readers import generated_names, kernel_names, operator_costs, pytorch_names, tensor_cores
+from stepscope.replay import graph
 
 _spec = importlib.util.spec_from_file_location("awkward_shapes", ROOT / "bench" / "awkward_shapes.py")
 shapes = importlib.util.module_from_spec(_spec)
@@ -212,3 +213,16 @@ def test_what_many_devices_share_is_worked_out_once(tmp_path, monkeypatch):
     assert (len(split), len(unions), len({id(each) for each in unions})) == (1, count, 1)
     for device, time in busy.items():
         assert sum(row["idle_ns"] for row in answer.rows() if row["device_id"] == device) == 4 * 10 * count * US - time
+
+
+def test_each_of_many_kinds_of_call_gets_its_own_latency(monkeypatch):
+    events, count = [marker(1, 0, 1_000_000)], 200
+    for number in range(4 * count):
+        turn, kind = divmod(number, count)
+        events += [launch(number + 1, 1000 * number, name=f"runFunction {kind}")]
+        events += [kernel("gemm", 1000 * number + 2 + kind % 50 + (0, 1, 3, 40)[turn], 5, number + 1)]
+    run, medians, found = load(events), spy(monkeypatch, np, "median"), spy(monkeypatch, graph, "waits_between_queues")
+    run.path()
+    [(_, _, latencies)] = found
+    assert latencies.launch.tolist() == [(kind % 50 + 2) * US for kind in range(count)] * 4
+    assert len(medians) < count / 10

@@ -25,7 +25,7 @@ def totalled(table: Table, keys: Sequence[str], **joins: Callable[[Any, Any], An
     """One row for each distinct `keys`. Counts, times and sizes add up, unless `joins` says how else they combine; any
     other column keeps its first value. A result is unknown only if all its terms are."""
     telling = [table.columns[key] for key in keys if table.columns[key].count(None) < len(table)]
-    labels = telling[0] if len(telling) == 1 else list(zip(*telling, strict=True)) or [None] * len(table)
+    labels = telling[0] if len(telling) == 1 else list(zip(*telling, strict=True)) or [()] * len(table)
     if len(set(labels)) == len(table):
         return table
     firsts: dict[Any, int] = {}

@@ -117,9 +117,9 @@ def latencies_of(trace: Trace, queues: Queues) -> Latencies:
     latency = np.full(
         len(queues), int(np.median(delay[plain])) if plain.sum() >= _LEAST_SAMPLES else _DEFAULT_LATENCY_NS
     )
-    for each in np.unique(name[is_sample]).tolist():
-        if len(samples := delay[is_sample & (name == each)]) >= _LEAST_SAMPLES:
-            latency[name == each] = int(np.median(samples))
+    names, medians = _medians(name[is_sample], delay[is_sample])
+    own = np.isin(name, names)
+    latency[own] = medians[np.searchsorted(names, name[own])]
 
     gap = np.where(queues.on_host, 0, _DEFAULT_GAP_NS)
     recorded_gap = queues.start - np.maximum(previous_end, queues.start - _PROMPT_NS)
@@ -131,6 +131,15 @@ def latencies_of(trace: Trace, queues: Queues) -> Latencies:
     latency = latency + relayed
     handed_over = np.maximum(reference - relayed + latency.clip(max=0), queues.issued)
     return Latencies(handed_over, latency.clip(0), gap, np.minimum(relayed, latency.clip(0)))
+
+
+def _medians(keys: Array, values: Array) -> tuple[Array, Array]:
+    """The keys that have enough samples, in order, and the median of each."""
+    values = values[np.lexsort((values, keys))]
+    keys, counts = np.unique(keys, return_counts=True)
+    first, is_enough = np.cumsum(counts) - counts, counts >= _LEAST_SAMPLES
+    medians = (values[first + (counts - 1) // 2] / 2 + values[first + counts // 2] / 2).astype(np.int64)
+    return keys[is_enough], medians[is_enough]
 
 
 def waits_between_queues(trace: Trace, queues: Queues, latencies: Latencies) -> tuple[Array, Array]:
