@@ -23,18 +23,18 @@ struct Open {
 
 // Writers emit a track as a few sorted runs, so merging those is nearly linear.
 template <typename Less>
-void merge_runs(std::vector<Span>& spans, Less less) {
+void merge_runs(int32_t* ids, size_t count, Less less) {
     std::vector<size_t> edges{0};
-    for (size_t i = 1; i < spans.size(); ++i) {
-        if (less(spans[i], spans[i - 1])) edges.push_back(i);
+    for (size_t i = 1; i < count; ++i) {
+        if (less(ids[i], ids[i - 1])) edges.push_back(i);
     }
-    edges.push_back(spans.size());
+    edges.push_back(count);
     while (edges.size() > 2) {
         size_t kept = 1;
         for (size_t i = 2; i < edges.size(); i += 2) {
-            const auto middle = spans.begin() + static_cast<ptrdiff_t>(edges[i - 1]);
-            const auto first = std::upper_bound(spans.begin() + static_cast<ptrdiff_t>(edges[i - 2]), middle, *middle, less);
-            const auto last = std::lower_bound(middle, spans.begin() + static_cast<ptrdiff_t>(edges[i]), middle[-1], less);
+            int32_t* const middle = ids + edges[i - 1];
+            int32_t* const first = std::upper_bound(ids + edges[i - 2], middle, *middle, less);
+            int32_t* const last = std::lower_bound(middle, ids + edges[i], middle[-1], less);
             std::inplace_merge(first, middle, last, less);
             edges[kept++] = edges[i];
         }
@@ -81,26 +81,24 @@ size_t nest(const Slices& slices, size_t track_count, bool children_first, const
     }
 
     size_t crossings = 0;
-    std::vector<Span> spans;
+    // Only ids are sorted: one track can hold nearly all of a huge trace.
+    const auto span_of = [&slices](int32_t id) {
+        const int64_t start = slices.start[id];
+        return Span{start, start + std::max<int64_t>(slices.duration[id], 0), id, slices.level[id]};
+    };
     std::vector<Open> calls, frames;
     for (size_t track = 0, at = 0; track < track_count; ++track) {
-        spans.clear();
-        spans.reserve(next[track] - at);
-        for (size_t i = at; i < next[track]; ++i) {
-            const int32_t id = trees.order[i];
-            const int64_t start = slices.start[id];
-            spans.push_back({start, start + std::max<int64_t>(slices.duration[id], 0), id, slices.level[id]});
-        }
-        merge_runs(spans, [=](const Span& a, const Span& b) {
-            if (a.start != b.start) return a.start < b.start;
+        merge_runs(trees.order + at, next[track] - at, [&](int32_t one, int32_t other) {
+            if (slices.start[one] != slices.start[other]) return slices.start[one] < slices.start[other];
+            const Span a = span_of(one), b = span_of(other);
             if (a.end != b.end) return a.end > b.end;
             if (a.level != b.level) return a.level < b.level;
             return children_first && a.end > a.start ? a.id > b.id : a.id < b.id;
         });
         calls.clear();
         frames.clear();
-        for (const Span& span : spans) {
-            trees.order[at++] = span.id;
+        while (at < next[track]) {
+            const Span span = span_of(trees.order[at++]);
             if (span.start == kNoTime || span.level == kFlatLevel) continue;
             trees.frame[span.id] = innermost_frame(frames, span);
             crossings += place(span, span.level == kFrameLevel ? frames : calls, trees);
