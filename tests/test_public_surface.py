@@ -70,6 +70,13 @@ def test_ranks_to_record_are_written_as_ranks_to_read():
         assert (outcome.status, "such as 3 or 0,2-5" in outcome.err) == (2, True)
 
 
+def test_an_unknown_command_is_answered_with_the_likely_one():
+    for word, hint in (("sumary", "`stepscope summary`?"), (ROOT, f"`stepscope summary {ROOT}`?"), ("zzz", "'zzz'")):
+        outcome = cli(word)
+        assert outcome.status == 2
+        assert outcome.err.splitlines()[0].endswith(hint)
+
+
 @pytest.mark.parametrize("make", [lambda: stepscope.Run("logs"), lambda: stepscope.Result({}, "ops")])
 def test_private_constructors_say_what_to_call(make):
     with pytest.raises(TypeError, match="get one from"):

@@ -83,7 +83,7 @@ ANALYSES = {
             options=(
                 Option(
                     "by",
-                    "what to group by, beside the name (default: name)",
+                    "what to group by, beside the name",
                     choices=("name", "shapes", "stack"),
                     default="name",
                 ),
@@ -98,7 +98,7 @@ ANALYSES = {
             options=(
                 Option(
                     "by",
-                    "what to group by (default: name)",
+                    "what to group by",
                     choices=("name", "family", "operator", "launch"),
                     default="name",
                 ),

@@ -1,6 +1,7 @@
 """The commands and their flags. argparse, because Typer alone would add a third to the time of a cached answer."""
 
 import argparse
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -35,6 +36,12 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     # Flags may stand between paths, or before a query. argparse allows that only to a parser without subcommands.
     if arguments and arguments[0] != "record" and (command := parser.commands.get(arguments[0])):
         return command.parse_intermixed_args(arguments[1:], argparse.Namespace(command=arguments[0]))
+    if arguments and not arguments[0].startswith("-") and arguments[0] not in parser.commands:
+        from stepscope.model.spelling import nearest
+
+        word = arguments[0]
+        meant = f"summary {word}" if os.path.exists(word) else nearest(word, parser.commands, 0.6)
+        parser.error(f"there is no command {word!r}" + (f"; did you mean `stepscope {meant}`?" if meant else ""))
     return parser.parse_args(arguments or ["--help"])
 
 
@@ -55,12 +62,13 @@ def build_parser() -> _Parser:
         each = command(analysis.name, analysis.help)
         _add_input(each)
         for option in analysis.options:
+            default = f" (default: {option.default})" if option.default else ""
             each.add_argument(
                 f"--{option.name.replace('_', '-')}",
                 type=option.type,
                 choices=option.choices,
                 default=option.default,
-                help=option.help + "; may be repeated" * option.repeats,
+                help=option.help + default + "; may be repeated" * option.repeats,
                 action="append" if option.repeats else "store",
                 metavar=option.metavar,
             )
