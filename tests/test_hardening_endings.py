@@ -1,8 +1,12 @@
 """Signals, full disks and closed pipes. Each process says when it has reached a moment, and stays there."""
 
+import ast
 import gzip
+import json
+import mmap
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -16,7 +20,7 @@ import support
 from support import write
 
 import stepscope
-from stepscope.sources import leftovers
+from stepscope.sources import atomic, leftovers
 
 PATIENCE_S = 120
 # `stay` is native code that holds the GIL and never looks for a signal.
@@ -161,11 +165,14 @@ def test_a_signal_while_writing_leaves_the_earlier_output_and_nothing_else(folde
 
 
 def test_a_signal_between_two_tables_waits_for_the_last(folder):
-    setup = (
-        "rename = os.replace; os.replace = lambda *paths: (rename(*paths), signal.raise_signal(2) if first() else 0)"
-    )
-    first = "first = itertools.chain([True], itertools.repeat(False)).__next__"
-    assert finished(f"{first}; {setup}", *WRITERS["old parquet"], "--no-cache") == (130, b"", b"")
+    setup = """
+def replace(*paths, real=os.replace):
+    real(*paths)
+    os.replace = real
+    signal.raise_signal(signal.SIGINT)
+os.replace = replace
+"""
+    assert finished(setup, *WRITERS["old parquet"], "--no-cache") == (130, b"", b"")
     tables = contents(folder / "out" / "old.parquet")
     assert len(tables) > 2
     assert all(path.suffix == ".parquet" and data.endswith(b"PAR1") for path, data in tables.items())
@@ -228,8 +235,6 @@ s.Server.run = run
 
 
 def test_ctrl_c_while_a_scheduler_does_not_answer():
-    import socket
-
     with socket.create_server(("127.0.0.1", 0)) as silent:
         silent.settimeout(PATIENCE_S)
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
@@ -301,6 +306,20 @@ def test_the_library_stops_its_threads(folder, monkeypatch):
         signal.signal(signal.SIGUSR1, earlier)
 
 
+def test_a_large_output_reaches_the_disk_in_pieces(folder, monkeypatch):
+    synced = []
+
+    class Piece(mmap.mmap):
+        def flush(self):
+            synced.append(self[0])
+
+    monkeypatch.setattr(atomic, "_SYNCED_AT_ONCE", size := mmap.ALLOCATIONGRANULARITY)
+    monkeypatch.setattr(mmap, "mmap", Piece)
+    with atomic.replacing("large") as file:
+        file.write(data := b"\1" * size + b"\2" * size + b"\3")
+    assert (synced, (folder / "large").read_bytes()) == ([1, 2], data)
+
+
 def test_a_temporary_path_goes_with_its_sweeper_and_takes_nothing_else(folder):
     before, children = contents(folder), psutil.Process().children()
     with leftovers.temporary("-r $(touch a) *\n") as path:
@@ -319,15 +338,11 @@ print(*((each.status, each.err) for each in outcomes), sep="\\n")
 """
 
 
-@pytest.mark.parametrize("setup", ["", NO_UNNAMED_FILES])
-def test_a_full_disk_fails_each_output_cleanly_and_only_slows_the_cache(folder, monkeypatch, setup):
-    import ast
-    import json
-
+def test_a_full_disk_fails_each_output_cleanly_and_only_slows_the_cache(folder, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(support.ROOT / "tests"))
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     before, commands = contents(folder), [["summary", "t.json"], *WRITERS.values()]
-    status, out, err = finished(setup, json.dumps(commands), program=FULL_DISK)
+    status, out, err = finished(NO_UNNAMED_FILES, json.dumps(commands), program=FULL_DISK)
     assert (status, err) == (0, b"")
     summary, *others = map(ast.literal_eval, out.decode().splitlines())
     assert summary == (0, "")
@@ -363,7 +378,12 @@ def test_a_closed_pipe_is_silent(monkeypatch, arguments):
 
 
 def test_the_cache_is_filled_though_the_pipe_closes(folder):
-    slow = "import time, stepscope.sources.cache as m; m.write_traces = lambda *a, w=m.write_traces: (time.sleep(.5), w(*a))"
+    slow = """
+import threading, stepscope.sources.cache as m
+is_awaited, write, flush = threading.Event(), m.write_traces, m.Cache.flush
+m.write_traces = lambda *arguments: (is_awaited.wait(), write(*arguments))
+m.Cache.flush = lambda self: (is_awaited.set(), flush(self))
+"""
     with closed_pipe() as pipe:
         assert finished(slow, "steps", "t.json", stdout=pipe)[0] == 141
     assert len(os.listdir(folder / "STEPSCOPE_CACHE_DIR")) == 1

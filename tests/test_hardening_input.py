@@ -6,7 +6,9 @@ import os
 import re
 import subprocess
 import sys
+from unittest.mock import Mock
 
+import duckdb
 import pytest
 import support
 from bombs import BOMBS, EVENT, MB, OPENING, PADDLE, bomb, repeated
@@ -140,6 +142,21 @@ def test_an_endless_pipe_is_refused():
         settings = os.environ | {"STEPSCOPE_MAX_BYTES": "8M"}
         done = subprocess.run(command, stdin=endless.stdout, env=settings, capture_output=True, text=True, timeout=120)
     assert_refused(support.Outcome(done.returncode, done.stdout, done.stderr), "/dev/stdin", "exceeds 8,388,608 bytes")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        MemoryError(),
+        RuntimeError("can't start new thread"),
+        ImportError("_socket.so: failed to map segment from shared object"),
+        duckdb.OutOfMemoryException("Out of Memory Error: Allocation failure"),
+    ],
+)
+def test_a_lack_of_memory_is_named_in_all_its_guises(tmp_path, monkeypatch, error):
+    monkeypatch.setattr("stepscope.analyses.sql.connect", Mock(side_effect=error))
+    outcome = cli("sql", write(tmp_path / "t.json", support.training()), "select 1")
+    assert (outcome.status, outcome.err.split(";")[0]) == (2, "stepscope: there is not enough memory for this")
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from argparse import Namespace
 
 _INTERRUPTED = 130
+# How a cap on memory looks to a thread that starts, a library that loads, and DuckDB.
+_SIGNS_OF_NO_MEMORY = ("can't start new thread", "failed to map segment", "Out of Memory Error")
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -33,7 +35,9 @@ def main(arguments: Sequence[str]) -> int:
         return _INTERRUPTED
     except OSError as error:
         return _fail(printable(f"{error.filename or 'cannot write the result'}: {cause_of(error)}"))
-    except MemoryError:
+    except Exception as error:
+        if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY):
+            raise
         return _fail("there is not enough memory for this; choose fewer steps or ranks")
     return status
 
