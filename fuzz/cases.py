@@ -26,15 +26,17 @@ else:
 
 def _spoiled_json(chance, data):
     document = json.loads(data)
-    if isinstance(document, list):
+    if chance.random() < 0.25:
+        document = mutations.everywhere(chance, document)
+    elif isinstance(document, list):
         document = mutations.records(chance, document)
-    elif "traceEvents" in document and chance.random() < 0.85:
+    elif "traceEvents" in document and chance.random() < 0.75:
         document["traceEvents"] = mutations.records(chance, document["traceEvents"])
     else:
         events = {key: document.pop(key) for key in ["traceEvents"] if key in document}
         header = mutations.value(chance, document)
         document = header | events if isinstance(header, dict) else events or header
-    return json.dumps(document).encode()
+    return mutations.as_json(document)
 
 
 def json_trace(chance):

@@ -1,11 +1,13 @@
 """Uses a run as a user might. Anything but an answer or a StepscopeError is a find."""
 
 import json
+import os
 import random
 import tempfile
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from cases import TARGETS
@@ -14,7 +16,9 @@ from support import ROOT, strict_json, training, write
 import stepscope
 from stepscope.analyses.flame import Flame
 from stepscope.analyses.timeline import curves, details, index, layout, search, totals, viewport
+from stepscope.api.loading import load_traces
 from stepscope.api.registry import ANALYSES
+from stepscope.sources.cache import Cache
 
 
 def _timeline(run, _):
@@ -44,6 +48,12 @@ def _diff_with_sound(run, folder):
     return stepscope.load(write(folder / "sound.json", training(4)), cache=False).diff(run, output=folder / "diff.xlsx")
 
 
+def _through_cache(run, folder):
+    with patch.dict(os.environ, STEPSCOPE_CACHE_DIR=str(folder / "cache")):
+        for member in run._traces.members.values():
+            load_traces(member.found.source, Cache(), keep="mapped")
+
+
 def _analysis(name, **options):
     return lambda run, _: getattr(run, name)(**options)
 
@@ -65,6 +75,7 @@ VIEWS = {name: _analysis(name) for name in ANALYSES} | {
     "folded": lambda run, folder: run.export(folder / "stacks.folded"),
     "parquet": lambda run, folder: run.export(folder / "tables.parquet"),
     "repair": lambda run, folder: run.repair(folder / "repaired.json"),
+    "cache": _through_cache,
     "timeline": _timeline,
     "flames": _flames,
 }

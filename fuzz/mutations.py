@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import math
 import re
 import struct
@@ -14,6 +15,9 @@ _FRACTIONS = [0.0005, 0.5, 1e-320, 1e19, 1e308, math.inf, math.nan]
 _TEXTS = ["", " ", "\0", "\n", '"', "\\", "{", "{0}", "%s", "[", "]", "[]", "[[]]", "(", ")", ",", ";", "#", "=", ":"]
 _TEXTS += ["/", "..", "²", "٣", "İ", "数据", "😀", "\x1b[2J", "[/]", "<b>", "nan", "inf", "-", "0x", "1e999", "null"]
 _TEXTS += ["9" * 5000, "a" * 40_000, "<" * 3000, "[" * 3000, "(" * 3000, "a/" * 3000]
+_FRAME_KEYS = ("", "traceEvents", "args", "ph", "name", "cat", "pid", "tid", "ts", "dur")
+# Stand-ins for values that Python can just parse, and that `as_json` writes out.
+_DEEP_LIST, _DEEP_OBJECT, _DEPTH = "deep list", "deep object", 900
 
 
 def number(chance, old=0):
@@ -72,6 +76,32 @@ def value(chance, old):
     if isinstance(old, str):
         return text(chance, old)
     return number(chance, old if isinstance(old, int | float) else 0)
+
+
+def everywhere(chance, document):
+    """One fault under many keys at once, but not under those that make the document a trace."""
+    share, struck, new = chance.choice([0.2, 0.5, 0.9]), {}, value(chance, chance.choice([0, "1"]))
+    new = chance.choice([new, new, None, [], {}, "", _DEEP_LIST, _DEEP_OBJECT])
+    digits = chance.choice(["0", "9" * 18, "9" * 25, "9" * 400, "9" * 5000])
+    keeps_types = chance.random() < 0.4
+
+    def walk(part, key):
+        is_struck = key not in _FRAME_KEYS and struck.setdefault(key, chance.random() < share)
+        if isinstance(part, dict | list) and (keeps_types or not is_struck):
+            if isinstance(part, list):
+                return [walk(each, key) for each in part]
+            return {name: walk(each, name) for name, each in part.items()}
+        if not is_struck or not keeps_types:
+            return new if is_struck else part
+        return re.sub(r"(?<![A-Za-z0-9])[0-9]+", digits, part) if isinstance(part, str) else int(digits[:400])
+
+    return walk(document, "")
+
+
+def as_json(document):
+    text = json.dumps(document)
+    text = text.replace(f'"{_DEEP_LIST}"', "[" * _DEPTH + "]" * _DEPTH)
+    return text.replace(f'"{_DEEP_OBJECT}"', '{"a":' * _DEPTH + "1" + "}" * _DEPTH).encode()
 
 
 def records(chance, given, spoil=value):

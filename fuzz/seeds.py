@@ -11,7 +11,9 @@ import synthetic_ascend
 import synthetic_gaudi
 import synthetic_jobs
 import synthetic_xla
-from support import ROOT, T0, annotation, event, frame, kernel, kineto, launch, marker, op, training
+from support import ROOT, T0, annotation, event, frame, kernel, kineto, launch, marker, op, training, write
+
+import stepscope
 
 
 def _fixture(pattern):
@@ -99,6 +101,14 @@ def _job(**faults):
         return {path.name: path.read_bytes() for path in sorted(synthetic_jobs.save(program, Path(folder)).iterdir())}
 
 
+def _exported():
+    with tempfile.TemporaryDirectory() as name:
+        stepscope.load(write(Path(name, "run/t.json"), json.dumps(_pytorch()).encode()), cache=False).export(
+            output := Path(name, "export.json")
+        )
+        return output.read_bytes().replace(name.encode(), b"")
+
+
 @cache
 def json_runs():
     """By dialect: a run's files, by their paths."""
@@ -109,6 +119,7 @@ def json_runs():
         "pytorch ranks": {f"rank{rank}.json": as_json(_pytorch(rank)) for rank in range(2)},
         "pytorch straggler": _job(ranks=2, slow_rank=1, slow_kernels=2),
         "pytorch slow host": _job(load_us=3000, sync_every=1, upload_us=500),
+        "our export": {"t.json": _exported()},
         "paddle": {"t.paddle_trace.json": generate_paddle.as_json(generate_paddle.steps(3, 4)).encode()},
         "gaudi merged": {"t.json": as_json(synthetic_gaudi.torch_trace("merged", bridge_calls=True))},
         "gaudi kineto": {"t.json": as_json(synthetic_gaudi.torch_trace("kineto"))},

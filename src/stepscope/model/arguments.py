@@ -17,6 +17,8 @@ from stepscope import _native
 from stepscope.model.arrays import UNKNOWN, Array, by_pieces, ranges
 from stepscope.model.texts import Texts
 
+_DEEPEST = 100
+
 
 class Scope(IntEnum):
     ARGUMENT = 0  # inside "args"
@@ -31,11 +33,22 @@ class HasArguments(Protocol):
 
 
 def parse_json(text: str) -> Any:
-    """The value of valid JSON, or None where Python refuses it: nesting past its stack, or thousands of digits."""
+    """The value of valid JSON, or None for thousands of digits, or nesting that a recursive walk might not survive."""
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError):
         return None
+    may_be_deep = len(text) > 2 * _DEEPEST and text.count("[") + text.count("{") > _DEEPEST
+    return None if may_be_deep and _is_too_deep(value) else value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_DEEPEST + 1):
+        if not (containers := [each for each in level if isinstance(each, list | dict)]):
+            return False
+        level = [part for each in containers for part in (each.values() if isinstance(each, dict) else each)]
+    return True
 
 
 def header_fields(header: Texts) -> dict[str, str]:

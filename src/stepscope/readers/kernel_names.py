@@ -142,5 +142,5 @@ def _short_symbol(name: str) -> str:
     if not scoped:
         return name
     base = parts[scoped - 1]
-    inner = next((part for part in parts[scoped:] if part[0].isupper()), None) if _WRAPPER.search(base) else None
+    inner = next((part for part in parts[scoped:] if part[:1].isupper()), None) if _WRAPPER.search(base) else None
     return f"{base}<{inner}>" if inner else base

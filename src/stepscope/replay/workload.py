@@ -1,5 +1,6 @@
 """What each step of a rank spent its own time on, for comparing it with its peers."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,9 +58,9 @@ def workload_of(trace: Trace, graph: Graph, host: HostTime) -> Workload:
 
 
 def _elements(shapes: object, depth: int = 0) -> int:
-    items = (
-        list(shapes.values()) if isinstance(shapes, dict) else shapes if isinstance(shapes, list) and depth < 4 else []
-    )
+    if not isinstance(shapes, dict | list) or depth >= 4:
+        return 0
+    items = list(shapes.values()) if isinstance(shapes, dict) else shapes
     if items and all(type(item) is int for item in items):
-        return int(min(abs(np.prod(np.array(items, float).clip(-1e9, 1e9)[:16])), 2**40))
+        return int(min(abs(math.prod(items[:16])), 2**40))
     return sum(_elements(item, depth + 1) for item in items)
