@@ -70,7 +70,7 @@ def members(content: Content, wanted: Callable[[str], bool], *, quick: bool = Fa
 
 
 def zip_index(file: BinaryIO, path: str) -> list[zipfile.ZipInfo]:
-    with zipfile.ZipFile(_IndexFile(file, path)) as archive:  # type: ignore[call-overload]
+    with zipfile.ZipFile(_IndexFile(file, path)) as archive:
         return list(_counted(archive.infolist(), path))
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from stepscope import _native
 
 # A line on its input dismisses it. The input's end without one means that its parent is dead.
-_SWEEPER = 'read -r _ || command -p rm -rf -- "$0" 2>/dev/null'
+_SWEEPER = b'read -r _ || command -p rm -rf -- "$0" 2>/dev/null'
 
 _paths: set[bytes] = set()
 _lock = threading.RLock()
@@ -58,7 +58,7 @@ def _swept(path: bytes) -> Iterator[None]:
     with open(reading, "rb", 0), open(writing, "wb", 0) as lifeline:
         actions = [(os.POSIX_SPAWN_DUP2, reading, 0)]
         # In a group of its own, so that a signal for the whole job spares it.
-        sweeper = os.posix_spawn("/bin/sh", ["sh", "-c", _SWEEPER, path], {}, file_actions=actions, setpgroup=0)
+        sweeper = os.posix_spawn("/bin/sh", [b"sh", b"-c", _SWEEPER, path], {}, file_actions=actions, setpgroup=0)
         try:
             yield
         finally:
