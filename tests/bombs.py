@@ -94,6 +94,7 @@ BOMBS = {
     "events.json.zst": (lambda: repeated(OPENING, EVENT), _EXPANDS),
     "tiny-events.json.zst": (lambda: repeated(OPENING + EVENT, b'{"ph":"X"},'), _EXPANDS),
     "faults.json.zst": (lambda: repeated(OPENING + EVENT, b'1,{"ph":"i","ts":NaN},'), _EXPANDS),
+    "fields.json.zst": (lambda: repeated(OPENING + EVENT + b"],", b'"a":1,'), _EXPANDS),
     "string.json.zst": (lambda: repeated(OPENING + b'{"name": "', b"a"), "128 MiB"),
     "nesting.json.zst": (lambda: repeated(OPENING + b'{"args": ', b"["), "1,000 levels"),
     "utf-16.json.zst": (lambda: repeated(OPENING.decode().encode("utf-16"), b" \0"), _EXPANDS),
