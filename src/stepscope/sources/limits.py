@@ -20,7 +20,7 @@ class Expansion(NamedTuple):
 STREAMED = Expansion(256 << 20, 500)
 # A format that is held whole is dense already, and decoding it takes many times its size.
 HELD = Expansion(4 << 20, 200)
-# Tiny events cost more as rows than as text. The tables of real traces are 5 to 20 times their compressed text.
+# Tiny events cost more as rows than as text. The tables of real traces are 2 to 12 times their compressed text.
 TABLES = Expansion(64 << 20, 100)
 
 
