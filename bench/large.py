@@ -102,7 +102,7 @@ def memory(trace: Path, is_thorough: bool) -> bool:
             cost = case()
             figures = f"{cost.seconds:9.1f}{cost.anonymous_bytes / 1e6:11.0f}{cost.peak_bytes / 1e6:10.0f}"
             print(f"{name:24}{cost.failure or figures}", flush=True)
-            is_met &= not cost.failure and cost.anonymous_bytes < MOST_BYTES
+            is_met &= not cost.failure and 0 < cost.anonymous_bytes < MOST_BYTES
     return is_met
 
 
@@ -140,7 +140,7 @@ def main() -> None:
         is_met &= growth([generated(size, options.dense) for size in (options.small, options.large)], options.thorough)
     if options.huge:
         is_met &= memory(generated(options.huge, options.dense), options.thorough)
-    print("Every target was met." if is_met else "A target was missed.")
+    print("Every target was met." if is_met else "A target was missed, or could not be measured.")
 
 
 if __name__ == "__main__":
