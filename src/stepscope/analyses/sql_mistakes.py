@@ -76,7 +76,9 @@ def _unpacked(text: str) -> tuple[str, dict[str, Any]]:
 
 def _token_at(query: str, tokens: list[re.Match[str]], details: dict[str, Any], message: str) -> int | None:
     if not str(details.get("position")).isdecimal():
-        return None
+        # Older versions give a syntax error no position. The word that it quotes will do, if it stands only once.
+        quoted = [index for index, token in enumerate(tokens) if f'at or near "{token[0]}"' in message]
+        return quoted[0] if len(quoted) == 1 else None
     position = int(details["position"])
     # Some versions count bytes, and others characters.
     places = (len(query.encode(errors="replace")[:position].decode(errors="ignore")), position)
