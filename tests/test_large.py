@@ -17,6 +17,7 @@ from stepscope.analyses import memory
 from stepscope.api.registry import ANALYSES
 from stepscope.model import arrays
 from stepscope.readers.chrome import head_start
+from stepscope.sources import content, overflow, scratch, trace_file
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reserve a file's blocks")
 
@@ -47,6 +48,7 @@ def test_spilling_overflowing_and_pieces_change_no_answer(trace, tmp_path, monke
     monkeypatch.setenv("STEPSCOPE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(scratch, "SPILL_BYTES", 100_000)
     monkeypatch.setattr(head_start, "_MOST_BATCH_BYTES", 100_000)
+    monkeypatch.setattr(content, "CHUNK_BYTES", 300_000)
     monkeypatch.setattr(trace_file, "_PIECE_BYTES", 10_001)
     monkeypatch.setattr(arrays, "PIECE_ROWS", 997)
     spilled, spill = [], scratch.Spool.spill
