@@ -15,7 +15,7 @@ test: .venv/.built .venv/.dev .venv/.web
 	$(BIN)/mypy
 	PATH="$(CURDIR)/$(BIN):$$PATH" .venv/node_modules/.bin/tsc
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Ten minutes a target; or `make fuzz DURATION=60 TARGETS="scanner csv"`. The native targets need clang with libFuzzer.
 DURATION ?= 600

@@ -104,6 +104,7 @@ def _answers(traces: TraceSet, language: str, source_root: str | None) -> dict[s
             continue
         options = {option.name: option.default for option in analysis.options}
         options |= {"source_root": source_root} if name == "summary" else {}
+        options |= {"limit": analysis.module.PAGE_LIMIT} if name == "memory" else {}
         try:
             answers[name] = messages.localised(traces.analyse(analysis, options), language)
         except UsageError:

@@ -137,7 +137,8 @@ class Run:
         from stepscope.analyses import sql
 
         traces = self._chosen(choices)
-        return Result(traces.noted(sql.query(traces.subjects(), query)), "sql")
+        with traces.bounded():
+            return Result(traces.noted(sql.query(traces.subjects(), query)), "sql")
 
     def check(self, budget: Path, *, junit: Path | None = None, lang: str = "en", **choices: Unpack[Choices]) -> Result:
         """Holds each recording to the limits in a TOML file; see `Result.passed`. `junit` names a report to write."""
@@ -180,7 +181,8 @@ class Run:
         """
         from stepscope.api.exporting import export
 
-        return export(self._chosen(choices), fspath(output), form, kind, time)
+        with self._traces.bounded():
+            return export(self._chosen(choices), fspath(output), form, kind, time)
 
     def diff(
         self,

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -22,6 +22,7 @@ from stepscope.model.identity import Identity
 from stepscope.model.message import say
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Progress
+from stepscope.sources.overflow import overflowing
 
 if TYPE_CHECKING:
     from stepscope.api.cluster import Cluster
@@ -147,7 +148,12 @@ class TraceSet:
     def analyse(self, analysis: Analysis, options: dict[str, Any]) -> Answer:
         replies, module = self.mapped(question_of(analysis, options)), analysis.module
         merge = partial(module.merge, **options) if hasattr(module, "merge") else concatenated
-        return self.noted(pooled(replies, merge))
+        with self.bounded():
+            return self.noted(pooled(replies, merge))
+
+    def bounded(self) -> AbstractContextManager[None]:
+        """Within it, this thread's large arrays go to files rather than past the bound on memory."""
+        return overflowing(self.cache.folder if self.cache else None)
 
     def mapped(self, question: Callable[[Subject], _Value]) -> list[tuple[Identity, _Value]]:
         """`question` and its replies may cross to another process, so both must pickle."""

@@ -15,6 +15,7 @@ from stepscope.model.identity import Identity
 from stepscope.model.trace import Trace
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Progress
+from stepscope.sources.overflow import overflowing
 
 Question = Callable[[Subject], Any]
 Reply = tuple[Identity, Any]
@@ -56,7 +57,8 @@ class Visit:
     def ask(self) -> Reply:
         assert self.question
         subject = self.subject()
-        return subject.identity, self.question(subject)
+        with overflowing(self.cache.folder if self.cache else None):
+            return subject.identity, self.question(subject)
 
     def subject(self) -> Subject:
         assert self.member
