@@ -5,7 +5,7 @@ import json
 import pytest
 import seeds
 from exercise import exercise
-from support import damage, event, kineto, load, marker, op, training, write
+from support import damage, event, kernel, kineto, launch, load, marker, op, training, write
 
 from stepscope import _native
 from stepscope.model.answer import Schema
@@ -96,3 +96,15 @@ def test_a_value_too_deep_to_walk_is_not_parsed(opener, closer, tmp_path):
     text = kineto(training(), deviceProperties=[{"id": 0, "more": "DEEP"}])
     path = write(tmp_path / "t.json", text.replace(b'"DEEP"', (opener * 900 + "1" + closer * 900).encode()))
     assert exercise(path, ["overview", "chrome", "cache"])
+
+
+@pytest.mark.parametrize(
+    ("stated", "occupancy", "blocks"), [(100, 1, 100), (101, None, 101), (-1e24, None, None), (1e308, None, None)]
+)
+def test_a_figure_that_no_launch_could_have_is_unknown(stated, occupancy, blocks, tmp_path):
+    figures = {"blocks_per_SM": stated, "est._achieved_occupancy_%": stated}
+    run = load([marker(1, 0, 100), launch(1, 5), kernel("k", 10, 50, 1, **figures)])
+    [row] = run.kernels().rows()
+    assert (row["occupancy"], row["blocks_per_sm"]) == (occupancy, blocks)
+    assert run.overview().rows("utilisation")[0]["occupancy"] == occupancy
+    run.report(tmp_path / "report.html")

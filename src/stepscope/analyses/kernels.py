@@ -92,7 +92,7 @@ def kernel_sums(subject: Subject, by: str = "name", *, with_averages: bool = Tru
         )
     terms = {"timed": timed_calls.tolist()}
     for column, (meaning, scale) in _AVERAGES.items() if with_averages else ():
-        values = trace.arguments.as_floats(trace.cells(kernels, meaning))
+        values = trace.launch_figures(kernels, meaning)
         weight = np.where(np.isfinite(values), duration.clip(0), 0)
         terms[f"{column}_sum"] = np.bincount(group, np.where(weight > 0, values, 0) * weight / scale, count).tolist()
         terms[f"{column}_weight"] = sum_by(group, weight, count).tolist()

@@ -78,9 +78,7 @@ def _figures(trace: Trace, kernels: Array, windows: Intervals, notes: list[str])
     if not inside.any():
         return figures
 
-    blocks, occupancy = (
-        trace.arguments.as_floats(trace.cells(kernels, key)) for key in ("blocks_per_sm", "occupancy_percent")
-    )
+    blocks, occupancy = (trace.launch_figures(kernels, key) for key in ("blocks_per_sm", "occupancy_percent"))
     # Graph replays and some runtimes record no launch shape. An estimate from a minority of kernels would mislead.
     if inside[known := np.isfinite(blocks)].sum() >= 0.9 * inside.sum():
         times = np.concatenate([start[known], end[known]])

@@ -246,6 +246,11 @@ class Trace:
         """The argument that has this meaning for the trace's producer; see `Arguments.cells_of`."""
         return self.arguments.cells_of(self.events, rows, *self.capture.argument_keys.get(meaning, ()))
 
+    def launch_figures(self, kernels: Array, meaning: str) -> Array:
+        """`blocks_per_sm` or `occupancy_percent`. NaN where it is absent, or no launch could have it."""
+        values = self.arguments.as_floats(self.cells(kernels, meaning))
+        return np.where((values >= 0) & (values <= (100 if meaning == "occupancy_percent" else 2**63)), values, np.nan)
+
     @cached_property
     def track_device(self) -> Array:
         """Each track's device, or -1 for the host."""
