@@ -1,6 +1,9 @@
 """What fuzzing has found, each as its whole kind."""
 
+import gc
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import seeds
@@ -14,11 +17,12 @@ from stepscope.model.arrow import to_arrow
 from stepscope.readers.generated_names import stable_name
 from stepscope.readers.kernel_names import short_name
 from stepscope.render.page.charts import Bar, bars
+from stepscope.sources import code
 
 
-def allocation(time, size, **totals):
-    fields = {"Bytes": size, "Addr": 8 * time, "Device_Type": 1, "Device_Id": 0} | totals
-    return event("cpu_instant_event", "[memory]", time, 0, **fields) | {"ph": "i"}
+def allocation(at, size, **totals):
+    fields = {"Bytes": size, "Addr": 8 * at, "Device_Type": 1, "Device_Id": 0} | totals
+    return event("cpu_instant_event", "[memory]", at, 0, **fields) | {"ph": "i"}
 
 
 @pytest.mark.parametrize("false_end", [b'], "k": nan, "j": ', b"]\n} x ", b'],, "k": 1, '])
@@ -62,7 +66,7 @@ def test_a_duration_longer_than_any_trace_is_unknown(days, is_known):
 @pytest.mark.parametrize("absurd", [2**51, 2**62 + 5, -(2**62)])
 def test_a_size_larger_than_any_memory_is_unknown(absurd):
     events = [allocation(1, 512, Total_Allocated=512)]
-    events += [allocation(time, absurd, Total_Allocated=absurd, Total_Reserved=absurd) for time in range(2, 7)]
+    events += [allocation(at, absurd, Total_Allocated=absurd, Total_Reserved=absurd) for at in range(2, 7)]
     [peak] = load([marker(1, 0, 100), *events]).memory().rows()
     assert (peak["allocated_bytes"], peak["max_reserved_bytes"]) == (512, None)
 
@@ -108,3 +112,18 @@ def test_a_figure_that_no_launch_could_have_is_unknown(stated, occupancy, blocks
     assert (row["occupancy"], row["blocks_per_sm"]) == (occupancy, blocks)
     assert run.overview().rows("utilisation")[0]["occupancy"] == occupancy
     run.report(tmp_path / "report.html")
+
+
+def test_threads_can_read_source_at_once(tmp_path):
+    path = write(tmp_path / "train.py", b"x = [[f(a, [b])] for a in c]\n" * 500)
+
+    def let_others_run(*_):
+        time.sleep(0.0001)
+
+    gc.callbacks.append(let_others_run)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            read = list(pool.map(lambda _: code._parsed(str(path), path.name), range(8)))
+    finally:
+        gc.callbacks.remove(let_others_run)
+    assert [len(each.tree.body) for each in read] == [500] * 8

@@ -3,6 +3,7 @@
 import ast
 import os
 import stat
+import threading
 import warnings
 from collections import deque
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ _MOST_ENTRIES = 5_000  # the root may be a home folder, or hold a data set
 _MOST_PER_FOLDER = 500
 _MOST_NAMESAKES = 20
 _NOT_SEARCHED = ("site-packages", "dist-packages", "node_modules", "__pycache__", "build")
+# Some Pythons' `ast.parse` fails if two threads are in it, and the filters of warnings are shared too.
+_PARSING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ def _is_searched(folder: str) -> bool:
 
 def _parsed(real: str, relative: str) -> Code | None:
     try:
-        with open(real, "rb") as file, warnings.catch_warnings():
+        with open(real, "rb") as file, _PARSING, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the user's invalid escapes are not ours to report
             text = decode_source(file.read(_MOST_BYTES))
             return Code(relative, text.split("\n"), ast.parse(text))
