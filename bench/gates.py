@@ -11,7 +11,7 @@ from training import MODELS, loader_of, record_with, recordings_folder
 
 import stepscope
 
-PAIRS, RUNS, STEPS = 20, 3, 12
+PAIRS, RUNS, STEPS = 20, 5, 12
 SLOWDOWN = 0.2
 _MODELS = ("mlp", "cnn", "transformer", "lstm")
 # Operators that the models do not use, and one that they do.

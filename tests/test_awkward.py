@@ -45,7 +45,7 @@ def spy(monkeypatch, owner, name):
 def test_every_answer_fits_a_screen(tmp_path, shape):
     run = loaded(tmp_path, shape, DEEP if shape.startswith("deep-") else 120)
     for name in ANALYSES.keys() - {"whatif"}:
-        lines = str(getattr(run, name)()).splitlines()
+        lines = str(getattr(run, name)()).replace(str(tmp_path), "").splitlines()  # a path is never cut
         assert 0 < len(lines) <= (40 if name == "summary" else 70), name
         assert max(map(len, lines)) <= 120, name
 

@@ -14,6 +14,7 @@ from stepscope.api.registry import ANALYSES
 pytestmark = pytest.mark.corpus
 
 FILES = [row["path"] for row in stepscope.ls(CORPUS).rows() if row["format"]] if CORPUS.is_dir() else [""]
+FILES = [path for path in FILES if "damaged-utf8" not in path]  # its refusal has a test of its own
 PARTS = ("compute_ns", "communication_ns", "copy_ns", "idle_ns")
 
 
@@ -27,7 +28,7 @@ def test_every_view_runs_and_adds_up(path):
             lengths = (
                 key
                 for key in (rows[0] if rows else ())
-                if key.endswith("_ns") and not re.search("start|^time_ns|origin", key)
+                if key.endswith("_ns") and not re.search("start|^time_ns|origin|clock_offset", key)
             )
             assert [key for key in lengths if any((row[key] or 0) < 0 for row in rows)] == [], (name, table)
     steps = results["steps"].rows()
