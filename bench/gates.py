@@ -11,7 +11,7 @@ from training import MODELS, loader_of, record_with, recordings_folder
 
 import stepscope
 
-PAIRS, RUNS, STEPS = 20, 5, 12
+PAIRS, RUNS, STEPS = 20, 15, 5
 SLOWDOWN = 0.2
 _MODELS = ("mlp", "cnn", "transformer", "lstm")
 # Operators that the models do not use, and one that they do.
@@ -47,14 +47,15 @@ def record_pair(folder: Path, pair: int) -> None:
             _PLANTED[planted](data)
         optimizer.step()
 
-    # Timed in turns, so that a slow spell of the machine falls on both.
-    costs = [(seconds(step), seconds(lambda: [_PLANTED[planted](data) for _ in range(10)]) / 10) for _ in range(15)]
+    # Timed in turns, so that a slow spell of the machine falls on both, and with the profiler's own cost.
+    with torch.profiler.profile():
+        costs = [(seconds(step), seconds(lambda: [_PLANTED[planted](data) for _ in range(10)]) / 10) for _ in range(15)]
     calls = round(SLOWDOWN * statistics.median(whole / one for whole, one in costs))
     for run, side in itertools.product(range(RUNS), ("before", "same", "slower")):
         with stepscope.profile(
-            folder / f"{pair}/{side}/{run}", wait=1, warmup=2, active=STEPS, stacks=False
+            folder / f"{pair}/{side}/{run}", wait=0, warmup=1, active=STEPS, stacks=False
         ) as profile:
-            for _ in range(3 + STEPS):
+            for _ in range(1 + STEPS):
                 step(calls * (side == "slower"))
                 profile.step()
 

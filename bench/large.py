@@ -60,6 +60,17 @@ def run(name: str, trace: Path, cache: Path | None) -> Cost:
         return measure([STEPSCOPE, *commands(trace, out)[name]], cache=cache, watches=True)
 
 
+def cold(name: str, trace: Path) -> Cost:
+    """The median of three, each after reading the file: else only the small one would come from the system's cache."""
+    costs = []
+    for _ in range(3):
+        with trace.open("rb", buffering=0) as file:
+            while file.read(1 << 24):
+                pass
+        costs.append(run(name, trace, None))
+    return sorted(costs, key=lambda cost: cost.seconds)[1]
+
+
 def names() -> list[str]:
     with folder() as out:
         return list(commands(out, out))
@@ -117,7 +128,7 @@ def growth(traces: list[Path], is_thorough: bool) -> bool:
         for trace in traces:
             run("health", trace, cache)
         for name, state in cases:
-            small, large = (run(name, trace, cache if state == "cached" else None) for trace in traces)
+            small, large = (run(name, trace, cache) if state == "cached" else cold(name, trace) for trace in traces)
             if not (line := small.failure or large.failure):
                 line = f"{small.seconds:9.2f}{large.seconds:9.2f}{large.seconds / small.seconds:8.1f}"
                 line += f"{large.cpu_seconds / small.cpu_seconds:8.1f}{large.anonymous_bytes / 1e6:14.0f}"
