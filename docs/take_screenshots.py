@@ -9,9 +9,12 @@ from web_support import launch, serving
 
 with sync_playwright() as playwright, serving("examples/demo.pt.trace.json.gz", cache=False) as served:
     browser = launch(playwright)
-    for name, address, scheme in (("verdict", "summary", "light"), ("timeline", "timeline", "dark")):
-        page = browser.new_page(viewport={"width": 1280, "height": 720}, color_scheme=scheme)
-        page.goto(served.url + address)
-        page.wait_for_selector("#view[data-shown], #view[data-drawn]")
-        page.wait_for_timeout(500)
+    for name, scheme in (("verdict", "light"), ("timeline", "dark")):
+        page = browser.new_page(viewport={"width": 1280, "height": 760}, color_scheme=scheme)
+        page.goto(served.url)
+        page.wait_for_selector("#view[data-shown]")
+        if name == "timeline":
+            page.locator(".finding a").first.click()
+            page.wait_for_selector("#view[data-drawn]")
+        page.wait_for_timeout(1000)
         page.screenshot(path=f"docs/images/{name}.png")

@@ -55,6 +55,7 @@ class Server:
             ws="none",
             proxy_headers=False,
             server_header=False,
+            timeout_keep_alive=120,  # through a tunnel, a new connection after each pause is slow
             timeout_graceful_shutdown=1,
         )
         self._uvicorn = uvicorn.Server(settings)
