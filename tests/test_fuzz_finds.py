@@ -5,12 +5,16 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import seeds
 from exercise import exercise
+from hypothesis import given
+from hypothesis import strategies as st
 from support import damage, event, kernel, kineto, launch, load, marker, op, training, write
 
 from stepscope import _native
+from stepscope.analyses import stack_tree
 from stepscope.model.answer import Schema
 from stepscope.model.arguments import parse_json
 from stepscope.model.arrow import to_arrow
@@ -127,3 +131,17 @@ def test_threads_can_read_source_at_once(tmp_path):
     finally:
         gc.callbacks.remove(let_others_run)
     assert [len(each.tree.body) for each in read] == [500] * 8
+
+
+@given(st.lists(st.integers(-1, 11), min_size=12, max_size=12))
+def test_stacks_get_true_depths_from_any_parents(parents):
+    parent = np.array(parents)
+    depth = stack_tree._depths(parent)
+    assert depth.tolist() == [0 if above < 0 else depth[above] + 1 for above in parent]
+
+
+def test_a_depth_that_a_move_left_wrong_does_not_reach_folded_stacks(tmp_path):
+    run = load([op("a", 0, 9), op("b", 1, 5), op("c", 2, 1)])
+    run._traces.members[0].held.events.depth[2] = 5
+    run.export(tmp_path / "t.folded")
+    assert sorted((tmp_path / "t.folded").read_text().splitlines()) == ["a 4000", "a;b 4000", "a;b;c 1000"]

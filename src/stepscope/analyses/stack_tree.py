@@ -71,8 +71,19 @@ def tree_of_events(trace: Trace, counts: Array, labels: Labels, *, with_frames: 
     origin = np.where(events.launch[work] >= 0, events.launch[work], events.operator[work])
     parent[work] = np.where(origin >= 0, origin, count)
     depth[work], value[work] = depth[parent[work]] + 1, events.duration[work]
+    if (depth != follow(depth, parent) + 1).any():
+        depth = _depths(parent)
     value = np.where(np.append(counts, False), np.maximum(value, 0), 0)
     return Tree(parent, depth, np.append(labels.of_events(trace), 0), value)
+
+
+def _depths(parent: Array) -> Array:
+    """For a trace so odd that moving an event moved others too. Any that then hang in a loop become roots."""
+    depth, above = (parent >= 0).astype(np.int64), parent.copy()
+    for _ in range(len(parent).bit_length()):
+        depth, above = depth + follow(depth, above, 0), follow(above, above)
+    parent[above >= 0], depth[above >= 0] = -1, 0
+    return depth
 
 
 def flattened(tree: Tree, trace: Trace, labels: Labels, deepest: int) -> Tree:
