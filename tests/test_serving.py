@@ -199,3 +199,11 @@ def test_charts_that_merge_neighbours_keep_the_outlier():
     assert len(line) < 20_000
     assert len(heights) == 2
     assert 0 <= min(heights) < max(heights) <= 1000
+
+
+@pytest.mark.parametrize("name", ["summary", "ops"])
+def test_operators_are_not_painted_as_compute_since_some_communicate(served, name):
+    charts = served.get("api/view", page=name).text.split('<section class="card chart')
+    [chart] = (each.partition("</section>")[0] for each in charts if "Operators by device self time" in each)
+    assert "c10d::allreduce_" in chart
+    assert set(re.findall(r'fill="var\(--c-(\w+)', chart)) == {"operators"}

@@ -135,7 +135,7 @@ def _summary(answer: Answer, setting: Setting) -> Figures:
     yield _ranking(setting.t("Top kernels, in total"), answer["kernels"], "total_ns", _family, setting)
     ops = answer["ops"]
     if any(ops.columns["device_self_ns"]):
-        yield _ranking(setting.t("Operators by device self time"), ops, "device_self_ns", "compute", setting)
+        yield _ranking(setting.t("Operators by device self time"), ops, "device_self_ns", "operators", setting)
     else:
         yield _ranking(setting.t("Operators by host self time"), ops, "host_self_ns", "operators", setting)
 
@@ -157,7 +157,7 @@ def _phases(answer: Answer, setting: Setting) -> Figures:
 
 def _ops(answer: Answer, setting: Setting) -> Figures:
     ops = answer["ops"]
-    yield _ranking(setting.t("Operators by device self time"), ops, "device_self_ns", "compute", setting)
+    yield _ranking(setting.t("Operators by device self time"), ops, "device_self_ns", "operators", setting)
     yield _ranking(setting.t("Operators by host self time"), ops, "host_self_ns", "operators", setting)
 
 
