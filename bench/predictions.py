@@ -1,124 +1,63 @@
-"""What `whatif` predicts from a real recording, beside the step measured once the change is really made."""
+"""What `whatif` predicts from a recording, beside the step measured once the change is really made."""
 
-import itertools
+import argparse
+import gzip
+import json
 import shutil
 import statistics
-import time
+import sys
+import tempfile
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
 
-import torch
-from training import MODELS, loader_of, record_with, recordings_folder
+import emulator
+import gloo_pairs
+from prediction_scores import Case, report
 
-import stepscope
-
-ROUNDS, WARM_STEPS, RECORDED_STEPS = 11, 2, 6
 WORKERS = Path(__file__).resolve().parents[2] / "shared/corpus/kineto-tb-2021-06"
+RESNET = "resnet50-0-to-4-loader-workers"
 
 
-class Waits(NamedTuple):
-    """What one rank adds to a real training step, in seconds. Waits cost the same on a noisy machine."""
-
-    loader: float = 0
-    slow: float = 0.04
-    side: float = 0
-    host: float = 0
-
-
-class Change(NamedTuple):
-    name: str
-    before: list[Waits]  # by rank
-    after: list[Waits]
-    whatif: dict
+def resnet_case(folder: Path) -> Case:
+    """A public pair from a real GPU. Its only clock is its own step annotations."""
+    sides = {folder / RESNET / "before": 0, folder / RESNET / "after": 4}
+    for side, workers in sides.items():
+        if not (side / "timing.txt").exists():
+            side.mkdir(parents=True, exist_ok=True)
+            (trace,) = (WORKERS / f"resnet50_num_workers_{workers}").glob("*.json.gz")
+            shutil.copyfile(trace, side / trace.name)
+            events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+            steps_us = [event["dur"] for event in events if event.get("name", "").startswith("ProfilerStep#")]
+            (side / "timing.txt").write_text(json.dumps({"step_ns": statistics.mean(steps_us) * 1e3}))
+    return Case(RESNET, "public", *sides, {"without": ["data-loading"]})
 
 
-CHANGES = [
-    Change("slow loader removed", [Waits(loader=0.04)], [Waits()], {"without": ["data-loading"]}),
-    Change("slow operator halved", [Waits(slow=0.08)], [Waits()], {"scale": {"bench::slow": 0.5}}),
-    Change("straggler fixed", [Waits(), Waits(host=0.04)], [Waits(), Waits()], {"without": ["stragglers"]}),
-    Change(
-        "faster rank's operator halved",
-        [Waits(slow=0, side=0.04), Waits(slow=0.08)],
-        [Waits(slow=0, side=0.02), Waits(slow=0.08)],
-        {"scale": {"bench::side": 0.5}},
-    ),
-]
+def record(folder: Path, pattern: str) -> list[Case]:
+    """Record the pairs whose name or kind fits `pattern`, unless they are already in `folder`."""
+
+    def chosen(name: str, kind: str) -> bool:
+        return fnmatchcase(name, pattern) or fnmatchcase(kind, pattern)
+
+    cases = [Case(*emulator.record_pair(p.name, folder)) for p in emulator.PAIRS.values() if chosen(p.name, p.kind)]
+    real = [pair for pair in gloo_pairs.PAIRS.values() if chosen(pair.name, pair.kind)]
+    gloo_pairs.record_missing([pair.name for pair in real], folder)
+    cases += [Case(p.name, p.kind, folder / p.name / "before", folder / p.name / "after", p.whatif) for p in real]
+    if chosen(RESNET, "public") and WORKERS.is_dir():
+        cases.append(resnet_case(folder))
+    return cases
 
 
-def waiting(values: torch.Tensor, seconds: float) -> torch.Tensor:
-    time.sleep(seconds)
-    return values.clone()
-
-
-slow = torch.library.custom_op("bench::slow", waiting, mutates_args=())
-side = torch.library.custom_op("bench::side", waiting, mutates_args=())
-
-
-def record(waits: Waits, folder: Path, ranks: int) -> None:
-    model = MODELS["cnn"][0]()
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    if ranks > 1:
-        model = torch.nn.parallel.DistributedDataParallel(model, forward_sync_buffers=False)
-    loader = loader_of("cnn", 0.5, lambda: time.sleep(waits.loader))
-    with stepscope.profile(folder, wait=1, warmup=WARM_STEPS, active=RECORDED_STEPS) as profile:
-        for images, labels in itertools.islice(loader, 1 + WARM_STEPS + RECORDED_STEPS):
-            if waits.host:
-                time.sleep(waits.host)
-            if waits.slow:
-                images = slow(images, waits.slow)
-            if waits.side:
-                images = side(images, waits.side)
-            torch.nn.functional.cross_entropy(model(images), labels).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            profile.step()
-
-
-def place(folder: Path, change: Change, when: str, turn: int) -> Path:
-    return folder / change.name.replace(" ", "-").replace("'", "") / f"{when}{turn}"
-
-
-def record_all(folder: Path, rank: int, ranks: int) -> None:
-    for turn, change in itertools.product(range(ROUNDS), CHANGES):
-        if len(change.before) == ranks:
-            # Before and after take turns to go first, so that drift favours neither.
-            for when in ("before", "after")[:: 1 if turn % 2 else -1]:
-                record(getattr(change, when)[rank], place(folder, change, when, turn), ranks)
-
-
-def median_ms(rows: list[dict], column: str) -> float:
-    return statistics.median(row[column] for row in rows) / 1e6
-
-
-def compare(name: str, befores: list[Path], afters: list[Path], whatif: dict) -> None:
-    def counted_steps(paths: list[Path]) -> list[dict]:
-        rows = [row for path in paths for row in stepscope.load(path).whatif(**whatif).rows("prediction")]
-        return [row for row in rows if row["set_aside"] is None]
-
-    steps = counted_steps(befores)
-    before, replayed, predicted = (median_ms(steps, f"{each}_ns") for each in ("measured", "replayed", "predicted"))
-    after = median_ms(counted_steps(afters), "measured_ns")
-    print(f"{name:32}{before:9.1f}{replayed:9.1f}{predicted:10.1f}{after:9.1f}", end="")
-    print(f"{after / before - 1:+9.1%}{predicted / after - 1:+8.1%}")
-
-
-def score(folder: Path) -> None:
-    print(f"{'median step, ms':32}{'before':>9}{'replayed':>9}{'predicted':>10}{'after':>9}{'change':>9}{'error':>8}")
-    for change in CHANGES:
-        paths = ([place(folder, change, when, turn) for turn in range(ROUNDS)] for when in ("before", "after"))
-        compare(change.name, *paths, change.whatif)
-    if WORKERS.is_dir():
-        paths = ([WORKERS / f"resnet50_num_workers_{count}"] for count in (0, 4))
-        compare("ResNet-50, 0 to 4 loader workers", *paths, {"without": ["data-loading"]})
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, help="keep the recordings here, and reuse them")
+    parser.add_argument("--only", metavar="PATTERN", default="*", help="a glob on a pair's name or kind")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        cases = record(options.folder or Path(scratch), options.only)
+        if not cases:
+            sys.exit(f"No pair's name or kind fits {options.only!r}.")
+        report(cases, {"emulated": set(emulator.PAIRS), "real": {*gloo_pairs.PAIRS, RESNET}})
 
 
 if __name__ == "__main__":
-    with recordings_folder(__doc__) as folder:
-        for ranks in (1, 2):
-            group = [change for change in CHANGES if len(change.before) == ranks]
-            places = [place(folder, *each) for each in itertools.product(group, ("before", "after"), range(ROUNDS))]
-            if any(len(list(each.glob("*.json.gz"))) != ranks for each in places):
-                for each in places:
-                    shutil.rmtree(each, ignore_errors=True)
-                record_with(ranks, record_all, folder)
-        score(folder)
+    main()
