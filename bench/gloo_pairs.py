@@ -96,7 +96,7 @@ def _keep_median_round(rounds: Path, destination: Path) -> None:
 def _record_rounds(pairs: list[Pair], folder: Path, rank: int, ranks: int) -> None:
     import gloo_jobs
 
-    for turn, pair in ((turn, pair) for pair in pairs for turn in range(pair.rounds)):
+    for pair, turn in ((each, number) for each in pairs for number in range(each.rounds)):
         with _busy_cores() if pair.busy and rank == 0 else nullcontext():
             # Before and after take turns to go first, so that drift favours neither.
             for side in SIDES[:: 1 if turn % 2 else -1]:
