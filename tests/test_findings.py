@@ -106,15 +106,15 @@ def test_gaudi_gets_its_own_advice(name, code, advice):
     trace = synthetic_gaudi.torch_trace("kineto", steps=4)
     for each in [each for each in trace["traceEvents"] if each["name"].startswith("ProfilerStep")]:
         # Room is made after each step for the fault.
-        fault = each | {"name": name, "cat": "hpu_op", "ts": each["ts"] + each["dur"], "dur": 1000}
+        fault = each | {"name": name, "cat": "hpu_op", "ts": each["ts"] + each["dur"], "dur": 10_000}
         for later in trace["traceEvents"]:
             if later.get("ts", 0) >= fault["ts"]:
-                later["ts"] += 1000
-        each["dur"] += 1000
+                later["ts"] += 10_000
+        each["dur"] += 10_000
         trace["traceEvents"].append(fault)
     [first, *_] = load(synthetic_gaudi.as_json(trace)).summary().findings
     assert (first["code"], advice in first["advice"]) == (code, True)
-    assert first["saving_ns"] == pytest.approx(1_000_000, rel=0.05)
+    assert first["saving_ns"] == pytest.approx(10_000_000, rel=0.05)
 
 
 def in_corpus(pattern):

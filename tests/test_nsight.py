@@ -22,7 +22,7 @@ from synthetic_nsight import (
 
 import stepscope
 from stepscope.api.registry import ANALYSES
-from stepscope.derive.phases import driving_tracks
+from stepscope.derive.threads import driving_tracks
 from stepscope.model.errors import UsageError
 from stepscope.readers import builder
 from stepscope.readers.nsight import database

@@ -13,7 +13,7 @@ from stepscope.replay.graph import Change
 def propose(case: Case) -> Iterator[Candidate]:
     events, time = case.trace.events, case.host.dispatch
     work = case.own(case.rank.graph.queues.event[~case.rank.graph.queues.on_host])
-    if not len(work) or not case.matters(amount := case.per_step(time - case.rank.graph.waits.still)):
+    if not len(work) or not case.matters(amount := case.per_step(time - case.rank.graph.blocked)):
         return
     evidence = say(
         "The host takes {portion} to launch {count:,.0f} kernels and copies, which keep the device busy for "

@@ -1,6 +1,7 @@
 """Tries every proposed fix in the replay, and keeps those that buy something."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,11 +17,12 @@ from stepscope.advice import (
 from stepscope.advice.candidate import LEAST_SAVING, Candidate, Case
 from stepscope.model.arrays import Array
 from stepscope.model.finding import Finding
-from stepscope.model.message import say
+from stepscope.model.message import say, sentences
 from stepscope.model.units import duration
 from stepscope.readers.advice_texts import STRAGGLER_ADVICE
 from stepscope.replay.graph import Change
-from stepscope.replay.ranks import Rank, Ranks
+from stepscope.replay.predictions import Estimate, estimate, savings
+from stepscope.replay.ranks import Fix, Rank, Ranks
 from stepscope.replay.stragglers import Lateness, Straggler, find_stragglers, lateness
 
 # Each has `propose(case)`, which yields candidates.
@@ -41,7 +43,7 @@ Proposals = dict[str, Candidate]
 
 def proposals(case: Case) -> Proposals:
     """Nothing is proposed from figures that are known to be wrong."""
-    if case.rank.doubt or not case.step_ns:
+    if case.rank.lacking or not case.step_ns:
         return {}
     return {each.code: each for module in _MODULES for each in module.propose(case)}
 
@@ -52,37 +54,52 @@ def findings(ranks: Ranks, proposed: Sequence[Proposals]) -> list[Finding]:
     stragglers = [
         each
         for each in find_stragglers(ranks, late)
-        if each.cost_ns > LEAST_SAVING * step and not ranks.ranks[each.index].doubt
+        if each.cost.value > LEAST_SAVING * step and not ranks.ranks[each.index].lacking
     ]
-    found = [_straggler(ranks, late, each, proposed[each.index]) for each in stragglers]
+    weighed = [(each.cost.value, _straggler(ranks, late, each, proposed[each.index])) for each in stragglers]
     # What slows only a straggler is that straggler's cause, and no second finding.
-    found += _others(ranks, proposed, [each.index for each in stragglers], step)
-    return sorted(found, key=lambda finding: -(finding.saving_ns or 0))
+    weighed += _others(ranks, proposed, [each.fix for each in stragglers], step)
+    found = [finding for _, finding in sorted(weighed, key=lambda pair: -pair[0])]
+    if ranks.are_trusted:
+        return found
+    return [replace(each, saving_ns=None, saving_low_ns=None, saving_high_ns=None) for each in found]
 
 
-def _others(ranks: Ranks, proposed: Sequence[Proposals], absent: list[int], step: float) -> Iterator[Finding]:
-    def predicted(codes: Sequence[str]) -> Array:
+def _others(
+    ranks: Ranks, proposed: Sequence[Proposals], fixes: list[Fix], step: float
+) -> Iterator[tuple[int, Finding]]:
+    """Each with the time at stake, by which it is ranked even where no saving can be given."""
+
+    def saved_by(codes: Sequence[str]) -> list[Array]:
         changes = [
             sum((each[code].change or Change() for code in codes if code in each), Change()) for each in proposed
         ]
-        return ranks.typical(ranks.predict(changes, absent)[1])
+        return savings(ranks, changes, fixes)
 
-    before, host_fixes = predicted(()), list[str]()
+    before, host_fixes, fixed = ranks.typical(ranks.baseline(fixes)), list[str](), {fix.index for fix in fixes}
     for code in sorted({code for each in proposed for code in each}, key=lambda code: (code == "launch-bound", code)):
         having = [index for index, each in enumerate(proposed) if code in each]
-        index = max(having, key=lambda index: (index not in absent, proposed[index][code].amount_ns))
-        candidate, mean_saving = proposed[index][code], None
+        index = max(having, key=lambda index: (index not in fixed, proposed[index][code].amount_ns))
+        candidate, saving, at_stake = proposed[index][code], None, 0
         if change := candidate.change:
-            saving = before - predicted([code])
+            saved = saved_by([code])
             if code == "launch-bound" and host_fixes:
                 # Free launches would make up for any other delay on the host. They get only what is left without those.
-                saving = np.minimum(saving, predicted(host_fixes) - predicted([*host_fixes, code]))
-            if not _is_worth_saying(saving, before - saving, step, candidate.is_sporadic):
+                steps = zip(saved, saved_by(host_fixes), saved_by([*host_fixes, code]), strict=True)
+                saved = [np.minimum(alone, both - others) for alone, others, both in steps]
+            most = max(saved, key=np.mean)
+            is_for_absent_peers = change.transfer != 1 and ranks.share_lacking_peers * step > most.mean() / 2
+            judged = most if is_for_absent_peers else saved[0]
+            if not _is_worth_saying(judged, before - judged, step, candidate.is_sporadic):
                 continue
-            mean_saving = round(float(saving.mean()))
+            at_stake = round(float(judged.mean()))
+            if is_for_absent_peers:
+                candidate = exposed_communication.with_absent_peers(candidate)
+            else:
+                saving = estimate(ranks, saved)
             host_fixes += [code] if change.host or change.without_waits else []
         texts = (candidate.code, candidate.title, candidate.evidence, candidate.advice)
-        yield _finding(ranks.ranks[index], *texts, mean_saving, len(having) == 1, candidate)
+        yield at_stake, _finding(ranks.ranks[index], *texts, saving, len(having) == 1, candidate)
 
 
 def _is_worth_saying(saving: Array, after: Array, step: float, is_sporadic: bool) -> bool:
@@ -108,9 +125,9 @@ def _straggler(ranks: Ranks, late: Lateness, straggler: Straggler, proposed: Pro
         rank,
         "straggler",
         say("The others wait for {rank}", rank=rank.identity.label),
-        evidence,
+        sentences(evidence, cause.evidence if cause else ""),
         advice,
-        straggler.cost_ns,
+        straggler.cost,
         True,
         cause,
     )
@@ -122,21 +139,23 @@ def _finding(
     title: str,
     evidence: str,
     advice: str,
-    saving: int | None,
+    saving: Estimate | None,
     is_one_rank: bool,
     behind: Candidate | None,
 ) -> Finding:
-    identity = rank.identity
+    identity, (value, low, high) = rank.identity, saving or (None, None, None)
     return Finding(
         code,
         title,
         evidence,
         advice,
-        saving,
+        value,
         identity.rank if is_one_rank else None,
         behind.source if behind else None,
         identity.trace_id,
         behind.event_ids if behind else rank.graph.collectives.event[:20].tolist(),
         identity.run,
         identity.span,
+        low,
+        high,
     )

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.analyses.subject import Subject
+from stepscope.derive.unrecorded import unrecorded_time
 from stepscope.model.answer import TRACE_ID, Schema, Table
 from stepscope.model.damage import Damage
+from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind
 from stepscope.model.message import capitalised, say
 from stepscope.model.trace import Trace
@@ -165,6 +167,20 @@ def _of_device_work(trace: Trace) -> Iterator[Check]:
         return
     if capture.launch_evidence != "id":
         return
+    if unrecorded := max((time.length for time in unrecorded_time(trace).values()), default=0):
+        steps = Intervals.union_of(trace.steps.start, trace.steps.end)
+        inside = max(int(time.within(steps.start, steps.end).sum()) for time in unrecorded_time(trace).values())
+        yield Check(
+            "unrecorded-work",
+            "warning" if inside > 5 * _NOTABLE_SHARE * steps.length else "note",
+            None,
+            say(
+                "For {time}, launched work was pending while the device shows nothing. It was running work that is not "
+                "in the file, so that time is unrecorded, not idle.",
+                time=duration(unrecorded),
+            ),
+            say("Synchronise before the profiler starts, and keep earlier steps when you cut a trace."),
+        )
     if count := trust.launches_without_work:
         share = count / trust.launches
         yield Check(

@@ -80,12 +80,12 @@ def merge(parts: Sequence[Part]) -> Answer:
 
 def _layers(trace: Trace, found: Collectives) -> list[tuple[int | None, Intervals, Intervals]]:
     """Computation and communication, for each device or else for the host."""
-    on_host = trace.events.covered(found.event[found.device < 0])
+    on_host = Intervals.union_of(found.start[found.device < 0], found.end[found.device < 0])
     if not trace.work_by_device:
         _, _, operators, communication = host_layers(trace)
         return [(None, operators, communication | on_host)]
     layers = ((device, device_layers(trace, work)) for device, work in trace.work_by_device.items())
-    return [(device, compute, communication | on_host) for device, (compute, communication, _) in layers]
+    return [(device, compute, communication | on_host) for device, (compute, communication, *_) in layers]
 
 
 def _steps(subject: Subject, device: int | None, compute: Intervals, communication: Intervals) -> list[dict[str, Any]]:

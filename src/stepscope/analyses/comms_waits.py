@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from stepscope.derive.arrivals import Arrivals
 from stepscope.derive.collectives import Collectives
-from stepscope.derive.meetings import match
 from stepscope.derive.pairing import Evidence
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table, Unit
-from stepscope.model.arrays import Array, follow, group_numbers, max_by, sum_by
+from stepscope.model.arrays import Array, group_numbers, max_by, sum_by
 from stepscope.model.kinds import Operation
 from stepscope.model.message import joined, say
 from stepscope.readers.collectives import Group
@@ -25,7 +25,7 @@ _TIMES: dict[str, tuple[Unit, str]] = {
     "unmatched_calls": ("count", "Those that were not found on any other rank."),
     "total_ns": ("ns", "Their summed durations: `wait_ns` + `transfer_ns` + `unmatched_ns`."),
     "wait_ns": ("ns", "Time beyond the shortest duration among the ranks; unknown if nothing was matched."),
-    "transfer_ns": ("ns", "The shortest duration among the ranks, for each matched call."),
+    "transfer_ns": ("ns", "Each matched call's shortest duration among the ranks; an upper bound if any is absent."),
     "unmatched_ns": ("ns", "The time of unmatched calls, which cannot be split."),
     "exposed_ns": ("ns", "The part of each call with no computation beside it, summed."),
 }
@@ -59,7 +59,7 @@ COLLECTIVES = Schema.of(
     sequence=("id", "The sequence number or identifier that the trace gives it."),
     ranks=("count", "The number of ranks that it was found on."),
     missing_ranks=("count", "The number of its other ranks, any of which may have been later still."),
-    transfer_ns=("ns", "Its shortest duration among the ranks."),
+    transfer_ns=("ns", "Its shortest duration among the ranks; an upper bound if any is absent."),
     max_wait_ns=("ns", "Its longest duration, less the shortest."),
     wait_ns=("ns", "The waits of all its ranks, summed."),
     last_rank=("id", "The rank that came last, and so has the shortest duration; unknown in a tie."),
@@ -78,43 +78,29 @@ class Worker:
     exposed: Array
 
 
-class _Calls:
-    """The collectives of all workers, end to end."""
+class _Calls(Arrivals):
+    """The collectives of all workers, with what describes them."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:
-        traces = [worker.collectives for worker in workers]
-        meetings = match(traces)
+        super().__init__(traces := [worker.collectives for worker in workers])
         numbers: dict[Group, int] = {}
         renumbered = [[numbers.setdefault(group, len(numbers)) for group in each.groups] for each in traces]
-        self.groups, self.evidence = list(numbers), meetings.evidence
+        self.groups = list(numbers)
         self.group = np.concatenate(
             [np.array(own, np.int64)[t.group] for own, t in zip(renumbered, traces, strict=True)]
         )
-        self.worker = np.repeat(np.arange(len(traces)), [len(each) for each in traces])
-        self.duration, self.step, self.operation, self.size, self.sequence, self.peer = (
+        self.step, self.operation, self.size, self.sequence = (
             np.concatenate([getattr(each, name) for each in traces])
-            for name in ("duration", "step", "operation", "size", "sequence", "peer")
+            for name in ("step", "operation", "size", "sequence")
         )
         self.chosen = np.concatenate([worker.chosen for worker in workers])
         self.exposed = np.concatenate([worker.exposed for worker in workers])
-        self.meeting = np.concatenate(meetings.ids)
-        self.is_matched = self.meeting >= 0
-
         rows = np.flatnonzero(self.is_matched)
-        rows = rows[np.lexsort((self.duration[rows], self.meeting[rows]))]
-        self.ranks = np.bincount(self.meeting[rows], minlength=len(meetings))
-        firsts = np.cumsum(self.ranks) - self.ranks
-        # Per meeting, the calls with the shortest and the longest duration.
-        self.shortest, self.longest = rows[firsts], rows[firsts + self.ranks - 1]
-        self.is_tie = self.duration[rows[firsts + 1]] == self.duration[self.shortest]
-        self.transfer = follow(self.duration[self.shortest], self.meeting, 0)
-        self.wait = np.where(self.is_matched, self.duration - self.transfer, 0)
-        self.meeting_wait = sum_by(self.meeting[rows], self.wait[rows], len(meetings))
-        self.size[rows] = max_by(self.meeting[rows], self.size[rows], len(meetings))[self.meeting[rows]]
+        self.size[rows] = max_by(self.meeting[rows], self.size[rows], len(self.matched))[self.meeting[rows]]
+        # A message that was in flight before the program waited for it took longer than its wait shows.
+        self.is_deferred = np.concatenate([each.posted < each.start for each in traces]) & self.is_message
+        self.is_deferred[rows] = self.is_deferred[self.shortest][self.meeting[rows]]
         self.operation[self.is_matched & (self.operation == Operation.RECEIVE)] = Operation.SEND
-        self.group_size = np.array([group.size or -1 for group in self.groups], np.int64)[self.group]
-        expected = np.where(self.operation == Operation.SEND, 2, self.group_size)[self.shortest]
-        self.missing = np.where(expected < 0, -1, np.maximum(expected - self.ranks, 0))
         self.chosen_meetings = np.unique(self.meeting[self.chosen & self.is_matched])
 
     def times(self, key: Array, count: int) -> dict[str, list[Any]]:
@@ -141,9 +127,9 @@ class _Calls:
             "size_bytes": _known(self.size[rows]),
         }
 
-    def rates(self, rows: Array, transfer: Array) -> dict[str, list[Any]]:
+    def rates(self, rows: Array, transfer: Array, is_deferred: Array) -> dict[str, list[Any]]:
         operation, ranks = self.operation[rows], self.group_size[rows]
-        unknown = (self.size[rows] <= 0) | (transfer <= 0) | (operation == Operation.BARRIER)
+        unknown = (self.size[rows] <= 0) | (transfer <= 0) | (operation == Operation.BARRIER) | is_deferred
         rate = self.size[rows] / np.where(unknown, 1, transfer)
         is_whole = np.isin(operation, (Operation.BROADCAST, Operation.REDUCE, Operation.SEND))
         factor = np.where(is_whole, 1, (ranks - 1) / ranks * np.where(operation == Operation.ALL_REDUCE, 2, 1))
@@ -161,17 +147,16 @@ def wait_tables(workers: Sequence[Worker]) -> Answer:
 
 
 def _workers(calls: _Calls, workers: Sequence[Worker]) -> Table:
-    times = calls.times(calls.worker[calls.chosen], len(workers))
-    clear = calls.chosen_meetings[~calls.is_tie[calls.chosen_meetings]]
-    last = calls.worker[calls.shortest[clear]]
+    worker = calls.trace[calls.chosen]
+    times = calls.times(worker, len(workers))
     none_matched = np.array([wait is None for wait in times["wait_ns"]])
     columns: dict[str, list[Any]] = {
         "trace_id": [worker.trace_id for worker in workers],
         "worker": [worker.name for worker in workers],
         "rank": [worker.collectives.rank for worker in workers],
         **times,
-        "last_calls": _unless(none_matched, np.bincount(last, minlength=len(workers))),
-        "caused_wait_ns": _unless(none_matched, sum_by(last, calls.meeting_wait[clear], len(workers))),
+        "last_calls": _unless(none_matched, sum_by(worker, calls.is_last[calls.chosen], len(workers))),
+        "caused_wait_ns": _unless(none_matched, sum_by(worker, calls.caused[calls.chosen], len(workers))),
     }
     return _sorted(WORKERS, columns, "caused_wait_ns")
 
@@ -180,12 +165,14 @@ def _operations(calls: _Calls) -> Table:
     chosen = np.flatnonzero(calls.chosen)
     key, firsts = group_numbers(calls.group[chosen], calls.operation[chosen], calls.size[chosen])
     rows = chosen[firsts]
-    matched, transfer = (sum_by(key, column[chosen], len(rows)) for column in (calls.is_matched, calls.transfer))
+    matched, transfer, deferred = (
+        sum_by(key, column[chosen], len(rows)) for column in (calls.is_matched, calls.transfer, calls.is_deferred)
+    )
     columns = {
         **calls.what(rows),
         "group_size": _known(calls.group_size[rows]),
         **calls.times(key, len(rows)),
-        **calls.rates(rows, transfer / np.maximum(matched, 1)),
+        **calls.rates(rows, transfer / np.maximum(matched, 1), deferred > 0),
     }
     return _sorted(OPERATIONS, columns, "total_ns")
 
@@ -194,7 +181,7 @@ def _collectives(calls: _Calls, workers: Sequence[Worker]) -> Table:
     met = calls.chosen_meetings
     met = met[np.argsort(-calls.meeting_wait[met], kind="stable")]
     rows = calls.shortest[met]
-    last = np.where(calls.is_tie[met], -1, calls.worker[rows])
+    last = np.where(calls.is_tie[met], -1, calls.trace[rows])
     columns = {
         "step": _known(calls.step[rows]),
         **calls.what(rows),
@@ -206,8 +193,8 @@ def _collectives(calls: _Calls, workers: Sequence[Worker]) -> Table:
         "wait_ns": calls.meeting_wait[met].tolist(),
         "last_rank": _pick([*(worker.collectives.rank for worker in workers), None], last),
         "last_worker": _pick([*(worker.name for worker in workers), None], last),
-        **calls.rates(rows, calls.duration[rows]),
-        "matched_by": _pick([evidence.label for evidence in Evidence], calls.evidence[met]),
+        **calls.rates(rows, calls.duration[rows], calls.is_deferred[rows]),
+        "matched_by": _pick([evidence.label for evidence in Evidence], calls.matched.evidence[met]),
     }
     return Table(COLLECTIVES, columns)
 
@@ -225,9 +212,9 @@ def _notes(calls: _Calls, workers: Sequence[Worker]) -> list[str]:
     unmatched = calls.chosen & ~calls.is_matched
     if unmatched.any():
         reasons = {
-            say("whose process group was not recorded"): evidence == "ambiguous",
+            say("whose process group was not recorded"): (evidence == "ambiguous") & ~calls.is_message,
             say("whose operation was not recorded"): calls.operation == Operation.NONE,
-            say("point-to-point, with no recorded peer"): (calls.operation >= Operation.SEND) & (calls.peer < 0),
+            say("point-to-point, with no recorded peer"): calls.is_message & ~np.concatenate(calls.matched.has_peer),
             say("with no certain counterpart on another rank"): unmatched,
         }
         counts = np.bincount(np.argmax(list(reasons.values()), axis=0)[unmatched], minlength=len(reasons))
@@ -250,8 +237,9 @@ def _notes(calls: _Calls, workers: Sequence[Worker]) -> list[str]:
     if lacking := np.count_nonzero(calls.missing[met] > 0):
         notes.append(
             say(
-                "{lacking:,} of {matched:,} matched collectives lack ranks (up to {most:,}). A missing rank may "
-                "have come later, so waiting and bandwidth are lower bounds.",
+                "{lacking:,} of {matched:,} matched collectives lack ranks (up to {most:,}). Their shortest "
+                "duration may all be waiting for a missing rank, so the transfer is unknown: it is at most that, and "
+                "waiting and bandwidth are lower bounds.",
                 lacking=lacking,
                 matched=len(met),
                 most=calls.missing[met].max(),

@@ -13,12 +13,13 @@ DEVICES = Schema.of(
     trace_id=TRACE_ID,
     device_id=("id", "The device's number in its process."),
     name=("text", "The device's model."),
-    span_ns=("ns", "From the start of its first work to the end of its last: busy plus idle."),
+    span_ns=("ns", "From the start of its first work to the end of its last: busy, unrecorded and idle."),
     busy_ns=("ns", "Time with any kernel, copy or memset running; overlap counts once."),
     idle_ns=("ns", "Time with nothing running."),
     compute_ns=("ns", "Time with a memset, or a kernel other than a collective, running."),
     communication_ns=("ns", "Time with a collective running and no compute."),
     copy_ns=("ns", "Time with only copies running."),
+    unrecorded_ns=("ns", "Time in which launched work was pending, behind work that is not in the file."),
 )
 
 
@@ -32,5 +33,5 @@ def device_table(subject: Subject) -> Table:
             start, end = trace.events.start[work].min(keepdims=True), trace.events.end(work).max(keepdims=True)
             parts = [int(part[0]) for part in partition(device_layers(trace, work), start, end)]
             row |= {f"{name}_ns": part for name, part in zip(DEVICE_PARTS, parts, strict=True)}
-            row |= {"span_ns": sum(parts), "busy_ns": sum(parts[:-1])}
+            row |= {"span_ns": sum(parts), "busy_ns": sum(parts[:3])}
     return DEVICES.table(rows)

@@ -8,14 +8,16 @@ import numpy as np
 
 from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import outermost, subtree_sums
-from stepscope.derive.phases import driving_tracks
-from stepscope.derive.waits import blocking_calls
+from stepscope.derive.threads import driving_tracks
+from stepscope.derive.unrecorded import unrecorded_on
+from stepscope.derive.waits.account import waits_of
 from stepscope.model.answer import TRACE_ID, Answer, Schema
 from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, sum_by
 from stepscope.model.intervals import Intervals, partition, partition_nested
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
 from stepscope.model.trace import Trace
+from stepscope.model.units import duration
 from stepscope.readers.kernel_names import short_name
 
 CAUSES = (
@@ -25,6 +27,7 @@ CAUSES = (
     "data-loading",
     "allocation",
     "blocking-sync",
+    "communication",
     "host-operators",
     "launch-overhead",
     "python",
@@ -85,7 +88,16 @@ def per_trace(subject: Subject) -> Answer:
     host, has_frames = [*accumulate(host, or_)], bool((trace.events.kind == int(Kind.PYTHON)).any())
     causes, gaps, notes = [], list[dict[str, Any]](), list[str]()
     for device, work in trace.work_by_device.items():
-        idle = windows - trace.events.covered(work)
+        unrecorded = unrecorded_on(trace, device)
+        idle = windows - (trace.events.covered(work) | unrecorded)
+        if hidden := int(unrecorded.within(windows.start, windows.end).sum()):
+            notes.append(
+                say(
+                    "For {time}, device {device} ran work that is not in the file. That is not counted as idle.",
+                    time=duration(hidden),
+                    device=device,
+                )
+            )
         brief, stalled = _queued(trace, work, idle)
         # Once work has been launched, nothing that the host does explains why it has not started,
         # unless a runtime's own thread has yet to pass it on.
@@ -126,8 +138,7 @@ def _host_layers(trace: Trace, driving: Array) -> tuple[list[Intervals], Interva
     def covered(*roles: Role) -> Intervals:
         return events.covered(np.flatnonzero(drives & is_any(events.role, *map(int, roles))))
 
-    blocking = blocking_calls(trace)
-    syncs = events.covered(blocking[drives[blocking]])
+    syncs = waits_of(trace).for_device
     calls = np.flatnonzero(drives & is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME)))
     busy = events.covered(outermost(events, calls))
     long = calls[(events.duration[calls] > _LONG_OPERATOR_NS) & (events.kind[calls] == int(Kind.OP))]
@@ -140,6 +151,7 @@ def _host_layers(trace: Trace, driving: Array) -> tuple[list[Intervals], Interva
         covered(Role.DATA_LOADING),
         covered(Role.ALLOCATION),
         syncs,
+        waits_of(trace).for_peers,
         events.covered(long) | covered(Role.CPU_FALLBACK),
         busy,
         python | Intervals(busy.end[:-1][is_brief], busy.start[1:][is_brief]),

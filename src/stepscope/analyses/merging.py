@@ -1,6 +1,7 @@
 """Ways to join the small answers of single traces into one."""
 
 from collections.abc import Callable, Sequence
+from heapq import merge
 from itertools import chain
 from operator import add
 from typing import Any
@@ -17,7 +18,7 @@ def stacked(tables: Sequence[Table]) -> Table:
 
 def concatenated(answers: Sequence[Answer]) -> Answer:
     tables = [stacked(same) for same in zip(*(answer.tables for answer in answers), strict=True)]
-    findings = sorted((each for answer in answers for each in answer.findings), key=lambda each: -(each.saving_ns or 0))
+    findings = list(merge(*(answer.findings for answer in answers), key=lambda each: -(each.saving_ns or 0)))
     return Answer(tables, [*dict.fromkeys(note for answer in answers for note in answer.notes)], findings)
 
 

@@ -13,6 +13,7 @@ from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
 from stepscope.analyses.subject import Subject
 from stepscope.derive.modules import find_modules
 from stepscope.derive.nesting import outermost
+from stepscope.derive.unrecorded import unrecorded_time
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
 from stepscope.model.arrays import Array, distinct, follow, listed
 from stepscope.model.intervals import Intervals
@@ -31,7 +32,8 @@ CAUSES = Schema.of(
     cause=(
         "text",
         "`compute`, `communication`, `copy` or `launch-latency` for the device; `data-loading`, `garbage-collection`, "
-        "`compilation`, `cpu-fallback`, `operators` or `python` for the host; or `unexplained`.",
+        "`compilation`, `cpu-fallback`, `operators` or `python` for the host; `unrecorded` "
+        "for device work that is not in the file; or `unexplained`.",
     ),
     **_SHARE,
 )
@@ -157,6 +159,8 @@ def _segments(ranks: Ranks, index: int, part: _Part, edges: Array, start: Array,
     is_unexplained = (link == Link.ORDER) | (end - start > expected + _UNEXPLAINED_FROM_NS)
     words = np.array([LIMITS.get(each, "unexplained") for each in Link], object)
     causes = words[np.where(is_unexplained, Link.ORDER, link)]
+    is_unrecorded = sum(time.within(start, end) for time in unrecorded_time(trace).values()) > (end - start) // 2
+    causes[is_unexplained & is_unrecorded] = "unrecorded"
     is_work = np.isin(link, (Link.COMPUTE, Link.COMMUNICATION, Link.COPY))
     row = job.target[edges] - job.first_node[index] - len(graph.moments) - len(graph.queues)
     event = follow(graph.queues.event, np.where(is_work, row, -1))
@@ -196,9 +200,7 @@ def _host_pieces(part: _Part, start: Array, end: Array) -> tuple[Array, Array, A
     events, host = part.subject.trace.events, part.host
     on_path = Intervals.union_of(start, end)
     operators = outermost(events, host.rows[events.kind[host.rows] == int(Kind.OP)])
-    layers = {"unexplained": part.rank.graph.waits.still} | {
-        str(role.label): host.of_role(role) for role in _HOST_ROLES
-    }
+    layers = {"unexplained": part.rank.graph.blocked} | {str(role.label): host.of_role(role) for role in _HOST_ROLES}
     layers["operators"] = events.covered(np.append(operators, host.rows[events.kind[host.rows] == int(Kind.RUNTIME)]))
     cuts = [on_path.start, on_path.end, part.subject.trace.steps.end, events.start[operators], events.end(operators)]
     edges = distinct(np.concatenate([*cuts, *(side for layer in layers.values() for side in (layer.start, layer.end))]))

@@ -2,8 +2,11 @@
 
 import numpy as np
 
+from stepscope.analyses.checks import CHECKS
+from stepscope.derive.waits.table import Certainty
 from stepscope.model.answer import TRACE_ID, Schema, Table
 from stepscope.model.message import say, sentences
+from stepscope.model.units import duration, percent
 from stepscope.replay.graph import Link
 from stepscope.replay.ranks import Ranks
 
@@ -14,7 +17,7 @@ REPLAY = Schema.of(
     rank=("id", "The worker's rank."),
     steps=("count", "How many steps the error rests on."),
     error=("share", "The mean absolute error of a replayed step."),
-    trusted=("flag", "False above 5%, or where the trace lacks what a replay needs."),
+    trusted=("flag", "False above 5%, or where the trace lacks what a replay needs or contradicts it."),
     cause=("text", "Why it is not trusted."),
     kept_starts=("count", "Work with no launch among the replayed steps, which keeps its recorded start."),
     kept_collectives=("count", "Collectives that meet no peer here, and so keep their duration, waiting included."),
@@ -23,12 +26,14 @@ REPLAY = Schema.of(
     clock_error_ns=("ns", "Three in four of its collectives end within this of their peers', on that clock."),
 ).hiding("cause", "clock_offset_ns")
 
+_NOTABLE_SHARE = 0.03
+
 
 def replay_table(ranks: Ranks) -> Table:
-    rows = []
+    rows, joined = [], ranks.job.arrivals.by_trace(ranks.job.is_joined)
     for index, (rank, clock) in enumerate(zip(ranks.ranks, ranks.job.clocks, strict=True)):
         graph, cause = rank.graph, ranks.doubt(index)
-        latencies = graph.weight[graph.link == Link.LAUNCH]
+        latencies = graph.weight[graph.link == Link.LAUNCH][~graph.queues.on_host[graph.queues.call >= 0]]
         rows.append(
             {
                 "trace_id": rank.identity.trace_id,
@@ -38,7 +43,7 @@ def replay_table(ranks: Ranks) -> Table:
                 "trusted": cause is None,
                 "cause": cause,
                 "kept_starts": int((graph.queues.call < 0).sum()),
-                "kept_collectives": int((graph.link == Link.COMMUNICATION).sum() - (ranks.job.rank == index).sum()),
+                "kept_collectives": int((graph.link == Link.COMMUNICATION).sum() - joined[index].sum()),
                 "launch_latency_ns": round(float(np.median(latencies))) if len(latencies) else None,
                 "clock_offset_ns": clock.offset_ns if clock.collectives else None,
                 "clock_error_ns": clock.error_ns,
@@ -55,3 +60,42 @@ def warnings(replay: Table) -> list[str]:
     warning = say("Warning: do not trust predictions for {which}, since {why}.", which=which, why=doubted[0]["cause"])
     others = say("The same goes for {count} more.", count=len(doubted) - 1) if len(doubted) > 1 else ""
     return [sentences(warning, others)]
+
+
+def replay_checks(replay: Table) -> Table:
+    """The same verdict as a failed check, so that a trace is not called good beside it."""
+    return CHECKS.table(
+        {
+            "trace_id": row["trace_id"],
+            "check": "untrusted-replay",
+            "level": "warning",
+            "message": say("Do not trust predictions, since {why}. No saving is given.", why=row["cause"]),
+        }
+        for row in replay.where(trusted=False)
+    )
+
+
+def doubts(ranks: Ranks) -> list[str]:
+    """What widens a range, where that is enough to matter."""
+    notes, step = list[str](), float(ranks.typical(ranks.job.as_recorded.steps).mean())
+    doubtful = 0.0
+    for rank in ranks.ranks:
+        waits = rank.graph.waits
+        doubtful = max(doubtful, waits.blocked(waits.rows.certainty < Certainty.CERTAIN).length / len(rank.graph.steps))
+    if doubtful > _NOTABLE_SHARE * step:
+        notes.append(
+            say(
+                "For {time} a step the host may be waiting or working, and the range covers both. More steps, or "
+                "stacks, would tell which.",
+                time=duration(doubtful),
+            )
+        )
+    if ranks.share_lacking_peers > _NOTABLE_SHARE:
+        notes.append(
+            say(
+                "For {share} of the step, communication may be waiting for ranks that are absent or unmatched, and the "
+                "range covers that. Give the traces of all ranks.",
+                share=percent(ranks.share_lacking_peers),
+            )
+        )
+    return notes

@@ -1,6 +1,7 @@
 """Which rank the others wait for, how often, at what cost, and why."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,10 +9,12 @@ from stepscope.analyses.activity import UNSIZED_GROUP
 from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Answer, Schema
-from stepscope.model.message import say
-from stepscope.model.units import share_of
+from stepscope.model.arrays import Array
+from stepscope.model.message import say, sentences, term
+from stepscope.model.units import duration, ranged, share_of
+from stepscope.replay.predictions import estimate, savings_of_fix
 from stepscope.replay.ranks import Rank, Ranks, rank_of, sampled
-from stepscope.replay.stragglers import REASONS, find_stragglers, lateness
+from stepscope.replay.stragglers import REASONS, Lateness, find_stragglers, fix_for, late_ranks, lateness
 
 STRAGGLERS = Schema.of(
     "stragglers",
@@ -20,7 +23,9 @@ STRAGGLERS = Schema.of(
     rank=("id", "The rank."),
     worker=("text", "Its process."),
     last_share=("share", "The part of its collectives that it entered last."),
-    cost_ns=("ns", "What the mean step would save if nobody waited for it, by replay."),
+    cost_ns=("ns", "What the mean step would save if nobody waited for it; unknown if the replay is not trusted."),
+    cost_low_ns=("ns", "The low end of that saving's range."),
+    cost_high_ns=("ns", "The high end."),
     reason=("text", "Where it spends more than its peers: " + ", ".join(f"`{each}`" for each in REASONS) + "."),
     excess_ns=("ns", "How much more, per step, than their median."),
 )
@@ -30,7 +35,7 @@ RANKS = Schema.of(
     trace_id=TRACE_ID,
     rank=("id", "The rank."),
     collectives=("count", "Its collectives that met a peer."),
-    last_share=("share", "The part of them that it entered last."),
+    last_share=("share", "The part of them that it entered last, as `comms` counts it."),
     caused_ns=("ns", "A peer's waits in those, added up. They may overlap each other, or compute."),
     waited_ns=("ns", "How long it waited for others."),
 )
@@ -38,26 +43,38 @@ TABLES = (STRAGGLERS, RANKS, REPLAY)
 
 
 _REPLAYED_EVENTS = 100_000
+_COSTS = ("cost_ns", "cost_low_ns", "cost_high_ns")
+_USUALLY = 0.75
+_NO_GAIN = 0.02  # of its lateness
 
 
-def per_trace(subject: Subject) -> tuple[Rank, int] | None:
-    """The rank, and how many steps were left out. Steps that were asked for are all replayed."""
+class _Part(NamedTuple):
+    rank: Rank
+    steps_left_out: int
+    chosen: Array  # a mask over its collectives
+
+
+def per_trace(subject: Subject) -> _Part | None:
+    """Steps that were asked for are all replayed."""
     if not len(typical := subject.typical_steps):
         return None
     kept = typical if subject.step_ranges else sampled(subject.trace, typical, _REPLAYED_EVENTS)
     is_whole = not subject.step_ranges and len(kept) == len(typical)
     steps = None if is_whole else np.arange(kept[0], kept[-1] + 1)
-    return rank_of(subject.trace, subject.identity, kept, steps)[0], len(typical) - len(kept)
+    rank = rank_of(subject.trace, subject.identity, kept, steps)[0]
+    events = rank.graph.collectives.event
+    return _Part(rank, len(typical) - len(kept), np.isin(events, subject.chosen(events)))
 
 
-def merge(given: Sequence[tuple[Rank, int] | None]) -> Answer:
-    members = [each[0] for each in given if each]
-    if len(members) < 2 or not len((ranks := Ranks(members)).job.meeting):
+def merge(given: Sequence[_Part | None]) -> Answer:
+    parts = [part for part in given if part]
+    members = [part.rank for part in parts]
+    if len(members) < 2 or not (ranks := Ranks(members)).job.is_joined.any():
         unknown = say(
             "Stragglers are unknown: that takes the traces of at least two ranks, with collectives in common."
         )
         return Answer([schema.table([]) for schema in TABLES], [unknown])
-    late = lateness(ranks)
+    late = lateness(ranks, [part.chosen for part in parts])
     rows = [
         {
             "trace_id": rank.identity.trace_id,
@@ -71,11 +88,11 @@ def merge(given: Sequence[tuple[Rank, int] | None]) -> Answer:
         for index, rank in enumerate(members)
     ]
     found, replay = find_stragglers(ranks, late), replay_table(ranks)
-    notes = [
+    notes: list[str] = [
         say("{rank} is a straggler. {why}", rank=members[each.index].identity.label, why=each.explanation)
         for each in found
     ]
-    notes = notes or [say("There is none: no rank keeps the others waiting, beyond noise.")]
+    notes = notes or [_why_none(ranks, late)]
     groups = [group for rank in members for group in rank.graph.collectives.groups]
     if (largest := max(group.size or 0 for group in groups)) > len(members):
         notes.append(
@@ -87,7 +104,7 @@ def merge(given: Sequence[tuple[Rank, int] | None]) -> Answer:
         )
     elif any(group.is_of_unknown_size for group in groups):
         notes.append(UNSIZED_GROUP)
-    if shortened := next((each[0] for each in given if each and each[1]), None):
+    if shortened := next((part.rank for part in parts if part.steps_left_out), None):
         first, last = shortened.numbers[[0, -1]].tolist()
         notes.append(
             say(
@@ -96,6 +113,38 @@ def merge(given: Sequence[tuple[Rank, int] | None]) -> Answer:
         )
     if min(len(rank.typical) for rank in members) < 3:
         notes.append(say("With under three steps, chance cannot be ruled out."))
-    table = STRAGGLERS.table(rows[each.index] | vars(each) for each in found)
+    table = STRAGGLERS.table(
+        rows[each.index] | vars(each) | dict(zip(_COSTS, each.cost if ranks.are_trusted else (), strict=False))
+        for each in found
+    )
     worst_first = RANKS.table(rows[index] for index in np.argsort(-late.caused_ns, kind="stable"))
     return Answer([table, worst_first, replay], [*notes, *warnings(replay)])
+
+
+def _why_none(ranks: Ranks, late: Lateness) -> str:
+    """A rank can be last again and again, and yet cost too little to be a straggler."""
+    share = late.times_last / late.meetings.clip(1)
+    often = [index for index in np.argsort(-late.caused_ns).tolist() if share[index] >= _USUALLY]
+    if not (indices := often or late_ranks(late)):
+        return say("There is none: no rank is late step after step.")
+    index = indices[0]
+    observed = say(
+        "There is none, although {rank} is last in {last:,} of {calls:,} collectives, by {time} a step.",
+        rank=ranks.ranks[index].identity.label,
+        last=late.times_last[index],
+        calls=late.meetings[index],
+        time=duration(int(late.caused_ns[index])),
+    )
+    if not ranks.are_trusted:
+        return say(
+            "Whether {rank} is one is unknown: it is last in {last:,} of {calls:,} collectives, by {time} a step, but "
+            "the replay cannot say what that costs.",
+            **observed.values,
+        )
+    cost = estimate(ranks, savings_of_fix(ranks, fix_for(ranks, index)))
+    if cost.value > _NO_GAIN * late.caused_ns[index]:
+        why = say("Removing that would save {time}, which is too little or too uneven to count.", time=ranged(*cost))
+    else:
+        limit = next(iter(ranks.limits(ranks.job.unchanged, int(np.argmax(late.waited_ns)))), "host")
+        why = say("Removing that gains nothing, since the others are {limit}-bound.", limit=term(limit))
+    return sentences(observed, why)

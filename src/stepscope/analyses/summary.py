@@ -13,9 +13,9 @@ from stepscope.analyses.activity import DEVICE_PARTS, HOST_PARTS, device_layers,
 from stepscope.analyses.checks import CHECKS, check_table
 from stepscope.analyses.devices import DEVICES, device_table
 from stepscope.analyses.inventory import DAMAGE, TRACES, damage_table, trace_table
-from stepscope.analyses.merging import concatenated
+from stepscope.analyses.merging import concatenated, stacked
 from stepscope.analyses.operator_totals import calls_of
-from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
+from stepscope.analyses.replay_report import REPLAY, doubts, replay_checks, replay_table, warnings
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
 from stepscope.model.intervals import partition
@@ -85,12 +85,14 @@ def merge(parts: Sequence[_Part], **_: Any) -> Answer:
         "ops": ops.merge_operators(whole["ops"]),
         "replay": REPLAY.table([]),
     }
-    found = []
+    found, notes = [], []
     if replayed := [part.replayed for part in parts if part.replayed]:
         ranks = Ranks([rank for rank, _ in replayed])
         pooled["replay"], found = replay_table(ranks), findings(ranks, [each for _, each in replayed])
+        pooled["checks"] = stacked([replay_checks(pooled["replay"]), whole["checks"]])
+        notes = doubts(ranks) if any(each.saving_ns for each in found) else []
     tables = [pooled[schema.name] if schema.name in pooled else whole[schema.name] for schema in TABLES]
-    return Answer(tables, warnings(pooled["replay"]), found)
+    return Answer(tables, [*warnings(pooled["replay"]), *notes], found)
 
 
 def _step_time(subject: Subject) -> Table:
@@ -137,5 +139,5 @@ def _breakdown(subject: Subject) -> Table:
         }
         for device, names, layers in (sides if whole and not is_partial else ())
         for name, part in zip(names, partition(layers, start, end), strict=True)
-        if name != "communication" or not trace.capture.lacks_collectives
+        if (name != "communication" or not trace.capture.lacks_collectives) and (name != "unrecorded" or part.any())
     )

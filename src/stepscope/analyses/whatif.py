@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
+from stepscope.analyses.replay_report import REPLAY, doubts, replay_table, warnings
 from stepscope.analyses.subject import Subject
+from stepscope.derive.waits.table import SYNCS, Why
 from stepscope.model.answer import TRACE_ID, Answer, Schema
 from stepscope.model.arrays import Array, present
 from stepscope.model.errors import UsageError
@@ -19,7 +20,7 @@ from stepscope.model.message import say, term
 from stepscope.model.trace import Trace
 from stepscope.readers.kernel_names import short_name
 from stepscope.replay.graph import Change, Link
-from stepscope.replay.host_waits import Why
+from stepscope.replay.predictions import predict
 from stepscope.replay.ranks import Rank, Ranks, rank_of
 from stepscope.replay.remedies import HostTime
 from stepscope.replay.stragglers import find_stragglers, lateness
@@ -33,6 +34,8 @@ PREDICTION = Schema.of(
     measured_ns=("ns", "Its length in the trace."),
     replayed_ns=("ns", "Its length in the replay of the unchanged trace."),
     predicted_ns=("ns", "Its length in the replay with all the changes."),
+    predicted_low_ns=("ns", "The shortest that a rerun with those changes should give."),
+    predicted_high_ns=("ns", "The longest."),
     set_aside=("text", "Why the verdict leaves it out: `warm-up` or `partial`."),
 )
 VERDICT = Schema.of(
@@ -41,7 +44,10 @@ VERDICT = Schema.of(
     measured_ns=("ns", "As measured."),
     replayed_ns=("ns", "As replayed unchanged."),
     predicted_ns=("ns", "As predicted."),
-    speedup=("number", "Replayed over predicted."),
+    predicted_low_ns=("ns", "The low end of its range, which covers what the trace leaves in doubt, and noise."),
+    predicted_high_ns=("ns", "The high end."),
+    trusted=("flag", "False if any rank's replay is not trusted."),
+    speedup=("number", "Replayed over predicted; unknown if that is not trusted."),
     replay_error=("share", "The largest of the ranks' replay errors."),
     next_limit=("text", "What has most of the critical path after the changes."),
     next_limit_share=("share", "Its part of that path."),
@@ -84,11 +90,13 @@ def per_trace(
     for name in removed:
         removal = _removal(name, rank, host)
         change += removal
-        if np.isin(rank.graph.waits.why, removal.without_waits).any() or any(each.length for each, _ in removal.host):
+        waits = rank.graph.waits.rows
+        has_waits = np.isin(waits.why, removal.without_waits).any()
+        if has_waits or any(each.length for each, _ in removal.host):
             matched.add(name)
     is_collective = rank.graph.link[rank.graph.work_edge(np.arange(len(queues)))] == Link.COMMUNICATION
     if bandwidth and is_collective.any():
-        change += Change(work=((is_collective, 1 / bandwidth),))
+        change += Change(transfer=1 / bandwidth)
         matched.add("--bandwidth")
     counted = set(subject.typical_steps.tolist())
     set_aside = {
@@ -155,7 +163,7 @@ def _removal(name: str, rank: Rank, host: HostTime) -> Change:
     if name == "data-loading":
         return Change(host=((host.trace.events.covered(host.events_with(Role.DATA_LOADING)), 0),))
     if name == "syncs":
-        return Change(without_waits=(Why.SYNC, Why.UPLOAD))
+        return Change(without_waits=(*SYNCS, Why.UPLOAD))
     return Change(host=((host.dispatch, 0),)) if name == "launch-overhead" else Change()
 
 
@@ -177,12 +185,14 @@ def merge(
             )
 
     ranks, removed = Ranks([part.rank for part in parts]), _removed(without)
-    absent = [each.index for each in find_stragglers(ranks, lateness(ranks))] if "stragglers" in removed else []
-    outcome, predicted = ranks.predict([part.change for part in parts], absent)
+    fixes = [each.fix for each in find_stragglers(ranks, lateness(ranks))] if "stragglers" in removed else []
+    prediction = predict(ranks, [part.change for part in parts], fixes)
     columns = {
         "measured_ns": ranks.job.as_recorded.steps,
         "replayed_ns": ranks.job.unchanged.steps,
-        "predicted_ns": predicted,
+        "predicted_ns": prediction.steps,
+        "predicted_low_ns": prediction.low,
+        "predicted_high_ns": prediction.high,
     }
     rows = [
         {
@@ -197,26 +207,20 @@ def merge(
     ]
     replay = replay_table(ranks)
     verdict: dict[str, Any] = {name: round(float(ranks.typical(steps).mean())) for name, steps in columns.items()}
-    verdict |= {"speedup": verdict["replayed_ns"] / verdict["predicted_ns"] if verdict["predicted_ns"] else None}
-    verdict |= {"replay_error": max(replay.columns["error"])}
-    slowest = max(
-        (index for index in range(len(parts)) if index not in absent), key=lambda index: predicted[index].sum()
-    )
-    for limit, share in list(ranks.limits(outcome, slowest).items())[:1]:
+    verdict |= {"trusted": ranks.are_trusted, "replay_error": max(replay.columns["error"])}
+    if ranks.are_trusted and verdict["predicted_ns"]:
+        verdict["speedup"] = verdict["replayed_ns"] / verdict["predicted_ns"]
+    waited_for = set(range(len(parts))) - {fix.index for fix in fixes if not fix.change}
+    slowest = max(sorted(waited_for), key=lambda index: prediction.steps[index].sum())
+    for limit, share in list(ranks.limits(prediction.outcome, slowest).items())[:1]:
         verdict |= {"next_limit": limit, "next_limit_share": share}
 
-    matched |= {"stragglers"} if absent else set()
+    matched |= {"stragglers"} if fixes else set()
     notes: list[str] = [
         say("The trace has no {what} to remove.", what=term(name)) for name in removed if name not in matched
     ]
-    if bandwidth:
-        kept = (
-            say("Collectives that meet no peer here are scaled whole, waiting included.")
-            if any(replay.columns["kept_collectives"])
-            else ""
-        )
-        notes += filter(
-            None, [kept if "--bandwidth" in matched else say("The trace has no collectives for bandwidth to change.")]
-        )
+    if bandwidth and "--bandwidth" not in matched:
+        notes.append(say("The trace has no collectives for bandwidth to change."))
+    notes += doubts(ranks)
     tables = [PREDICTION.table(rows), VERDICT.table([verdict]), replay]
     return Answer(tables, [*warnings(replay), *notes], needs_all_workers=True)

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 
-from stepscope.derive.nesting import nearest, outermost
-from stepscope.model.arguments import as_integer
+from stepscope.derive.host_collectives import host_collectives
+from stepscope.derive.messages import Messages, argument_cells, messages_of
+from stepscope.derive.nesting import nearest
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers
 from stepscope.model.kinds import Family, Operation, Role
 from stepscope.model.trace import Trace
@@ -23,14 +23,16 @@ class Collectives:
     device: Array  # -1 for the host
     start: Array  # on the trace's own clock
     duration: Array
+    posted: Array  # before its start, where `HostCollectives.blocked_from` is later than its event's
     step: Array  # the number of the step that issued it
     operation: Array
     group: Array  # an index into `groups`
     sequence: Array  # equal on all ranks of the group; it need not grow
-    peer: Array  # the other rank of a send or a receive
     size: Array  # bytes, as nccl-tests counts them
     groups: list[Group]
+    messages: Messages
     rank: int | None
+    world_size: int | None
     origin_ns: int | None
     has_step_numbers: bool  # from markers; inferred steps are numbered from wherever the recording began
 
@@ -47,37 +49,38 @@ def collectives_of(trace: Trace, rank: int | None = None) -> Collectives:
     """`rank` is for a trace that does not record its own."""
     events, capture = trace.events, trace.capture
     rank = capture.rank if rank is None else rank
-    rows, call = _find(trace)
-    operation, group, peer, size, groups = _describe(trace, rows, call, rank)
+    rows, call, start = _find(trace)
+    operation, group, size, groups = _describe(trace, rows, call)
+    hosted = host_collectives(trace)
+    asked = np.full(len(events) if len(hosted.event) else 0, -1, np.int32)
+    asked[hosted.event] = hosted.call
+    caller = np.where(follow(asked, rows) >= 0, follow(asked, rows), call)
     return Collectives(
         event=rows,
         device=trace.track_device[events.track[rows]],
-        start=events.start[rows],
-        duration=events.duration[rows],
+        start=start,
+        duration=events.end(rows) - start,
+        posted=events.start[rows],
         step=follow(trace.steps.number, events.step[rows]),
         operation=operation,
         group=group,
         # Each rank counts its own sends and receives, so those numbers say nothing of the peer's.
         sequence=np.where(operation < Operation.SEND, _sequence(trace, rows), -1),
-        peer=peer,
         size=size,
         groups=groups,
+        messages=messages_of(trace, rank, rows, caller, operation, size),
         rank=rank,
+        world_size=capture.world_size,
         origin_ns=capture.origin_ns,
         has_step_numbers=trace.steps.method == "markers",
     )
 
 
-def _find(trace: Trace) -> tuple[Array, Array]:
-    """Each collective's event, and the host event that best describes it."""
-    events, names = trace.events, trace.names
+def _find(trace: Trace) -> tuple[Array, Array, Array]:
+    """Each collective's event, the host event that best describes it, and its start."""
+    events, hosted = trace.events, host_collectives(trace)
     kernels = events.timed(events.work[events.family[events.work] == int(Family.COMMUNICATION)])
-    calls = events.timed(events.with_role(Role.COMMUNICATION))
-    if trace.devices:
-        on_host = calls[names.classify(events.name[calls], producers.runs_on_host, bool)]
-    else:
-        on_host = calls[~names.classify(events.name[calls], producers.only_enqueues, bool)]
-        on_host = outermost(events, on_host)
+    calls, on_host = events.timed(events.with_role(Role.COMMUNICATION)), hosted.event
     launch = events.launch[kernels]
     call = follow(nearest(events, calls), launch) if len(kernels) and len(calls) else np.full(len(kernels), -1)
     call = np.where(call >= 0, call, events.operator[kernels])
@@ -87,21 +90,13 @@ def _find(trace: Trace) -> tuple[Array, Array]:
     issued[ran] = np.where(issued[ran] == UNKNOWN, np.maximum.accumulate(issued[ran]), issued[ran])
     rows = np.concatenate([kernels, on_host])
     order = np.lexsort((events.start[rows], np.concatenate([issued, events.start[on_host]])))
-    return rows[order], np.concatenate([call, on_host])[order]
-
-
-def _cells(trace: Trace, rows: Array, key: str) -> Array:
-    """An argument of the kernel, else of its operator."""
-    cells = trace.arguments.cells_of(trace.events, rows, key)
-    operator = trace.events.operator[rows]
-    lacking = np.flatnonzero((cells == UNKNOWN) & (operator >= 0))
-    cells[lacking] = trace.arguments.cells_of(trace.events, operator[lacking], key)
-    return cells
+    start = np.concatenate([events.start[kernels], hosted.blocked_from])
+    return rows[order], np.concatenate([call, on_host])[order], start[order]
 
 
 def _sequence(trace: Trace, rows: Array) -> Array:
-    cells = _cells(trace, rows, producers.SEQUENCE_KEY)
-    cells = np.where(cells == UNKNOWN, _cells(trace, rows, producers.IDENTIFIER_KEY), cells)
+    cells = argument_cells(trace, rows, producers.SEQUENCE_KEY)
+    cells = np.where(cells == UNKNOWN, argument_cells(trace, rows, producers.IDENTIFIER_KEY), cells)
     numbers = np.where(cells < 0, -1, cells >> 1)
     texts = np.flatnonzero(cells & 1)
     numbers[texts] = trace.arguments.values.classify(cells[texts] >> 1, _folded, np.int64)
@@ -113,19 +108,17 @@ def _folded(text: str) -> int:
     return int(digits) % 2**63 if digits.isdecimal() and len(digits) <= 20 else -1
 
 
-def _describe(
-    trace: Trace, rows: Array, call: Array, rank: int | None
-) -> tuple[Array, Array, Array, Array, list[Group]]:
-    """Operation, group, peer and size. Collectives repeat, so each distinct description is read once."""
+def _describe(trace: Trace, rows: Array, call: Array) -> tuple[Array, Array, Array, list[Group]]:
+    """Operation, group and size. Collectives repeat, so each distinct description is read once."""
     events, value, operation_of = trace.events, cache(trace.arguments.value), cache(producers.operation_of)
-    recorded = {meaning: _cells(trace, rows, key) for meaning, key in producers.ARGUMENT_KEYS.items()}
+    recorded = {meaning: argument_cells(trace, rows, key) for meaning, key in producers.ARGUMENT_KEYS.items()}
     call = np.where(call >= 0, call, rows)
     recorded |= {meaning: trace.cells(call, meaning) for meaning in ("shapes", "dtypes")}
     number, firsts = group_numbers(events.name[rows], events.name[call], *recorded.values())
     declared = producers.declared_groups(trace) if len(rows) else []
     groups: dict[Group, int] = {}
     known_groups: dict[tuple[int, ...], tuple[Group, int]] = {}
-    described = np.empty((len(firsts), 4), np.int64)
+    described = np.empty((len(firsts), 3), np.int64)
     for index, first in enumerate(firsts.tolist()):
         arguments = {meaning: value(cells[first]) for meaning, cells in recorded.items()}
         name, caller = trace.names[events.name[rows[first]]], trace.names[events.name[call[first]]]
@@ -142,15 +135,6 @@ def _describe(
             size = producers.size_from_shapes(operation, caller, arguments["shapes"], arguments["dtypes"], group.size)
         if size is None or operation == Operation.BARRIER:
             size = -1
-        described[index] = operation, group_index, _peer(operation, arguments, group, rank), size
-    operations, indices, peers, sizes = described[number].T
-    return operations, indices, peers, sizes, list(groups)
-
-
-def _peer(operation: Operation, arguments: dict[str, Any], group: Group, rank: int | None) -> int:
-    if operation not in (Operation.SEND, Operation.RECEIVE):
-        return -1
-    if group.ranks and len(group.ranks) == 2 and rank in group.ranks:
-        return group.ranks[group.ranks[0] == rank]
-    peer = as_integer(arguments["destination" if operation == Operation.SEND else "source"])
-    return -1 if peer is None or peer < 0 else peer
+        described[index] = operation, group_index, size
+    operations, indices, sizes = described[number].T
+    return operations, indices, sizes, list(groups)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.derive.collectives import Collectives
-from stepscope.derive.pairing import Side, pair
+from stepscope.derive.message_peers import peers_of
+from stepscope.derive.pairing import Side, pair, pair_messages
 from stepscope.model.arrays import Array, group_numbers, is_any
 from stepscope.model.kinds import Operation
 
@@ -20,6 +21,10 @@ class Meetings:
 
     ids: list[Array]  # per trace, each collective's meeting, or -1
     evidence: Array  # per meeting, the least sure `pairing.Evidence` that it rests on
+    # Each matched message, as rows of four: the sender's trace and collective, then the receiver's. A batch of messages
+    # is one collective, and so can be in several.
+    messages: Array
+    has_peer: list[Array]  # per trace and collective: for sends and receives, whether the other rank is known
 
     def __len__(self) -> int:
         return len(self.evidence)
@@ -30,11 +35,11 @@ def match(traces: Sequence[Collectives]) -> Meetings:
     ids = [np.full(len(each), -1, np.int64) for each in traces]
     lanes: dict[Hashable, list[Side]] = defaultdict(list)
     ranks = [each.rank for each in traces]
-    for index, each in enumerate(traces):
-        # Two traces of one rank are not peers, and nothing says which of them ran with the others.
-        if len(traces) > 1 and (each.rank is None or ranks.count(each.rank) == 1):
-            for key, side in _sides(index, each):
-                lanes[key].append(side)
+    # Two traces of one rank are not peers, and nothing says which of them ran with the others.
+    members = [index for index, rank in enumerate(ranks) if len(ranks) > 1 and (rank is None or ranks.count(rank) == 1)]
+    for index in members:
+        for key, side in _sides(index, traces[index]):
+            lanes[key].append(side)
     evidence, count = [np.zeros(0, np.uint8)], 0
     for sides in lanes.values():
         sides.sort(key=lambda side: -len(side.rows))
@@ -55,34 +60,69 @@ def match(traces: Sequence[Collectives]) -> Meetings:
                 ids[trace][rows] = number[ours]
             evidence.append(least_sure[met])
             count += len(met)
-    return Meetings(ids, np.concatenate(evidence))
+    peers = peers_of(traces)
+    messages, how = _match_messages(traces, members, peers)
+    for (sender, receiver), rows in _by_pair_of_traces(messages):
+        ours, theirs = messages[rows, 1], messages[rows, 3]
+        # A batch meets the first collective that it exchanges with.
+        free = (ids[sender][ours] < 0) & (ids[receiver][theirs] < 0) & _is_first(ours) & _is_first(theirs)
+        ids[sender][ours[free]] = ids[receiver][theirs[free]] = count + np.arange(free.sum())
+        evidence.append(how[rows[free]])
+        count += int(free.sum())
+    has_peer = [
+        np.isin(np.arange(len(each)), each.messages.row[own >= 0]) for each, own in zip(traces, peers, strict=True)
+    ]
+    return Meetings(ids, np.concatenate(evidence), messages, has_peer)
+
+
+def _side(index: int, each: Collectives, rows: Array, operation: Array, size: Array) -> Side:
+    times = np.where(operation == Operation.SEND, each.posted[rows], each.start[rows]), each.end[rows], each.step[rows]
+    return Side(index, rows, *times, operation, size, each.sequence[rows], each.origin_ns, each.has_step_numbers)
 
 
 def _sides(index: int, each: Collectives) -> Iterator[tuple[Hashable, Side]]:
-    is_direct = is_any(each.operation, Operation.SEND, Operation.RECEIVE)
-    usable = (each.operation != Operation.NONE) & (each.operation != Operation.SEND_RECEIVE)
-    usable &= ~is_direct | ((each.peer >= 0) & (each.rank is not None))
-    same_size = is_direct | is_any(each.operation, Operation.ALL_REDUCE, Operation.BROADCAST, Operation.REDUCE)
-    whole = Side(
-        index,
-        np.arange(len(each)),
-        each.start,
-        each.end,
-        each.step,
-        np.where(is_direct, int(Operation.SEND), each.operation),
-        np.where(same_size, each.size, -1),
-        each.sequence,
-        each.origin_ns,
-        each.has_step_numbers,
-    ).take(usable)
-    rank = -1 if each.rank is None else each.rank
-    sender = np.where(each.operation == Operation.SEND, rank, each.peer)[usable]
-    receiver = np.where(each.operation == Operation.RECEIVE, rank, each.peer)[usable]
-    group, device = each.group[usable], each.device[usable]
-    number, firsts = group_numbers(group, device >= 0, sender, receiver)
+    rows = np.flatnonzero((each.operation != Operation.NONE) & (each.operation < Operation.SEND))
+    operation, group, device = each.operation[rows], each.group[rows], each.device[rows]
+    same_size = is_any(operation, Operation.ALL_REDUCE, Operation.BROADCAST, Operation.REDUCE)
+    whole = _side(index, each, rows, operation, np.where(same_size, each.size[rows], -1))
+    number, firsts = group_numbers(group, device >= 0)
     for lane, first in enumerate(firsts.tolist()):
         members, inside = each.groups[group[first]], number == lane
         # A process that drives several devices of a group is several ranks in one.
         if members.evidence != "ambiguous" and members.size != 1 and np.ptp(device[inside]) == 0:
-            key = members.name, members.ranks, device[first] >= 0, sender[first], receiver[first]
-            yield key, whole.take(inside)
+            yield (members.name, members.ranks, device[first] >= 0), whole.take(inside)
+
+
+def _match_messages(traces: Sequence[Collectives], members: list[int], peers: list[Array]) -> tuple[Array, Array]:
+    """`Meetings.messages`, and the evidence for each."""
+    sides: dict[tuple[int, int, int, bool], Side] = {}
+    for index in members:
+        each, messages = traces[index], traces[index].messages
+        kind = 2 * (each.device[messages.row] >= 0) + messages.is_assumed  # only those alike can match
+        number, firsts = group_numbers(peers[index], messages.is_send, kind)
+        for lane, first in enumerate(firsts.tolist()):
+            inside, peer, is_send = number == lane, int(peers[index][first]), bool(messages.is_send[first])
+            if each.rank is not None and peer >= 0 and np.ptp(each.device[messages.row[inside]]) == 0:
+                sender, receiver = (each.rank, peer) if is_send else (peer, each.rank)
+                operation = np.full(inside.sum(), Operation.SEND)
+                side = _side(index, each, messages.row[inside], operation, messages.size[inside])
+                sides[sender, receiver, int(kind[first]), is_send] = side
+    pairs, evidence = [np.zeros((0, 4), np.int64)], [np.zeros(0, np.uint8)]
+    for (sender, receiver, own_kind, is_send), sent in sides.items():
+        if is_send and sender != receiver and (received := sides.get((sender, receiver, own_kind, False))):
+            ours, theirs, how = pair_messages(sent, received)
+            columns = np.broadcast_arrays(sent.trace, sent.rows[ours], received.trace, received.rows[theirs])
+            pairs.append(np.stack(columns, axis=1))
+            evidence.append(how.astype(np.uint8))
+    return np.concatenate(pairs), np.concatenate(evidence)
+
+
+def _by_pair_of_traces(messages: Array) -> Iterator[tuple[list[int], Array]]:
+    """Messages of one sender and receiver are together, in lanes."""
+    breaks = np.flatnonzero(np.diff(messages[:, [0, 2]], axis=0).any(axis=1)) + 1
+    for rows in np.split(np.arange(len(messages)), breaks) if len(messages) else ():
+        yield messages[rows[0], [0, 2]].tolist(), rows
+
+
+def _is_first(values: Array) -> Array:
+    return np.isin(np.arange(len(values)), np.unique(values, return_index=True)[1])

@@ -97,6 +97,19 @@ def pair(one: Side, other: Side) -> tuple[Array, Array, Array]:
     return np.concatenate([pairs[0] for pairs in found]), np.concatenate([pairs[1] for pairs in found]), how
 
 
+def pair_messages(sent: Side, received: Side) -> tuple[Array, Array, Array]:
+    """As `pair`, for sends and their receives. A buffered send need not overlap its receive."""
+    has_steps = sent.has_step_numbers and received.has_step_numbers
+    if not has_steps and len(sent.rows) == len(received.rows) and (wall := _wall_offset(sent, received)) is not None:
+        # With equal counts, recordings that are a turn apart would have receives end before their sends start, or
+        # each wait for its send until well after the next one.
+        delay = received.end - wall - np.maximum(sent.start, received.start - wall)
+        is_prompt = np.median(delay) <= np.median(np.diff(sent.start)) / 2 if len(delay) > 1 else True
+        if (delay >= -_CLOCK_ERROR_NS).all() and is_prompt:
+            return np.arange(len(delay)), np.arange(len(delay)), np.full(len(delay), Evidence.ORDER)
+    return pair(sent, received)
+
+
 def _shared_numbers(*columns: Pairs) -> Pairs:
     """Numbers the distinct rows of both sides alike."""
     numbers, _ = group_numbers(*map(np.concatenate, columns))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.derive.nesting import nearest, outermost
-from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, max_by, sum_by
+from stepscope.derive.threads import driving_tracks
+from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, max_by
 from stepscope.model.kinds import Kind, Phase, Role
 from stepscope.model.trace import Trace
 
@@ -26,27 +27,6 @@ class Phases:
     step: Array  # a row of Steps, or -1
     of_event: Array  # device work has the phase of its launch
     are_marked: bool
-
-
-def driving_tracks(trace: Trace) -> Array:
-    """A mask of the host threads that the step waits for: those that mark it, and the backward pass's."""
-    events, steps = trace.events, trace.steps
-    if (stated := np.array([track.drives for track in trace.tracks], bool)).any():
-        return stated
-    leading = is_any(events.role, *map(int, (Role.BACKWARD, Role.OPTIMIZER, Role.ITERATION, Role.FORWARD, Role.MODULE)))
-    driving = np.zeros(len(trace.tracks), bool)
-    driving[events.track[leading]] = True
-    driving[events.track[steps.marker[steps.marker >= 0]]] = True
-    if not (events.kind == int(Kind.OP)).any():  # then only its launches give the backward pass's thread away
-        driving[events.track[is_any(events.role, int(Role.LAUNCH), int(Role.GRAPH_LAUNCH))]] = True
-    calls = is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))
-    per_track = sum_by(events.track, calls, len(trace.tracks))
-    is_programs = trace.track_device < 0
-    is_programs[events.track[events.with_role(Role.RELAY)]] = False
-    if per_track.any():  # then a thread with nothing that is understood, such as one asleep in the system, is no part
-        is_programs &= sum_by(events.track, events.kind != int(Kind.OTHER), len(trace.tracks)) > 0
-    # Where those threads make few of the calls, as in a server with a pool of workers, no thread can be left out.
-    return driving if per_track[driving].sum() > per_track[is_programs].sum() / 2 else is_programs
 
 
 def host_windows(trace: Trace) -> tuple[Array, Array]:

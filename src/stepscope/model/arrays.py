@@ -68,6 +68,13 @@ def max_by(group: Array, values: Array, size: int) -> Array:
     return highest
 
 
+def median_by(group: Array, values: Array, size: int) -> Array:
+    """The lower median of each group, all of which have a value."""
+    counts = np.bincount(group, minlength=size)
+    medians: Array = values[np.lexsort((values, group))][np.cumsum(counts) - counts + (counts - 1) // 2]
+    return medians
+
+
 def present(values: Array, size: int) -> Array:
     """The distinct values of a column of ids below `size`, in order."""
     seen = np.zeros(size, bool)

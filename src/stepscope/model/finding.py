@@ -11,10 +11,13 @@ class Finding:
     title: str
     evidence: str
     advice: str
-    saving_ns: int | None  # per step, as the replay predicts
+    saving_ns: int | None  # per step, as the replay predicts; None if it saves no time, or the replay cannot say
     rank: int | None  # if it concerns one rank
     source: Source | None
     trace_id: int
     event_ids: list[int]  # the longest events behind it, in that trace
     run: str
     span: int
+    # The saving's range.
+    saving_low_ns: int | None = None
+    saving_high_ns: int | None = None

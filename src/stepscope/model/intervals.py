@@ -20,6 +20,10 @@ class Intervals:
     end: Array
 
     @classmethod
+    def none(cls) -> Self:
+        return cls(np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+    @classmethod
     def union_of(cls, start: Array, end: Array) -> Self:
         if len(start) < 2:
             return cls(start, end)
@@ -30,6 +34,8 @@ class Intervals:
         return cls(start[breaks[:-1]], reach[breaks[1:]])
 
     def __or__(self, other: "Intervals") -> Self:
+        if not len(other.start):
+            return self
         return self.union_of(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))
 
     def __sub__(self, other: "Intervals") -> "Intervals":

@@ -1,6 +1,6 @@
 """Numbers as people read them."""
 
-from stepscope.model.message import Message, term
+from stepscope.model.message import Message, say, term
 
 UNKNOWN_TEXT = term("unknown")
 
@@ -38,3 +38,8 @@ def counted(count: int, noun: str, plural: str | None = None) -> Message:
 
 def share_of(part: int | None, whole: int | None) -> float | None:
     return None if part is None or not whole else part / whole
+
+
+def ranged(value: float, low: float, high: float) -> Message:
+    """A modelled duration, with its range."""
+    return say("{time} ({low} to {high})", time=duration(value), low=duration(low), high=duration(high))

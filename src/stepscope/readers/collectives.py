@@ -68,6 +68,15 @@ def operation_of(name: str) -> Operation:
     return next((operation for operation, pattern in _OPERATIONS if re.search(pattern, name)), Operation.NONE)
 
 
+def peer_in_group(name: str, values: Any) -> int | None:
+    """The place in its group of a send's or a receive's peer, from a host event's name or its recorded inputs."""
+    if ranks := re.fullmatch(r"\w+:(send|recv) \d{1,9}(->|<-)(\d{1,9})", name[:100]):
+        return int(ranks[3])
+    if name in ("c10d::send", "c10d::recv_") and isinstance(values, list) and len(values) > 2:
+        return int(values[2]) if re.fullmatch(r"[0-9]{1,9}", str(values[2])) else None
+    return None
+
+
 def runs_on_host(name: str) -> bool:
     """Whether a host event is the transfer itself. Those of device libraries only enqueue a kernel."""
     return re.match(r"(gloo|mpi):[^:]", name) is not None

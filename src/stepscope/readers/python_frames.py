@@ -49,6 +49,16 @@ def parse(name: str) -> Frame | None:
     return Frame(match[1].replace("\\", "/"), int(match[2]), match[3]) if match else None
 
 
+def is_blocking_frame(name: str) -> bool:
+    """Python's own ways of waiting for another thread."""
+    built_in = r"<built-in method (acquire|acquire_lock|get|poll|join) of (_thread|_queue|_multiprocessing|select)\."
+    return bool(re.match(built_in, name) or re.fullmatch(r"threading\.py\(\d+\): (wait|acquire|join)", name))
+
+
+def is_sleep(name: str) -> bool:
+    return name == "<built-in function sleep>"
+
+
 def is_installed(file: str) -> bool:
     """Certainly not the user's: under an interpreter's folders, or generated."""
     return file.startswith("<") or bool(_INSTALLED.search(file))

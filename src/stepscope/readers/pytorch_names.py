@@ -95,6 +95,20 @@ def is_synchronous_call(call: str) -> bool:
     return bool(re.fullmatch(r"(cuda|cu|hip|musa)Memcpy(?!\w*Async)\w*", call))
 
 
+def is_poll(call: str) -> bool:
+    return bool(re.fullmatch(r"\w*((Event|Stream)Query|Query(Event|Stream))(Status)?(_\w+)?", call[:200]))
+
+
+def waits_for_an_event(call: str) -> bool:
+    """Of synchronising calls, those that wait for the work before some earlier point, not for all of it."""
+    return "Event" in call
+
+
+def names_a_wait(name: str) -> bool:
+    """For an operator, an annotation or a Python frame. A frame's folders do not count."""
+    return bool(re.search(r"(?<![a-z])(wait|barrier|synchronize)", name[-200:].rpartition(".py(")[2].lower()))
+
+
 def is_anonymous_frame(name: str) -> bool:
     """Comprehensions, and the wrappers that every call passes through."""
     return bool(re.search(r": (<(?!module)\w+>|_call_impl|_wrapped_call_impl|decorate_context|wrapper|inner)$", name))

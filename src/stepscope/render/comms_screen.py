@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from stepscope.model.answer import Answer, Table
 from stepscope.model.message import say
+from stepscope.render.messages import translate
 from stepscope.render.screen import Screen, draw_tables
 
 _HEADINGS = {
@@ -27,13 +28,16 @@ _RARE = ("partial", "unmatched_calls")
 
 def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     if any(len(table) for table in answer.tables):
-        draw_tables(screen, Answer([_narrowed(table, screen.language) for table in answer.tables], answer.notes), top)
+        headings = dict(_HEADINGS) if screen.language == "en" else {}
+        if any(answer["collectives"].columns["missing_ranks"]):
+            headings["transfer_ns"] = translate(say("transfer or waiting"), screen.language)
+        draw_tables(screen, Answer([_narrowed(table, headings) for table in answer.tables], answer.notes), top)
     else:
         for note in answer.notes or [say("No rows.")]:
             screen.paragraph("", note)
 
 
-def _narrowed(table: Table, language: str) -> Table:
+def _narrowed(table: Table, headings: dict[str, str]) -> Table:
     values = table.columns
 
     def is_shown(name: str) -> bool:
@@ -44,7 +48,6 @@ def _narrowed(table: Table, language: str) -> Table:
             return len(set(own)) > len(set(other))
         return name not in _RARE or any(values[name])
 
-    headings = _HEADINGS if language == "en" else {}
     shown = {headings.get(c.name, c.name): c for c in table.schema.columns if is_shown(c.name)}
     schema = replace(table.schema, columns=tuple(replace(column, name=name) for name, column in shown.items()))
     return Table(schema, {name: values[column.name] for name, column in shown.items()})

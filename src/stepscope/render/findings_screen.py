@@ -14,9 +14,20 @@ _IN_FULL = 2
 _INDENT = " " * 3
 
 
+def saving_of(finding: Finding) -> str:
+    if not finding.saving_ns:
+        return ""
+    return say(
+        "saves {time} a step ({low} to {high})",
+        time=duration(finding.saving_ns),
+        low=duration(finding.saving_low_ns),
+        high=duration(finding.saving_high_ns),
+    )
+
+
 def draw_findings(screen: Screen, findings: Sequence[Finding], *, with_runs: bool = False) -> None:
     for number, finding in enumerate(findings, 1):
-        saving = say("saves {time} a step", time=duration(finding.saving_ns)) if finding.saving_ns else ""
+        saving = saving_of(finding)
         where = say("{run}, span {span}: ", run=finding.run, span=finding.span) if with_runs else ""
         screen.paragraph(
             (f"{number}. ", "bold"),

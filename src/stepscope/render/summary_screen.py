@@ -163,6 +163,11 @@ def verdict_of(breakdown: list[Row]) -> str:
         )
     if not device:
         return capitalised(say("{phrase}.", phrase=on_host)) if on_host else ""
+    if (unrecorded := device.get("unrecorded", 0)) >= 0.1:
+        return say(
+            "For {share:.0%} of the time the device ran work that is not in the file, so what limits it is unknown.",
+            share=unrecorded,
+        )
     worst = max(("idle", "communication", "copy"), key=device.__getitem__)
     if device[worst] < 0.1:
         return say(
@@ -204,9 +209,11 @@ def _draw_workers(screen: Screen, answer: Answer, traces: list[Row], *, with_run
     for row in answer["breakdown"].rows():
         shares.setdefault(row["trace_id"], {}).setdefault(row["device_id"], {})[row["part"]] = row["share"]
     on_devices = any(device is not None for sides in shares.values() for device in sides)
-    parts = (
+    parts: tuple[str, ...] = (
         ("compute", "communication", "copy", "idle") if on_devices else ("operators", "communication", "data loading")
     )
+    if any("unrecorded" in side for sides in shares.values() for side in sides.values()):
+        parts += ("unrecorded",)
     rows, named = [], {each.trace_id for each in answer.findings[:_MOST_NAMED] if each.rank is not None}
     for trace in traces:
         step = steps.get(trace["trace_id"])

@@ -1,5 +1,7 @@
 """The layout of `whatif`: the verdict first."""
 
+from typing import Any
+
 from stepscope.model.answer import Answer
 from stepscope.model.message import say, term
 from stepscope.model.units import duration, percent
@@ -8,21 +10,27 @@ from stepscope.render.screen import Screen
 _LABEL = 11
 
 
+def _prediction(row: dict[str, Any]) -> list[str | tuple[str, str]]:
+    if not row["trusted"]:
+        return [
+            (say("unknown: the replay of this trace is not trusted, so neither are the figures below"), "bold yellow")
+        ]
+    gain, change = row["replayed_ns"] - row["predicted_ns"], say("no change")
+    if gain:
+        figures = {"time": duration(abs(gain)), "speedup": row["speedup"] or 0}
+        change = (
+            say("{time} less, {speedup:.2f}x", **figures) if gain > 0 else say("{time} more, {speedup:.2f}x", **figures)
+        )
+    low, high = duration(row["predicted_low_ns"]), duration(row["predicted_high_ns"])
+    rest = say(" a step, within {low} to {high} ({change})", low=low, high=high, change=change)
+    return [(duration(row["predicted_ns"]), "bold"), rest]
+
+
 def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     for row in answer["verdict"].rows():
         if len(answer["verdict"]) > 1:
             screen.line((say("{run}, span {span}", run=row["run"], span=row["span"]), "bold cyan"))
-        gain = row["replayed_ns"] - row["predicted_ns"]
-        change = say("no change")
-        if gain:
-            figures = {"time": duration(abs(gain)), "speedup": row["speedup"] or 0}
-            change = (
-                say("{time} less, {speedup:.2f}x", **figures)
-                if gain > 0
-                else say("{time} more, {speedup:.2f}x", **figures)
-            )
-        predicted = (duration(row["predicted_ns"]), "bold")
-        screen.line(screen.padded(say("Predicted"), _LABEL), predicted, say(" a step ({change})", change=change))
+        screen.paragraph(screen.padded(say("Predicted"), _LABEL), *_prediction(row))
         replay = say(
             "{measured} measured, {replayed} replayed: replay error {error}",
             measured=duration(row["measured_ns"]),
@@ -30,7 +38,7 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
             error=percent(row["replay_error"]),
         )
         screen.line(screen.padded(say("Unchanged"), _LABEL), replay)
-        if row["next_limit"]:
+        if row["next_limit"] and row["trusted"]:
             limit = say(
                 "{cause} then has {share:.0%} of the critical path",
                 cause=term(row["next_limit"]),

@@ -203,6 +203,8 @@ class _Report:
             Column("code", "text", say("The kind of finding.")),
             Column("run", "text", say("The run that it was found in.")),
             Column("span", "id", say("The span that it was found in.")),
+            Column("saving_low_ns", "ns", say("The low end of that saving's range.")),
+            Column("saving_high_ns", "ns", say("The high end.")),
         )
         values = [
             [

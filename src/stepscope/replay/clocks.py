@@ -1,10 +1,16 @@
 """Puts the ranks of a job on one clock. A collective that all must enter ends at nearly the same moment on each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from stepscope.model.arrays import Array
+from stepscope.derive.arrivals import Arrivals
+from stepscope.derive.collectives import Collectives
+from stepscope.model.arrays import Array, follow
+from stepscope.model.kinds import Operation
+
+_LONG_WAIT_NS = 100_000
 
 
 @dataclass(frozen=True)
@@ -12,6 +18,26 @@ class Clock:
     offset_ns: int  # added to the trace's times
     error_ns: int | None  # None if it shares no collective with another
     collectives: int
+
+
+def shared_moments(traces: Sequence[Collectives], arrivals: Arrivals) -> tuple[list[Array], list[Array]]:
+    """Per trace: the meetings that tie its clock to others', and when each happened for it.
+
+    Besides collectives that all must enter, these are the meetings of two ranks in which one waited for the other.
+    """
+    operation, posted, start, end = (
+        np.concatenate([getattr(each, name) for each in traces]) for name in ("operation", "posted", "start", "end")
+    )
+    shortest, longest = arrivals.duration[arrivals.shortest], arrivals.duration[arrivals.longest]
+    had_a_wait = follow((arrivals.ranks == 2) & (longest > 2 * shortest + _LONG_WAIT_NS), arrivals.meeting, False)
+    ties = arrivals.by_trace(arrivals.is_matched & ((operation <= Operation.BARRIER) | had_a_wait))
+    # A message that was waited for only later released its peer when it was posted.
+    moment = np.where(arrivals.is_message & arrivals.is_last & (posted < start), posted, end)
+    meetings, moments = (
+        [own[kept] for own, kept in zip(arrivals.by_trace(column), ties, strict=True)]
+        for column in (arrivals.meeting, moment)
+    )
+    return meetings, moments
 
 
 def align(meetings: list[Array], ends: list[Array], origins: list[int | None]) -> list[Clock]:
@@ -33,8 +59,8 @@ def align(meetings: list[Array], ends: list[Array], origins: list[int | None]) -
                 offsets = ended[meetings[index][known]] - ends[index][known]
                 middle = float(np.median(offsets))
                 error = round(float(np.percentile(np.abs(offsets - middle), 75))) if len(known) > 1 else None
-                # Clocks that already agree within the error are better than the estimate.
-                agrees = origins[index] is not None and abs(middle - wall[index]) <= (error or 0)
+                # Clocks that already agree within a few times the error are better than the estimate.
+                agrees = origins[index] is not None and abs(middle - wall[index]) <= 3 * (error or 0)
                 clocks[index] = Clock(wall[index] if agrees else round(middle), error, len(known))
             new = np.isnan(ended[meetings[index]])
             ended[meetings[index][new]] = ends[index][new] + clocks[index].offset_ns

@@ -1,4 +1,4 @@
-"""The graphs of a job's ranks, joined where their collectives meet, and simulated."""
+"""The graphs of a job's ranks, joined into one, and simulated."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -7,11 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from stepscope import _native
-from stepscope.derive.meetings import match
-from stepscope.model.arrays import UNKNOWN, Array, max_by
-from stepscope.model.kinds import Operation
-from stepscope.replay.clocks import align
+from stepscope.derive.arrivals import Arrivals
+from stepscope.derive.waits.table import Certainty, Why
+from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, max_by
+from stepscope.replay.clocks import align, shared_moments
 from stepscope.replay.graph import Change, Graph, Link
+from stepscope.replay.joins import Calls, MessageJoins, join_collectives, join_messages
 
 
 @dataclass(frozen=True)
@@ -22,85 +23,140 @@ class Outcome:
     last_edge: Array
 
 
+@dataclass(frozen=True)
+class Start:
+    """Per rank: how much later than recorded it starts, and how much further its host is then ahead of its device."""
+
+    delay: Array
+    lead: Array
+
+
 class Job:
+    """A `reading` is the least certainty at which a wait or a dependency is taken for real."""
+
     def __init__(self, graphs: Sequence[Graph]) -> None:
         self.graphs = graphs
         self.first_node = np.cumsum([0, *(len(graph.recorded) for graph in graphs)])
         self.first_edge = np.cumsum([0, *(len(graph.source) for graph in graphs)])
-        matched = match([graph.collectives for graph in graphs])
-        # Only where nobody can finish before everybody has begun is a collective a meeting.
-        ids = [
-            np.where(graph.collectives.operation <= Operation.BARRIER, each, -1)
-            for graph, each in zip(graphs, matched.ids, strict=True)
-        ]
-        self.clocks = align(
-            [each[each >= 0] for each in ids],
-            [graph.collectives.end[each >= 0] for graph, each in zip(graphs, ids, strict=True)],
-            [graph.collectives.origin_ns for graph in graphs],
-        )
+        traces = [graph.collectives for graph in graphs]
+        self.arrivals = arrivals = Arrivals(traces)
+        self.clocks = align(*shared_moments(traces, arrivals), [each.origin_ns for each in traces])
+        offsets = [clock.offset_ns for clock in self.clocks]
+        self.calls = calls = Calls.of(graphs, self.first_node, self.first_edge, offsets)
+        met, sent = join_collectives(calls, arrivals), join_messages(calls, arrivals)
 
-        # One entry per rank and meeting.
-        found = [_attendance(graph, each) for graph, each in zip(graphs, ids, strict=True)]
-        rank = np.repeat(np.arange(len(graphs)), [len(rows) for rows, _ in found])
-        row, meeting = (np.concatenate(column) for column in zip(*found, strict=True))
-        kept = np.bincount(meeting)[meeting] > 1
-        self.rank, self.row = rank[kept], row[kept]
-        numbers, self.meeting = np.unique(meeting[kept], return_inverse=True)
-        moments, sizes = (
-            np.array([len(getattr(graph, part)) for graph in graphs])[self.rank] for part in ("moments", "queues")
-        )
-        arrives = self.first_node[self.rank] + moments + self.row
-        leaves, self._own_edge = arrives + sizes, self.first_edge[self.rank] + moments - 1 + self.row
-
-        recorded = np.concatenate(
-            [graph.recorded + clock.offset_ns for graph, clock in zip(graphs, self.clocks, strict=True)]
-        )
-        self.arrival = recorded[arrives]
-        last_arrival = max_by(self.meeting, self.arrival, len(numbers))
-        self.transfer = (recorded[leaves] - last_arrival[self.meeting]).clip(0)
-        self.recorded = np.append(recorded, last_arrival)
-        room = self.first_node[-1] + self.meeting
+        recorded = [graph.recorded + offset for graph, offset in zip(graphs, offsets, strict=True)]
+        self.recorded = np.concatenate([*recorded, met.last_arrival])
+        self.recorded[calls.end_node[sent.call]] = sent.done
+        barrier, leaving = self.first_node[-1] + met.barrier, met.call[met.waits]
         shifted = list(zip(graphs, self.first_node, strict=False))
-        self.source = np.concatenate([*(graph.source + first for graph, first in shifted), arrives, room]).astype(
-            np.int32
-        )
-        self.target = np.concatenate([*(graph.target + first for graph, first in shifted), room, leaves]).astype(
-            np.int32
-        )
-        self.link = np.concatenate(
-            [*(graph.link for graph in graphs), np.repeat([Link.ORDER, Link.COMMUNICATION], len(room))]
-        )
+        sources = calls.start_node[met.call], barrier[met.waits], calls.start_node[sent.started]
+        targets = barrier, calls.end_node[leaving], calls.end_node[sent.ends]
+        self.source = np.concatenate([*(each.source + first for each, first in shifted), *sources]).astype(np.int32)
+        self.target = np.concatenate([*(each.target + first for each, first in shifted), *targets]).astype(np.int32)
+        # The last edges take as long as the transfer of the call that they end.
+        self._transfers = calls.edge[np.append(leaving, sent.ends)]
+        self._arriving_rank = calls.rank[met.call]
+        links = np.repeat(np.array([Link.ORDER, Link.COMMUNICATION], np.uint8), [len(met.call), len(self._transfers)])
+        self.link = np.concatenate([*(graph.link for graph in graphs), links])
+        sure = np.full(len(met.call) + len(leaving), Certainty.CERTAIN)
+        self._certainty = np.concatenate([*(each.certainty for each in graphs), sure, sent.certainty]).astype(np.uint8)
 
-    def weights(self, changes: Sequence[Change] | None = None, absent: Collection[int] = ()) -> Array:
+        self._weight = np.concatenate([*(graph.weight for graph in graphs), np.zeros(len(links), np.int64)])
+        self._weight[calls.edge[met.call]], self._weight[calls.edge[sent.call]] = met.transfer, sent.transfer
+        self._not_waits = self._settle_message_waits(sent)
+
+        self.is_joined = np.zeros(len(calls.rank), bool)
+        self.is_joined[met.call] = self.is_joined[sent.call] = True
+        is_alone = ~arrivals.is_message & (arrivals.group_size == 1)
+        # Its duration may hold a wait for a rank whose trace is absent, or that could not be matched.
+        self.lacks_peers = (~self.is_joined | (follow(arrivals.missing, arrivals.meeting, 0) > 0)) & ~is_alone
+
+    def _settle_message_waits(self, sent: MessageJoins) -> list[Array]:
+        """A silence before the end of a message was work if the peer shows that the message had long been done."""
+        not_waits = []
+        for rank, graph in enumerate(self.graphs):
+            waits, edges = graph.waits.rows, graph.wait_edges
+            not_waits.append(np.zeros(len(waits), bool))
+            own = slice(*np.searchsorted(self.calls.rank[sent.call], [rank, rank + 1]))
+            if own.start == own.stop:
+                continue
+            done = np.full(len(graph.queues), UNKNOWN)
+            done[self.calls.row[sent.call[own]]] = sent.done[own] - self.clocks[rank].offset_ns
+            rows = np.flatnonzero((waits.why[edges.waiter] == Why.MESSAGE) & (done[edges.awaited] != UNKNOWN))
+            waiter, done = edges.waiter[rows], done[edges.awaited[rows]]
+            lag = waits.end[waiter] - done
+            not_waits[-1][waiter] = lag > done - waits.begin[waiter]
+            self._weight[self.first_edge[rank] + graph.wait_edge(rows)] = np.where(not_waits[-1][waiter], 0, lag)
+        return not_waits
+
+    def readings(self, changes: Sequence[Change] = ()) -> list[Certainty]:
+        """Those that differ for these changes, the best guess first."""
+        levels = {
+            *np.flatnonzero(np.bincount(self._certainty)).tolist(),
+            *(level for graph in self.graphs for level in np.unique(graph.waits.rows.certainty).tolist()),
+        }
+        if any(change.transfer != 1 for change in changes) and self.lacks_peers.any():
+            levels |= {Certainty.LIKELY, Certainty.POSSIBLE}
+        doubts = ((Certainty.LIKELY, Certainty.CERTAIN), (Certainty.POSSIBLE, Certainty.POSSIBLE))
+        return [Certainty.LIKELY, *(reading for level, reading in doubts if level in levels)]
+
+    def weights(self, changes: Sequence[Change], absent: Collection[int], reading: Certainty) -> Array:
         """Nobody waits for the ranks that are `absent`, which count graphs."""
-        weight = np.concatenate([*(graph.weight for graph in self.graphs), np.zeros(2 * len(self.row), np.int64)])
-        weight[self._own_edge] = self.transfer
-        for graph, change, first in zip(self.graphs, changes or (), self.first_edge, strict=False):
-            if change.host:
-                weight[first : first + len(graph.moments) - 1] = graph.host_weights(change)
-                if len(graph.relays[0]):
-                    weight[first + graph.relays[0]] -= graph.relay_savings(change)
+        weight = self._weight.copy()
+        for rank, (graph, change) in enumerate(zip(self.graphs, changes or [Change()] * len(self.graphs), strict=True)):
+            own = weight[self.first_edge[rank] : self.first_edge[rank + 1]]
+            certainty = graph.waits.rows.certainty
+            waited = (certainty >= reading) & ~self._not_waits[rank]
+            if change.host or (waited != (certainty >= Certainty.LIKELY)).any():
+                own[: len(graph.moments) - 1] = graph.host_weights(change, waited)
+            if change.host and len(graph.relays[0]):
+                own[graph.relays[0]] -= graph.relay_savings(change)
             for chosen, factor in change.work:
-                edges = first + graph.work_edge(np.flatnonzero(chosen))
-                weight[edges] = (weight[edges] * factor).round()
-            weight[first + graph.wait_edges[np.isin(graph.waits.why[graph.waits.waiter], change.without_waits)]] = (
-                UNKNOWN
-            )
-        weight[len(weight) - len(self.row) :] = weight[self._own_edge]
-        weight[self.first_edge[-1] + np.flatnonzero(np.isin(self.rank, list(absent)))] = UNKNOWN
+                edges = graph.work_edge(np.flatnonzero(chosen))
+                own[edges] = (own[edges] * factor).round()
+            removed = np.isin(graph.waits.rows.why[graph.wait_edges.waiter], change.without_waits)
+            own[graph.wait_edge(np.flatnonzero(removed))] = UNKNOWN
+        if any(change.transfer != 1 for change in changes):
+            self._scale_transfers(weight, np.array([change.transfer for change in changes]), reading)
+        weight[len(weight) - len(self._transfers) :] = weight[self._transfers]
+        weight[self.first_edge[-1] + np.flatnonzero(np.isin(self._arriving_rank, list(absent)))] = UNKNOWN
+        weight[self._certainty < reading] = UNKNOWN
         return weight
 
-    def simulate(self, changes: Sequence[Change] | None = None, absent: Collection[int] = ()) -> Outcome:
-        weight = self.weights(changes, absent)
+    def _scale_transfers(self, weight: Array, factors: Array, reading: Certainty) -> None:
+        """Without all its ranks, anything from none to all of a call is transfer; likely, as much as its shortest."""
+        calls, rows = self.calls, np.flatnonzero(self.calls.row >= 0)
+        whole = weight[calls.edge[rows]]
+        kind, firsts = group_numbers(calls.rank[rows], calls.operation[rows], calls.size[rows])
+        shortest = np.where(calls.size[rows] >= 0, -max_by(kind, -whole, len(firsts))[kind], whole)
+        guess = {Certainty.CERTAIN: 0 * whole, Certainty.LIKELY: shortest, Certainty.POSSIBLE: whole}[reading]
+        transfer = np.where(self.lacks_peers[rows], guess, whole)
+        weight[calls.edge[rows]] = whole + (transfer * (factors[calls.rank[rows]] - 1)).round()
+
+    def simulate(self, weight: Array, start: Start | None = None) -> Outcome:
         time, last_edge = np.full(len(self.recorded), UNKNOWN), np.empty(len(self.recorded), np.int32)
-        _native.longest_paths(self.source, self.target, weight, self.recorded, time, last_edge)
+        recorded = self.recorded if start is None else self._started(start, time)
+        _native.longest_paths(self.source, self.target, weight, recorded, time, last_edge)
         return Outcome(
             [np.diff(time[self.step_nodes(rank)]) for rank in range(len(self.graphs))], time, weight, last_edge
         )
 
+    def _started(self, start: Start, earliest: Array) -> Array:
+        """The times of the nodes that wait for nothing. Fills in `earliest`, so that a host can start ahead."""
+        recorded = self.recorded.copy()
+        for rank, graph in enumerate(self.graphs):
+            first, step = self.first_node[rank], self.step_nodes(rank)[0]
+            recorded[first : self.first_node[rank + 1]] += start.delay[rank]
+            recorded[first] -= start.lead[rank]
+            if start.lead[rank] > 0:
+                held = np.append(first + len(graph.moments) + graph.queues.first_launched, step)
+                earliest[held] = np.minimum(recorded[held], recorded[step])
+        return recorded
+
     @cached_property
     def unchanged(self) -> Outcome:
-        return self.simulate()
+        return self.simulate(self.weights((), (), Certainty.LIKELY))
 
     @cached_property
     def as_recorded(self) -> Outcome:
@@ -132,9 +188,3 @@ class Job:
         edges, starts = np.append(-1, edges[::-1]), np.append(begin, starts)
         ends = np.append(starts[1:], end)
         return edges[ends > starts], starts[ends > starts], ends[ends > starts]
-
-
-def _attendance(graph: Graph, meetings: Array) -> tuple[Array, Array]:
-    """The rows of the graph's queues that are in a meeting, and those meetings."""
-    _, rows, places = np.intersect1d(graph.queues.event, graph.collectives.event[meetings >= 0], return_indices=True)
-    return rows, meetings[meetings >= 0][places]

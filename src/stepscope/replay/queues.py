@@ -7,15 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepscope.derive.collectives import Collectives
-from stepscope.derive.waits import blocking_copies, passed_on
+from stepscope.derive.host_collectives import host_collectives
+from stepscope.derive.launches import passed_on
+from stepscope.derive.waits.calls import blocking_copies
+from stepscope.derive.waits.table import Certainty, Waits, Why
 from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.trace import Trace
 
 SLACK_NS = 5_000  # host and device clocks disagree by about this
 _PROMPT_NS = 100_000  # no latency is longer; a longer delay has a cause
-_THREAD_WAKE_NS = 2_000_000  # the same for a collective on a host thread
 _DEFAULT_LATENCY_NS = 5_000
 _DEFAULT_GAP_NS = 1_000
 _LEAST_SAMPLES = 3
@@ -30,7 +31,7 @@ class Queues:
     queue: Array
     start: Array
     end: Array
-    on_host: Array  # a collective that a host thread runs
+    on_host: Array  # a collective, send or receive that a host thread performs
     call: Array  # the host event that launched it; -1 if it keeps its recorded start
     issued: Array  # the start of that call, else its own
     blocks: Array  # its call returns only when it is done
@@ -43,43 +44,54 @@ class Queues:
         """The rows that wait for the row before them."""
         return np.flatnonzero((np.diff(self.queue) == 0) & (self.call[1:] >= 0)) + 1
 
+    @property
+    def first_launched(self) -> Array:
+        """The first row of each device's queue that has a launch."""
+        rows = np.flatnonzero((self.call >= 0) & ~self.on_host)
+        firsts: Array = rows[np.unique(self.queue[rows], return_index=True)[1]]
+        return firsts
+
+    def rows_of(self, events: Array) -> Array:
+        """The row of each event, or -1."""
+        order = np.argsort(self.event)
+        rows = follow(order, np.searchsorted(self.event[order], events, "right") - 1)
+        return np.where(follow(self.event, rows) == events, rows, -1)
+
     def issued_by(self, rows: Array) -> Array:
         """For the rows of one queue, in order. Work with no launch was issued no later than what follows it."""
         return np.minimum.accumulate(self.issued[rows][::-1])[::-1]
 
     def by_queue(self) -> list[Array]:
-        """The rows of each of the busiest queues."""
-        queues = np.split(np.arange(len(self)), np.flatnonzero(np.diff(self.queue)) + 1) if len(self) else []
+        """The rows of each of the busiest device queues."""
+        rows = np.flatnonzero(~self.on_host)
+        queues = np.split(rows, np.flatnonzero(np.diff(self.queue[rows])) + 1) if len(rows) else []
         return sorted(queues, key=len)[-_MOST_STREAMS:]
 
 
-def queues_of(trace: Trace, collectives: Collectives, driving: Array, begin: int, end: int, last: int) -> Queues:
+def queues_of(trace: Trace, waits: Waits, begin: int, end: int, last: int) -> Queues:
     """The work that is unfinished at `begin` and was launched by `end` or, with no launch, started by `last`."""
-    events = trace.events
-    hosted = collectives.event[(collectives.device < 0) & ~driving[events.track[collectives.event]]]
-    asking = events.placed(events.with_role(Role.COMMUNICATION))
-    asking = asking[driving[events.track[asking]] & (events.kind[asking] == int(Kind.OP))]
-    asked = latest_match(np.zeros(len(asking)), events.start[asking], np.zeros(len(hosted)), events.start[hosted])
+    events, hosted = trace.events, host_collectives(trace)
     work = events.timed(events.work)
-    event, call = np.concatenate([work, hosted]), np.concatenate([events.launch[work], follow(asking, asked)])
+    work = work[events.end(work) >= begin]
+    event = np.concatenate([work, hosted.event])
+    call = np.concatenate([events.launch[work], np.where(hosted.is_inline, hosted.event, hosted.call)])
+    start = np.append(events.start[work], np.where(hosted.is_inline, events.start[hosted.event], hosted.blocked_from))
+    # What a driving thread posts goes on side by side, so each has a queue of its own.
+    own_queue = len(trace.tracks) + np.arange(len(hosted.event))
+    queue = np.append(events.track[work], np.where(hosted.is_inline, own_queue, events.track[hosted.event]))
     issued = follow(events.start, call, UNKNOWN)
-    kept = (events.end(event) >= begin) & np.where(issued == UNKNOWN, events.start[event] <= last, issued <= end)
-    order = np.flatnonzero(kept)
-    order = order[np.lexsort((issued[order], events.start[event[order]], events.track[event[order]]))]
-    event, issued = event[order], issued[order]
+    order = np.flatnonzero((events.end(event) >= begin) & np.where(issued == UNKNOWN, start <= last, issued <= end))
+    order = order[np.lexsort((issued[order], start[order], queue[order]))]
+    event, start, issued = event[order], start[order], issued[order]
     call = np.where(issued >= begin, call[order], -1)
-    start = events.start[event]
     blocks = np.isin(event, blocking_copies(trace), kind="table") & (call >= 0)
-    return Queues(
-        event,
-        events.track[event],
-        start,
-        events.end(event),
-        order >= len(work),
-        call,
-        np.where(issued == UNKNOWN, start, issued),
-        blocks,
-    )
+    issued = np.where(issued == UNKNOWN, start, issued)
+    queues = Queues(event, queue[order], start, events.end(event), order >= len(work), call, issued, blocks)
+    # A collective is done once the host has stopped waiting for it, however late its own thread says so.
+    waits = waits.take((waits.why == Why.COLLECTIVE) & (waits.certainty >= Certainty.LIKELY))
+    rows = queues.rows_of(waits.work)
+    np.minimum.at(queues.end, rows[rows >= 0], np.maximum(waits.end, follow(start, rows))[rows >= 0])
+    return queues
 
 
 @dataclass(frozen=True)
@@ -95,7 +107,7 @@ def latencies_of(trace: Trace, queues: Queues) -> Latencies:
 
     Launch latency is the median by kind of call, counted from the call's end, or from its start if it blocks. Gaps add
     up over thousands of kernels, so they take the mean, apart for kernels of one graph. The time that a runtime's own
-    thread took to pass a launch on is work, and is kept as recorded.
+    thread took to pass a launch on, or a collective's thread to wake, is the host's, and is kept as recorded.
     """
     events, follows = trace.events, queues.follows
     previous_end = np.full(len(queues), UNKNOWN)
@@ -107,13 +119,12 @@ def latencies_of(trace: Trace, queues: Queues) -> Latencies:
     reference = np.where(queues.blocks, queues.issued, call_end)
     same_call = np.zeros(len(queues), bool)
     same_call[follows] = queues.call[follows] == queues.call[follows - 1]
-    delay, longest = queues.start - reference, np.where(queues.on_host, _THREAD_WAKE_NS, _PROMPT_NS)
-    is_sample = (
-        is_launched & ~same_call & (previous_end < np.minimum(reference, queues.start - SLACK_NS)) & (delay < longest)
-    )
+    delay = queues.start - reference
+    is_sample = is_launched & ~same_call & ~queues.on_host & (delay < _PROMPT_NS)
+    is_sample &= previous_end < np.minimum(reference, queues.start - SLACK_NS)
 
     name = follow(events.name, queues.call) * 2 + queues.blocks
-    plain = is_sample & ~queues.blocks & ~queues.on_host
+    plain = is_sample & ~queues.blocks
     latency = np.full(
         len(queues), int(np.median(delay[plain])) if plain.sum() >= _LEAST_SAMPLES else _DEFAULT_LATENCY_NS
     )
@@ -121,7 +132,7 @@ def latencies_of(trace: Trace, queues: Queues) -> Latencies:
     own = np.isin(name, names)
     latency[own] = medians[np.searchsorted(names, name[own])]
 
-    gap = np.where(queues.on_host, 0, _DEFAULT_GAP_NS)
+    gap = np.full(len(queues), _DEFAULT_GAP_NS)
     recorded_gap = queues.start - np.maximum(previous_end, queues.start - _PROMPT_NS)
     was_waiting = (previous_end >= call_end + latency) & (np.abs(recorded_gap) < _PROMPT_NS) & ~queues.on_host
     for chosen in (same_call, ~same_call & ~queues.on_host):
@@ -130,6 +141,10 @@ def latencies_of(trace: Trace, queues: Queues) -> Latencies:
     # Work can start before its call returns. Then it is handed over that much earlier.
     latency = latency + relayed
     handed_over = np.maximum(reference - relayed + latency.clip(max=0), queues.issued)
+    hosted = np.flatnonzero(queues.on_host)
+    handed_over[hosted] = queues.issued[hosted]
+    woken = events.start[queues.event[hosted]] - np.maximum(queues.issued, previous_end)[hosted]
+    latency[hosted] = gap[hosted] = woken.clip(0)
     return Latencies(handed_over, latency.clip(0), gap, np.minimum(relayed, latency.clip(0)))
 
 
@@ -153,6 +168,7 @@ def waits_between_queues(trace: Trace, queues: Queues, latencies: Latencies) -> 
     pairs = [recorded := _recorded_waits(trace, queues)]
     # These wait for what was launched before them, even where it had ended in time and so left no trace of that.
     is_collective = (events.family[queues.event] == int(Family.COMMUNICATION)) | queues.on_host
+    is_collective &= queues.call != queues.event
     is_told_to_wait = np.zeros(len(queues), bool)
     if not len(recorded[0]):
         calls = events.placed(events.with_role(Role.STREAM_WAIT))

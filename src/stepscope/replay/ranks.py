@@ -1,21 +1,23 @@
 """A job with what is known of each rank beside its graph, and the figures that are read off a simulation."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 
+from stepscope.derive.waits.table import Certainty
 from stepscope.model.arrays import Array
 from stepscope.model.identity import Identity
-from stepscope.model.message import say
+from stepscope.model.intervals import Intervals
 from stepscope.model.trace import Trace
-from stepscope.model.units import duration, percent
+from stepscope.replay import trust
 from stepscope.replay.graph import Change, Graph, Link, build_graph
 from stepscope.replay.job import Job, Outcome
 from stepscope.replay.remedies import HostTime
+from stepscope.replay.steady_state import settled
 from stepscope.replay.workload import Workload, workload_of
 
-TRUSTED_ERROR = 0.05
 _EVENTS_OF_A_JOB = 2_000_000
 _LEAST_SAMPLED_STEPS = 4
 LIMITS = {
@@ -36,10 +38,23 @@ class Rank:
 
     identity: Identity
     graph: Graph
-    numbers: Array  # of the graph's steps
-    typical: Array  # the places among them that averages rest on
+    typical: Array  # the places among the graph's steps that averages rest on
     workload: Workload
-    doubt: str | None  # why its replay cannot be trusted, whatever its error
+    lacking: str | None  # what its trace lacks for a replay
+    contradiction: str | None
+    suspect: Intervals | None  # given a contradiction, the host time that may hide a wait
+
+    @property
+    def numbers(self) -> Array:
+        return self.graph.numbers
+
+
+@dataclass(frozen=True)
+class Fix:
+    """Makes one rank as fast as its peers: by a change, or else by letting nobody wait for it."""
+
+    index: int
+    change: Change | None = None
 
 
 def sampled(trace: Trace, typical: Array, events: int) -> Array:
@@ -59,30 +74,44 @@ def rank_of(trace: Trace, identity: Identity, typical: Array, steps: Array | Non
     steps = np.arange(len(trace.steps)) if steps is None else steps
     graph = build_graph(trace, steps, identity.rank)
     host, places = HostTime(trace, graph), np.flatnonzero(np.isin(steps, typical))
-    doubt = None
-    if trace.capture.missing_device_time:
-        doubt = say("device time is unknown, so waits for the device are replayed as they were recorded")
-    elif trace.capture.lacks_collectives:
-        doubt = say("its collectives were not recorded, so waits for its peers look like work")
-    elif trace.steps.partial[steps[places]].any():
-        doubt = say("its steps are partial")
-    elif trace.trust.overlong_excess_ns:
-        doubt = say("some kernels have impossible durations")
-    elif trace.work_by_device and (graph.queues.call < 0).all():
-        doubt = say("none of its device work has a launch, so all of it keeps its recorded start")
-    return Rank(identity, graph, trace.steps.number[steps], places, workload_of(trace, graph, host), doubt), host
+    lacking = trust.what_is_lacking(trace, graph, steps[places])
+    contradiction = trust.contradiction(trace, graph, host, steps[places])
+    suspect = host.long_work if contradiction else None
+    return Rank(identity, graph, places, workload_of(trace, graph, host), lacking, contradiction, suspect), host
 
 
 class Ranks:
     def __init__(self, ranks: Sequence[Rank]) -> None:
         self.ranks = ranks
         self.job = Job([rank.graph for rank in ranks])
+        self._baselines: dict[tuple[object, ...], list[Array]] = {}
 
-    def predict(
-        self, changes: Sequence[Change] | None = None, absent: Collection[int] = ()
+    def readings(self, changes: Sequence[Change] = ()) -> list[Certainty]:
+        has_suspects = any(rank.suspect for rank in self.ranks)
+        return [*dict.fromkeys(self.job.readings(changes) + [Certainty.POSSIBLE] * has_suspects)]
+
+    def baseline(self, fixes: Sequence[Fix], reading: Certainty = Certainty.LIKELY) -> list[Array]:
+        """Each rank's steps with no other change."""
+        if not fixes and reading == Certainty.LIKELY:
+            return self.job.unchanged.steps
+        if (key := (reading, *((fix.index, fix.change is None) for fix in fixes))) not in self._baselines:
+            self._baselines[key] = self.replay((), fixes, reading)[1]
+        return self._baselines[key]
+
+    def replay(
+        self, changes: Sequence[Change], fixes: Sequence[Fix] = (), reading: Certainty = Certainty.LIKELY
     ) -> tuple[Outcome, list[Array]]:
         """A rank that nobody waits for any more has been made as fast as its peers, so it gets their steps."""
-        outcome = self.job.simulate(changes, absent)
+        changes = list(changes) or [Change()] * len(self.ranks)
+        for fix in fixes:
+            changes[fix.index] += fix.change or Change()
+        for index, rank in enumerate(self.ranks):
+            if rank.suspect and reading == Certainty.POSSIBLE:
+                changes[index] += Change(host=((rank.suspect, 0),))
+        absent = [fix.index for fix in fixes if fix.change is None]
+        outcome = self.job.simulate(self.job.weights(changes, absent, reading))
+        late_steps = [int(rank.typical[-1]) * (len(rank.typical) > 1) for rank in self.ranks]
+        outcome = settled(self.job, outcome, late_steps, absent)
         steps = list(outcome.steps)
         peers = [index for index in range(len(steps)) if index not in absent]
         for index in absent:
@@ -110,21 +139,48 @@ class Ranks:
         return float(np.mean(np.abs(replayed - measured) / measured.clip(1)))
 
     def doubt(self, index: int) -> str | None:
-        if self.ranks[index].doubt or (error := self.error(index)) <= TRUSTED_ERROR:
-            return self.ranks[index].doubt
+        """Why predictions for this rank cannot be trusted."""
+        return self._doubts[index]
+
+    @property
+    def are_trusted(self) -> bool:
+        return not any(self._doubts)
+
+    @cached_property
+    def _doubts(self) -> list[str | None]:
+        sizes = {rank.graph.collectives.world_size for rank in self.ranks}
+        is_whole = len(self.ranks) > 1 and sizes == {len(self.ranks)}
+        return [
+            rank.lacking
+            or trust.replay_error(self.error(index), partial(self._excess_by_link, index))
+            or rank.contradiction
+            or (trust.unjoined(self._share_in(self._unmatched_calls, index)) if is_whole else None)
+            for index, rank in enumerate(self.ranks)
+        ]
+
+    def _excess_by_link(self, index: int) -> Array:
         edges, start, end = self._path(self.job.as_recorded, index)
         edges, excess = edges[edges >= 0], (end - start - self.job.unchanged.weight[edges])[edges >= 0]
-        link, lengths = self.job.link[edges], len(self.ranks[index].typical)
-        on_device = excess[np.isin(link, (Link.LAUNCH, Link.GAP))].sum()
-        on_host = excess[np.isin(link, (Link.HOST, Link.DATA_LOADING, Link.RETURN))].sum()
-        time = duration(max(on_device, on_host) / lengths)
-        if max(on_device, on_host) <= 0:
-            why = say("an inferred dependency is wrong")
-        elif on_device >= on_host:
-            why = say("launched work waited {time} a step for something that was not recorded", time=time)
-        else:
-            why = say("the host waited {time} a step that no recorded work explains", time=time)
-        return say("its replay is off by {error}: {why}", error=percent(error), why=why)
+        return np.bincount(self.job.link[edges], excess, len(Link)) / len(self.ranks[index].typical)
+
+    @cached_property
+    def _unmatched_calls(self) -> Array:
+        job = self.job
+        return np.flatnonzero(job.lacks_peers & ~job.is_joined & ~job.arrivals.is_matched & (job.calls.row >= 0))
+
+    @cached_property
+    def share_lacking_peers(self) -> float:
+        """The part of the step's critical path that may be waiting for ranks which the replay does not see."""
+        calls = np.flatnonzero(self.job.lacks_peers & (self.job.calls.row >= 0))
+        slowest = max(range(len(self.ranks)), key=lambda index: self.job.unchanged.steps[index].mean())
+        return self._share_in(calls, slowest)
+
+    def _share_in(self, calls: Array, index: int) -> float:
+        if not len(calls):
+            return 0
+        edges, start, end = self._path(self.job.unchanged, index)
+        is_inside = (edges >= 0) & np.isin(self.job.target[edges], self.job.calls.end_node[calls])
+        return int((end - start)[is_inside].sum()) / max(int((end - start).sum()), 1)
 
     def limits(self, outcome: Outcome, index: int) -> dict[str, float]:
         """The shares of a rank's critical path, largest first."""

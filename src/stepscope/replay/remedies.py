@@ -4,7 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
-from stepscope.derive.phases import driving_tracks
+from stepscope.derive.host_collectives import host_collectives
+from stepscope.derive.threads import driving_tracks, polls_of
 from stepscope.model.arrays import Array, group_numbers, sum_by
 from stepscope.model.intervals import Intervals, covered_by
 from stepscope.model.kinds import Kind, Role
@@ -49,8 +50,11 @@ class HostTime:
             # An allocation or a kernel's first load can take this long. Of launches, only that of a graph does.
             launched = np.bincount(graph.queues.call[graph.queues.call >= 0], minlength=len(events))
             busy = busy[(events.duration[busy] < 5 * _LONG_NS) | (launched[busy] > 1)]
-            busy = np.append(busy, events.with_role(Role.RELAY))
-        quiet = self.whole - (events.covered(busy) | graph.waits.still | self._covered((*_ROLES, Role.COMMUNICATION)))
+            busy = np.append(busy[~np.isin(busy, polls_of(self.trace))], events.with_role(Role.RELAY))
+        hosted = host_collectives(self.trace)
+        calls = self.events_with(Role.COMMUNICATION)
+        busy = np.append(busy, calls[~np.isin(calls, hosted.event[hosted.is_message])])
+        quiet = self.whole - (events.covered(busy) | graph.blocked | self._covered(_ROLES))
         step = int(self.whole.length / len(graph.steps))
         is_long = quiet.end - quiet.start >= min(max(step // 20, _SHORTEST_LONG_NS), _LONG_NS)
         return Intervals(quiet.start[is_long], quiet.end[is_long])

@@ -8,17 +8,19 @@ import numpy as np
 from stepscope.model.arrays import UNKNOWN, Array, sum_by
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.trace import Trace
-from stepscope.replay.graph import Graph
+from stepscope.replay.graph import Change, Graph
 from stepscope.replay.remedies import HostTime
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Each array has a value per step of the graph."""
+    """Times, calls and elements have a value per step of the graph."""
 
     times: dict[str, Array]
     calls: Array
     elements: Array | None  # in the inputs of its operators, if shapes were recorded
+    is_matrix_work: Array  # a mask over the graph's queues
+    removals: dict[str, Change]  # the change that removes all of each of `times`
 
 
 def workload_of(trace: Trace, graph: Graph, host: HostTime) -> Workload:
@@ -35,9 +37,7 @@ def workload_of(trace: Trace, graph: Graph, host: HostTime) -> Workload:
         "garbage-collection": host.of_role(Role.GARBAGE_COLLECTION),
         "compilation": host.of_role(Role.COMPILATION),
         "host-work": host.long_work,
-        "compute": events.covered(computing)
-        if len(work)
-        else events.covered(computing) - (loading | graph.waits.still),
+        "compute": events.covered(computing) if len(work) else events.covered(computing) - (loading | graph.blocked),
     }
 
     def per_step(rows: Array, values: Array) -> Array:
@@ -50,10 +50,15 @@ def workload_of(trace: Trace, graph: Graph, host: HostTime) -> Workload:
         cells, inverse = np.unique(trace.cells(operators, "shapes"), return_inverse=True)
         sizes = [0 if cell == UNKNOWN else _elements(trace.arguments.value(cell)) for cell in cells.tolist()]
         elements = per_step(operators, np.array(sizes, np.int64)[inverse])
+    removals = {name: Change(host=((layer, 0),)) for name, layer in layers.items()}
+    if len(work):
+        removals["compute"] = Change(work=((np.isin(graph.queues.event, computing), 0),))
     return Workload(
         {name: layer.within(start, end) for name, layer in layers.items()},
         per_step(computing, np.ones(len(computing))),
         elements,
+        np.isin(events.family[graph.queues.event], (Family.MATMUL, Family.CONVOLUTION, Family.ATTENTION)),
+        removals,
     )
 
 

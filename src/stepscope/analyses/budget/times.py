@@ -86,7 +86,13 @@ def idle(subject: Subject, limit: Limit) -> Iterator[Reading]:
     start, end = (edge[subject.typical_steps] for edge in (trace.steps.start, trace.steps.end))
     for device, work in [(None, None)] if on_host else trace.work_by_device.items():
         layers = host_work_layers(trace) if work is None else device_layers(trace, work)
-        yield _part(subject, limit, device, partition(layers, start, end)[-1])
+        *_, unrecorded, part = partition(layers, start, end)
+        if unrecorded.sum() > (end - start).sum() / 100:
+            yield _on(
+                device, Reading(doubt=say("The device ran work that is not in the file, so its idle time is unknown."))
+            )
+        else:
+            yield _part(subject, limit, device, part)
 
 
 def exposed_communication(subject: Subject, limit: Limit) -> Iterator[Reading]:

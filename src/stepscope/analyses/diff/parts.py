@@ -29,6 +29,8 @@ def split_change(
 
     parts = dict.fromkeys(("added-work", "removed-work", "changed-shapes", slower, "slower-communication"), 0.0)
     parts |= {"lost-overlap": 0.0, "idle": after.parts["idle"].time - before.parts["idle"].time}
+    if unrecorded := after.parts["unrecorded"].time - before.parts["unrecorded"].time:
+        parts["unrecorded"] = unrecorded
     for kind in ("compute", "communication", "copy"):
         old, new = (
             regrouped({key: amount for key, amount in view.work.items() if key[0] == kind}, key_of)

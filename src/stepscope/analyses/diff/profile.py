@@ -14,7 +14,7 @@ from stepscope.analyses.checks import check_table
 from stepscope.analyses.operator_totals import is_own_call
 from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import nearest
-from stepscope.derive.phases import driving_tracks
+from stepscope.derive.threads import driving_tracks
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any, runs_of, sum_by
 from stepscope.model.identity import Identity
 from stepscope.model.intervals import Intervals, partition
@@ -211,7 +211,7 @@ def _host_view(trace: Trace, tallies: _Tallies, by_module: dict[str, Amount]) ->
         computing = events.covered(np.flatnonzero(events.parent < 0))
     # The operators that a loader calls are its business, so loading counts as time without work.
     computing, communicating = computing - loading, communicating - loading
-    parts = tallies.split(DEVICE_PARTS, [computing, communicating, events.covered(np.zeros(0, int))])
+    parts = tallies.split(DEVICE_PARTS, [computing, communicating, Intervals.none(), Intervals.none()])
     pauses = [events.covered(events.with_role(role)) for role in (Role.GARBAGE_COLLECTION, Role.COMPILATION)]
     causes = tallies.split(
         ("work", "data-loading", "garbage-collection", "compilation", "python"),

@@ -48,7 +48,7 @@ PARTS = Schema.of(
     part=(
         "text",
         "`added-work`, `removed-work`, `changed-shapes`, `slower-kernels` or on the host `slower-operators`, "
-        "`slower-communication`, `lost-overlap` or `idle`.",
+        "`slower-communication`, `lost-overlap`, `idle` or, where it differs, `unrecorded`.",
     ),
     change_ns=("ns", "Its share of the change; negative for a gain."),
 )

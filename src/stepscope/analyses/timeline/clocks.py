@@ -5,26 +5,23 @@ from typing import Any
 
 import numpy as np
 
+from stepscope.derive.arrivals import Arrivals
 from stepscope.derive.collectives import Collectives
-from stepscope.derive.meetings import match
 from stepscope.model.arrays import Array
-from stepscope.model.kinds import Operation
-from stepscope.replay.clocks import align
+from stepscope.replay.clocks import align, shared_moments
 
 
 def clocks(traces: Sequence[Collectives]) -> list[dict[str, Any]]:
     """The basis is "collectives" for those that meet, else "wall" where it is recorded, else "own"."""
-    matched = match(traces)
-    meets = [(each.operation <= Operation.BARRIER) & (ids >= 0) for each, ids in zip(traces, matched.ids, strict=True)]
-    meetings = [ids[kept] for ids, kept in zip(matched.ids, meets, strict=True)]
+    arrivals = Arrivals(traces)
+    meetings, ends = shared_moments(traces, arrivals)
     # A double cannot hold a wall clock's nanoseconds, so each trace counts from its first meeting here.
-    ends = [each.end[kept] for each, kept in zip(traces, meets, strict=True)]
     firsts = [int(each[0]) if len(each) else 0 for each in ends]
     origins = [
         None if each.origin_ns is None else each.origin_ns + first for each, first in zip(traces, firsts, strict=True)
     ]
     found = align(meetings, [each - first for each, first in zip(ends, firsts, strict=True)], origins)
-    is_tied = _tied(meetings, len(matched))
+    is_tied = _tied(meetings, len(arrivals.matched))
     # With no wall clock, the first trace keeps its times, so that those of traces which meet none still line up.
     base = firsts[0] if traces[0].origin_ns is None else 0
     return [

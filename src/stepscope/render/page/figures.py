@@ -20,7 +20,7 @@ Figures = Iterator[Chart | None]
 _TOP = 10
 _MOST_SIDES = 16
 _MOST_CURVES = 8
-_STEP_PARTS = {f"{part}_ns": part for part in ("compute", "communication", "copy", "idle")}
+_STEP_PARTS = {f"{part}_ns": part for part in ("compute", "communication", "copy", "unrecorded", "idle")}
 _PHASE_PARTS = {
     f"{part.replace('-', '_')}_ns": part for part in ("data-loading", "forward", "backward", "optimizer", "other")
 }
@@ -145,7 +145,9 @@ def _family(row: Row) -> str:
 
 
 def _steps(answer: Answer, setting: Setting) -> Figures:
-    yield _per_step(setting.t("Each step"), answer["steps"], _STEP_PARTS, setting)
+    has_unrecorded = any(answer["steps"].columns["unrecorded_ns"])
+    parts = {column: part for column, part in _STEP_PARTS.items() if part != "unrecorded" or has_unrecorded}
+    yield _per_step(setting.t("Each step"), answer["steps"], parts, setting)
 
 
 def _phases(answer: Answer, setting: Setting) -> Figures:
@@ -268,6 +270,8 @@ def _comms(answer: Answer, setting: Setting) -> Figures:
     yield _per_side(setting.t("Overlap in the mean step"), bars, _wording(setting, words), "communication")
     parts = {"transfer_ns": "communication", "wait_ns": "wait", "unmatched_ns": "other"}
     words = {"communication": setting.t("transfer"), "wait": setting.t("waiting"), "other": setting.t("not matched")}
+    if any(answer["collectives"].columns["missing_ranks"]):
+        words["communication"] = setting.t("transfer or waiting")
     bars = [Bar(name(row), _parts(row, parts)) for row in answer["workers"].rows()]
     yield _per_side(setting.t("Transfer against waiting, in total"), bars, _wording(setting, words), "wait")
 
@@ -328,10 +332,18 @@ def _whatif(answer: Answer, setting: Setting) -> Figures:
     for row in answer["verdict"].rows(1):
         times = zip(words, (row["measured_ns"], row["replayed_ns"], row["predicted_ns"]), strict=True)
         bars = [Bar(words[colour], {colour: time}) for colour, time in times if time is not None]
+        if row["trusted"]:
+            low, high = units.duration(row["predicted_low_ns"]), units.duration(row["predicted_high_ns"])
+            spread = setting.t("{time} ({low} to {high})", time=units.duration(row["predicted_ns"]), low=low, high=high)
+            bars[-1] = replace(bars[-1], remark=spread)
+        else:
+            del bars[-1]
         chart = charts.bars(setting.t("The step, before and after"), bars, words.__getitem__)
         if chart and row["speedup"]:
             speedup, error = f"{row['speedup']:.2f}", units.percent(row["replay_error"])
             chart.remark = setting.t("{speedup} times as fast. Replay error: {error}.", speedup=speedup, error=error)
+        elif chart and not row["trusted"]:
+            chart.remark = setting.t("No prediction is drawn, since the replay is not trusted.")
         yield chart
 
 

@@ -74,8 +74,10 @@ def _busy(answer: Answer, setting: Setting) -> list[Tile]:
 
 def _saving(answer: Answer, setting: Setting) -> Tile:
     t = setting.t
-    if saving := answer.findings and answer.findings[0].saving_ns:
-        return Tile(t("The best fix saves"), units.duration(saving), t("a step, as predicted by replay"), "good")
+    if answer.findings and (best := answer.findings[0]).saving_ns:
+        low, high = units.duration(best.saving_low_ns), units.duration(best.saving_high_ns)
+        remark = t("a step ({low} to {high}), as predicted by replay", low=low, high=high)
+        return Tile(t("The best fix saves"), units.duration(best.saving_ns), remark, "good")
     return Tile(t("Findings"), str(len(answer.findings)))
 
 

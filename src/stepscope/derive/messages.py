@@ -1,0 +1,112 @@
+"""One trace's sends and receives. One kernel can carry several, if they were batched."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from stepscope.model.arguments import as_integer
+from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any
+from stepscope.model.kinds import Kind, Operation, Role
+from stepscope.model.trace import Trace
+from stepscope.readers import collectives as producers
+from stepscope.readers.collectives import Group
+
+
+@dataclass(frozen=True)
+class Messages:
+    """In the order of their collectives."""
+
+    row: Array  # of the trace's collectives
+    is_send: Array
+    is_assumed: Array  # its batch does not list its members, and is taken for one send and one receive with one peer
+    size: Array  # -1 if unknown
+    choice: Array  # an index into `peers`
+    # The ranks that it may be to or from; none if it may be any. Libraries record a peer's place in its group, and not
+    # always the group.
+    peers: list[tuple[int, ...]]
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+
+def messages_of(trace: Trace, rank: int | None, event: Array, caller: Array, operation: Array, size: Array) -> Messages:
+    """The arrays are columns of the trace's collectives. `caller` is the host event that may name the peer, or -1."""
+    single = np.flatnonzero(is_any(operation, Operation.SEND, Operation.RECEIVE))
+    batches = np.flatnonzero(operation == Operation.SEND_RECEIVE)
+    member, member_operation, batch = _members_of_batches(trace, event[batches], event[single])
+    unlisted = np.delete(batches, batch)
+    row = np.concatenate([single, batches[batch], unlisted, unlisted])
+    described_by = np.concatenate([event[single], member, event[unlisted], event[unlisted]])
+    named_by = np.append(np.where(caller[single] >= 0, caller[single], event[single]), described_by[len(single) :])
+    assumed = np.repeat([Operation.SEND, Operation.RECEIVE], len(unlisted))
+    is_send = np.concatenate([operation[single], member_operation, assumed]) == Operation.SEND
+    sizes, choice, peers = _describe(trace, rank, described_by, named_by, is_send)
+    sizes[: len(single)] = size[single]
+    order = np.argsort(row, kind="stable")
+    return Messages(row[order], is_send[order], order >= len(row) - len(assumed), sizes[order], choice[order], peers)
+
+
+def argument_cells(trace: Trace, rows: Array, key: str) -> Array:
+    """An argument of the kernel, else of its operator."""
+    cells = trace.arguments.cells_of(trace.events, rows, key)
+    operator = trace.events.operator[rows]
+    lacking = np.flatnonzero((cells == UNKNOWN) & (operator >= 0))
+    cells[lacking] = trace.arguments.cells_of(trace.events, operator[lacking], key)
+    return cells
+
+
+def _members_of_batches(trace: Trace, batches: Array, singles: Array) -> tuple[Array, Array, Array]:
+    """The operators that describe a send or a receive and launch nothing; which of the two; and the next batch."""
+    events, none = trace.events, np.zeros(0, int)
+    launched = follow(events.start, events.launch[batches], UNKNOWN)
+    if (launched == UNKNOWN).all():
+        return none, none, none
+    calls = events.timed(events.with_role(Role.COMMUNICATION))
+    calls = calls[(events.kind[calls] == Kind.OP) & ~np.isin(calls, events.operator[singles])]
+    calls = calls[np.argsort(events.start[calls], kind="stable")]
+    cells, inverse = np.unique(argument_cells(trace, calls, producers.ARGUMENT_KEYS["operation"]), return_inverse=True)
+    named = [producers.operation_of(str(trace.arguments.value(cell))) for cell in cells.tolist()]
+    operation, by_launch = np.array(named, int)[inverse], np.argsort(launched, kind="stable")
+    following = np.searchsorted(launched[by_launch], events.start[calls])
+    kept = is_any(operation, Operation.SEND, Operation.RECEIVE) & (following < len(batches))
+    return calls[kept], operation[kept], by_launch[following[kept]]
+
+
+def _describe(
+    trace: Trace, rank: int | None, described_by: Array, named_by: Array, is_send: Array
+) -> tuple[Array, Array, list[tuple[int, ...]]]:
+    """Sizes and possible peers. Messages repeat, so each distinct description is read once."""
+    events, value = trace.events, cache(trace.arguments.value)
+    recorded = {meaning: argument_cells(trace, described_by, key) for meaning, key in producers.ARGUMENT_KEYS.items()}
+    recorded["values"] = trace.cells(named_by, "values")
+    number, firsts = group_numbers(events.name[named_by], is_send, *recorded.values())
+    declared = producers.declared_groups(trace) if len(firsts) else []
+    peers: dict[tuple[int, ...], int] = {}
+    sizes, choice = np.empty((2, len(firsts)), np.int64)
+    for index, first in enumerate(firsts.tolist()):
+        arguments = {meaning: value(cells[first]) for meaning, cells in recorded.items()}
+        group = producers.group_of(arguments, declared, trace.capture.world_size)
+        place = producers.peer_in_group(trace.names[events.name[named_by[first]]], arguments["values"])
+        stated = as_integer(arguments["destination" if is_send[first] else "source"])
+        possible = _possible_peers(rank, stated, place, declared if group.evidence == "ambiguous" else [group])
+        size = producers.size_from_arguments(Operation.SEND, arguments)
+        sizes[index], choice[index] = -1 if size is None else size, peers.setdefault(possible, len(peers))
+    return sizes[number], choice[number], list(peers)
+
+
+def _possible_peers(rank: int | None, stated: int | None, place: int | None, groups: list[Group]) -> tuple[int, ...]:
+    """`stated` is a rank of the job, and `place` one of the group, which is among `groups`."""
+    members = [group.ranks for group in groups if group.ranks]
+    only = members[0] if len(members) == 1 else ()
+    if len(only) == 2 and rank in only:
+        return (only[only[0] == rank],)
+    if place is not None and place < len(only):
+        return (only[place],)
+    if stated is not None and stated >= 0:
+        return (only[stated] if stated not in only and stated < len(only) else stated,)
+    if place is not None:
+        return tuple(sorted({ranks[place] for ranks in members if place < len(ranks) and ranks[place] != rank})) or (
+            place,
+        )
+    return ()

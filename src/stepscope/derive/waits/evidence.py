@@ -1,0 +1,83 @@
+"""Whether stretches of host time waited for some work, or only happened to end after it.
+
+A wait ends a steady lag after the work, however long that took. Host work keeps its own length instead. So whichever
+of the two varies less, among the stretches of one place in the program, tells which it is.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.derive.waits.table import Certainty
+from stepscope.model.arrays import Array, max_by, median_by
+
+_RESOLUTION_NS = 2_000
+_ODDS_TO_FOLLOW = 30
+_ODDS_TO_REFUTE = 10
+_TRIMMED_FROM = 5
+# Lags, as shares of the time within which the end of any host work might have fallen.
+_CLOSE, _VERY_CLOSE = 0.1, 0.025
+_VERY_CLOSE_NS = 300_000
+_MOST_AFTERWARDS = 0.25  # of a stretch that may be a wait and then work
+_SHORTEST_DOUBTFUL_NS = 300_000
+
+
+@dataclass(frozen=True)
+class Tracking:
+    """For each stretch, what all those of its site show."""
+
+    count: Array
+    ratio: Array  # how many times more their lengths vary than their lags
+    length: Array  # the median
+    lag: Array  # the median
+
+    @property
+    def _log_odds(self) -> Array:
+        """Of waiting against working, if deviations are Laplace distributed."""
+        odds: Array = (self.count - 1) * np.log(self.ratio)
+        return odds
+
+    def favours_waiting(self, odds: float, ratio: float) -> Array:
+        favours: Array = (self._log_odds >= np.log(odds)) & (self.ratio >= ratio) & (self.count >= 3)
+        return favours
+
+    @property
+    def follows(self) -> Array:
+        return self.favours_waiting(_ODDS_TO_FOLLOW, 2)
+
+    @property
+    def refutes(self) -> Array:
+        refuted: Array = self._log_odds <= -np.log(_ODDS_TO_REFUTE)
+        return refuted
+
+
+def tracking(site: Array, length: Array, lag: Array) -> Tracking:
+    """`site` numbers groups from 0, and `lag` runs from the end of the work to the end of the stretch."""
+    count = np.bincount(site)
+    usual_length, usual_lag = (median_by(site, each, len(count))[site] for each in (length, lag))
+    length_deviation, lag_deviation = np.abs(length - usual_length), np.abs(lag - usual_lag)
+    # A thread that loses its core once adds to both. The stretch in which they both are largest is left out.
+    shared = np.minimum(length_deviation, lag_deviation)
+    is_kept = (count[site] < _TRIMMED_FROM) | (shared < max_by(site, shared, len(count))[site]) | (shared == 0)
+    kept = np.bincount(site, is_kept, len(count))
+    spreads = [
+        np.bincount(site, each * is_kept, len(count)) / kept.clip(1) + _RESOLUTION_NS
+        for each in (length_deviation, lag_deviation)
+    ]
+    return Tracking(kept[site], (spreads[0] / spreads[1])[site], usual_length, usual_lag)
+
+
+def certainty_of(fit: Tracking, window: Array) -> Array:
+    """`window` is the time within which host work, ending at random, would also have seemed to wait for that work."""
+    is_close, is_long = fit.lag <= _CLOSE * window, fit.length >= _SHORTEST_DOUBTFUL_NS
+    is_very_close = fit.lag <= np.minimum(_VERY_CLOSE * window, np.maximum(_VERY_CLOSE_NS, window // 200))
+    # A long lag is host work after the wait, or host work that grows with the batch as the kernels do.
+    is_certain = fit.follows & (is_close | (fit.favours_waiting(_ODDS_TO_FOLLOW, 8) & (fit.count >= 4)))
+    is_likely = fit.favours_waiting(10, 1.5) | (is_close & fit.favours_waiting(2, 1.5)) | (is_very_close & ~fit.refutes)
+    is_mostly_covered = (window >= fit.length - fit.lag) & (fit.lag <= _MOST_AFTERWARDS * fit.length)
+    is_possible = fit.favours_waiting(3, 1.2) | ((is_close | is_mostly_covered) & ~fit.refutes)
+    return np.select(
+        [is_certain, is_likely & is_long, is_possible & is_long],
+        [Certainty.CERTAIN, Certainty.LIKELY, Certainty.POSSIBLE],
+        Certainty.NO,
+    )

@@ -1,0 +1,128 @@
+"""The edges between ranks: through matched collectives, and from sends to their receives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.derive.arrivals import Arrivals
+from stepscope.derive.silences import SHORTEST_NS
+from stepscope.derive.waits.table import Certainty
+from stepscope.model.arrays import Array, follow, group_numbers, max_by
+from stepscope.model.kinds import Operation
+from stepscope.replay.graph import Graph
+
+_CLOCK_ERROR_NS = 100_000
+_BUFFERED_BYTES = 1 << 20  # NCCL lets a smaller send end before its receive begins
+
+
+@dataclass(frozen=True)
+class Calls:
+    """The collectives of all ranks, end to end as in `Arrivals`, with their places in the job's graph."""
+
+    rank: Array
+    row: Array  # of its graph's queues; -1 if it lies outside the replayed steps
+    start_node: Array
+    end_node: Array
+    edge: Array
+    start: Array  # on the job's clock
+    end: Array
+    blocked_from: Array
+    on_host: Array
+    operation: Array
+    size: Array
+
+    @classmethod
+    def of(cls, graphs: Sequence[Graph], first_node: Array, first_edge: Array, offsets: Sequence[int]) -> "Calls":
+        parts = []
+        for rank, (graph, offset) in enumerate(zip(graphs, offsets, strict=True)):
+            each, queues = graph.collectives, graph.queues
+            row = queues.rows_of(each.event)
+            node = first_node[rank] + len(graph.moments) + row
+            start, end = (follow(side, row, 0) + offset for side in (queues.start, queues.end))
+            places = np.full(len(row), rank), row, node, node + len(queues), first_edge[rank] + graph.work_edge(row)
+            parts.append((*places, start, end, each.start + offset, each.device < 0, each.operation, each.size))
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+@dataclass(frozen=True)
+class CollectiveJoins:
+    """Each matched collective gets a node for the moment at which the last rank arrives."""
+
+    call: Array
+    barrier: Array  # its node, from 0
+    last_arrival: Array  # per node
+    waits: Array  # false where it ended before that moment, as the root of a broadcast can
+    transfer: Array
+
+
+def join_collectives(calls: Calls, arrivals: Arrivals) -> CollectiveJoins:
+    call = np.flatnonzero(arrivals.is_matched & ~arrivals.is_message & (calls.row >= 0))
+    meeting = arrivals.meeting[call]
+    call = call[np.bincount(meeting)[meeting] > 1]
+    numbers, barrier = np.unique(arrivals.meeting[call], return_inverse=True)
+    last_arrival = max_by(barrier, calls.start[call], len(numbers))
+    waits = (calls.operation[call] <= Operation.BARRIER) | (calls.end[call] >= last_arrival[barrier])
+    ready = np.where(waits, last_arrival[barrier], calls.start[call])
+    return CollectiveJoins(call, barrier, last_arrival, waits, (calls.end[call] - ready).clip(0))
+
+
+@dataclass(frozen=True)
+class MessageJoins:
+    # Edges: a call cannot end until its counterpart has started.
+    started: Array
+    ends: Array
+    certainty: Array
+    # The calls in those, each once.
+    call: Array
+    transfer: Array
+    done: Array  # before its recorded end, if the host came back to it late
+
+
+def join_messages(calls: Calls, arrivals: Arrivals) -> MessageJoins:
+    first_call = np.searchsorted(calls.rank, arrivals.matched.messages[:, [0, 2]])
+    send, receive = (first_call + arrivals.matched.messages[:, [1, 3]]).T
+    kept = (calls.row[send] >= 0) & (calls.row[receive] >= 0)
+    kept &= calls.end[receive] >= calls.start[send] - _CLOCK_ERROR_NS
+    send, receive = send[kept], receive[kept]
+    lane, firsts = group_numbers(calls.rank[send], calls.rank[receive], calls.size[send])
+    holds_sender = _holds_sender(calls, send, receive, lane, len(firsts))
+
+    started, ends = np.append(send, receive), np.append(receive, send)
+    certainty = np.append(np.full(len(send), Certainty.CERTAIN), holds_sender)
+    call, place = np.unique(ends, return_inverse=True)
+    binds = certainty >= Certainty.LIKELY
+    ready = np.maximum(calls.start[call], max_by(place[binds], calls.start[started[binds]], len(call)))
+    transfer = (calls.end[call] - ready).clip(0)
+
+    # The host's side of a message lasts until it is waited for, so the side that was waited for first knows best.
+    both = np.tile(np.arange(len(send)), 2)
+    shorter = -max_by(both, -transfer[place], len(send))
+    was_seen = np.bincount(both, (calls.end - calls.blocked_from)[ends] >= SHORTEST_NS, len(send)) > 0
+    shorter = np.where(was_seen, shorter, -max_by(lane, -shorter, len(firsts))[lane])
+    capped = np.flatnonzero(calls.on_host[ends] & (holds_sender >= Certainty.LIKELY)[both])
+    transfer[place[capped]] = shorter[both[capped]]
+    used = certainty > Certainty.NO
+    done = np.minimum(ready + transfer, calls.end[call])
+    return MessageJoins(started[used], ends[used], certainty[used], call, transfer, done)
+
+
+def _holds_sender(calls: Calls, send: Array, receive: Array, lane: Array, lanes: int) -> Array:
+    """Whether each send must wait for its receive to be posted. Those that came first show what their lane does."""
+    posted, start, end = calls.start[receive], calls.start[send], calls.end[send]
+    was_buffered = end < posted - SHORTEST_NS
+    was_held = (end >= posted) & (posted - calls.blocked_from[send] > np.maximum(end - posted, SHORTEST_NS))
+    buffers, holds = (np.bincount(lane, each, lanes)[lane] > 0 for each in (was_buffered, was_held))
+    is_small = (calls.size[send] >= 0) & (calls.size[send] < _BUFFERED_BYTES)
+    return np.select(
+        [
+            was_held,
+            was_buffered | (end < np.maximum(start, posted)),
+            buffers & holds,
+            buffers,
+            holds | calls.on_host[send],
+            is_small,
+        ],
+        [Certainty.CERTAIN, Certainty.NO, Certainty.POSSIBLE, Certainty.NO, Certainty.CERTAIN, Certainty.POSSIBLE],
+        Certainty.LIKELY,
+    )

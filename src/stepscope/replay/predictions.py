@@ -1,0 +1,108 @@
+"""A prediction with its range: every reading of what the trace leaves in doubt, widened by what a rerun would vary."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from stepscope.model.arrays import Array
+from stepscope.replay.graph import Change
+from stepscope.replay.job import Outcome
+from stepscope.replay.ranks import Fix, Ranks
+
+# Durations are replayed as recorded, but shift a little from run to run, and more as the load on the machine changes.
+_DRIFT = 0.03  # of the step
+_SIDE_EFFECTS = 0.035  # of the change
+# A GPU that no longer rests lowers its clock. An H200's matmuls slowed by a third of the rise in its busy share.
+_THROTTLING = 0.35
+_SATURATED = 0.9
+_LONE_STEP_NOISE = 0.03
+
+
+class Estimate(NamedTuple):
+    value: int
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
+class Prediction:
+    outcome: Outcome
+    # Per rank, each step.
+    steps: list[Array]
+    low: list[Array]
+    high: list[Array]
+
+
+def predict(ranks: Ranks, changes: Sequence[Change], fixes: Sequence[Fix] = ()) -> Prediction:
+    replays = [ranks.replay(changes, fixes, reading) for reading in ranks.readings(changes)]
+    outcome, steps = replays[0]
+    before, after = ranks.typical(ranks.job.unchanged.steps), ranks.typical(steps)
+    # A rerun of as many steps has as much noise again.
+    noise = np.sqrt(2) * _standard_error(after, _LONE_STEP_NOISE * after.mean())
+    below, above = _margins(ranks, float(before.mean()), float(after.mean()), np.hypot(noise, _DRIFT * after.mean()))
+    by_rank = [np.stack(each) for each in zip(*(steps for _, steps in replays), strict=True)]
+    # A reading can move time from one step to the next, so its effect is taken over all of them.
+    means = [float(ranks.typical(each).mean()) for _, each in replays]
+    lowest, highest = int(np.argmin(means)), int(np.argmax(means))
+    low = [(np.minimum(each[0], each[lowest]) - below).clip(0) for each in by_rank]
+    above += round(_throttling(ranks, outcome, float(before.mean()), float(after.mean())))
+    high = [np.maximum(each[0], each[highest]) + above for each in by_rank]
+    return Prediction(outcome, steps, low, high)
+
+
+def savings(ranks: Ranks, changes: Sequence[Change], done: Sequence[Fix]) -> list[Array]:
+    """For each reading, the best guess first: what each typical step saves, once the fixes in `done` are made."""
+    return [
+        ranks.typical(ranks.baseline(done, reading)) - ranks.typical(ranks.replay(changes, done, reading)[1])
+        for reading in ranks.readings(changes)
+    ]
+
+
+def savings_of_fix(ranks: Ranks, fix: Fix, done: Sequence[Fix] = ()) -> list[Array]:
+    """The same, for one more fix."""
+    return [
+        ranks.typical(ranks.baseline(done, reading)) - ranks.typical(ranks.baseline([*done, fix], reading))
+        for reading in ranks.readings()
+    ]
+
+
+def estimate(ranks: Ranks, saved: Sequence[Array]) -> Estimate:
+    """The mean of the first of `savings`, and its range."""
+    means, step = [float(each.mean()) for each in saved], float(ranks.typical(ranks.job.unchanged.steps).mean())
+    below, above = _margins(ranks, step, step - means[0], _standard_error(saved[0], _LONE_STEP_NOISE * step))
+    above += round(_throttling(ranks, ranks.job.unchanged, step, step - means[0]))
+    low, high = max(round(min(means) - above), 0), min(round(max(means) + below), round(step))
+    value = round(means[0])
+    return Estimate(value, min(low, value), max(high, value))
+
+
+def _standard_error(values: Array, unknown: float) -> float:
+    """Times Student's factor for 95%, from a short series in the degrees of freedom."""
+    if (freedom := len(values) - 1) < 1:
+        return unknown
+    return float((1.96 + 2.4 / freedom + 3 / freedom**2) * values.std(ddof=1) / np.sqrt(len(values)))
+
+
+def _margins(ranks: Ranks, before: float, after: float, noise: float) -> tuple[int, int]:
+    """How much shorter and longer than predicted the step could be."""
+    measured = float(ranks.typical(ranks.job.as_recorded.steps).mean())
+    margin = np.hypot(noise, _SIDE_EFFECTS * (after - before)) + abs(measured - before)
+    # Absent peers may not gain what these ranks do, and then are waited for longer; or they may gain, and wait less.
+    waiting = ranks.share_lacking_peers * before
+    lost, gained = min(waiting, abs(after - before)), waiting * min(abs(after - before) / max(before - waiting, 1), 1)
+    below, above = (gained, lost) if after < before else (lost, gained)
+    return round(margin + below), round(margin + above)
+
+
+def _throttling(ranks: Ranks, outcome: Outcome, before: float, after: float) -> float:
+    """How much longer a step's matrix work could take, if the change leaves the device no rest."""
+    job, most = ranks.job, 0.0
+    for index, rank in enumerate(ranks.ranks):
+        edges = job.first_edge[index] + rank.graph.work_edge(np.flatnonzero(rank.workload.is_matrix_work))
+        old, new = (int(each.weight[edges].sum()) / len(rank.graph.steps) for each in (job.unchanged, outcome))
+        share = min(new / max(after, 1), 1)
+        if share >= _SATURATED:
+            most = max(most, _THROTTLING * (share - old / max(before, 1)) * min(new, after))
+    return most
