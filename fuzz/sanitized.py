@@ -9,7 +9,7 @@ from pathlib import Path
 import seeds
 from support import ROOT, write
 
-_SCANNER = ("scanner", "event_parser", "lexer", "mender", "mend_string", "window", "cell_text")
+_SCANNER = ("scanner", "event_parser", "lexer", "mender", "mend_string", "window", "holes", "cell_text")
 # A harness's sources in native/, and its seeds.
 HARNESSES = {"scanner": (_SCANNER, seeds.for_scanner), "wire": ((), seeds.for_wire)}
 _FLAGS = ["-std=c++17", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]

@@ -63,8 +63,8 @@ nb::dict finish(Scanner& scanner) {
 void bind_scanner(nb::module_& module) {
     nb::exception<LimitError>(module, "LimitError");
     nb::class_<Scanner>(module, "Scanner")
-        .def(nb::init<bool, bool, bool>(), nb::arg("rewrite"), nb::arg("timed_names") = false,
-             nb::arg("literal_names") = false)
+        .def(nb::init<bool, bool, bool, std::vector<int64_t>>(), nb::arg("rewrite"), nb::arg("timed_names") = false,
+             nb::arg("literal_names") = false, nb::arg("known_seams") = std::vector<int64_t>())
         .def("feed",
              [](Scanner& scanner, const nb::bytes& text) {
                  const char* const bytes = text.c_str();
@@ -77,6 +77,8 @@ void bind_scanner(nb::module_& module) {
         .def("take_rewritten", [](Scanner& scanner) { return hand_over(scanner.rewritten); })
         .def_prop_ro("batch_bytes", &batch_bytes)
         .def_prop_ro("event_count", &Scanner::event_count)
+        .def_prop_ro("lost_bytes", &Scanner::lost_bytes)
+        .def_prop_ro("seams", &Scanner::seams)
         .def_prop_ro("has_event_list", &Scanner::has_event_list)
         .def_prop_ro("is_event_list_closed", &Scanner::is_event_list_closed)
         .def_prop_ro("is_bare_array", &Scanner::is_bare_array)

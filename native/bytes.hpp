@@ -33,6 +33,9 @@ public:
     uint32_t equal(Block other) const { return bits(_mm_cmpeq_epi8(bytes_, other.bytes_)); }
     // The comparison is signed, so bytes from 0x80 up are below everything.
     uint32_t below(char c) const { return bits(_mm_cmplt_epi8(bytes_, _mm_set1_epi8(c))); }
+    uint32_t are_equal_or_blank(Block other) const {
+        return bits(_mm_or_si128(_mm_cmpeq_epi8(bytes_, other.bytes_), _mm_cmplt_epi8(bytes_, _mm_set1_epi8('!'))));
+    }
 
 private:
     static uint32_t bits(__m128i lanes) { return static_cast<uint32_t>(_mm_movemask_epi8(lanes)); }
@@ -42,6 +45,7 @@ private:
     uint32_t equal(char c) const { return bits(vceqq_s8(bytes_, vdupq_n_s8(static_cast<int8_t>(c)))); }
     uint32_t equal(Block other) const { return bits(vceqq_s8(bytes_, other.bytes_)); }
     uint32_t below(char c) const { return bits(vcltq_s8(bytes_, vdupq_n_s8(static_cast<int8_t>(c)))); }
+    uint32_t are_equal_or_blank(Block other) const { return equal(other) | below('!'); }
 
 private:
     static uint32_t bits(uint8x16_t lanes) {
@@ -54,6 +58,7 @@ private:
     uint32_t equal(char c) const { return bits([&](int i) { return bytes_[i] == c; }); }
     uint32_t equal(Block other) const { return bits([&](int i) { return bytes_[i] == other.bytes_[i]; }); }
     uint32_t below(char c) const { return bits([&](int i) { return bytes_[i] < c; }); }
+    uint32_t are_equal_or_blank(Block other) const { return equal(other) | below('!'); }
 
 private:
     template <typename Test>

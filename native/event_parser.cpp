@@ -9,6 +9,7 @@ constexpr size_t kMaxShortcuts = 12;
 // Looking up short strings that are always new, such as times and addresses, costs a cache miss each and saves nothing.
 constexpr int32_t kNeverRepeats = 4096;
 constexpr size_t kShortString = 32;
+constexpr size_t kLongKey = 160;
 
 // Where the array at `p` ends if no string in it holds a bracket, or null if that is not near.
 inline const char* guess_array_end(const char* p) {
@@ -129,6 +130,12 @@ EventParser::Node* EventParser::child(Node* parent, int32_t key, Role role) {
     if (!known) {
         const bool in_args = role == Role::open_args || (parent->in_args && role != Role::close_args);
         known = &nodes_.emplace_back(Node{{}, parent, key, -1, 0, role, in_args});
+        const unsigned own = role < Role::cell ? bit(role) : 0;
+        known->own_keys = static_cast<uint8_t>(parent->own_keys | own);
+        known->repeats_own_key = parent->repeats_own_key || (parent->own_keys & own);
+        known->has_long_key = parent->has_long_key || records_.names[key].size() > kLongKey;
+        const unsigned usual = bit(Role::name) | bit(Role::process) | bit(Role::thread) | bit(Role::start);
+        known->is_plain = !known->repeats_own_key && !known->has_long_key && (known->own_keys & usual) == usual;
     }
     return known;
 }
@@ -276,6 +283,8 @@ void EventParser::commit(int64_t offset) {
     columns.first_cell.push(records_.cells_drained + static_cast<int64_t>(records_.cells.size()));
     columns.offset.push(offset);
     records_.cells.extend(pending_cells_);
+    own_keys_of_phase_[event_.phase] = last_->own_keys;
+    ++last_->uses;
 }
 
 }  // namespace stepscope

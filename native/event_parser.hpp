@@ -25,10 +25,28 @@ public:
     bool has_doubtful_name() const { return event_.name_has_escapes || (event_.phase == 'X' && !event_.name_is_timed); }
     size_t count() const { return count_; }
 
+    // What the halves of two events make when the bytes between them are gone.
+    bool has_usual_keys() const {  // quick, and true of nearly every event
+        return last_->is_plain && (event_.phase == 'X' || !(last_->own_keys & bit(Role::duration)));
+    }
+    bool repeats_own_key() const { return last_->repeats_own_key; }
+    bool has_odd_keys(bool was_mended) const {
+        const uint8_t phase = event_.phase;
+        const bool is_flow = phase == 's' || phase == 'f';
+        unsigned needed = phase == 'X' || is_flow ? bit(Role::name) | bit(Role::process) | bit(Role::thread) : 0;
+        if (is_flow) needed |= bit(Role::start);
+        if (was_mended && phase != 'M') needed |= phase == 'X' ? ~0u : bit(Role::name) | bit(Role::start);
+        return (own_keys_of_phase_[phase] & needed & ~last_->own_keys) || last_->has_long_key ||
+               (is_flow && last_->own_keys & bit(Role::duration));
+    }
+    // How many events have this one's keys. It goes on counting.
+    const size_t* uses_of_keys() const { return &last_->uses; }
+
 private:
     enum class Role : uint8_t {
         phase, name, category, process, thread, start, duration, cell, open_args, close_args, close_event
     };
+    static constexpr unsigned bit(Role role) { return 1u << static_cast<unsigned>(role); }
     struct Node;
 
     // The bytes that once led from one value to the next, such as `, "pid": `. Writers repeat them exactly, so one
@@ -49,6 +67,10 @@ private:
         int32_t novelty = 0;  // rises with each new string under this key, and falls fast with each repeat
         Role role = Role::cell;
         bool in_args = false;
+        uint8_t own_keys = 0;  // a bit for each role, of those before `cell`, on the path
+        bool repeats_own_key = false, has_long_key = false;
+        bool is_plain = false;  // neither of those, and with a name, a place and a start
+        size_t uses = 0;
     };
 
     using Pair = std::pair<uint64_t, uint64_t>;
@@ -87,6 +109,7 @@ private:
     std::unordered_map<Pair, Node*, PairHash> children_;
     std::unordered_map<Pair, int32_t, PairHash> lanes_;
     std::array<KnownLane, 64> recent_lanes_;
+    std::array<uint8_t, 256> own_keys_of_phase_{};  // those of the last event of each
     Event event_;
     Node* last_ = nullptr;
     size_t pending_cells_ = 0;

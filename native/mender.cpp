@@ -8,6 +8,9 @@ namespace {
 
 constexpr int kAttemptsPerReading = 200;
 constexpr ptrdiff_t kLongestDamagedKey = 256;
+constexpr ptrdiff_t kLongestBareWord = 1024;
+constexpr ptrdiff_t kMostStrayCommas = 8;
+constexpr size_t kMostPastedLines = 64;  // with quotes in them. More are the remains of other events.
 
 bool is_event_key(std::string_view key) {
     for (const char* known : {"pid", "tid", "ts", "ph", "cat", "dur", "args", "id", "id2", "bp", "s", "scope", "cname",
@@ -52,6 +55,7 @@ bool Mender::attempt() {
     p_ = first_;
     text.clear();
     faults.clear();
+    oddity = {};
     event_keys_.clear();
     strings_read_ = 0;
     took_bare_quotes_ = has_time_ = repeats_key_ = false;
@@ -68,7 +72,7 @@ bool Mender::value(Place place) {
             if (unit_ == Unit::event && window_.is_whole_event(p_) && place.closer == '}') return false;
             [[fallthrough]];
         case '[': return container(place.depth + 1);
-        default: return bare_value();
+        default: return bare_value(place);
     }
 }
 
@@ -82,6 +86,7 @@ bool Mender::container(int depth) {
         if (window_.at_end(p_)) return false;
         const bool closes = *p_ == closer;
         const auto commas = std::count(gap, p_, ',');
+        if (commas > kMostStrayCommas) return false;
         const bool needs_comma = !closes && !is_first;
         if (commas > needs_comma) {
             const char* comma = p_;
@@ -104,9 +109,10 @@ bool Mender::member(int depth) {
     if (depth > 1 && unit_ == Unit::header_field && window_.is_events_key(p_)) return false;
     std::string_view name;
     const bool in_event = unit_ == Unit::event && depth == 1;
-    // Writers spell an event's own keys themselves, so quotes there are the remains of its name.
+    // Writers spell an event's own keys themselves, so damage there is the remains of its name, or a hole.
+    const auto is_foreign = [](char c) { return c == '"' || static_cast<signed char>(c) < ' '; };
     const bool is_clean = window_.is_key(p_);
-    if (!key(name) || (in_event && !is_clean && name.find('"') != std::string_view::npos)) return false;
+    if (!key(name) || (in_event && !is_clean && std::any_of(name.begin(), name.end(), is_foreign))) return false;
     text += ": ";
     if (in_event) {
         if (is_event_key(name) || name == "name") {
@@ -128,8 +134,14 @@ bool Mender::key(std::string_view& name) {
     const bool opens = *first == '"';
     const char* const end = opens ? end_of_key_with_quotes(first) : end_of_unquoted_key(first);
     if (!end) return false;
+    Garbage garbage(window_);
+    for (const char* p = first + 1; p < end; ++p) {
+        if (garbage.is_hole_by(p)) return false;
+    }
     if (!opens) fault(FaultKind::punctuation, first, end);
     name = {first + opens, static_cast<size_t>(end - first - opens)};
+    const bool has_lone_quote = std::count(name.begin(), name.end(), '"') % 2 != 0;
+    if (!garbage.is_text() || garbage.line_breaks() > 0 || has_lone_quote) oddity = name;
     append_mended_string(first + opens, end, text, faults);
     p_ = window_.after_space(window_.after_space(end + 1) + 1);
     return true;
@@ -168,13 +180,19 @@ bool Mender::string_value(Place place) {
     size_t bare_quotes = 0;
     bool escaped = false;
     const char* p = p_ + 1;
+    Garbage garbage(window_);
     for (; !window_.at_end(p) && !is_next_unit(p); escaped = *p++ == '\\' && !escaped) {
+        if (garbage.is_hole_by(p)) break;
+        if (unit_ == Unit::event && bare_quotes > 0 && garbage.line_breaks() > kMostPastedLines) break;
         if (*p != '"') continue;
         // An escaped quote can still be the end, of a path that ends in a backslash.
         const bool allowed = !escaped || quotes_ != Quotes::all_escaped;
         if (allowed && may_end_string(p, bare_quotes, place) && to_pass_over-- == 0) {
             ++strings_read_;
             took_bare_quotes_ |= bare_quotes > 0;
+            const std::string_view body(p_ + 1, static_cast<size_t>(p - p_ - 1));
+            const bool is_page = garbage.line_breaks() >= 4 && body.size() > 2 * kShortestEvent;
+            if (is_page || (bare_quotes > 0 && holds_remains_of_key(body))) oddity = body;
             append_mended_string(p_ + 1, p, text, faults);
             p_ = p + 1;
             return true;
@@ -189,7 +207,8 @@ bool Mender::string_value(Place place) {
 // A name that ends in its duration runs to the last such ending before the event's phase.
 bool Mender::literal_name() {
     const char* end = nullptr;
-    for (const char* p = p_ + 1; !window_.at_end(p) && !is_next_unit(p); ++p) {
+    Garbage garbage(window_);
+    for (const char* p = p_ + 1; !window_.at_end(p) && !is_next_unit(p) && !garbage.is_hole_by(p); ++p) {
         if (*p != '"') continue;
         const char* next = p;
         std::string_view key;
@@ -198,6 +217,8 @@ bool Mender::literal_name() {
         if (is_timed && window_.at(p + 1) == ',') end = p;
     }
     if (!end) return false;
+    const std::string_view body(p_ + 1, static_cast<size_t>(end - p_ - 1));
+    if (body.find("\"dur\":") != std::string_view::npos) oddity = body;  // the rest of an event is in it
     append_mended_string(p_ + 1, end, text, faults, true);
     p_ = end + 1;
     return true;
@@ -224,9 +245,12 @@ bool Mender::may_end_string(const char* quote, size_t bare_quotes, Place place) 
     return *next == '"' ? !place.is_event_name && end_of_key_with_quotes(next) : end_of_unquoted_key(next) != nullptr;
 }
 
-bool Mender::bare_value() {
+bool Mender::bare_value(Place place) {
     const char* const first = p_;
-    while (!window_.at_end(p_) && std::string_view(",]}\"{[\n").find(*p_) == std::string_view::npos) ++p_;
+    Garbage garbage(window_);
+    for (; !window_.at_end(p_) && std::string_view(",]}\"{[\n").find(*p_) == std::string_view::npos; ++p_) {
+        if (garbage.is_hole_by(p_) || !garbage.is_text() || p_ - first > kLongestBareWord) return false;
+    }
     if (window_.at_end(p_)) return false;
     const char* end = p_;
     while (end > first && is_space(end[-1])) --end;
@@ -242,6 +266,9 @@ bool Mender::bare_value() {
         if (word.empty() || means_no_number(word)) {
             text += "null";
         } else {
+            // Writers leave names unquoted, in arguments. They do not spoil numbers.
+            const bool was_number = is_digit(word[0]) && word.substr(0, 2) != "0x";
+            if (was_number || end - first >= kShortestEvent || (unit_ == Unit::event && place.depth == 1)) oddity = word;
             append_mended_string(first, end, text, within);
         }
     }

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "holes.hpp"
 #include "records.hpp"
-#include "window.hpp"
 
 namespace stepscope {
 
@@ -29,6 +29,7 @@ public:
 
     std::string text;
     std::vector<Fault> faults;
+    std::string_view oddity;  // a repaired value that a hole could have left too, if there is one
 
 private:
     // Readings of quotes, from the most conservative.
@@ -47,7 +48,7 @@ private:
     bool key(std::string_view& name);
     bool string_value(Place place);
     bool literal_name();
-    bool bare_value();
+    bool bare_value(Place place);
     bool may_end_string(const char* quote, size_t bare_quotes, Place place);
     bool is_next_unit(const char* p);
     const char* end_of_unquoted_key(const char* p);

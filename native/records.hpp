@@ -27,6 +27,7 @@ enum class FaultKind : uint8_t {
     unreadable_text,
     not_an_event,
     trailing_data,
+    padding,
 };
 
 struct EventColumns {

@@ -9,6 +9,10 @@ constexpr size_t kPieceBytes = size_t{128} << 10;  // stays in the core's own ca
 constexpr ptrdiff_t kHeaderReach = 1 << 16;
 constexpr size_t kRepairWorkPerByte = 200;
 constexpr size_t kRepairWorkAllowance = kMaxUnitBytes * 8;
+constexpr ptrdiff_t kLongUnit = 4096;
+
+bool is_one_of(char c, std::string_view bytes) { return bytes.find(c) != std::string_view::npos; }
+bool is_padding(char c) { return c == '\0' || is_space(c); }
 
 }  // namespace
 
@@ -36,10 +40,13 @@ void Scanner::finish() {
     run();
     const int64_t size = offset_of(end_);
     if (state_ == State::trailing || (state_ == State::lost && is_bare_array_ && !in_events_)) {
-        note(FaultKind::trailing_data, lost_since_, size - lost_since_);
+        note(is_padding_ ? FaultKind::padding : FaultKind::trailing_data, lost_since_, size - lost_since_);
     } else if (state_ != State::start && state_ != State::closed && !cut_noted_) {
         const int64_t cut = state_ == State::lost ? lost_since_ : size;
         note(FaultKind::truncated, cut, size - cut);
+        // A cut after the events is harmless, but text that cannot be read there may have been anything.
+        if (state_ == State::lost && lost_content_ && is_event_list_closed()) note_unreadable(cut, size - cut, false);
+        if (in_events_ && lost_content_) lost_bytes_ += size - cut;
     }
     // The list's end is written only now, since damage can look like one.
     if (has_event_list_) write(is_bare_array_ ? "\n]\n" : "\n  ]");
@@ -47,10 +54,12 @@ void Scanner::finish() {
     for (size_t i = fields_before_events_; has_event_list_ && i < header.size(); ++i) write_element(header[i]);
     // Valid JSON would otherwise pass for a whole recording.
     if (!is_bare_array_ && in_events_) write_element("\"stepscope_was_cut\": true");
+    if (!is_bare_array_ && lost_bytes_) write_element("\"stepscope_lost_bytes\": " + std::to_string(lost_bytes_));
     if (!is_bare_array_) write("\n}\n");
 }
 
 void Scanner::run() {
+    next_run_ = find_run(p_, end_);
     for (bool moved = true; moved;) {
         switch (state_) {
             case State::start: moved = step_start(); break;
@@ -58,8 +67,12 @@ void Scanner::run() {
             case State::events: moved = step_events(); break;
             case State::lost: moved = step_lost(); break;
             case State::closed: moved = step_closed(); break;
-            case State::trailing: p_ = end_, moved = false; break;
+            case State::trailing:
+                is_padding_ = is_padding_ && std::all_of(p_, end_, is_padding);
+                p_ = end_, moved = false;
+                break;
         }
+        if (!moved && static_cast<size_t>(end_ - p_) > kMaxUnitBytes) moved = skip_endless_unit();
     }
     const auto waiting = static_cast<size_t>(end_ - p_);
     if (waiting > kMaxUnitBytes) throw LimitError("one string, event or header field is longer than 128 MiB");
@@ -82,6 +95,7 @@ bool Scanner::step_start() {
     if (must_wait(window)) return false;
     if (*p_ == '[' || lacks_bracket) {
         if (lacks_bracket) note(FaultKind::punctuation, offset_of(p_), 1);
+        if (lacks_bracket && offset_of(p_) >= kShortestEvent) note_unreadable(0, offset_of(p_), true);
         p_ += !lacks_bracket;
         is_bare_array_ = true;
         open_events();
@@ -89,7 +103,7 @@ bool Scanner::step_start() {
     }
     write("{");
     if (*p_ != '{') return lose_track();
-    ++p_;
+    gap_start_ = offset_of(++p_);
     state_ = State::header;
     return true;
 }
@@ -107,6 +121,69 @@ void Scanner::settle_commas(bool element_follows) {
     if (commas_ != expected) note(FaultKind::punctuation, commas_ > 0 ? last_comma_ : offset_of(p_), 1);
     commas_ = 0;
     needs_comma_ = true;
+    const int64_t gap = offset_of(p_) - gap_start_;
+    if (gap < usual_gap_ + kShortestEvent) {
+        usual_gap_ = gap;
+    } else {
+        judge_gap();
+    }
+}
+
+// The blanks and commas before `p_` have room for an event.
+__attribute__((noinline)) void Scanner::judge_gap() {
+    if (is_known_seam(gap_start_)) note_unreadable(gap_start_, offset_of(p_) - gap_start_, in_events_);
+    doubts_.add(Doubts::Sign::blank_gap, gap_start_, nullptr);
+}
+
+__attribute__((noinline)) void Scanner::judge_event(const char* end, const Mender* mender) {
+    if (parser_.repeats_own_key()) doubts_.add(Doubts::Sign::repeated_key, offset_of(p_), parser_.uses_of_keys());
+    if (parser_.has_odd_keys(mender)) doubts_.add(Doubts::Sign::odd_keys, offset_of(p_), parser_.uses_of_keys());
+    judge_text(end, mender);
+}
+
+void Scanner::judge_text(const char* end, const Mender* mender) {
+    if (mender && !mender->oddity.empty()) doubts_.add(Doubts::Sign::odd_repair, offset_of(p_), mender->oddity);
+    if (end <= next_run_) return;
+    next_run_ = find_run(end, end_);
+    const std::string_view run = find_filler(p_, end, usual_gap_, !mender);
+    if (run.empty()) return;
+    // With what leads up to it, since holes of one size are common.
+    const char* const lead = run.data() - std::min<ptrdiff_t>(run.data() - p_, 8);
+    doubts_.add(Doubts::Sign::filler, offset_of(p_), {lead, static_cast<size_t>(run.data() - lead) + run.size()});
+}
+
+bool Scanner::is_known_seam(int64_t offset) const {
+    return std::binary_search(known_seams_.begin(), known_seams_.end(), offset);
+}
+
+bool Scanner::skip_known_seam() {
+    if (!is_known_seam(offset_of(p_))) return false;
+    lose_track();
+    p_ += *p_ == '"' && offset_of(p_) == lost_since_;  // a field's key must not be found again either
+    return lost_content_ = true;
+}
+
+// What runs to the end of the text, or past the limit, may be no unit: a hole can leave a list or a string open.
+bool Scanner::skip_endless_unit() {
+    if (state_ == State::start) return false;
+    if (state_ != State::lost && (end_ - p_ >= kLongUnit || !find_filler(p_, end_, usual_gap_, true).empty())) {
+        Window window(end_);
+        for (const char* p = p_ + 1; p < end_ && window.work() < kMaxUnitBytes; ++p) {
+            if (*p == '{' && window.is_whole_event(p)) return lose_track();
+        }
+    }
+    if (static_cast<size_t>(end_ - p_) <= kMaxUnitBytes) return false;
+    const char* run = end_ - 1;
+    while (run > p_ && (is_space(*run) ? is_space(run[-1]) : run[-1] == *run)) --run;
+    if (end_ - run < end_ - p_ - kLongUnit * 256 || (!is_space(*run) && run > p_ && run[-1] == '"')) return false;
+    if (state_ != State::lost) lose_track();
+    p_ = end_;
+    return lost_content_ = true;
+}
+
+void Scanner::note_unreadable(int64_t offset, int64_t length, bool held_events) {
+    note(FaultKind::unreadable_text, offset, length);
+    if (held_events) lost_bytes_ += length;
 }
 
 bool Scanner::step_header() {
@@ -145,11 +222,8 @@ bool Scanner::read_header_field() {
     const bool mended = !settled && mender.mend(mended_end);
     if (must_wait(window)) return false;
     if (mended) {
-        settle_commas(true);
-        note(mender.faults);
-        accept_header_field(std::move(mender.text), mended_end);
+        accept_header_field(std::move(mender.text), mended_end, &mender);
     } else if (valid) {
-        settle_commas(true);
         accept_header_field({p_, end}, end);
     } else {
         lose_track();
@@ -157,12 +231,16 @@ bool Scanner::read_header_field() {
     return true;
 }
 
-void Scanner::accept_header_field(std::string text, const char* next) {
+void Scanner::accept_header_field(std::string text, const char* next, const Mender* mender) {
+    if (skip_known_seam()) return;
+    settle_commas(true);
+    if (mender) note(mender->faults);
+    judge_text(next, mender);
     header_bytes_ += text.size() + sizeof text;
     if (header_bytes_ > 2 * kMaxUnitBytes) throw LimitError("the fields beside its events exceed 256 MiB");
     if (!has_event_list_) write_element(text);
     header.push_back(std::move(text));
-    p_ = next;
+    gap_start_ = offset_of(p_ = next);
 }
 
 void Scanner::open_events() {
@@ -173,13 +251,16 @@ void Scanner::open_events() {
     }
     has_event_list_ = in_events_ = true;
     needs_comma_ = false;
+    gap_start_ = offset_of(p_);
+    usual_gap_ = std::max<int64_t>(usual_gap_, kShortestEvent);
+    last_event_ = {};
     state_ = State::events;
 }
 
 bool Scanner::close_events() {
     settle_commas(false);
     list_end_ = {offset_of(p_), header.size(), records.fault_kind.size()};
-    ++p_;
+    gap_start_ = offset_of(++p_);
     in_events_ = false;
     state_ = is_bare_array_ ? State::closed : State::header;
     return true;
@@ -190,6 +271,7 @@ bool Scanner::step_events() {
         const char* end = p_;
         if (!parser_.parse(end) || !parser_.has_time() || misread_name()) return read_event();
         accept_event(p_, end, end);
+        if (state_ != State::events) return true;
     }
     if (p_ == end_) return false;
     return *p_ == ']' ? close_events() : read_other_element();
@@ -211,8 +293,9 @@ bool Scanner::read_event() {
         mender.text.append(kPadding, '\0');
         const char* text_end = mender.text.data();
         if (!parser_.parse(text_end)) return lose_track();
-        note(mender.faults);
-        accept_event(mender.text.data(), text_end, mended_end);
+        // A repair that leaves no phase has read it as part of something else.
+        if (!valid && !parser_.has_phase() && !parser_.is_empty()) return lose_track();
+        accept_event(mender.text.data(), text_end, mended_end, &mender);
         return true;
     }
     if (!valid) return lose_track();
@@ -220,15 +303,19 @@ bool Scanner::read_event() {
     return true;
 }
 
-void Scanner::accept_event(const char* text, const char* text_end, const char* next) {
+void Scanner::accept_event(const char* text, const char* text_end, const char* next, const Mender* mender) {
+    if (!known_seams_.empty() && skip_known_seam()) return;
+    if (mender) note(mender->faults);
     settle_commas(true);
+    if (mender || next > next_run_ || !parser_.has_usual_keys()) judge_event(next, mender);
+    last_event_ = {offset_of(p_), parser_.uses_of_keys()};
     if (parser_.has_phase()) {
         parser_.commit(offset_of(p_));
     } else if (!parser_.is_empty()) {
         note(FaultKind::not_an_event, offset_of(p_), next - p_);
     }
     if (rewrite_) write_element({text, static_cast<size_t>(text_end - text)});
-    p_ = next;
+    gap_start_ = offset_of(p_ = next);
 }
 
 // Valid JSON in the place of an event, such as null, is kept as it is. Anything else is damage.
@@ -244,13 +331,21 @@ bool Scanner::read_other_element() {
     settle_commas(true);
     note(FaultKind::not_an_event, offset_of(p_), end - p_);
     write_element({p_, static_cast<size_t>(end - p_)});
-    p_ = end;
+    gap_start_ = offset_of(p_ = end);
+    last_event_ = {};
     return true;
 }
 
 bool Scanner::lose_track() {
-    lost_since_ = offset_of(p_);
-    lost_content_ = false;
+    const bool is_amid = state_ == State::events || state_ == State::header;
+    const bool follows_blanks = is_amid && offset_of(p_) - gap_start_ >= usual_gap_ + kShortestEvent;
+    // What only continues an event shows that the last one closed with another's brace.
+    if (state_ == State::events && last_event_.offset >= 0 && !follows_blanks && *p_ == (commas_ > 0 ? '"' : '}')) {
+        doubts_.add(Doubts::Sign::loose_end, last_event_.offset, last_event_.uses_of_keys);
+    }
+    lost_since_ = follows_blanks ? gap_start_ : state_ == State::start ? 0 : offset_of(p_);
+    lost_content_ = follows_blanks;
+    lost_structure_ = *p_ == '{';
     p_ += *p_ == '{' && state_ == State::events;  // or the search would find the same event again
     state_ = State::lost;
     return true;
@@ -266,8 +361,11 @@ bool Scanner::step_lost() {
         } else if (in_events_) {
             const char* const next = *p_ == '}' || *p_ == '\n' ? window.after_commas(p_ + 1) : p_;
             // An indented array in "args" also ends a line with a bracket, but deeper than the list does.
-            if (next > p_ && window.at(next) == ']' && (*p_ == '}' || next - p_ <= 5)) found = next;
-            if (!found && next > p_ + 1 && !window.reached_end()) p_ = next - 1;
+            const bool may_close = next > p_ && window.at(next) == ']' && (*p_ == '}' || next - p_ <= 5);
+            // Random bytes hold such a bracket every few pages.
+            if (may_close && window.may_end_list(next)) found = next;
+            lost_structure_ |= *p_ == '}';
+            if (!found && next > p_ + 1 && (finished_ || !window.reached_end())) p_ = next - 1;
         } else if (!is_bare_array_) {
             if (*p_ == '"' ? window.is_events_key(p_)
                 : *p_ == ',' ? window.is_key(window.after_space(p_ + 1))
@@ -277,7 +375,9 @@ bool Scanner::step_lost() {
         }
         if (must_wait(window)) return false;
         if (found) return regain_track(found);
-        lost_content_ |= !is_space(*p_) && std::string_view("{}[],:\"").find(*p_) == std::string_view::npos;
+        lost_content_ |= !is_space(*p_) && !is_one_of(*p_, "{}[],:\"");
+        lost_structure_ |= is_one_of(*p_, "{}:\"");
+        is_padding_ &= is_padding(*p_);
     }
     return false;
 }
@@ -293,9 +393,15 @@ bool Scanner::regain_track(const char* at) {
         records.fault_offset.truncate(list_end_.faults);
         records.fault_length.truncate(list_end_.faults);
     }
-    const FaultKind kind = lost_content_ ? FaultKind::unreadable_text : FaultKind::punctuation;
-    note(kind, lost_since_, std::max<int64_t>(offset_of(at) - lost_since_, 1));
+    const int64_t length = std::max<int64_t>(offset_of(at) - lost_since_, 1);
+    const bool held_events = in_events_ || *at == '{';
+    if (lost_content_ || length >= kShortestEvent || (held_events && (lost_structure_ || !has_event_list_))) {
+        note_unreadable(lost_since_, length, held_events);
+    } else {
+        note(FaultKind::punctuation, lost_since_, length);
+    }
     commas_ = 0;
+    gap_start_ = offset_of(at);
     if (*at == ']') return close_events();
     if (*at == '{') {
         open_events();
@@ -310,11 +416,13 @@ bool Scanner::step_closed() {
     p_ = skip_space(p_);
     if (p_ == end_) return false;
     lose_track();
+    is_padding_ = true;
     if (!is_bare_array_) state_ = State::trailing;  // two lists may be parts of one trace; two objects are not
     return true;
 }
 
 bool Scanner::give_up_on_cut_unit() {
+    if (skip_endless_unit()) return true;
     note(FaultKind::truncated, offset_of(p_), end_ - p_);
     cut_noted_ = true;
     p_ = end_;

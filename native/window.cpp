@@ -59,6 +59,15 @@ bool Window::may_follow_event(const char* p) {
     return at_end(at(p) == '}' ? after_space(p + 1) : p);
 }
 
+bool Window::may_end_list(const char* p) {
+    if (may_follow_event(p)) return true;
+    // Else only padding, or the start of a second document, may follow.
+    p = after_space(p + 1);
+    if (at(p) == '}') p = after_space(p + 1);
+    if (at(p) == '{') return is_key(after_space(p + 1));
+    return at(p) == '\0' && at(p + 1) == '\0' && at(p + 2) == '\0' && at(p + 3) == '\0';
+}
+
 bool Window::may_follow_header_field(const char* p) {
     const char* const next = after_commas(p);
     if (at(next) == '"') return is_key(next) || at(after_space(p)) == ',';

@@ -54,6 +54,7 @@ public:
     bool opens_like_event(const char* p);  // names a phase before any other brace
     bool is_event_start(const char* p) { return opens_like_event(p) || is_whole_event(p); }
     bool may_follow_event(const char* p);
+    bool may_end_list(const char* p);  // `p` is on a closing bracket
     bool may_follow_header_field(const char* p);
 
 private:

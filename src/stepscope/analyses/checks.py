@@ -78,7 +78,19 @@ def _of_the_file(trace: Trace) -> Iterator[Check]:
         )
     elif Damage.TRUNCATED in counts or Damage.CUT_COMPRESSION in counts:
         yield Check("cut-file", "note", 1, say("The file is cut after its last event; closing fields may be lost."))
-    if lost := sum(counts.get(kind, 0) for kind in (Damage.UNREADABLE_TEXT, Damage.NOT_AN_EVENT, Damage.TRAILING_DATA)):
+    lost = sum(counts.get(kind, 0) for kind in (Damage.UNREADABLE_TEXT, Damage.NOT_AN_EVENT, Damage.TRAILING_DATA))
+    if capture.lost_bytes:
+        yield Check(
+            "lost-bytes",
+            "warning",
+            counts.get(Damage.UNREADABLE_TEXT),
+            say(
+                "Events are missing: {bytes} of the file could not be read, so counts and totals are too low.",
+                bytes=counted(capture.lost_bytes, "byte"),
+            ),
+            say("A crash or a faulty copy leaves such holes. Copy the file again, or record again."),
+        )
+    if lost and not (capture.lost_bytes and lost == counts.get(Damage.UNREADABLE_TEXT)):
         yield Check(
             "skipped-text",
             "warning",
@@ -91,12 +103,11 @@ def _of_the_file(trace: Trace) -> Iterator[Check]:
         )
     yield from (Check(each.check, each.level, None, each.message, each.advice) for each in capture.caveats)
     if repaired := sum(count for kind, count in counts.items() if kind.severity == "repaired"):
-        yield Check(
-            "repaired",
-            "note",
-            repaired,
-            say("Invalid JSON was repaired in {places}, at no loss of events.", places=counted(repaired, "place")),
-        )
+        places = counted(repaired, "place")
+        message = say("Invalid JSON was repaired in {places}, at no loss of events.", places=places)
+        if lost or capture.lost_bytes:
+            message = say("Invalid JSON was also repaired in {places}.", places=places)
+        yield Check("repaired", "note", repaired, message)
     if not len(trace.events) and not capture.is_cut:
         yield Check(
             "empty",

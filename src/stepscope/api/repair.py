@@ -53,6 +53,9 @@ def repair_source(source: Source, output: str, progress: Progress | None = None)
         for kind, count, offset in written.faults.tally()
     )
     notes: list[str] = [say("Wrote {events} to {output}.", events=counted(written.event_count, "event"), output=output)]
+    if written.lost_bytes:
+        lost = counted(written.lost_bytes, "byte")
+        notes.append(say("Events are missing: {bytes} of the input could not be read.", bytes=lost))
     return Result(
         Answer([REPAIRED.table(rows)], notes if len(written.faults.kind) else [*notes, say("The input was valid.")]),
         "repair",

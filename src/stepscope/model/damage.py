@@ -23,13 +23,14 @@ class Damage(Labelled):
     UNREADABLE_TEXT = 8
     NOT_AN_EVENT = 9
     TRAILING_DATA = 10
-    CUT_COMPRESSION = 11
-    CORRUPT_COMPRESSION = 12
-    IMPOSSIBLE_START = 13
-    IMPOSSIBLE_DURATION = 14
-    UNPAIRED = 15
-    OVERLONG_KERNEL = 16
-    SKIPPED_ROW = 17
+    PADDING = 11
+    CUT_COMPRESSION = 12
+    CORRUPT_COMPRESSION = 13
+    IMPOSSIBLE_START = 14
+    IMPOSSIBLE_DURATION = 15
+    UNPAIRED = 16
+    OVERLONG_KERNEL = 17
+    SKIPPED_ROW = 18
 
     @property
     def severity(self) -> str:
@@ -64,6 +65,7 @@ MEANINGS = {
     ),
     Damage.NOT_AN_EVENT: ("lost", say("An entry of the event list has no phase, so it is in no table.")),
     Damage.TRAILING_DATA: ("lost", say("Data follows the end of the trace, and was not read.")),
+    Damage.PADDING: ("repaired", say("Zeros follow the end of the trace. Nothing is lost.")),
     Damage.CUT_COMPRESSION: ("lost", say("The compressed stream stops early, so its checksum could not be checked.")),
     Damage.CORRUPT_COMPRESSION: (
         "lost",

@@ -203,6 +203,7 @@ class Capture:
     process_cpu_share: float | None = None  # of one core
     system_cpu_share: float | None = None
     is_cut: bool = False  # events were lost from the end of the file
+    lost_bytes: int = 0  # among the events, overwritten or past repair: if any, events are missing from any step
     last_good_ns: int | None = None  # of a cut file, or of one that its writer ended early
     is_in_time_order: bool = True  # if not, a cut takes events from every step
     # What ties device work to a launch: its own "id"; only its compiled "graph", which says nothing of operators or of

@@ -34,6 +34,7 @@ class Draft:
         self.faults = Faults.none()
         self.header = Texts.of([])
         self.is_cut = False
+        self.lost_bytes = 0
 
     def put_on_devices(self, rows: Array, device: Array) -> None:
         """Gives events their device. A track that they share with others, by a clash of ids, is split."""
@@ -63,6 +64,7 @@ class Draft:
             capture.origin_ns = first + (0 if first >= _EPOCH_TIMES_FROM or base_ns is None else base_ns)
             for start in starts:
                 np.subtract(start, first, out=start, where=start != UNKNOWN)
+        capture.lost_bytes += self.lost_bytes
         if self.is_cut:
             capture.is_cut = True
             by_position = self.events.placed(np.argsort(self.events.offset, kind="stable")[-1000:])

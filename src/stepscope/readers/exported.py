@@ -111,7 +111,7 @@ def _read_trace(document: Document, description: Any) -> tuple[Trace, Links]:
             links.correlation[events.work[events.end(events.work) <= first + (capture.origin_ns or 0)]] = 0
 
     draft = Draft(document.names, without_fields(document.arguments, *FIELDS), events, marks, tracks, document.scratch)
-    draft.memory, draft.faults = memory, document.faults
+    draft.memory, draft.faults, draft.lost_bytes = memory, document.faults, document.lost_bytes
     header = given("fields", dict[str, str]).items()
     draft.header = Texts.of(f"{json.dumps(key)}: {text}" for key, text in header if parse_json(text) is not None)
     origin, capture.origin_ns, capture.rank_source = capture.origin_ns, None, None if capture.rank is None else "header"

@@ -7,7 +7,7 @@ from stepscope.model.errors import FileError, NotATraceError
 from stepscope.model.trace import Links, Trace
 from stepscope.readers import exported
 from stepscope.readers.chrome.document import Document
-from stepscope.readers.chrome.opening import looks_like_trace
+from stepscope.readers.chrome.opening import has_lost_its_start, looks_like_trace
 from stepscope.readers.chrome.scan import scan
 from stepscope.readers.lookalikes import name_of_lookalike
 from stepscope.readers.probe import Probe
@@ -48,6 +48,8 @@ def probe(content: Content) -> Probe:
     for reader in (exported, *_modules(_JSON_READERS)):
         if found := reader.probe(content):
             return found  # type: ignore[no-any-return]
+    if b"\0" in content.head and has_lost_its_start(content):
+        return Probe("chrome")
     raise NotATraceError(content.path, "it is not a trace: the JSON has no trace events near its start")
 
 
@@ -69,7 +71,9 @@ def is_json(content: Content) -> bool:
     head = content.head
     if lookalike := name_of_lookalike(head):
         raise NotATraceError(content.path, f"it is {lookalike}")
-    return looks_like_trace(head) or (len(head) == HEAD_BYTES and not head.strip())
+    if looks_like_trace(head) or (len(head) == HEAD_BYTES and not head.strip()):
+        return True
+    return has_lost_its_start(content) and not any(reader.probe(content) for reader in _modules(_OTHER_READERS))
 
 
 def _other_reader(content: Content) -> tuple[Any, Probe]:

@@ -16,7 +16,7 @@ from stepscope.sources.cache_paths import SUFFIX, cache_folder, entry_path
 from stepscope.sources.settings import size_setting
 from stepscope.sources.trace_file import map_traces, write_traces
 
-_VERSION = 1
+_VERSION = 2
 _DEFAULT_BYTES = 20 << 30
 _KEPT_SHARE = 0.9  # of a full cache, so that the next entries fit
 _RECOUNT_AFTER_S = 5  # other processes write to it too

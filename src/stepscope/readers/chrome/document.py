@@ -17,6 +17,7 @@ from stepscope.readers.draft import Draft
 from stepscope.sources.scratch import Scratch
 
 _SHARED_COLUMNS = ("name", "category", "start", "shape", "first_cell")
+_MOST_BYTES = 1 << 50
 _Columns = TypeVar("_Columns", Events, Marks)
 
 
@@ -54,6 +55,7 @@ class Document(Draft):
         self._lane_process = columns["lane.process"]
         self._fields = header_fields(self.header)
         self.is_cut |= bool(self.field("stepscope_was_cut", bool))
+        self.lost_bytes = scan.lost_bytes + min(max(self.field("stepscope_lost_bytes", int) or 0, 0), _MOST_BYTES)
         self._name_tracks()
 
     def field(self, key: str, expected: type) -> Any:

@@ -37,20 +37,33 @@ class Scan:
     faults: Faults
     event_count: int
     is_cut: bool
+    lost_bytes: int
     content: Content
 
 
 def scan(content: Content, scratch: Scratch, open_sink: Callable[[], Sink] | None = None) -> Scan:
     """With `open_sink`, the text is written as strictly valid JSON instead of kept. It is called at each start."""
-    try:
-        return _scan(content, scratch, open_sink() if open_sink else None, None)
-    except _Corrupt as corrupt:
-        return _scan(content, scratch, open_sink() if open_sink else None, corrupt.offset)
+    end: int | None = None
+    seams: list[int] = []
+    while True:  # each of the two reasons to start again can arise only once
+        try:
+            return _scan(content, scratch, open_sink() if open_sink else None, end, seams)
+        except _Corrupt as corrupt:
+            end = corrupt.offset
+        except _Seams as found:
+            seams = found.offsets
 
 
 class _Corrupt(Exception):
     def __init__(self, offset: int) -> None:
         self.offset = offset
+
+
+class _Seams(Exception):
+    """Some of what was read is the work of holes, which only the whole file could show."""
+
+    def __init__(self, offsets: list[int]) -> None:
+        self.offsets = offsets
 
 
 def _stop_at_corruption(content: Content, faults: Faults) -> None:
@@ -63,13 +76,13 @@ def _stop_at_corruption(content: Content, faults: Faults) -> None:
             raise _Corrupt(int(signs.min()))
 
 
-def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None) -> Scan:
+def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None, seams: list[int]) -> Scan:
     if started := head_start.claim(content.source) if type(content) is Content and not sink else None:
         started.content.report_to(content.progress)
         content, scanner, remaining, size = started.content, started.scanner, started.chunks, started.size
     else:
         scanner, remaining, size = (
-            _native.Scanner(sink is not None, *name_style(content.head)),
+            _native.Scanner(sink is not None, *name_style(content.head), seams),
             content.chunks_read_ahead(),
             0,
         )
@@ -108,6 +121,8 @@ def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None
         _stop_at_corruption(content, faults)
     if refusal:
         raise refusal
+    if not seams and scanner.seams:
+        raise _Seams(scanner.seams)
     _refuse_if_no_trace(content, scanner, faults)
     if content.encoding:
         faults = faults.plus(Damage.ENCODING, [0])
@@ -117,7 +132,8 @@ def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None
         faults = faults.plus(Damage.CUT_COMPRESSION, [size])
     elif content.flaws.has_trailing_data:
         faults = faults.plus(Damage.TRAILING_DATA, [size])
-    return Scan(columns, scanner.header, faults, scanner.event_count, not scanner.is_event_list_closed, content)
+    is_cut = not scanner.is_event_list_closed
+    return Scan(columns, scanner.header, faults, scanner.event_count, is_cut, scanner.lost_bytes, content)
 
 
 def _refuse_if_no_trace(content: Content, scanner: _native.Scanner, faults: Faults) -> None:
