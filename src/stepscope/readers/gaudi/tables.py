@@ -42,6 +42,10 @@ def account(draft: Draft, capture: Capture, sheet: Sheet, is_used: Array, times:
     """Records what the sheet lost, and what had to be assumed about it."""
     skipped = sheet.skipped_rows + int((sheet.has_data & ~is_used).sum())
     draft.faults = draft.faults.plus(Damage.SKIPPED_ROW, [-1] * skipped)
+    draft.faults, draft.lost_bytes = (
+        draft.faults.plus(Damage.UNREADABLE_TEXT, [-1] * len(sheet.holes)),
+        sum(sheet.holes),
+    )
     if sheet.is_cut:
         draft.is_cut, draft.faults = True, draft.faults.plus(Damage.TRUNCATED, [-1])
     capture.caveats += [Caveat("assumed", "note", remark) for remark in sheet.remarks]

@@ -17,10 +17,13 @@ from stepscope.readers.builder import ArgumentColumns, Builder
 from stepscope.readers.paddle import common
 from stepscope.readers.probe import Probe
 from stepscope.sources.content import Content
+from stepscope.sources.runs import long_runs
 from stepscope.sources.scratch import Scratch
 
 _OPENING = rb"\x0a\x051\.\d\.\d\x10([\x80-\xff]{0,4}[\x00-\x7f])([\x1a\x22]|\Z)"
 _LARGEST_FILE = 2**31 - 1  # of any protobuf message
+_RULERS = b"=-_*#"  # which a name may repeat
+_MOST_HOLES = 64
 _LATEST_TIME = 4 * 10**18
 _OPERATOR, _CALL, _KERNEL, _COPY, _MEMSET = 0, 3, 4, 5, 6
 
@@ -33,7 +36,7 @@ def probe(content: Content) -> Probe | None:
 
 
 def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
-    file, faults, is_cut = _decode(content)
+    file, faults, is_cut, lost_bytes = _decode(content)
     nodes, reader = file.threads.nodes, _Reader(scratch)
     try:
         reader.add_hosts(nodes.event, _numbers(nodes.parent), nodes.supplements.event)
@@ -49,14 +52,14 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     header = {"schemaVersion": _text(b"".join(file.version)), "deviceProperties": devices, "ExtraInfo": extra}
 
     draft = reader.builder.draft()
-    draft.memory, draft.is_cut = memory, is_cut
+    draft.memory, draft.is_cut, draft.lost_bytes = memory, is_cut, lost_bytes
     draft.faults = faults.plus(Damage.INVALID_UTF8, [-1] * reader.invalid_names)
     draft.header = Texts.of(f'"{key}": {json.dumps(value)}' for key, value in header.items())
     common.classify(draft)
     return [common.finish(draft, extra, devices)]
 
 
-def _decode(content: Content) -> tuple[Any, Faults, bool]:
+def _decode(content: Content) -> tuple[Any, Faults, bool, int]:
     from google.protobuf.message import DecodeError
 
     from stepscope.readers.paddle.salvage import is_aligned, salvage
@@ -64,16 +67,18 @@ def _decode(content: Content) -> tuple[Any, Faults, bool]:
 
     data = content.whole(_LARGEST_FILE)
     faults = Faults.none().plus(Damage.CORRUPT_COMPRESSION, [-1] * (content.flaws.corrupt_from is not None))
+    holes = [(start, end) for start, end in long_runs(data) if data[start] not in _RULERS][:_MOST_HOLES]
     try:
         (file := message("File")).MergeFromString(data)
-        if is_aligned(file.threads.nodes):
+        if not holes and is_aligned(file.threads.nodes):
             # The use of the CPU is always written, after the events. Without it the cut fell between two threads.
-            return file, faults.plus(Damage.TRUNCATED, [] if file.extra else [len(data)]), not file.extra
+            return file, faults.plus(Damage.TRUNCATED, [] if file.extra else [len(data)]), not file.extra, 0
     except DecodeError:
         pass
-    saved = salvage(data)
-    faults = faults.plus(Damage.UNREADABLE_TEXT, saved.skipped)
-    return saved.file, faults.plus(Damage.TRUNCATED, [] if saved.cut_at is None else [saved.cut_at]), saved.lost_events
+    saved = salvage(data, holes)
+    faults = faults.plus(Damage.UNREADABLE_TEXT, list(saved.skipped))
+    faults = faults.plus(Damage.TRUNCATED, [] if saved.cut_at is None else [saved.cut_at])
+    return saved.file, faults, saved.lost_events, sum(saved.skipped.values())
 
 
 class _Misaligned(Exception):

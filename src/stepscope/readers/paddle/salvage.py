@@ -16,7 +16,7 @@ class Salvaged:
     file: Any
     cut_at: int | None = None
     lost_events: bool = False
-    skipped: list[int] = field(default_factory=list)
+    skipped: dict[int, int] = field(default_factory=dict)  # lengths, by offset
 
 
 def is_aligned(columns: Any) -> bool:
@@ -26,21 +26,31 @@ def is_aligned(columns: Any) -> bool:
     return len(counts) <= 1 and all(map(is_aligned, children))
 
 
-def salvage(data: bytes) -> Salvaged:
+def salvage(data: bytes, holes: list[tuple[int, int]]) -> Salvaged:
+    """`holes` are the starts and ends of what is known to be overwritten, though it may decode."""
     result, position = Salvaged(message("File")), 0
     for number, first, body, end in _fields(data, 0, len(data)):
         if number == _THREADS:
-            _salvage_thread(data, body, end, result)
+            _salvage_thread(data, body, end, holes, result)
         elif end <= len(data) and _decoded("File", data[first:end]) is not None:
             result.file.MergeFromString(data[first:end])
+        elif end <= len(data):
+            result.skipped[first] = end - first
         position = end if end <= len(data) else first
     if position < len(data):
         result.cut_at = result.cut_at or position
         result.lost_events |= not result.file.extra
+    for start, end in holes:
+        if start < (result.cut_at or len(data)) and not any(
+            at < end and start < at + length for at, length in result.skipped.items()
+        ):
+            result.skipped[start] = end - start
     return result
 
 
-def _salvage_thread(data: bytes, position: int, thread_end: int, result: Salvaged) -> None:
+def _salvage_thread(
+    data: bytes, position: int, thread_end: int, holes: list[tuple[int, int]], result: Salvaged
+) -> None:
     for number, first, body, end in _fields(data, position, min(thread_end, len(data))):
         if end > min(thread_end, len(data)):
             break
@@ -48,19 +58,20 @@ def _salvage_thread(data: bytes, position: int, thread_end: int, result: Salvage
             node = _decoded("Node", data[body:end])
             if (
                 node is not None
+                and not any(start < end and first < stop for start, stop in holes)
                 and is_aligned(node)
                 and len(node.event.ListFields()) == len(node.event.DESCRIPTOR.fields)
             ):
                 result.file.threads.nodes.MergeFrom(node)
             else:
-                result.skipped.append(first)
+                result.skipped[first] = end - first
         position = end
     if position < thread_end:
         result.lost_events = True
         if thread_end > len(data):
             result.cut_at = position
         else:
-            result.skipped.append(position)
+            result.skipped[position] = thread_end - position
 
 
 def _decoded(name: str, data: bytes) -> Any:

@@ -13,24 +13,44 @@ VARINT, FIXED64, BYTES = 0, 1, 2
 class Messages:
     """Nothing is decoded until a field is asked for. A message is read as far as its last good field."""
 
-    def __init__(self, data: Array, start: Array, end: Array, owner: Array) -> None:
+    def __init__(self, data: Array, start: Array, end: Array, owner: Array, losses: dict[int, int]) -> None:
         self.data, self.start, self.end = data, start, end
         self.owner = owner  # the message that holds each
+        self.losses = losses  # the length of what could not be read, by offset; shared by all messages of a file
 
     @classmethod
     def whole(cls, data: Array) -> "Messages":
-        return cls(data, np.zeros(1, np.int64), np.full(1, len(data), np.int64), np.zeros(1, np.int32))
+        return cls(data, np.zeros(1, np.int64), np.full(1, len(data), np.int64), np.zeros(1, np.int32), {})
 
     def __len__(self) -> int:
         return len(self.start)
 
     def __getitem__(self, rows: Array | slice) -> "Messages":
-        return Messages(self.data, self.start[rows], self.end[rows], self.owner[rows])
+        return Messages(self.data, self.start[rows], self.end[rows], self.owner[rows], self.losses)
 
     @cached_property
     def _fields(self) -> list[Array]:
         stopped = np.empty(len(self), np.int64)
-        return [*map(np.asarray, _native.protobuf_fields(self.data, self.start, self.end, stopped)), stopped]
+        owner, tag, value, end = map(np.asarray, _native.protobuf_fields(self.data, self.start, self.end, stopped))
+        broken = stopped != self.end
+        self.losses |= zip(stopped[broken].tolist(), (self.end - stopped)[broken].tolist(), strict=True)
+        self._note_filler(tag, end)
+        return [owner, tag, value, end, stopped]
+
+    def _note_filler(self, tag: Array, end: Array) -> None:
+        """A run of letters or blanks can decode, as fields that are made of nothing but their own tag."""
+        rows = np.flatnonzero(self.data[end - 1] == tag)
+        rows = rows[self.data[end[rows] - 2] == tag[rows]]
+        firsts, lasts = rows[np.diff(rows, prepend=-2) > 1], rows[np.diff(rows, append=len(tag) + 1) > 1]
+        is_run = lasts - firsts >= 2
+        for first, last in zip(end[firsts[is_run]].tolist(), end[lasts[is_run]].tolist(), strict=True):
+            if np.ptp(self.data[first:last]) == 0:
+                self.losses[first] = last - first
+
+    @property
+    def are_whole(self) -> Array:
+        whole: Array = self._fields[-1] == self.end
+        return whole
 
     @property
     def faults(self) -> Array:
@@ -55,19 +75,23 @@ class Messages:
 
     def repeated(self, number: int) -> "Messages":
         owner, size, end = self._found(number, BYTES)
-        return Messages(self.data, end - size, end, owner)
+        return Messages(self.data, end - size, end, owner, self.losses)
 
     def single(self, number: int) -> "Messages":
         """One for each message, empty where it is absent."""
         found = self.repeated(number)
         start, end = np.zeros((2, len(self)), np.int64)
         start[found.owner], end[found.owner] = found.start, found.end
-        return Messages(self.data, start, end, np.arange(len(self)))
+        return Messages(self.data, start, end, np.arange(len(self)), self.losses)
 
     def texts(self) -> list[str]:
         view = self.data.data
-        bounds = zip(self.start.tolist(), self.end.tolist(), strict=True)
-        return [str(view[first:end], "utf-8", "replace") for first, end in bounds]
+        bounds = list(zip(self.start.tolist(), self.end.tolist(), strict=True))
+        texts = [str(view[first:end], "utf-8", "replace") for first, end in bounds]
+        for text, (first, end) in zip(texts, bounds, strict=True):
+            if "\0\0\0\0" in text or "\ufffd\ufffd\ufffd\ufffd" in text:
+                self.losses[first] = end - first
+        return texts
 
     def distinct(self) -> tuple["Messages", Array]:
         """Those that differ in their bytes, and which of them each one is."""

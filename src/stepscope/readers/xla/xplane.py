@@ -65,7 +65,9 @@ def _decode(content: Content, scratch: Scratch) -> tuple[Editor, meaning.Profile
         raise FileError(content.path, f"past a limit: a profile may hold {_MOST_PLANES:,} planes")
     decoded = [_Plane(editor, planes[index : index + 1]) for index in range(len(planes))]
     editor.add_events([part for plane in decoded for part in plane.events()])
-    draft.faults = draft.faults.plus(Damage.UNREADABLE_TEXT, [at for plane in decoded for at in plane.faults])
+    # What stops the file itself is a cut.
+    losses = {at: length for at, length in space.losses.items() if at not in space.faults}
+    draft.faults, draft.lost_bytes = draft.faults.plus(Damage.UNREADABLE_TEXT, sorted(losses)), sum(losses.values())
     draft.faults = draft.faults.plus(Damage.CORRUPT_COMPRESSION, [-1] * (content.flaws.corrupt_from is not None))
     if len(space.faults):
         if not len(draft.events):
@@ -93,7 +95,6 @@ class _Plane:
     def __init__(self, editor: Editor, plane: Messages) -> None:
         self._editor, self._plane = editor, plane
         self.name = plane.single(_NAME).texts()[0]
-        self.faults: list[int] = plane.faults.tolist()
         entries = plane.repeated(_STAT_METADATA)
         names = entries.single(_VALUE).single(_NAME).texts()
         self._stat_names = dict(zip(entries.integers(_ID).tolist(), names, strict=True))
@@ -110,14 +111,14 @@ class _Plane:
         for number, (display, name) in zip(lines.integers(_ID).tolist(), shown, strict=True):
             tracks.append(Track(self.name, str(number), display or name or None, self.name))
         line_start = lines.integers(_LINE_START_NS)
-        self.faults += lines.faults.tolist()
         del lines
 
         ids, names, (owner, key, cell) = self._metadata()
         sizes = np.bincount(owner, minlength=len(ids) + 1)  # the last, which is empty, serves an unknown id
         for first in range(0, len(every), _EVENTS_AT_ONCE):
             events = every[first : first + _EVENTS_AT_ONCE]
-            self.faults += events.faults.tolist()
+            if not events.are_whole.all():
+                events = events[events.are_whole]
             kind = latest_match(ids, np.zeros(len(ids)), events.integers(_ID), np.zeros(len(events)))
             event, own_key, own_cell = self._members(events.repeated(_EVENT_STATS))
             hashes, opens = np.zeros(len(events), np.uint64), np.flatnonzero(np.diff(event, prepend=-1))

@@ -11,6 +11,7 @@ import numpy as np
 from stepscope.model.errors import FileError
 from stepscope.model.message import say
 from stepscope.sources.content import Content
+from stepscope.sources.runs import long_runs
 from stepscope.sources.sheets.sheet import HEADER_WITHIN_ROWS, Cells, Header, Sheet
 
 _MAX_BYTES = 2 << 30
@@ -18,6 +19,10 @@ _MOST_COLUMNS, _MOST_UNEVEN_CELLS = 1024, 30_000_000  # short rows are filled ou
 _HEADER_WITHIN_BYTES = 32 << 10
 _SEPARATORS = ",;\t|"
 _LEGACY_ENCODING = "cp1252"
+_RULERS = b"=-_*#" + _SEPARATORS.encode()  # which a sound table may repeat
+_WIDEST_PADDING = 256
+_CONTROLS = bytes(set(range(32)) - set(b"\t\n\r\x1a\x1b"))
+_NOISE = re.compile(b"[%b](?:(?s:.){0,200}?[%b])++|\xff{4,}" % (re.escape(_CONTROLS), re.escape(_CONTROLS)))
 
 
 def has_header(content: Content, header: Header) -> bool:
@@ -28,6 +33,7 @@ def read(content: Content, header: Header) -> Sheet:
     text = _narrowed(content.whole(_MAX_BYTES))
     if content.flaws.corrupt_from is not None:
         raise FileError(content.path, "its compressed data is corrupt, so none of its numbers can be trusted")
+    text, holes = _without_holes(content.path, text, header)
     remarks: list[str] = []
     is_utf8 = text.isascii() or _is_utf8(text)
     if not is_utf8:
@@ -42,6 +48,7 @@ def read(content: Content, header: Header) -> Sheet:
         )
 
     sheet = Sheet(content.path, headings, [], separator == ",", is_cut=content.flaws.is_cut, remarks=remarks)
+    sheet.holes = holes
     last_line = max(text.rfind(b"\n"), text.rfind(b"\r"), start - 1) + 1
     if last_line < len(text):
         # Some programs leave out empty cells at the ends of rows. If no other row is short, this one was cut.
@@ -53,6 +60,34 @@ def read(content: Content, header: Header) -> Sheet:
         sheet.is_cut |= is_short[-1] and not any(is_short[:-1])
     _fill(sheet, memoryview(text)[start : last_line if sheet.is_cut else len(text)], separator)
     return sheet
+
+
+def _without_holes(path: str, text: bytes, header: Header) -> tuple[bytes, list[int]]:
+    """Leaves out the lines that a hole touches, since its two ends can make a row that looks whole."""
+    spans = [(start, end) for start, end in long_runs(text) if text[start] not in _RULERS]
+    padding = {(start, end) for start, end in spans if text[start] == ord(" ") and end - start <= _WIDEST_PADDING}
+    if len(padding) > 2:  # a table whose columns are aligned
+        spans = [span for span in spans if span not in padding]
+    if b"\xff" * 4 in text or np.frombuffer(text, np.uint8).min(initial=255) < ord("\t"):
+        spans += (noise.span() for noise in _NOISE.finditer(text))
+    if not spans or not (found := _find_header(text[: 3 * _HEADER_WITHIN_BYTES], header)):
+        return text, []
+    header_end = len(text[: found[2]].rstrip(b"\r\n"))
+    header_start = max(text.rfind(b"\n", 0, header_end), text.rfind(b"\r", 0, header_end)) + 1
+    if any(start < header_end and header_start < end for start, end in spans):
+        raise FileError(path, "part of its header is overwritten; copy it again")
+    holes: list[int] = []
+    kept, position = [], 0
+    for start, end in sorted(spans):
+        if end <= max(header_end, position):
+            continue
+        start = max(text.rfind(b"\n", position, start) + 1, position, header_end + 1)
+        kept.append(text[position:start])
+        if holes and start == position:
+            start -= holes.pop()
+        position = text.find(b"\n", end) + 1 or len(text)
+        holes.append(position - start)
+    return b"".join([*kept, text[position:]]), holes
 
 
 def _narrowed(text: bytes) -> bytes:

@@ -71,6 +71,7 @@ class Sheet:
     is_workbook: bool = False
     skipped_rows: int = 0  # with more cells than the header
     is_cut: bool = False
+    holes: list[int] = field(default_factory=list)  # the length of each, with the rows that it touches
     remarks: list[str] = field(default_factory=list)  # what had to be assumed
 
     def __len__(self) -> int:
