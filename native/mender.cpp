@@ -268,7 +268,8 @@ bool Mender::bare_value(Place place) {
         } else {
             // Writers leave names unquoted, in arguments. They do not spoil numbers.
             const bool was_number = is_digit(word[0]) && word.substr(0, 2) != "0x";
-            if (was_number || end - first >= kShortestEvent || (unit_ == Unit::event && place.depth == 1)) oddity = word;
+            const bool is_events_own = unit_ == Unit::event && place.depth == 1;
+            if (was_number || is_events_own || end - first >= kShortestEvent) oddity = word;
             append_mended_string(first, end, text, within);
         }
     }

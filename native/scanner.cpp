@@ -14,6 +14,20 @@ constexpr ptrdiff_t kLongUnit = 4096;
 bool is_one_of(char c, std::string_view bytes) { return bytes.find(c) != std::string_view::npos; }
 bool is_padding(char c) { return c == '\0' || is_space(c); }
 
+// Whether a field holds events after something else, as when its own list runs on into theirs, or after damage.
+bool holds_stray_events(std::string field, bool follows_damage) {
+    if (field.find("\"ph\"") == std::string::npos) return false;
+    const size_t size = field.size();
+    field.append(kPadding, '\0');
+    Window window(field.data() + size);
+    char before = '\0';
+    for (const char* p = field.data(); !window.at_end(p) && window.work() < kMaxUnitBytes; ++p) {
+        if (*p == '{' && window.is_whole_event(p)) return follows_damage || before == ',';
+        if (!is_space(*p)) before = *p;
+    }
+    return false;
+}
+
 }  // namespace
 
 void Scanner::feed(const char* bytes, size_t length) {
@@ -152,6 +166,11 @@ void Scanner::judge_text(const char* end, const Mender* mender) {
     doubts_.add(Doubts::Sign::filler, offset_of(p_), {lead, static_cast<size_t>(run.data() - lead) + run.size()});
 }
 
+std::vector<int64_t> Scanner::seams() const {
+    if (!has_event_list_ && field_with_events_ >= 0) return {field_with_events_};
+    return doubts_.seams(event_count());
+}
+
 bool Scanner::is_known_seam(int64_t offset) const {
     return std::binary_search(known_seams_.begin(), known_seams_.end(), offset);
 }
@@ -236,6 +255,7 @@ void Scanner::accept_header_field(std::string text, const char* next, const Mend
     settle_commas(true);
     if (mender) note(mender->faults);
     judge_text(next, mender);
+    if (!has_event_list_ && holds_stray_events(text, records.fault_kind.size() > 0)) field_with_events_ = offset_of(p_);
     header_bytes_ += text.size() + sizeof text;
     if (header_bytes_ > 2 * kMaxUnitBytes) throw LimitError("the fields beside its events exceed 256 MiB");
     if (!has_event_list_) write_element(text);

@@ -33,7 +33,7 @@ public:
     // Of the text that should have been events, how much could not be read.
     int64_t lost_bytes() const { return lost_bytes_; }
     // After finish(): the offsets of events, fields and gaps that were read, but are what a hole left.
-    std::vector<int64_t> seams() const { return doubts_.seams(event_count()); }
+    std::vector<int64_t> seams() const;
 
     Records records;
     std::vector<std::string> header;  // every top-level field but the events, each as valid `"key": value`
@@ -103,6 +103,7 @@ private:
     bool lost_structure_ = false;  // so has punctuation that, between events, can only be part of one
     bool is_padding_ = true;       // all that follows the document so far
     int64_t lost_bytes_ = 0;
+    int64_t field_with_events_ = -1;  // where the events are if a hole took the key of their list
     int64_t gap_start_ = 0;  // where the last event, field or opening bracket ended
     int64_t usual_gap_ = kShortestEvent;
     struct {

@@ -150,6 +150,13 @@ def test_a_hole_may_be_of_any_size(filler, length):
     assert length < result.lost_bytes < length + 400
 
 
+def test_events_are_found_when_a_cut_joins_their_list_to_a_field_before_it():
+    text = LAYOUTS["kineto"]
+    run = load(text[: text.index(b'"name"')] + text[text.index(b'"name"', text.index(b"ProfilerStep#1")) :])
+    assert run.sql("select count(*) as n from events").rows() == [{"n": len(EVENTS) - 2}]
+    assert checks(run)["lost-bytes"]["level"] == "warning"
+
+
 def test_a_list_that_a_hole_left_open_does_not_take_the_events_after_it():
     text = kineto([op("a", 0, 1, dims=[1, 2]), *EVENTS])
     start = text.index(b"[1, 2]") + 1
