@@ -52,6 +52,12 @@ class Score(NamedTuple):
         return self.trusted and self.width < NARROW and abs(self.error) > FAR
 
 
+def recorded_cases(folder: Path) -> list[Case]:
+    """Those that cuda_pairs.py and nccl_pairs.py have left in a folder."""
+    facts = {path.parent: json.loads(path.read_text()) for path in sorted(folder.glob("*/pair.txt"))}
+    return [Case(at.name, each["kind"], at / "before", at / "after", each["whatif"]) for at, each in facts.items()]
+
+
 def score(case: tuple) -> Score:
     """Take the fields of a `Case`, and compare the prediction from `before` with the timing of `after`."""
     name, kind, before, after, whatif = case

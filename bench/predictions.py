@@ -12,7 +12,7 @@ from pathlib import Path
 
 import emulator
 import gloo_pairs
-from prediction_scores import Case, report
+from prediction_scores import Case, recorded_cases, report
 
 WORKERS = Path(__file__).resolve().parents[2] / "shared/corpus/kineto-tb-2021-06"
 RESNET = "resnet50-0-to-4-loader-workers"
@@ -44,7 +44,7 @@ def record(folder: Path, pattern: str) -> list[Case]:
     cases += [Case(p.name, p.kind, folder / p.name / "before", folder / p.name / "after", p.whatif) for p in real]
     if chosen(RESNET, "public") and WORKERS.is_dir():
         cases.append(resnet_case(folder))
-    return cases
+    return cases + [case for case in recorded_cases(folder) if chosen(case.name, case.kind)]
 
 
 def main() -> None:
@@ -56,7 +56,9 @@ def main() -> None:
         cases = record(options.folder or Path(scratch), options.only)
         if not cases:
             sys.exit(f"No pair's name or kind fits {options.only!r}.")
-        report(cases, {"emulated": set(emulator.PAIRS), "real": {*gloo_pairs.PAIRS, RESNET}})
+        on_cuda = {case.name for case in cases if case.kind.startswith("cuda-")}
+        groups = {"emulated": set(emulator.PAIRS), "real, CPU": set(gloo_pairs.PAIRS), "real, GPU": {*on_cuda, RESNET}}
+        report(cases, groups)
 
 
 if __name__ == "__main__":

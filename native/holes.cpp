@@ -17,7 +17,7 @@ bool is_base64(char c) { return std::isalnum(static_cast<unsigned char>(c)) || c
 bool is_likely_in_string(std::string_view run, const char* first, const char* end, bool is_valid) {
     const char *const before = run.data(), *const after = before + run.size();
     // A hole would leave some of the string.
-    if (is_valid && before[-1] == '"' && after < end && *after == '"') return true;
+    if (before[-1] == '"' && after < end && *after == '"' && (is_valid || run[0] > ' ')) return true;
     if (run[0] == ' ') return run.size() < 96;
     if (std::string_view("=-_*#~.+>0").find(run[0]) != std::string_view::npos) return run.size() <= 160;
     constexpr ptrdiff_t kAround = 24;
@@ -30,7 +30,9 @@ bool is_likely_in_string(std::string_view run, const char* first, const char* en
 bool Garbage::is_hole_by(const char* p) {
     const auto byte = static_cast<unsigned char>(*p);
     run_ = *p == p[-1] ? run_ + 1 : 1;
-    if (byte >= ' ' && byte < 0x80) return run_ >= (byte == '"' ? kShortestEvent : kLongestRun);
+    if (byte == '"') return run_ >= kShortestEvent;
+    // A run from the string's first byte on may be all of it.
+    if (byte >= ' ' && byte < 0x80) return run_ == kLongestRun && *(p - run_) != '"';
     if (is_space(*p)) return (*p == '\n' && ++line_breaks_ > kMostLineBreaks) || run_ >= kShortestEvent;
     if (byte >= 0x80) {
         if (valid_until_ && p < valid_until_) return false;

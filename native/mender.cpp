@@ -140,7 +140,8 @@ bool Mender::key(std::string_view& name) {
     }
     if (!opens) fault(FaultKind::punctuation, first, end);
     name = {first + opens, static_cast<size_t>(end - first - opens)};
-    const bool has_lone_quote = std::count(name.begin(), name.end(), '"') % 2 != 0;
+    // Users choose the keys of a file's own fields, and the writer does not escape them.
+    const bool has_lone_quote = unit_ == Unit::event && std::count(name.begin(), name.end(), '"') % 2 != 0;
     if (!garbage.is_text() || garbage.line_breaks() > 0 || has_lone_quote) oddity = name;
     append_mended_string(first + opens, end, text, faults);
     p_ = window_.after_space(window_.after_space(end + 1) + 1);

@@ -45,7 +45,8 @@ def filled_views(path):
     results = {name: getattr(run, name)() for name in ANALYSES}
     assert all(repr(result) for result in results.values())
     for row in results["steps"].rows("steps"):
-        assert row["duration_ns"] == sum(row[f"{part}_ns"] for part in ("compute", "communication", "copy", "idle"))
+        parts = ("compute", "communication", "copy", "unrecorded", "idle")
+        assert row["duration_ns"] == sum(row[f"{part}_ns"] for part in parts)
     rows = {name: results[name].rows(table) for name, table in VIEWS.items()}
     rows["phases"] = [row for row in rows["phases"] if row["phase"] != "other"]
     rows["ops"] = [row for row in rows["ops"] if row["name"] != "(unattributed)"]

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.corpus
 
 FILES = [row["path"] for row in stepscope.ls(CORPUS).rows() if row["format"]] if CORPUS.is_dir() else [""]
 FILES = [path for path in FILES if "damaged-utf8" not in path]  # its refusal has a test of its own
-PARTS = ("compute_ns", "communication_ns", "copy_ns", "idle_ns")
+PARTS = ("compute_ns", "communication_ns", "copy_ns", "unrecorded_ns", "idle_ns")
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.removeprefix(f"{CORPUS}/"))

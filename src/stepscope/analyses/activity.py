@@ -3,6 +3,7 @@
 import numpy as np
 
 from stepscope.derive.host_collectives import host_collectives
+from stepscope.derive.silences import silences_of
 from stepscope.derive.threads import driving_tracks
 from stepscope.derive.unrecorded import unrecorded_on
 from stepscope.derive.waits.account import waits_of
@@ -38,11 +39,15 @@ def host_layers(trace: Trace) -> list[Intervals]:
     rows = np.flatnonzero(calls)
     parent = events.parent[rows]
     operators = events.covered(rows[(parent < 0) | ~(calls[parent] | transfers[parent])])
+    communication = events.covered(np.flatnonzero(transfers)) | waits.for_peers
+    if not trace.devices and len(running := hosted.event[~hosted.is_inline]):
+        # Gaps too short to be judged go to the collective that runs in them.
+        communication |= events.covered(running) - Intervals(silences_of(trace).begin, silences_of(trace).end)
     return [
         events.covered(np.flatnonzero(driving & (events.role == int(Role.DATA_LOADING)))),
         waits.for_device,
         operators - waits.for_peers if waits.for_peers.length else operators,
-        events.covered(np.flatnonzero(transfers)) | waits.for_peers,
+        communication,
     ]
 
 

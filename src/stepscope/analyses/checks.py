@@ -186,8 +186,8 @@ def _of_device_work(trace: Trace) -> Iterator[Check]:
             "warning" if inside > 5 * _NOTABLE_SHARE * steps.length else "note",
             None,
             say(
-                "For {time}, launched work was pending while the device shows nothing. It was running work that is not "
-                "in the file, so that time is unrecorded, not idle.",
+                "For {time}, launched work was pending while the device shows nothing, as when earlier work is cut "
+                "from the file. That time is unrecorded, not idle.",
                 time=duration(unrecorded),
             ),
             say("Synchronise before the profiler starts, and keep earlier steps when you cut a trace."),

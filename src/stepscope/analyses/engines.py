@@ -233,7 +233,7 @@ def _notes(subject: Subject, host: Table) -> Iterator[str]:
             "The trace does not say which engine ran what, so work is split into compute, communication and copies."
         )
     yield from (caveat.message for caveat in capture.caveats if caveat.level == "warning")
-    if any(kind.severity == "lost" for kind, _, _ in trace.faults.tally()):
+    if capture.lost_bytes or any(kind.severity == "lost" for kind, _, _ in trace.faults.tally()):
         yield say("Part of the file is lost or unusable, so engines may have been busier: see `stepscope health`.")
     if capture.launch_evidence is None:
         yield say("The file holds no host calls, so compilations, graph cuts and CPU fallbacks are unknown.")

@@ -93,7 +93,7 @@ def per_trace(subject: Subject) -> Answer:
         if hidden := int(unrecorded.within(windows.start, windows.end).sum()):
             notes.append(
                 say(
-                    "For {time}, device {device} ran work that is not in the file. That is not counted as idle.",
+                    "For {time}, the activity of device {device} was not recorded. That is not counted as idle.",
                     time=duration(hidden),
                     device=device,
                 )

@@ -33,6 +33,7 @@ class Collectives:
     messages: Messages
     rank: int | None
     world_size: int | None
+    host: str | None
     origin_ns: int | None
     has_step_numbers: bool  # from markers; inferred steps are numbered from wherever the recording began
 
@@ -71,6 +72,7 @@ def collectives_of(trace: Trace, rank: int | None = None) -> Collectives:
         messages=messages_of(trace, rank, rows, caller, operation, size),
         rank=rank,
         world_size=capture.world_size,
+        host=capture.host,
         origin_ns=capture.origin_ns,
         has_step_numbers=trace.steps.method == "markers",
     )

@@ -95,7 +95,8 @@ def _pair_in_time(timed: _Timed, sends: Array, receives: Array) -> None:
     distance = np.abs(end[ours] - end[theirs])
     longer = np.maximum(end[ours] - start[ours], end[theirs] - start[theirs])
     if is_assumed:  # three that end together are an all-to-all
-        possible &= distance <= _SLACK_NS
+        nearest = np.where(possible, distance, _SLACK_NS).min(axis=1, keepdims=True)
+        possible &= distance <= np.minimum(2 * nearest + _SLACK_NS // 10, _SLACK_NS)
         possible &= (possible.sum(axis=0, keepdims=True) == 1) & (possible.sum(axis=1, keepdims=True) == 1)
     else:
         distance = np.minimum(distance, np.abs(end[ours] - start[theirs]))

@@ -165,7 +165,7 @@ def verdict_of(breakdown: list[Row]) -> str:
         return capitalised(say("{phrase}.", phrase=on_host)) if on_host else ""
     if (unrecorded := device.get("unrecorded", 0)) >= 0.1:
         return say(
-            "For {share:.0%} of the time the device ran work that is not in the file, so what limits it is unknown.",
+            "For {share:.0%} of the time the device's activity was not recorded, so what limits it is unknown.",
             share=unrecorded,
         )
     worst = max(("idle", "communication", "copy"), key=device.__getitem__)

@@ -16,6 +16,7 @@ from stepscope.replay.remedies import HostTime
 
 TRUSTED_ERROR = 0.05
 _MOST_LOST_LAUNCHES = 0.2
+_MOST_LOST_BYTES = 0.005
 _BUSY = 0.94  # of the step
 _LEAST_SILENT = 0.1
 _MOST_UNJOINED = 0.1
@@ -32,6 +33,8 @@ def what_is_lacking(trace: Trace, graph: Graph, steps: Array) -> str | None:
         return say("its collectives were not recorded, so waits for its peers look like work")
     if trace.steps.partial[steps].any():
         return say("its steps are partial")
+    if capture.lost_bytes > _MOST_LOST_BYTES * max(trace.events.offset.max(initial=0), 0):
+        return say("events are missing from its file")
     lost = trust.launches_without_work / max(trust.launches, 1)
     if trace.steps.method == "window" and capture.launch_evidence == "id" and lost > _MOST_LOST_LAUNCHES:
         return say("{share} of its launches have no kernel", share=percent(lost))
@@ -41,7 +44,7 @@ def what_is_lacking(trace: Trace, graph: Graph, steps: Array) -> str | None:
         return say("none of its device work has a launch, so all of it keeps its recorded start")
     if unrecorded > TRUSTED_ERROR * (end - start).sum():
         return say(
-            "for {time} a step the device ran work that is not in the file", time=duration(unrecorded / len(steps))
+            "for {time} a step the device's activity was not recorded", time=duration(unrecorded / len(steps))
         )
     return None
 

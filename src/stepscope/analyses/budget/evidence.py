@@ -32,7 +32,7 @@ def whole_file(subject: Subject) -> str | None:
     kinds = {kind for kind, _, _ in trace.faults.tally()}
     if trace.capture.is_cut:
         return say("The file is cut short, and what was lost could breach this: let the export finish.")
-    if kinds & {*_SKIPPED, Damage.CORRUPT_COMPRESSION}:
+    if kinds & {*_SKIPPED, Damage.CORRUPT_COMPRESSION} or trace.capture.lost_bytes:
         return say("Part of the file is damaged, and what was lost could breach this: see `stepscope health`.")
     if not len(trace.events):
         return say("The trace holds no event with a duration.")
