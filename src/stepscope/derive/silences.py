@@ -34,13 +34,16 @@ class Silences:
         return type(self)(*(getattr(self, column.name)[kept] for column in fields(self)))
 
 
+@once_per_trace
 def _driving_events(trace: Trace) -> Array:
-    """By thread and start. Python frames are left out, since a spin can call functions, and so are polls."""
+    """In order of their starts. Python frames are left out, since a spin can call functions, and so are polls."""
     events = trace.events
     counts = ~is_any(events.kind, int(Kind.PYTHON), int(Kind.OTHER)) & (events.role != int(Role.PROFILER))
-    counts &= driving_tracks(trace)[events.track]
+    counts &= driving_tracks(trace)[events.track] & (events.start != UNKNOWN) & (events.duration >= 0)
     counts[polls_of(trace)] = False
-    return events.timed(events.order[counts[events.order]])
+    rows = events.order[counts[events.order]]
+    ordered: Array = rows[np.argsort(events.start[rows], kind="stable")]
+    return ordered
 
 
 @once_per_trace
@@ -52,8 +55,7 @@ def silences_of(trace: Trace) -> Silences:
 def silences_between_calls(trace: Trace) -> Silences:
     """The same, but operators and short annotations may run in them, as they do in a loop that reads a tensor."""
     events, rows = trace.events, _driving_events(trace)
-    kind = events.kind[rows]
-    rows = rows[kind != int(Kind.OP)]
+    rows = rows[events.kind[rows] != int(Kind.OP)]
     is_short = (events.kind[rows] == int(Kind.ANNOTATION)) & (events.duration[rows] < _LONG_ANNOTATION_NS)
     return _between(trace, rows[~is_short])
 
@@ -61,8 +63,6 @@ def silences_between_calls(trace: Trace) -> Silences:
 def _between(trace: Trace, rows: Array) -> Silences:
     events = trace.events
     start = events.start[rows]
-    order = np.argsort(start, kind="stable")
-    rows, start = rows[order], start[order]
     edges = np.concatenate([start, start + events.duration[rows]])
     edges.sort()
     long = np.flatnonzero(np.diff(edges) >= SHORTEST_NS)

@@ -57,5 +57,7 @@ def _behind_missing_work(trace: Trace, stream: Stream, lost: Array) -> Intervals
     # A device clock that runs ahead delays every start alike.
     least_delay = max(int((start - launched)[is_known].min(initial=_SHORTEST_NS)), 0)
     is_skewed = least_delay >= _PROMPT_NS and np.count_nonzero(start > ready + _PROMPT_NS) > 2
-    held = (start >= ready + np.where(follows_loss, _PROMPT_NS, _SHORTEST_NS)) & (follows_loss | (is_early & (not is_skewed)))
+    held = (start >= ready + np.where(follows_loss, _PROMPT_NS, _SHORTEST_NS)) & (
+        follows_loss | (is_early & (not is_skewed))
+    )
     return Intervals.union_of(ready[held], start[held])

@@ -43,9 +43,7 @@ def what_is_lacking(trace: Trace, graph: Graph, steps: Array) -> str | None:
     if trace.work_by_device and (graph.queues.call < 0).all():
         return say("none of its device work has a launch, so all of it keeps its recorded start")
     if unrecorded > TRUSTED_ERROR * (end - start).sum():
-        return say(
-            "for {time} a step the device's activity was not recorded", time=duration(unrecorded / len(steps))
-        )
+        return say("for {time} a step the device's activity was not recorded", time=duration(unrecorded / len(steps)))
     return None
 
 

@@ -89,7 +89,8 @@ def idle(subject: Subject, limit: Limit) -> Iterator[Reading]:
         *_, unrecorded, part = partition(layers, start, end)
         if unrecorded.sum() > (end - start).sum() / 100:
             yield _on(
-                device, Reading(doubt=say("Some of the device's activity was not recorded, so its idle time is unknown."))
+                device,
+                Reading(doubt=say("Some of the device's activity was not recorded, so its idle time is unknown.")),
             )
         else:
             yield _part(subject, limit, device, part)

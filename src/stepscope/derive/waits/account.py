@@ -8,7 +8,6 @@ import numpy as np
 from stepscope.derive.host_collectives import HostCollectives, host_collectives
 from stepscope.derive.launches import Stream, streams_of
 from stepscope.derive.memo import once_per_trace
-from stepscope.derive.nesting import outermost
 from stepscope.derive.silences import Silences, silences_between_calls, silences_of
 from stepscope.derive.threads import driving_tracks
 from stepscope.derive.waits.calls import waiting_calls
@@ -16,7 +15,7 @@ from stepscope.derive.waits.peers import untimed_waits, waits_for_collectives, w
 from stepscope.derive.waits.polling import polling_loops
 from stepscope.derive.waits.silent import waits_for_threads, waits_for_work
 from stepscope.derive.waits.table import Certainty, Waits, Why
-from stepscope.model.arrays import Array, follow
+from stepscope.model.arrays import Array, follow, sum_by
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind
 from stepscope.model.trace import Trace
@@ -88,13 +87,17 @@ def _as_streams(trace: Trace, hosted: HostCollectives) -> list[Stream]:
 
 
 def _others_working(trace: Trace, waits: Waits) -> Intervals:
-    events, driving = trace.events, driving_tracks(trace)
-    working = Intervals.none()
-    if driving.sum() > 1 and len(waits):
-        waiting, waiter = Intervals.union_of(waits.begin, waits.end), events.track[waits.event]
-        rows = events.timed(np.flatnonzero(driving[events.track] & (events.kind == int(Kind.OP))))
-        rows = outermost(events, rows[waiting.within(events.start[rows], events.end(rows)) > 0])
-        for track in np.unique(events.track[rows])[:_MOST_THREADS]:
-            own = Intervals.union_of(waits.begin[waiter == track], waits.end[waiter == track])
-            working |= events.covered(rows[events.track[rows] == track]) - own
+    events, working = trace.events, Intervals.none()
+    waiter, is_operator = events.track[waits.event], events.kind == int(Kind.OP)
+    tracks = np.flatnonzero(driving_tracks(trace))
+    if len(tracks) > _MOST_THREADS:
+        tracks = tracks[np.argsort(-sum_by(events.track, is_operator, len(trace.tracks))[tracks])[:_MOST_THREADS]]
+    for track in tracks.tolist():
+        own, others = (
+            Intervals.union_of(waits.begin[each], waits.end[each]) for each in (waiter == track, waiter != track)
+        )
+        if others.length:
+            rows = np.flatnonzero(is_operator & (events.track == track))
+            rows = events.timed(rows[follow(events.kind, events.parent[rows], 0) != int(Kind.OP)])
+            working |= events.covered(rows[others.within(events.start[rows], events.end(rows)) > 0]) - own
     return working
