@@ -1,4 +1,4 @@
-"""The replay error of every GPU trace in the corpus, as the Markdown table in docs/replay.md."""
+"""The replay error of every GPU trace in the corpus. A small one is necessary for a good prediction, not sufficient."""
 
 import csv
 import statistics

@@ -68,6 +68,7 @@ def test_an_untrusted_replay_is_never_good_and_gives_no_saving(tmp_path, case):
     run, screen = stepscope.load(path), cli("summary", path).out
     assert ("Read with care" in screen, "Good" in screen, "saves" in screen) == (True, False, False)
     assert all(each[key] is None for each in run.summary().findings for key in each if key.startswith("saving"))
+    assert "Do not trust predictions" in cli("health", path).out
     [row] = run.whatif(scale={"family:matmul": 0.5}).rows("verdict")
     assert (row["trusted"], row["speedup"]) == (False, None)
     assert "unknown" in cli("whatif", path, "--scale", "family:matmul=0.5").out.splitlines()[0]

@@ -1,15 +1,20 @@
 """Can this trace be trusted? Every repair, with its place in the file, and then the checks."""
 
+from collections.abc import Sequence
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 
 from stepscope.analyses.checks import CHECKS, check_table
 from stepscope.analyses.inventory import DAMAGE, TRACES, damage_table, trace_table
+from stepscope.analyses.merging import concatenated
+from stepscope.analyses.replay_report import replay_table, sampled_rank, with_replay_checks
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
 from stepscope.model.damage import Damage
 from stepscope.model.display import printable
+from stepscope.replay.ranks import Rank, Ranks
 from stepscope.sources.excerpts import excerpts
 
 REPAIRS = Schema.of(
@@ -30,8 +35,18 @@ TABLES = (DAMAGE, REPAIRS, CHECKS, TRACES)
 _EVENT_EXCERPT_BYTES = 200
 
 
-def per_trace(subject: Subject, *, limit: int | None = None) -> Answer:
-    return Answer([damage_table(subject), _repairs(subject, limit), check_table(subject), trace_table(subject)])
+def per_trace(subject: Subject, *, limit: int | None = None) -> tuple[Answer, Rank | None]:
+    tables = [damage_table(subject), _repairs(subject, limit), check_table(subject), trace_table(subject)]
+    replayed = sampled_rank(subject)
+    return Answer(tables), replayed and replayed[0]
+
+
+def merge(parts: Sequence[tuple[Answer, Rank | None]], **_: Any) -> Answer:
+    answer = concatenated([answer for answer, _ in parts])
+    if not (ranks := [rank for _, rank in parts if rank]):
+        return answer
+    checks = with_replay_checks(answer["checks"], replay_table(Ranks(ranks)))
+    return Answer([checks if table.schema.name == CHECKS.name else table for table in answer.tables])
 
 
 def _repairs(subject: Subject, limit: int | None) -> Table:

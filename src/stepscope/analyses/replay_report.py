@@ -3,12 +3,15 @@
 import numpy as np
 
 from stepscope.analyses.checks import CHECKS
+from stepscope.analyses.merging import stacked
+from stepscope.analyses.subject import Subject
 from stepscope.derive.waits.table import Certainty
 from stepscope.model.answer import TRACE_ID, Schema, Table
 from stepscope.model.message import say, sentences
 from stepscope.model.units import duration, percent
 from stepscope.replay.graph import Link
-from stepscope.replay.ranks import Ranks
+from stepscope.replay.ranks import Rank, Ranks, rank_of, sampled
+from stepscope.replay.remedies import HostTime
 
 REPLAY = Schema.of(
     "replay",
@@ -27,6 +30,16 @@ REPLAY = Schema.of(
 ).hiding("cause", "clock_offset_ns")
 
 _NOTABLE_SHARE = 0.03
+_REPLAYED_EVENTS = 40_000
+
+
+def sampled_rank(subject: Subject) -> tuple[Rank, HostTime] | None:
+    """The graph of as many steps as findings and the trust verdict rest on; None where no replay is possible."""
+    trace, typical = subject.trace, subject.typical_steps
+    if not len(typical) or trace.capture.format == "chrome":
+        return None
+    typical = sampled(trace, typical, _REPLAYED_EVENTS)
+    return rank_of(trace, subject.identity, typical, np.arange(typical[0], typical[-1] + 1))
 
 
 def replay_table(ranks: Ranks) -> Table:
@@ -62,9 +75,9 @@ def warnings(replay: Table) -> list[str]:
     return [sentences(warning, others)]
 
 
-def replay_checks(replay: Table) -> Table:
+def with_replay_checks(checks: Table, replay: Table) -> Table:
     """The same verdict as a failed check, so that a trace is not called good beside it."""
-    return CHECKS.table(
+    failed = CHECKS.table(
         {
             "trace_id": row["trace_id"],
             "check": "untrusted-replay",
@@ -73,6 +86,7 @@ def replay_checks(replay: Table) -> Table:
         }
         for row in replay.where(trusted=False)
     )
+    return stacked([failed, checks])
 
 
 def doubts(ranks: Ranks) -> list[str]:

@@ -13,13 +13,13 @@ from stepscope.analyses.activity import DEVICE_PARTS, HOST_PARTS, device_layers,
 from stepscope.analyses.checks import CHECKS, check_table
 from stepscope.analyses.devices import DEVICES, device_table
 from stepscope.analyses.inventory import DAMAGE, TRACES, damage_table, trace_table
-from stepscope.analyses.merging import concatenated, stacked
+from stepscope.analyses.merging import concatenated
 from stepscope.analyses.operator_totals import calls_of
-from stepscope.analyses.replay_report import REPLAY, doubts, replay_checks, replay_table, warnings
+from stepscope.analyses.replay_report import REPLAY, doubts, replay_table, sampled_rank, warnings, with_replay_checks
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
 from stepscope.model.intervals import partition
-from stepscope.replay.ranks import Rank, Ranks, rank_of, sampled
+from stepscope.replay.ranks import Rank, Ranks
 
 STEP_TIME = Schema.of(
     "step_time",
@@ -48,8 +48,6 @@ BREAKDOWN = Schema.of(
 )
 TABLES = (DEVICES, STEP_TIME, BREAKDOWN, kernels.KERNELS, ops.OPS, CHECKS, DAMAGE, TRACES, REPLAY)
 
-_REPLAYED_EVENTS = 40_000
-
 
 @dataclass(frozen=True)
 class _Part:
@@ -70,12 +68,8 @@ def per_trace(subject: Subject, *, source_root: str | None = None) -> _Part:
 
 
 def _replayed(subject: Subject, source_root: str | None) -> tuple[Rank, Proposals] | None:
-    trace, typical = subject.trace, subject.typical_steps
-    if not len(typical) or trace.capture.format == "chrome":
-        return None
-    typical = sampled(trace, typical, _REPLAYED_EVENTS)
-    rank, host = rank_of(trace, subject.identity, typical, np.arange(typical[0], typical[-1] + 1))
-    return rank, proposals(Case(trace, rank, host, source_root))
+    replayed = sampled_rank(subject)
+    return replayed and (replayed[0], proposals(Case(subject.trace, *replayed, source_root)))
 
 
 def merge(parts: Sequence[_Part], **_: Any) -> Answer:
@@ -89,7 +83,7 @@ def merge(parts: Sequence[_Part], **_: Any) -> Answer:
     if replayed := [part.replayed for part in parts if part.replayed]:
         ranks = Ranks([rank for rank, _ in replayed])
         pooled["replay"], found = replay_table(ranks), findings(ranks, [each for _, each in replayed])
-        pooled["checks"] = stacked([replay_checks(pooled["replay"]), whole["checks"]])
+        pooled["checks"] = with_replay_checks(whole["checks"], pooled["replay"])
         notes = doubts(ranks) if any(each.saving_ns for each in found) else []
     tables = [pooled[schema.name] if schema.name in pooled else whole[schema.name] for schema in TABLES]
     return Answer(tables, [*warnings(pooled["replay"]), *notes], found)
