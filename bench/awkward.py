@@ -36,9 +36,9 @@ from awkward_shapes import SHAPES, write_shape
 from measure import WORK
 
 import stepscope
-from stepscope.api.discovery import named_roots
-from stepscope.api.registry import ANALYSES
 from stepscope.cli.main import main
+from stepscope.engine.discovery import named_roots
+from stepscope.engine.registry import ANALYSES
 from stepscope.web.server import Server
 
 _BUDGET = """version = 1

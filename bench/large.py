@@ -15,7 +15,7 @@ from isal import igzip
 from measure import STEPSCOPE, WORK, Cost, measure, status_bytes, watching
 from timeline import ZOOMS, Client, server
 
-from stepscope.api.registry import ANALYSES
+from stepscope.engine.registry import ANALYSES
 
 MOST_BYTES = 4e9
 MOST_GROWTH = 1.2  # of time, over that of size

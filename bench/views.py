@@ -7,7 +7,7 @@ from pathlib import Path
 from generate import write_trace
 from measure import STEPSCOPE, WORK, interleaved, measure, report
 
-from stepscope.api.registry import ANALYSES
+from stepscope.engine.registry import ANALYSES
 
 if __name__ == "__main__":
     WORK.mkdir(parents=True, exist_ok=True)

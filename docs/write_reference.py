@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from stepscope.analyses.sql_tables import BUILDERS
-from stepscope.api.registry import ANSWERING, tables_of
+from stepscope.engine.registry import ANSWERING, tables_of
+from stepscope.knowledge.device_peaks import PEAKS
 from stepscope.model.answer import Schema
-from stepscope.readers.device_peaks import PEAKS
+from stepscope.sql.tables import BUILDERS
 
 NOTICE = "<!-- Written by `make docs` from the descriptions in the source. -->"
 UNITS = "Times are integer nanoseconds, sizes are bytes, and shares run from 0 to 1. Unknown is null, never 0."
@@ -50,7 +50,9 @@ def peaks() -> Iterable[str]:
 
 
 def pages() -> dict[Path, str]:
-    return {Path(__file__).with_name(f"{page.__name__}.md"): "\n".join(page()) for page in (tables, answers, peaks)}
+    return {
+        Path(__file__).parent / f"reference/{page.__name__}.md": "\n".join(page()) for page in (tables, answers, peaks)
+    }
 
 
 if __name__ == "__main__":

@@ -14,11 +14,11 @@ from cases import TARGETS
 from support import ROOT, strict_json, training, write
 
 import stepscope
-from stepscope.analyses.flame import Flame
-from stepscope.analyses.timeline import curves, details, index, layout, search, totals, viewport
-from stepscope.api.loading import load_traces
-from stepscope.api.registry import ANALYSES
+from stepscope.engine.loading import load_traces
+from stepscope.engine.registry import ANALYSES
+from stepscope.flame.graph import Flame
 from stepscope.sources.cache import Cache
+from stepscope.timeline import curves, details, index, layout, search, totals, viewport
 
 
 def _timeline(run, _):

@@ -1,4 +1,4 @@
-// What the scanner refuses. docs/limits.md states these to users.
+// What the scanner refuses. docs/reference/limits.md states these to users.
 #pragma once
 
 #include <cstddef>

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from stepscope.analyses.activity import DEVICE_PARTS, HOST_PARTS
 from stepscope.analyses.whatif import REMOVABLE
-from stepscope.api.registry import ANALYSES
+from stepscope.engine.registry import ANALYSES
 from stepscope.model.answer import Column, Schema
 from stepscope.model.damage import Damage
 from stepscope.model.kinds import Family, Kind, Phase

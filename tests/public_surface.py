@@ -16,10 +16,10 @@ from synthetic_jobs import Program, save
 
 import stepscope
 import stepscope.testing
-from stepscope.advice.ranking import CODES
-from stepscope.analyses.budget.format import SECTIONS
-from stepscope.api.registry import ANALYSES, ANSWERING, tables_of
+from stepscope.budget.format import SECTIONS
 from stepscope.cli.arguments import build_parser
+from stepscope.engine.registry import ANALYSES, ANSWERING, tables_of
+from stepscope.findings.ranking import CODES
 from stepscope.model.damage import Damage
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.source import Source

@@ -62,7 +62,7 @@ def passes(python, clone, tests):
     """The clone's `src` is not on the path, so it is the installed package that is tested."""
     tests = tests or [
         path.relative_to(clone)
-        for path in sorted(clone.glob("tests/test_*.py"))
+        for path in sorted(clone.glob("tests/*/test_*.py"))
         if not _NEEDS_MORE.search(path.read_text(encoding="utf-8"))
     ]
     variables = os.environ | {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import httpx
 
-from stepscope.api.discovery import named_roots
+from stepscope.engine.discovery import named_roots
 from stepscope.web.server import Server
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome")

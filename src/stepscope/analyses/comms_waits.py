@@ -9,11 +9,11 @@ import numpy as np
 from stepscope.derive.arrivals import Arrivals
 from stepscope.derive.collectives import Collectives
 from stepscope.derive.pairing import Evidence
+from stepscope.knowledge.collectives import Group
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table, Unit
 from stepscope.model.arrays import Array, group_numbers, max_by, sum_by
 from stepscope.model.kinds import Operation
 from stepscope.model.message import joined, say
-from stepscope.readers.collectives import Group
 
 _WHAT: dict[str, tuple[Unit, str]] = {
     "group": ("text", "The process group's name, then its ranks; a question mark follows ranks that are assumed."),

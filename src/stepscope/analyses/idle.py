@@ -11,6 +11,7 @@ from stepscope.derive.nesting import outermost, subtree_sums
 from stepscope.derive.threads import driving_tracks
 from stepscope.derive.unrecorded import unrecorded_on
 from stepscope.derive.waits.account import waits_of
+from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import TRACE_ID, Answer, Schema
 from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, sum_by
 from stepscope.model.intervals import Intervals, partition, partition_nested
@@ -18,7 +19,6 @@ from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
 from stepscope.model.trace import Trace
 from stepscope.model.units import duration
-from stepscope.readers.kernel_names import short_name
 
 CAUSES = (
     "queued",

@@ -11,14 +11,14 @@ from stepscope.analyses.merging import ranked
 from stepscope.analyses.operator_totals import Calls
 from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import outermost, subtree_sums
+from stepscope.knowledge.device_peaks import peak_tflops, peaks_of
+from stepscope.knowledge.dtypes import width_of
+from stepscope.knowledge.operator_costs import costed_family, work_of
+from stepscope.knowledge.tensor_cores import tensor_core_verdicts
 from stepscope.model.answer import Schema, Table
 from stepscope.model.arrays import group_numbers, sum_by
 from stepscope.model.kinds import Family
 from stepscope.model.message import say
-from stepscope.readers.device_peaks import peak_tflops, peaks_of
-from stepscope.readers.dtypes import width_of
-from stepscope.readers.operator_costs import costed_family, work_of
-from stepscope.readers.tensor_cores import tensor_core_verdicts
 
 ROOFLINE = Schema.of(
     "roofline",

@@ -7,13 +7,13 @@ import numpy as np
 from stepscope.analyses.activity import DEVICE_PARTS, UNRECORDED_COLLECTIVES, device_layers, host_work_layers
 from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import outermost
+from stepscope.knowledge.pytorch_names import serving_batch
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
 from stepscope.model.arrays import UNKNOWN
 from stepscope.model.intervals import partition
 from stepscope.model.kinds import Role
 from stepscope.model.message import say, sentences
 from stepscope.model.trace import Trace
-from stepscope.readers.pytorch_names import serving_batch
 
 STEPS = Schema.of(
     "steps",

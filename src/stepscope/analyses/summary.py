@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.advice.candidate import Case
-from stepscope.advice.ranking import Proposals, findings, proposals
 from stepscope.analyses import kernels, ops
 from stepscope.analyses.activity import DEVICE_PARTS, HOST_PARTS, device_layers, host_layers
 from stepscope.analyses.checks import CHECKS, check_table
@@ -17,6 +15,8 @@ from stepscope.analyses.merging import concatenated
 from stepscope.analyses.operator_totals import calls_of
 from stepscope.analyses.replay_report import REPLAY, doubts, replay_table, sampled_rank, warnings, with_replay_checks
 from stepscope.analyses.subject import Subject
+from stepscope.findings.candidate import Case
+from stepscope.findings.ranking import Proposals, findings, proposals
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
 from stepscope.model.intervals import partition
 from stepscope.replay.ranks import Rank, Ranks

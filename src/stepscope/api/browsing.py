@@ -5,17 +5,17 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from stepscope.api.discovery import Found, Roots, discover, named_roots
-from stepscope.api.loading import load_members
 from stepscope.api.result import Result
-from stepscope.api.selection import Choices, Selection
-from stepscope.api.threads import in_parallel
-from stepscope.api.trace_set import failures, not_read, place_of
+from stepscope.engine.discovery import Found, Roots, discover, named_roots
+from stepscope.engine.loading import load_members
+from stepscope.engine.selection import Choices, Selection
+from stepscope.engine.threads import in_parallel
+from stepscope.engine.trace_set import failures, not_read, place_of
+from stepscope.formats.nsight.signs import ENVIRONMENT_KEYS, may_hold_environment
 from stepscope.model.answer import Answer, Schema
 from stepscope.model.errors import FileError, UsageError
 from stepscope.model.message import say
 from stepscope.model.units import counted
-from stepscope.readers.nsight.signs import ENVIRONMENT_KEYS, may_hold_environment
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Content
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self, Unpack
 
 from stepscope.api.browsing import FILES, describe
-from stepscope.api.discovery import Found, Roots, discover, named_roots
-from stepscope.api.loading import Member, keeping, load_members
 from stepscope.api.run import Run
-from stepscope.api.selection import Choices, Selection
-from stepscope.api.threads import thread_count
-from stepscope.api.trace_set import TraceSet, graph_captures
+from stepscope.engine.discovery import Found, Roots, discover, named_roots
+from stepscope.engine.loading import Member, keeping, load_members
+from stepscope.engine.selection import Choices, Selection
+from stepscope.engine.threads import thread_count
+from stepscope.engine.trace_set import TraceSet, graph_captures
 from stepscope.model.errors import FileError, UsageError
 from stepscope.sources.cache import Cache
 

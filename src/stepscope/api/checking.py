@@ -6,16 +6,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from stepscope.analyses.budget import events, evidence, times
-from stepscope.analyses.budget.evidence import Reading
-from stepscope.analyses.budget.findings import forbidden_findings
-from stepscope.analyses.budget.format import Budget, Limit, read_budget
-from stepscope.analyses.budget.verdict import LIMITS, verdict
 from stepscope.analyses.subject import Subject
-from stepscope.api.registry import ANALYSES
 from stepscope.api.result import Result
-from stepscope.api.threads import in_parallel
-from stepscope.api.trace_set import TraceSet
+from stepscope.budget import events, evidence, times
+from stepscope.budget.evidence import Reading
+from stepscope.budget.findings import forbidden_findings
+from stepscope.budget.format import Budget, Limit, read_budget
+from stepscope.budget.verdict import LIMITS, verdict
+from stepscope.engine.registry import ANALYSES
+from stepscope.engine.threads import in_parallel
+from stepscope.engine.trace_set import TraceSet
 from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError, StepscopeError, UsageError, cause_of
 from stepscope.model.message import say
@@ -84,7 +84,7 @@ def _readings(recording: TraceSet, budget: Budget) -> list[list[tuple[str | None
 
     def measure(subjects: list[Subject], limit: Limit) -> list[Reading]:
         if limit.section == "sql":
-            from stepscope.analyses.budget.queries import scalar
+            from stepscope.budget.queries import scalar
 
             found = [scalar(subjects, limit, budget.document)]
         elif limit.section == "forbidden_findings":

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from stepscope.analyses.diff.compare import Gate, compare
 from stepscope.analyses.diff.profile import Profile, profile_of
-from stepscope.api.trace_set import TraceSet
+from stepscope.engine.trace_set import TraceSet
 from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError, UsageError
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import IO
 
-from stepscope.api.registry import ANALYSES
+from stepscope.engine.registry import ANALYSES
 from stepscope.model.answer import Answer, Table
 from stepscope.render.screen import Screen, draw_tables
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from isal import isal_zlib
 
-from stepscope.api.discovery import discover
 from stepscope.api.result import Result
-from stepscope.api.trace_set import TraceSet
+from stepscope.engine.discovery import discover
+from stepscope.engine.trace_set import TraceSet
+from stepscope.export.cut import Cut
 from stepscope.model.answer import Answer, Schema
 from stepscope.model.errors import FileError, UsageError, cause_of
 from stepscope.model.kinds import Kind
 from stepscope.model.message import say
-from stepscope.render.export.cut import Cut
 from stepscope.sources.atomic import new_folder, replacing, replacing_together
 
 FILES = Schema.of(
@@ -112,7 +112,7 @@ _TextWriter = Callable[[Any], tuple[int, list[str]]]
 
 
 def _text_writer(cuts: list[Cut], form: str, time: str) -> _TextWriter:
-    from stepscope.render.export import chrome, folded
+    from stepscope.export import chrome, folded
 
     return partial(chrome.write, cuts) if form == "chrome" else partial(folded.write, cuts, time=time)
 
@@ -130,7 +130,7 @@ def _write_text(write: _TextWriter, output: str) -> tuple[int, list[str]]:
 
 
 def _write_tables(traces: TraceSet, cuts: list[Cut], folder: str) -> dict[str, int]:
-    from stepscope.render.export import parquet
+    from stepscope.export import parquet
 
     is_new = not os.path.exists(folder)
     if not is_new and not os.path.isdir(folder):

@@ -6,12 +6,12 @@ from typing import BinaryIO
 from isal import isal_zlib
 
 from stepscope.api.result import Result
+from stepscope.formats.chrome.scan import Scan, Sink, scan
+from stepscope.formats.registry import is_json, probe
 from stepscope.model.answer import Answer, Schema
 from stepscope.model.errors import FileError, UsageError, cause_of
 from stepscope.model.message import say
 from stepscope.model.units import counted
-from stepscope.readers.chrome.scan import Scan, Sink, scan
-from stepscope.readers.registry import is_json, probe
 from stepscope.sources.atomic import replacing
 from stepscope.sources.content import Content, Progress
 from stepscope.sources.listing import open_source

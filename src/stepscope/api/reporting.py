@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import BinaryIO
 
 from stepscope.api.exporting import FILES
-from stepscope.api.registry import ANALYSES
 from stepscope.api.result import Result
-from stepscope.api.trace_set import TraceSet
+from stepscope.engine.registry import ANALYSES
+from stepscope.engine.trace_set import TraceSet
 from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError, UsageError, cause_of
 from stepscope.render import messages

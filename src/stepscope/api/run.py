@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from os import fspath
 from typing import Any, Literal, Unpack
 
-from stepscope.api.cluster import Cluster
-from stepscope.api.discovery import Path, Roots, named_roots
-from stepscope.api.registry import ANALYSES
 from stepscope.api.result import Result
-from stepscope.api.selection import Choices, Selection
 from stepscope.api.shaping import shaped
-from stepscope.api.trace_set import TraceSet
+from stepscope.engine.cluster import Cluster
+from stepscope.engine.discovery import Path, Roots, named_roots
+from stepscope.engine.registry import ANALYSES
+from stepscope.engine.selection import Choices, Selection
+from stepscope.engine.trace_set import TraceSet
 from stepscope.model.errors import UsageError
 from stepscope.render.messages import language_of
 from stepscope.sources.cache import Cache
@@ -133,8 +133,8 @@ class Run:
         return self._analyse("engines", flags)
 
     def sql(self, query: str, **choices: Unpack[Choices]) -> Result:
-        """A DuckDB query over the tables in docs/tables.md."""
-        from stepscope.analyses import sql
+        """A DuckDB query over the tables in docs/reference/tables.md."""
+        from stepscope.sql import query as sql
 
         traces = self._chosen(choices)
         with traces.bounded():

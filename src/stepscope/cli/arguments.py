@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from stepscope import __version__
-from stepscope.api.registry import ANALYSES, tables_of
 from stepscope.cli import diff, record, serve
+from stepscope.engine.registry import ANALYSES, tables_of
 from stepscope.model.display import printable
 
 _EPILOG = "Exit status: 0 done, also after repairs; 1 a check failed; 2 bad usage or unreadable input."

@@ -5,15 +5,15 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from stepscope.api.cluster import Cluster, connected
-from stepscope.api.registry import ANALYSES
 from stepscope.api.result import Result
 from stepscope.api.run import Run
 from stepscope.api.shaping import shaped
-from stepscope.api.trace_set import question_of
 from stepscope.cli.printing import print_answer, warn_of_unread
 from stepscope.cli.progress import ReadProgress
 from stepscope.cli.reading import Reader, roots_of
+from stepscope.engine.cluster import Cluster, connected
+from stepscope.engine.registry import ANALYSES
+from stepscope.engine.trace_set import question_of
 from stepscope.model.answer import Answer
 from stepscope.render.messages import chosen_language
 from stepscope.sources.cache import Cache
@@ -134,7 +134,8 @@ _COMMANDS: dict[str, Callable[[Namespace, Reader], Answer]] = {
 
 def _modules_after_reading(options: Namespace) -> list[str]:
     drawing = ["stepscope.api.drawing"] if options.format == "table" else []
-    return ["numpy.ma", f"stepscope.analyses.{options.command}", *drawing]
+    module = "sql.query" if options.command == "sql" else f"analyses.{options.command}"
+    return ["numpy.ma", f"stepscope.{module}", *drawing]
 
 
 def _cut(result: Result, options: Namespace) -> Answer:

@@ -70,7 +70,7 @@ def _start_reading(options: "Namespace") -> None:
         return
     source = LocalSource(paths[0])
     if options.no_cache or not os.path.exists(entry_path(cache_folder(), source.identity)):
-        from stepscope.readers.chrome import head_start
+        from stepscope.formats.chrome import head_start
 
         head_start.begin(source)
 

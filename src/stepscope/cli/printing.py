@@ -5,7 +5,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 from stepscope.api.result import Result
-from stepscope.api.trace_set import NOT_READ
+from stepscope.engine.trace_set import NOT_READ
 from stepscope.model.answer import Answer
 from stepscope.model.display import printable
 from stepscope.render import data

@@ -10,10 +10,10 @@ from glob import glob
 from importlib import import_module
 from typing import Any
 
-from stepscope.api.cluster import Cluster
-from stepscope.api.selection import Choices, Selection
-from stepscope.api.trace_set import TraceSet
 from stepscope.cli.progress import ReadProgress
+from stepscope.engine.cluster import Cluster
+from stepscope.engine.selection import Choices, Selection
+from stepscope.engine.trace_set import TraceSet
 from stepscope.sources.cache import Cache
 
 _LONG_READ_BYTES = 1 << 20

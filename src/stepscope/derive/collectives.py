@@ -8,11 +8,11 @@ import numpy as np
 from stepscope.derive.host_collectives import host_collectives
 from stepscope.derive.messages import Messages, argument_cells, messages_of
 from stepscope.derive.nesting import nearest
+from stepscope.knowledge import collectives as producers
+from stepscope.knowledge.collectives import Group
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers
 from stepscope.model.kinds import Family, Operation, Role
 from stepscope.model.trace import Trace
-from stepscope.readers import collectives as producers
-from stepscope.readers.collectives import Group
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from stepscope.knowledge.kernel_names import families_of
 from stepscope.model.arrays import Array, max_by
 from stepscope.model.kinds import Family, Kind
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Trace
-from stepscope.readers.kernel_names import families_of
 
 
 def assign_families(trace: Trace) -> None:

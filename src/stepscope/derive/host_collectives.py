@@ -8,10 +8,10 @@ from stepscope.derive.memo import once_per_trace
 from stepscope.derive.nesting import outermost
 from stepscope.derive.silences import quiet_since
 from stepscope.derive.threads import driving_tracks
+from stepscope.knowledge import collectives as producers
 from stepscope.model.arrays import Array, follow, max_by
 from stepscope.model.kinds import Kind, Operation, Role
 from stepscope.model.trace import Trace
-from stepscope.readers import collectives as producers
 
 
 @dataclass(frozen=True)

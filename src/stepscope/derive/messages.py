@@ -5,12 +5,12 @@ from functools import cache
 
 import numpy as np
 
+from stepscope.knowledge import collectives as producers
+from stepscope.knowledge.collectives import Group
 from stepscope.model.arguments import as_integer
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any
 from stepscope.model.kinds import Kind, Operation, Role
 from stepscope.model.trace import Trace
-from stepscope.readers import collectives as producers
-from stepscope.readers.collectives import Group
 
 
 @dataclass(frozen=True)

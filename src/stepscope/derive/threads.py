@@ -3,10 +3,10 @@
 import numpy as np
 
 from stepscope.derive.memo import once_per_trace
+from stepscope.knowledge.pytorch_names import is_poll
 from stepscope.model.arrays import Array, is_any, sum_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
-from stepscope.readers.pytorch_names import is_poll
 
 
 @once_per_trace

@@ -8,10 +8,10 @@ from typing import Any
 
 from rich.text import Text
 
+from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import Answer
 from stepscope.model.message import capitalised, joined, say, term
 from stepscope.model.units import counted, duration, percent
-from stepscope.readers.kernel_names import short_name
 from stepscope.render.findings_screen import draw_findings
 from stepscope.render.health_screen import LEVEL_STYLES
 from stepscope.render.modules_screen import TIMES

@@ -7,10 +7,10 @@ import numpy as np
 from stepscope.derive.launches import streams_of
 from stepscope.derive.waits.account import HostWaits, waits_of
 from stepscope.derive.waits.table import Certainty, Waits, Why
+from stepscope.knowledge.pytorch_names import waits_for_an_event
 from stepscope.model.arrays import UNKNOWN, Array, max_by
 from stepscope.model.intervals import Intervals
 from stepscope.model.trace import Trace
-from stepscope.readers.pytorch_names import waits_for_an_event
 from stepscope.replay.queues import SLACK_NS, Queues
 
 _CALL_NS = 10_000  # what a synchronising call costs when there is nothing to wait for, at most

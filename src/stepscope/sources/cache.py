@@ -129,7 +129,7 @@ def _code_stamp() -> str:
     """Changes with the code that fills the cache, so that no upgrade is answered from an older reading."""
     package = os.path.dirname(os.path.dirname(__file__))
     paths = [str(_native.__file__)]
-    for part in ("model", "sources", "readers", "derive"):
+    for part in ("model", "sources", "knowledge", "formats", "derive"):
         for folder, _, names in os.walk(os.path.join(package, part)):
             paths += (os.path.join(folder, name) for name in names if name.endswith(".py"))
     stamps = sorted((status.st_size, status.st_mtime_ns) for status in map(os.stat, paths))

@@ -1,4 +1,4 @@
-"""How far input may expand, in memory and on disk. docs/limits.md states these to users."""
+"""How far input may expand, in memory and on disk. docs/reference/limits.md states these to users."""
 
 import errno
 import os

@@ -12,12 +12,12 @@ import numpy as np
 from stepscope.api.exporting import kinds_of
 from stepscope.api.run import Run, load
 from stepscope.derive import nesting
+from stepscope.export.cut import Cut
 from stepscope.model.arrays import UNKNOWN, Array, group_numbers, present
 from stepscope.model.display import printable
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Kind
 from stepscope.model.trace import Trace, Track
-from stepscope.render.export.cut import Cut
 
 MAX_CHARACTERS = 1 << 30
 

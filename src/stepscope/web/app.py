@@ -10,7 +10,7 @@ from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from stepscope.api.registry import ANALYSES
+from stepscope.engine.registry import ANALYSES
 from stepscope.render import messages
 from stepscope.render.page.section import title_of
 from stepscope.render.page.setting import ASSETS, Setting

@@ -5,7 +5,7 @@ from dataclasses import replace
 from markupsafe import Markup
 
 from stepscope.api.diffing import diff
-from stepscope.api.trace_set import TraceSet
+from stepscope.engine.trace_set import TraceSet
 from stepscope.model.answer import Answer
 from stepscope.model.errors import StepscopeError, UsageError
 from stepscope.render import messages

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stepscope.analyses.flame import ROOT, Flame
-from stepscope.analyses.stack_tree import NO_LAUNCH
+from stepscope.flame.graph import ROOT, Flame
+from stepscope.flame.stack_tree import NO_LAUNCH
 from stepscope.model.display import printable
 from stepscope.model.errors import UsageError
 from stepscope.model.message import say

@@ -11,7 +11,7 @@ from typing import IO
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from stepscope.render.export.cut import Cut
+from stepscope.export.cut import Cut
 from stepscope.web.endpoints import Query, route
 from stepscope.web.workspace import Workspace
 
@@ -45,7 +45,7 @@ class _Export(StreamingResponse):
     def _write(self, descriptor: int, outcome: Future[None]) -> None:
         try:
             with suppress(BrokenPipeError), os.fdopen(descriptor, "wb") as pipe:
-                from stepscope.render.export import chrome
+                from stepscope.export import chrome
 
                 chrome.write(self._cuts, pipe.write)
         except Exception as error:

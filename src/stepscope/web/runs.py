@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 import numpy as np
 from markupsafe import Markup
 
-from stepscope.api.trace_set import TraceSet
+from stepscope.engine.trace_set import TraceSet
 from stepscope.model.errors import StepscopeError
 from stepscope.render.page.setting import Setting
 from stepscope.web.endpoints import Query, route

@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 from starlette.responses import Response
 
-from stepscope.analyses.timeline.curves import Curves
-from stepscope.analyses.timeline.details import MOST_LISTED, details
-from stepscope.analyses.timeline.index import FARTHEST, Index
-from stepscope.analyses.timeline.layout import activity, layout
-from stepscope.analyses.timeline.search import Matches, search
-from stepscope.analyses.timeline.slices import places
-from stepscope.analyses.timeline.totals import totals
-from stepscope.analyses.timeline.viewport import viewport
-from stepscope.api.loading import Member
-from stepscope.api.registry import ANALYSES
-from stepscope.api.threads import in_parallel
-from stepscope.api.trace_set import TraceSet
+from stepscope.engine.loading import Member
+from stepscope.engine.registry import ANALYSES
+from stepscope.engine.threads import in_parallel
+from stepscope.engine.trace_set import TraceSet
 from stepscope.model.arrays import Array
 from stepscope.model.errors import UsageError
 from stepscope.render.messages import localised, translate
+from stepscope.timeline.curves import Curves
+from stepscope.timeline.details import MOST_LISTED, details
+from stepscope.timeline.index import FARTHEST, Index
+from stepscope.timeline.layout import activity, layout
+from stepscope.timeline.search import Matches, search
+from stepscope.timeline.slices import places
+from stepscope.timeline.totals import totals
+from stepscope.timeline.viewport import viewport
 from stepscope.web.endpoints import Query, route
 from stepscope.web.workspace import Workspace, trace_key
 
@@ -139,8 +139,8 @@ def _search(workspace: Workspace, query: Query) -> Any:
 
 
 def _clocks(workspace: Workspace, query: Query) -> Any:
-    from stepscope.analyses.timeline.clocks import clocks
     from stepscope.derive.collectives import collectives_of
+    from stepscope.timeline.clocks import clocks
 
     traces = workspace.recording(query)
     members = list(traces.members.values())

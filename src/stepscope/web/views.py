@@ -10,10 +10,10 @@ from urllib.parse import urlencode
 from markupsafe import Markup
 from starlette.responses import HTMLResponse, Response
 
-from stepscope.api.registry import ANALYSES, Option
 from stepscope.api.reporting import write_report
 from stepscope.api.result import Result
-from stepscope.api.trace_set import TraceSet
+from stepscope.engine.registry import ANALYSES, Option
+from stepscope.engine.trace_set import TraceSet
 from stepscope.model.answer import Answer
 from stepscope.model.errors import UsageError
 from stepscope.render import data, messages
@@ -88,7 +88,7 @@ def _answer(workspace: Workspace, traces: TraceSet, query: Query) -> Answer:
 
     def compute() -> Answer:
         if page == "sql":
-            from stepscope.analyses.sql_confined import confined_query
+            from stepscope.sql.confined import confined_query
 
             return confined_query(traces.subjects(), options["query"])
         fixed: dict[str, Any] = {"source_root": workspace.source_root} if page == "summary" else {}
@@ -121,7 +121,7 @@ def _options(page: str, query: Query) -> dict[str, Any]:
 
 def _form(page: str, query: Query, setting: Setting) -> Markup:
     if page == "sql":
-        from stepscope.analyses.sql_tables import BUILDERS
+        from stepscope.sql.tables import BUILDERS
 
         text = query.text("query", _FIRST_QUERY)
         return setting.render("forms.html", name=page, query=query, text=text, schemas=list(BUILDERS))

@@ -11,9 +11,9 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stepscope.api.catalog import ServedCatalog
-from stepscope.api.loading import Member
-from stepscope.api.selection import Selection, nothing_matches
-from stepscope.api.trace_set import TraceSet
+from stepscope.engine.loading import Member
+from stepscope.engine.selection import Selection, nothing_matches
+from stepscope.engine.trace_set import TraceSet
 from stepscope.model.errors import StepscopeError, UsageError
 from stepscope.sources.cache_paths import cache_folder
 

@@ -10,11 +10,11 @@ from stepscope.analyses.diff.comparability import MUST_AGREE, aspects
 from stepscope.analyses.diff.parts import rounded, split_change
 from stepscope.analyses.diff.profile import Amount, Profile, View
 from stepscope.analyses.diff.side import Side
+from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import Answer
 from stepscope.model.columns import computed
 from stepscope.model.message import say, term
 from stepscope.model.units import share_of
-from stepscope.readers.kernel_names import short_name
 
 Row = dict[str, Any]
 

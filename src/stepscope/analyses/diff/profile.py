@@ -15,12 +15,12 @@ from stepscope.analyses.operator_totals import is_own_call
 from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import nearest
 from stepscope.derive.threads import driving_tracks
+from stepscope.knowledge.generated_names import stable_name
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any, runs_of, sum_by
 from stepscope.model.identity import Identity
 from stepscope.model.intervals import Intervals, partition
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.trace import Trace
-from stepscope.readers.generated_names import stable_name
 
 _Key = TypeVar("_Key", bound=Hashable)
 

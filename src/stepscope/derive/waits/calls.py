@@ -5,10 +5,10 @@ import numpy as np
 from stepscope.derive.launches import streams_of
 from stepscope.derive.memo import once_per_trace
 from stepscope.derive.waits.table import Waits, Why
+from stepscope.knowledge.pytorch_names import is_synchronous_call, is_upload, touches_pageable_memory
 from stepscope.model.arrays import Array, max_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
-from stepscope.readers.pytorch_names import is_synchronous_call, is_upload, touches_pageable_memory
 
 _RETURN_NS = 100_000  # a waiting call returns within this of the work's end
 _LONG_CALL_NS = 25_000

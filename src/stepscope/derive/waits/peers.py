@@ -9,11 +9,11 @@ from stepscope.derive.silences import Silences, frames_spanning, within_frames
 from stepscope.derive.threads import driving_tracks
 from stepscope.derive.waits.evidence import tracking
 from stepscope.derive.waits.table import Certainty, Waits, Why
+from stepscope.knowledge.python_frames import is_sleep
+from stepscope.knowledge.pytorch_names import names_a_wait
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, max_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
-from stepscope.readers.python_frames import is_sleep
-from stepscope.readers.pytorch_names import names_a_wait
 
 _RESUME_NS = 2_000_000  # a thread that waited runs again within this, or within a quarter of its wait on a busy machine
 _LONG_SILENCE_NS = 500_000

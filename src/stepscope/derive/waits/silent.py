@@ -8,10 +8,10 @@ from stepscope.derive.launches import CLOCK_SLACK_NS, Stream
 from stepscope.derive.silences import SHORTEST_NS, Silences, frames_spanning, within_frames
 from stepscope.derive.waits.evidence import certainty_of, tracking
 from stepscope.derive.waits.table import Certainty, Waits, Why
+from stepscope.knowledge.python_frames import is_blocking_frame, is_sleep
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, max_by, median_by, sum_by
 from stepscope.model.kinds import Role
 from stepscope.model.trace import Trace
-from stepscope.readers.python_frames import is_blocking_frame, is_sleep
 
 _USUAL_SHARE = 0.7  # of a site's time must be in stretches that end after the same work
 _NEVER = np.iinfo(np.int64).max

@@ -1,0 +1,238 @@
+"""Finds the traces under some roots, and places each in its run, from first bytes and names alone."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Literal
+
+from isal.isal_zlib import crc32
+
+from stepscope.engine.spans import assign_spans
+from stepscope.engine.threads import in_parallel
+from stepscope.formats import file_names
+from stepscope.formats.nsight.signs import export_of, is_report
+from stepscope.formats.probe import Probe
+from stepscope.model.errors import FileError, NotATraceError, UsageError
+from stepscope.sources.cache import Cache
+from stepscope.sources.content import Content
+from stepscope.sources.listing import Listing, confine, is_url, list_files
+from stepscope.sources.source import Source
+
+Path = str | os.PathLike[str]
+Roots = Path | Iterable[Path] | Mapping[str, Path]
+Status = Literal["trace", "twin", "error", "skipped", "other"]
+
+_PROBING_THREADS = 8
+_TWINS_WITHIN_S = 60
+
+
+@dataclass
+class Found:
+    source: Source
+    run: str
+    name: file_names.FileName
+    status: Status = "other"
+    probe: Probe | None = None
+    reason: str | None = None
+    span: int = 0
+    span_source: str = "file name"
+    twins: list["Found"] = field(default_factory=list)
+
+    @property
+    def rank(self) -> tuple[int | None, str | None]:
+        if self.probe and self.probe.rank is not None:
+            return self.probe.rank, "header"
+        return self.name.rank, None if self.name.rank is None else "file name"
+
+
+@dataclass
+class Discovery:
+    files: list[Found]
+    errors: list[FileError]  # of directories, and of files that could not even be listed
+
+    def with_status(self, *statuses: Status) -> list[Found]:
+        return [found for found in self.files if found.status in statuses]
+
+
+def named_roots(*paths: Roots) -> list[tuple[str | None, str]]:
+    roots: list[tuple[str | None, str]] = []
+    for each in paths:
+        if isinstance(each, Mapping):
+            roots += ((str(name), os.fspath(path)) for name, path in each.items())
+        else:
+            roots += ((None, os.fspath(path)) for path in ([each] if isinstance(each, str | os.PathLike) else each))
+    if not roots:
+        raise UsageError("name at least one file or directory")
+    return roots
+
+
+def discover(
+    roots: list[tuple[str | None, str]],
+    cache: Cache | None,
+    earlier: Iterable[Found] = (),
+    *,
+    may_be_absent: bool = False,
+    confined: bool = False,
+) -> Discovery:
+    """Files of an `earlier` discovery that have not changed are not opened again.
+
+    With `confined`, links are followed only as far as they stay under the roots.
+    """
+    listings, errors = [], []
+    for name, path in roots:
+        try:
+            listings.append((name, list_files(path)))
+        except FileError as error:
+            if not may_be_absent:
+                raise
+            errors.append(error)
+    if confined:
+        confine([listing for _, listing in listings])
+    files: dict[str, tuple[Found, bool]] = {}
+    for label, (_, listing) in zip(_labels(listings), listings, strict=True):
+        errors += listing.errors
+        for source in listing.sources:
+            file_name = file_names.parse(_whole_path(source))
+            found = Found(source, _run_name(label, listing, source, file_name.folders), file_name)
+            files.setdefault(source.identity, (found, listing.is_one_file))
+
+    known = {(each.source.identity, each.source.stamp): each for each in earlier if each.status != "error"}
+
+    def examine(found: Found, is_named: bool) -> None:
+        if same := known.get((found.source.identity, found.source.stamp)):
+            found.probe = same.probe
+            found.status, found.reason = ("trace", None) if same.status == "twin" else (same.status, same.reason)
+        else:
+            _examine(found, is_named, cache)
+
+    list(in_parallel(lambda file: examine(*file), [*files.values()], _PROBING_THREADS))
+    _excuse_exported_reports([found for found, _ in files.values()])
+    runs = defaultdict(list)
+    for found, _ in files.values():
+        if found.status == "trace":
+            runs[found.run].append(found)
+    for traces in runs.values():
+        _pair_twins(traces)
+        assign_spans([found for found in traces if found.status == "trace"])
+    run_order = {label: index for index, label in reversed(list(enumerate(found.run for found, _ in files.values())))}
+    ordered = sorted((found for found, _ in files.values()), key=lambda found: (run_order[found.run], *_place(found)))
+    return Discovery(ordered, errors)
+
+
+def _place(found: Found) -> tuple[int, bool, int, str, str]:
+    rank = found.rank[0]
+    natural = re.sub(r"\d+", lambda digits: digits[0].zfill(20), found.name.worker)
+    return found.span, rank is None, rank or 0, natural, found.source.path
+
+
+def _base_name(source: Source) -> str:
+    return source.path.rpartition("/")[2]
+
+
+def _whole_path(source: Source) -> str:
+    return source.path if source.is_remote else os.path.abspath(source.path)
+
+
+def _labels(listings: list[tuple[str | None, Listing]]) -> list[tuple[str, bool]]:
+    """Each root's name, and whether its runs start with it. Roots that end alike keep more of their path."""
+    parts = [(each.base if is_url(each.base) else os.path.abspath(each.base)).split("/") for _, each in listings]
+    distinct = {tuple(each) for each in parts}
+    given = Counter(name for name, _ in listings)
+    labels = []
+    for (name, _), own in zip(listings, parts, strict=True):
+        size = 1
+        while size < len(own) and (
+            sum(other[-size:] == tuple(own[-size:]) for other in distinct) > 1 or "/".join(own[-size:]) in given
+        ):
+            size += 1
+        labels.append((name or "/".join(own[-size:]) or "/", bool(name) or len(distinct) > 1))
+    return labels
+
+
+def _run_name(label: tuple[str, bool], listing: Listing, source: Source, producers_folders: int) -> str:
+    folder = source.path.rpartition("/")[0]
+    inner = (
+        folder[len(listing.base) :].strip("/")
+        if source.is_remote
+        else os.path.relpath(folder or ".", listing.base or ".")
+    )
+    inner = "/".join(inner.split("/")[: -producers_folders or None])
+    if listing.is_one_file or inner in ("", "."):
+        return label[0]
+    return f"{label[0]}/{inner}" if label[1] else inner
+
+
+def _examine(found: Found, is_named: bool, cache: Cache | None) -> None:
+    name = _base_name(found.source)
+    if not is_named and (file_names.is_never_trace(name) or file_names.is_companion(_whole_path(found.source))):
+        return
+    expected = is_named or file_names.promises_trace(name)
+    try:
+        found.probe, found.status = _probe(found.source, cache, is_expected=expected), "trace"
+    except FileError as error:
+        found.reason = error.cause
+        unsupported = file_names.unsupported_format(name)
+        if isinstance(error, NotATraceError) and unsupported:
+            found.reason = f"stepscope does not read its format: {unsupported}"
+        plausible = file_names.might_be_mistaken_for_trace(name)
+        if expected or (plausible and not isinstance(error, NotATraceError) and found.source.size):
+            found.status = "error"
+        elif plausible or unsupported:
+            found.status = "skipped"
+
+
+def _excuse_exported_reports(files: list[Found]) -> None:
+    exports = {file_names.bare(found.source.path): found for found in files if found.status == "trace"}
+    for found in files:
+        path = found.source.path
+        if found.status != "trace" and is_report(path) and (export := exports.get(export_of(path))):
+            found.status, found.reason = "skipped", f"its export, {_base_name(export.source)}, is read instead"
+
+
+def _probe(source: Source, cache: Cache | None, *, is_expected: bool) -> Probe:
+    cache = cache if source.is_remote and source.is_lasting else None
+    stamp = source.stamp + file_names.sidecar_stamps(source) if cache else ""
+    if cache and (remembered := cache.get_note(source.identity, stamp)):
+        return Probe(**remembered)
+
+    from stepscope.formats import registry
+
+    content = Content(source)
+    try:
+        probe = registry.probe(content)
+    except MemoryError:
+        raise FileError(source.path, "there is not enough memory to read it") from None
+    except NotATraceError:
+        if not (is_expected and registry.is_json(content)):
+            raise
+        probe = Probe("chrome")  # its events may lie past the first bytes
+    if probe.twin_key is None:
+        # The same text, compressed or not, or still under its temporary name.
+        name = _base_name(source)
+        probe = replace(probe, twin_key=f"{file_names.bare(name)} {crc32(content.head)}", fidelity=-len(name))
+    if cache:
+        cache.put_note(source.identity, stamp, asdict(probe))
+    return probe
+
+
+def _pair_twins(traces: list[Found]) -> None:
+    by_key: dict[str | None, Found] = {}
+    by_span: dict[tuple[str, int | None], list[tuple[Found, int]]] = defaultdict(list)
+    for found, probe in sorted(
+        ((found, found.probe) for found in traces if found.probe), key=lambda pair: -pair[1].fidelity
+    ):
+        # Two handlers called one after the other put different times in the names of one recording.
+        close = (
+            other
+            for other, fidelity in by_span[found.name.worker, probe.span]
+            if probe.span is not None and fidelity > probe.fidelity and not other.twins and found.name.seconds
+            if abs(found.name.seconds - (other.name.seconds or 0)) < _TWINS_WITHIN_S
+        )
+        if first := by_key.get(probe.twin_key) or next(close, None):
+            first.twins.append(found)
+            found.status, found.reason = "twin", f"the same recording as {_base_name(first.source)}"
+        else:
+            by_key[probe.twin_key] = found
+            by_span[found.name.worker, probe.span].append((found, probe.fidelity))

@@ -1,0 +1,143 @@
+"""From a file to its derived traces, through the cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from stepscope.analyses.subject import Subject
+from stepscope.engine.discovery import Found
+from stepscope.engine.selection import WITHIN_FILE, Place, Ranges
+from stepscope.formats.file_names import sidecar_stamps
+from stepscope.model.arrays import runs_of
+from stepscope.model.errors import FileError
+from stepscope.model.identity import Identity
+from stepscope.model.trace import Trace
+from stepscope.sources.cache import Cache
+from stepscope.sources.content import Content, Progress
+from stepscope.sources.scratch import Scratch
+from stepscope.sources.source import Source
+
+# A trace is kept in "memory", or "mapped" from its cache entry, which takes no memory of its own.
+Keep = Literal["memory", "mapped", "nothing"]
+
+# A mapped trace keeps a file open, so a run of many files maps each only while it is asked about.
+MOST_FILES_HELD = 64
+
+
+def keeping(files: int, cache: Cache | None) -> Keep:
+    """For a run that will be asked more than once."""
+    return "memory" if files == 1 or not cache else "mapped" if files <= MOST_FILES_HELD else "nothing"
+
+
+def load_traces(
+    source: Source, cache: Cache | None, progress: Progress | None = None, keep: Keep = "nothing"
+) -> list[Trace]:
+    cache = cache if source.is_lasting else None
+    fingerprint = _fingerprint(source) if cache else ""
+    if cache and (traces := cache.get(source.identity, fingerprint)) is not None:
+        if progress:
+            progress(source.size)
+        return traces
+
+    from stepscope.derive.pipeline import derive
+    from stepscope.formats import registry
+
+    scratch = Scratch(cache.folder if cache else None)
+    try:
+        traces = [derive(trace, links, scratch) for trace, links in registry.read(Content(source, progress), scratch)]
+    except MemoryError:
+        raise FileError(source.path, "there is not enough memory to read it") from None
+    # A file that changed while it was read may have given a mix of two contents.
+    if cache and _fingerprint(source) == fingerprint:
+        (cache.put_soon if keep == "memory" else cache.put)(source.identity, fingerprint, traces)
+        if keep == "mapped":
+            return cache.get(source.identity, fingerprint) or traces
+    return traces
+
+
+def _fingerprint(source: Source) -> str:
+    return source.fingerprint() + sidecar_stamps(source)
+
+
+@dataclass(frozen=True)
+class Member:
+    """One trace of a run."""
+
+    found: Found
+    index: int  # within its file
+    process: str | None  # its name there, if the file holds several
+    rank: int | None
+    rank_source: str | None
+    is_cut: bool
+    step_numbers: Ranges
+    held: Trace | None
+
+    @property
+    def worker(self) -> str:
+        return self.found.name.worker + (f"{WITHIN_FILE}{self.process}" if self.process else "")
+
+    @property
+    def place(self) -> Place:
+        return self.found.run, self.worker, self.rank, self.found.span
+
+    def answers_to(self, worker: str) -> bool:
+        """A file's name stands for all of its workers."""
+        return worker in (self.worker, self.found.name.worker)
+
+    def subject(self, trace_id: int, cache: Cache | None, steps: Ranges | None) -> Subject:
+        found = self.found
+        identity = Identity(
+            trace_id,
+            found.source.path,
+            found.run,
+            self.worker,
+            found.span,
+            self.rank,
+            "file name and process" if self.process else "file name",
+            found.span_source,
+            self.rank_source,
+        )
+        trace = self.held or load_traces(found.source, cache)[self.index]
+        # A copy shares the columns, and lets what is worked out from them go with the subject.
+        return Subject(replace(trace, events=replace(trace.events)), identity, Content(found.source).chunks, steps)
+
+
+def load_members(found: Found, cache: Cache | None, progress: Progress | None, keep: Keep) -> list[Member]:
+    """If the file is cut or unreadable, a whole twin takes its place."""
+    attempts: list[list[Member] | FileError] = []
+    for each in (found, *found.twins):
+        try:
+            traces = load_traces(each.source, cache, progress, keep)
+        except FileError as error:
+            attempts.append(error)
+            continue
+        # What a file's name says of a rank cannot be true of several processes.
+        named_rank = each.rank if len(traces) == 1 else (None, None)
+        members = [
+            Member(
+                each,
+                index,
+                process,
+                *(named_rank if trace.capture.rank is None else (trace.capture.rank, trace.capture.rank_source)),
+                trace.capture.is_cut,
+                runs_of(trace.steps.number),
+                trace,
+            )
+            for index, (trace, process) in enumerate(zip(traces, _process_names(traces), strict=True))
+        ]
+        if not any(member.is_cut for member in members):
+            return members
+        attempts.append(members)
+    best = min(attempts, key=lambda attempt: isinstance(attempt, FileError))
+    if isinstance(best, FileError):
+        raise best
+    return best
+
+
+def _process_names(traces: list[Trace]) -> Sequence[str | None]:
+    """Distinct names for the traces of one file. A lone one needs none."""
+    if len(traces) == 1:
+        return [None]
+    captures = [trace.capture for trace in traces]
+    names = [each.process or ("" if each.rank is None else f"rank{each.rank}") for each in captures]
+    return [name if name and names.count(name) == 1 else f"{name}#{index}" for index, name in enumerate(names)]

@@ -1,0 +1,51 @@
+"""The arrows of a Chrome export: one from each launch to its work, and the producer's others."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.derive.nesting import enclosing
+from stepscope.export.cut import Cut
+from stepscope.model.arguments import Scope
+from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any
+
+FLOW_PHASES = b"stf"
+
+
+@dataclass(frozen=True)
+class Flows:
+    rows: Array  # of marks
+    arrow: Array  # numbered from 0
+    owner: Array  # the slice that each point is on, or -1
+
+
+def launched(cut: Cut, is_written: Array) -> Array:
+    """The written work whose launch is written too. Linked afresh, since most formats have no arrow for each."""
+    events = cut.subject.trace.events
+    work: Array = events.work[is_written[events.work] & follow(is_written, events.launch[events.work], False)]
+    return work
+
+
+def recorded_flows(cut: Cut, is_written: Array) -> Flows:
+    """The producer's own arrows that are whole within the cut, but for those that `launched` stands for."""
+    trace, marks = cut.subject.trace, cut.subject.trace.marks
+    rows = np.flatnonzero(is_any(marks.phase, *FLOW_PHASES))
+    identifier = trace.arguments.cells_of(marks, rows, "id", "id2", scope=Scope.OUTER)
+    arrow, examples = group_numbers(marks.category[rows], identifier)
+
+    def with_any(points: Array) -> Array:
+        found: Array = np.bincount(arrow[points], minlength=len(examples))[arrow] > 0
+        return found
+
+    kept = with_any(marks.phase[rows] == ord("s")) & with_any(marks.phase[rows] != ord("s"))
+    kept &= ~with_any(marks.start[rows] == UNKNOWN)
+    if (trace.events.launch[trace.events.work] >= 0).any():
+        on_device = trace.track_device[marks.track[rows]] >= 0
+        kept &= ~(with_any(on_device) & with_any(~on_device))
+    rows, arrow = rows[kept], arrow[kept]
+    if not len(rows):
+        return Flows(rows, arrow, rows)
+    owner = enclosing(trace.events, marks.track[rows], marks.start[rows])
+    inside = np.where(owner >= 0, follow(is_written, owner, False), cut.holds(marks.track[rows], marks.start[rows]))
+    kept = ~with_any(~inside)
+    return Flows(rows[kept], np.unique(arrow[kept], return_inverse=True)[1], owner[kept])

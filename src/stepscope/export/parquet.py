@@ -1,0 +1,65 @@
+"""The SQL tables as Parquet."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as parquet
+
+from stepscope.export.cut import Cut
+from stepscope.model.answer import Schema
+from stepscope.model.arguments import Scope
+from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.arrow import from_numbers, from_texts
+from stepscope.sql.tables import BUILDERS, EVENTS
+
+TABLES = tuple(BUILDERS)
+
+_GROUP_ROWS = 1 << 16
+_TYPES = {"text": pa.large_string(), "json": pa.large_string(), "flag": pa.bool_(), "number": pa.float64()}
+
+
+def write(cuts: list[Cut], table: Schema, file: BinaryIO) -> int:
+    """Returns the number of rows. Types follow the units alone, so the files of any two exports can be joined."""
+    schema = pa.schema(
+        pa.field(
+            column.name,
+            _TYPES.get(column.unit, pa.int64()),
+            metadata={"unit": column.unit, "description": column.description},
+        )
+        for column in table.columns
+    )
+    rows = 0
+    repeating = [column.name for column in table.columns if column.unit == "text"]
+    with parquet.ParquetWriter(file, schema, compression="zstd", use_dictionary=repeating) as writer:
+        for cut in cuts:
+            for group in _events(cut) if table is EVENTS else _others(cut, table):
+                writer.write_table(group.select(schema.names).cast(schema))
+                rows += len(group)
+    return rows
+
+
+def _events(cut: Cut) -> Iterator[pa.Table]:
+    trace = cut.subject.trace
+    whole, kept = BUILDERS[EVENTS](replace(cut.subject, step_ranges=None), False), np.flatnonzero(cut.events)
+    for first in range(0, len(kept), _GROUP_ROWS):
+        rows = kept[first : first + _GROUP_ROWS]
+        group = whole.take(from_numbers(rows))
+        for name, scope in (("args", Scope.ARGUMENT), ("fields", Scope.OUTER)):
+            group = group.append_column(name, from_texts(trace.arguments.as_json(trace.events, rows, scope)))
+        yield group
+
+
+def _others(cut: Cut, table: Schema) -> Iterator[pa.Table]:
+    whole = BUILDERS[table](cut.subject, True)
+    if cut.subject.step_ranges is not None and "time_ns" in whole.column_names and len(whole):
+        whole = whole.filter(from_numbers(cut.holds(_numbers(whole["track_id"]), _numbers(whole["time_ns"]))))
+    for first in range(0, len(whole), _GROUP_ROWS):
+        yield whole.slice(first, _GROUP_ROWS)
+
+
+def _numbers(column: pa.ChunkedArray) -> Array:
+    filled = column.cast(pa.int64()).fill_null(from_numbers(np.array([UNKNOWN]))[0]).combine_chunks()
+    return np.frombuffer(filled.buffers()[1], np.int64, len(filled), filled.offset * 8)

@@ -1,0 +1,106 @@
+"""What a finding's module is given, and what it proposes. The replay then decides whether it is worth saying."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from stepscope.knowledge.advice_texts import advice_for
+from stepscope.model.arrays import Array
+from stepscope.model.intervals import Intervals
+from stepscope.model.kinds import Kind
+from stepscope.model.message import say, sentences
+from stepscope.model.source import Source
+from stepscope.model.trace import Trace
+from stepscope.model.units import duration, percent
+from stepscope.replay.graph import Change
+from stepscope.replay.ranks import Rank
+from stepscope.replay.remedies import HostTime
+
+LEAST_SAVING = 0.1  # of the step; every job has something smaller
+_MOST_EVENTS = 20
+
+
+@dataclass(frozen=True)
+class Candidate:
+    code: str
+    title: str
+    evidence: str
+    advice: str
+    change: Change | None  # None if the fix would not save time
+    amount_ns: float  # the time that it concerns in the mean step; of several ranks, the one with most is quoted
+    event_ids: list[int]
+    source: Source | None
+    is_sporadic: bool  # by its nature it need not show in most steps
+
+
+@dataclass(frozen=True)
+class Case:
+    trace: Trace
+    rank: Rank
+    host: HostTime
+    source_root: str | None
+
+    @cached_property
+    def steps(self) -> Array:
+        rows: Array = self.rank.graph.steps[self.rank.typical]
+        return rows
+
+    @cached_property
+    def step_ns(self) -> float:
+        return float((self.trace.steps.end - self.trace.steps.start)[self.steps].mean())
+
+    @cached_property
+    def has_stacks(self) -> bool:
+        return self.trace.capture.has_stacks or bool(len(self.trace.events.of_kind(Kind.PYTHON)))
+
+    def per_step(self, time: Intervals) -> float:
+        return float(time.within(self.trace.steps.start[self.steps], self.trace.steps.end[self.steps]).mean())
+
+    def own(self, rows: Array) -> Array:
+        """Those that the typical steps own."""
+        kept: Array = rows[np.isin(self.trace.events.step[rows], self.steps)]
+        return kept
+
+    def matters(self, amount_ns: float) -> bool:
+        return amount_ns > LEAST_SAVING * self.step_ns
+
+    def portion(self, amount_ns: float) -> str:
+        return say("{time} a step ({share})", time=duration(amount_ns), share=percent(amount_ns / self.step_ns))
+
+    def times(self, rows: Array) -> str:
+        count = len(rows) / len(self.steps)
+        if count == 1:
+            return say("once a step")
+        return say("{count} times a step", count=f"{count:,.{0 if count >= 10 or count.is_integer() else 1}f}")
+
+    def propose(
+        self,
+        code: str,
+        title: str,
+        evidence: str,
+        change: Change | None,
+        amount_ns: float,
+        events: Array,
+        *,
+        where: int | None = None,
+        is_sporadic: bool = False,
+    ) -> Candidate:
+        """The source is that of `where`, or else of the longest event."""
+        columns = self.trace.events
+        longest = events[np.argsort(-columns.duration[events], kind="stable")[:_MOST_EVENTS]].tolist()
+        where = longest[0] if where is None and longest else where
+        if where is not None and columns.launch[where] >= 0:
+            where = int(columns.launch[where])
+        source = None
+        if where is not None and where >= 0 and self.has_stacks:
+            from stepscope.findings.source import locate
+
+            source = locate(self.trace, where, self.source_root)
+        if self.trace.steps.method == "window":
+            evidence = sentences(
+                evidence, say("The trace has no steps, so all of it counts as one, any start-up included.")
+            )
+        return Candidate(
+            code, title, evidence, advice_for(code, self.trace), change, amount_ns, longest, source, is_sporadic
+        )

@@ -1,0 +1,49 @@
+"""Collectives that no compute hides."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from stepscope.findings.candidate import Candidate, Case
+from stepscope.model.intervals import Intervals
+from stepscope.model.message import say, sentences
+from stepscope.replay.graph import Change, Link
+
+
+def propose(case: Case) -> Iterator[Candidate]:
+    events, graph = case.trace.events, case.rank.graph
+    is_collective = graph.link[graph.work_edge(np.arange(len(graph.queues)))] == Link.COMMUNICATION
+    rows = graph.queues.event[is_collective]
+    collectives = graph.collectives
+    running = Intervals.union_of(collectives.start, collectives.end)
+    if not len(rows) or not case.matters(amount := case.per_step(running)):
+        return
+    others = graph.queues.event[~is_collective]
+    exposed = running - (events.covered(others) if len(others) else running - graph.blocked)
+    own = case.own(rows)
+    evidence = say(
+        "Collectives run {times}, and for {portion} no compute runs beside them.",
+        times=case.times(own),
+        portion=case.portion(case.per_step(exposed)),
+    )
+    yield case.propose(
+        "exposed-communication",
+        say("Communication is not hidden"),
+        evidence,
+        Change(transfer=0),
+        amount,
+        own,
+        where=int(graph.queues.call[is_collective][events.duration[rows].argmax()]),
+    )
+
+
+def with_absent_peers(candidate: Candidate) -> Candidate:
+    """The observation alone, since no change to communication helps a rank that is waiting for a slower one."""
+    unknown = say("Some of their ranks are absent or unmatched, so this may all be waiting for a slower one.")
+    return replace(
+        candidate,
+        title=say("The step waits in collectives"),
+        evidence=sentences(candidate.evidence, unknown),
+        advice=say("Record every rank, and give their traces together: `stragglers` then says whom they wait for."),
+    )

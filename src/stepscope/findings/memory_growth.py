@@ -1,0 +1,50 @@
+"""Memory that each step leaves behind."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stepscope.findings.candidate import Candidate, Case
+from stepscope.model.arrays import UNKNOWN
+from stepscope.model.message import say
+from stepscope.model.units import size
+
+_LEAST_BYTES = 32 << 10
+_LEAST_STEPS = 2  # beside the first, whose frees of earlier blocks may not have been recorded
+
+
+def propose(case: Case) -> Iterator[Candidate]:
+    memory, steps = case.trace.memory, case.trace.steps
+    whole = np.flatnonzero(steps.partial == 0)[1:]
+    known = (memory.start != UNKNOWN) & (memory.size != UNKNOWN) & (memory.is_reservation == 0)
+    if len(whole) < _LEAST_STEPS:
+        return
+    for device in np.unique(memory.device[known])[::-1].tolist():
+        rows = np.flatnonzero(known & (memory.device == device))
+        rows = rows[np.argsort(memory.start[rows], kind="stable")]
+        level = np.append(0, np.cumsum(memory.size[rows]))
+        first, last = (np.searchsorted(memory.start[rows], edge[whole]) for edge in (steps.host_start, steps.host_end))
+        growth = level[last] - level[first]
+        # Gradients that accumulate, or a cache that fills, stop growing; a leak is there in every step.
+        if growth.min() >= _LEAST_BYTES:
+            own = rows[first[0] : last[0]]
+            freed = memory.address[rows[first[0] :]][memory.size[rows[first[0] :]] < 0]
+            kept = own[(memory.size[own] > 0) & (memory.owner[own] >= 0) & ~np.isin(memory.address[own], freed)]
+            owners = memory.owner[kept[np.argsort(-memory.size[kept], kind="stable")]]
+            where = say("the host") if device < 0 else say("device {device}", device=device)
+            evidence = say(
+                "Memory on {where} grows in each of {steps} steps, by {size} a step.",
+                where=where,
+                steps=len(whole),
+                size=size(float(np.median(growth))),
+            )
+            yield case.propose(
+                "memory-growth",
+                say("Memory grows with every step"),
+                evidence,
+                None,
+                float(growth.sum()),
+                owners,
+                where=int(owners[0]) if len(owners) else -1,
+            )
+            return

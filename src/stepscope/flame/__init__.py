@@ -1,0 +1,1 @@
+"""Call stacks as a tree, for flame graphs and folded stacks."""

@@ -1,0 +1,150 @@
+"""The device's side: which of its rows are work, and what each kernel and collective is."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope.formats.ascend import names
+from stepscope.formats.ascend.names import Task
+from stepscope.formats.ascend.sidecars import Sidecars
+from stepscope.formats.chrome.document import Document
+from stepscope.formats.editing import add_arguments, add_names, as_cells
+from stepscope.knowledge import collectives
+from stepscope.knowledge.kernel_names import family_of
+from stepscope.model.arguments import as_integer
+from stepscope.model.arrays import UNKNOWN, Array, group_numbers, present
+from stepscope.model.kinds import Family, Kind, Operation
+
+ENGINE_KEY, TYPE_KEY = "Engine", "OP Type"
+_EITHER_CORE = "AI_CORE (cube or vector)"
+_PER_RANK = (Operation.ALL_GATHER, Operation.REDUCE_SCATTER, Operation.ALL_TO_ALL, Operation.GATHER, Operation.SCATTER)
+
+
+@dataclass(frozen=True)
+class Tasks:
+    rows: Array  # all that the host can have launched, work or not
+    families: tuple[Array, Array]
+
+
+def interpret(document: Document, sidecars: Sidecars) -> Tasks:
+    events, arguments = document.events, document.arguments
+    on_streams, of_hccl = (
+        np.flatnonzero(np.array([track.process_name in wanted for track in document.tracks], bool)[events.track])
+        for wanted in (names.TASK_PROCESSES, names.COLLECTIVE_PROCESSES)
+    )
+    # A collective's own tasks are listed twice more: on its planes, and on the streams that ran them.
+    is_plane = np.array([(track.name or "").startswith("Plane") for track in document.tracks], bool)
+    is_part = arguments.cells_of(events, of_hccl, "task type", "notify_id", "notify id") != UNKNOWN
+    whole = of_hccl[~is_part & ~is_plane[events.track[of_hccl]]]
+
+    task_type = arguments.cells_of(events, on_streams, "Task Type")
+    group, examples = group_numbers(events.name[on_streams], task_type)
+    types = [str(arguments.value(cell) or "") for cell in task_type[examples].tolist()]
+    texts = document.names.take(events.name[on_streams[examples]])
+    task = np.array(list(map(names.task_of, texts, types)), np.int64)[group]
+    events.kind[on_streams] = np.array(names.KIND_OF_TASK, np.uint8)[task]
+    connection, own = (arguments.integers(events, rows, "connection_id") for rows in (on_streams, whole))
+    serves_one = np.isin(connection, own[own >= 0]) & (task != Task.OPERATOR)
+    events.kind[on_streams[serves_one]] = Kind.OTHER
+    if not len(whole):
+        whole = on_streams[task == Task.PART_OF_COLLECTIVE]
+    events.kind[whole] = Kind.KERNEL
+
+    kernels, group = on_streams[task == Task.OPERATOR], group[task == Task.OPERATOR]
+    engines = list(map(names.engine_of, types))
+    if "AI_VECTOR_CORE" not in engines:  # older versions give both kinds of core one type
+        engines = [_EITHER_CORE if engine == "AI_CORE" else engine for engine in engines]
+    described: dict[str, Sequence[str | None]] = {ENGINE_KEY: engines, TYPE_KEY: list(map(names.operator_type, texts))}
+    add_arguments(document, kernels, {key: as_cells(document, values)[group] for key, values in described.items()})
+    family = document.names.classify(events.name[kernels], names.family_of_kernel)
+    sounds_collective = document.names.classify(events.name[kernels], _sounds_collective, bool)
+    is_known = (family != Family.OTHER) | sounds_collective
+    _describe_collectives(document, whole, _sizes_of_meshes(document, whole, of_hccl[is_part]), sidecars)
+    families = np.append(family[is_known], np.full(len(whole), Family.COMMUNICATION, np.uint8))
+    return Tasks(np.union1d(on_streams[~serves_one], whole), (np.append(kernels[is_known], whole), families))
+
+
+def _sounds_collective(kernel: str) -> bool:
+    return family_of(kernel) == Family.COMMUNICATION
+
+
+def _sizes_of_meshes(document: Document, whole: Array, parts: Array) -> dict[int, int]:
+    """The size of a group, by its track, if it is one server's mesh: there each rank exchanges with every other."""
+    events, arguments, tracks = document.events, document.arguments, document.tracks
+
+    def says(rows: Array, key: str, pattern: str) -> Array:
+        cells = arguments.cells_of(events, rows, key)
+        return arguments.values.classify(np.where(cells & 1, cells >> 1, 0), lambda text: pattern in text, bool)
+
+    # A group's planes are numbered on from its own row.
+    in_order = sorted(range(len(tracks)), key=lambda at: (tracks[at].process, as_integer(tracks[at].thread) or 0))
+    group_of_track, group = np.full(len(tracks), -1), -1
+    for at in in_order:
+        group_of_track[at] = group = group if (tracks[at].name or "").startswith("Plane") else at
+    sizes = {}
+    for group in present(events.track[whole[says(whole, "alg_type", '"MESH')]], len(tracks)).tolist():
+        own = parts[group_of_track[events.track[parts]] == group]
+        ranks = np.unique([arguments.integers(events, own, key) for key in ("src rank", "dst rank")])
+        ranks = ranks[(ranks >= 0) & (ranks < 2**32 - 1)]
+        if len(ranks) > 1 and ranks[-1] == len(ranks) - 1 and not says(own, "transport type", "RDMA").any():
+            sizes[group] = len(ranks)
+    return sizes
+
+
+def _describe_collectives(document: Document, rows: Array, meshes: dict[int, int], sidecars: Sidecars) -> None:
+    """Adds the arguments that PyTorch gives a collective. Each has a name of its own, and is renamed for its type."""
+    if not len(rows):
+        return
+    events, arguments, keys = document.events, document.arguments, collectives.ARGUMENT_KEYS
+    distinct, name = np.unique(events.name[rows], return_inverse=True)
+    texts = document.names.take(distinct)
+    types, suffixes, numbers = zip(*map(names.collective_in, texts), strict=True)
+    new_name, suffix = add_names(document, types)[name], as_cells(document, suffixes)[name]
+    stated = [arguments.cells_of(events, rows, key) for key in ("count", "data_type", "rank_size")]
+    group, examples = group_numbers(new_name, suffix, events.track[rows], *stated)
+
+    described = []
+    for at in examples.tolist():
+        count, dtype, size = (arguments.value(cells[at]) for cells in stated)
+        # The row is named for the communicator, or in older versions only counted among this rank's own.
+        label = re.fullmatch(r"Group (.*\D.*|\d{5,}) Communication", document.tracks[events.track[rows[at]]].name or "")
+        ranks = sidecars.groups.get(label[1]) if label else None
+        size = len(ranks) if ranks else max(as_integer(size) or 0, 0) or meshes.get(int(events.track[rows[at]]))
+        word = re.sub(r"(?i)^(hcom|hccl)_?|_$", "", types[name[at]]).lower().replace("receive", "recv")
+        described.append(
+            {
+                "operation": word,
+                "inputs": _elements(word, as_integer(count), size),
+                "dtype": "BF16" if dtype == "BFP16" else dtype,
+                "group": label[1] if label else suffixes[name[at]],
+                "group_size": size,
+                "ranks": ranks,
+            }
+        )
+    added = {keys[key]: as_cells(document, [each[key] for each in described])[group] for key in described[0]}
+    added[collectives.SEQUENCE_KEY] = as_cells(document, numbers)[name]
+    add_arguments(document, rows, {"Op Name": as_cells(document, texts)[name]} | added)
+    events.name[rows] = new_name
+
+
+def _elements(word: str, count: int | None, group_size: int | None) -> int | None:
+    """Of the whole array. HCCL counts one rank's part, and has no one count where parts differ."""
+    operation = collectives.operation_of(word)
+    if not count or count < 0 or operation == Operation.SEND_RECEIVE or re.search(r"(all|gather|scatter)vc?$", word):
+        return None
+    if operation in _PER_RANK:
+        return count * group_size if group_size else None
+    return count
+
+
+def name_copies(document: Document, copies: Array, asked: Array) -> None:
+    """Puts the direction in the name. `asked` is the name of each copy's entry in the task queue."""
+    events, arguments = document.events, document.arguments
+    direction = document.names.classify(asked, names.direction_in)
+    cells = arguments.cells_of(events, copies, "operation")
+    stated = arguments.values.classify(np.where(cells & 1, cells >> 1, 0), names.direction_in)
+    direction = np.where(stated > 0, stated, direction)
+    for number in present(direction[direction > 0], len(names.DIRECTIONS)).tolist():
+        events.name[copies[direction == number]] = add_names(document, [f"MEMCPY_ASYNC {names.DIRECTIONS[number]}"])

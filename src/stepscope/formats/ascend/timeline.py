@@ -1,0 +1,166 @@
+"""torch_npu's `trace_view.json`: PyTorch's operators, with msprof's timeline of CANN and the device appended."""
+
+import re
+
+import numpy as np
+
+from stepscope.formats import file_names, pytorch
+from stepscope.formats.ascend import launches, names, sidecars, tasks, waits
+from stepscope.formats.chrome.document import Document
+from stepscope.formats.editing import rewrite_argument
+from stepscope.formats.probe import Probe
+from stepscope.model.arguments import as_integer
+from stepscope.model.arrays import UNKNOWN, Array, is_any, present
+from stepscope.model.kinds import Kind, Role
+from stepscope.model.message import say
+from stepscope.model.trace import Capture, Caveat, Device, Links, Trace
+from stepscope.sources.content import Content
+
+_SIGNS = (
+    rb'"Ascend Hardware"|"async_(npu|task_queue)"|"AscendCL@|"HostToDevice\d'
+    rb'|"ts"\s*:\s*"[\d.]+",\s*"dur"\s*:\s*[\d.]+,\s*"cat"\s*:\s*"cpu_op"'
+)
+_ARGUMENT_KEYS = {
+    "stream": ["Physic Stream Id", "Stream Id"],
+    "bytes": ["size(B)"],
+    "engine": [tasks.ENGINE_KEY],
+    "operation": [tasks.TYPE_KEY],
+    "ticket": [launches.TICKET_KEY],
+}
+_OPTIONS = {
+    "steps": say("pass schedule=torch_npu.profiler.schedule(...) and call profiler.step() after each step"),
+    "device": say("add torch_npu.profiler.ProfilerActivity.NPU to activities, at a level other than Level_none"),
+    "memory": say("see operator_memory.csv, where torch_npu writes them with profile_memory=True"),
+}
+_LEVEL_1 = say(
+    "Record with experimental_config=torch_npu.profiler._ExperimentalConfig("
+    "profiler_level=torch_npu.profiler.ProfilerLevel.Level1)."
+)
+
+
+def probe(content: Content) -> Probe | None:
+    return Probe("ascend", sidecars.read(content.source).rank) if _shows_signs(content) else None
+
+
+def _shows_signs(content: Content) -> bool:
+    is_named = file_names.bare(content.path.rpartition("/")[2]) == "trace_view.json"
+    return bool(re.search(_SIGNS, content.head)) or (is_named and b'"cpu_op"' in content.head)
+
+
+def claims(document: Document) -> bool:
+    processes = {track.process_name for track in document.tracks}
+    if processes & {*names.TASK_PROCESSES, *names.CALL_PROCESSES}:
+        return True
+    if (document.events.category == document.names.find("enqueue")).any() and pytorch.claims(document):
+        return True
+    # Operators come first, so a cut file may hold nothing else.
+    return not len(document.header) and _shows_signs(document.content)
+
+
+def read(document: Document) -> tuple[Trace, Links]:
+    beside = sidecars.read(document.content.source)
+    document.join_pairs()
+    pytorch.classify(document)
+    device_of = _devices_of_tracks(document)
+    of_cann = _join_threads(document, device_of)
+    launches.classify_calls(document, of_cann)
+    rewrite_argument(document, "Input Dims", lambda text: [_shape(part) for part in text.split(";")])
+    rewrite_argument(document, "Input type", lambda text: [part.strip() for part in text.split(";")])
+
+    found = tasks.interpret(document, beside)
+    links = pytorch.links_of(document)
+    links.families = found.families
+    work, launch = launches.link(document, of_cann, found.rows, links)
+    rows = np.flatnonzero(device_of[document.events.track] >= 0)
+    devices = _devices(document, device_of)
+    document.put_on_devices(rows, device_of[document.events.track[rows]])
+
+    capture = _capture(document, beside)
+    if len(work) and not len(of_cann):
+        count = waits.infer(document, work, launch)
+        links.correlation = np.append(links.correlation, np.full(count, UNKNOWN))
+        message = say(
+            "No CANN calls were recorded, as at level 0. The host's waits for the device are inferred from when it "
+            "fell silent, and short ones are missed."
+        )
+        capture.caveats.append(Caveat("inferred-waits", "note", message, _LEVEL_1))
+    return document.finish(capture, devices), links
+
+
+def _shape(text: str) -> list[int]:
+    sizes = [as_integer(size) for size in text.split(",")]
+    return [] if None in sizes else [size or 0 for size in sizes]
+
+
+def _devices_of_tracks(document: Document) -> Array:
+    """Each track's device, or -1. Recent versions label it; before that it was packed into the process id."""
+    tracks, labels = document.tracks, document.process_labels
+    threads = {as_integer(track.thread) for track in tracks if not labels.get(track.process, "").startswith("NPU")}
+    threads |= {as_integer(track.process) for track in tracks}
+    hardware = {track.process for track in tracks if track.process_name in names.TASK_PROCESSES}
+
+    def number(process: str) -> int:
+        if stated := re.fullmatch(r"NPU (\d{1,4})", labels.get(process, "")):
+            return int(stated[1])
+        packed = as_integer(process) or 0
+        if packed >= 1024 and packed >> 10 in threads:
+            return packed & 31
+        if len(hardware) == 1 and process not in hardware:
+            return number(*hardware)
+        return packed % 100 if 0 <= packed < 1024 or len(hardware) > 1 else 0
+
+    known = (*names.TASK_PROCESSES, *names.COLLECTIVE_PROCESSES, names.OVERLAP_PROCESS)
+    on_device = [track.process_name in known or labels.get(track.process, "").startswith("NPU") for track in tracks]
+    return np.array([number(track.process) if on else -1 for track, on in zip(tracks, on_device, strict=True)], int)
+
+
+def _join_threads(document: Document, device_of: Array) -> Array:
+    """CANN's calls, moved to the Python threads that made them: the file lists each thread under both."""
+    events, marks, tracks = document.events, document.marks, document.tracks
+    is_cann = np.array([track.process_name in names.CALL_PROCESSES for track in tracks], bool)
+    of_cann = np.flatnonzero(is_cann[events.track])
+    own = is_any(events.category, *map(document.names.find, ("cpu_op", "enqueue", "dequeue")))
+    homes: dict[str, list[int]] = {}
+    for index in present(events.track[own], len(tracks)).tolist():
+        homes.setdefault(tracks[index].thread, []).append(index)
+    home = np.arange(len(tracks), dtype=events.track.dtype)
+    for index, track in enumerate(tracks):
+        # At level 0 CANN's process has no name, and holds only the starts of flows.
+        if device_of[index] < 0 and (is_cann[index] or track.process_name is None):
+            same = homes.get(track.thread, [])
+            home[index] = same[0] if len(same) == 1 else index
+    events.track, marks.track = home[events.track], home[marks.track]
+
+    collects = np.array([track.process_name == "Python GC" for track in tracks], bool)[events.track]
+    events.kind[collects], events.role[collects] = Kind.ANNOTATION, Role.GARBAGE_COLLECTION
+    return of_cann
+
+
+def _devices(document: Document, device_of: Array) -> list[Device]:
+    marks = document.marks
+    rows = np.flatnonzero(marks.name == document.names.find("APP/HBM"))
+    kibibytes = document.arguments.as_floats(document.arguments.cells_of(marks, rows, "KB"))
+    usable = (kibibytes > 0) & (kibibytes < 2**40)
+    devices = []
+    for number in np.unique(device_of[device_of >= 0]).tolist():
+        samples = kibibytes[usable & (device_of[marks.track[rows]] == number)]
+        devices.append(Device(number, "Ascend NPU", sampled_bytes=int(samples.max() * 1024) if len(samples) else None))
+    return devices
+
+
+def _capture(document: Document, beside: sidecars.Sidecars) -> Capture:
+    events, capture = document.events, pytorch.capture_of(document)
+    has_operators = bool((events.category == document.names.find("cpu_op")).any())
+    capture.format, capture.producer = "ascend", "PyTorch on Ascend" if has_operators else "msprof on Ascend"
+    capture.is_in_time_order = False
+    capture.argument_keys |= _ARGUMENT_KEYS
+    capture.options = {key: capture.options[key] for key in ("shapes", "stacks")} | _OPTIONS
+    capture.versions |= beside.versions | ({"profiler_level": beside.level} if beside.level else {})
+    capture.world_size = beside.world_size
+    capture.rank, capture.rank_source = beside.rank, None if beside.rank is None else "header"
+    if len(events.work) and not has_operators and not len(events.of_kind(Kind.RUNTIME)):
+        capture.launch_evidence = None
+    for name in beside.unreadable:
+        message = say("{name} beside the trace cannot be read, so what it says of the job is unknown.", name=name)
+        capture.caveats.append(Caveat("unreadable-sidecar", "note", message))
+    return capture

@@ -1,0 +1,48 @@
+"""The host's waits for the device, in a recording that has no CANN calls to show them."""
+
+import numpy as np
+
+from stepscope.formats.chrome.document import Document
+from stepscope.formats.editing import add_events
+from stepscope.model.arrays import UNKNOWN, Array, follow, present
+from stepscope.model.kinds import Kind, Role
+from stepscope.model.trace import Events
+
+NAME = "(inferred wait)"
+_LEAST_WAIT_NS = 100_000
+_RETURN_NS = 400_000  # the wake-up, then a copy of the value and the way back to the next operator
+
+
+def infer(document: Document, work: Array, launch: Array) -> int:
+    """Adds a wait wherever the program was silent until just after a stream had run dry. Returns how many."""
+    events = document.events
+    relays = present(events.track[events.with_role(Role.RELAY)], len(document.tracks))
+    is_call = (events.kind <= int(Kind.RUNTIME)) & (events.kind != int(Kind.PYTHON)) & (events.kind != int(Kind.OTHER))
+    rows = events.timed(np.flatnonzero(is_call & ~np.isin(events.track, relays)))
+    edges = np.concatenate([events.start[rows], events.end(rows)])
+    order = np.argsort(edges, kind="stable")
+    edges, track = edges[order], np.tile(events.track[rows], 2)[order]
+    quiet = np.flatnonzero(np.diff(edges) >= _LEAST_WAIT_NS)
+    start, end = edges[quiet], edges[quiet + 1]
+
+    dry = _when_streams_ran_dry(events, work, launch, start, end)
+    # A pause that the device fills only a small part of is the host's own.
+    is_wait = dry >= np.maximum(start + np.maximum(_LEAST_WAIT_NS, (end - start) // 2), end - _RETURN_NS)
+    is_wait &= ~events.covered(events.with_role(Role.DATA_LOADING)).contains(start)
+    start, end = start[is_wait], end[is_wait]
+    # The wait ends with the work, and what follows is the host's time again.
+    length = np.minimum(dry[is_wait] + 10_000, end) - start
+    add_events(document, NAME, Kind.RUNTIME, Role.WAIT, track[quiet[is_wait] + 1], start + 1, length - 2)
+    return len(start)
+
+
+def _when_streams_ran_dry(events: Events, work: Array, launch: Array, start: Array, end: Array) -> Array:
+    """The last time before each end at which a stream finished all that it had been given by the start."""
+    dry = np.full(len(start), UNKNOWN)
+    for track in np.unique(events.track[work]).tolist():
+        own = np.flatnonzero(events.track[work] == track)
+        own = own[np.argsort(events.start[launch[own]], kind="stable")]
+        given = np.searchsorted(events.start[launch[own]], start, "right") - 1
+        done = follow(np.maximum.accumulate(events.end(work[own])), given, UNKNOWN)
+        dry = np.maximum(dry, np.where(done <= end, done, UNKNOWN))
+    return dry

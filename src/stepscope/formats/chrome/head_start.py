@@ -1,0 +1,56 @@
+"""Scans a file on another core while the rest of the program is still being imported."""
+
+import threading
+from collections.abc import Generator
+from contextlib import suppress
+
+from stepscope import _native
+from stepscope.formats.chrome.opening import looks_like_trace, name_style
+from stepscope.model.errors import StepscopeError
+from stepscope.sources.content import Content
+from stepscope.sources.source import Source
+
+_LEAST_BYTES = 1 << 20
+_MOST_BATCH_BYTES = 64 << 20
+
+
+class HeadStart:
+    def __init__(self, content: Content) -> None:
+        style = name_style(content.head)
+        self.content = content
+        self.scanner = _native.Scanner(False, style.timed, style.literal)
+        self.chunks: Generator[bytes, None, None] = content.chunks_read_ahead()
+        self.size = 0
+        self._is_claimed = self._failed = False
+        self._thread = threading.Thread(target=self._feed, name="stepscope-scan", daemon=True)
+        self._thread.start()
+
+    def _feed(self) -> None:
+        try:
+            while not self._is_claimed and self.scanner.batch_bytes < _MOST_BATCH_BYTES:
+                if not (chunk := next(self.chunks, b"")):
+                    return
+                self.scanner.feed(chunk)
+                self.size += len(chunk)
+        except Exception:  # the ordinary scan will meet it again, and knows what to say
+            self._failed = True
+
+    def stop(self) -> bool:
+        """Returns whether the scan can be carried on."""
+        self._is_claimed = True
+        self._thread.join()
+        return not self._failed
+
+
+_started: dict[tuple[str, str], HeadStart] = {}
+
+
+def begin(source: Source) -> None:
+    with suppress(StepscopeError):
+        if source.size >= _LEAST_BYTES and looks_like_trace((content := Content(source)).head):
+            _started[source.identity, source.stamp] = HeadStart(content)
+
+
+def claim(source: Source) -> HeadStart | None:
+    started = _started.pop((source.identity, source.stamp), None)
+    return started if started and started.stop() else None

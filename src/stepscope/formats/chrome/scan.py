@@ -1,0 +1,147 @@
+"""Runs the native scanner over a file's content."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepscope import _native
+from stepscope.formats.chrome import head_start
+from stepscope.formats.chrome.opening import name_style
+from stepscope.model.arrays import Array
+from stepscope.model.damage import Damage, Faults
+from stepscope.model.errors import FileError, NotATraceError
+from stepscope.sources import limits
+from stepscope.sources import scratch as scratch_space
+from stepscope.sources.content import Content
+from stepscope.sources.scratch import Scratch, Spool
+
+# Faults that a corrupt compressed block leaves behind, and that writers seldom do.
+_SIGNS_OF_CORRUPTION = (
+    Damage.UNREADABLE_TEXT,
+    Damage.NOT_AN_EVENT,
+    Damage.PUNCTUATION,
+    Damage.BAD_VALUE,
+    Damage.UNESCAPED_QUOTE,
+)
+
+Sink = Callable[[memoryview], object]
+
+
+@dataclass
+class Scan:
+    columns: dict[str, Array]  # as native/bind_scanner.cpp names them
+    header: list[str]
+    faults: Faults
+    event_count: int
+    is_cut: bool
+    lost_bytes: int
+    content: Content
+
+
+def scan(content: Content, scratch: Scratch, open_sink: Callable[[], Sink] | None = None) -> Scan:
+    """With `open_sink`, the text is written as strictly valid JSON instead of kept. It is called at each start."""
+    end: int | None = None
+    seams: list[int] = []
+    while True:  # each of the two reasons to start again can arise only once
+        try:
+            return _scan(content, scratch, open_sink() if open_sink else None, end, seams)
+        except _Corrupt as corrupt:
+            end = corrupt.offset
+        except _Seams as found:
+            seams = found.offsets
+
+
+class _Corrupt(Exception):
+    def __init__(self, offset: int) -> None:
+        self.offset = offset
+
+
+class _Seams(Exception):
+    """Some of what was read is the work of holes, which only the whole file could show."""
+
+    def __init__(self, offsets: list[int]) -> None:
+        self.offsets = offsets
+
+
+def _stop_at_corruption(content: Content, faults: Faults) -> None:
+    """A corrupt block inflates to plausible text with wrong numbers, so nothing after its first symptom is used."""
+    flaws = content.flaws
+    if flaws.unverified_from is not None:
+        # A stream that merely ends early may be sound, so it takes a surer sign.
+        kinds = _SIGNS_OF_CORRUPTION[: 2 if flaws.corrupt_from is None else None]
+        if len(signs := faults.offset[np.isin(faults.kind, kinds) & (faults.offset >= flaws.unverified_from)]):
+            raise _Corrupt(int(signs.min()))
+
+
+def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None, seams: list[int]) -> Scan:
+    if started := head_start.claim(content.source) if type(content) is Content and not sink else None:
+        started.content.report_to(content.progress)
+        content, scanner, remaining, size = started.content, started.scanner, started.chunks, started.size
+    else:
+        scanner, remaining, size = (
+            _native.Scanner(sink is not None, *name_style(content.head), seams),
+            content.chunks_read_ahead(),
+            0,
+        )
+    spools: dict[str, Spool] = defaultdict(lambda: Spool(scratch))
+
+    def wanted(batch: dict[str, memoryview]) -> dict[str, memoryview]:
+        return {name: part for name, part in batch.items() if not sink or name.startswith("fault.")}
+
+    refusal, spilled_bytes = None, 0
+    with closing(remaining) as chunks:
+        try:
+            for chunk in chunks:
+                scanner.feed(chunk if end is None else chunk[: end - size])
+                size += len(chunk)
+                if sink:
+                    sink(scanner.take_rewritten())
+                content.check_expansion("its list of events", spilled_bytes + scanner.batch_bytes, limits.TABLES)
+                if scanner.batch_bytes > scratch_space.SPILL_BYTES:
+                    spilled_bytes += scanner.batch_bytes
+                    for name, part in wanted(scanner.take_batch()).items():
+                        spools[name].spill(part)
+                if end is not None and size >= end:
+                    break
+            columns = {name: np.asarray(table) for name, table in scanner.finish().items()}
+        except _native.LimitError as error:
+            columns, refusal = {}, FileError(content.path, f"past a limit: {error}")
+            # Garbage from a corrupt block can hit a limit too, and only the stream's end tells.
+            for _ in chunks if scanner.event_count and content.is_compressed else ():
+                pass
+    if sink:
+        sink(scanner.take_rewritten())
+    columns |= {name: spools[name].finish(part) for name, part in wanted(scanner.take_batch()).items()}
+
+    faults = Faults(*(columns.pop(f"fault.{part}") for part in ("kind", "offset", "length")))
+    if end is None:
+        _stop_at_corruption(content, faults)
+    if refusal:
+        raise refusal
+    if not seams and scanner.seams:
+        raise _Seams(scanner.seams)
+    _refuse_if_no_trace(content, scanner, faults)
+    if content.encoding:
+        faults = faults.plus(Damage.ENCODING, [0])
+    if end is not None or content.flaws.corrupt_from is not None:
+        faults = faults.plus(Damage.CORRUPT_COMPRESSION, [size if end is None else end])
+    elif content.flaws.is_cut:
+        faults = faults.plus(Damage.CUT_COMPRESSION, [size])
+    elif content.flaws.has_trailing_data:
+        faults = faults.plus(Damage.TRAILING_DATA, [size])
+    is_cut = not scanner.is_event_list_closed
+    return Scan(columns, scanner.header, faults, scanner.event_count, is_cut, scanner.lost_bytes, content)
+
+
+def _refuse_if_no_trace(content: Content, scanner: _native.Scanner, faults: Faults) -> None:
+    if not scanner.has_event_list:
+        if content.flaws.corrupt_from is not None:
+            raise FileError(content.path, "its compressed data is corrupt before the first event")
+        if Damage.TRUNCATED in faults.kind and Damage.UNREADABLE_TEXT not in faults.kind:
+            raise FileError(content.path, "it is cut off before its events begin")
+        raise NotATraceError(content.path, 'it is not a trace: the JSON has no "traceEvents" list')
+    if not scanner.event_count and np.isin(faults.kind, (Damage.NOT_AN_EVENT, Damage.UNREADABLE_TEXT)).any():
+        raise NotATraceError(content.path, "it is not a trace: its list holds no trace events")

@@ -1,0 +1,178 @@
+"""The Chrome JSON that `export` writes, which says in fields of its own what each event was."""
+
+import json
+import re
+import types
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, TypeVar, get_args, get_origin
+
+import numpy as np
+
+from stepscope.formats.chrome.document import Document
+from stepscope.formats.draft import Draft
+from stepscope.formats.probe import Probe
+from stepscope.model.arguments import Arguments, Scope, parse_json
+from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, latest_match
+from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.texts import Texts
+from stepscope.model.trace import Capture, Device, Events, Links, Marks, Memory, Trace, Track
+from stepscope.sources.content import Content
+
+VERSION = 1
+MARK, TRACES = "stepscope_export", "stepscope_traces"  # the first and the last top-level field
+LAUNCH, MEMORY = "stepscope_launch", "stepscope_memory"  # the categories of the arrows and counters that are added
+ID, CLASS = "ss_id", "ss_class"
+LINKS = ("ss_launch", "ss_op", "ss_forward")
+FIELDS = (ID, CLASS, *LINKS)
+MEMORY_FIELDS = {"device": "ss_device", "address": "ss_address", "size": "ss_size", "is_reservation": "ss_reserves"}
+
+_REPLACED = 2  # Scope::replaced in native/records.hpp
+_LATEST_NS = 4 * 10**18
+_Plain = TypeVar("_Plain")
+
+
+def without_fields(arguments: Arguments, *keys: str) -> Arguments:
+    """The same arguments, with these fields of events hidden."""
+    hidden = is_any(arguments.member_key, *map(arguments.keys.find, keys)) & (arguments.member_scope == Scope.OUTER)
+    return replace(arguments, member_scope=np.where(hidden, np.uint8(_REPLACED), arguments.member_scope))
+
+
+def probe(content: Content) -> Probe | None:
+    found = re.match(rb'\s*\{\s*"%b"\s*:\s*\{[^{}]*?(?:"rank"\s*:\s*(\d{1,9})\s*)?\}' % MARK.encode(), content.head)
+    return (
+        Probe("stepscope", rank=int(found[1]) if found[1] else None, has_several_workers=not found[1])
+        if found
+        else None
+    )
+
+
+def read(document: Document) -> list[tuple[Trace, Links]]:
+    """Nothing if it is no export, or one so cut or edited that its description fails. Other readers then try it."""
+    if (document.field(MARK, dict) or {}).get("version") != VERSION:
+        return []
+    try:
+        return [_read_trace(document, description) for description in document.field(TRACES, list) or []]
+    except _Unfit:
+        return []
+
+
+class _Unfit(Exception):
+    """The file's description of itself is not what `export` wrote."""
+
+
+def _checked(value: Any, expected: Any) -> Any:
+    """`value` as the annotated type, since a file may hold anything."""
+    origin, inner = get_origin(expected), get_args(expected)
+    if isinstance(expected, type) and is_dataclass(expected) and isinstance(value, dict):
+        given = {each.name: _checked(value[each.name], each.type) for each in fields(expected) if each.name in value}
+        try:
+            return expected(**given)
+        except TypeError:
+            raise _Unfit from None
+    if origin is types.UnionType:
+        return None if value is None else _checked(value, inner[0])
+    if origin in (list, tuple) and isinstance(value, list):
+        return origin(_checked(each, inner[0]) for each in value)
+    if origin is dict and isinstance(value, dict):
+        return {key: _checked(each, inner[1]) for key, each in value.items()}
+    if expected is Any or (type(value) is expected and (expected is not int or abs(value) < _LATEST_NS)):
+        return value
+    raise _Unfit
+
+
+def _read_trace(document: Document, description: Any) -> tuple[Trace, Links]:
+    def given(key: str, expected: Any) -> Any:
+        return _checked(_checked(description, dict).get(key), expected)
+
+    tracks, capture = given("tracks", list[Track]), given("capture", Capture)
+    # Lanes go back to their tracks. Those of the file's other traces get -1.
+    homes = {
+        str(tid): number
+        for number, track in enumerate(given("tracks", list[dict[str, Any]]))
+        for tid in _checked(track.get("tids"), list[int])
+    }
+    home = np.array([homes.get(track.thread, -1) for track in document.tracks], np.int32)
+    # `Draft.finish` takes times as a producer writes them.
+    shift = (capture.origin_ns or 0) - given("shift_ns", int)
+
+    events, links = _events(document, home, shift, given("classes", list[list[str]]))
+    marks, memory = _marks(document, home, shift)
+    if any(tracks[track].device is None for track in np.unique(events.track[events.work]).tolist()):
+        raise _Unfit
+    numbers = given("steps", dict[str, int])
+    markers = np.unique(events.name[events.of_kind(Kind.STEP)]).tolist()
+    links.step_numbers = {name: numbers.get(document.names[name], -1) for name in markers}
+    if capture.launch_evidence == "id":
+        # The links are given, so all that is left for correlations to tell is which work precedes the steps.
+        first = given("first_step_ns", int | None)
+        links.correlation[events.of_kind(Kind.RUNTIME)] = 1
+        links.correlation[events.work] = 2
+        if first is not None:
+            links.correlation[events.work[events.end(events.work) <= first + (capture.origin_ns or 0)]] = 0
+
+    draft = Draft(document.names, without_fields(document.arguments, *FIELDS), events, marks, tracks, document.scratch)
+    draft.memory, draft.faults, draft.lost_bytes = memory, document.faults, document.lost_bytes
+    header = given("fields", dict[str, str]).items()
+    draft.header = Texts.of(f"{json.dumps(key)}: {text}" for key, text in header if parse_json(text) is not None)
+    origin, capture.origin_ns, capture.rank_source = capture.origin_ns, None, None if capture.rank is None else "header"
+    capture.format = "chrome" if capture.format == "chrome" else "stepscope"
+    trace = draft.finish(capture, given("devices", list[Device]), None if origin is None else 0)
+    if capture.last_good_ns is not None and origin is not None and capture.origin_ns is not None:
+        capture.last_good_ns += origin - capture.origin_ns
+    return trace, links
+
+
+def _taken(table: _Plain, rows: Array, home: Array, shift: int) -> _Plain:
+    whole = {name: column for name, column in vars(table).items() if name != "work" and len(column)}
+    columns = {name: column[rows] for name, column in whole.items()} or dict(vars(table))
+    columns["track"] = home[columns["track"]]
+    columns["start"] = np.where(columns["start"] == UNKNOWN, UNKNOWN, columns["start"] + shift)
+    return type(table)(**columns)
+
+
+def _events(document: Document, home: Array, shift: int, classes: list[list[str]]) -> tuple[Events, Links]:
+    def field(key: str, rows: Array) -> Array:
+        return document.arguments.integers(document.events, rows, key, scope=Scope.OUTER)
+
+    rows = np.flatnonzero(home[document.events.track] >= 0)
+    rows = rows[np.argsort(field(ID, rows), kind="stable")]  # the first order settles ties in nesting
+    events, number = _taken(document.events, rows, home, shift), field(CLASS, rows)
+    if ((number < 0) | (number >= len(classes))).any():
+        raise _Unfit
+    try:
+        meanings = [(Kind[kind], Role[role], Family[family]) for kind, role, family in classes]
+    except (KeyError, ValueError):
+        raise _Unfit from None
+    events.kind, events.role, events.family = (each[number] for each in np.array(meanings, np.uint8).reshape(-1, 3).T)
+
+    identifier, never = field(ID, rows), np.zeros(len(rows), np.int64)
+
+    def linked(key: str, sources: Array, target: Array) -> tuple[Array, Array]:
+        wanted = field(key, rows[sources])
+        found = latest_match(identifier, never, wanted, never[sources])
+        kept = (wanted != UNKNOWN) & follow(target, found, False)
+        return sources[kept], found[kept]
+
+    on_host, every = events.kind < int(Kind.SYNC), np.arange(len(rows))
+    kernels = events.of_kind(Kind.KERNEL)
+    launch, operator, forward = LINKS
+    return events, Links(
+        np.full(len(rows), UNKNOWN),
+        operators=linked(operator, every, on_host),
+        forward=linked(forward, every, on_host),
+        launches=linked(launch, events.work, on_host),
+        families=(kernels, events.family[kernels]),
+    )
+
+
+def _marks(document: Document, home: Array, shift: int) -> tuple[Marks, Memory]:
+    marks, names, arguments = document.marks, document.names, document.arguments
+    own = home[marks.track] >= 0
+    is_memory = marks.category == names.find(MEMORY)
+    rows = np.flatnonzero(own & is_memory)
+    samples = _taken(marks, rows, home, shift)
+    columns = {name: arguments.integers(marks, rows, key, scope=Scope.OUTER) for name, key in MEMORY_FIELDS.items()}
+    columns["is_reservation"] = columns["is_reservation"] > 0
+    columns |= {name: arguments.integers(marks, rows, name) for name in ("allocated", "reserved")}
+    kept = np.flatnonzero(own & ~is_memory & (marks.category != names.find(LAUNCH)))
+    return _taken(marks, kept, home, shift), Memory(samples.track, samples.start, **columns)

@@ -1,0 +1,59 @@
+"""The Synapse profiler's timeline: Chrome trace JSON in which a process is an engine family and a thread an engine."""
+
+import re
+
+import numpy as np
+
+from stepscope.formats.chrome.document import Document
+from stepscope.formats.gaudi import lanes, names, work
+from stepscope.formats.probe import Probe
+from stepscope.model.kinds import Kind
+from stepscope.model.trace import Links, Trace
+from stepscope.sources.content import Content
+
+_FORMAT = "gaudi-timeline"
+_PROCESS = r"\*{1,3} ?(Host|MME|TPC|[EPK]?DMA|NIC)\b"
+_HOST_CATEGORY = "Host API"
+
+
+def probe(content: Content) -> Probe | None:
+    signs = rf'"name"\s*:\s*"{_PROCESS}|"cat"\s*:\s*"{_HOST_CATEGORY}"'
+    return Probe(_FORMAT) if re.search(signs.encode(), content.head) else None
+
+
+def claims(document: Document) -> bool:
+    if any(re.match(_PROCESS, track.process_name or "") for track in document.tracks):
+        return True
+    host = document.names.find(_HOST_CATEGORY)
+    return host >= 0 and bool((document.events.category == host).any())
+
+
+def read(document: Document, format: str = _FORMAT) -> tuple[Trace, Links]:
+    engines = _engines(document)
+    lanes.join_pairs(document, np.array([engine is not None for engine in engines], bool))
+    events, tracks = document.events, document.tracks
+    engines += [None] * (len(tracks) - len(engines))
+    is_host = np.array([_is_host(track.process_name) for track in tracks], bool)[events.track]
+    is_host |= events.category == document.names.find(_HOST_CATEGORY)
+    events.kind[is_host] = Kind.RUNTIME
+    rows = np.flatnonzero(np.array([engine is not None for engine in engines], bool)[events.track] & ~is_host)
+    lanes.put_on_engines(document, rows, lanes.cards_of(document, rows), engines)
+    capture = work.synapse_capture(format)
+    capture.is_in_time_order = False
+    links = work.interpret(document, capture)
+    return document.finish(capture, work.describe_cards(document)), links
+
+
+def _is_host(process_name: str | None) -> bool:
+    return bool(re.match(r"\**\s*Host\b", process_name or ""))
+
+
+def _engines(document: Document) -> list[str | None]:
+    """By the process's name; where a cut took that, by the thread's or the hardware event's."""
+    hardware = lanes.argument_per_track(document, names.HARDWARE_EVENT)
+    return [
+        None
+        if _is_host(track.process_name)
+        else next(filter(None, (names.engine_in(name or "") for name in (track.process_name, track.name, event))), None)
+        for track, event in zip(document.tracks, hardware, strict=True)
+    ]

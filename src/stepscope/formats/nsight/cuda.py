@@ -1,0 +1,223 @@
+"""CUDA's records: device work, waits, the calls behind them, and allocations."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stepscope.formats.builder import ArgumentColumns, Coded
+from stepscope.formats.draft import Draft
+from stepscope.formats.nsight.database import Batch
+from stepscope.formats.nsight.session import Process, Session, times
+from stepscope.knowledge.pytorch_names import role_of_call
+from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any, latest_match
+from stepscope.model.kinds import Kind, Role
+from stepscope.model.message import say
+from stepscope.model.trace import Caveat, Memory
+
+_ON_DEVICE = ("start", "end", "globalPid", "deviceId", "streamId", "correlationId")
+_GRID, _BLOCK = (tuple(f"{name}{axis}" for axis in "XYZ") for name in ("grid", "block"))
+_KERNEL_NAMES = ("demangledName", "shortName", "mangledName")
+_RESOURCES = ("registersPerThread", "staticSharedMemory", "dynamicSharedMemory")
+_NO_ID = 2**32 - 1
+_MOST_DEVICES = 4096
+
+# Spelt as PyTorch's profiler spells them, so that its traces compare with these.
+_DIRECTIONS = dict(enumerate(("HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"), 1))
+_DIRECTIONS |= {11: "Unified HtoD", 12: "Unified DtoH", 13: "Unified DtoD"}
+_MEMORIES = dict(enumerate(("Pageable", "Pinned", "Device", "Array", "Managed", "Device Static", "Managed Static")))
+_LAST_HOST_MEMORY = 1
+_SYNCS = {1: "Event Sync", 2: "Stream Wait Event", 3: "Stream Sync", 4: "Context Sync"}
+_STREAM_WAIT = 2
+_BACKTRACE = 67  # the class of a second row for a call, which holds its stack
+
+_WHOLE_GRAPHS = Caveat(
+    "whole-graphs",
+    "warning",
+    say(
+        "Each CUDA graph was recorded as one block and counts as one kernel, so the gaps, copies and collectives "
+        "inside it count as compute."
+    ),
+    say("Record with nsys profile --cuda-graph-trace=node."),
+)
+
+_Described = tuple[Array, ArgumentColumns]  # names, and arguments
+
+
+def read_work(session: Session) -> None:
+    kernels = (*_KERNEL_NAMES, *_GRID, *_BLOCK, *_RESOURCES, "graphNodeId")
+    for table, kind, category, columns, describe in (
+        ("KERNEL", Kind.KERNEL, "kernel", kernels, _kernels),
+        ("GRAPH_TRACE", Kind.KERNEL, "cuda_graph", ("graphId",), _graphs),
+        ("MEMCPY", Kind.COPY, "gpu_memcpy", ("bytes", "copyKind", "srcKind", "dstKind", "graphNodeId"), _copies),
+        ("MEMSET", Kind.MEMSET, "gpu_memset", ("bytes", "memKind", "graphNodeId"), _memsets),
+    ):
+        for batch in session.database.batches(f"CUPTI_ACTIVITY_KIND_{table}", (*_ON_DEVICE, *columns)):
+            has_device = (batch["deviceId"] >= 0) & (batch["deviceId"] < _MOST_DEVICES)
+            session.skipped_rows += int(np.count_nonzero(~has_device))
+            placed = batch if has_device.all() else batch.take(has_device)
+            for process, own in session.split(placed, "globalPid", may_add=True):
+                process.has_work = True
+                _add_on_device(session, process, own, kind, category, describe(session, process, own))
+
+
+def _add_on_device(
+    session: Session, process: Process, batch: Batch, kind: Kind, category: str, described: _Described
+) -> None:
+    stream = _known(batch["streamId"])
+    process.builder.add_events(
+        arguments={"correlation": _correlation(batch), "stream": stream, **described[1]},
+        track=session.streams(process, batch["deviceId"], stream.clip(min=-1)),
+        name=described[0],
+        category=process.builder.name(category),
+        kind=int(kind),
+        **times(batch),
+    )
+
+
+def _known(ids: Array) -> Array:
+    return np.where((ids >= 0) & (ids < _NO_ID), ids, UNKNOWN)
+
+
+def _correlation(batch: Batch) -> Array:
+    return np.where(batch["correlationId"] > 0, batch["correlationId"], UNKNOWN)
+
+
+def _coded(batch: Batch, names: tuple[str, ...], value: Callable[..., Any]) -> Coded:
+    """`value` of each distinct row of some columns."""
+    codes, examples = group_numbers(*(batch[name] for name in names))
+    return Coded(codes, [value(*row) for row in zip(*(batch[name][examples].tolist() for name in names), strict=True)])
+
+
+def _named(process: Process, batch: Batch, names: tuple[str, ...], name: Callable[..., str]) -> Array:
+    coded = _coded(batch, names, name)
+    return process.builder.names(coded.values).take(coded.codes)
+
+
+def _kernels(session: Session, process: Process, batch: Batch) -> _Described:
+    def extent(*sizes: int) -> list[int] | None:
+        return list(sizes) if min(sizes) >= 0 else None
+
+    name = np.select(
+        [batch[each] != UNKNOWN for each in _KERNEL_NAMES], [batch[each] for each in _KERNEL_NAMES], UNKNOWN
+    )
+    registers, static, dynamic = (_known(batch[each]) for each in _RESOURCES)
+    processors = {
+        number: session.device(process, number).processors for number in np.unique(batch["deviceId"]).tolist()
+    }
+
+    def blocks_per_processor(device: int, x: int, y: int, z: int) -> float | None:
+        count = processors[device]
+        return round(x * y * z / count, 6) if count and min(x, y, z) > 0 else None
+
+    return session.names(process, name), {
+        "grid": _coded(batch, _GRID, extent),
+        "block": _coded(batch, _BLOCK, extent),
+        "registers per thread": registers,
+        "shared memory": np.where((static >= 0) & (dynamic >= 0), static + dynamic, UNKNOWN),
+        "blocks per SM": _coded(batch, ("deviceId", *_GRID), blocks_per_processor),
+        **_graph_node(batch),
+    }
+
+
+def _graph_node(batch: Batch) -> dict[str, Array]:
+    return {"graph node id": np.where(batch["graphNodeId"] > 0, batch["graphNodeId"], UNKNOWN)}
+
+
+def _graphs(_: Session, process: Process, batch: Batch) -> _Described:
+    process.caveats[_WHOLE_GRAPHS.check] = _WHOLE_GRAPHS
+    return _named(process, batch, ("graphId",), lambda graph: "CUDA graph" + f" {graph}" * (graph >= 0)), {}
+
+
+def _copies(_: Session, process: Process, batch: Batch) -> _Described:
+    def name(direction: int, *ends: int) -> str:
+        memories = " -> ".join(_MEMORIES.get(end, "Unknown") for end in ends)
+        return f"Memcpy {_DIRECTIONS.get(direction, 'Unknown')} ({memories})"
+
+    names = _named(process, batch, ("copyKind", "srcKind", "dstKind"), name)
+    return names, {"bytes": batch["bytes"], **_graph_node(batch)}
+
+
+def _memsets(_: Session, process: Process, batch: Batch) -> _Described:
+    names = _named(process, batch, ("memKind",), lambda memory: f"Memset ({_MEMORIES.get(memory, 'Unknown')})")
+    return names, {"bytes": batch["bytes"], **_graph_node(batch)}
+
+
+def read_waits(session: Session) -> None:
+    """A stream that waits for an event waits for the stream on which that event was last recorded."""
+    records = _whole(session, "CUPTI_ACTIVITY_KIND_CUDA_EVENT", ("eventId", "streamId", "correlationId"))
+    for batch in session.database.batches("CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", (*_ON_DEVICE, "syncType", "eventId")):
+        for process, waits in session.split(batch, "globalPid", may_add=False):
+            # A wait alone does not make a device one of the trace's.
+            working = [track.device for track in process.builder.tracks if track.device is not None]
+            own = waits.take(np.isin(waits["deviceId"], working))
+            arguments = {}
+            if (record := records.get(process.key)) is not None:
+                found = latest_match(record["eventId"], record["correlationId"], own["eventId"], own["correlationId"])
+                found[(own["syncType"] != _STREAM_WAIT) | (own["eventId"] == UNKNOWN)] = -1
+                arguments["wait_on_stream"] = follow(record["streamId"], found, UNKNOWN)
+                arguments["wait_on_cuda_event_record_corr_id"] = follow(record["correlationId"], found, UNKNOWN)
+            names = _named(process, own, ("syncType",), lambda number: _SYNCS.get(number, "Unknown Sync"))
+            _add_on_device(session, process, own, Kind.SYNC, "cuda_sync", (names, arguments))
+
+
+def _whole(session: Session, table: str, columns: tuple[str, ...]) -> dict[int, Batch]:
+    """By process."""
+    parts: dict[int, list[Batch]] = {}
+    for batch in session.database.batches(table, ("globalPid", *columns)):
+        for process, own in session.split(batch, "globalPid", may_add=False):
+            parts.setdefault(process.key, []).append(own)
+    return {
+        key: Batch({name: np.concatenate([part[name] for part in own]) for name in ("_rowid_", *columns)})
+        for key, own in parts.items()
+    }
+
+
+def read_calls(session: Session) -> None:
+    columns = ("start", "end", "globalTid", "correlationId", "nameId", "returnValue", "eventClass")
+    for table in ("CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_DRIVER"):
+        for batch in session.database.batches(table, columns):
+            for process, own in session.split(batch.take(batch["eventClass"] != _BACKTRACE), "globalTid", may_add=True):
+                builder = process.builder
+                distinct, inverse = np.unique(own["nameId"], return_inverse=True)
+                # The ending is the CUDA version that introduced the call.
+                names = [re.sub(r"_v\d{4,5}\Z", "", text or "unknown") for text in session.strings.of(distinct)]
+                roles = np.array([role_of_call(name) for name in names], np.uint8)
+                process.has_launches |= bool(is_any(roles, int(Role.LAUNCH), int(Role.GRAPH_LAUNCH)).any())
+                categories = ("cuda_driver" if re.match("cu[A-Z]", name) else "cuda_runtime" for name in names)
+                error = np.where(own["returnValue"] != 0, own["returnValue"], UNKNOWN)
+                builder.add_events(
+                    arguments={"correlation": _correlation(own), "return value": error},
+                    track=session.threads(process, own["globalTid"]),
+                    name=builder.names(names)[inverse],
+                    category=builder.names(categories)[inverse],
+                    kind=int(Kind.RUNTIME),
+                    role=roles[inverse],
+                    **times(own),
+                )
+
+
+def read_allocations(session: Session) -> dict[int, Batch]:
+    columns = ("start", "end", "deviceId", "address", "bytes", "memKind", "memoryOperationType", "correlationId")
+    return _whole(session, "CUDA_GPU_MEMORY_USAGE_EVENTS", columns)
+
+
+def memory_of(draft: Draft, correlation: Array, allocations: Batch) -> Memory:
+    """What CUDA allocated and freed. Totals are not recorded."""
+    events = draft.events
+    rows = allocations.take(np.flatnonzero((allocations["bytes"] >= 0) & (times(allocations)["start"] != UNKNOWN)))
+    rows = rows.take(np.argsort(rows["start"], kind="stable"))
+    calls = np.flatnonzero((events.kind == int(Kind.RUNTIME)) & (correlation != UNKNOWN))
+    call = latest_match(correlation[calls], events.start[calls], rows["correlationId"], rows["start"], or_next=True)
+    on_host = (rows["memKind"] >= 0) & (rows["memKind"] <= _LAST_HOST_MEMORY)
+    return Memory(
+        track=follow(events.track[calls], call, int(events.track[calls[0]]) if len(calls) else 0),
+        start=rows["start"],
+        device=np.where(on_host, -1, _known(rows["deviceId"])),
+        address=rows["address"],
+        size=np.where(rows["memoryOperationType"] == 1, -rows["bytes"], rows["bytes"]),
+        allocated=np.full(len(rows), UNKNOWN),
+        reserved=np.full(len(rows), UNKNOWN),
+        is_reservation=np.zeros(len(rows), bool),
+    )

@@ -1,0 +1,178 @@
+"""NVTX: ranges, marks and names, with the fields that PyTorch's emit_nvtx appends to an operator's name."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute
+
+from stepscope.formats.builder import Coded
+from stepscope.formats.nsight.database import Batch
+from stepscope.formats.nsight.ranges import is_operator
+from stepscope.formats.nsight.session import Process, Session, times
+from stepscope.model.arguments import parse_json
+from stepscope.model.arrays import UNKNOWN, Array, group_numbers, is_any
+from stepscope.model.kinds import Kind
+
+CATEGORY = "nvtx"
+_TABLE = "NVTX_EVENTS"
+_COLUMNS = ("start", "end", "eventType", "globalTid", "endGlobalTid", "textId", "domainId")
+# Event types. Each is followed by its twin from a text file of annotations.
+_MARKS = (34, 65)
+_STACKED = (59, 70, 35, 66, UNKNOWN)
+_FREE = (60, 71, 37, 68)
+_LONE_ENDS = (36, 67, 38, 69)
+_THREAD_NAME, _DOMAIN_NAME = 39, 75
+
+_FIELDS = r"(?s), (op_id|seq|stashed seq|sizes) ?= ?[\d\[].*"
+
+
+@dataclass(frozen=True)
+class _Labels:
+    """The distinct parts of a batch's texts, which its columns "name" and "shapes" index."""
+
+    names: list[str]
+    shapes: list[Any]
+
+
+def read_ranges(session: Session) -> None:
+    """The ranges of a process that is no trace go with the first that is, to be seen and not analysed."""
+    domains = _read_names(session)
+    may_add = not session.processes
+    for whole in session.database.batches(_TABLE, _COLUMNS, "text"):
+        batch, labels = _labelled(session, whole)
+        batch = batch.take(is_any(batch["eventType"], *_MARKS, *_STACKED, *_FREE, *_LONE_ENDS))
+        for process, own in session.split(batch, "globalTid", may_add=may_add):
+            _add(session, process, own, labels, domains, is_guest=False)
+        is_guest = ~np.isin(session.keys(batch["globalTid"]), [UNKNOWN, *session.processes])
+        if is_guest.any():
+            host = session.processes[min(session.processes)]
+            _add(session, host, batch.take(is_guest), labels, domains, is_guest=True)
+    _read_communicators(session)
+
+
+def _read_names(session: Session) -> dict[tuple[int, int], str]:
+    """Names threads, and returns the names of domains by process and id."""
+    wanted = f"eventType IN ({_THREAD_NAME}, {_DOMAIN_NAME})"
+    rows = session.database.rows(_TABLE, "eventType", "globalTid", "domainId", "text", "textId", where=wanted)
+    registered = session.strings.of(
+        np.array([row["textId"] if type(row["textId"]) is int else UNKNOWN for row in rows])
+    )
+    domains = {}
+    for row, text in zip(rows, registered, strict=True):
+        if type(thread := row["globalTid"]) is int and (name := str(row["text"] or text or "")):
+            if row["eventType"] == _THREAD_NAME:
+                session.name_thread(thread, name)
+            else:
+                domains[int(session.keys(np.array([thread]))[0]), row["domainId"]] = name
+    return domains
+
+
+def _labelled(session: Session, batch: Batch) -> tuple[Batch, _Labels]:
+    """Each operator's text is unique, so texts are taken apart in Arrow."""
+    texts = batch.texts()
+    distinct, inverse = np.unique(batch["textId"], return_inverse=True)
+    registered = pa.array([(text or "").encode() for text in session.strings.of(distinct)], pa.large_binary())
+    texts = compute.if_else(compute.equal(compute.binary_length(texts), 0), registered.take(inverse), texts)
+    bare = compute.replace_substring_regex(texts, _FIELDS, b"", max_replacements=1)
+    has_fields = compute.not_equal(compute.binary_length(bare), compute.binary_length(texts))
+    names = bare.dictionary_encode()
+    shapes = compute.fill_null(_field(texts, r", sizes ?= ?(?P<field>\[[\[\]\d, -]*\])"), b"").dictionary_encode()
+    sequence = _field(texts, r", (?:stashed )?seq ?= ?(?P<field>\d{1,17})").cast(pa.large_string()).cast(pa.int64())
+    columns = {
+        "name": names.indices.to_numpy(),
+        "shapes": shapes.indices.to_numpy(),
+        "sequence": compute.fill_null(sequence, int(UNKNOWN)).to_numpy(),
+        "has_fields": has_fields.to_numpy(zero_copy_only=False),
+    }
+    return Batch(batch.columns | columns), _Labels(
+        [name.decode(errors="replace") or "(unnamed)" for name in names.dictionary.to_pylist()],
+        [parse_json(text.decode()) if text else None for text in shapes.dictionary.to_pylist()],
+    )
+
+
+def _field(texts: Any, pattern: str) -> Any:
+    return compute.struct_field(compute.extract_regex(texts, pattern), [0])
+
+
+def _add(
+    session: Session,
+    process: Process,
+    batch: Batch,
+    labels: _Labels,
+    domains: dict[tuple[int, int], str],
+    *,
+    is_guest: bool,
+) -> None:
+    builder, types = process.builder, batch["eventType"]
+
+    def described(rows: Batch) -> dict[str, Any]:
+        distinct, inverse = np.unique(rows["name"], return_inverse=True)
+        keys = session.keys(rows["globalTid"]), rows["domainId"]
+        domain, examples = group_numbers(*keys)
+        named = [domains.get(key) for key in zip(*(column[examples].tolist() for column in keys), strict=True)]
+        arguments = {"Sequence number": rows["sequence"], "Input Dims": Coded(rows["shapes"], labels.shapes)}
+        return {
+            "arguments": arguments | {"domain": Coded(domain, named)},
+            "name": builder.names(labels.names[index] for index in distinct.tolist())[inverse],
+            "category": builder.name(CATEGORY),
+        }
+
+    if len(marks := batch.take(is_any(types, *_MARKS))):
+        track = session.threads(process, marks["globalTid"])
+        builder.add_marks(times(marks)["start"], "i", track=track, **described(marks))
+    ranges = batch.take(is_any(types, *_STACKED, *_FREE))
+    if not is_guest:
+        process.unpaired += int(np.count_nonzero(is_any(types, *_LONE_ENDS)) + np.sum(ranges["end"] == UNKNOWN))
+    if not len(ranges):
+        return
+    track, timed = session.threads(process, ranges["globalTid"]), times(ranges, may_be_open=True)
+    if (aside := _do_not_nest(ranges, track, **timed)).any():
+        track[aside] = session.threads(process, ranges["globalTid"][aside], "ranges", nests=False)
+    by_name = np.array([[is_operator(name, has_fields=has) for has in (False, True)] for name in labels.names])
+    are_operators = by_name[ranges["name"], ranges["has_fields"].astype(np.int8)] | (ranges["sequence"] >= 0)
+    kind = int(Kind.OTHER) if is_guest else np.where(are_operators, int(Kind.OP), int(Kind.ANNOTATION))
+    builder.add_events(timed["start"], duration=timed["duration"], track=track, kind=kind, **described(ranges))
+
+
+def _do_not_nest(ranges: Batch, track: Array, start: Array, duration: Array) -> Array:
+    """Ranges made by start and end, rather than push and pop, may cross threads and other ranges."""
+    is_free, ended_on = is_any(ranges["eventType"], *_FREE), ranges["endGlobalTid"]
+    aside: Array = is_free & (((ended_on != UNKNOWN) & (ended_on != ranges["globalTid"])) | (duration < 0))
+    end = start + duration.clip(min=0)
+    for each in np.unique(track[is_free & ~aside]).tolist():
+        own = np.flatnonzero((track == each) & ~aside & (duration > 0))
+        rows = own[is_free[own]]
+        # A range nests if those that begin in it are those that end in it, which sums over their rows tell.
+        begun = _sums_within(start[own], own, start[rows], end[rows])
+        aside[rows] = begun != _sums_within(end[own] - 1, own, start[rows], end[rows])
+    return aside
+
+
+def _sums_within(time: Array, rows: Array, start: Array, end: Array) -> Array:
+    order = np.argsort(time, kind="stable")
+    totals = np.append(0, np.cumsum((rows[order] + 1) ** 2))
+    sums: Array = totals[np.searchsorted(time[order], end)] - totals[np.searchsorted(time[order], start)]
+    return sums
+
+
+def _read_communicators(session: Session) -> None:
+    """NCCL numbers a process within each communicator. The first of the largest is taken for the whole job's."""
+    ranks: dict[int, dict[int, list[int]]] = {}
+    for row in session.database.rows(_TABLE, "jsonText", "globalTid", where="jsonText LIKE '%No. of ranks%'"):
+        size, rank = (
+            re.search(rf'{re.escape(json.dumps(key))}\s*:\s*"?(\d{{1,7}})', str(row["jsonText"]))
+            for key in ("No. of ranks", "Rank")
+        )
+        if size and rank and int(rank[1]) < int(size[1]) and (process := session.process_of(row["globalTid"])):
+            ranks.setdefault(process.key, {}).setdefault(int(size[1]), []).append(int(rank[1]))
+    largest = {key: (max(sizes), set(sizes[max(sizes)])) for key, sizes in ranks.items()}
+    numbers = [number for _, own in largest.values() for number in own]
+    # Two numbers for one process, or one for two, mean that the communicators seen are parts of the job.
+    if len(set(numbers)) == len(numbers) == len(largest) and len({size for size, _ in largest.values()}) == 1:
+        for key, (size_of_job, own) in largest.items():
+            process = session.processes[key]
+            process.rank, process.world_size, process.rank_source = min(own), size_of_job, "collectives"

@@ -1,0 +1,132 @@
+"""What people and libraries mean by the names of their NVTX ranges: operators, phases and steps."""
+
+import re
+
+import numpy as np
+
+from stepscope.formats.draft import Draft
+from stepscope.knowledge import pytorch_names
+from stepscope.model.arrays import Array, is_any, present
+from stepscope.model.kinds import Kind, Role
+
+_LONGEST_NAME = 200
+_OPERATOR = (
+    r"(?!FSDP::)\w+::[\w:.]+|autograd::engine::evaluate_function: .*|[\w:]+Backward\d*|record_param_comms|detach_?"
+    r"|triton_\w+|CompiledFunction|Torch-Compiled Region.*|TorchDynamo Cache Lookup"
+)
+_NCCL_CALL = r"nccl(AllReduce|AllGather|ReduceScatter|Allto[Aa]ll|Broadcast|Bcast|Reduce|Gather|Scatter|Send|Recv)"
+
+# These are matched against a name's words, in lower case and without numbers.
+_PHASES = {
+    Role.FORWARD: r"(model |train |training )?(forward|fwd|fw)( pass| step| compute| propagation)?( and loss| loss)?",
+    Role.BACKWARD: r"(model |train |training |loss )?(backward|bwd|bw|backprop)( pass| step| compute| propagation)?",
+    Role.OPTIMIZER: r"(optimizer|optimiser|optim|opt)( step| update)?|(weight|param|parameter)s? update|scaler step"
+    r"|update (weight|param|parameter)s",
+    Role.GRADIENT_RESET: r"((optimizer|optim|opt) )?zero grads?",
+    Role.DATA_LOADING: r"data|data ?(load|loader|loading|fetch|wait)( next)?|(load|loading|get|fetch|next) (data|batch)"
+    r"|batch (load|loading|generator)",
+}
+_STEP_WORD = r"(?:step|iter|iteration|batch|minibatch)"
+_STEP = (
+    rf"(?:(?:epoch|rank|gpu|train|training|global|main|full|one|profile|profiler|profiled|profiling|bench|benchmark"
+    rf"|measure|measured|timed|active|eval|val|validation|test|infer|inference|decode|decoding|generate|generation"
+    rf"|denoise|denoising|diffusion|sampling|engine|model|nemo|time|loop|run|mini|executor forward) )*"
+    rf"{_STEP_WORD}(?: (?:of|rank|epoch|train|total|ctx|gen|reqs|tokens))*"
+)
+_LEAST_COVERED = 0.6
+_MOST_CANDIDATES = 16
+
+
+def is_operator(name: str, *, has_fields: bool) -> bool:
+    """Under emit_nvtx, `record_function` ranges get the same fields as operators do."""
+    return name.startswith("aten::") or (has_fields and bool(re.fullmatch(_OPERATOR, name[:_LONGEST_NAME])))
+
+
+def _words(name: str) -> str:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name[:_LONGEST_NAME].replace("NeMo", "nemo"))
+    return " ".join(re.findall(r"[^\W\d_]+", spaced.lower()))
+
+
+def _role_of_range(name: str) -> Role:
+    if re.fullmatch(_NCCL_CALL, name):
+        return Role.COMMUNICATION
+    words = _words(name)
+    named = (role for role, pattern in _PHASES.items() if re.fullmatch(pattern, words))
+    # A range that a person called "ModelBackward" or "copy" is no operator.
+    role = next(named, None) or pytorch_names.role_of_operator(name)
+    return Role.NONE if role == Role.SETUP else role
+
+
+def interpret(draft: Draft) -> dict[int, int]:
+    """Gives operators and ranges their roles, and finds steps and phases. Returns step numbers by name."""
+    events, names = draft.events, draft.names
+    for kind, role_of in ((Kind.OP, pytorch_names.role_of_operator), (Kind.ANNOTATION, _role_of_range)):
+        rows = events.of_kind(kind)
+        events.role[rows] = names.classify(events.name[rows], role_of)
+    markers = _step_markers(draft)
+    events.kind[markers], events.role[markers] = Kind.STEP, Role.NONE
+    _mark_phases(draft)
+    return {name: _step_number(names[name]) for name in present(events.name[markers], len(names)).tolist()}
+
+
+def _step_number(name: str) -> int:
+    number = re.search(rf"{_STEP_WORD}[\W_]*(\d{{1,18}})", name[:_LONGEST_NAME].lower())
+    return int(number[1]) if number else -1
+
+
+def _outermost(draft: Draft, rows: Array) -> Array:
+    """In order of time, those of one thread's ranges that begin after every earlier one has ended."""
+    events = draft.events
+    rows = rows[np.lexsort((-events.duration[rows], events.start[rows]))]
+    is_outside = np.ones(len(rows), bool)
+    is_outside[1:] = events.start[rows[1:]] >= np.maximum.accumulate(events.end(rows))[:-1]
+    kept: Array = rows[is_outside]
+    return kept
+
+
+def _step_markers(draft: Draft) -> Array:
+    """A name is not enough: "step" is often the optimizer's, and "batch" the loader's. Steps hold most of the work."""
+    events = draft.events
+    ranges = events.placed(events.of_kind(Kind.ANNOTATION))
+    stems: dict[str, int] = {}
+
+    def stem_of(name: str) -> int:
+        words = _words(name)
+        return stems.setdefault(words, len(stems)) if re.fullmatch(_STEP, words) else -1
+
+    stem = draft.names.classify(events.name[ranges], stem_of, np.int32)
+    if not stems:
+        return ranges[:0]
+    work = np.flatnonzero(is_any(events.role, int(Role.LAUNCH), int(Role.GRAPH_LAUNCH)))
+    work = work if len(work) else np.flatnonzero(is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME)))
+    launched = np.sort(events.start[events.placed(work)])
+    # A thread's further lanes have a word after its id.
+    thread = np.unique([track.thread.partition(" ")[0] for track in draft.tracks], return_inverse=True)[1]
+    candidates = []
+    for number in range(min(len(stems), _MOST_CANDIDATES)):
+        rows = ranges[stem == number]
+        owner = thread[events.track[rows]]
+        rows = _outermost(draft, rows[owner == np.bincount(owner).argmax()])
+        start, end = events.start[rows], events.end(rows)
+        if len(launched):
+            start, end = np.searchsorted(launched, start), np.searchsorted(launched, end)
+        # Work before the first and after the last is set-up, unless there is only one to judge by.
+        is_lone = len(rows) == 1 and len(launched) and _step_number(draft.names[events.name[rows[0]]]) < 0
+        covered = int((end - start).sum())
+        if covered and covered >= _LEAST_COVERED * (len(launched) if is_lone else end[-1] - start[0]):
+            candidates.append((len(rows) > 1, covered, -len(rows), -number, rows))
+    return max(candidates, key=lambda candidate: candidate[:4])[4] if candidates else ranges[:0]
+
+
+def _mark_phases(draft: Draft) -> None:
+    """Ranges become the phases, unless they name too little and operators can tell more."""
+    events = draft.events
+    ranges = events.timed(events.of_kind(Kind.ANNOTATION))
+    roles = events.role[ranges]
+    if not (roles == Role.FORWARD).any():
+        return
+    if not (roles == Role.BACKWARD).any() and len(events.with_role(Role.BACKWARD)):
+        return
+    rows = ranges[is_any(roles, *map(int, _PHASES))]
+    for track in np.unique(events.track[rows]).tolist():
+        events.kind[_outermost(draft, rows[events.track[rows] == track])] = Kind.PHASE

@@ -1,0 +1,163 @@
+"""One export while it is read: its processes, and what it says of the machine."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from stepscope.formats.builder import Builder
+from stepscope.formats.draft import Draft
+from stepscope.formats.nsight.database import Batch, Database, Strings
+from stepscope.model.arrays import UNKNOWN, Array, group_numbers
+from stepscope.model.errors import FileError
+from stepscope.model.trace import Caveat, Device, Memory, Track
+from stepscope.sources.scratch import Scratch
+
+# A global id holds the machine, the process and the thread. Without the thread it is a process's *key*.
+_ID_BITS = 24
+_ID_MASK = (1 << _ID_BITS) - 1
+_LATEST_NS = 4 * 10**18
+_MOST_PROCESSES = 1024
+_MOST_TRACKS = 100_000
+_GPU_PROPERTIES = ("chipName", "busLocation", "smCount", "clockRate", "memoryBandwidth", "l2CacheSize")
+
+
+class Process:
+    def __init__(self, key: int, scratch: Scratch) -> None:
+        self.key, self.pid = key, key & _ID_MASK
+        self.builder = Builder(scratch)
+        self.has_work = self.has_launches = False
+        self.unpaired = 0
+        self.rank: int | None = None
+        self.world_size: int | None = None
+        self.rank_source: str | None = None
+        self.memory = Memory()
+        self.caveats: dict[str, Caveat] = {}
+        self.tracks: dict[tuple[Any, ...], int] = {}
+
+
+class Session:
+    def __init__(self, database: Database, scratch: Scratch) -> None:
+        self.database = database
+        self.strings = Strings(database)
+        self.processes: dict[int, Process] = {}
+        self.skipped_rows = 0
+        self._scratch = scratch
+        kernels = database.columns("CUPTI_ACTIVITY_KIND_KERNEL")
+        self._is_one_process = bool(kernels) and "globalpid" not in kernels
+        threads = [row for row in database.rows("ThreadNames", "globalTid", "nameId") if _are_numbers(row)]
+        names = self.strings.of(np.array([row["nameId"] for row in threads], np.int64))
+        self._thread_names = {row["globalTid"]: name for row, name in zip(threads, names, strict=True) if name}
+        self._process_names = {
+            row["globalPid"] >> _ID_BITS: str(row["name"])
+            for row in database.rows("PROCESSES", "globalPid", "name")
+            if type(row["globalPid"]) is int and row["name"]
+        }
+        described = ("id", "name", "totalMemory", "cuDevice", "computeMajor", "computeMinor", *_GPU_PROPERTIES)
+        self._gpus = database.rows("TARGET_INFO_GPU", *described, limit=1024)
+        self._gpu_of = {
+            (row["pid"], row["cudaId"]): row["gpuId"]
+            for row in database.rows("TARGET_INFO_CUDA_DEVICE", "gpuId", "cudaId", "pid")
+        }
+
+    def keys(self, ids: Array) -> Array:
+        if self._is_one_process:
+            return np.zeros(len(ids), np.int64)
+        return np.where(ids == UNKNOWN, UNKNOWN, ids >> _ID_BITS)
+
+    def process_of(self, global_id: object) -> Process | None:
+        return self.processes.get(int(self.keys(np.array([global_id]))[0])) if type(global_id) is int else None
+
+    def split(self, batch: Batch, owner: str, *, may_add: bool) -> Iterator[tuple[Process, Batch]]:
+        """The rows of each process. With `may_add`, one that is new becomes a trace; else its rows are passed over."""
+        keys = self.keys(batch[owner])
+        self.skipped_rows += int(np.count_nonzero(keys == UNKNOWN)) * may_add
+        for key in np.unique(keys[keys != UNKNOWN]).tolist() if may_add else list(self.processes):
+            if key not in self.processes:
+                if len(self.processes) == _MOST_PROCESSES:
+                    raise FileError(self.database.path, f"past a limit: it holds over {_MOST_PROCESSES:,} processes")
+                self.processes[key] = Process(key, self._scratch)
+            if len(rows := np.flatnonzero(keys == key)):
+                yield self.processes[key], batch.take(rows)
+
+    def name_thread(self, global_id: int, name: str) -> None:
+        """Also on the track that it may have already."""
+        self._thread_names[global_id] = name
+        if (process := self.process_of(global_id)) and (track := process.tracks.get(("", global_id))) is not None:
+            process.builder.tracks[track].name = f"{name} {global_id & _ID_MASK}"
+
+    def threads(self, process: Process, ids: Array, lane: str = "", *, nests: bool = True) -> Array:
+        """The track of each thread, or with `lane` a further one beside it."""
+
+        def track(global_id: int) -> Track:
+            key, thread = global_id >> _ID_BITS, global_id & _ID_MASK
+            name = f"{self._thread_names.get(global_id, 'thread')} {thread} {lane}".strip()
+            return Track(
+                str(key & _ID_MASK), f"{thread} {lane}".strip(), name, self._process_names.get(key), nests=nests
+            )
+
+        return self._tracks(process, lane, track, ids)
+
+    def streams(self, process: Process, device: Array, stream: Array) -> Array:
+        def track(number: int, own: int) -> Track:
+            name = f"stream {own}" if own >= 0 else "no stream"
+            return Track(f"GPU {number}", str(own), name, f"GPU {number}", number, nests=False)
+
+        return self._tracks(process, "stream", track, device, stream)
+
+    def _tracks(self, process: Process, lane: str, make: Callable[..., Track], *keys: Array) -> Array:
+        group, examples = group_numbers(*keys)
+        tracks = []
+        for key in zip(*(column[examples].tolist() for column in keys), strict=True):
+            if (lane, *key) not in process.tracks:
+                if len(process.tracks) == _MOST_TRACKS:
+                    raise FileError(
+                        self.database.path, f"past a limit: it has over {_MOST_TRACKS:,} threads or streams"
+                    )
+                process.tracks[lane, *key] = process.builder.add_track(make(*key))
+            tracks.append(process.tracks[lane, *key])
+        return np.array(tracks, np.int32)[group]
+
+    def names(self, process: Process, ids: Array, clean: Callable[[str], str] = str) -> Array:
+        distinct, inverse = np.unique(ids, return_inverse=True)
+        names: Array = process.builder.names(clean(text) if text else "unknown" for text in self.strings.of(distinct))
+        return names[inverse]
+
+    def device(self, process: Process, number: int) -> Device:
+        """Events carry the process's own number for a GPU, which the table of GPUs does not go by."""
+        gpus = [gpu for gpu in self._gpus if gpu["id"] == self._gpu_of.get((process.pid, number), object())]
+        is_identified = len(gpus) == 1
+        if not gpus and len({(gpu["name"], gpu["totalMemory"]) for gpu in self._gpus}) == 1:
+            gpus = self._gpus
+        if not (gpus := gpus or [gpu for gpu in self._gpus if gpu["cuDevice"] == number]):
+            return Device(number)
+        gpu = gpus[0]
+        major, minor, memory, processors = (
+            gpu[key] if type(gpu[key]) is int and gpu[key] >= 0 else None
+            for key in ("computeMajor", "computeMinor", "totalMemory", "smCount")
+        )
+        shown = (key for key in _GPU_PROPERTIES if gpu[key] is not None and (is_identified or key != "busLocation"))
+        return Device(
+            number,
+            str(gpu["name"] or "") or None,
+            memory or None,
+            {key: gpu[key] for key in shown},
+            capability=f"{major}.{minor or 0}" if major else None,
+            processors=processors or None,
+        )
+
+
+def times(batch: Batch, *, may_be_open: bool = False) -> dict[str, Array]:
+    """The start and duration of each row. With `may_be_open`, a row with no end began and never finished."""
+    start, end = (
+        np.where((batch[name] > -_LATEST_NS) & (batch[name] < _LATEST_NS), batch[name], UNKNOWN)
+        for name in ("start", "end")
+    )
+    duration = np.where((start != UNKNOWN) & (end != UNKNOWN), (end - start).clip(min=-1), -1)
+    if may_be_open:
+        duration[batch["end"] == UNKNOWN] = Draft.UNPAIRED_DURATION
+    return {"start": start, "duration": duration}
+
+
+def _are_numbers(row: dict[str, Any]) -> bool:
+    return all(type(cell) is int for cell in row.values())

@@ -1,0 +1,41 @@
+"""Which files are Nsight Systems', from their names and first bytes."""
+
+import re
+import shlex
+
+from stepscope.formats.file_names import bare
+
+SQLITE = b"SQLite format 3\0"
+# Where it stores the environment of the profiled program, in exports of every type.
+ENVIRONMENT_KEYS = ("DeviceEnvironment", ":ENVIRONMENT_VARIABLE", '"table":"StringIds"')
+
+_REPORT = b"NVIDIA Tegra Profiler Report"
+_REPORT_ENDING = r"\.(nsys-rep|qdrep)\Z"
+_OTHER_DATABASES = (
+    (rb"rocpd_", "a ROCm rocpd database; convert it to a Chrome trace first"),
+    (rb"STRING_IDS|CANN_API|AscendTask", "an Ascend profiler database; open the trace_view.json of the same run"),
+)
+
+
+def is_report(path: str, head: bytes = b"") -> bool:
+    return head.startswith(_REPORT) or (bool(re.search(_REPORT_ENDING, bare(path))) and not head.startswith(SQLITE))
+
+
+def export_of(report: str) -> str:
+    """The path that `nsys export` and `nsys profile --export sqlite` give a report's export."""
+    return re.sub(_REPORT_ENDING, "", bare(report)) + ".sqlite"
+
+
+def export_command(report: str) -> str:
+    report = f"./{report}" if report.startswith("-") else report
+    return shlex.join(["nsys", "export", "--type", "sqlite", "--output", export_of(report), report])
+
+
+def name_of_other_database(schema: bytes) -> str | None:
+    return next((name for sign, name in _OTHER_DATABASES if re.search(sign, schema)), None)
+
+
+def may_hold_environment(path: str, head: bytes) -> bool:
+    """A damaged export cannot be told from another database, so every one counts."""
+    is_named = re.search(r"\.(qdstrm|sqlite(-wal|-journal)?)\Z", bare(path))
+    return head.startswith(SQLITE) or is_report(path, head) or bool(is_named)

@@ -1,0 +1,107 @@
+"""Paddle's JSON."""
+
+import re
+
+import numpy as np
+
+from stepscope.formats.chrome.document import Document
+from stepscope.formats.paddle import common, signs
+from stepscope.formats.probe import Probe
+from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, latest_match
+from stepscope.model.kinds import Kind
+from stepscope.model.trace import Links, Memory, Trace
+from stepscope.sources.content import Content
+
+_THREAD = re.compile(r"(\d+)\((Python|C\+\+)\)")
+_EARLY_NS = 10**9  # for this long, a 32-bit float of microseconds is good to 64 ns
+
+
+def probe(content: Content) -> Probe | None:
+    if not signs.is_json(content.head):
+        return None
+    span = re.search(signs.SPAN, content.head)
+    return Probe("paddle", span=int(span[1]) if span else None, twin_key=common.twin_key(content.path))
+
+
+def claims(document: Document) -> bool:
+    has_span = any(document.field(key, object) is not None for key in ("span_index", "span_indx"))
+    return has_span or any(_THREAD.fullmatch(track.thread) for track in document.tracks)
+
+
+def read(document: Document) -> tuple[Trace, Links]:
+    events = document.events
+    _join_lanes(document)
+    common.classify(document)
+    work = events.work
+    process = [
+        int(track.process) if track.process.isdecimal() and len(track.process) < 19 else 0 for track in document.tracks
+    ]
+    document.put_on_devices(work, np.array(process, np.int64)[events.track[work]])
+    nesting = _refine_times(document)
+    document.memory = _memory(document)
+    devices = document.field("deviceProperties", list) or []
+    return common.finish(document, document.field("ExtraInfo", dict) or {}, devices, nesting)
+
+
+def _join_lanes(document: Document) -> None:
+    """One thread is shown as two lanes, `7(Python)` and `7(C++)`, which nest into one tree."""
+    tracks, kept = document.tracks, dict[tuple[str, str], int]()
+    target = np.zeros(len(tracks), np.int32)
+    document.tracks = []
+    for index, track in enumerate(tracks):
+        target[index] = kept.setdefault((track.process, _THREAD.sub(r"\1(host)", track.thread)), len(kept))
+        if target[index] == len(document.tracks):
+            track.thread = _THREAD.sub(r"\1", track.thread)
+            document.tracks.append(track)
+    document.events.track, document.marks.track = target[document.events.track], target[document.marks.track]
+
+
+def _refine_times(document: Document) -> tuple[Array, Array] | None:
+    """`ts` is rounded down to microseconds. The times in the arguments are finer, but drift, being 32-bit floats.
+
+    Together they give better starts. Their rounding keeps order, so those times alone tell what is inside what.
+    """
+    events, arguments = document.events, document.arguments
+    rows = np.arange(len(events))
+
+    def nanoseconds(key: str) -> Array | None:
+        times = arguments.as_floats(arguments.cells_of(events, rows, key), unit=" us")
+        if not -1e12 < times.min() <= times.max() < 1e12:
+            return None
+        times *= 1000
+        rounded: Array = np.rint(times, out=times).astype(np.int64)
+        return rounded
+
+    if not len(events) or events.start.min() <= 0:
+        return None
+    start, end = nanoseconds("start_time"), nanoseconds("end_time")
+    if start is None or end is None:
+        return None
+    distance = np.abs(start)
+    early = distance <= max(distance.min(), _EARLY_NS)
+    origin = int((events.start[early] - start[early]).max())
+    np.clip(origin + start, events.start, events.start + 999, out=events.start)
+    return start, end - start
+
+
+def _memory(document: Document) -> Memory:
+    events, marks, names, arguments = document.events, document.marks, document.names, document.arguments
+    rows = np.flatnonzero(is_any(marks.category, *map(names.find, common.MEMORY_TYPES)))
+    place = arguments.cells_of(marks, rows, "place")
+    device = np.full(len(rows), UNKNOWN)
+    is_text = (place & 1) == 1
+    device[is_text] = arguments.values.classify(place[is_text] >> 1, common.device_of_place, np.int64)
+    # A slice's own memory events follow it in the file, which is surer than their rounded times.
+    hosts = np.flatnonzero(events.kind < int(Kind.RUNTIME))
+    owner = latest_match(events.track[hosts], events.offset[hosts], marks.track[rows], document.mark_offset[rows])
+    return Memory(
+        track=marks.track[rows],
+        start=marks.start[rows],
+        device=device,
+        address=arguments.integers(marks, rows, "addr"),
+        size=arguments.integers(marks, rows, "increase_bytes"),
+        allocated=arguments.integers(marks, rows, "current_allocated"),
+        reserved=arguments.integers(marks, rows, "current_reserved"),
+        is_reservation=is_any(marks.category[rows], *map(names.find, common.MEMORY_TYPES[2:])),
+        owner=follow(hosts, owner),
+    )

@@ -1,0 +1,147 @@
+"""What both of Paddle's formats mean."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from stepscope.formats.device_properties import describe_devices
+from stepscope.formats.draft import Draft
+from stepscope.knowledge.pytorch_names import role_of_call
+from stepscope.model.arrays import UNKNOWN, Array, present
+from stepscope.model.kinds import Kind, Role
+from stepscope.model.message import say
+from stepscope.model.texts import Texts
+from stepscope.model.trace import Capture, Links, Trace
+
+# By their number in the protobuf format. The names are the JSON's categories.
+EVENT_TYPES = (
+    ("Operator", Kind.OP, Role.NONE),
+    ("Dataloader", Kind.PHASE, Role.DATA_LOADING),
+    ("ProfileStep", Kind.STEP, Role.NONE),
+    ("CudaRuntime", Kind.RUNTIME, Role.NONE),
+    ("Kernel", Kind.KERNEL, Role.NONE),
+    ("Memcpy", Kind.COPY, Role.NONE),
+    ("Memset", Kind.MEMSET, Role.NONE),
+    ("UserDefined", Kind.OTHER, Role.NONE),  # the framework's own ranges, despite the name
+    ("OperatorInner", Kind.OTHER, Role.STAGE),
+    ("Forward", Kind.PHASE, Role.MODULE),
+    ("Backward", Kind.PHASE, Role.BACKWARD),
+    ("Optimization", Kind.PHASE, Role.OPTIMIZER),
+    ("Communication", Kind.OTHER, Role.COMMUNICATION),
+    ("PythonOp", Kind.OTHER, Role.NONE),
+    ("PythonUserDefined", Kind.ANNOTATION, Role.NONE),
+    ("DygraphKernelLaunch", Kind.OTHER, Role.STAGE),
+    ("StaticKernelLaunch", Kind.OTHER, Role.STAGE),
+)
+MEMORY_TYPES = ("Allocate", "Free", "ReservedAllocate", "ReservedFree")
+
+_MEANINGS = {name: (kind, role) for name, kind, role in EVENT_TYPES} | {"MluRuntime": (Kind.RUNTIME, Role.NONE)}
+_COLLECTIVE = (
+    r"(pd_op\.|partial_|c_|mp_)*(all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|send|recv|rpc)(?![a-z]).*"
+)
+_COLLECTIVE += r"|(pd_op\.)?c_(broadcast|reduce|scatter|concat)(?![a-z]).*"
+# A static graph marks no phases, so its operators' names have to tell them.
+_GRADIENT = r"(pd_op\.)?\w+_grad_?"
+_UPDATE = r"(pd_op\.)?(merged_)?(sgd|momentum|adamw?|adamax|adagrad|adadelta|rmsprop|lamb)_?"
+_ARGUMENT_KEYS = {
+    "shapes": ["input_shapes"],
+    "dtypes": ["input_dtypes"],
+    "stack": ["callstack"],
+    "grid": ["grid"],
+    "block": ["block"],
+    "registers": ["registers per thread"],
+    "shared_memory": ["shared memory"],
+    "blocks_per_sm": ["blocks per SM"],
+    "occupancy_percent": ["theoretical achieved occupancy %"],
+    "bytes": ["bytes"],
+}
+_OPTIONS = {
+    "steps": say("call profiler.step() after each step"),
+    "device": say("add ProfilerTarget.GPU to targets"),
+    "shapes": say("record with record_shapes=True, and export with export_protobuf"),
+    "stacks": say("only the static executor records them, with record_shapes=True and export_protobuf"),
+    "modules": say("only a paddle.nn.Layer called in dynamic mode is recorded"),
+    "memory": say("record with profile_memory=True"),
+}
+
+
+def twin_key(path: str) -> str:
+    return re.sub(r"\.(json|pb)(\.gz|\.zst)?$", "", path.rpartition("/")[2])
+
+
+def device_of_place(place: str) -> int:
+    """`Place(gpu:1)` is device 1. `Place(cpu)` and pinned memory are the host's."""
+    match = re.search(r":(\d{1,9})\)", place)
+    return int(match[1]) if match else -1
+
+
+def classify(draft: Draft) -> None:
+    events, names = draft.events, draft.names
+    events.kind = names.classify(events.category, lambda name: _MEANINGS.get(name, (Kind.OTHER, 0))[0])
+    events.role = names.classify(events.category, lambda name: _MEANINGS.get(name, (0, Role.NONE))[1])
+    calls, operators = events.of_kind(Kind.RUNTIME), events.of_kind(Kind.OP)
+    events.role[calls] = names.classify(events.name[calls], role_of_call)
+    events.role[operators] = names.classify(events.name[operators], _role_of_operator)
+
+
+def _role_of_operator(name: str) -> Role:
+    roles = {Role.COMMUNICATION: _COLLECTIVE, Role.BACKWARD: _GRADIENT, Role.OPTIMIZER: _UPDATE}
+    return next((role for role, pattern in roles.items() if re.fullmatch(pattern, name[:200].lower())), Role.NONE)
+
+
+def finish(
+    draft: Draft, extra: Mapping[str, Any], devices: list[Any], nesting: tuple[Array, Array] | None = None
+) -> tuple[Trace, Links]:
+    """`extra` holds the names of threads, and the use of the CPU."""
+    events, names, arguments = draft.events, draft.names, draft.arguments
+    for track in draft.tracks:
+        track.name = (
+            f"stream {track.thread}" if track.device is not None else str(extra.get(track.thread) or "") or None
+        )
+    launched = (events.role == int(Role.LAUNCH)).any()
+    missing = None
+    if not len(events.work) and (launched or (draft.is_cut and devices)):
+        missing = (
+            say("the file is cut before any device record")
+            if draft.is_cut
+            else say("kernels were launched, but none was recorded")
+        )
+    operators = events.of_kind(Kind.OP)
+    capture = Capture(
+        "paddle",
+        "PaddlePaddle",
+        has_shapes=_any_filled(draft, operators, "input_shapes"),
+        has_stacks=_any_filled(draft, operators, "callstack"),
+        missing_device_time=missing,
+        lacks_collectives=not launched  # Gloo leaves no event
+        and (events.name == names.find("DataParallel")).any().item()
+        and not len(events.with_role(Role.COMMUNICATION)),
+        options=dict(_OPTIONS),
+        argument_keys=dict(_ARGUMENT_KEYS),
+        process_cpu_share=_fraction(extra.get("Process Cpu Utilization")),
+        system_cpu_share=_fraction(extra.get("System Cpu Utilization")),
+        is_in_time_order=False,  # but breadth first
+    )
+    rows = np.flatnonzero(events.kind >= int(Kind.RUNTIME))
+    correlation = np.full(len(events), UNKNOWN)
+    correlation[rows] = arguments.integers(events, rows, "correlation id")
+    links = Links(
+        correlation, step_numbers=_step_numbers(names, events.name[events.of_kind(Kind.STEP)]), nesting_times=nesting
+    )
+    return draft.finish(capture, describe_devices(devices)), links
+
+
+def _any_filled(draft: Draft, rows: Array, key: str) -> bool:
+    cells = np.unique(draft.arguments.cells_of(draft.events, rows, key))
+    return any(draft.arguments.value(cell) for cell in cells.tolist())
+
+
+def _step_numbers(names: Texts, markers: Array) -> dict[int, int]:
+    found = ((name, re.search(r"#(\d{1,18})$", names[name])) for name in present(markers, len(names)).tolist())
+    return {name: int(match[1]) for name, match in found if match}
+
+
+def _fraction(text: Any) -> float | None:
+    return float(text) if re.fullmatch(r"\d{1,6}(\.\d+)?", str(text)) else None

@@ -1,0 +1,281 @@
+"""PyTorch's profiler: Kineto from 2021 on (CUDA, ROCm, XPU, MTIA), the Python exporter, and the legacy exporter."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from stepscope.formats.chrome.document import Document
+from stepscope.formats.device_properties import describe_devices
+from stepscope.formats.draft import Draft
+from stepscope.formats.probe import Probe
+from stepscope.knowledge import pytorch_names
+from stepscope.model.arguments import Scope, as_integer
+from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, latest_match, present
+from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.message import say
+from stepscope.model.trace import Capture, Device, Links, Memory, Trace
+from stepscope.sources.content import Content
+
+_KIND_OF_CATEGORY = {
+    "cpu_op": Kind.OP,
+    "Operator": Kind.OP,
+    "user_annotation": Kind.ANNOTATION,
+    "python_function": Kind.PYTHON,
+    "Runtime": Kind.RUNTIME,
+    "kernel": Kind.KERNEL,
+    "Kernel": Kind.KERNEL,
+    "mtia_ccp_events": Kind.KERNEL,
+    "gpu_memcpy": Kind.COPY,
+    "Memcpy": Kind.COPY,
+    "gpu_memset": Kind.MEMSET,
+    "Memset": Kind.MEMSET,
+    "cuda_sync": Kind.SYNC,
+}
+_DEVICE_ECHOES = ("gpu_user_annotation", "cuda_profiler_range")
+_LEGACY_HOST, _LEGACY_DEVICE = "CPU functions", "CUDA functions"
+_VERSION_FIELDS = ("torch", "python", "cuda_runtime", "cuda_driver", "cupti", "hip_runtime", "hip_driver", "roctracer")
+ARGUMENT_KEYS = {
+    "shapes": ["Input Dims", "Input dims"],
+    "dtypes": ["Input type"],
+    "values": ["Concrete Inputs"],
+    "stack": ["Call stack"],
+    "correlation": ["correlation"],
+    "stream": ["stream"],
+    "awaited_stream": ["wait_on_stream"],
+    "awaited_call": ["wait_on_cuda_event_record_corr_id"],
+    "kernel": ["kernel"],
+    "grid": ["grid"],
+    "block": ["block"],
+    "registers": ["registers per thread"],
+    "shared_memory": ["shared memory"],
+    "blocks_per_sm": ["blocks per SM"],
+    "occupancy_percent": ["est. achieved occupancy %"],
+    "bytes": ["bytes", "size"],
+}
+_OPTIONS = {
+    "steps": say("pass schedule=torch.profiler.schedule(...) and call profiler.step() after each step"),
+    "device": say("add the device to activities, such as ProfilerActivity.CUDA, and synchronise before stopping"),
+    "shapes": say("record with record_shapes=True"),
+    "stacks": say("record with with_stack=True"),
+    "memory": say("record with profile_memory=True"),
+    "names": say("save with stepscope.trace_handler, which restores them"),
+}
+
+
+def probe(content: Content) -> Probe | None:
+    signs = rb'"cat"\s*:\s*"(cpu_op|Operator|user_annotation|python_function|[kK]ernel|(cuda|xpu|mtia)_runtime)"'
+    signs += rb'|"CPU functions"|"schemaVersion"\s*:\s*1\b'
+    if not re.search(signs, content.head):
+        return None
+    rank = rb'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,9})'
+    found = re.search(rank, content.head) or re.search(rank, content.tail)
+    return Probe("pytorch", rank=int(found[1]) if found else None)
+
+
+def claims(document: Document) -> bool:
+    categories = document.names.take(present(document.events.category, len(document.names)))
+    return (
+        any(_kind_of_category(category) != Kind.OTHER for category in categories)
+        or any(track.process == _LEGACY_HOST or "PyTorch Profiler" in track.thread for track in document.tracks)
+        or (not categories and document.field("schemaVersion", int) is not None)
+    )
+
+
+def read(document: Document) -> tuple[Trace, Links]:
+    document.join_pairs()
+    if (are_memory := document.events.name == document.names.find("[memory]")).any():
+        document.turn_into_instants(are_memory)
+    classify(document)
+    _find_devices(document)
+    document.scratch.let_go()
+    document.memory = memory_of(document)
+    document.scratch.let_go()
+    capture, links = capture_of(document), links_of(document)
+    document.scratch.let_go()
+    return document.finish(capture, devices_of(document), base_time_of(document)), links
+
+
+def _kind_of_category(category: str) -> Kind:
+    if re.fullmatch(r"(cuda|hip|xpu|mtia|musa|mlu|privateuse1)_(runtime|driver)", category):
+        return Kind.RUNTIME
+    return _KIND_OF_CATEGORY.get(category, Kind.OTHER)
+
+
+def classify(document: Document) -> None:
+    """Gives every event its kind, and host events their role."""
+    events, names = document.events, document.names
+    events.kind = names.classify(events.category, _kind_of_category)
+    if legacy := [index for index, track in enumerate(document.tracks) if track.process == _LEGACY_HOST]:
+        events.kind[np.isin(events.track, legacy)] = Kind.OP
+
+    mtia = np.flatnonzero(events.category == names.find("mtia_ccp_events"))
+    events.kind[mtia] = names.classify(events.name[mtia], pytorch_names.kind_on_mtia)
+    named = np.flatnonzero(is_any(events.kind, int(Kind.OP), int(Kind.ANNOTATION)))
+    by_name = names.classify_by_words(events.name[named], pytorch_names.kind_on_host)
+    events.kind[named] = np.minimum(events.kind[named], by_name)
+    events.role[named] = names.classify_by_words(events.name[named], pytorch_names.role_of_operator)
+    for kind, role_of in ((Kind.RUNTIME, pytorch_names.role_of_call), (Kind.PYTHON, pytorch_names.role_of_frame)):
+        rows = events.of_kind(kind)
+        events.role[rows] = names.classify_by_words(events.name[rows], role_of)
+    events.role[is_any(events.category, names.find("Trace"), names.find("overhead"))] = Role.PROFILER
+
+
+def _find_devices(document: Document) -> None:
+    events, names, tracks = document.events, document.names, document.tracks
+    process = np.array([_number(track.process) for track in tracks], np.int64)
+    on_device = (events.kind >= int(Kind.SYNC)) | is_any(events.category, *map(names.find, _DEVICE_ECHOES))
+
+    # Some versions repeat annotations on a stream under the host's category, and MTIA puts runtime waits there.
+    is_stream = np.array([track.process == _LEGACY_DEVICE for track in tracks], bool)
+    is_stream[events.track[events.work]] = True
+    is_stream[events.track[is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))]] = False
+    echoes = is_stream[events.track] & ~on_device
+    calls = np.flatnonzero(events.category == names.find("mtia_runtime"))
+    labelled = np.array([document.process_labels.get(track.process, "").startswith("MTIA") for track in tracks], bool)
+    echoes[calls[labelled[events.track[calls]]]] = True
+    events.kind[echoes], events.role[echoes] = Kind.OTHER, Role.NONE
+
+    rows = np.flatnonzero(on_device | echoes)
+    device = document.arguments.integers(events, rows, "device")
+    document.put_on_devices(rows, np.where(device >= 0, device, process[events.track[rows]]))
+    collectives = events.work[document.arguments.cells_of(events, events.work, "Collective name") != UNKNOWN]
+    events.family[collectives] = Family.COMMUNICATION
+
+
+def _number(text: str) -> int:
+    match = re.search(r"\d{1,18}", text)
+    return int(match[0]) if match else 0
+
+
+def memory_of(document: Document) -> Memory:
+    marks = document.marks
+    rows = np.flatnonzero(marks.name == document.names.find("[memory]"))
+
+    def column(key: str) -> Array:
+        return document.arguments.integers(marks, rows, key)
+
+    return Memory(
+        track=marks.track[rows],
+        start=marks.start[rows],
+        device=np.where(column("Device Type") == 0, -1, column("Device Id")),
+        address=column("Addr"),
+        size=column("Bytes"),
+        allocated=column("Total Allocated"),
+        reserved=column("Total Reserved"),
+        is_reservation=np.zeros(len(rows), bool),
+    )
+
+
+def devices_of(document: Document) -> list[Device]:
+    return describe_devices(document.field("deviceProperties", list) or document.field("computeProperties", list) or [])
+
+
+def base_time_of(document: Document) -> int | None:
+    base = as_integer(document.field("baseTimeNanoseconds", object))
+    return base if base is not None and 0 < base < 4 * 10**18 else None
+
+
+def capture_of(document: Document) -> Capture:
+    events, names = document.events, document.names
+    distributed: dict[str, Any] = document.field("distributedInfo", dict) or {}
+    rank = as_integer(distributed.get("rank"))
+    versions = {name: document.field(f"{name}_version", object) for name in _VERSION_FIELDS}
+    versions |= {"nccl": distributed.get("nccl_version"), "backend": distributed.get("backend")}
+    capture = Capture(
+        "pytorch",
+        "PyTorch",
+        rank=rank if rank is not None and rank >= 0 else None,
+        world_size=as_integer(distributed.get("world_size")),
+        host=document.field("host_name", str),
+        versions={name: str(version) for name, version in versions.items() if version is not None},
+        has_shapes=bool(
+            is_any(document.arguments.member_key, names.find("Input Dims"), names.find("Input dims")).any()
+        ),
+        has_stacks=bool((document.arguments.member_key == names.find("Call stack")).any()),
+        counts_earlier_host_memory=False,
+        lost_names=int(np.count_nonzero(events.name == names.find("unknown"))),
+        missing_device_time=_why_device_time_is_missing(document),
+        options=dict(_OPTIONS),
+        argument_keys=dict(ARGUMENT_KEYS),
+    )
+    capture.rank_source = None if capture.rank is None else "header"
+    if capture.rank is None:
+        _rank_from_collectives(document, capture)
+    return capture
+
+
+def _rank_from_collectives(document: Document, capture: Capture) -> None:
+    """A collective's own "Rank" counts within its group, so only the default group tells the global rank."""
+    events, arguments = document.events, document.arguments
+    rows = np.flatnonzero(events.name == document.names.find("record_param_comms"))
+    groups = arguments.cells_of(events, rows, "Process Group Description")
+    default = rows[groups == arguments.values.find('"default_pg"') * 2 + 1]
+    ranks = np.unique(arguments.integers(events, default, "Rank"))
+    if len(ranks) == 1 and ranks[0] >= 0:
+        capture.rank, capture.rank_source = int(ranks[0]), "collectives"
+
+
+def _why_device_time_is_missing(document: Document) -> str | None:
+    events = document.events
+    if len(events.timed(events.work)):
+        return None
+    if len(events.work):
+        return say("no device event has a possible time")
+    if (events.category == document.names.find("cuda_profiler_range")).any():
+        return say("the capture collected hardware counters, which replace kernel times")
+    if any(track.process == _LEGACY_DEVICE for track in document.tracks):
+        return say("the legacy exporter records the ranges of operators, not kernels")
+    launched = is_any(events.role, int(Role.LAUNCH), int(Role.GRAPH_LAUNCH)).any()
+    if document.is_cut and (launched or document.field("deviceProperties", list) != []):
+        return say("the file is cut before its device records, which are written last")
+    return say("kernels were launched, but none was recorded") if launched else None
+
+
+def links_of(document: Document) -> Links:
+    events, arguments = document.events, document.arguments
+    rows = np.flatnonzero(events.kind >= int(Kind.RUNTIME))
+    correlation = document.scratch.full(len(events), UNKNOWN, np.int64)
+    found = arguments.integers(events, rows, "correlation")
+    correlation[rows] = np.where(found > 0, found, UNKNOWN)
+
+    operators = events.placed(events.of_kind(Kind.OP))
+    external = arguments.integers(events, rows, "External id", "external id")
+    # PyTorch 2.0 copied the correlation into the external id, where it names the wrong operator.
+    usable = (external > 0) & (external != found)
+    own = arguments.integers(events, operators, "External id")
+    named = latest_match(own, events.start[operators], external[usable], events.start[rows[usable]])
+
+    markers = present(events.name[events.of_kind(Kind.STEP)], len(document.names)).tolist()
+    return Links(
+        correlation,
+        operators=(rows[usable], follow(operators, named)),
+        forward=forward_operators(document, operators),
+        step_numbers={name: _number(document.names[name]) for name in markers},
+    )
+
+
+def forward_operators(document: Draft, operators: Array) -> tuple[Array, Array]:
+    """Backward operators and their forward ones: by sequence number, and then by flows, which are surer."""
+    events, marks, arguments = document.events, document.marks, document.arguments
+    sequence = arguments.integers(events, operators, "Sequence number")
+    numbered, sequence = operators[sequence >= 0], sequence[sequence >= 0]
+    is_backward = (events.role[numbered] == Role.BACKWARD) | (arguments.integers(events, numbered, "Fwd thread id") > 0)
+    backward, forward = numbered[is_backward], numbered[~is_backward]
+    # Several operators can carry one number. The last of them made the autograd node.
+    match = latest_match(sequence[~is_backward], events.start[forward], sequence[is_backward], events.start[backward])
+    partner = follow(forward, match)
+
+    # Each thread counts for itself, so only with several forward threads can a number mislead.
+    if len(present(events.track[forward], len(document.tracks))) > 1:
+        flows = np.flatnonzero(marks.category == document.names.find("fwdbwd"))
+        flow_id = arguments.cells_of(marks, flows, "id", scope=Scope.OUTER)
+        at = follow(numbered, latest_match(events.track[numbered], events.start[numbered], *_places(document, flows)))
+        starts, ends = marks.phase[flows] == ord("s"), (marks.phase[flows] == ord("f")) & (at >= 0)
+        source = latest_match(flow_id[starts], marks.start[flows[starts]], flow_id[ends], marks.start[flows[ends]])
+        return np.concatenate([backward, at[ends]]), np.concatenate([partner, follow(at[starts], source)])
+    return backward, partner
+
+
+def _places(document: Draft, rows: Array) -> tuple[Array, Array]:
+    return document.marks.track[rows], document.marks.start[rows]

@@ -1,0 +1,198 @@
+"""Which of a device's rows is its work. The others tell of the same time, as modules, scopes or source lines."""
+
+import re
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from stepscope.formats.xla import cpu, hlo
+from stepscope.formats.xla.editor import ROUNDING_NS, Editor, distinct, holders, in_order, outermost
+from stepscope.model.arrays import UNKNOWN, Array, follow
+from stepscope.model.kinds import Kind, Phase
+from stepscope.model.trace import Track
+
+_PLANE = r"/device:[A-Z_]+:(\d{1,9})( SparseCore)?"
+_STREAM_KEYS = ("hlo_op", "name", "tf_op", "kernel_details", "memcpy_details", "Memset_details")
+
+
+def _none() -> Array:
+    return np.zeros(0, np.int64)
+
+
+@dataclass
+class DeviceWork:
+    """Columns beside `rows`."""
+
+    rows: Array = field(default_factory=_none)
+    meaning: Array = field(default_factory=_none)  # an index into `meanings`
+    module: Array = field(default_factory=_none)  # the event of the XLA module that holds it, or -1
+    meanings: list[hlo.Work] = field(default_factory=list)
+    planes: dict[int, str] = field(default_factory=dict)  # by device; none for the CPU's
+
+
+def is_host(track: Track) -> bool:
+    return not re.search(r"/(device|virtualdevice):|#Chip", track.process_name or "")
+
+
+def host_events(editor: Editor) -> Array:
+    return editor.on_tracks(number for number, track in enumerate(editor.draft.tracks) if is_host(track))
+
+
+def rows_named(editor: Editor, pattern: str) -> Array:
+    """The events on devices' rows of such a name."""
+    tracks = enumerate(editor.draft.tracks)
+    return editor.on_tracks(
+        n for n, each in tracks if each.device is not None and re.fullmatch(pattern, each.name or "")
+    )
+
+
+def find_work(editor: Editor) -> DeviceWork:
+    """Gives tracks their devices, and work its kinds."""
+    work = DeviceWork(planes=_number_devices(editor))
+    streams = rows_named(editor, r"Stream\b.*|.*\((Kernel|Compute)\).*")
+    other = editor.argument(streams, "memalloc_details", "MemFree_details", "MemoryResidency_details", "marker_payload")
+    streams = editor.named(streams[other == UNKNOWN], lambda name: not name.startswith("NVTX:"))
+    # On a GPU the row of operations is derived from the streams. On a TPU it is all there is.
+    operations = rows_named(editor, "XLA Ops")
+    operations = operations[~np.isin(device_of(editor, operations), device_of(editor, streams), kind="table")]
+    if on_cpu := not len(streams) + len(operations):
+        operations = cpu.move_to_devices(editor, host_events(editor))
+
+    group, work.meanings = editor.describe(streams, _STREAM_KEYS, hlo.on_stream)
+    own, meanings = editor.describe(operations, ("long_name", "hlo_category", "tf_op"), hlo.operation)
+    is_control_flow = np.array([each.may_hold_others for each in meanings], bool)[own]
+    lane = device_of(editor, operations) if on_cpu else editor.events.track[operations]
+    is_graph = editor.argument(streams, "cuda_graph_exec_id") != UNKNOWN
+    is_graph &= editor.argument(streams, "kernel_details") == UNKNOWN
+    holds = [
+        _holds_others(editor, streams, device_of(editor, streams), is_graph, any_may=False),
+        _holds_others(editor, operations, lane, is_control_flow, any_may=not on_cpu),
+    ]
+    kept = ~np.concatenate(holds)
+    work.rows, work.meaning = np.append(streams, operations)[kept], np.append(group, own + len(work.meanings))[kept]
+    work.meanings += meanings
+    editor.events.kind[work.rows] = np.array([each.kind for each in work.meanings], np.uint8)[work.meaning]
+    _undo_rounding(editor, operations[~holds[1]])
+    if on_cpu:
+        cpu.spread(editor, work.rows, device_of(editor, work.rows))
+    editor.rename(operations, own, (each.name for each in meanings))
+    editor.add_arguments(work.rows, work.meaning, [each.arguments for each in work.meanings])
+
+    # The rows of a device that did nothing stay in the timeline, but are no device.
+    busy = {editor.draft.tracks[track].device for track in editor.tracks_of(work.rows)}
+    for track in editor.draft.tracks:
+        track.device = track.device if track.device in busy else None
+    work.module = _modules_around(editor, work.rows)
+    _tell_modules_apart(editor, work, np.flatnonzero(np.flatnonzero(kept) >= len(streams)))
+    return work
+
+
+def device_of(editor: Editor, rows: Array) -> Array:
+    numbers = [-1 if track.device is None else track.device for track in editor.draft.tracks]
+    devices: Array = np.array(numbers, np.int64)[editor.events.track[rows]]
+    return devices
+
+
+def _number_devices(editor: Editor) -> dict[int, str]:
+    planes: dict[int, str] = {}
+    numbers: dict[str, int] = {}
+    for track in editor.draft.tracks:
+        track.nests &= is_host(track)
+        if (plane := re.search(_PLANE, track.process_name or "")) and not plane[2]:
+            if track.process not in numbers:
+                # A file that joins several hosts has each number several times.
+                numbers[track.process] = max(planes) + 1 if int(plane[1]) in planes else int(plane[1])
+                planes[numbers[track.process]] = track.process_name or ""
+            track.device = numbers[track.process]
+    return planes
+
+
+def _holds_others(editor: Editor, rows: Array, lane: Array, is_expected: Array, *, any_may: bool) -> Array:
+    """Control flow holds its body, if that was recorded. With `any_may`, so does whatever is half full of others."""
+    events, holds = editor.events, np.zeros(len(rows), bool)
+    if not any_may and not is_expected.any():
+        return holds
+    order = np.flatnonzero((events.duration[rows] > ROUNDING_NS) & (events.start[rows] != UNKNOWN))
+    order = order[in_order(events, rows[order], lane[order])]
+    for part in np.split(order, np.flatnonzero(np.diff(lane[order])) + 1):
+        start, duration = events.start[rows[part]], events.duration[rows[part]]
+        running, after = np.append(0, np.cumsum(duration)), np.arange(len(part)) + 1
+        inside = running[np.maximum(np.searchsorted(start, start + duration - ROUNDING_NS), after)] - running[after]
+        next_fits = np.append((start + duration)[1:] <= (start + duration)[:-1] + ROUNDING_NS, False)[: len(part)]
+        holds[part] = np.where(is_expected[part], inside > 0, any_may & next_fits & (2 * inside > duration))
+    return holds
+
+
+def _undo_rounding(editor: Editor, rows: Array) -> None:
+    """Operations that abut must not overlap by a nanosecond, which would read as compute that hides a collective."""
+    events = editor.events
+    rows = events.timed(rows)
+    rows = rows[np.lexsort((events.duration[rows], events.start[rows], events.track[rows]))]
+    excess = events.end(rows[:-1]) - events.start[rows[1:]]
+    events.duration[rows[:-1]] -= excess * ((excess > 0) & (excess <= ROUNDING_NS) & (np.diff(events.track[rows]) == 0))
+
+
+def _modules_around(editor: Editor, rows: Array) -> Array:
+    events = editor.events
+    modules = events.timed(rows_named(editor, "XLA Modules"))
+    modules = modules[np.argsort(events.start[modules], kind="stable")]
+    device, found = device_of(editor, rows), np.full(len(rows), -1)
+    for number in np.unique(device_of(editor, modules)).tolist():
+        own, chosen = modules[device_of(editor, modules) == number], np.flatnonzero(device == number)
+        middle = events.start[rows[chosen]] + events.known_duration(rows[chosen]) // 2
+        at = np.searchsorted(events.start[own], middle, "right") - 1
+        found[chosen] = np.where(middle <= events.end(own)[at] + ROUNDING_NS, follow(own, at), -1)
+    return found
+
+
+def _tell_modules_apart(editor: Editor, work: DeviceWork, chosen: Array) -> None:
+    """Every module has a `fusion.1` of its own, so a name that several use gets its module's too."""
+    events, names, rows = editor.events, editor.draft.names, work.rows[chosen]
+    module, cell = follow(events.name, work.module[chosen], 0), editor.argument(rows, "hlo_module")
+    group, examples = distinct(events.name[rows], module, cell)
+    pairs = [
+        (names[events.name[rows[at]]], names[module[at]].partition("(")[0] or editor.draft.arguments.value(cell[at]))
+        for at in examples
+    ]
+    users: dict[str, set[str]] = {}
+    for name, user in pairs:
+        users.setdefault(name, set()).update([str(user)] if user else [])
+    editor.rename(rows, group, (f"{name} [{user}]" if user and len(users[name]) > 1 else name for name, user in pairs))
+
+
+def add_operators(editor: Editor, work: DeviceWork, launch: Array) -> tuple[Array, Array]:
+    """A row on each device for the operators that its work names: they ran when the program was traced, not now.
+
+    Returns the work and its operators. Work that the host launched inside an operator of that name has no need of one.
+    """
+    events, tracks = editor.events, editor.draft.tracks
+    label = editor.names(each.operator for each in work.meanings)[work.meaning]
+    phases = editor.names("" if each.phase == Phase.OTHER else each.phase.label or "" for each in work.meanings)
+    caller = holders(events, outermost(events, events.of_kind(Kind.OP)), launch)
+    is_own = (launch >= 0) & (follow(events.name, caller) == label)
+    chosen = np.flatnonzero((label != editor.name("")) & ~is_own & (events.start[work.rows] != UNKNOWN))
+    chosen = chosen[in_order(events, work.rows[chosen], events.track[work.rows[chosen]])]
+    rows, label, phase = work.rows[chosen], label[chosen], phases[work.meaning[chosen]]
+    if not len(rows):
+        editor.save()
+        return rows, rows
+    # One operation may take several kernels in a row. The same kernel again is another call.
+    operation = editor.argument(rows, "hlo_op")
+    opens = np.ones(len(rows), bool)
+    opens[1:] = (np.diff(events.name[rows]) == 0) | (editor.argument(rows[1:], "correlation_id") == UNKNOWN)
+    for column in (events.track[rows], label, phase, operation):
+        opens[1:] |= column[1:] != column[:-1]
+    firsts = np.flatnonzero(opens)
+    homes = {tracks[track].device: tracks[track] for track in editor.tracks_of(rows)}
+    numbers, first_track = sorted(number for number in homes if number is not None), len(tracks)
+    tracks += (replace(homes[number], thread="operators", name="Operators") for number in numbers)
+    start = events.start[rows[firsts]]
+    part: dict[str, Array | int] = {
+        "track": first_track + np.searchsorted(numbers, device_of(editor, rows[firsts])),
+        "name": label[firsts],
+        "category": phase[firsts],
+        "start": start,
+        "duration": np.maximum.reduceat(events.end(rows), firsts) - start,
+        "kind": Kind.OTHER,
+    }
+    return rows, editor.add_events([part])[np.cumsum(opens) - 1]

@@ -1,0 +1,146 @@
+"""What a kernel's name says: its family, and a form of it that fits a line."""
+
+import re
+from functools import cache
+
+from stepscope.knowledge.rule_search import MANY_NAMES, first_found
+from stepscope.model.kinds import Family
+
+_LONGEST_NAME = 4096
+
+# Searched in the lower-cased name; the first match wins.
+_FAMILY_RULES = (
+    # Generated kernels list every operator that they stand beside, so their prefix is the better witness.
+    (Family.ELEMENTWISE, r"^triton_poi_"),
+    (Family.OPTIMIZER, r"^triton_for_"),
+    (Family.ATTENTION, r"^triton_tem_.*(attention|flex)"),
+    (Family.CONVOLUTION, r"^triton_tem_.*conv"),
+    (Family.MATMUL, r"^triton_tem_"),
+    (Family.NORMALISATION, r"^triton_(red|per)_.*(norm|rsqrt)"),
+    (Family.SOFTMAX, r"^triton_(red|per)_.*softmax"),
+    (Family.REDUCTION, r"^triton_(red|per|spl)_"),
+    (
+        Family.COMMUNICATION,
+        r"(?<![a-z])([nrhxmb]ccl|msccl|oneccl|cncl|gloo:|c10d|nvshmem|rocshmem)|(?<!sm)all[_-]?(reduce|gather)"
+        r"|reduce[_-]?scatter|all[_-]?(to[_-]?|2)all|sendrecv|cross_device_reduce|quick_?reduce|deep_?ep|dpsk::ep"
+        r"|(inter|intra)node|multimem|userbuffers|record_param_comms|collective[_-](permute|broadcast)",
+    ),
+    (Family.INDEXING, r"reshape_and_cache|kv_?cache|kv_indices|page_indices|slot_mapping"),
+    (Family.ATTENTION, r"attention|attn|fmha|flash_?(fwd|bwd)|sdpa|(prefill|decode)with\w*kv|(?<![a-z])mla|mha_"),
+    (Family.ATTENTION, r"flashinfer::(batch|single|\w*mergestate)"),
+    (Family.LAYOUT, r"nchwtonhwc|nhwctonchw"),
+    (
+        Family.NORMALISATION,
+        r"(layer|batch|group|instance|rms)_?norm|(?<![a-z])(bn|ln)_(fw|bw)|rowwisemoments|gammabeta",
+    ),
+    (Family.NORMALISATION, r"fusedparams|computeinternalgradients"),
+    (
+        Family.CONVOLUTION,
+        r"conv(?!ert)|fprop|dgrad|wgrad|winograd|scudnn|hcudnn|s\d+cudnn|implicit_gemm|igemm_(fwd|bwd|wrw)"
+        r"|im2col|col2im|im2d2col|vol2col|cask_cudnn|miopensp3",
+    ),
+    (
+        Family.MATMUL,
+        r"(?<!fb)gemm|gemv|matmul|nvjet|cijk_|splitkreduce|(?<![a-z])(add|b|badd|addb)?mm(?![a-z])|(?<![a-z])(fc|dot|linear)"
+        r"(?![a-z])|marlin|wvsplitk|fused_moe|fmoe|cublas",
+    ),
+    (Family.SOFTMAX, r"softmax"),
+    (Family.ELEMENTWISE, r"rotary|(?<![a-z])rope"),
+    (Family.EMBEDDING, r"embedding|split_eb_"),
+    (Family.OPTIMIZER, r"multi_tensor_apply|adam|adagrad|(?<![a-z])(sgd|lamb)(?![a-z])|_foreach_"),
+    (Family.POOLING, r"pool(?!ed)"),
+    (Family.LOSS, r"loss|criterion|cross_?entropy|bce_with"),
+    (Family.SORT, r"(?<!search)sort|top_?k"),
+    (Family.QUANTISATION, r"quant|cvt_fp|to_fp[48]"),
+    (Family.RANDOM, r"distribution_|dropout|philox|curand|bernoulli|multinomial"),
+    (Family.FFT, r"fft"),
+    (Family.ELEMENTWISE, r"elementwise_kernel_with_index"),
+    (Family.INDEXING, r"index|gather|scatter"),
+    (Family.LAYOUT, r"transpose|permute|catarray|concat|(?<![a-z])(cat|pad)(?![a-z])"),
+    (Family.REDUCTION, r"reduc|scan|cumsum|vector_norm|(?<![a-z])(sum|mean|argmax|m(ax|in)_dim)(?![a-z])"),
+    (
+        Family.ELEMENTWISE,
+        r"element_?wise|pointwise|act_and_mul|[sg][ie]lu|relu|sigmoid|tanh|subtensorop|optensor"
+        r"|(?<![a-z])(add|sub|mul|div|divide|neg|sqrt|exp|log|clip|clamp|where|fill|cast|copy|eq|le|gt)(?![a-z])",
+    ),
+)
+
+_BRACKET = re.compile(r"([<>()])")
+_FUNCTOR = re.compile(r"\w*(?:Functor|Ops?\b|_kernel|_cuda|Impl|_impl|_functor|cutlass_\d|Gemm|Conv)\w*")
+_PLUMBING = re.compile(r"gpu_(index_)?kernel|(A|B)?(Unary|Binary)(OpList\w*|OpScalar\w*)?Functor|ReduceOp|StridedOp")
+_WRAPPER = re.compile(r"elementwise|reduce_kernel|multi_tensor_apply|^(device_)?[kK]ernel2?$|kentry")
+
+
+@cache
+def _compiled_rules() -> list[tuple[Family, re.Pattern[str]]]:
+    return [(family, re.compile(pattern)) for family, pattern in _FAMILY_RULES]
+
+
+@cache
+def _family_in(text: str) -> Family:
+    return next((family for family, rule in _compiled_rules() if rule.search(text)), Family.OTHER)
+
+
+def family_of(name: str) -> Family:
+    """Also fits operators' names. Template arguments mention anything, so they count only if the rest says nothing."""
+    name = name[:_LONGEST_NAME]
+    family = _family_in(_without_arguments(name).lower())
+    return _family_in(name.lower()) if family == Family.OTHER else family
+
+
+def families_of(names: list[str]) -> list[Family]:
+    """`family_of` of each."""
+    if len(names) < MANY_NAMES:
+        return [*map(family_of, names)]
+    choices, patterns = [*(family for family, _ in _FAMILY_RULES), Family.OTHER], [rule for _, rule in _FAMILY_RULES]
+    names = [name[:_LONGEST_NAME] for name in names]
+    found = first_found(patterns, [_without_arguments(name).lower() for name in names])
+    if len(silent := (found == len(patterns)).nonzero()[0]):
+        found[silent] = first_found(patterns, [names[row].lower() for row in silent.tolist()])
+    return [choices[index] for index in found.tolist()]
+
+
+def short_name(name: str) -> str:
+    """`void at::native::reduce_kernel<512, ReduceOp<float, MeanOps<...>>>(...)` becomes `reduce_kernel<MeanOps>`."""
+    name = name.removesuffix(" [clone .kd]").removesuffix(".kd")  # ROCm's descriptor of the kernel
+    if name.startswith(("PjitFunction(", "jit_")):  # what is in brackets tells JAX's programs apart
+        return name
+    if name.startswith(("jit(", "pjit(", "pmap(")):  # a primitive, after its scopes
+        return name.rpartition("/")[2]
+    if name.startswith("_Z"):
+        return _short_symbol(name[:_LONGEST_NAME])
+    if not re.search(r"::.*[<(]|\w<|\w\((?!\d)", name := name[:_LONGEST_NAME]):
+        return name
+    words = _without_arguments(name).split()
+    scopes = words[-1].split("::") if words else [name]
+    base = scopes[-1] or name
+    if not _WRAPPER.search(base):
+        return base
+    inside = name.partition(base + "<")[2]
+    functors = (word for word in _FUNCTOR.findall(inside) if not _PLUMBING.match(word))
+    return f"{base}<{functor}>" if (functor := next(functors, None)) else "::".join(scopes[-2:])
+
+
+def _without_arguments(name: str) -> str:
+    kept, depth = [], 0
+    for part in _BRACKET.split(name.replace("(anonymous namespace)::", "")):
+        if part in ("<", "(", ">", ")"):
+            depth = max(depth + (1 if part in "<(" else -1), 0)
+        elif depth == 0:
+            kept.append(part)
+    return "".join(kept)
+
+
+def _short_symbol(name: str) -> str:
+    """For an Itanium symbol, in which each identifier follows its length."""
+    parts: list[str] = []
+    at, scoped = len(name) - len(name[2:].lstrip("NL")), 0
+    while match := re.compile(r"\d{1,3}(?=[A-Za-z_])").search(name, at):
+        scoped += scoped == len(parts) and name[at : match.start()] in ("", "L")
+        at = match.end() + int(match[0])
+        parts.append(name[match.end() : at])
+    if not scoped:
+        return name
+    base = parts[scoped - 1]
+    inner = next((part for part in parts[scoped:] if part[:1].isupper()), None) if _WRAPPER.search(base) else None
+    return f"{base}<{inner}>" if inner else base

@@ -1,0 +1,58 @@
+"""Whether a kernel's name shows that it runs on matrix units: NVIDIA's tensor cores, or AMD's matrix cores."""
+
+import re
+
+import numpy as np
+
+from stepscope.knowledge.rule_search import MANY_NAMES, first_found
+from stepscope.model.arrays import Array, present
+from stepscope.model.texts import Texts
+from stepscope.model.trace import Trace
+
+_WITHOUT = r"gemv|gemmsn_|gemmk1|splitkreduce|(?<![a-z0-9])[sdcz]gemm|_scudnn|[dw]grad_(alg\d_)?engine"
+_WITH = (
+    r"(?<![a-z0-9])[hsicd](884|1688|8816|16816|16832|16864|161616)|_16816|[hiwgx]mma|tensorop|tcgen05|nvjet|cutlass3x"
+    r"|gemmuniversal|deep_?gemm|marlin|machete|flash_?(fwd|bwd|attn)(?!\w*(combine|convert|dot_do|clear))|fmha|cudnn_\w*sdpa"
+    r"|flashinfer::\w*prefill|^triton_tem_|^_matmul_ogs|^bmm_\w+_t\d+x\d+|unified_attention|^attn_fwd"
+    r"|conv1x1|conv2d_c1_k1|direct_group|dgrad_1x1_stride_2x2|first_layer_wgrad_kernel"
+    r"|^cijk_\w*_mi\d+x|mfma|xdl|^igemm_\w+_gtcx"
+)
+_RULES = ((r"simt|ffma", False), (_WITH, True), (_WITHOUT, False))
+_LONGEST_NAME = 4096
+
+
+def uses_tensor_cores(name: str) -> bool | None:
+    """None if the name does not tell."""
+    name = name[:_LONGEST_NAME].lower()
+    return next((verdict for rule, verdict in _RULES if re.search(rule, name)), None)
+
+
+def tensor_core_verdicts(names: Texts, column: Array) -> Array:
+    """`uses_tensor_cores` of each name in `column`, as 1, 0, or -1 for None."""
+    if len(used := present(column, len(names))) < MANY_NAMES:
+        return names.classify(column, lambda name: {True: 1, False: 0, None: -1}[uses_tensor_cores(name)], np.int8)
+    found = first_found([rule for rule, _ in _RULES], [name[:_LONGEST_NAME].lower() for name in names.take(used)])
+    verdicts: Array = np.array([*(verdict for _, verdict in _RULES), -1], np.int8)[found][np.searchsorted(used, column)]
+    return verdicts
+
+
+def could_use_tensor_cores(trace: Trace, kernels: Array) -> Array:
+    """Which of these matrix kernels are known to work in plain 32-bit floats, on a device that has faster types."""
+    events, arguments = trace.events, trace.arguments
+    if any(track.engine for track in trace.tracks):
+        cells, inverse = np.unique(
+            arguments.cells_of(events, kernels, "dataType", "dtype", "Data Type"), return_inverse=True
+        )
+        is_wide = np.array(
+            [arguments.value(cell) in ("float32", "f32", "fp32", "float") for cell in cells.tolist()], bool
+        )
+        return is_wide[inverse]
+    if not all(float(device.capability or 0) >= 7 for device in trace.devices):
+        return np.zeros(len(kernels), bool)
+
+    def is_single_precision(name: str) -> bool:
+        return not re.search("gemv|dgemm|[zc]gemm|double|half|bfloat|splitk", name.lower())
+
+    is_plain: Array = tensor_core_verdicts(trace.names, events.name[kernels]) == 0
+    is_plain[is_plain] = trace.names.classify_by_words(events.name[kernels[is_plain]], is_single_precision, bool)
+    return is_plain

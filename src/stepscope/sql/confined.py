@@ -1,0 +1,172 @@
+"""Untrusted SQL. DuckDB cannot stop or bound a single huge value, so a query gets a process that can be killed."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
+from typing import IO, Any
+
+import psutil
+import pyarrow as pa
+
+from stepscope.analyses.subject import Subject
+from stepscope.model import units
+from stepscope.model.answer import Answer, Column, Schema, Table
+from stepscope.model.errors import UsageError, cause_of
+from stepscope.model.message import say
+from stepscope.sources.cache_paths import cache_folder
+from stepscope.sources.scratch import Scratch
+from stepscope.sql.mistakes import QueryError
+from stepscope.sql.process import OUT_OF_MEMORY
+from stepscope.sql.query import COLUMNS, needs_of, table_of
+from stepscope.sql.result import result_schema
+
+_LONGEST_TEXT = 100_000
+_INTERPRETER_BYTES = 200 << 20  # Python, DuckDB and Arrow before any query
+_WATCH_SECONDS = 0.02
+_NEEDED_TO_START = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME", "PYTHONUSERBASE")
+_turns = threading.BoundedSemaphore(2)
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 10
+    memory_bytes: int = 1 << 30
+    rows: int = 10_000
+    result_bytes: int = 16 << 20  # as JSON
+
+
+def confined_query(subjects: Sequence[Subject], text: str, limits: Limits | None = None) -> Answer:
+    limits = limits or Limits()
+    if len(text) > _LONGEST_TEXT:
+        raise QueryError(text, f"it is longer than {_LONGEST_TEXT:,} characters")
+    if "\0" in text or text != text.encode(errors="replace").decode():
+        raise QueryError(text, "it holds a character that is not text")
+    if not _turns.acquire(timeout=limits.seconds):
+        raise UsageError("other queries are still running; try again in a moment")
+    try:
+        with ExitStack() as stack:
+            schemas, with_arguments = needs_of(text)
+            tables = {}
+            for schema in schemas:
+                tables[schema.name] = _shelf.descriptor(schema, subjects, with_arguments)
+                stack.callback(os.close, tables[schema.name])
+            reply = _ask(text, tables, limits)
+    except OSError as error:
+        raise UsageError(f"the query could not be started: {cause_of(error)}") from None
+    finally:
+        _turns.release()
+    if "mistake" in reply:
+        raise QueryError(text, reply["mistake"], reply["span"] and tuple(reply["span"]))
+    if "error" in reply:
+        raise UsageError(reply["error"])
+    rows, schema = reply["rows"], result_schema(Column(name, unit, "") for name, unit in reply["columns"])
+    table = Table(schema, {column.name: [row[place] for row in rows] for place, column in enumerate(schema.columns)})
+    cut = say("Only the first {count} rows are here. `stepscope sql` gives them all.", count=f"{len(rows):,}")
+    return Answer([table], [cut] if reply["is_cut"] else [])
+
+
+class _Shelf:
+    """The latest selection's tables, in unnamed files that a query maps. They are written once for all its queries."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._selection: list[Any] = []
+        self._traces: list[weakref.ref[Any]] = []
+        self._files: dict[tuple[str, bool], IO[bytes]] = {}
+
+    def descriptor(self, schema: Schema, subjects: Sequence[Subject], with_arguments: bool) -> int:
+        """The caller's to close."""
+        # Each subject has its own copy of a trace, so it is known by a column, which the copies share.
+        selection = [(id(subject.trace.events.start), subject.identity, subject.step_ranges) for subject in subjects]
+        with self._lock:
+            # The id of a trace that is gone may be another's by now.
+            if selection != self._selection or any(trace() is None for trace in self._traces):
+                while self._files:
+                    self._files.popitem()[1].close()
+                self._selection = selection
+                self._traces = [weakref.ref(subject.trace.events.start) for subject in subjects]
+            key = (schema.name, with_arguments)
+            if key not in self._files:
+                self._files[key] = _written(table_of(schema, subjects, with_arguments))
+            return os.dup(self._files[key].fileno())
+
+
+_shelf = _Shelf()
+
+
+def _written(table: pa.Table) -> IO[bytes]:
+    file = Scratch(cache_folder()).file()
+    if file is None:
+        raise UsageError("the query could not be started: neither the cache nor the temporary folder can be written")
+    with ExitStack() as unless_written:
+        unless_written.enter_context(file)
+        # Buffered, since a raw write may be partial.
+        with open(file.fileno(), "wb", closefd=False) as sink, pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        unless_written.pop_all()
+    return file
+
+
+def _ask(text: str, tables: dict[str, int], limits: Limits) -> dict[str, Any]:
+    request = json.dumps({"text": text, "tables": tables, "columns": COLUMNS, **asdict(limits)}).encode()
+    environment = {name: os.environ[name] for name in _NEEDED_TO_START if name in os.environ} | {
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path if path),
+        "HOME": os.path.expanduser("~"),  # where Python looks for a user's own packages
+        "OPENBLAS_NUM_THREADS": "1",
+        "ARROW_DEFAULT_MEMORY_POOL": "system",  # the others reserve gigabytes
+    }
+    mapped_bytes = sum(os.fstat(descriptor).st_size for descriptor in tables.values())
+    too_slow = UsageError(f"the query was stopped after {limits.seconds:g} s; `stepscope sql` has no time limit")
+    too_large = UsageError(
+        f"the query needs more than {units.size(limits.memory_bytes)} of memory; `stepscope sql` has no such limit"
+    )
+    deadline = time.monotonic() + limits.seconds
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "stepscope.sql.process"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        pass_fds=list(tables.values()),
+        env=environment,
+    ) as process:
+        try:
+            assert process.stdin
+            with suppress(BrokenPipeError):
+                process.stdin.write(request)
+                process.stdin.flush()
+            while True:
+                with suppress(subprocess.TimeoutExpired):
+                    output, complaint = process.communicate(timeout=_WATCH_SECONDS)
+                    break
+                if time.monotonic() > deadline:
+                    raise too_slow
+                if _own_bytes(process.pid, mapped_bytes) > limits.memory_bytes + _INTERPRETER_BYTES:
+                    raise too_large
+        finally:
+            process.kill()
+    if process.returncode == OUT_OF_MEMORY:
+        raise too_large
+    if process.returncode == -signal.SIGALRM:
+        raise too_slow
+    if process.returncode:
+        cause = complaint.decode(errors="replace").strip().rpartition("\n")[2][:300] or f"status {process.returncode}"
+        raise UsageError(f"the query's process ended without an answer: {cause}")
+    reply: dict[str, Any] = json.loads(output)
+    return reply
+
+
+def _own_bytes(pid: int, mapped_bytes: int) -> int:
+    """A process's resident memory without its mapped files. Only Linux says how much of those is resident."""
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return int(memory.rss - getattr(memory, "shared", mapped_bytes))

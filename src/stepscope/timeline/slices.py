@@ -1,0 +1,32 @@
+"""Single slices, as the page refers to them."""
+
+from typing import Any
+
+import numpy as np
+
+from stepscope.model.arrays import Array
+from stepscope.model.kinds import Family, Kind
+from stepscope.timeline.index import Index
+
+# What a slice is coloured by: a kernel's family, else its kind.
+LABELS = [*(kind.label for kind in Kind), "instant", *(family.label for family in Family)]
+_INSTANT = len(Kind)
+
+
+def label_numbers(index: Index, ids: Array) -> Array:
+    kind, family = index.column("kind", ids, _INSTANT), index.column("family", ids, 0)
+    return np.where((kind == int(Kind.KERNEL)) & (family > 0), _INSTANT + 1 + family, kind).astype(np.uint8)
+
+
+def places(index: Index, ids: Array | list[int]) -> list[dict[str, Any]]:
+    """Enough to name, draw and go to each. They must be drawn slices."""
+    ids = np.asarray(ids, np.int64)
+    columns = {
+        "id": ids.tolist(),
+        "name": index.trace.names.take(index.column("name", ids)),
+        "label": [LABELS[number] for number in label_numbers(index, ids)],
+        "row": index.rows_of(ids).tolist(),
+        "start": (index.column("start", ids) - index.zero).tolist(),
+        "duration": [None if each < 0 else each for each in index.column("duration", ids, 0).tolist()],
+    }
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

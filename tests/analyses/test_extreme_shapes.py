@@ -1,0 +1,228 @@
+"""Traces that are extreme in one way. Sizes are modest, so these count calls and bytes; bench/awkward.py has times."""
+
+import importlib.util
+import pickle
+import random
+import re
+
+import numpy as np
+import pytest
+from support import ROOT, annotation, cli, frame, kernel, launch, load, marker, op, write
+
+import stepscope
+from stepscope.analyses import engines, idle, kernels
+from stepscope.analyses.merging import largest_first, totalled
+from stepscope.engine.registry import ANALYSES
+from stepscope.knowledge import generated_names, kernel_names, operator_costs, pytorch_names, tensor_cores
+from stepscope.model.answer import Schema
+from stepscope.model.arrays import distinct
+from stepscope.model.columns import computed
+from stepscope.model.kinds import Family
+from stepscope.model.texts import Texts
+from stepscope.model.trace import Events
+from stepscope.replay import graph
+
+_spec = importlib.util.spec_from_file_location("awkward_shapes", ROOT / "bench" / "awkward_shapes.py")
+shapes = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(shapes)
+
+MANY = 12_000
+DEEP = 1_500  # past Python's stack
+US = 1000
+
+
+def loaded(folder, shape, size):
+    return stepscope.load(shapes.write_shape(folder / f"{shape}-{size}.json", shape, size), cache=False)
+
+
+def spy(monkeypatch, owner, name):
+    calls, real = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or real(*given))
+    return calls
+
+
+@pytest.mark.parametrize("shape", shapes.SHAPES)
+def test_every_answer_fits_a_screen(tmp_path, shape):
+    run = loaded(tmp_path, shape, DEEP if shape.startswith("deep-") else 120)
+    for name in ANALYSES.keys() - {"whatif"}:
+        lines = str(getattr(run, name)()).replace(str(tmp_path), "").splitlines()  # a path is never cut
+        assert 0 < len(lines) <= (40 if name == "summary" else 70), name
+        assert max(map(len, lines)) <= 120, name
+
+
+def test_many_kernel_names_are_classified_by_their_words_and_shortened_only_if_shown(tmp_path, monkeypatch):
+    classified, shortened = spy(monkeypatch, kernel_names, "family_of"), spy(monkeypatch, kernels, "short_name")
+    asked = spy(monkeypatch, kernels, "uses_tensor_cores")
+    events = [
+        kernel(f"void ns::{('sgemm', 'softmax')[n % 2]}_{n}<float>(int)", n * n, n + 1, n + 1) for n in range(MANY)
+    ]
+    path = write(tmp_path / "trace.json", events)
+    for command in ("summary", "kernels"):
+        assert re.search(rf"softmax_{MANY - 1} +softmax +1 +12", cli(command, path, "--no-cache").out)
+    assert stepscope.load(path, cache=False).summary().rows("step_time")
+    assert 0 < len(classified) < MANY / 5
+    assert 0 < len(shortened) + len(asked) < 100
+    rows = cli("kernels", path, "--no-cache", "--format", "json").json["tables"]["kernels"]
+    assert [(row["short_name"], row["family"], row["tensor_cores"], row["total_ns"]) for row in rows] == [
+        (f"softmax_{n}", "softmax", None, (n + 1) * US) if n % 2 else (f"sgemm_{n}", "matmul", False, (n + 1) * US)
+        for n in reversed(range(MANY))
+    ]
+
+
+def test_many_operator_names_keep_their_roles_and_totals(tmp_path, monkeypatch):
+    asked = spy(monkeypatch, pytorch_names, "role_of_operator")
+    run = loaded(tmp_path, "operator-names", MANY)
+    assert 0 < len(asked) < MANY / 10
+    totals = {row["name"]: row["host_total_ns"] for row in run.ops().rows() if row["name"] != "aten::mm"}
+    assert totals == {f"lib::op_{n}": (7 + n % 3) * US for n in range(MANY)}
+
+
+@pytest.mark.parametrize(
+    "classifier",
+    [
+        kernel_names.family_of,
+        operator_costs.costed_family,
+        pytorch_names.kind_on_host,
+        pytorch_names.role_of_operator,
+        pytorch_names.role_of_call,
+        pytorch_names.role_of_frame,
+    ],
+)
+def test_classifying_by_words_changes_no_class(classifier):
+    words = ["c", "d::", "all", "to_fp", "miopensp", "s", "cudnn", "im", "col", "ProfilerStep#", "aten::conv", "d", "é"]
+    words += ["aten::mm", "aten::conv2d"]
+    words += ["MulBackward", "execute_context_", "cudaLaunchKernel", "nn.Module: ", "1", "2", "3", "4", "10", "0" * 17]
+    choose = random.Random(0)
+    names = ["".join(choose.choices(words, k=choose.randint(1, 5))) for _ in range(MANY)]
+    texts, column = Texts.of(names), np.arange(MANY)
+    expected = [classifier(name) for name in names]
+    assert texts.classify_by_words(column, classifier).tolist() == expected
+    assert len(set(expected)) > 1
+
+
+def test_many_names_get_the_verdicts_that_each_would_alone(monkeypatch):
+    rules = [*(rule for _, rule in kernel_names._FAMILY_RULES), *(rule for rule, _ in tensor_cores._RULES)]
+    words = [*sorted(set(re.findall(r"[a-z0-9_]{2,}", " ".join(rules)))), *"<>()_sh7é" * 20, "flashinfer::"]
+    choose = random.Random(0)
+    names = ["".join(choose.choices(words, k=choose.randint(1, 3))) for _ in range(MANY // 2)] + [
+        "flashinfer::émergestate"
+    ]
+    families = [*map(kernel_names.family_of, names)]
+    verdicts = [{True: 1, False: 0, None: -1}[tensor_cores.uses_tensor_cores(name)] for name in names]
+    alone = spy(monkeypatch, kernel_names, "family_of"), spy(monkeypatch, tensor_cores, "uses_tensor_cores")
+    assert kernel_names.families_of(names) == families
+    assert tensor_cores.tensor_core_verdicts(Texts.of(names), np.arange(len(names))).tolist() == verdicts
+    assert (len(set(families)), len(set(verdicts)), alone) == (len(Family) - 1, 3, ([], []))
+
+
+def test_no_rule_that_is_applied_by_words_spells_a_long_number():
+    tables = (pytorch_names._OPERATOR_ROLES, pytorch_names._CALL_ROLES, pytorch_names._FRAME_ROLES)
+    rules = [rule for table in tables for rule in table.values()]
+    rules += [rule for _, rule in kernel_names._FAMILY_RULES] + [rule[0] for rule in operator_costs._RULES]
+    assert [rule for rule in rules if re.search(r"\d{3}", rule)] == []
+
+
+def test_the_quick_search_lets_through_every_name_that_a_rule_would_change(monkeypatch):
+    words = ["triton_", "cpp_", "fusion", "all", "copy", "fusedTPCNode", "nvfuser_", "CudaCodeGen::kernel", "hcom_a"]
+    words += [
+        "Call CompiledFxGraph ",
+        "{lambda()#1}",
+        " at 0x",
+        "ab12",
+        "0c3d",
+        ".",
+        "_",
+        "1",
+        "x",
+        ".clone",
+        "wrapped",
+    ]
+    choose = random.Random(0)
+    names = ["".join(choose.choices(words, k=choose.randint(1, 4))) for _ in range(5000)]
+    quick = [*map(generated_names.stable_name, names)]
+    monkeypatch.setattr(generated_names, "_SIGNS", re.compile(""))
+    assert quick == [*map(generated_names.stable_name, names)] != names
+
+
+@pytest.mark.parametrize("letter", ["a", "é"])
+def test_many_texts_are_taken_whole(letter):
+    names = [f"{letter}{n}" for n in range(MANY)]
+    assert Texts.of(names).take(np.arange(MANY)[::-1]) == names[::-1]
+
+
+def test_a_computed_column_reads_as_a_list_and_crosses_processes():
+    column = pickle.loads(pickle.dumps(computed(str, range(MANY))))
+    assert (len(column), column[-1], column[2:4], [*column][5]) == (MANY, str(MANY - 1), ["2", "3"], "5")
+
+
+def test_distinct_values():
+    assert [distinct(np.array(each, int)).tolist() for each in ([], [4], [3, 1, 3])] == [[], [4], [1, 3]]
+
+
+def test_rows_are_joined_by_their_keys_and_unknown_is_not_zero():
+    schema = Schema.of("t", "", name=("text", ""), note=("text", ""), time=("ns", ""), low=("ns", ""))
+    columns = {"name": [*"abacb"], "time": [None, None, 2, 2, None], "low": [5, 1, 3, None, 4]}
+    table = totalled(schema.filled(columns), ["name", "note"], low=min)
+    assert [tuple(row.values()) for row in largest_first(table, "time").rows()] == [
+        ("a", None, 2, 3),
+        ("c", None, 2, None),
+        ("b", None, None, 1),
+    ]
+    assert totalled(schema.filled(columns), ["note"]).columns["low"] == [13]
+
+
+def test_the_innermost_of_many_holders_is_named_without_a_pass_for_each(monkeypatch):
+    events = []
+    for step in range(4):
+        at = step * 100_000
+        events += [marker(step, at, 100_000), op("aten::mm", at + 1, 5)]
+        events += [annotation(f"level {n}", at + 10 + n, 99_000 - 2 * n) for n in range(DEEP)]
+    run, passes = load(events), spy(monkeypatch, Events, "covered")
+    [finding] = run.summary().findings
+    assert f"most of it in level {DEEP - 1}, under level {DEEP - 2}, under level {DEEP - 3}." in finding["evidence"]
+    assert len(passes) < DEEP / 10
+
+
+@pytest.fixture(scope="module")
+def deep():
+    events = [frame(f"f{n}", n, 4 * DEEP - 2 * n) for n in range(DEEP)]
+    return load([*events, op("aten::mm", DEEP, 10), launch(1, DEEP + 1), kernel("gemm", DEEP + 5, 7, 1)])
+
+
+def test_a_stack_keeps_its_innermost_thousand_frames(deep):
+    [row] = deep.ops(by="stack").rows()
+    assert row["stack"].split("; ") == [f"f{n}" for n in range(DEEP - 1, DEEP - 1001, -1)]
+
+
+@pytest.mark.parametrize(("time", "leaf", "total_us"), [("host", "(deeper)", 4 * DEEP), ("device", "gemm", 7)])
+def test_folded_stacks_stop_growing_and_lose_no_time(deep, tmp_path, time, leaf, total_us):
+    deep.export(output := tmp_path / "stacks.folded", time=time)
+    stacks, values = zip(*(line.rsplit(" ", 1) for line in output.read_text().splitlines()), strict=True)
+    assert max(stacks, key=len).split(";") == [*(f"f{n}" for n in range(1000)), leaf]
+    assert sum(map(int, values)) == total_us * US
+
+
+def test_what_many_devices_share_is_worked_out_once(tmp_path, monkeypatch):
+    count = 50
+    run, split = loaded(tmp_path, "devices", count), spy(monkeypatch, engines, "_labels")
+    unions, real = [], idle.partition_nested
+    monkeypatch.setattr(idle, "partition_nested", lambda *given: unions.append(given[0]) or real(*given))
+    busy = {device: 4 * (3 + (device - 1) % 2) * US for device in range(1, count + 1)}
+    assert {row["device_id"]: row["busy_ns"] for row in run.engines().rows("nodes")} == busy
+    answer = run.idle()
+    assert (len(split), len(unions), len({id(each) for each in unions})) == (1, count, 1)
+    for device, time in busy.items():
+        assert sum(row["idle_ns"] for row in answer.rows() if row["device_id"] == device) == 4 * 10 * count * US - time
+
+
+def test_each_of_many_kinds_of_call_gets_its_own_latency(monkeypatch):
+    events, count = [marker(1, 0, 1_000_000)], 200
+    for number in range(4 * count):
+        turn, kind = divmod(number, count)
+        events += [launch(number + 1, 1000 * number, name=f"runFunction {kind}")]
+        events += [kernel("gemm", 1000 * number + 2 + kind % 50 + (0, 1, 3, 40)[turn], 5, number + 1)]
+    run, medians, found = load(events), spy(monkeypatch, np, "median"), spy(monkeypatch, graph, "waits_between_queues")
+    run.path()
+    [(_, _, latencies)] = found
+    assert latencies.launch.tolist() == [(kind % 50 + 2) * US for kind in range(count)] * 4
+    assert len(medians) < count / 10

@@ -1,0 +1,143 @@
+"""The manual's examples run. docs/development/development.md says how they are written."""
+
+import ast
+import glob
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import types
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import synthetic_ascend
+import synthetic_gaudi
+import synthetic_nsight
+from support import ROOT, cli, training, write
+from synthetic_jobs import Program, save
+from test_docs import PAGES
+
+import stepscope
+from stepscope.cli.arguments import parse
+from stepscope.engine.registry import ANALYSES, Analysis
+
+_BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
+_GATES = {"check", "--fail-above", "--strict"}  # recorded times decide these, so 1 is no fault of the example
+
+
+@dataclass
+class Block:
+    is_skipped: bool
+    language: str
+    text: str
+
+    @property
+    def commands(self):
+        lines = self.text.replace("\\\n", " ").splitlines()
+        return [line[2:] for line in lines if line.startswith("$ ")] if self.language == "console" else lines
+
+
+def blocks_of(page):
+    return [Block(bool(mark), *rest) for mark, *rest in _BLOCK.findall(page.read_text(encoding="utf-8"))]
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    """Every file that an example takes for granted."""
+    folder = tmp_path_factory.mktemp("manual")
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    save(Program(0, ranks=4, steps=12, layers=3, load_us=2000), folder / "logs/baseline")
+    for seed, name in enumerate(("main/run1", "main/run2", "branch/run1", "branch/run2")):
+        save(Program(seed, layers=3), folder / name)
+    write(folder / "trace.json", training())
+    shutil.copy(ROOT / "examples/demo.pt.trace.json.gz", folder / "trace.json.gz")
+    synthetic_nsight.training().write(folder / "job.sqlite")
+    for name, content in synthetic_ascend.files(synthetic_ascend.training()).items():
+        write(folder / "result" / name, content)
+    name = "synthetic_kineto.pt.trace.json"
+    write(folder / name, synthetic_gaudi.FILES[name]())
+    return folder
+
+
+def arguments_of(words):
+    words = words[1 : words.index(">")] if ">" in words else words[1:]
+    return [each for word in words for each in (sorted(glob.glob(word)) if "*" in word else None) or [word]]
+
+
+def run_command(line, monkeypatch):
+    """Returns what it printed. stepscope runs in this process where it can, as starting it takes longest."""
+    words = shlex.split(line, comments=True)
+    if words[:1] == ["export"]:
+        monkeypatch.setenv(*words[1].split("=", 1))
+    elif words[:2] == ["stepscope", "serve"]:
+        assert all(map(os.path.exists, parse(words[1:]).paths))
+    elif words[:1] == ["stepscope"] and words[1] != "record":
+        outcome = cli(*arguments_of(words))
+        assert outcome.status in ((0, 1) if _GATES & set(words) else (0,)), f"{line}\n{outcome.err}"
+        assert outcome.out, line
+        return outcome.out
+    elif words:
+        assert words[0] in ("stepscope", "cp", "sed"), f"mark the block as not run: {line}"
+        if words[0] == "stepscope":
+            pytest.importorskip("torch")
+            words = [sys.executable, "-m", *words]
+        done = subprocess.run(words, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+        assert done.returncode == 0, f"{line}\n{done.stderr}"
+    return ""
+
+
+def run_page(page, request, monkeypatch):
+    """Returns the module that its Python blocks make."""
+    module = types.ModuleType(page.stem)
+    for block in (each for each in blocks_of(page) if not each.is_skipped):
+        if block.language == "toml":
+            Path("budget.toml").write_text(block.text, encoding="utf-8")
+        elif block.language == "sql":
+            assert cli("sql", "trace.json.gz", block.text, "--format", "json").json
+        elif block.language == "python":
+            if "import torch" in block.text:
+                pytest.importorskip("torch")
+            exec(compile(block.text, page.name, "exec"), vars(module))
+            for name in re.findall(r"(?m)^def (test_\w+)\(stepscope_profile\)", block.text):
+                getattr(module, name)(request.getfixturevalue("stepscope_profile"))
+        elif block.language in ("sh", "console"):
+            printed = "".join(run_command(line, monkeypatch) for line in block.commands)
+            shown = [line for line in block.text.splitlines() if line != "..." and not line.startswith("$ ")]
+            rest = map(str.rstrip, printed.splitlines())
+            assert block.language == "sh" or [line for line in shown if line not in rest] == [], printed
+        else:
+            assert block.language in ("text", "json"), f"a block in {page.name} has no known language"
+    return module
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)
+def test_examples_run(page, inputs, tmp_path, request, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "clone"))
+    module = run_page(page, request, monkeypatch)
+    if page.stem == "architecture":
+        monkeypatch.setitem(sys.modules, "stepscope.analyses.longest", module)
+        monkeypatch.setitem(ANALYSES, "longest", Analysis("longest", "the longest operator", lists=("longest",)))
+        [row] = cli("longest", "trace.json", "--format", "json").json["tables"]["longest"]
+        assert row["duration_ns"] == 8000
+    if page.stem == "tutorial":
+        medians = "select count(*) from events where kind = 'python' and name like '%): median'"
+        counts = [stepscope.load(side).sql(medians).rows()[0].popitem()[1] for side in ("before", "after")]
+        assert counts[0] > counts[1] == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_that_cannot_run_use_real_flags_and_names(page):
+    assert not re.search(r"\n\n    (stepscope|import) ", _BLOCK.sub("", page.read_text(encoding="utf-8"))), "fence it"
+    for block in (each for each in blocks_of(page) if each.is_skipped):
+        if block.language == "python":
+            ast.parse(block.text)
+            assert set(re.findall(r"\bstepscope\.(\w+)", block.text)) <= {*stepscope.__all__, "testing"}
+            continue
+        for words in (shlex.split(line, comments=True) for line in block.commands):
+            if words[:1] == ["stepscope"]:
+                parse(arguments_of(words))
+            elif words[:1] == ["make"]:
+                assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text(encoding="utf-8")

@@ -1,0 +1,140 @@
+"""The ways in which a large trace is handled, forced on small ones: no answer may change."""
+
+import mmap
+import os
+import sys
+import threading
+
+import numpy as np
+import pytest
+from generate_dense import write_dense_trace
+from generate_long import write_long_trace
+from support import cli
+
+import stepscope
+from stepscope import _native
+from stepscope.analyses import memory
+from stepscope.engine.registry import ANALYSES
+from stepscope.formats.chrome import head_start
+from stepscope.model import arrays
+from stepscope.sources import content, overflow, scratch, trace_file
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reserve a file's blocks")
+
+
+@pytest.fixture(scope="module", params=[write_long_trace, write_dense_trace], ids=["cuda", "cpu"])
+def trace(request, tmp_path_factory):
+    request.param(path := tmp_path_factory.mktemp("large") / "trace.json", 1)
+    return path
+
+
+@pytest.fixture
+def no_room(monkeypatch):
+    monkeypatch.setattr(overflow, "LEAST_BYTES", 64 << 10)
+    monkeypatch.setenv("STEPSCOPE_MEMORY_BYTES", "0")
+
+
+def answers(trace, out, *flags):
+    queries = [["sql", trace, f"select sum(hash(t)) from {table} t"] for table in ("events", "flows", "memory")]
+    commands = [*([name, trace] for name in ANALYSES), *queries, ["diff", trace, trace], ["export", trace, "-o", out]]
+    outcomes = [cli(*command, "--format", "json", *flags) for command in commands]
+    assert {outcome.status for outcome in outcomes} == {0}
+    return [outcome.out for outcome in outcomes], out.read_bytes()
+
+
+def test_spilling_overflowing_and_pieces_change_no_answer(trace, tmp_path, monkeypatch, request):
+    expected = answers(trace, tmp_path / "out.json")
+    request.getfixturevalue("no_room")
+    monkeypatch.setenv("STEPSCOPE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(scratch, "SPILL_BYTES", 100_000)
+    monkeypatch.setattr(head_start, "_MOST_BATCH_BYTES", 100_000)
+    monkeypatch.setattr(content, "CHUNK_BYTES", 300_000)
+    monkeypatch.setattr(trace_file, "_PIECE_BYTES", 10_001)
+    monkeypatch.setattr(arrays, "PIECE_ROWS", 997)
+    spilled, spill = [], scratch.Spool.spill
+    monkeypatch.setattr(scratch.Spool, "spill", lambda *given: spilled.append(spill(*given)))
+    assert answers(trace, tmp_path / "out.json") == expected
+    assert spilled
+    assert cli("summary", trace, "--format", "json", "--no-cache").out == expected[0][0]
+
+
+@on_linux
+def test_arrays_past_the_bound_go_to_files_that_end_with_them(tmp_path, no_room, monkeypatch):
+    before = _native.overflowed_bytes()
+    monkeypatch.setenv("STEPSCOPE_MEMORY_BYTES", "3M")
+    with overflow.overflowing(str(tmp_path)):
+        within, small = np.ones(2 << 20, np.uint8), np.ones(1000)
+        assert _native.overflowed_bytes() == before
+        past = np.zeros(2 << 20, np.uint8)
+        assert _native.overflowed_bytes() - before == past.nbytes
+        del within
+        again = np.ones(2 << 20, np.uint8)
+    assert _native.overflowed_bytes() - before == past.nbytes
+    assert not past.any()
+    assert again.all()
+    assert small.all()
+    assert not os.listdir(tmp_path)
+    del past
+    assert _native.overflowed_bytes() == before
+
+
+@pytest.mark.parametrize("sizes", [(100_000, 300_000), (100_000, 10), (10, 100_000)])
+def test_a_resized_array_keeps_its_values(tmp_path, no_room, sizes):
+    before = _native.overflowed_bytes()
+    with overflow.overflowing(str(tmp_path)):
+        values = np.arange(sizes[0])
+        values.resize(sizes[1], refcheck=False)
+    assert values.tolist() == [*range(min(sizes)), *[0] * (sizes[1] - sizes[0])]
+    del values
+    assert _native.overflowed_bytes() == before
+
+
+def test_a_programs_own_arrays_are_left_alone(trace, no_room):
+    stepscope.load(trace, cache=False).summary()
+    made = []
+    with overflow.overflowing(None):
+        (thread := threading.Thread(target=lambda: made.append(np.ones(1 << 20)))).start()
+        thread.join()
+    made.append(np.ones(1 << 20))
+    assert _native.overflowed_bytes() < made[0].nbytes
+
+
+def test_with_no_folder_to_write_in_memory_is_used(tmp_path, no_room, monkeypatch):
+    monkeypatch.setattr(overflow.tempfile, "gettempdir", lambda: str(tmp_path / "absent"))
+    before = _native.overflowed_bytes()
+    with overflow.overflowing(str(tmp_path / "absent")):
+        values = np.ones(1 << 20)
+    assert values.all()
+    assert _native.overflowed_bytes() == before
+
+
+def test_a_bound_that_is_no_size_is_refused(trace, monkeypatch):
+    monkeypatch.setenv("STEPSCOPE_MEMORY_BYTES", "lots")
+    outcome = cli("summary", trace)
+    assert outcome.status == 2
+    assert "STEPSCOPE_MEMORY_BYTES" in outcome.err
+
+
+def test_letting_go_of_pages_loses_nothing(tmp_path):
+    space, expected = scratch.Scratch(str(tmp_path)), np.arange(3 * mmap.PAGESIZE)
+    with space.file() as file:
+        file.truncate(expected.nbytes)
+        mapped = space.mapped(file, expected.nbytes, expected.dtype)
+    mapped[:], own = expected, expected.copy()
+    for part in (mapped[7:-7], mapped[-1:], mapped[:0], own):
+        scratch.let_go(part)
+    space.let_go()
+    assert (mapped == expected).all()
+    assert (own == expected).all()
+
+
+def test_a_page_of_many_allocations_says_that_it_is_cut(tmp_path, monkeypatch):
+    write_dense_trace(path := tmp_path / "trace.json", 1)
+    monkeypatch.setattr(memory, "PAGE_LIMIT", 100)
+    run = stepscope.load(path)
+    whole, cut = run.memory(), run._analyse("memory", {}, limit=100)
+    assert cut.rows("lifetimes") == whole.rows("lifetimes")[:100]
+    levels = [[row["allocated_bytes"] for row in each.rows("curve")] for each in (whole, cut)]
+    assert len(levels[1]) <= 100
+    assert (min(levels[0]), max(levels[0])) == (min(levels[1]), max(levels[1]))
+    assert [any("cut to 100 rows" in note for note in each.notes) for each in (whole, cut)] == [False, True]
