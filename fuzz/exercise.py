@@ -51,7 +51,7 @@ def _diff_with_sound(run, folder):
 def _through_cache(run, folder):
     with patch.dict(os.environ, STEPSCOPE_CACHE_DIR=str(folder / "cache")):
         for member in run._traces.members.values():
-            load_traces(member.found.source, Cache(), keep="mapped")
+            load_traces(member.file.source, Cache(), keep="mapped")
 
 
 def _analysis(name, **options):

@@ -22,7 +22,7 @@ from stepscope.engine.registry import ANALYSES, ANSWERING, tables_of
 from stepscope.findings.ranking import CODES
 from stepscope.model.damage import Damage
 from stepscope.model.kinds import Family, Kind, Role
-from stepscope.model.source import Source
+from stepscope.model.source_line import SourceLine
 from stepscope.model.trace import Capture, Device, Track
 from stepscope.testing.block import ProfiledBlock
 from stepscope.web.app import create_app
@@ -121,7 +121,7 @@ def documents(traces):
     document = cli("summary", traces, "--format", "json", "--no-cache").json
     yield "answer", [*document, f"schema={document['schema']}"]
     yield "finding", document["findings"][0]
-    yield "finding.source", [each.name for each in dataclasses.fields(Source)]
+    yield "finding.source", [each.name for each in dataclasses.fields(SourceLine)]
     with stepscope.Catalog(traces, cache=False) as catalog:
         yield "Catalog.files()", catalog.files()[0]
 

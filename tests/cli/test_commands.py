@@ -221,7 +221,7 @@ def test_progress_shows_only_on_a_terminal(monkeypatch):
         for stream in (terminal, quiet := io.StringIO()):
             monkeypatch.setattr(sys, "stderr", stream)
             with progress.ReadProgress() as bar:
-                bar.expect(10)(5)
+                bar.start(10)(5)
         assert b"Reading" in os.read(reading, 10_000)
     os.close(reading)
     assert quiet.getvalue() == ""

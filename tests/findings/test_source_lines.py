@@ -9,7 +9,7 @@ from support import ROOT, annotation, frame, launch, load, op, rows
 
 import stepscope
 from stepscope.findings.source import locate
-from stepscope.model.source import Source
+from stepscope.model.source_line import SourceLine
 from stepscope.render.findings_screen import _draw_source
 from stepscope.render.screen import Screen
 from stepscope.testing import assert_highlighted
@@ -136,7 +136,7 @@ def test_a_module_has_no_name_to_underline(project, recorded):
 def test_a_missing_or_changed_file_gives_no_text(recorded, tmp_path, content):
     if content:
         (tmp_path / "job.py").write_text(content, encoding="utf-8")
-    assert located(recorded, "<built-in function sleep>", tmp_path) == Source("job.py", 11, "__getitem__")
+    assert located(recorded, "<built-in function sleep>", tmp_path) == SourceLine("job.py", 11, "__getitem__")
 
 
 STEP = "def step(x):\n    y = x.to('cuda')\n    return y.item()\n"
@@ -159,7 +159,7 @@ def test_two_files_that_fit_settle_nothing(tmp_path):
     for folder in ("one", "two"):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "a.py").write_text(STEP)
-    assert located(in_frames("a.py(1): step"), "aten::to", tmp_path) == Source("a.py", 1, "step")
+    assert located(in_frames("a.py(1): step"), "aten::to", tmp_path) == SourceLine("a.py", 1, "step")
 
 
 @pytest.mark.parametrize(
@@ -223,7 +223,9 @@ def test_call_stack_arguments_hold_call_sites(tmp_path):
             annotation("bare", 40, 10),
         ]
     )
-    assert located(run, "cudaStreamSynchronize", tmp_path) == Source("a.py", 3, "step", "    print(x.item())", 10, 18)
+    assert located(run, "cudaStreamSynchronize", tmp_path) == SourceLine(
+        "a.py", 3, "step", "    print(x.item())", 10, 18
+    )
     assert marked(located(run, "aten::mul", tmp_path)) == "y = x * 2"
     assert located(run, "bare", tmp_path) is None
 

@@ -12,7 +12,7 @@ from support import load, training
 
 from stepscope.model.answer import Answer, Schema
 from stepscope.model.finding import Finding
-from stepscope.model.source import Source
+from stepscope.model.source_line import SourceLine
 from stepscope.render import workbook
 from stepscope.render.workbook import write_workbook
 
@@ -24,7 +24,9 @@ THINGS = Schema.of(
     share=("share", "Its share."),
     partial=("flag", "Whether it is partial."),
 )
-FINDING = Finding("sync", "=Title", "Seen.", "Do.", 1500, None, Source("a.py", 7, "f", "x.item()"), 0, [1], "run", 1)
+FINDING = Finding(
+    "sync", "=Title", "Seen.", "Do.", 1500, None, SourceLine("a.py", 7, "f", "x.item()"), 0, [1], "run", 1
+)
 
 
 def things(rows, name="things"):

@@ -99,13 +99,13 @@ def test_links_are_followed_only_within_the_roots(tmp_path):
 
 
 def test_slow_files_block_nothing(tmp_path, monkeypatch):
-    release, real = threading.Event(), catalog.load_members
+    release, real = threading.Event(), catalog.load_handles
 
     def load(found, *rest):
         assert "large" not in found.source.path or release.wait(60)
         return real(found, *rest)
 
-    monkeypatch.setattr(catalog, "load_members", load)
+    monkeypatch.setattr(catalog, "load_handles", load)
     monkeypatch.setattr(catalog, "_QUICK_BYTES", 10_000)
     for number in range(9):
         write(tmp_path / f"large{number}.json", support.training(20))

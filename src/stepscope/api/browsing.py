@@ -6,8 +6,9 @@ from typing import Any, Unpack
 import numpy as np
 
 from stepscope.api.result import Result
-from stepscope.engine.discovery import Found, Roots, discover, named_roots
-from stepscope.engine.loading import load_members
+from stepscope.engine.discovered_file import DiscoveredFile
+from stepscope.engine.discovery import Roots, discover, named_roots
+from stepscope.engine.loading import load_handles
 from stepscope.engine.selection import Choices, Selection
 from stepscope.engine.threads import in_parallel
 from stepscope.engine.trace_set import failures, not_read, place_of
@@ -71,7 +72,7 @@ def find(
     )
 
 
-def describe(found: Found) -> dict[str, Any]:
+def describe(found: DiscoveredFile) -> dict[str, Any]:
     row = {
         "run": found.run,
         "size_bytes": found.source.size,
@@ -86,7 +87,7 @@ def describe(found: Found) -> dict[str, Any]:
     return row | {"worker_source": "file name", "span_source": found.span_source, "rank_source": rank_source}
 
 
-def _choose(files: list[Found], selection: Selection) -> list[Found]:
+def _choose(files: list[DiscoveredFile], selection: Selection) -> list[DiscoveredFile]:
     if selection.steps is not None:
         raise UsageError("steps cannot select files")
     only_runs = selection == Selection(run=selection.run)
@@ -125,7 +126,7 @@ def find_traces(
     files = [found for found in files if id(found) in named - counted_once]
     errors = [] if all_files else failures(discovery)
 
-    def search(found: Found) -> dict[str, Any] | None:
+    def search(found: DiscoveredFile) -> dict[str, Any] | None:
         if not contains:
             return describe(found)
         try:
@@ -140,9 +141,9 @@ def find_traces(
     return Result(Answer([table], notes), "find")
 
 
-def _in_events(found: Found, text: str, cache: Cache | None) -> tuple[int, str | None]:
+def _in_events(found: DiscoveredFile, text: str, cache: Cache | None) -> tuple[int, str | None]:
     wanted, counts = text.casefold(), dict[str, int]()
-    for trace in filter(None, (member.held for member in load_members(found, cache, None, "nothing"))):
+    for trace in filter(None, (member.held for member in load_handles(found, cache, None, "nothing"))):
         is_event = trace.marks.phase != ord("M")
         uses = sum(
             np.bincount(column, minlength=len(trace.names))
@@ -155,7 +156,7 @@ def _in_events(found: Found, text: str, cache: Cache | None) -> tuple[int, str |
     return sum(counts.values()), max(counts, key=counts.__getitem__, default=None)
 
 
-def _in_text(found: Found, text: str) -> tuple[int, str | None]:
+def _in_text(found: DiscoveredFile, text: str) -> tuple[int, str | None]:
     wanted, decoder = text.casefold(), codecs.getincrementaldecoder("utf-8")("replace")
     count, example, carried, content = 0, None, "", Content(found.source)
     # Nsight Systems records the program's environment, secrets and all. Even a count would give it away.

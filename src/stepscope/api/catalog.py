@@ -7,8 +7,9 @@ from typing import Any, Self, Unpack
 
 from stepscope.api.browsing import FILES, describe
 from stepscope.api.run import Run
-from stepscope.engine.discovery import Found, Roots, discover, named_roots
-from stepscope.engine.loading import Member, keeping, load_members
+from stepscope.engine.discovered_file import DiscoveredFile
+from stepscope.engine.discovery import Roots, discover, named_roots
+from stepscope.engine.loading import TraceHandle, keeping, load_handles
 from stepscope.engine.selection import Choices, Selection
 from stepscope.engine.threads import thread_count
 from stepscope.engine.trace_set import TraceSet, graph_captures
@@ -24,15 +25,15 @@ class _Abandoned(Exception):
 
 @dataclass
 class _Entry:
-    found: Found
+    file: DiscoveredFile
     state: str = "pending"
     error: str | None = None
     bytes_read: int = 0
-    members: list[Member] = field(default_factory=list)
+    members: list[TraceHandle] = field(default_factory=list)
 
     @property
     def version(self) -> list[tuple[str, str]]:
-        return [(each.source.identity, each.source.stamp) for each in (self.found, *self.found.twins)]
+        return [(each.source.identity, each.source.stamp) for each in (self.file, *self.file.twins)]
 
 
 class Catalog:
@@ -56,7 +57,7 @@ class Catalog:
         self._changed = threading.Condition()
         self._refreshing = threading.Lock()
         self._entries: dict[str, _Entry] = {}
-        self._seen: list[Found] = []
+        self._seen: list[DiscoveredFile] = []
         self._errors: list[FileError] = []
         self._is_closed = False
 
@@ -91,7 +92,7 @@ class Catalog:
         blank = dict.fromkeys(column.name for column in FILES.columns)
         with self._changed:
             rows = [
-                describe(entry.found)
+                describe(entry.file)
                 | {
                     "state": entry.state,
                     "error": entry.error,
@@ -100,7 +101,7 @@ class Catalog:
                 | {
                     "progress": 1.0
                     if entry.state == "ready"
-                    else min(entry.bytes_read / (entry.found.source.size or 1), 1.0)
+                    else min(entry.bytes_read / (entry.file.source.size or 1), 1.0)
                 }
                 for entry in self._entries.values()
             ]
@@ -117,7 +118,7 @@ class Catalog:
             self._require_open()
             entries = list(self._entries.values())
             members = [member for entry in entries for member in entry.members]
-            errors = [*self._errors, *(FileError(each.found.source.path, each.error) for each in entries if each.error)]
+            errors = [*self._errors, *(FileError(each.file.source.path, each.error) for each in entries if each.error)]
         if not members:
             raise UsageError("no trace is ready; call wait(), and see files() for the state of each")
         traces = TraceSet(
@@ -143,13 +144,13 @@ class Catalog:
         if self._is_closed:
             raise UsageError("the catalog is closed")
 
-    def _entry(self, found: Found, retry: bool) -> _Entry:
+    def _entry(self, found: DiscoveredFile, retry: bool) -> _Entry:
         entry, old = _Entry(found), self._entries.get(found.source.identity)
         if found.status == "error":
             entry.state, entry.error = "failed", found.reason
         elif old and old.version == entry.version and not (retry and old.state == "failed"):
             # New neighbours can change its span.
-            old.found, old.members = found, _placed(old.members, found)
+            old.file, old.members = found, _placed(old.members, found)
             return old
         else:
             self._pools[found.source.is_remote or found.source.size > _QUICK_BYTES].submit(self._load, entry)
@@ -158,7 +159,7 @@ class Catalog:
     def _load(self, entry: _Entry) -> None:
         def progress(more_bytes: int) -> None:
             entry.bytes_read += more_bytes
-            if self._is_closed or self._entries.get(entry.found.source.identity) is not entry:
+            if self._is_closed or self._entries.get(entry.file.source.identity) is not entry:
                 raise _Abandoned
 
         with self._changed:
@@ -166,21 +167,21 @@ class Catalog:
             keep = keeping(max(len(self._entries), 2), self._cache)  # from two, a trace is mapped from the cache
         members, error = [], None
         try:
-            members = load_members(entry.found, self._cache, progress, keep)
+            members = load_handles(entry.file, self._cache, progress, keep)
             members = [replace(each, held=None) for each in members] if keep == "nothing" else members
         except _Abandoned:
             return
         except Exception as failure:  # a file must end as ready or failed, or `wait` would never return
             error = failure.cause if isinstance(failure, FileError) else f"{type(failure).__name__}: {failure}"
         with self._changed:
-            entry.members, entry.error = _placed(members, entry.found), error
+            entry.members, entry.error = _placed(members, entry.file), error
             entry.state = "failed" if error else "ready"
             self._changed.notify_all()
 
 
-def _placed(members: list[Member], found: Found) -> list[Member]:
+def _placed(members: list[TraceHandle], found: DiscoveredFile) -> list[TraceHandle]:
     current = {each.source.identity: each for each in (found, *found.twins)}
-    return [replace(member, found=current[member.found.source.identity]) for member in members]
+    return [replace(member, file=current[member.file.source.identity]) for member in members]
 
 
 class ServedCatalog(Catalog):

@@ -26,11 +26,11 @@ def gate_of(fail_above: str | float | None, allow_inconclusive: bool) -> Gate | 
 
 def diff(before: TraceSet, after: TraceSet, gate: Gate | None) -> Answer:
     answer = compare(_profiles(before), _profiles(after), gate)
-    return replace(before, errors=[*before.errors, *after.errors]).noted(answer)
+    return replace(before, errors=[*before.errors, *after.errors]).with_read_errors(answer)
 
 
 def _profiles(traces: TraceSet) -> list[Profile]:
-    if profiles := [profile for _, profile in traces.mapped(profile_of) if profile]:
+    if profiles := [profile for _, profile in traces.map(profile_of) if profile]:
         return profiles
-    path = next(iter(traces.members.values())).found.source.path
+    path = next(iter(traces.members.values())).file.source.path
     raise FileError(path, "nothing in it has a place in time, so there is nothing to compare")

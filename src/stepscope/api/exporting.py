@@ -91,7 +91,7 @@ def export(
         raise FileError(output, f"cannot write it: {cause_of(error)}") from error
     if not any(cut.events.any() for cut in cuts):
         notes.append(say("No event is of the chosen kinds and steps."))
-    return Result(traces.noted(Answer([FILES.table(files)], notes)), "export")
+    return Result(traces.with_read_errors(Answer([FILES.table(files)], notes)), "export")
 
 
 def _check_targets(traces: TraceSet, paths: list[str]) -> None:

@@ -33,7 +33,7 @@ def report(traces: TraceSet, output: str, language: str, source_root: str | None
     with _writing(output, traces) as file:
         write_report(file, traces, form, language, source_root)
     written = FILES.table([{"path": output, "form": form, "size_bytes": os.path.getsize(output)}])
-    return Result(traces.noted(Answer([written])), "report")
+    return Result(traces.with_read_errors(Answer([written])), "report")
 
 
 def report_diff(answer: Answer, output: str, language: str, *sides: TraceSet) -> None:
@@ -55,9 +55,7 @@ def report_diff(answer: Answer, output: str, language: str, *sides: TraceSet) ->
 
 @contextmanager
 def _writing(output: str, *inputs: TraceSet) -> Iterator[BinaryIO]:
-    if os.path.realpath(output) in (
-        member.found.source.identity for each in inputs for member in each.members.values()
-    ):
+    if os.path.realpath(output) in (member.file.source.identity for each in inputs for member in each.members.values()):
         raise UsageError(f"{output}: the output is an input, which stepscope never changes; name another file")
     try:
         with replacing(output) as file:
@@ -93,7 +91,7 @@ def write_report(file: BinaryIO, traces: TraceSet, form: str, language: str, sou
         ]
         has_spans = sum(other == run for other, _ in recordings) > 1
         chapters.append((setting.t("{run}, span {span}", run=run, span=span) if has_spans else run, sections))
-    unread = messages.localised(traces.noted(Answer([])), language).notes
+    unread = messages.localised(traces.with_read_errors(Answer([])), language).notes
     file.write(draw_report(chapters, unread, language).encode())
 
 

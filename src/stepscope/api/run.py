@@ -138,7 +138,7 @@ class Run:
 
         traces = self._chosen(choices)
         with traces.bounded():
-            return Result(traces.noted(sql.query(traces.subjects(), query)), "sql")
+            return Result(traces.with_read_errors(sql.query(traces.subjects(), query)), "sql")
 
     def check(self, budget: Path, *, junit: Path | None = None, lang: str = "en", **choices: Unpack[Choices]) -> Result:
         """Holds each recording to the limits in a TOML file; see `Result.passed`. `junit` names a report to write."""
@@ -224,7 +224,7 @@ class Run:
         """As `stepscope.repair`, for a run of one file."""
         from stepscope.api.repair import repair_source
 
-        source, *others = {member.found.source for member in self._traces.members.values()}
+        source, *others = {member.file.source for member in self._traces.members.values()}
         if others:
             raise UsageError("repair takes one file; select one worker and span first")
         return repair_source(source, fspath(output))

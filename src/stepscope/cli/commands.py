@@ -13,7 +13,7 @@ from stepscope.cli.progress import ReadProgress
 from stepscope.cli.reading import Reader, roots_of
 from stepscope.engine.cluster import Cluster, connected
 from stepscope.engine.registry import ANALYSES
-from stepscope.engine.trace_set import question_of
+from stepscope.engine.trace_set import per_trace_function
 from stepscope.model.answer import Answer
 from stepscope.render.messages import chosen_language
 from stepscope.sources.cache import Cache
@@ -54,7 +54,7 @@ def _analysis(options: Namespace, reader: Reader) -> Answer:
     if analysis.drawn_rows and is_drawn and not (options.table or options.sort or options.search):
         settings["limit"] = max(options.top or 0, analysis.drawn_rows)
     flags = {"sort": options.sort, "search": options.search, "top": None if is_drawn else options.top}
-    traces = reader.load(only_question=question_of(analysis, settings), needs=_modules_after_reading(options))
+    traces = reader.load(precompute=per_trace_function(analysis, settings), needs=_modules_after_reading(options))
     return Run(traces)._analyse(options.command, flags, **settings)._answer
 
 
@@ -78,7 +78,7 @@ def _diff(options: Namespace, reader: Reader) -> Answer:
     sides, gate = sides_of(options), gate_of(options.fail_above, options.allow_inconclusive)
     if options.output:
         report_form(options.output)
-    before, after = (reader.load(paths, only_question=profile_of) for paths in sides)
+    before, after = (reader.load(paths, precompute=profile_of) for paths in sides)
     answer = diff(before, after, gate)
     if options.output:
         report_diff(answer, options.output, options.lang, before, after)
@@ -117,7 +117,7 @@ def _repair(options: Namespace, reader: Reader) -> Answer:
     from stepscope.api.repair import repair_source
 
     source = open_source(options.path)
-    return _cut(repair_source(source, options.output, reader.progress.expect(source.size)), options)
+    return _cut(repair_source(source, options.output, reader.progress.start(source.size)), options)
 
 
 _COMMANDS: dict[str, Callable[[Namespace, Reader], Answer]] = {

@@ -18,7 +18,7 @@ class ReadProgress:
         self._bar: rich.progress.Progress | None = None
         self._lock = threading.Lock()
 
-    def expect(self, total_bytes: int) -> Self:
+    def start(self, total_bytes: int) -> Self:
         self._total += total_bytes
         return self
 

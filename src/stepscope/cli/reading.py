@@ -43,15 +43,15 @@ class Reader:
         choices: Any = {key: getattr(self.options, key, None) for key in Choices.__annotations__}
         return Selection.of(choices)
 
-    def load(self, paths: Iterable[str] = (), *, only_question: Any = None, needs: Iterable[str] = ()) -> TraceSet:
+    def load(self, paths: Iterable[str] = (), *, precompute: Any = None, needs: Iterable[str] = ()) -> TraceSet:
         """`needs` names modules to import during a long scan, which holds no lock on Python."""
 
-        def expect(total_bytes: int) -> ReadProgress:
+        def start_progress(total_bytes: int) -> ReadProgress:
             if needs and total_bytes > _LONG_READ_BYTES:
                 threading.Thread(target=lambda: [import_module(name) for name in needs], daemon=True).start()
-            return self.progress.expect(total_bytes)
+            return self.progress.start(total_bytes)
 
         roots = roots_of(paths or self.options.paths)
         return TraceSet.load(
-            roots, self.selection, self.cache, expect, only_question=only_question, cluster=self.cluster
+            roots, self.selection, self.cache, start_progress, precompute=precompute, cluster=self.cluster
         )

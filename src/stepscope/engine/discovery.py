@@ -4,11 +4,11 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Literal
+from dataclasses import asdict, dataclass, replace
 
 from isal.isal_zlib import crc32
 
+from stepscope.engine.discovered_file import DiscoveredFile, Status
 from stepscope.engine.spans import assign_spans
 from stepscope.engine.threads import in_parallel
 from stepscope.formats import file_names
@@ -22,37 +22,17 @@ from stepscope.sources.source import Source
 
 Path = str | os.PathLike[str]
 Roots = Path | Iterable[Path] | Mapping[str, Path]
-Status = Literal["trace", "twin", "error", "skipped", "other"]
 
 _PROBING_THREADS = 8
 _TWINS_WITHIN_S = 60
 
 
 @dataclass
-class Found:
-    source: Source
-    run: str
-    name: file_names.FileName
-    status: Status = "other"
-    probe: Probe | None = None
-    reason: str | None = None
-    span: int = 0
-    span_source: str = "file name"
-    twins: list["Found"] = field(default_factory=list)
-
-    @property
-    def rank(self) -> tuple[int | None, str | None]:
-        if self.probe and self.probe.rank is not None:
-            return self.probe.rank, "header"
-        return self.name.rank, None if self.name.rank is None else "file name"
-
-
-@dataclass
 class Discovery:
-    files: list[Found]
+    files: list[DiscoveredFile]
     errors: list[FileError]  # of directories, and of files that could not even be listed
 
-    def with_status(self, *statuses: Status) -> list[Found]:
+    def with_status(self, *statuses: Status) -> list[DiscoveredFile]:
         return [found for found in self.files if found.status in statuses]
 
 
@@ -71,7 +51,7 @@ def named_roots(*paths: Roots) -> list[tuple[str | None, str]]:
 def discover(
     roots: list[tuple[str | None, str]],
     cache: Cache | None,
-    earlier: Iterable[Found] = (),
+    earlier: Iterable[DiscoveredFile] = (),
     *,
     may_be_absent: bool = False,
     confined: bool = False,
@@ -90,17 +70,17 @@ def discover(
             errors.append(error)
     if confined:
         confine([listing for _, listing in listings])
-    files: dict[str, tuple[Found, bool]] = {}
+    files: dict[str, tuple[DiscoveredFile, bool]] = {}
     for label, (_, listing) in zip(_labels(listings), listings, strict=True):
         errors += listing.errors
         for source in listing.sources:
             file_name = file_names.parse(_whole_path(source))
-            found = Found(source, _run_name(label, listing, source, file_name.folders), file_name)
+            found = DiscoveredFile(source, _run_name(label, listing, source, file_name.folders), file_name)
             files.setdefault(source.identity, (found, listing.is_one_file))
 
     known = {(each.source.identity, each.source.stamp): each for each in earlier if each.status != "error"}
 
-    def examine(found: Found, is_named: bool) -> None:
+    def examine(found: DiscoveredFile, is_named: bool) -> None:
         if same := known.get((found.source.identity, found.source.stamp)):
             found.probe = same.probe
             found.status, found.reason = ("trace", None) if same.status == "twin" else (same.status, same.reason)
@@ -121,7 +101,7 @@ def discover(
     return Discovery(ordered, errors)
 
 
-def _place(found: Found) -> tuple[int, bool, int, str, str]:
+def _place(found: DiscoveredFile) -> tuple[int, bool, int, str, str]:
     rank = found.rank[0]
     natural = re.sub(r"\d+", lambda digits: digits[0].zfill(20), found.name.worker)
     return found.span, rank is None, rank or 0, natural, found.source.path
@@ -164,7 +144,7 @@ def _run_name(label: tuple[str, bool], listing: Listing, source: Source, produce
     return f"{label[0]}/{inner}" if label[1] else inner
 
 
-def _examine(found: Found, is_named: bool, cache: Cache | None) -> None:
+def _examine(found: DiscoveredFile, is_named: bool, cache: Cache | None) -> None:
     name = _base_name(found.source)
     if not is_named and (file_names.is_never_trace(name) or file_names.is_companion(_whole_path(found.source))):
         return
@@ -183,7 +163,7 @@ def _examine(found: Found, is_named: bool, cache: Cache | None) -> None:
             found.status = "skipped"
 
 
-def _excuse_exported_reports(files: list[Found]) -> None:
+def _excuse_exported_reports(files: list[DiscoveredFile]) -> None:
     exports = {file_names.bare(found.source.path): found for found in files if found.status == "trace"}
     for found in files:
         path = found.source.path
@@ -217,9 +197,9 @@ def _probe(source: Source, cache: Cache | None, *, is_expected: bool) -> Probe:
     return probe
 
 
-def _pair_twins(traces: list[Found]) -> None:
-    by_key: dict[str | None, Found] = {}
-    by_span: dict[tuple[str, int | None], list[tuple[Found, int]]] = defaultdict(list)
+def _pair_twins(traces: list[DiscoveredFile]) -> None:
+    by_key: dict[str | None, DiscoveredFile] = {}
+    by_span: dict[tuple[str, int | None], list[tuple[DiscoveredFile, int]]] = defaultdict(list)
     for found, probe in sorted(
         ((found, found.probe) for found in traces if found.probe), key=lambda pair: -pair[1].fidelity
     ):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from stepscope.analyses.subject import Subject
-from stepscope.engine.discovery import Found
+from stepscope.engine.discovered_file import DiscoveredFile
 from stepscope.engine.selection import WITHIN_FILE, Place, Ranges
 from stepscope.formats.file_names import sidecar_stamps
 from stepscope.model.arrays import runs_of
@@ -60,10 +60,10 @@ def _fingerprint(source: Source) -> str:
 
 
 @dataclass(frozen=True)
-class Member:
+class TraceHandle:
     """One trace of a run."""
 
-    found: Found
+    file: DiscoveredFile
     index: int  # within its file
     process: str | None  # its name there, if the file holds several
     rank: int | None
@@ -74,18 +74,18 @@ class Member:
 
     @property
     def worker(self) -> str:
-        return self.found.name.worker + (f"{WITHIN_FILE}{self.process}" if self.process else "")
+        return self.file.name.worker + (f"{WITHIN_FILE}{self.process}" if self.process else "")
 
     @property
     def place(self) -> Place:
-        return self.found.run, self.worker, self.rank, self.found.span
+        return self.file.run, self.worker, self.rank, self.file.span
 
     def answers_to(self, worker: str) -> bool:
         """A file's name stands for all of its workers."""
-        return worker in (self.worker, self.found.name.worker)
+        return worker in (self.worker, self.file.name.worker)
 
     def subject(self, trace_id: int, cache: Cache | None, steps: Ranges | None) -> Subject:
-        found = self.found
+        found = self.file
         identity = Identity(
             trace_id,
             found.source.path,
@@ -102,9 +102,11 @@ class Member:
         return Subject(replace(trace, events=replace(trace.events)), identity, Content(found.source).chunks, steps)
 
 
-def load_members(found: Found, cache: Cache | None, progress: Progress | None, keep: Keep) -> list[Member]:
+def load_handles(
+    found: DiscoveredFile, cache: Cache | None, progress: Progress | None, keep: Keep
+) -> list[TraceHandle]:
     """If the file is cut or unreadable, a whole twin takes its place."""
-    attempts: list[list[Member] | FileError] = []
+    attempts: list[list[TraceHandle] | FileError] = []
     for each in (found, *found.twins):
         try:
             traces = load_traces(each.source, cache, progress, keep)
@@ -114,7 +116,7 @@ def load_members(found: Found, cache: Cache | None, progress: Progress | None, k
         # What a file's name says of a rank cannot be true of several processes.
         named_rank = each.rank if len(traces) == 1 else (None, None)
         members = [
-            Member(
+            TraceHandle(
                 each,
                 index,
                 process,

@@ -2,17 +2,15 @@
 
 from collections import defaultdict
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from stepscope.engine.discovery import Found
+from stepscope.engine.discovered_file import DiscoveredFile
 
 # Ranks export within moments of each other. Workers with no rank whose files are further apart were separate launches.
 _SEPARATE_AFTER_S = 300
 _CLOCKS_AGREE_WITHIN_S = 2
 
 
-def assign_spans(traces: list["Found"]) -> None:
+def assign_spans(traces: list[DiscoveredFile]) -> None:
     """No span holds one worker, or one rank, twice."""
     traces = sorted(traces, key=lambda found: (found.name.seconds or 0, found.name.stamp.zfill(30), found.source.path))
     series = defaultdict(list)
@@ -49,17 +47,17 @@ def assign_spans(traces: list["Found"]) -> None:
                 copy.span, copy.span_source = number, source
 
 
-def _owner(found: "Found") -> int | str:
+def _owner(found: DiscoveredFile) -> int | str:
     rank = found.rank[0]
     return found.name.worker if rank is None else rank
 
 
-def _time(found: "Found") -> float | None:
+def _time(found: DiscoveredFile) -> float | None:
     stamp = found.name.stamp
     return found.name.seconds or (float(stamp) if stamp.isdecimal() else None)
 
 
-def _by_time(traces: list["Found"]) -> list[list["Found"]]:
+def _by_time(traces: list[DiscoveredFile]) -> list[list[DiscoveredFile]]:
     """Between two files of one worker a span must end, and it ends at the longest pause."""
     times = [_time(found) or 0 for found in traces]
     edges, last_seen = [0], dict[int | str, int]()
@@ -70,11 +68,11 @@ def _by_time(traces: list["Found"]) -> list[list["Found"]]:
     return [traces[first:end] for first, end in pairwise([*edges, len(traces)])]
 
 
-def _launches(group: list["Found"]) -> list[list["Found"]]:
+def _launches(group: list[DiscoveredFile]) -> list[list[DiscoveredFile]]:
     periods = [(found.probe.began_s, found.probe.ended_s) if found.probe else (None, None) for found in group]
     known = sorted((began, ended, at) for at, (began, ended) in enumerate(periods) if began and ended)
     if len(known) == len(group):  # the workers of one job record at the same time
-        launches, reach = list[list["Found"]](), 0.0
+        launches, reach = list[list[DiscoveredFile]](), 0.0
         for began, ended, at in known:
             if not launches or began > reach + _CLOCKS_AGREE_WITHIN_S:
                 launches.append([])

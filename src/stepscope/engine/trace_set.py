@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from stepscope.analyses.merging import concatenated
 from stepscope.analyses.subject import Subject
-from stepscope.engine.discovery import Discovery, Found, discover
-from stepscope.engine.loading import Keep, Member, keeping
+from stepscope.engine.discovered_file import DiscoveredFile
+from stepscope.engine.discovery import Discovery, discover
+from stepscope.engine.loading import Keep, TraceHandle, keeping
 from stepscope.engine.pooling import pooled
 from stepscope.engine.registry import Analysis
 from stepscope.engine.selection import Place, Ranges, Selection, nothing_matches
+from stepscope.engine.tasks import AnalysisByName, PartialResult, PerTraceFunction, TraceTask
 from stepscope.engine.threads import in_parallel, thread_count
-from stepscope.engine.visits import AnalysisQuestion, Question, Reply, Visit
 from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError, UsageError
 from stepscope.model.identity import Identity
@@ -33,18 +34,18 @@ NOT_READ = "Not read: "  # starts the note for a file that failed
 _Value = TypeVar("_Value")
 
 # Told the bytes to be read; returns what to tell as they are.
-Expect = Callable[[int], Progress]
+StartProgress = Callable[[int], Progress]
 
 
 def not_read(error: FileError) -> str:
     return say("Not read: {error}", error=str(error))
 
 
-def place_of(found: Found) -> Place:
+def place_of(found: DiscoveredFile) -> Place:
     return found.run, found.name.worker, found.rank[0], found.span
 
 
-def _worth_reading(files: list[Found], selection: Selection) -> list[Found]:
+def _worth_reading(files: list[DiscoveredFile], selection: Selection) -> list[DiscoveredFile]:
     """The files that may hold a chosen trace. One with several workers has to be read to know them."""
     shared = [found for found in files if found.probe and found.probe.has_several_workers]
     if not shared:
@@ -56,7 +57,7 @@ def _worth_reading(files: list[Found], selection: Selection) -> list[Found]:
     return [found for found in chosen if id(found) in kept] or selection.apply(chosen, place_of, keep_rankless=True)
 
 
-def graph_captures(files: Iterable[Found]) -> tuple[Found, ...]:
+def graph_captures(files: Iterable[DiscoveredFile]) -> tuple[DiscoveredFile, ...]:
     named = (found for found in files if "capture" in "/".join(found.source.path.split("/")[-2:]).lower())
     return tuple(found for found in named if found.status == "trace")
 
@@ -71,15 +72,15 @@ def failures(discovery: Discovery) -> list[FileError]:
 @dataclass(frozen=True)
 class TraceSet:
     roots: list[tuple[str | None, str]]
-    members: dict[int, Member]  # by trace id
+    members: dict[int, TraceHandle]  # by trace id
     errors: list[FileError]
     cache: Cache | None
     steps: Ranges | None = None
     # Files whose path speaks of a capture. They may explain a chosen trace's graphs without being chosen themselves.
-    captures: tuple[Found, ...] = ()
+    captures: tuple[DiscoveredFile, ...] = ()
     cluster: "Cluster | None" = None
     # What was asked while the files were being read, and the replies that have not been used yet.
-    asked: tuple[Question | None, dict[int, Reply]] = field(default_factory=lambda: (None, {}))
+    asked: tuple[PerTraceFunction | None, dict[int, PartialResult]] = field(default_factory=lambda: (None, {}))
 
     @classmethod
     def load(
@@ -87,26 +88,26 @@ class TraceSet:
         roots: list[tuple[str | None, str]],
         selection: Selection,
         cache: Cache | None,
-        expect: Expect | None = None,
+        start_progress: StartProgress | None = None,
         *,
-        only_question: Question | None = None,
+        precompute: PerTraceFunction | None = None,
         cluster: "Cluster | None" = None,
     ) -> Self:
-        """With `only_question`, several files are each read, asked and let go in one visit."""
+        """With `precompute`, several files are each read, asked and let go in one visit."""
         discovery = discover(roots, cache)
         files = _worth_reading(discovery.with_status("trace"), selection)
-        progress = expect(sum(found.source.size for found in files)) if expect else None
-        question = only_question if len(files) > 1 or cluster else None
+        progress = start_progress(sum(found.source.size for found in files)) if start_progress else None
+        question = precompute if len(files) > 1 or cluster else None
         keep: Keep = "nothing" if question or cluster else keeping(len(files), cache)
         unread = cls(roots, {}, failures(discovery), cache, selection.steps, graph_captures(discovery.files), cluster)
         visits = [unread._visit(number, found, None, question) for number, found in enumerate(files)]
-        elsewhere = unread._elsewhere(Visit.read, visits) if keep == "nothing" else None
+        elsewhere = unread._elsewhere(TraceTask.read, visits) if keep == "nothing" else None
 
-        members, replies = list[Member](), dict[int, Reply]()
+        members, replies = list[TraceHandle](), dict[int, PartialResult]()
         outcomes = elsewhere or in_parallel(lambda visit: visit.read(keep, progress), visits)
         for outcome, visit in zip(outcomes, visits, strict=True):
             if elsewhere and progress:
-                progress(visit.found.source.size)
+                progress(visit.file.source.size)
             if isinstance(outcome, FileError):
                 unread.errors.append(outcome)
                 continue
@@ -130,9 +131,9 @@ class TraceSet:
 
     def recordings(self) -> dict[tuple[str, int], Self]:
         """The traces of each run and span."""
-        groups: dict[tuple[str, int], dict[int, Member]] = {}
+        groups: dict[tuple[str, int], dict[int, TraceHandle]] = {}
         for number, member in self.members.items():
-            groups.setdefault((member.found.run, member.found.span), {})[number] = member
+            groups.setdefault((member.file.run, member.file.span), {})[number] = member
         return {key: replace(self, members=members) for key, members in groups.items()}
 
     def worker_names(self) -> dict[int, str]:
@@ -146,40 +147,42 @@ class TraceSet:
         return [self.subject(number) for number in self.members]
 
     def analyse(self, analysis: Analysis, options: dict[str, Any]) -> Answer:
-        replies, module = self.mapped(question_of(analysis, options)), analysis.module
+        replies, module = self.map(per_trace_function(analysis, options)), analysis.module
         merge = partial(module.merge, **options) if hasattr(module, "merge") else concatenated
         with self.bounded():
-            return self.noted(pooled(replies, merge))
+            return self.with_read_errors(pooled(replies, merge))
 
     def bounded(self) -> AbstractContextManager[None]:
         """Within it, this thread's large arrays go to files rather than past the bound on memory."""
         return overflowing(self.cache.folder if self.cache else None)
 
-    def mapped(self, question: Callable[[Subject], _Value]) -> list[tuple[Identity, _Value]]:
+    def map(self, question: Callable[[Subject], _Value]) -> list[tuple[Identity, _Value]]:
         """`question` and its replies may cross to another process, so both must pickle."""
         replies = self.asked[1] if question == self.asked[0] else {}
         known = {number: replies.pop(number) for number in self.members if number in replies}
-        visits = [self._visit(n, each.found, each, question) for n, each in self.members.items() if n not in known]
+        visits = [self._visit(n, each.file, each, question) for n, each in self.members.items() if n not in known]
         is_held = any(member.held for member in self.members.values())
-        outcomes = (None if is_held else self._elsewhere(Visit.ask, visits)) or in_parallel(Visit.ask, visits)
+        outcomes = (None if is_held else self._elsewhere(TraceTask.ask, visits)) or in_parallel(TraceTask.ask, visits)
         known |= {reply[0].trace_id: reply for reply in outcomes}
         return [known[number] for number in self.members]
 
-    def noted(self, answer: Answer) -> Answer:
+    def with_read_errors(self, answer: Answer) -> Answer:
         return replace(answer, notes=[*answer.notes, *map(not_read, self.errors)])
 
     def subject(self, trace_id: int) -> Subject:
         member = self.members[trace_id]
-        return self._visit(trace_id, member.found, member, None).subject()
+        return self._visit(trace_id, member.file, member, None).subject()
 
-    def _visit(self, trace_id: int, found: Found, member: Member | None, question: Question | None) -> Visit:
+    def _visit(
+        self, trace_id: int, found: DiscoveredFile, member: TraceHandle | None, question: PerTraceFunction | None
+    ) -> TraceTask:
         rank = member.rank if member else found.rank[0]
         captures = tuple(each for each in self.captures if rank is None or each.rank[0] in (None, rank))
-        return Visit(trace_id, found, member, self.cache, self.steps, captures, question)
+        return TraceTask(trace_id, found, member, self.cache, self.steps, captures, question)
 
-    def _elsewhere(self, work: Callable[[Visit], _Value], visits: list[Visit]) -> Iterator[_Value] | None:
+    def _elsewhere(self, work: Callable[[TraceTask], _Value], visits: list[TraceTask]) -> Iterator[_Value] | None:
         """On the cluster or in other processes; None where this one's threads will do, or alone can reach a file."""
-        sources = [visit.found.source for visit in visits]
+        sources = [visit.file.source for visit in visits]
         if self.cluster and visits and all(source.is_lasting or source.is_remote for source in sources):
             return self.cluster.map(work, visits, [source.identity for source in sources])
         is_portable = all(source.is_lasting and not source.is_remote for source in sources)
@@ -190,14 +193,14 @@ class TraceSet:
         return None
 
 
-def question_of(analysis: Analysis, options: dict[str, Any]) -> Question:
+def per_trace_function(analysis: Analysis, options: dict[str, Any]) -> PerTraceFunction:
     if "source_root" in options:
         root = options["source_root"]
         if root is not None and not os.path.isdir(root):
             raise UsageError(f"the source root {root} is not a directory")
         with suppress(OSError):  # another machine has another working directory
             options = options | {"source_root": os.path.abspath(root or ".")}
-    return AnalysisQuestion(analysis.name, options)
+    return AnalysisByName(analysis.name, options)
 
 
 def _why_nothing(roots: list[tuple[str | None, str]], discovery: Discovery, errors: list[FileError]) -> FileError:

@@ -10,7 +10,7 @@ from stepscope.model.arrays import Array
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind
 from stepscope.model.message import say, sentences
-from stepscope.model.source import Source
+from stepscope.model.source_line import SourceLine
 from stepscope.model.trace import Trace
 from stepscope.model.units import duration, percent
 from stepscope.replay.graph import Change
@@ -30,7 +30,7 @@ class Candidate:
     change: Change | None  # None if the fix would not save time
     amount_ns: float  # the time that it concerns in the mean step; of several ranks, the one with most is quoted
     event_ids: list[int]
-    source: Source | None
+    source: SourceLine | None
     is_sporadic: bool  # by its nature it need not show in most steps
 
 

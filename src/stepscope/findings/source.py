@@ -8,14 +8,14 @@ from stepscope.findings import syntax
 from stepscope.knowledge import python_frames
 from stepscope.knowledge.python_frames import Frame
 from stepscope.model.kinds import Kind, Role
-from stepscope.model.source import Source
+from stepscope.model.source_line import SourceLine
 from stepscope.model.trace import Trace
 from stepscope.sources.code import Code, SourceRoot
 
 _MOST_FRAMES = 200
 
 
-def locate(trace: Trace, event: int, source_root: str | None) -> Source | None:
+def locate(trace: Trace, event: int, source_root: str | None) -> SourceLine | None:
     """The user's innermost frame at `event`, or None if the trace has none there.
 
     A frame whose file is under the root is preferred to an inner one whose file is not, which may be some library's.
@@ -32,8 +32,8 @@ def locate(trace: Trace, event: int, source_root: str | None) -> Source | None:
             return _underlined(code, scope, frame, clue, is_call_site=row < 0)
         if not python_frames.has_library_name(frame.file):
             if code:
-                return Source(code.path, frame.line, frame.function)
-            unread = unread or Source(*frame)
+                return SourceLine(code.path, frame.line, frame.function)
+            unread = unread or SourceLine(*frame)
     return unread
 
 
@@ -97,7 +97,7 @@ def _outermost_operator(trace: Trace, event: int, frame: int) -> int:
     return found
 
 
-def _underlined(code: Code, scope: ast.AST, frame: Frame, clue: syntax.Clue, *, is_call_site: bool) -> Source:
+def _underlined(code: Code, scope: ast.AST, frame: Frame, clue: syntax.Clue, *, is_call_site: bool) -> SourceLine:
     calls = syntax.candidates(scope, clue)
     if is_call_site:
         calls = syntax.on_line(calls, frame.line)
@@ -108,6 +108,6 @@ def _underlined(code: Code, scope: ast.AST, frame: Frame, clue: syntax.Clue, *, 
     else:
         span = syntax.name_span(scope, code.lines)
     if span is None:
-        return Source(code.path, frame.line, frame.function)
+        return SourceLine(code.path, frame.line, frame.function)
     line, column, end_column = span
-    return Source(code.path, line, frame.function, code.lines[line - 1].rstrip(), column, end_column)
+    return SourceLine(code.path, line, frame.function, code.lines[line - 1].rstrip(), column, end_column)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stepscope.model.source import Source
+from stepscope.model.source_line import SourceLine
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Finding:
     advice: str
     saving_ns: int | None  # per step, as the replay predicts; None if it saves no time, or the replay cannot say
     rank: int | None  # if it concerns one rank
-    source: Source | None
+    source: SourceLine | None
     trace_id: int
     event_ids: list[int]  # the longest events behind it, in that trace
     run: str

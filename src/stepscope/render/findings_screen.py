@@ -6,7 +6,7 @@ from stepscope.model.display import printable
 from stepscope.model.finding import Finding
 from stepscope.model.highlight import underlined
 from stepscope.model.message import joined, say
-from stepscope.model.source import Source
+from stepscope.model.source_line import SourceLine
 from stepscope.model.units import duration
 from stepscope.render.screen import Screen
 
@@ -45,7 +45,7 @@ def draw_findings(screen: Screen, findings: Sequence[Finding], *, with_runs: boo
         screen.line()
 
 
-def _draw_source(screen: Screen, source: Source) -> None:
+def _draw_source(screen: Screen, source: SourceLine) -> None:
     function = say(", in {function}", function=source.function) if source.function else ""
     screen.paragraph(_INDENT, (f"{source.file}:{source.line}", "cyan"), (function, "cyan"))
     if source.text is not None:

@@ -47,7 +47,7 @@ def _key(run: str, span: int) -> str:
 
 def _side(workspace: Workspace, query: Query, side: str) -> TraceSet:
     ready, keys = workspace.catalog.ready(), query.every(side)
-    members = [member for member in ready.members.values() if _key(member.found.run, member.found.span) in keys]
+    members = [member for member in ready.members.values() if _key(member.file.run, member.file.span) in keys]
     if not members:
         raise UsageError(f"choose at least one recording as {side}")
     return workspace.narrowed(replace(ready, members=dict(enumerate(members))), query)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from starlette.responses import Response
 
-from stepscope.engine.loading import Member
+from stepscope.engine.loading import TraceHandle
 from stepscope.engine.registry import ANALYSES
 from stepscope.engine.threads import in_parallel
 from stepscope.engine.trace_set import TraceSet
@@ -41,7 +41,7 @@ class _Opened:
     search: Callable[[str], Matches]
 
 
-def _member(traces: TraceSet, query: Query) -> Member:
+def _member(traces: TraceSet, query: Query) -> TraceHandle:
     key = query.text("trace")
     for member in traces.members.values():
         if trace_key(member) == key:

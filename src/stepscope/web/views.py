@@ -144,7 +144,7 @@ def _csv(workspace: Workspace, query: Query) -> Response:
 def _report(workspace: Workspace, query: Query) -> Response:
     traces, file = workspace.traces(query), io.BytesIO()
     write_report(file, traces, "html", query.language, workspace.source_root)
-    return _download(file.getvalue(), f"{next(iter(traces.members.values())).found.run}.html", "text/html")
+    return _download(file.getvalue(), f"{next(iter(traces.members.values())).file.run}.html", "text/html")
 
 
 def _download(content: bytes, name: str, media_type: str) -> Response:

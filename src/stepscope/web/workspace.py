@@ -11,7 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stepscope.api.catalog import ServedCatalog
-from stepscope.engine.loading import Member
+from stepscope.engine.loading import TraceHandle
 from stepscope.engine.selection import Selection, nothing_matches
 from stepscope.engine.trace_set import TraceSet
 from stepscope.model.errors import StepscopeError, UsageError
@@ -31,15 +31,15 @@ class NotReadyError(UsageError):
     """No trace of the selection has been read yet."""
 
 
-def trace_key(member: Member) -> str:
+def trace_key(member: TraceHandle) -> str:
     """A trace's name in URLs. Its id would change as files appear."""
-    return digest((member.found.source.identity, member.index))
+    return digest((member.file.source.identity, member.index))
 
 
 def version_of(traces: TraceSet) -> str:
     """Changes whenever an answer about these traces may."""
     files = [
-        (number, member.found.source.identity, member.found.source.stamp, member.index, member.place)
+        (number, member.file.source.identity, member.file.source.stamp, member.index, member.place)
         for number, member in traces.members.items()
     ]
     return digest((files, traces.steps))

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stepscope.analyses.subject import Subject
-from stepscope.engine.discovery import Found
-from stepscope.engine.loading import Keep, Member, load_members, load_traces
+from stepscope.engine.discovered_file import DiscoveredFile
+from stepscope.engine.loading import Keep, TraceHandle, load_handles, load_traces
 from stepscope.engine.registry import ANALYSES
 from stepscope.engine.selection import Ranges
 from stepscope.model.errors import FileError
@@ -17,12 +17,12 @@ from stepscope.sources.cache import Cache
 from stepscope.sources.content import Progress
 from stepscope.sources.overflow import overflowing
 
-Question = Callable[[Subject], Any]
-Reply = tuple[Identity, Any]
+PerTraceFunction = Callable[[Subject], Any]
+PartialResult = tuple[Identity, Any]
 
 
 @dataclass(frozen=True)
-class AnalysisQuestion:
+class AnalysisByName:
     """By name, so that its module loads only where and when it runs."""
 
     name: str
@@ -33,28 +33,28 @@ class AnalysisQuestion:
 
 
 @dataclass(frozen=True)
-class Visit:
+class TraceTask:
     trace_id: int  # of the file's first trace, while it is unread
-    found: Found
-    member: Member | None
+    file: DiscoveredFile
+    member: TraceHandle | None
     cache: Cache | None
     steps: Ranges | None
-    captures: tuple[Found, ...]  # files that may hold the capture of a graph that it replays
-    question: Question | None
+    captures: tuple[DiscoveredFile, ...]  # files that may hold the capture of a graph that it replays
+    question: PerTraceFunction | None
 
     def read(
         self, keep: Keep = "nothing", progress: Progress | None = None
-    ) -> tuple[list[Member], list[Reply]] | FileError:
+    ) -> tuple[list[TraceHandle], list[PartialResult]] | FileError:
         """Asks its question while the file is at hand, so that nothing of it need stay."""
         try:
-            members = load_members(self.found, self.cache, progress, keep)
+            members = load_handles(self.file, self.cache, progress, keep)
         except FileError as error:
             return error
         visits = (replace(self, trace_id=number, member=each) for number, each in enumerate(members, self.trace_id))
         replies = [visit.ask() for visit in visits if self.question]
         return [replace(each, held=None) for each in members] if keep == "nothing" else members, replies
 
-    def ask(self) -> Reply:
+    def ask(self) -> PartialResult:
         assert self.question
         subject = self.subject()
         with overflowing(self.cache.folder if self.cache else None):

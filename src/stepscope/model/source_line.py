@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceLine:
     file: str  # relative to the source root if it was found there, else as the trace names it
     line: int
     function: str | None
