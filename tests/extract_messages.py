@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 from stepscope.analyses.activity import DEVICE_PARTS, HOST_PARTS
-from stepscope.analyses.whatif import REMOVABLE
+from stepscope.analyses.whatif.compute import REMOVABLE
 from stepscope.engine.registry import ANALYSES
 from stepscope.model.answer import Column, Schema
 from stepscope.model.damage import Damage

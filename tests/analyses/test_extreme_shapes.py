@@ -10,7 +10,9 @@ import pytest
 from support import ROOT, annotation, cli, frame, kernel, launch, load, marker, op, write
 
 import stepscope
-from stepscope.analyses import engines, idle, kernels
+from stepscope.analyses.engines import compute as engines
+from stepscope.analyses.idle import compute as idle
+from stepscope.analyses.kernels import compute as kernels
 from stepscope.analyses.merging import largest_first, totalled
 from stepscope.engine.registry import ANALYSES
 from stepscope.knowledge import generated_names, kernel_names, operator_costs, pytorch_names, tensor_cores

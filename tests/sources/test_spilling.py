@@ -13,7 +13,7 @@ from support import cli
 
 import stepscope
 from stepscope import _native
-from stepscope.analyses import memory
+from stepscope.analyses.memory import compute as memory
 from stepscope.engine.registry import ANALYSES
 from stepscope.formats.chrome import head_start
 from stepscope.model import arrays

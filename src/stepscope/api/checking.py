@@ -19,7 +19,7 @@ from stepscope.engine.trace_set import TraceSet
 from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError, StepscopeError, UsageError, cause_of
 from stepscope.model.message import say
-from stepscope.render import junit
+from stepscope.budget import junit
 from stepscope.render.messages import localised
 from stepscope.sources.atomic import replacing
 

@@ -22,11 +22,11 @@ def draw(file: IO[str], command: str, answer: Answer, language: str, only: Table
         table = answer.tables[0] if only is None else only
         screen.table(table, top or (_QUERY_ROWS if screen.is_terminal else None), cut=screen.is_terminal)
     elif command == "check":
-        from stepscope.render import check_screen
+        from stepscope.budget import terminal as check_screen
 
         check_screen.draw(screen, answer)
     elif command in ("ls", "find"):
-        from stepscope.render.files_screen import draw_listing, draw_matches
+        from stepscope.api.files_terminal import draw_listing, draw_matches
 
         (draw_listing if command == "ls" else draw_matches)(screen, answer, top)
     elif layout := layout_of(command):

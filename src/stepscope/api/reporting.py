@@ -44,9 +44,9 @@ def report_diff(answer: Answer, output: str, language: str, *sides: TraceSet) ->
 
             write_workbook(file, {"diff": answer}, language)
             return
-        from stepscope.render.page.comparison import draw_comparison
+        from stepscope.analyses.diff.page import draw_comparison
         from stepscope.render.page.report import draw_report
-        from stepscope.render.page.setting import Setting
+        from stepscope.render.page.context import Setting
 
         setting = Setting(language)
         section = ("diff", setting.t("Compare"), draw_comparison(answer, setting))
@@ -73,7 +73,7 @@ def write_report(file: BinaryIO, traces: TraceSet, form: str, language: str, sou
 
     from stepscope.render.page.report import draw_report
     from stepscope.render.page.section import draw_section, title_of
-    from stepscope.render.page.setting import Setting
+    from stepscope.render.page.context import Setting
 
     recordings = traces.recordings()
     if len(recordings) > _MOST_RECORDINGS:

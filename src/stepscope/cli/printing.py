@@ -27,7 +27,7 @@ def print_answer(answer: Answer, options: Namespace) -> None:
     if options.format == "table":
         result._draw(sys.stdout, options.table, options.top)
     elif options.format == "markdown":
-        from stepscope.render.diff_markdown import as_markdown
+        from stepscope.analyses.diff.markdown import as_markdown
 
         sys.stdout.write(as_markdown(answer, options.lang, options.top))
     elif options.format == "csv":

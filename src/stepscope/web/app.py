@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 from stepscope.engine.registry import ANALYSES
 from stepscope.render import messages
 from stepscope.render.page.section import title_of
-from stepscope.render.page.setting import ASSETS, Setting
+from stepscope.render.page.context import ASSETS, Setting
 from stepscope.web import flame_routes, perfetto_routes, runs, timeline_routes, views
 from stepscope.web.endpoints import Query, route
 from stepscope.web.guard import Access, Guard

@@ -9,8 +9,8 @@ from stepscope.engine.trace_set import TraceSet
 from stepscope.model.answer import Answer
 from stepscope.model.errors import StepscopeError, UsageError
 from stepscope.render import messages
-from stepscope.render.page.comparison import draw_comparison
-from stepscope.render.page.setting import Setting
+from stepscope.analyses.diff.page import draw_comparison
+from stepscope.render.page.context import Setting
 from stepscope.web.endpoints import Query
 from stepscope.web.workspace import Workspace, version_of
 

@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from stepscope.engine.trace_set import TraceSet
 from stepscope.model.errors import StepscopeError
-from stepscope.render.page.setting import Setting
+from stepscope.render.page.context import Setting
 from stepscope.web.endpoints import Query, route
 from stepscope.web.workspace import NotReadyError, Workspace, digest, version_of
 

@@ -18,7 +18,7 @@ from stepscope.model.answer import Answer
 from stepscope.model.errors import UsageError
 from stepscope.render import data, messages
 from stepscope.render.page.section import draw_part, draw_section, title_of
-from stepscope.render.page.setting import Setting
+from stepscope.render.page.context import Setting
 from stepscope.render.page.tables import chosen_rows, draw_table
 from stepscope.web import comparing, runs
 from stepscope.web.endpoints import Query, route

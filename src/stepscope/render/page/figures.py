@@ -13,7 +13,7 @@ from stepscope.model.answer import Answer, Table
 from stepscope.render.page import charts
 from stepscope.render.page.charts import Bar, Chart
 from stepscope.render.page.links import link_of
-from stepscope.render.page.setting import Row, Setting
+from stepscope.render.page.context import Row, Setting
 
 Figures = Iterator[Chart | None]
 

@@ -1,6 +1,6 @@
 """From a table's row to its events in the timeline."""
 
-from stepscope.render.page.setting import Row, Setting
+from stepscope.render.page.context import Row, Setting
 
 # Tables whose `name` is that of events.
 _NAMED = {"kernels", "ops", "roofline", "stages", "copies", "annotations", "modules", "operators", "stalls", "nodes"}

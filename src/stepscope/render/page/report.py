@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from stepscope import __version__
-from stepscope.render.page.setting import ASSETS, Setting
+from stepscope.render.page.context import ASSETS, Setting
 
 Section = tuple[str, str, Markup]  # its name, its title and its body
 Chapter = tuple[str, Sequence[Section]]

@@ -8,9 +8,9 @@ from stepscope.model.message import say
 from stepscope.render import messages
 from stepscope.render.page.charts import Plot
 from stepscope.render.page.figures import figures
-from stepscope.render.page.setting import Setting
+from stepscope.render.page.context import Setting
 from stepscope.render.page.tables import draw_table
-from stepscope.render.page.verdict import draw_verdict, subject_line
+from stepscope.analyses.summary.page import draw_verdict, subject_line
 
 TITLES = {
     "summary": say("Verdict"),

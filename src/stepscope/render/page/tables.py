@@ -9,7 +9,7 @@ from stepscope.model.answer import Column, Table
 from stepscope.render import cells, messages
 from stepscope.render.ordering import reordered
 from stepscope.render.page.links import link_of
-from stepscope.render.page.setting import Row, Setting
+from stepscope.render.page.context import Row, Setting
 
 _PAGE_ROWS = 20
 _TREE_PAGE_ROWS = 100

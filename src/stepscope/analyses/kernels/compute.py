@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses import copies, launches, sequences
+from stepscope.analyses.kernels import copies
+from stepscope.analyses.kernels import launches
+from stepscope.analyses.kernels import sequences
 from stepscope.analyses.merging import concatenated, largest_first, means, ratios, stacked, totalled
 from stepscope.analyses.operator_totals import UNATTRIBUTED, calls_of
 from stepscope.analyses.subject import Subject

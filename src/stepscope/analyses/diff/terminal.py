@@ -2,7 +2,7 @@
 
 from stepscope.model.answer import Answer
 from stepscope.model.message import say
-from stepscope.render.diff_story import story_of
+from stepscope.analyses.diff.story import story_of
 from stepscope.render.screen import Screen
 
 _TOP = 5

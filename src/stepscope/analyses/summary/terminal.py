@@ -13,8 +13,8 @@ from stepscope.model.answer import Answer
 from stepscope.model.message import capitalised, joined, say, term
 from stepscope.model.units import counted, duration, percent
 from stepscope.render.findings_screen import draw_findings
-from stepscope.render.health_screen import LEVEL_STYLES
-from stepscope.render.modules_screen import TIMES
+from stepscope.analyses.health.terminal import LEVEL_STYLES
+from stepscope.analyses.modules.terminal import TIMES
 from stepscope.render.screen import Cell, Screen
 
 Row = dict[str, Any]

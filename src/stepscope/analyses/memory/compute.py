@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses import memory_tables as tables
+from stepscope.analyses.memory import tables
 from stepscope.analyses.merging import concatenated, ranked
 from stepscope.analyses.subject import Subject
 from stepscope.derive.allocations import Ledger, find_ledgers

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stepscope.analyses.activity import UNRECORDED_COLLECTIVES, UNSIZED_GROUP, device_layers, host_layers
-from stepscope.analyses.comms_waits import COLLECTIVES, OPERATIONS, WORKERS, Worker, wait_tables
+from stepscope.analyses.comms.waits import COLLECTIVES, OPERATIONS, WORKERS, Worker, wait_tables
 from stepscope.analyses.subject import Subject
 from stepscope.derive.collectives import Collectives, collectives_of
 from stepscope.model.answer import TRACE_ID, Answer, Schema

@@ -5,7 +5,7 @@ import re
 from stepscope.model.answer import Answer
 from stepscope.model.display import printable
 from stepscope.model.message import say
-from stepscope.render.diff_story import Grid, story_of
+from stepscope.analyses.diff.story import Grid, story_of
 from stepscope.render.messages import in_language
 
 _TOP = 8

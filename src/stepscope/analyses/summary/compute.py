@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses import kernels, ops
+from stepscope.analyses.kernels import compute as kernels
+from stepscope.analyses.ops import compute as ops
 from stepscope.analyses.activity import DEVICE_PARTS, HOST_PARTS, device_layers, host_layers
 from stepscope.analyses.checks import CHECKS, check_table
-from stepscope.analyses.devices import DEVICES, device_table
+from stepscope.analyses.summary.devices import DEVICES, device_table
 from stepscope.analyses.inventory import DAMAGE, TRACES, damage_table, trace_table
 from stepscope.analyses.merging import concatenated
 from stepscope.analyses.operator_totals import calls_of

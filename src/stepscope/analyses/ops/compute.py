@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses import roofline
+from stepscope.analyses.ops import roofline
 from stepscope.analyses.merging import concatenated, largest_first, stacked, totalled
 from stepscope.analyses.operator_totals import UNATTRIBUTED, Calls, calls_of, totals, unattributed
 from stepscope.analyses.subject import Subject

@@ -4,9 +4,9 @@ from markupsafe import Markup
 
 from stepscope.model.answer import Answer
 from stepscope.render import messages
-from stepscope.render.diff_story import movers, signed, signed_share, story_of
+from stepscope.analyses.diff.story import movers, signed, signed_share, story_of
 from stepscope.render.page import charts
-from stepscope.render.page.setting import Row, Setting
+from stepscope.render.page.context import Row, Setting
 from stepscope.render.page.tables import draw_table
 
 _TOP = 10

@@ -8,8 +8,9 @@ from markupsafe import Markup
 
 from stepscope.model import units
 from stepscope.model.answer import Answer
-from stepscope.render import messages, summary_screen
-from stepscope.render.page.setting import Row, Setting
+from stepscope.render import messages
+from stepscope.analyses.summary import terminal as summary_screen
+from stepscope.render.page.context import Row, Setting
 
 
 @dataclass(frozen=True)

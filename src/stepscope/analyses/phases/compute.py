@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.annotations import ANNOTATIONS, annotation_table, merge_annotations
+from stepscope.analyses.phases.annotations import ANNOTATIONS, annotation_table, merge_annotations
 from stepscope.analyses.merging import concatenated, ranked, summed
 from stepscope.analyses.subject import Subject
 from stepscope.derive.phases import Phases, find_phases, host_windows
