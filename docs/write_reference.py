@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from stepscope.engine.registry import ANSWERING, tables_of
+from stepscope.engine.registry import ANALYSES, OTHER_COMMANDS, output_of
 from stepscope.knowledge.device_peaks import PEAKS
 from stepscope.model.answer import Schema
 from stepscope.sql.tables import BUILDERS
@@ -27,9 +27,9 @@ def answers() -> Iterable[str]:
     yield from ("# The tables in each answer", "", NOTICE, "", UNITS, "")
     yield from ("A table that pools traces also has the columns `run` and `span`, and pools only within them.", "")
     home: dict[Schema, str] = dict.fromkeys(BUILDERS, "[SQL](tables.md)")
-    for command in ANSWERING:
+    for command in (*ANALYSES, *(name for name, output in OTHER_COMMANDS.items() if output.tables)):
         yield from (f"## {command}", "")
-        schemas = tables_of(command)
+        schemas = output_of(command).schemas
         if shared := [f"`{schema.name}` as in {home[schema]}" for schema in schemas if schema in home]:
             yield from (f"It includes {', '.join(shared)}.", "")
         for schema in schemas:

@@ -18,7 +18,7 @@ import stepscope
 import stepscope.testing
 from stepscope.budget.format import SECTIONS
 from stepscope.cli.arguments import build_parser
-from stepscope.engine.registry import ANALYSES, ANSWERING, tables_of
+from stepscope.engine.registry import ANALYSES, OTHER_COMMANDS, output_of
 from stepscope.findings.ranking import CODES
 from stepscope.model.damage import Damage
 from stepscope.model.kinds import Family, Kind, Role
@@ -110,10 +110,10 @@ def answers(run, folder):
     real |= {"diff": run.diff(run), "check": run.check(ROOT / "examples/budget.toml")}
     real |= {"export": run.export(folder / "out.folded"), "report": run.report(folder / "out.xlsx")}
     real["repair"] = run.select(rank=0).repair(folder / "out.json")
-    for name in ANSWERING:
+    for name in (*ANALYSES, *(name for name, output in OTHER_COMMANDS.items() if output.tables)):
         schemas = [table.schema for table in real[name]._answer.tables]
         yield name, [f"first {schemas[0].name}", *(each.name for each in schemas)]
-        for schema in (*tables_of(name), *schemas):
+        for schema in (*output_of(name).schemas, *schemas):
             yield f"{name}.{schema.name}", [f"{column.name} {column.unit}" for column in schema.columns]
 
 

@@ -22,7 +22,7 @@ from test_docs import PAGES
 
 import stepscope
 from stepscope.cli.arguments import parse
-from stepscope.engine.registry import ANALYSES, Analysis
+from stepscope.engine.registry import plugged_in
 
 _BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 _GATES = {"check", "--fail-above", "--strict"}  # recorded times decide these, so 1 is no fault of the example
@@ -118,8 +118,7 @@ def test_examples_run(page, inputs, tmp_path, request, monkeypatch):
     monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "clone"))
     module = run_page(page, request, monkeypatch)
     if page.stem == "architecture":
-        monkeypatch.setitem(sys.modules, "stepscope.analyses.longest", module)
-        monkeypatch.setitem(ANALYSES, "longest", Analysis("longest", "the longest operator", lists=("longest",)))
+        monkeypatch.setitem(plugged_in(), "longest", module.ANALYSIS)
         [row] = cli("longest", "trace.json", "--format", "json").json["tables"]["longest"]
         assert row["duration_ns"] == 8000
     if page.stem == "tutorial":

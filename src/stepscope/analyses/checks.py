@@ -24,7 +24,7 @@ CHECKS = Schema.of(
     count=("count", "How many events or places it concerns."),
     message=("text", "What was found, and what follows from it."),
     advice=("text", "What to do, or which capture option supplies what is missing."),
-)
+).shown_as("Trust checks")
 
 _LEVELS = ("warning", "note", "missing")
 _NOTABLE_SHARE = 0.01

@@ -37,7 +37,7 @@ DAMAGE = Schema.of(
     count=("count", "How many strings, values, events or stretches of text it affects."),
     first_offset=("count", "The first one's byte offset in the decompressed text."),
     remedy=("text", "What was done about it."),
-)
+).shown_as(coloured=False)
 
 
 def trace_table(subject: Subject) -> Table:

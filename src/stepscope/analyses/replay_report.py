@@ -27,7 +27,7 @@ REPLAY = Schema.of(
     launch_latency_ns=("ns", "The median of the launch latencies estimated for it."),
     clock_offset_ns=("id", "Nanoseconds added to its times to put it on the job's clock."),
     clock_error_ns=("ns", "Three in four of its collectives end within this of their peers', on that clock."),
-).hiding("cause", "clock_offset_ns")
+).shown_as("Replay accuracy", coloured=False, hidden=("cause", "clock_offset_ns"))
 
 _NOTABLE_SHARE = 0.03
 _REPLAYED_EVENTS = 40_000

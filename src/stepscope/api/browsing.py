@@ -45,7 +45,7 @@ MATCHES = Schema.of(
     **_FILE,
     matches=("count", "How many events' names contain the text; in a file that is no trace, how often it occurs."),
     example=("text", "The commonest such name, or the text around the first occurrence."),
-)
+).shown_as("Matching files")
 _CONTEXT = 40
 
 

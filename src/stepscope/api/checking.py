@@ -8,7 +8,7 @@ from typing import Any
 
 from stepscope.analyses.subject import Subject
 from stepscope.api.result import Result
-from stepscope.budget import events, evidence, times
+from stepscope.budget import events, evidence, junit, times
 from stepscope.budget.evidence import Reading
 from stepscope.budget.findings import forbidden_findings
 from stepscope.budget.format import Budget, Limit, read_budget
@@ -19,7 +19,6 @@ from stepscope.engine.trace_set import TraceSet
 from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError, StepscopeError, UsageError, cause_of
 from stepscope.model.message import say
-from stepscope.budget import junit
 from stepscope.render.messages import localised
 from stepscope.sources.atomic import replacing
 

@@ -45,11 +45,11 @@ def report_diff(answer: Answer, output: str, language: str, *sides: TraceSet) ->
             write_workbook(file, {"diff": answer}, language)
             return
         from stepscope.analyses.diff.page import draw_comparison
+        from stepscope.render.page.context import PageContext
         from stepscope.render.page.report import draw_report
-        from stepscope.render.page.context import Setting
 
-        setting = Setting(language)
-        section = ("diff", setting.t("Compare"), draw_comparison(answer, setting))
+        context = PageContext(language)
+        section = ("diff", context.t("Compare"), draw_comparison(answer, context))
         file.write(draw_report([("stepscope diff", [section])], [], language).encode())
 
 
@@ -71,9 +71,9 @@ def write_report(file: BinaryIO, traces: TraceSet, form: str, language: str, sou
         write_workbook(file, _answers(traces, language, source_root), language)
         return
 
+    from stepscope.render.page.context import PageContext
     from stepscope.render.page.report import draw_report
-    from stepscope.render.page.section import draw_section, title_of
-    from stepscope.render.page.context import Setting
+    from stepscope.render.page.section import draw_section
 
     recordings = traces.recordings()
     if len(recordings) > _MOST_RECORDINGS:
@@ -83,29 +83,27 @@ def write_report(file: BinaryIO, traces: TraceSet, form: str, language: str, sou
         )
     chapters = []
     for (run, span), own in recordings.items():
-        setting = Setting(language, own.worker_names())
+        context = PageContext(language, own.worker_names())
         answers = _answers(replace(own, errors=[]), language, source_root)
         sections = [
-            (name, title_of(name, setting), draw_section(name, ANALYSES[name].help, answer, setting))
+            (name, context.t(ANALYSES[name].page_title), draw_section(ANALYSES[name], answer, context))
             for name, answer in answers.items()
         ]
         has_spans = sum(other == run for other, _ in recordings) > 1
-        chapters.append((setting.t("{run}, span {span}", run=run, span=span) if has_spans else run, sections))
+        chapters.append((context.t("{run}, span {span}", run=run, span=span) if has_spans else run, sections))
     unread = messages.localised(traces.with_read_errors(Answer([])), language).notes
     file.write(draw_report(chapters, unread, language).encode())
 
 
 def _answers(traces: TraceSet, language: str, source_root: str | None) -> dict[str, Answer]:
-    answers = {}
+    answers: dict[str, Answer] = {}
     for name, analysis in ANALYSES.items():
-        if name == "whatif" or (name == "stragglers" and len(traces.members) < 2):
+        if analysis.reported_from is None or len(traces.members) < analysis.reported_from:
             continue
-        options = {option.name: option.default for option in analysis.options}
-        options |= {"source_root": source_root} if name == "summary" else {}
-        options |= {"limit": analysis.module.PAGE_LIMIT} if name == "memory" else {}
+        options = analysis.page_options(source_root)
         try:
             answers[name] = messages.localised(traces.analyse(analysis, options), language)
         except UsageError:
-            if name == "summary":
+            if not answers:  # the first needs nothing of a trace, so the fault is in the request
                 raise
     return answers

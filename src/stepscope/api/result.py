@@ -6,6 +6,7 @@ from functools import cached_property
 from importlib import import_module
 from typing import IO, TYPE_CHECKING, Any
 
+from stepscope.engine.registry import output_of
 from stepscope.model.answer import Answer, Table
 from stepscope.model.errors import UsageError
 from stepscope.model.message import Message
@@ -95,10 +96,12 @@ class Result:
     def _repr_html_(self) -> str:
         from html import escape
 
-        from stepscope.api.drawing import layout_of
         from stepscope.render.html import as_html
 
-        return f"<pre>{escape(repr(self))}</pre>" if layout_of(self._command) else as_html(self._answer, self._language)
+        output = output_of(self._command)
+        if output.terminal and not output.tables_in_notebook:
+            return f"<pre>{escape(repr(self))}</pre>"
+        return as_html(self._answer, self._language)
 
     def _table(self, name: str | None) -> Table:
         return self._answer[self._name(name)]
@@ -110,9 +113,15 @@ class Result:
         return name or names[0]
 
     def _draw(self, file: IO[str], table: str | None = None, top: int | None = None) -> None:
-        from stepscope.api.drawing import draw
+        from stepscope.render.screen import Screen, draw_first_table, draw_tables
 
-        draw(file, self._command, self._answer, self._language, None if table is None else self._table(table), top)
+        screen, output = Screen(file, self._language), output_of(self._command)
+        if table is not None:
+            draw_first_table(screen, Answer([self._table(table)]), top)
+        elif output.terminal:
+            output.terminal(screen, self._answer, top or output.top)
+        else:
+            draw_tables(screen, self._answer, top or output.top, is_asked=bool(top))
 
 
 def _optional(package: str) -> Any:

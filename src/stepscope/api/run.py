@@ -132,6 +132,13 @@ class Run:
         """Busy, overlapped and exposed time of each family of a device's engines, and of each node."""
         return self._analyse("engines", flags)
 
+    def analyse(self, name: str, /, **options: Any) -> Result:
+        """Any analysis by its command's name, a plug-in's too. It takes its own options, and those that all take."""
+        if name not in ANALYSES:
+            raise UsageError(f"there is no analysis {name!r}; choose from {', '.join(ANALYSES)}")
+        own = {option.name: options.pop(option.name, option.default) for option in ANALYSES[name].options}
+        return self._analyse(name, options, **own)
+
     def sql(self, query: str, **choices: Unpack[Choices]) -> Result:
         """A DuckDB query over the tables in docs/reference/tables.md."""
         from stepscope.sql import query as sql
@@ -232,16 +239,14 @@ class Run:
     def _chosen(self, choices: Choices) -> TraceSet:
         return self._traces.select(Selection.of(choices))
 
-    def _analyse(self, name: str, flags: Flags | dict[str, Any], **options: Any) -> Result:
-        for option in ANALYSES[name].options:
-            if option.choices and options.get(option.name) not in (*option.choices, option.default):
-                raise UsageError(
-                    f"{option.name} must be one of {', '.join(option.choices)}; not {options[option.name]!r}"
-                )
+    def _analyse(self, name: str, flags: Flags | dict[str, Any], /, **options: Any) -> Result:
+        analysis = ANALYSES[name]
+        for option in analysis.options:
+            option.check(options.get(option.name))
         choices: Any = dict(flags)
         shaping = [choices.pop(key, None) for key in ("sort", "search", "top")]
-        answer = self._chosen(choices).analyse(ANALYSES[name], options)
-        return Result(shaped(answer, ANALYSES[name].lists, *shaping), name)
+        answer = self._chosen(choices).analyse(analysis, options)
+        return Result(shaped(answer, analysis.long_tables, *shaping), name)
 
 
 def load(path: Roots, *more: Roots, cache: bool = True, client: Any = None, **choices: Unpack[Choices]) -> Run:

@@ -10,11 +10,12 @@ from stepscope.render.ordering import reordered
 
 
 def shaped(answer: Answer, names: Sequence[str], sort: str | None, search: str | None, top: int | None) -> Answer:
-    """Shares stay those of the whole table."""
+    """Applies to the tables in `names`, or to all if that is empty. Shares stay those of the whole table."""
     if top is not None and top < 1:
         raise UsageError(f"top must be at least 1, not {top}")
     if sort is None and search is None and top is None:
         return answer
+    names = names or [table.schema.name for table in answer.tables]
     key, _, direction = (sort or "").partition(":")
     columns = [*dict.fromkeys(name for table in answer.tables if table.schema.name in names for name in table.columns)]
     if sort is not None:

@@ -20,7 +20,7 @@ _STATUSES = {
 _WIDEST_NAME = 44
 
 
-def draw(screen: Screen, answer: Answer) -> None:
+def draw(screen: Screen, answer: Answer, _top: int | None) -> None:
     rows = answer["limits"].rows()
     recordings = [(key, list(group)) for key, group in groupby(rows, lambda row: (row["run"], row["span"]))]
     for (run, span), group in recordings:

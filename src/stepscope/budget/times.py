@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from stepscope.analyses.activity import UNRECORDED_COLLECTIVES, device_layers, host_work_layers
 from stepscope.analyses.comms import compute as comms
 from stepscope.analyses.memory import compute as memory
 from stepscope.analyses.steps import compute as steps
-from stepscope.analyses.activity import UNRECORDED_COLLECTIVES, device_layers, host_work_layers
 from stepscope.analyses.subject import Subject
 from stepscope.budget import evidence
 from stepscope.budget.evidence import Reading

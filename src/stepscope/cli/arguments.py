@@ -2,12 +2,13 @@
 
 import argparse
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from stepscope import __version__
 from stepscope.cli import diff, record, serve
-from stepscope.engine.registry import ANALYSES, tables_of
+from stepscope.engine.registry import ANALYSES, BUILT_IN, output_of
+from stepscope.model.analysis import SOURCE_ROOT, Option
 from stepscope.model.display import printable
 
 _EPILOG = "Exit status: 0 done, also after repairs; 1 a check failed; 2 bad usage or unreadable input."
@@ -22,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
 
     def format_help(self) -> str:
         lines = [super().format_help()]
-        for schema in tables_of(self.prog.rpartition(" ")[2]):
+        for schema in output_of(self.prog.rpartition(" ")[2]).schemas:
             lines.append(f"table {schema.name}: {schema.description}")
             lines += [*(f"  {column.name:21} {column.description}" for column in schema.columns), ""]
         return "\n".join(lines)
@@ -32,20 +33,22 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = build_parser()
+    word = arguments[0] if arguments else ""
+    parser = build_parser([word] if word in BUILT_IN else [])
+    if word not in parser.commands:  # only help, a slip or a plug-in's command needs every analysis to be imported
+        parser = build_parser()
     # Flags may stand between paths, or before a query. argparse allows that only to a parser without subcommands.
-    if arguments and arguments[0] != "record" and (command := parser.commands.get(arguments[0])):
-        return command.parse_intermixed_args(arguments[1:], argparse.Namespace(command=arguments[0]))
-    if arguments and not arguments[0].startswith("-") and arguments[0] not in parser.commands:
+    if word != "record" and (command := parser.commands.get(word)):
+        return command.parse_intermixed_args(arguments[1:], argparse.Namespace(command=word))
+    if arguments and not word.startswith("-") and word not in parser.commands:
         from stepscope.model.spelling import nearest
 
-        word = arguments[0]
         meant = f"summary {word}" if os.path.exists(word) else nearest(word, parser.commands, 0.6)
         parser.error(f"there is no command {word!r}" + (f"; did you mean `stepscope {meant}`?" if meant else ""))
     return parser.parse_args(arguments or ["--help"])
 
 
-def build_parser() -> _Parser:
+def build_parser(analyses: Iterable[str] = ANALYSES) -> _Parser:
     parser = _Parser(
         prog="stepscope",
         description="Opens profiler traces, and says why the step is slow. Start with `stepscope summary PATH`.",
@@ -56,26 +59,19 @@ def build_parser() -> _Parser:
     parser.commands = commands.choices
 
     def command(name: str, summary: str, epilog: str = _EPILOG) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=epilog)
+        return commands.add_parser(
+            name, help=summary.replace("%", "%%"), description=f"{summary[0].upper()}{summary[1:]}.", epilog=epilog
+        )
 
-    for analysis in ANALYSES.values():
+    for analysis in (ANALYSES[name] for name in analyses):
         each = command(analysis.name, analysis.help)
         _add_input(each)
         for option in analysis.options:
-            default = f" (default: {option.default})" if option.default else ""
-            each.add_argument(
-                f"--{option.name.replace('_', '-')}",
-                type=option.type,
-                choices=option.choices,
-                default=option.default,
-                help=option.help + default + "; may be repeated" * option.repeats,
-                action="append" if option.repeats else "store",
-                metavar=option.metavar,
-            )
-        if analysis.name == "health":
-            each.add_argument("--strict", action="store_true", help="exit with 1 if there is any damage")
+            _add_option(each, option)
+        if table := analysis.strict_table:
+            each.add_argument("--strict", action="store_true", help=f"exit with 1 if there is any {table}")
         _add_scheduler(each)
-        _add_output(each, shaping=True)
+        _add_output(each, shaping=True, markdown=bool(analysis.markdown))
 
     each = command("sql", "a DuckDB query over the trace's tables")
     _add_input(each)
@@ -93,11 +89,11 @@ def build_parser() -> _Parser:
     _add_output(each)
 
     each = command("ls", "list runs, workers, spans, formats and sizes, without reading whole files")
-    _add_input(each, steps=False)
+    _add_input(each, reads=False)
     _add_output(each)
 
     each = command("find", "list the traces whose file name and event names match, in any case")
-    _add_input(each, steps=False)
+    _add_input(each, reads=False)
     each.add_argument("--name", metavar="PART", help="a part of the file's name")
     each.add_argument("--contains", metavar="TEXT", help="a part of some event's name")
     each.add_argument("--all-files", action="store_true", help="search logs, graph dumps and other files too, as text")
@@ -129,13 +125,13 @@ def build_parser() -> _Parser:
     each = command("serve", "a web app with every answer and a timeline, for traces as they appear")
     _add_paths(each)
     serve.add_arguments(each)
-    _add_source_root(each)
+    _add_option(each, SOURCE_ROOT)
     _add_language(each)
 
     each = command("report", "write every answer to one HTML page or workbook")
     _add_input(each)
     each.add_argument("-o", "--output", metavar="OUT", required=True, help="NAME.html or NAME.xlsx")
-    _add_source_root(each)
+    _add_option(each, SOURCE_ROOT)
     _add_scheduler(each)
     _add_output(each)
 
@@ -157,8 +153,20 @@ def _add_scheduler(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_source_root(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--source-root", metavar="DIR", help=ANALYSES["summary"].options[0].help)
+def _add_option(parser: argparse.ArgumentParser, option: Option) -> None:
+    flag, text = f"--{option.name.replace('_', '-')}", option.help.replace("%", "%%")
+    if option.type is bool:
+        parser.add_argument(flag, action="store_true", default=option.default, help=text)
+        return
+    parser.add_argument(
+        flag,
+        type=option.type,
+        choices=option.choices,
+        default=option.default,
+        help=text + " (default: %(default)s)" * bool(option.default) + "; may be repeated" * option.repeats,
+        action="append" if option.repeats else "store",
+        metavar=option.metavar,
+    )
 
 
 def _add_language(parser: "argparse._ActionsContainer") -> None:
@@ -176,9 +184,11 @@ def _add_cache(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-cache", action="store_true", help="neither read nor write the cache")
 
 
-def _add_input(parser: argparse.ArgumentParser, *, steps: bool = True) -> None:
+def _add_input(parser: argparse.ArgumentParser, *, reads: bool = True) -> None:
+    """`reads` says that the command reads whole traces, so that it knows their steps, and can begin at once."""
     _add_paths(parser)
-    _add_selection(parser, steps=steps)
+    _add_selection(parser, steps=reads)
+    parser.set_defaults(reads_traces=reads)
 
 
 def _add_selection(parser: argparse.ArgumentParser, *, steps: bool = True) -> None:

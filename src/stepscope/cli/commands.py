@@ -14,6 +14,7 @@ from stepscope.cli.reading import Reader, roots_of
 from stepscope.engine.cluster import Cluster, connected
 from stepscope.engine.registry import ANALYSES
 from stepscope.engine.trace_set import per_trace_function
+from stepscope.model.analysis import Lazy
 from stepscope.model.answer import Answer
 from stepscope.render.messages import chosen_language
 from stepscope.sources.cache import Cache
@@ -43,7 +44,9 @@ def execute(options: Namespace) -> int:
     finally:
         if cache:  # also after `| head`
             cache.flush()
-    is_damaged = getattr(options, "strict", False) and (has_unread or len(answer["damage"]))
+    is_damaged = getattr(options, "strict", False) and (
+        has_unread or len(answer[ANALYSES[options.command].strict_table or ""])
+    )
     return int(answer.passed is False or bool(is_damaged))
 
 
@@ -51,15 +54,20 @@ def _analysis(options: Namespace, reader: Reader) -> Answer:
     analysis = ANALYSES[options.command]
     settings = {option.name: getattr(options, option.name) for option in analysis.options}
     is_drawn = options.format == "table"
-    if analysis.drawn_rows and is_drawn and not (options.table or options.sort or options.search):
-        settings["limit"] = max(options.top or 0, analysis.drawn_rows)
+    if analysis.terminal_limit and is_drawn and not (options.table or options.sort or options.search):
+        settings["limit"] = max(options.top or 0, analysis.terminal_limit)
     flags = {"sort": options.sort, "search": options.search, "top": None if is_drawn else options.top}
-    traces = reader.load(precompute=per_trace_function(analysis, settings), needs=_modules_after_reading(options))
+    module = analysis.per_trace.module if isinstance(analysis.per_trace, Lazy) else None
+    traces = reader.load(
+        precompute=per_trace_function(analysis, settings), needs=_modules_after_reading(options, module)
+    )
     return Run(traces)._analyse(options.command, flags, **settings)._answer
 
 
 def _sql(options: Namespace, reader: Reader) -> Answer:
-    return _cut(Run(reader.load(needs=_modules_after_reading(options))).sql(options.query), options)
+    return _cut(
+        Run(reader.load(needs=_modules_after_reading(options, "stepscope.sql.query"))).sql(options.query), options
+    )
 
 
 def _check(options: Namespace, reader: Reader) -> Answer:
@@ -132,12 +140,10 @@ _COMMANDS: dict[str, Callable[[Namespace, Reader], Answer]] = {
 }
 
 
-def _modules_after_reading(options: Namespace) -> list[str]:
-    drawing = ["stepscope.api.drawing"] if options.format == "table" else []
-    module = "sql.query" if options.command == "sql" else f"analyses.{options.command}"
-    return ["numpy.ma", f"stepscope.{module}", *drawing]
+def _modules_after_reading(options: Namespace, own: str | None) -> list[str]:
+    drawing = "stepscope.render.screen" if options.format == "table" else None
+    return [module for module in ("numpy.ma", own, drawing) if module]
 
 
 def _cut(result: Result, options: Namespace) -> Answer:
-    names = [table.schema.name for table in result._answer.tables]
-    return shaped(result._answer, names, None, None, options.top)
+    return shaped(result._answer, (), None, None, options.top)

@@ -63,10 +63,8 @@ def _start_reading(options: "Namespace") -> None:
     from stepscope.sources.cache_paths import cache_folder, entry_path
     from stepscope.sources.source import LocalSource
 
-    paths: list[str] = getattr(options, "paths", [])
-    if len(paths) != 1 or options.command in ("ls", "find") or not os.path.isfile(paths[0]):
-        return
-    if options.command == "serve" or getattr(options, "scheduler", None):
+    paths: list[str] = options.paths if getattr(options, "reads_traces", False) else []
+    if len(paths) != 1 or not os.path.isfile(paths[0]) or getattr(options, "scheduler", None):
         return
     source = LocalSource(paths[0])
     if options.no_cache or not os.path.exists(entry_path(cache_folder(), source.identity)):

@@ -5,6 +5,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 from stepscope.api.result import Result
+from stepscope.engine.registry import output_of
 from stepscope.engine.trace_set import NOT_READ
 from stepscope.model.answer import Answer
 from stepscope.model.display import printable
@@ -23,16 +24,14 @@ def warn_of_unread(answer: Answer) -> bool:
 def print_answer(answer: Answer, options: Namespace) -> None:
     if options.format == "table":
         answer = replace(answer, notes=[note for note in answer.notes if not note.startswith(NOT_READ)])
-    result = Result(answer, options.command, options.lang)
+    result, output = Result(answer, options.command, options.lang), output_of(options.command)
     if options.format == "table":
         result._draw(sys.stdout, options.table, options.top)
-    elif options.format == "markdown":
-        from stepscope.analyses.diff.markdown import as_markdown
-
-        sys.stdout.write(as_markdown(answer, options.lang, options.top))
+    elif options.format == "markdown" and output.markdown:
+        sys.stdout.write(output.markdown(answer, options.lang, options.top))
     elif options.format == "csv":
         sys.stdout.write(result.to_csv(options.table))
-    elif options.command == "sql":
+    elif output.json_is_rows:
         print(data.as_json(result.rows(options.table)))
     else:
         answer = replace(answer, tables=[result._table(options.table)]) if options.table else answer

@@ -29,7 +29,7 @@ class AnalysisByName:
     options: dict[str, Any]
 
     def __call__(self, subject: Subject) -> Any:
-        return ANALYSES[self.name].module.per_trace(subject, **self.options)
+        return ANALYSES[self.name].per_trace(subject, **self.options)
 
 
 @dataclass(frozen=True)

@@ -147,8 +147,8 @@ class TraceSet:
         return [self.subject(number) for number in self.members]
 
     def analyse(self, analysis: Analysis, options: dict[str, Any]) -> Answer:
-        replies, module = self.map(per_trace_function(analysis, options)), analysis.module
-        merge = partial(module.merge, **options) if hasattr(module, "merge") else concatenated
+        replies = self.map(per_trace_function(analysis, options))
+        merge = partial(analysis.merge, **options) if analysis.merge else concatenated
         with self.bounded():
             return self.with_read_errors(pooled(replies, merge))
 

@@ -23,6 +23,13 @@ class Schema:
     description: str
     columns: tuple[Column, ...]
     hidden: tuple[str, ...] = ()  # columns that a terminal leaves out for lack of room
+    title: str = ""  # by default, the name
+    # How a page links its rows to the timeline, and draws its cells.
+    names_events: bool = False  # `name` is the name of events
+    instant: str | None = None  # a column that holds a point in time
+    of_devices: bool = False  # a null `device_id` is unknown, and not the host
+    coloured: bool = True  # a `kind`, `cause` or the like has the colour that charts give it
+    is_query: bool = False  # the user chose the columns, so their names imply nothing
 
     @classmethod
     def of(cls, name: str, description: str, /, **columns: tuple[Unit, str]) -> Self:
@@ -30,6 +37,10 @@ class Schema:
 
     def hiding(self, *names: str) -> Self:
         return replace(self, hidden=names)
+
+    def shown_as(self, title: str = "", **hints: Any) -> Self:
+        """With a title, and any other field that says how to draw it."""
+        return replace(self, title=title, **hints)
 
     def table(self, rows: Iterable[Mapping[str, Any]]) -> "Table":
         """A column that a row lacks is unknown."""

@@ -6,9 +6,17 @@ from stepscope.model import units
 from stepscope.model.answer import Column, Table
 from stepscope.model.columns import Computed
 from stepscope.model.display import printable
-from stepscope.model.message import term
+from stepscope.model.message import say, term
 
 _CONTEXT_COLUMNS = ("trace_id", "run", "span")
+TIMES = {
+    "host_total_ns": say("host total"),
+    "host_self_ns": say("host self"),
+    "device_total_ns": say("device total"),
+    "device_self_ns": say("device self"),
+    "backward_host_total_ns": say("backward host"),
+    "backward_device_total_ns": say("backward device"),
+}
 
 
 def heading(column: Column) -> str:
@@ -40,6 +48,14 @@ def cell(value: Any, column: Column) -> str:
         case "flag":
             return term("yes") if value else term("no")
     return printable(str(value))
+
+
+def short_path(path: str, width: int) -> str:
+    """The end of a path tells more than its start."""
+    names = path.split("/")
+    while len(names) > 1 and len("/".join(names)) > width - 4 and len(path) > width:
+        names.pop(0)
+    return path if (kept := "/".join(names)) == path else f".../{kept}"
 
 
 def is_numeric(column: Column) -> bool:

@@ -21,6 +21,8 @@ from stepscope.render.messages import heading, in_language, shown, translate
 _WIDTH_WITHOUT_TERMINAL = 120
 _NARROWEST_TEXT = 12
 _LATER_ROWS = 8  # of each table after the first
+_LONE_TABLE_ROWS = 40
+LEVEL_STYLES = {"warning": "bold yellow", "note": "cyan", "missing": "dim"}
 
 Cell = str | Text | tuple[str, str]  # the last is (text, style)
 
@@ -128,6 +130,11 @@ def _halves(heading: str) -> tuple[str, str]:
         return first, second
     middle = len(heading) // 4 * 2
     return heading[:middle], heading[middle:]
+
+
+def draw_first_table(screen: Screen, answer: Answer, top: int | None) -> None:
+    """With no title or notes. Only a terminal gets it cut to size."""
+    screen.table(answer.tables[0], top or (_LONE_TABLE_ROWS if screen.is_terminal else None), cut=screen.is_terminal)
 
 
 def draw_tables(screen: Screen, answer: Answer, top: int | None, *, is_asked: bool = False) -> None:

@@ -20,7 +20,7 @@ def connect(**settings: str) -> duckdb.DuckDBPyConnection:
 
 
 def result_schema(columns: Iterable[Column]) -> Schema:
-    return Schema("result", "The query's rows.", tuple(columns))
+    return Schema("result", "The query's rows.", tuple(columns), is_query=True)
 
 
 def as_table(result: pa.Table) -> Table:

@@ -10,24 +10,21 @@ from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from stepscope.engine.registry import ANALYSES
+from stepscope.model.analysis import Menu
 from stepscope.render import messages
-from stepscope.render.page.section import title_of
-from stepscope.render.page.context import ASSETS, Setting
+from stepscope.render.page.context import ASSETS, PageContext
 from stepscope.web import flame_routes, perfetto_routes, runs, timeline_routes, views
 from stepscope.web.endpoints import Query, route
 from stepscope.web.guard import Access, Guard
 from stepscope.web.workspace import Workspace
 
-_CANVASES = ("timeline", "flame")
-
 
 def create_app(workspace: Workspace, access: Access, language: str) -> ASGIApp:
     mimetypes.add_type("text/javascript", ".js")  # some systems' tables say otherwise, and modules would not load
-    pages = [name for _, group in _navigation(Setting()) for name, _ in group]
+    pages = [name for names in _menu().values() for name in names]
     app = Starlette(
         routes=[
-            route("", partial(_frame, "summary")),
+            route("", partial(_frame, pages[0])),
             *(route(page, partial(_frame, page)) for page in pages),
             route("api/messages", lambda _, query: dict(messages.catalogue(query.language))),
             *(
@@ -44,34 +41,23 @@ def create_app(workspace: Workspace, access: Access, language: str) -> ASGIApp:
     return Guard(app, access)
 
 
-def _navigation(setting: Setting) -> list[tuple[str, list[tuple[str, str]]]]:
-    t = setting.t
-    groups = {
-        "": ["summary", "timeline", "flame"],
-        t("Where time goes"): ["steps", "phases", "ops", "kernels", "modules", "idle", "path"],
-        t("Resources"): ["memory", "comms", "stragglers", "engines", "overview"],
-        t("Ask"): ["whatif", "diff", "sql"],
-        t("Files"): ["runs", "health"],
-    }
-    groups[t("Resources")] += [name for name in ANALYSES if not any(name in group for group in groups.values())]
-    titles = {"timeline": t("Timeline"), "flame": t("Flame graph"), "sql": "SQL", "runs": t("Runs")}
-    titles |= {"diff": t("Compare")}
-    return [
-        (group, [(name, titles.get(name) or title_of(name, setting)) for name in names])
-        for group, names in groups.items()
-    ]
+def _menu() -> dict[Menu, list[str]]:
+    """The names of the pages in each group, in order."""
+    places = {name: page.menu for name, page in views.all_pages().items() if page.menu}
+    ordered = sorted(places, key=lambda name: places[name][1])
+    return {group: [name for name in ordered if places[name][0] is group] for group in Menu}
 
 
 def _frame(page: str, _: Workspace, query: Query) -> Response:
-    setting = Setting(query.language)
-    groups = _navigation(setting)
+    context, pages = PageContext(query.language), views.all_pages()
+    titles = {name: context.t(each.title) for name, each in pages.items()}
     return HTMLResponse(
-        setting.render(
+        context.render(
             "app.html",
             page=page,
-            title=next(title for _, group in groups for name, title in group if name == page),
-            groups=groups,
-            is_canvas=page in _CANVASES,
+            title=titles[page],
+            groups=[(context.t(group.value), [(n, titles[n]) for n in names]) for group, names in _menu().items()],
+            is_canvas=pages[page].draw is None,
             other_language=next(pair for pair in messages.LANGUAGES.items() if pair[0] != query.language),
         ).lstrip()
     )

@@ -1,41 +1,45 @@
 """The page that compares recordings."""
 
+import os
 from dataclasses import replace
 
 from markupsafe import Markup
 
+from stepscope.analyses.diff.page import draw_comparison
 from stepscope.api.diffing import diff
 from stepscope.engine.trace_set import TraceSet
+from stepscope.model.analysis import Menu
 from stepscope.model.answer import Answer
 from stepscope.model.errors import StepscopeError, UsageError
+from stepscope.model.message import say
 from stepscope.render import messages
-from stepscope.analyses.diff.page import draw_comparison
-from stepscope.render.page.context import Setting
 from stepscope.web.endpoints import Query
+from stepscope.web.pages import Page, context_of
 from stepscope.web.workspace import Workspace, version_of
 
 
-def draw_page(workspace: Workspace, query: Query, setting: Setting) -> Markup:
+def _draw(workspace: Workspace, query: Query) -> Markup:
+    context = context_of(workspace.traces(query), query)
     chosen = {side: query.every(side) for side in ("before", "after")}
     names = {
-        _key(run, span): setting.t("{run}, span {span}", run=run, span=span)
+        _key(run, span): context.t("{run}, span {span}", run=run, span=span)
         for run, span in workspace.catalog.ready().recordings()
     }
     ticked = chosen | {"after": chosen["after"] or [_key(*next(iter(workspace.recording(query).recordings())))]}
-    form = setting.render("forms.html", name="diff", recordings=names, chosen=ticked)
+    form = context.render(os.path.join(os.path.dirname(__file__), "compare_form.html"), recordings=names, chosen=ticked)
     error = None
     if any(chosen.values()):
         try:
-            return draw_comparison(answer_of(workspace, query), setting, form)
+            return draw_comparison(_answer(workspace, query), context, form)
         except StepscopeError as refusal:
             error = str(refusal)
-    about = setting.t("How the step changed between recordings, how surely, and why.")
-    return setting.render(
-        "question.html", title=setting.t("Compare"), about=about, form=form, error=error, notes=[], table=""
+    about = context.t("How the step changed between recordings, how surely, and why.")
+    return context.render(
+        "question.html", title=context.t(PAGE.title), about=about, form=form, error=error, notes=[], table=""
     )
 
 
-def answer_of(workspace: Workspace, query: Query) -> Answer:
+def _answer(workspace: Workspace, query: Query) -> Answer:
     before, after = (_side(workspace, query, side) for side in ("before", "after"))
     answer = workspace.remember(before, ("diff", version_of(after)), lambda: diff(before, after, None))
     return messages.localised(answer, query.language)
@@ -51,3 +55,6 @@ def _side(workspace: Workspace, query: Query, side: str) -> TraceSet:
     if not members:
         raise UsageError(f"choose at least one recording as {side}")
     return workspace.narrowed(replace(ready, members=dict(enumerate(members))), query)
+
+
+PAGE = Page(say("Compare"), (Menu.ASK, 20), _draw, _answer)

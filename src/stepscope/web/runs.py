@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from stepscope.engine.trace_set import TraceSet
 from stepscope.model.errors import StepscopeError
-from stepscope.render.page.context import Setting
+from stepscope.render.page.context import PageContext
 from stepscope.web.endpoints import Query, route
 from stepscope.web.workspace import NotReadyError, Workspace, digest, version_of
 
@@ -19,7 +19,7 @@ _UNSETTLED = ("pending", "loading")
 
 
 def draw_runs(workspace: Workspace, query: Query, *, is_waiting: bool) -> Markup:
-    setting, by_run = Setting(query.language), defaultdict(list)
+    context, by_run = PageContext(query.language), defaultdict(list)
     files = workspace.catalog.files()
 
     def link(file: dict[str, Any], *names: str) -> str | None:
@@ -36,10 +36,10 @@ def draw_runs(workspace: Workspace, query: Query, *, is_waiting: bool) -> Markup
         runs.append((run, first_link, own[:_MOST_FILES_LISTED], max(len(own) - _MOST_FILES_LISTED, 0)))
     notes = []
     if is_waiting and workspace.catalog.ready().members and not any(file["state"] in _UNSETTLED for file in files):
-        notes.append(setting.t("The run, span or worker in this page's address is not here. Choose one below."))
-    return setting.render(
+        notes.append(context.t("The run, span or worker in this page's address is not here. Choose one below."))
+    return context.render(
         "runs.html",
-        title=setting.t("Waiting for a trace") if is_waiting else setting.t("Runs"),
+        title=context.t("Waiting for a trace") if is_waiting else context.t("Runs"),
         runs=runs,
         notes=notes,
         roots=", ".join(workspace.catalog.paths),
@@ -56,14 +56,14 @@ def _files_beside(workspace: Workspace, traces: TraceSet, query: Query) -> list[
     ]
 
 
-def absent_workers(workspace: Workspace, traces: TraceSet, query: Query, setting: Setting) -> list[str]:
+def absent_workers(workspace: Workspace, traces: TraceSet, query: Query, context: PageContext) -> list[str]:
     """Notes on the files that an answer does not include."""
     states = [file["state"] for file in _files_beside(workspace, traces, query)]
     notes = []
     if loading := sum(state in _UNSETTLED for state in states):
-        notes.append(setting.t("Files still being read, and not yet in this answer: {count}.", count=loading))
+        notes.append(context.t("Files still being read, and not yet in this answer: {count}.", count=loading))
     if failed := states.count("failed"):
-        notes.append(setting.t("Files of this run that could not be read: {count}. Runs says why.", count=failed))
+        notes.append(context.t("Files of this run that could not be read: {count}. Runs says why.", count=failed))
     return notes
 
 
@@ -93,8 +93,8 @@ def _state(workspace: Workspace, query: Query) -> dict[str, Any]:
 
 
 def _selectors(workspace: Workspace, recording: TraceSet, traces: TraceSet, query: Query) -> Markup:
-    setting = Setting(query.language)
-    t, places = setting.t, [member.place for member in workspace.catalog.ready().members.values()]
+    context = PageContext(query.language)
+    t, places = context.t, [member.place for member in workspace.catalog.ready().members.values()]
     run, _, _, span = next(iter(recording.members.values())).place
     workers = {
         worker: worker if rank is None or worker == f"rank{rank}" else f"{worker} ({t('rank {rank}', rank=rank)})"
@@ -110,7 +110,7 @@ def _selectors(workspace: Workspace, recording: TraceSet, traces: TraceSet, quer
     if len(numbers) <= _MOST_STEPS_LISTED:
         options = {"": t("All {count}", count=len(numbers))} | {str(number): str(number) for number in numbers}
         selectors.append(("steps", t("Step"), options | ({steps: steps} if steps else {}), steps))
-    return setting.render(
+    return context.render(
         "selectors.html",
         selectors=[(name, label, list(options.items()), chosen) for name, label, options, chosen in selectors],
         many_steps=f"{numbers[0]}-{numbers[-1]}" if len(numbers) > _MOST_STEPS_LISTED else None,

@@ -31,7 +31,7 @@ OVERLAP = Schema.of(
     communication_total_ns=("ns", "Time with communication running: `exposed_ns` + `overlap_ns`."),
     overlap_share=("share", "The part of communication that computation hides."),
     partial=("flag", "True if the step was recorded only in part."),
-)
+).shown_as("Overlap with compute")
 TABLES = (OVERLAP, WORKERS, OPERATIONS, COLLECTIVES)
 
 

@@ -42,7 +42,7 @@ WORKERS = Schema.of(
     **_TIMES,
     last_calls=("count", "The number of matched collectives that it was the last to reach."),
     caused_wait_ns=("ns", "How long the other ranks waited in those, summed."),
-)
+).shown_as("Waiting by worker")
 OPERATIONS = Schema.of(
     "operations",
     "Collectives by group, operation and size, summed over ranks.",
@@ -50,7 +50,7 @@ OPERATIONS = Schema.of(
     group_size=("count", "The number of ranks in the group."),
     **_TIMES,
     **_RATES,
-)
+).shown_as("Collectives by operation")
 COLLECTIVES = Schema.of(
     "collectives",
     "Each collective that was matched across ranks, longest wait first.",
@@ -66,7 +66,7 @@ COLLECTIVES = Schema.of(
     last_worker=("text", "That rank's worker."),
     **_RATES,
     matched_by=("text", "The least sure evidence used: `sequence`, `order` or `time`."),
-)
+).shown_as("Matched collectives")
 
 
 @dataclass(frozen=True)

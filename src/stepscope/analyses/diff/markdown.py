@@ -2,10 +2,10 @@
 
 import re
 
+from stepscope.analyses.diff.story import Grid, story_of
 from stepscope.model.answer import Answer
 from stepscope.model.display import printable
 from stepscope.model.message import say
-from stepscope.analyses.diff.story import Grid, story_of
 from stepscope.render.messages import in_language
 
 _TOP = 8

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from stepscope.analyses.activity import DEVICE_PARTS, device_layers, host_layers
+from stepscope.analyses.checks import check_table
 from stepscope.analyses.idle import compute as idle
 from stepscope.analyses.memory import compute as memory
 from stepscope.analyses.modules import compute as modules
-from stepscope.analyses.activity import DEVICE_PARTS, device_layers, host_layers
-from stepscope.analyses.checks import check_table
 from stepscope.analyses.operator_totals import is_own_call
 from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import nearest

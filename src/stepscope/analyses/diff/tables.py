@@ -51,13 +51,13 @@ PARTS = Schema.of(
         "`slower-communication`, `lost-overlap`, `idle` or, where it differs, `unrecorded`.",
     ),
     change_ns=("ns", "Its share of the change; negative for a gain."),
-)
+).shown_as("Parts of the change")
 IDLE = Schema.of(
     "idle_causes",
     "Idle time by cause. On the host, that is time outside operators and in the loader.",
     cause=("text", "As in `idle`."),
     **_TIMES,
-)
+).shown_as("Idle time by cause")
 OPERATORS = Schema.of(
     "moved_ops",
     "Operators and annotations, starting with those that did most in the change's direction.",
@@ -66,7 +66,7 @@ OPERATORS = Schema.of(
     **_CALLS,
     **_TIMES,
     margin_ns=_MARGIN,
-)
+).shown_as("Operators that moved")
 KERNELS = Schema.of(
     "moved_kernels",
     "Kernels, in the same order.",
@@ -75,7 +75,7 @@ KERNELS = Schema.of(
     **_CALLS,
     **_TIMES,
     margin_ns=_MARGIN,
-).hiding("name")
+).shown_as("Kernels that moved", hidden=("name",))
 MODULES = Schema.of(
     "moved_modules",
     "Modules, forward and backward together, in the same order.",
@@ -83,7 +83,7 @@ MODULES = Schema.of(
     measured_on=_MEASURED,
     **_CALLS,
     **_TIMES,
-)
+).shown_as("Modules that moved")
 MEMORY = Schema.of(
     "peak_memory",
     "The highest peak of any worker.",

@@ -1,8 +1,8 @@
 """The layout of `diff`."""
 
+from stepscope.analyses.diff.story import story_of
 from stepscope.model.answer import Answer
 from stepscope.model.message import say
-from stepscope.analyses.diff.story import story_of
 from stepscope.render.screen import Screen
 
 _TOP = 5

@@ -41,7 +41,7 @@ NODES = Schema.of(
     operation=("text", "What the node computes."),
     **_TIMES,
     events=("count", "Its events: one for each engine each time it ran, or one for each row of a per-node table."),
-)
+).shown_as("Graph nodes", names_events=True)
 GRAPHS = Schema.of(
     "graphs",
     "Each compiled graph (on Gaudi, a recipe), busiest first.",
@@ -50,7 +50,7 @@ GRAPHS = Schema.of(
     name=("text", "Its name."),
     launches=("count", "How many times the host launched it; unknown if no launch names its graph."),
     busy_ns=("ns", "Time with any of its work running."),
-)
+).shown_as("Compiled graphs")
 HOST = Schema.of(
     "host",
     "What kept the host from feeding the device. Unknown where the capture would not have recorded it.",
@@ -58,7 +58,7 @@ HOST = Schema.of(
     activity=("text", "`compilation` of a graph by the runtime, `graph-cut` (`mark_step`) or `cpu-fallback`."),
     calls=("count", "How many times it happened. A call inside another of its kind is part of that one."),
     total_ns=("ns", "The sum of their durations."),
-)
+).shown_as("Host activity")
 TABLES = (ENGINES, NODES, GRAPHS, HOST)
 
 Row = dict[str, Any]

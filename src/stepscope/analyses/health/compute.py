@@ -29,7 +29,7 @@ REPAIRS = Schema.of(
     before=("text", "The text before it on that line, shortened."),
     text=("text", "The damaged text, shortened."),
     after=("text", "The text after it on that line, shortened."),
-)
+).shown_as(coloured=False)
 TABLES = (DAMAGE, REPAIRS, CHECKS, TRACES)
 
 _EVENT_EXCERPT_BYTES = 200

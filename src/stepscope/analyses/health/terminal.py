@@ -6,10 +6,9 @@ from stepscope.model.answer import Answer
 from stepscope.model.highlight import underlined
 from stepscope.model.message import say, term
 from stepscope.model.units import counted
-from stepscope.render.screen import Screen
+from stepscope.render.screen import LEVEL_STYLES, Screen
 
 _LABEL = 9
-LEVEL_STYLES = {"warning": "bold yellow", "note": "cyan", "missing": "dim"}
 _SEVERITY_STYLES = {"repaired": "bold green", "lost": "bold red", "suspect": "bold yellow"}
 
 

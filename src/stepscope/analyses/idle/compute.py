@@ -47,7 +47,7 @@ IDLE = Schema.of(
         "ns",
         "How much of it lay in gaps that began during a blocking sync, which kept the host from running ahead.",
     ),
-)
+).shown_as("Idle time by cause")
 GAPS = Schema.of(
     "gaps",
     "Each device's 100 longest gaps.",
@@ -60,7 +60,7 @@ GAPS = Schema.of(
     after_sync=("flag", "Whether it began during a blocking sync."),
     host=("text", "The innermost annotation, operator or Python frame that lasted for the middle half of it."),
     next_work=("text", "The device work that ended it."),
-).hiding("start_ns")
+).shown_as("Longest gaps", hidden=("start_ns",))
 TABLES = (IDLE, GAPS)
 
 _MOST_GAPS = 100

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.kernels import copies
-from stepscope.analyses.kernels import launches
-from stepscope.analyses.kernels import sequences
+from stepscope.analyses.kernels import copies, launches, sequences
 from stepscope.analyses.merging import concatenated, largest_first, means, ratios, stacked, totalled
 from stepscope.analyses.operator_totals import UNATTRIBUTED, calls_of
 from stepscope.analyses.subject import Subject
@@ -42,7 +40,7 @@ KERNELS = Schema.of(
     block=("json", "With `--by launch`, its block."),
     registers=("count", "With `--by launch`, its registers per thread."),
     shared_memory_bytes=("bytes", "With `--by launch`, its shared memory per block."),
-).hiding("name", "min_ns", "max_ns", "tensor_cores", "registers", "shared_memory_bytes")
+).shown_as(names_events=True, hidden=("name", "min_ns", "max_ns", "tensor_cores", "registers", "shared_memory_bytes"))
 TABLES = (KERNELS, launches.LAUNCHES, sequences.SEQUENCES, copies.COPIES)
 
 _GEOMETRY = {"grid": "grid", "block": "block", "registers": "registers", "shared_memory_bytes": "shared_memory"}

@@ -17,7 +17,7 @@ COPIES = Schema.of(
     size_bytes=("bytes", "The sum of the sizes that were recorded."),
     sized_ns=("ns", "The summed duration of those with a size."),
     gbps=("number", "Those bytes over that time, in 10^9 bytes a second."),
-).hiding("sized_ns")
+).shown_as("Copies and memsets", names_events=True, hidden=("sized_ns",))
 
 
 def per_trace(subject: Subject) -> Table:

@@ -19,7 +19,7 @@ LAUNCHES = Schema.of(
     max_delay_ns=("ns", "The longest such delay."),
     mean_depth=("number", "Work launched and not yet started, averaged over time from first launch to last start."),
     max_depth=("count", "The most that was waiting at once."),
-)
+).shown_as("Launch queues")
 
 
 def per_trace(subject: Subject) -> Table:

@@ -21,7 +21,7 @@ SEQUENCES = Schema.of(
     occurrences=("count", "How many times it ran."),
     total_ns=("ns", "The summed duration of its kernels over all occurrences."),
     gaps_ns=("ns", "The summed time between them."),
-)
+).shown_as("Sequences worth fusing")
 
 _FUSIBLE = (
     Family.ELEMENTWISE,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.memory import tables
+from stepscope.analyses.memory import PAGE_LIMIT, tables
 from stepscope.analyses.merging import concatenated, ranked
 from stepscope.analyses.subject import Subject
 from stepscope.derive.allocations import Ledger, find_ledgers
@@ -19,7 +19,7 @@ from stepscope.model.kinds import Phase, Role
 from stepscope.model.message import say, term
 
 TABLES = (tables.PEAKS, tables.AT_PEAK, tables.GROWTH, tables.OPERATORS, tables.LIFETIMES, tables.CURVE, tables.STALLS)
-PAGE_LIMIT = 100_000  # the `limit` for pages, whose tables can be sorted and searched, and whose curves zoomed
+
 _PHASE_LABELS = [phase.label for phase in Phase]
 
 

@@ -26,7 +26,7 @@ PEAKS = Schema.of(
     phase=("text", "The phase that it was in."),
     module=("text", "The path of the module that reached it."),
     operator=("text", "The operator that reached it."),
-)
+).shown_as("Peak memory", instant="time_ns")
 AT_PEAK = Schema.of(
     "at_peak",
     "What was alive at the peak, split three times over, largest first.",
@@ -37,7 +37,7 @@ AT_PEAK = Schema.of(
     allocations=("count", "How many of them were alive."),
     size_bytes=("bytes", "Their size."),
     share=("share", "Its part of all that is known to have been alive."),
-)
+).shown_as("Alive at the peak")
 GROWTH = Schema.of(
     "growth",
     "Memory in each step.",
@@ -49,7 +49,7 @@ GROWTH = Schema.of(
     peak_bytes=("bytes", "The most that was in use at any of its records."),
     allocated_bytes=("bytes", "What was in use after its last record."),
     reserved_bytes=("bytes", "What the allocator held then."),
-)
+).shown_as("Memory by step")
 OPERATORS = Schema.of(
     "operators",
     "Allocations and frees by the operator that made them, most allocated first.",
@@ -63,7 +63,7 @@ OPERATORS = Schema.of(
     net_bytes=("bytes", "Allocated less freed."),
     reserved_bytes=("bytes", "What the allocator took from the system meanwhile, less what it gave back, if recorded."),
     mean_lifetime_ns=("ns", "How long its allocations lived, of those that were freed in the trace."),
-)
+).shown_as("By operator", names_events=True)
 LIFETIMES = Schema.of(
     "lifetimes",
     "Single allocations, largest first.",
@@ -80,7 +80,7 @@ LIFETIMES = Schema.of(
     freed_by=("text", "The operator in which it was freed."),
     address=("text", "Its address, in hexadecimal."),
     is_reservation=("flag", "True for a block that the allocator itself took from the system."),
-)
+).shown_as("Largest allocations")
 STALLS = Schema.of(
     "stalls",
     "Calls that take memory from the device's driver or give it back, which the host waits for.",
@@ -89,7 +89,7 @@ STALLS = Schema.of(
     calls=("count", "How many times it was made."),
     total_ns=("ns", "The sum of its durations."),
     max_ns=("ns", "The longest."),
-)
+).shown_as("Calls to the driver's allocator", names_events=True)
 CURVE = Schema.of(
     "curve",
     "Memory after each allocation and free.",
@@ -99,4 +99,4 @@ CURVE = Schema.of(
     allocated_bytes=_ALLOCATED,
     reserved_bytes=_RESERVED,
     change_bytes=("bytes", "Allocated less freed since the capture began."),
-)
+).shown_as("Memory over time")

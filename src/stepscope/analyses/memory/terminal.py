@@ -5,7 +5,7 @@ from typing import Any
 from stepscope.model.answer import Answer, Table
 from stepscope.model.message import joined, say, term
 from stepscope.model.units import counted, duration, percent, size
-from stepscope.analyses.modules.terminal import short_path
+from stepscope.render.cells import short_path
 from stepscope.render.screen import Screen
 
 _LABEL, _CELLS = 11, 72

@@ -33,7 +33,7 @@ MODULES = Schema.of(
     backward_host_total_ns=("ns", "The same, with submodules."),
     backward_device_self_ns=("ns", "The summed duration of the device work launched to do that."),
     backward_device_total_ns=("ns", "The same, with submodules."),
-)
+).shown_as(names_events=True)
 OUTSIDE = Schema.of(
     "outside",
     "The work that belongs to no module, by phase.",
@@ -41,7 +41,7 @@ OUTSIDE = Schema.of(
     operators=("count", "How many outermost operators ran."),
     host_ns=("ns", "The sum of their durations."),
     device_ns=("ns", "The summed duration of device work; with the modules' self times, that is all of it."),
-)
+).shown_as("Outside any module")
 TABLES = (MODULES, OUTSIDE)
 
 

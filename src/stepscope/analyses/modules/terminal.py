@@ -5,16 +5,8 @@ from typing import Any
 from stepscope.model.answer import Answer
 from stepscope.model.message import say
 from stepscope.model.units import duration
+from stepscope.render.cells import TIMES, short_path
 from stepscope.render.screen import Screen
-
-TIMES = {
-    "host_total_ns": say("host total"),
-    "host_self_ns": say("host self"),
-    "device_total_ns": say("device total"),
-    "device_self_ns": say("device self"),
-    "backward_host_total_ns": say("backward host"),
-    "backward_device_total_ns": say("backward device"),
-}
 
 
 def draw(screen: Screen, answer: Answer, top: int | None) -> None:
@@ -56,14 +48,6 @@ def _draw_tree(screen: Screen, rows: list[dict[str, Any]], top: int) -> None:
             say("{count:,} lighter modules", count=hidden) if is_tree else say("{count:,} more modules", count=hidden)
         )
         screen.line((say("{modules}: use --top, --depth or --search", modules=more), "dim"))
-
-
-def short_path(path: str, width: int) -> str:
-    """The end of a path tells more than its start."""
-    names = path.split("/")
-    while len(names) > 1 and len("/".join(names)) > width - 4 and len(path) > width:
-        names.pop(0)
-    return path if (kept := "/".join(names)) == path else f".../{kept}"
 
 
 def _is_tree(rows: list[dict[str, Any]]) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.ops import roofline
 from stepscope.analyses.merging import concatenated, largest_first, stacked, totalled
 from stepscope.analyses.operator_totals import UNATTRIBUTED, Calls, calls_of, totals, unattributed
+from stepscope.analyses.ops import roofline
 from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import subtree_sums
 from stepscope.derive.stacks import frame_paths, stack_text
@@ -32,7 +32,7 @@ OPS = Schema.of(
     device_total_ns=("ns", "The same, with the work of the operators inside it."),
     shapes=("json", "With `--by shapes`, its inputs' shapes."),
     stack=("text", "With `--by stack`, the frames that called it, innermost first, between semicolons."),
-)
+).shown_as("Operators", names_events=True)
 STAGES = Schema.of(
     "stages",
     "The inner stages of operators, where the profiler records them.",
@@ -41,7 +41,7 @@ STAGES = Schema.of(
     calls=("count", "How many times that ran."),
     host_total_ns=("ns", "The sum of its durations on the host."),
     device_total_ns=("ns", "The summed duration of the device work launched within it."),
-)
+).shown_as("Operator stages", names_events=True)
 TABLES = (OPS, roofline.ROOFLINE, STAGES)
 
 

@@ -37,7 +37,9 @@ ROOFLINE = Schema.of(
     bandwidth_share=("share", "That rate as a part of the peak. Caches can take it past 1."),
     peak_tflops=("number", "The arithmetic peak assumed."),
     peak_gbps=("number", "The memory peak assumed."),
-).hiding("family", "dtype", "flops", "moved_bytes", "peak_tflops", "peak_gbps")
+).shown_as(
+    "Achieved rates", names_events=True, hidden=("family", "dtype", "flops", "moved_bytes", "peak_tflops", "peak_gbps")
+)
 
 _KEYS = ("name", "shapes", "dtype", "flops", "moved_bytes", "peak_tflops", "peak_gbps")
 

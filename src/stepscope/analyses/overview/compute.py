@@ -24,10 +24,13 @@ UTILISATION = Schema.of(
     capability=("text", "Its compute capability."),
     processors=("count", "Its streaming multiprocessors, or compute units."),
     utilisation=("share", "The part of the steps with a kernel running, collectives included and copies not."),
-    sm_efficiency=("share", "Estimated from launches: running blocks per multiprocessor, capped at 1, over the steps."),
+    sm_efficiency=(
+        "share",
+        "Estimated from launches: running blocks per multiprocessor, capped at 1, over the steps.",
+    ),
     occupancy=("share", "The profiler's estimate from launch shapes, averaged over kernel time."),
     tensor_core_share=("share", "The part of kernel time in kernels whose names show matrix units at work."),
-).hiding("processors")
+).shown_as("Device utilisation", of_devices=True, hidden=("processors",))
 ENVIRONMENT = Schema.of(
     "environment",
     "What each trace says about where it was recorded.",

@@ -36,26 +36,26 @@ CAUSES = Schema.of(
         "for device work that is not in the file; or `unexplained`.",
     ),
     **_SHARE,
-)
+).shown_as("Critical path by cause")
 OPERATORS = Schema.of(
     "operators",
     "The path by operator.",
     name=("text", "The outermost on the host or the launching one on the device; else the cause, in brackets."),
     **_SHARE,
-)
+).shown_as("By operator", names_events=True)
 MODULES = Schema.of(
     "modules",
     "The path by module, where the trace has them.",
     name=("text", f"The module's path, or `{_ELSE}`."),
     **_SHARE,
-)
+).shown_as(names_events=True)
 RANKS = Schema.of(
     "ranks",
     "The path by the worker that it ran on.",
     worker=("text", "The process."),
     rank=("id", "Its rank."),
     **_SHARE,
-)
+).shown_as("By rank")
 SEGMENTS = Schema.of(
     "segments",
     "The path itself, in order.",
@@ -66,7 +66,7 @@ SEGMENTS = Schema.of(
     cause=("text", "As in `causes`."),
     event_id=("id", "The device work or the operator."),
     name=("text", "That event's name."),
-)
+).shown_as("The path, in order")
 TABLES = (CAUSES, OPERATORS, MODULES, RANKS, SEGMENTS, REPLAY)
 
 _HOST_ROLES = (Role.GARBAGE_COLLECTION, Role.COMPILATION, Role.CPU_FALLBACK, Role.DATA_LOADING)

@@ -21,7 +21,7 @@ ANNOTATIONS = Schema.of(
     host_min_ns=("ns", "Its shortest duration."),
     host_max_ns=("ns", "Its longest duration."),
     device_total_ns=("ns", "The summed duration of the device work launched inside it, by `backward()` too."),
-)
+).shown_as(names_events=True)
 
 
 def annotation_table(subject: Subject) -> Table:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.phases.annotations import ANNOTATIONS, annotation_table, merge_annotations
 from stepscope.analyses.merging import concatenated, ranked, summed
+from stepscope.analyses.phases.annotations import ANNOTATIONS, annotation_table, merge_annotations
 from stepscope.analyses.subject import Subject
 from stepscope.derive.phases import Phases, find_phases, host_windows
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table, Unit
@@ -48,7 +48,7 @@ HOST_STEPS = Schema.of(
     step=_STEP,
     host_duration_ns=("ns", "The step's length on the host, which is the sum of the parts."),
     **_part_columns("Host time {}."),
-)
+).shown_as("Host time by step")
 DEVICE_STEPS = Schema.of(
     "device_steps",
     "Each step's work on each device, by the phase that launched it.",
@@ -57,7 +57,7 @@ DEVICE_STEPS = Schema.of(
     step=_STEP,
     total_ns=("ns", "The sum of the parts, which counts twice where two phases' work overlaps."),
     **_part_columns("How long the device was busy with work launched {}."),
-)
+).shown_as("Device time by step")
 EVENT_TYPES = Schema.of(
     "event_types",
     "Each type of event against phase. Nested and concurrent events count once.",
@@ -76,7 +76,7 @@ EVENT_PHASES = Schema.of(
     calls=("count", "How many such events began in the phase, or were launched in it."),
     total_ns=("ns", "The time that such events cover in the phase."),
     share=("share", "Its part of the type's time."),
-)
+).shown_as("Event types by phase")
 TABLES = (PHASES, HOST_STEPS, DEVICE_STEPS, EVENT_TYPES, EVENT_PHASES, ANNOTATIONS)
 
 

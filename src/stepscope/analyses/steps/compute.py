@@ -49,7 +49,7 @@ STATISTICS = Schema.of(
     p90_ns=("ns", "The 90th percentile, by nearest rank; unknown under 10 steps."),
     p99_ns=("ns", "The 99th percentile, by nearest rank; unknown under 100 steps."),
     max_ns=("ns", "The longest step."),
-)
+).shown_as("Step statistics")
 TABLES = (STEPS, STATISTICS)
 
 

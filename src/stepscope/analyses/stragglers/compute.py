@@ -38,7 +38,7 @@ RANKS = Schema.of(
     last_share=("share", "The part of them that it entered last, as `comms` counts it."),
     caused_ns=("ns", "A peer's waits in those, added up. They may overlap each other, or compute."),
     waited_ns=("ns", "How long it waited for others."),
-)
+).shown_as("By rank")
 TABLES = (STRAGGLERS, RANKS, REPLAY)
 
 

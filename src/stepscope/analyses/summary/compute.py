@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.kernels import compute as kernels
-from stepscope.analyses.ops import compute as ops
 from stepscope.analyses.activity import DEVICE_PARTS, HOST_PARTS, device_layers, host_layers
 from stepscope.analyses.checks import CHECKS, check_table
-from stepscope.analyses.summary.devices import DEVICES, device_table
 from stepscope.analyses.inventory import DAMAGE, TRACES, damage_table, trace_table
+from stepscope.analyses.kernels import compute as kernels
 from stepscope.analyses.merging import concatenated
 from stepscope.analyses.operator_totals import calls_of
+from stepscope.analyses.ops import compute as ops
 from stepscope.analyses.replay_report import REPLAY, doubts, replay_table, sampled_rank, warnings, with_replay_checks
 from stepscope.analyses.subject import Subject
+from stepscope.analyses.summary.devices import DEVICES, device_table
 from stepscope.findings.candidate import Case
 from stepscope.findings.ranking import Proposals, findings, proposals
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
@@ -46,7 +46,7 @@ BREAKDOWN = Schema.of(
     part=("text", "What was going on. An instant that fits several parts goes to the first."),
     mean_ns=("ns", "Its time in the mean step."),
     share=("share", "Its part of the step."),
-)
+).shown_as("Step breakdown")
 TABLES = (DEVICES, STEP_TIME, BREAKDOWN, kernels.KERNELS, ops.OPS, CHECKS, DAMAGE, TRACES, REPLAY)
 
 

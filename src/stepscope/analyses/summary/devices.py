@@ -20,7 +20,7 @@ DEVICES = Schema.of(
     communication_ns=("ns", "Time with a collective running and no compute."),
     copy_ns=("ns", "Time with only copies running."),
     unrecorded_ns=("ns", "Time in which launched work was pending, behind work that is not in the file."),
-)
+).shown_as(of_devices=True)
 
 
 def device_table(subject: Subject) -> Table:

@@ -1,16 +1,27 @@
-"""The head of the first page: a few figures, what to fix, and whether to trust them."""
+"""The first page: a few figures, what to fix, whether to trust them, and charts."""
 
+import os
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from markupsafe import Markup
 
+from stepscope.analyses.summary.terminal import verdict_of
 from stepscope.model import units
 from stepscope.model.answer import Answer
 from stepscope.render import messages
-from stepscope.analyses.summary import terminal as summary_screen
-from stepscope.render.page.context import Row, Setting
+from stepscope.render.page import charts
+from stepscope.render.page.charts import Bar
+from stepscope.render.page.context import PageContext, Row
+from stepscope.render.page.figures import (
+    Figures,
+    family_of,
+    grouped,
+    per_owner,
+    ranking,
+)
+from stepscope.render.page.section import Head
 
 
 @dataclass(frozen=True)
@@ -21,17 +32,22 @@ class Tile:
     tone: str = ""
 
 
-def draw_verdict(answer: Answer, setting: Setting) -> Markup:
+def draw_head(answer: Answer, context: PageContext) -> Head:
+    elsewhere = ("kernels", "ops", "checks", "damage", "traces")  # on the pages that are about them
+    return Head(_what_was_recorded(answer, context), _verdict(answer, context), omitted_tables=elsewhere)
+
+
+def _verdict(answer: Answer, context: PageContext) -> Markup:
     checks: dict[str, list[Row]] = {}
     for check in sorted(answer["checks"].rows(), key=lambda check: check["level"] != "warning"):
         if check["level"] != "missing":
             checks.setdefault(check["check"], []).append(check)
     warnings = [same for same in checks.values() if same[0]["level"] == "warning"]
     replay = answer["replay"]
-    return setting.render(
-        "verdict.html",
-        tiles=[_step(answer, setting), *_busy(answer, setting), _saving(answer, setting), _trust(warnings, setting)],
-        lead=messages.translate(summary_screen.verdict_of(answer["breakdown"].rows()), setting.language),
+    return context.render(
+        os.path.join(os.path.dirname(__file__), "head.html"),
+        tiles=[_step(answer, context), *_busy(answer, context), _saving(answer, context), _trust(warnings, context)],
+        lead=messages.translate(verdict_of(answer["breakdown"].rows()), context.language),
         findings=answer.findings,
         was_searched=len(replay) > 0 and all(replay.columns["trusted"]),
         warnings=warnings,
@@ -39,18 +55,17 @@ def draw_verdict(answer: Answer, setting: Setting) -> Markup:
     )
 
 
-def subject_line(answer: Answer, setting: Setting) -> str:
-    """What was recorded, in a few words."""
+def _what_was_recorded(answer: Answer, context: PageContext) -> str:
     traces = answer["traces"].rows()
     facts = list(dict.fromkeys(trace["format"] for trace in traces))
-    facts += [setting.t("{count} workers", count=len(traces))] * (len(traces) > 1)
+    facts += [context.t("{count} workers", count=len(traces))] * (len(traces) > 1)
     devices = Counter(name for name in answer["devices"].columns["name"] if name)
     facts += [name if count == 1 else f"{count} x {name}" for name, count in devices.items()]
-    return " · ".join([*facts, setting.t("{count} events", count=f"{sum(trace['events'] for trace in traces):,}")])
+    return " · ".join([*facts, context.t("{count} events", count=f"{sum(trace['events'] for trace in traces):,}")])
 
 
-def _step(answer: Answer, setting: Setting) -> Tile:
-    t, rows = setting.t, answer["step_time"].rows()
+def _step(answer: Answer, context: PageContext) -> Tile:
+    t, rows = context.t, answer["step_time"].rows()
     if not rows:
         return Tile(t("Step time"), t("unknown"), t("Nothing here has a place in time."))
     step = max(rows, key=lambda row: row["median_ns"])
@@ -65,16 +80,16 @@ def _step(answer: Answer, setting: Setting) -> Tile:
     return Tile(t("Median step"), length, " · ".join(remarks), "" if step["complete"] else "warning")
 
 
-def _busy(answer: Answer, setting: Setting) -> list[Tile]:
-    for part, label in (("compute", setting.t("Device computing")), ("operators", setting.t("Host in operators"))):
+def _busy(answer: Answer, context: PageContext) -> list[Tile]:
+    for part, label in (("compute", context.t("Device computing")), ("operators", context.t("Host in operators"))):
         if shares := [row["share"] for row in answer["breakdown"].where(part=part)]:
-            remark = setting.t("of the step") if len(shares) == 1 else setting.t("of the step, at the median worker")
+            remark = context.t("of the step") if len(shares) == 1 else context.t("of the step, at the median worker")
             return [Tile(label, units.percent(median(shares)), remark)]
     return []
 
 
-def _saving(answer: Answer, setting: Setting) -> Tile:
-    t = setting.t
+def _saving(answer: Answer, context: PageContext) -> Tile:
+    t = context.t
     if answer.findings and (best := answer.findings[0]).saving_ns:
         low, high = units.duration(best.saving_low_ns), units.duration(best.saving_high_ns)
         remark = t("a step ({low} to {high}), as predicted by replay", low=low, high=high)
@@ -82,8 +97,32 @@ def _saving(answer: Answer, setting: Setting) -> Tile:
     return Tile(t("Findings"), str(len(answer.findings)))
 
 
-def _trust(warnings: list[list[Row]], setting: Setting) -> Tile:
-    t = setting.t
+def _trust(warnings: list[list[Row]], context: PageContext) -> Tile:
+    t = context.t
     if warnings:
         return Tile(t("Trust"), t("Read with care"), t("Failed checks: {count}", count=len(warnings)), "warning")
     return Tile(t("Trust"), t("Good"), t("No check failed."), "good")
+
+
+def draw_charts(answer: Answer, context: PageContext) -> Figures:
+    rows = answer["breakdown"].rows()
+    is_lone = len(context.workers) < 2
+    on_devices = [row for row in rows if row["device_id"] is not None]
+    on_hosts = [row for row in rows if row["device_id"] is None]
+    titled = {
+        context.t("The mean step, on each device"): on_devices,
+        context.t("The mean step, on each host"): on_hosts,
+    }
+    for title, own in ({context.t("Where the mean step goes"): rows} if is_lone else titled).items():
+        bars = [
+            Bar(context.owner(owned[0]), {row["part"]: row["mean_ns"] for row in owned})
+            for owned in grouped(own, "trace_id", "device_id")
+        ]
+        if isinstance(chart := per_owner(title, bars, context), charts.Bars):
+            yield replace(chart, is_wide=is_lone, height=30 if len(bars) <= 4 else 18)
+    yield ranking(context.t("Top kernels, in total"), answer["kernels"], "total_ns", family_of, context)
+    ops = answer["ops"]
+    if any(ops.columns["device_self_ns"]):
+        yield ranking(context.t("Operators by device self time"), ops, "device_self_ns", "operators", context)
+    else:
+        yield ranking(context.t("Operators by host self time"), ops, "host_self_ns", "operators", context)

@@ -12,10 +12,9 @@ from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import Answer
 from stepscope.model.message import capitalised, joined, say, term
 from stepscope.model.units import counted, duration, percent
+from stepscope.render.cells import TIMES
 from stepscope.render.findings_screen import draw_findings
-from stepscope.analyses.health.terminal import LEVEL_STYLES
-from stepscope.analyses.modules.terminal import TIMES
-from stepscope.render.screen import Cell, Screen
+from stepscope.render.screen import LEVEL_STYLES, Cell, Screen
 
 Row = dict[str, Any]
 

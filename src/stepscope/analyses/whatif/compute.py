@@ -37,7 +37,7 @@ PREDICTION = Schema.of(
     predicted_low_ns=("ns", "The shortest that a rerun with those changes should give."),
     predicted_high_ns=("ns", "The longest."),
     set_aside=("text", "Why the verdict leaves it out: `warm-up` or `partial`."),
-)
+).shown_as("Predicted steps")
 VERDICT = Schema.of(
     "verdict",
     "The mean step, over all ranks.",
@@ -51,7 +51,7 @@ VERDICT = Schema.of(
     replay_error=("share", "The largest of the ranks' replay errors."),
     next_limit=("text", "What has most of the critical path after the changes."),
     next_limit_share=("share", "Its part of that path."),
-)
+).shown_as("Predicted mean step")
 TABLES = (PREDICTION, VERDICT, REPLAY)
 REMOVABLE = ("data-loading", "syncs", "launch-overhead", "stragglers")
 

@@ -13,7 +13,6 @@ from stepscope.model.columns import Computed
 from stepscope.model.errors import UsageError
 from stepscope.model.message import PARTS, Message, Term
 from stepscope.render import cells
-from stepscope.render.messages.titles import TITLES
 
 LANGUAGES = {"en": "English", "zh": "中文"}
 HEADING = "column:"  # with a column's name, the key of its heading: `error` above a column is not `error` in a cell
@@ -107,7 +106,7 @@ def heading(column: Column, language: str) -> str:
 
 
 def table_title(schema: Schema, language: str) -> str:
-    return translate(TITLES.get(schema.name) or schema.name.replace("_", " ").capitalize(), language)
+    return translate(schema.title or schema.name.replace("_", " ").capitalize(), language)
 
 
 def shown(value: Any, column: Column, language: str) -> str:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -19,10 +19,10 @@ ASSETS = os.path.join(os.path.dirname(__file__), "assets")
 
 
 @dataclass(frozen=True)
-class Setting:
+class PageContext:
     language: str = "en"
     workers: Mapping[int, str] = field(default_factory=dict)  # by trace id
-    words: Mapping[str, str] = field(default_factory=dict)  # where one chart calls a colour something else
+    words: Mapping[str, str] = field(default_factory=dict)
     # The rest is the web app's. A report has no other page to link to, and no server to ask.
     address: Callable[..., str] | None = None  # of a page, given its parameters; `trace` takes an id
     state: Callable[[str], str | None] = lambda _: None  # of a table or chart, such as "kernels.sort"
@@ -34,17 +34,22 @@ class Setting:
     def label(self, value: str) -> str:
         return self.words.get(value) or messages.label(value, self.language)
 
+    def with_words(self, words: Mapping[str, str]) -> "PageContext":
+        """For a chart whose legend calls some colours something else."""
+        return replace(self, words=words)
+
     def timeline(self, **params: Any) -> str | None:
         return self.address and self.address("timeline", **params)
 
-    def side(self, row: Row, *, with_device: bool = True) -> str:
+    def owner(self, row: Row, *, with_device: bool = True) -> str:
         """Whose row it is: its worker if there are several, and its device or the host."""
         device = self.t("Host") if row.get("device_id") is None else self.t("Device {id}", id=row["device_id"])
         worker = self.workers.get(row.get("trace_id", -1), "") if len(self.workers) > 1 or not with_device else ""
         return " · ".join(filter(None, (worker, device if with_device else "")))
 
     def render(self, template: str, /, **values: Any) -> Markup:
-        return Markup(_environment().get_template(template).render(setting=self, t=self.t, **values))
+        """`template` is the name of a file in templates/, or an absolute path."""
+        return Markup(_environment().get_template(template).render(context=self, t=self.t, **values))
 
 
 def paint(label: str | None) -> str:
@@ -62,10 +67,15 @@ def _harmless(value: Any) -> Any:
     return printable(value, keep="\n\t") if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
+def _template_text(name: str) -> str:
+    with open(os.path.join(os.path.dirname(__file__), "templates", name), encoding="utf-8") as file:
+        return file.read()
+
+
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(os.path.join(os.path.dirname(__file__), "templates")),
+        loader=jinja2.FunctionLoader(_template_text),
         autoescape=True,
         finalize=_harmless,
         undefined=jinja2.StrictUndefined,

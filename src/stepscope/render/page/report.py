@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from stepscope import __version__
-from stepscope.render.page.context import ASSETS, Setting
+from stepscope.render.page.context import ASSETS, PageContext
 
 Section = tuple[str, str, Markup]  # its name, its title and its body
 Chapter = tuple[str, Sequence[Section]]
@@ -18,7 +18,7 @@ def draw_report(chapters: Sequence[Chapter], notes: Sequence[str], language: str
     style, script = _joined("theme.css", "page.css"), _joined("theme.js", "tips.js", "report.js")
     policy = f"default-src 'none'; style-src '{_hash(style)}'; script-src '{_hash(script)}'; img-src data:; "
     return (
-        Setting(language)
+        PageContext(language)
         .render(
             "report.html",
             title=chapters[0][0],

@@ -1,67 +1,61 @@
 """An analysis as a page of the app, or a section of a report."""
 
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+
 from markupsafe import Markup
 
+from stepscope.model.analysis import Analysis
 from stepscope.model.answer import Answer
-from stepscope.model.errors import UsageError
-from stepscope.model.message import say
-from stepscope.render import messages
-from stepscope.render.page.charts import Plot
-from stepscope.render.page.figures import figures
-from stepscope.render.page.context import Setting
+from stepscope.render.page.charts import Chart, Plot
+from stepscope.render.page.context import PageContext
 from stepscope.render.page.tables import draw_table
-from stepscope.analyses.summary.page import draw_verdict, subject_line
 
-TITLES = {
-    "summary": say("Verdict"),
-    "health": say("Health"),
-    "overview": say("Devices"),
-    "steps": say("Steps"),
-    "phases": say("Phases"),
-    "ops": say("Operators"),
-    "kernels": say("Kernels"),
-    "modules": say("Modules"),
-    "memory": say("Memory"),
-    "idle": say("Idle time"),
-    "comms": say("Communication"),
-    "stragglers": say("Stragglers"),
-    "engines": say("Engines"),
-    "path": say("Critical path"),
-    "whatif": say("What if"),
-}
-# Left to the pages that are about them.
-_ELSEWHERE = {"summary": {"kernels", "ops", "checks", "damage", "traces"}}
+DrawCharts = Callable[[Answer, PageContext], Iterable[Chart | None]]
 
 
-def title_of(name: str, setting: Setting) -> str:
-    return messages.translate(TITLES.get(name, name), setting.language)
+@dataclass(frozen=True)
+class Head:
+    """What an analysis puts above its charts."""
+
+    subtitle: str | None = None  # by default, its help
+    body: Markup | None = None  # if there is one, the tables are folded away beneath it
+    button: tuple[str, str | None] = ("", None)  # the text and address of a link beside the title
+    omitted_tables: Collection[str] = ()
 
 
-def draw_section(name: str, about: str, answer: Answer, setting: Setting, form: Markup | None = None) -> Markup:
-    """`answer` is in the setting's language."""
-    tables = [table for table in answer.tables if len(table) and table.schema.name not in _ELSEWHERE.get(name, ())]
-    about = messages.translate(about, setting.language)
-    is_summary = name == "summary"
-    return setting.render(
+def draw_section(analysis: Analysis, answer: Answer, context: PageContext, form: Markup | None = None) -> Markup:
+    """`answer` is in the context's language."""
+    head = analysis.head(answer, context) if analysis.head else Head()
+    tables = [table for table in answer.tables if len(table) and table.schema.name not in head.omitted_tables]
+    about = context.t(analysis.help)
+    return context.render(
         "section.html",
-        name=name,
-        title=title_of(name, setting),
-        about=subject_line(answer, setting) if is_summary else about[:1].upper() + about[1:],
+        title=context.t(analysis.page_title),
+        about=head.subtitle or about[:1].upper() + about[1:],
         form=form,
-        head=draw_verdict(answer, setting) if is_summary else None,
+        head=head,
         notes=answer.notes,
-        charts=figures(name, answer, setting),
-        tables=[draw_table(table, setting) for table in tables],
-        is_folded=is_summary,
+        charts=_paired(analysis.charts, answer, context),
+        tables=[draw_table(table, context) for table in tables],
     )
 
 
-def draw_part(name: str, part: str, answer: Answer, setting: Setting) -> Markup:
-    """One table or zoomable chart of a section."""
+def draw_part(part: str, answer: Answer, charts: DrawCharts | None, context: PageContext) -> Markup | None:
+    """The table or zoomable chart of that name, if there is one."""
     for table in answer.tables:
         if table.schema.name == part:
-            return draw_table(table, setting)
-    for chart in figures(name, answer, setting):
+            return draw_table(table, context)
+    for chart in _paired(charts, answer, context):
         if isinstance(chart, Plot) and chart.zoom and chart.zoom[0] == part:
-            return setting.render("chart.html", chart=chart)
-    raise UsageError(f"{name} has no table or chart {part!r}")
+            return context.render("chart.html", chart=chart)
+    return None
+
+
+def _paired(charts: DrawCharts | None, answer: Answer, context: PageContext) -> list[Chart]:
+    """Narrow charts stand two to a row, so an odd one out is made wide."""
+    drawn = [chart for chart in charts(answer, context) if chart] if charts else []
+    narrow = [chart for chart in drawn if not chart.is_wide]
+    if len(narrow) % 2:
+        narrow[-1].is_wide = True
+    return drawn

@@ -5,11 +5,11 @@ from typing import Any
 
 from markupsafe import Markup
 
-from stepscope.model.answer import Column, Table
+from stepscope.model.answer import Column, Schema, Table
 from stepscope.render import cells, messages
 from stepscope.render.ordering import reordered
+from stepscope.render.page.context import PageContext, Row
 from stepscope.render.page.links import link_of
-from stepscope.render.page.context import Row, Setting
 
 _PAGE_ROWS = 20
 _TREE_PAGE_ROWS = 100
@@ -17,7 +17,6 @@ _REPORT_ROWS = 500
 _CELL_CHARACTERS = 1000
 _FITS_CHARACTERS = 40
 _COLOURED = {"family", "phase", "cause", "part", "kind"}
-_OF_DEVICES = {"devices", "utilisation"}  # where an unknown device is not the host
 _PROSE = {"message", "advice", "remedy", "reason"}
 
 
@@ -31,39 +30,39 @@ class Cell:
     order: Any = None  # what a report's script sorts by
 
 
-def chosen_rows(table: Table, setting: Setting) -> Table:
+def chosen_rows(table: Table, context: PageContext) -> Table:
     """Sorted and searched as its state asks."""
-    key, _, direction = (setting.state(f"{table.schema.name}.sort") or "").rpartition(":")
-    search = setting.state(f"{table.schema.name}.search")
-    return reordered(table, key, direction, search, None, setting.language) if key or search else table
+    key, _, direction = (context.state(f"{table.schema.name}.sort") or "").rpartition(":")
+    search = context.state(f"{table.schema.name}.search")
+    return reordered(table, key, direction, search, None, context.language) if key or search else table
 
 
-def draw_table(whole: Table, setting: Setting, *, title: str | None = None) -> Markup:
-    name, language = whole.schema.name, setting.language
-    table, sort = chosen_rows(whole, setting), setting.state(f"{name}.sort")
-    is_tree = {"path", "depth"} <= table.columns.keys() and table is whole and name != "result"
-    size = _REPORT_ROWS if not setting.address else _TREE_PAGE_ROWS if is_tree else _PAGE_ROWS
-    asked = setting.state(f"{name}.page") or ""
+def draw_table(whole: Table, context: PageContext, *, title: str | None = None) -> Markup:
+    name, language = whole.schema.name, context.language
+    table, sort = chosen_rows(whole, context), context.state(f"{name}.sort")
+    is_tree = {"path", "depth"} <= table.columns.keys() and table is whole and not whole.schema.is_query
+    size = _REPORT_ROWS if not context.address else _TREE_PAGE_ROWS if is_tree else _PAGE_ROWS
+    asked = context.state(f"{name}.page") or ""
     pages = max(-(-len(table) // size), 1)
     page = min(max(int(asked) if asked.isdecimal() and len(asked) < 10 else 1, 1), pages)
     first = (page - 1) * size
     rows = replace(table, columns={key: each[first : first + size] for key, each in table.columns.items()}).rows()
 
-    every = _telling(whole, setting)
+    every = _telling(whole, context)
     few = [
         column
         for column in every
         if column.name not in whole.schema.hidden and not (is_tree and column.name in ("path", "depth"))
     ]
-    shows_all = bool(setting.state(f"{name}.columns"))
-    columns = every if shows_all or (not setting.address and not is_tree and "short_name" not in table.columns) else few
-    return setting.render(
+    shows_all = bool(context.state(f"{name}.columns"))
+    columns = every if shows_all or (not context.address and not is_tree and "short_name" not in table.columns) else few
+    return context.render(
         "table.html",
         name=name,
         title=title or messages.table_title(whole.schema, language),
         description=whole.schema.description,
-        headings=[_heading(column, sort, setting) for column in columns],
-        rows=[_cells(name, row, columns, setting, is_tree) for row in rows],
+        headings=[_heading(column, sort, context) for column in columns],
+        rows=[_cells(whole.schema, row, columns, context, is_tree) for row in rows],
         first=first,
         count=len(table),
         is_long=len(whole) > 8,
@@ -73,11 +72,11 @@ def draw_table(whole: Table, setting: Setting, *, title: str | None = None) -> M
     )
 
 
-def _telling(table: Table, setting: Setting) -> list[Column]:
+def _telling(table: Table, context: PageContext) -> list[Column]:
     columns = cells.telling_columns(table)
     names = {column.name for column in columns}
     # A trace's id is shown as its worker, which a column may already name.
-    is_named = table.schema.name != "result" and (
+    is_named = not table.schema.is_query and (
         "worker" in names or ("rank" in names and None not in table.columns["rank"])
     )
     return [column for column in columns if column.name != "trace_id" or not is_named]
@@ -87,12 +86,12 @@ def _is_worker(column: Column) -> bool:
     return column.name == "trace_id" and bool(column.description)
 
 
-def _heading(column: Column, sort: str | None, setting: Setting) -> dict[str, Any]:
+def _heading(column: Column, sort: str | None, context: PageContext) -> dict[str, Any]:
     is_numeric = cells.is_numeric(column) and not _is_worker(column)
     now = {f"{column.name}:asc": "ascending", f"{column.name}:desc": "descending"}.get(sort or "")
     descends_next = now == "ascending" or (now is None and is_numeric)
     return {
-        "text": setting.t("worker") if _is_worker(column) else messages.heading(column, setting.language),
+        "text": context.t("worker") if _is_worker(column) else messages.heading(column, context.language),
         "tip": column.description.replace("`", ""),
         "is_numeric": is_numeric,
         "sorted": now,
@@ -100,19 +99,19 @@ def _heading(column: Column, sort: str | None, setting: Setting) -> dict[str, An
     }
 
 
-def _cells(table: str, row: Row, columns: list[Column], setting: Setting, is_tree: bool) -> list[Cell]:
-    linked, link = link_of(table, row, setting)
+def _cells(schema: Schema, row: Row, columns: list[Column], context: PageContext, is_tree: bool) -> list[Cell]:
+    linked, link = link_of(schema, row, context)
     if linked == "start_ns" and not any(column.name == linked for column in columns):
         linked = next((name for name in ("duration_ns", "size_bytes") if name in row), linked)
     drawn = []
     for column in columns:
         name, value = column.name, row[column.name]
         if _is_worker(column):
-            drawn.append(Cell(setting.workers.get(value, str(value))))
+            drawn.append(Cell(context.workers.get(value, str(value))))
             continue
-        text = messages.shown(value, column, setting.language)[:_CELL_CHARACTERS]
-        if name == "device_id" and value is None and column.description and table not in _OF_DEVICES:
-            text = setting.t("Host")
+        text = messages.shown(value, column, context.language)[:_CELL_CHARACTERS]
+        if name == "device_id" and value is None and column.description and not schema.of_devices:
+            text = context.t("Host")
         if cells.is_numeric(column):
             drawn.append(Cell(text, "number", link=link if name == linked else None, order=value))
             continue
@@ -126,7 +125,7 @@ def _cells(table: str, row: Row, columns: list[Column], setting: Setting, is_tre
                 if full != text or (len(text) > _FITS_CHARACTERS and name not in _PROSE)
                 else None,
                 link if name == linked else None,
-                value if is_ours and name in _COLOURED and table not in ("damage", "repairs", "replay") else None,
+                value if is_ours and name in _COLOURED and schema.coloured else None,
             )
         )
     return drawn

@@ -1,0 +1,34 @@
+from stepscope.model.analysis import Analysis, Lazy, Menu, Option
+from stepscope.model.message import say
+
+ANALYSIS = Analysis(
+    name="ops",
+    help="operators' calls and times, and the achieved rates of matmul, convolution and attention",
+    tables=Lazy(__name__, "compute.TABLES"),
+    per_trace=Lazy(__name__, "compute.per_trace"),
+    merge=Lazy(__name__, "compute.merge"),
+    options=(
+        Option(
+            "by",
+            "what to group by, beside the name",
+            choices=("name", "shapes", "stack"),
+            default="name",
+            label=say("Group by"),
+            choice_labels=(say("name"), say("shapes"), say("stack")),
+        ),
+        Option(
+            "peak_tflops",
+            "the device's arithmetic peak, in 10^12 operations a second",
+            float,
+            metavar="N",
+            label=say("Peak TFLOP/s"),
+        ),
+        Option(
+            "peak_gbps", "the device's memory peak, in 10^9 bytes a second", float, metavar="N", label=say("Peak GB/s")
+        ),
+    ),
+    long_tables=("ops", "roofline", "stages"),
+    title=say("Operators"),
+    menu=(Menu.TIME, 30),
+    charts=Lazy(__name__, "page.draw_charts"),
+)

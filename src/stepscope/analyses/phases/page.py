@@ -1,0 +1,16 @@
+"""The charts of `phases`."""
+
+from stepscope.model.answer import Answer
+from stepscope.render.page.context import PageContext
+from stepscope.render.page.figures import Figures, per_step, totals
+
+_PHASE_PARTS = {
+    f"{part.replace('-', '_')}_ns": part for part in ("data-loading", "forward", "backward", "optimizer", "other")
+}
+
+
+def draw_charts(answer: Answer, context: PageContext) -> Figures:
+    yield totals(context.t("On the host, per step"), answer["phases"], "phase", "host_per_step_ns", context)
+    yield totals(context.t("On the device, per step"), answer["phases"], "phase", "device_per_step_ns", context)
+    yield per_step(context.t("Each step on the host"), answer["host_steps"], _PHASE_PARTS, context)
+    yield per_step(context.t("Each step on the device"), answer["device_steps"], _PHASE_PARTS, context)

@@ -1,0 +1,122 @@
+"""The `Analysis` spec: everything that the command line, Python, the web app and reports know of one analysis."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from stepscope.model.errors import UsageError
+from stepscope.model.message import say
+
+if TYPE_CHECKING:
+    from stepscope.model.answer import Answer, Schema
+    from stepscope.render.page.charts import Chart
+    from stepscope.render.page.context import PageContext
+    from stepscope.render.page.section import Head
+    from stepscope.render.screen import Screen
+
+
+class Lazy(NamedTuple):
+    """A function or value that is imported when it is first used: `Lazy("package", "module.name")`."""
+
+    package: str
+    path: str
+
+    @property
+    def module(self) -> str:
+        return f"{self.package}.{self.path}".rpartition(".")[0]
+
+    def load(self) -> Any:
+        return getattr(import_module(self.module), self.path.rpartition(".")[2])
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.load()(*arguments, **options)
+
+
+class Menu(Enum):
+    """The groups of the web app's menu, from the top."""
+
+    FIRST = ""
+    TIME = say("Where time goes")
+    RESOURCES = say("Resources")
+    ASK = say("Ask")
+    FILES = say("Files")
+
+
+class Option(NamedTuple):
+    """A flag of the command, a keyword in Python and a field of the page's form."""
+
+    name: str
+    help: str
+    type: type = str  # str, int, float or bool
+    choices: tuple[str, ...] | None = None
+    default: object = None
+    repeats: bool = False
+    metavar: str | None = None
+    label: str = ""  # in the form; by default the name
+    choice_labels: tuple[str, ...] = ()
+
+    def check(self, value: Any) -> None:
+        """Raises `UsageError` if it has choices and the value is not among them."""
+        for each in value if self.repeats and isinstance(value, list | tuple) else [value]:
+            if self.choices and each not in (*self.choices, self.default):
+                raise UsageError(f"{self.name} must be one of {', '.join(self.choices)}; not {each!r}")
+
+
+# A page never sets this one: which files may be read is for the server to say.
+SOURCE_ROOT = Option("source_root", "where findings may read .py files (default: the working directory)", metavar="DIR")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """The tables that a command answers with, and how they are printed."""
+
+    tables: "Sequence[Schema] | Lazy" = ()
+    terminal: "Callable[[Screen, Answer, int | None], None] | None" = None  # by default, the tables in order
+    top: int | None = None  # rows that a terminal shows
+    markdown: "Callable[[Answer, str, int | None], str] | None" = None
+    tables_in_notebook: bool = False  # a notebook shows HTML tables, even though there is a terminal layout
+    json_is_rows: bool = False  # JSON holds the rows of its one table, and nothing around them
+
+    @property
+    def schemas(self) -> "list[Schema]":
+        tables = self.tables.load() if isinstance(self.tables, Lazy) else self.tables
+        return list(tables) if isinstance(tables, Sequence) else [tables]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Analysis(Output):
+    """`per_trace(subject, **options)` runs on each trace, and `merge(results, **options)` on each recording's results.
+
+    Without `merge`, `per_trace` returns an `Answer`, and the traces' tables are concatenated.
+    """
+
+    name: str
+    help: str
+    per_trace: Callable[..., Any]
+    merge: "Callable[..., Answer] | None" = None
+    options: tuple[Option, ...] = ()
+    long_tables: tuple[str, ...] = ()  # those that --sort, --search and --top apply to; by default all
+    top: int | None = 15
+    strict_table: str | None = None  # with --strict, a row in it fails the command
+
+    # Where a table can have millions of rows: how many a drawing needs. It is passed as the option `limit`.
+    terminal_limit: int | None = None
+    page_limit: int | None = None
+
+    title: str = ""  # of its page and its section in reports; by default the name
+    menu: tuple[Menu, int] = (Menu.RESOURCES, 1000)  # the group, and the place in it; ours are 10 apart
+    charts: "Callable[[Answer, PageContext], Iterable[Chart | None]] | None" = None
+    head: "Callable[[Answer, PageContext], Head] | None" = None
+    form: str | None = None  # the path of a template that replaces the form made from the options
+    reported_from: int | None = 1  # reports and workbooks hold it from this many traces; None for never
+
+    @property
+    def page_title(self) -> str:
+        return self.title or self.name.replace("_", " ").capitalize()
+
+    def page_options(self, source_root: str | None) -> dict[str, Any]:
+        """The options of a page or a report on which the user has chosen nothing."""
+        options = {each.name: source_root if each == SOURCE_ROOT else each.default for each in self.options}
+        return options | ({"limit": self.page_limit} if self.page_limit else {})
