@@ -42,7 +42,7 @@ def signature(function):
     yield f"requires ({', '.join(each.name for each in named if each.default is each.empty)})"
     for position, each in enumerate(parameters, 1):
         if each.kind is each.VAR_KEYWORD:
-            yield from (f"{key}=" for key in typing.get_args(each.annotation)[0].__annotations__)
+            yield from (f"{key}=" for keys in typing.get_args(each.annotation) for key in keys.__annotations__)
         elif each.kind is each.VAR_POSITIONAL:
             yield f"{position}. *"
         else:
