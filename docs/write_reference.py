@@ -6,10 +6,19 @@ from pathlib import Path
 from stepscope.engine.registry import ANSWERING, tables_of
 from stepscope.knowledge.device_peaks import PEAKS
 from stepscope.model.answer import Schema
-from stepscope.sql.tables import BUILDERS
+from stepscope.sql.tables import TABLES
 
 NOTICE = "<!-- Written by `make docs` from the descriptions in the source. -->"
 UNITS = "Times are integer nanoseconds, sizes are bytes, and shares run from 0 to 1. Unknown is null, never 0."
+JOINING = """\
+`collectives`, `waits`, `phases` and `modules` hold what is derived from the events, and are worked out only for a query
+that names them. Each joins to `events` by `trace_id` and `event_id`:
+
+```sql
+select phase, family, sum(duration_ns) as total_ns
+from events e join phases p on p.trace_id = e.trace_id and p.event_id = e.id
+where kind = 'kernel' group by all order by total_ns desc
+```"""
 
 
 def described(schema: Schema, level: str) -> list[str]:
@@ -19,14 +28,15 @@ def described(schema: Schema, level: str) -> list[str]:
 
 def tables() -> Iterable[str]:
     yield from ("# SQL tables", "", NOTICE, "", f"These are the tables of `stepscope sql`. {UNITS}", "")
-    for schema in BUILDERS:
+    yield from (JOINING, "")
+    for schema in TABLES:
         yield from described(schema, "##")
 
 
 def answers() -> Iterable[str]:
     yield from ("# The tables in each answer", "", NOTICE, "", UNITS, "")
     yield from ("A table that pools traces also has the columns `run` and `span`, and pools only within them.", "")
-    home: dict[Schema, str] = dict.fromkeys(BUILDERS, "[SQL](tables.md)")
+    home: dict[Schema, str] = dict.fromkeys(TABLES, "[SQL](tables.md)")
     for command in ANSWERING:
         yield from (f"## {command}", "")
         schemas = tables_of(command)

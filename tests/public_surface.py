@@ -21,9 +21,10 @@ from stepscope.cli.arguments import build_parser
 from stepscope.engine.registry import ANALYSES, ANSWERING, tables_of
 from stepscope.findings.ranking import CODES
 from stepscope.model.damage import Damage
-from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.kinds import Family, Kind, Operation, Phase, Role
 from stepscope.model.source_line import SourceLine
 from stepscope.model.trace import Capture, Device, Track
+from stepscope.sql.derived import CERTAINTIES, WAIT_KINDS
 from stepscope.testing.block import ProfiledBlock
 from stepscope.web.app import create_app
 from stepscope.web.guard import Access
@@ -129,6 +130,9 @@ def documents(traces):
 def values():
     yield "finding.code", CODES
     for name, labels in (("events.kind", Kind), ("events.family", Family), ("damage.kind", Damage)):
+        yield name, [each.label for each in labels if each.label]
+    yield from (("waits.kind", WAIT_KINDS), ("waits.certainty", CERTAINTIES[1:]))
+    for name, labels in (("collectives.operation", Operation), ("phases.phase", Phase)):
         yield name, [each.label for each in labels if each.label]
     text = "".join(path.read_text(encoding="utf-8") for path in sorted(Path(stepscope.__file__).parent.rglob("*.py")))
     yield "environment", sorted(set(re.findall(r'"((?:STEPSCOPE|BOS)_[A-Z_]+)"', text)) - _PRIVATE_VARIABLES)

@@ -31,7 +31,7 @@ from support import (
 
 import stepscope
 from stepscope.export import parquet, text
-from stepscope.sql.tables import BUILDERS
+from stepscope.sql.tables import TABLES
 
 BASE = 1_700_000_000_000_000_000
 
@@ -315,8 +315,8 @@ def test_parquet_holds_the_sql_tables(tmp_path, monkeypatch):
     write(tmp_path / "logs/a/t.json", [*training(), allocation(3, 8, 8), allocation(103, 8, 16)])
     write(tmp_path / "logs/b/t.json", [op("mm", 0, 5), mark("C", "load", 1, args={"v": 1.5}), mark("s", "s", 1, id=1)])
     run = stepscope.load(tmp_path / "logs")
-    assert len(run.export(tmp_path / "all.parquet").rows()) == len(BUILDERS)
-    for table in BUILDERS:
+    assert len(run.export(tmp_path / "all.parquet").rows()) == len(TABLES)
+    for table in TABLES:
         written = duckdb.read_parquet(str(tmp_path / f"all.parquet/{table.name}.parquet"))
         assert written.columns == [column.name for column in table.columns]
         assert written.fetchall() == rows(run, f"select * from {table.name}")

@@ -12,7 +12,7 @@ from support import cli, kineto, rows, strict_json, training, write
 import stepscope
 from stepscope.formats import registry
 from stepscope.sources import cache, scratch
-from stepscope.sql.tables import BUILDERS
+from stepscope.sql.tables import TABLES
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def reads(monkeypatch):
 
 def everything(path, **options):
     run = stepscope.load(path, **options)
-    return run.summary().to_dict(), run.health().to_dict(), [rows(run, f"from {schema.name}") for schema in BUILDERS]
+    return run.summary().to_dict(), run.health().to_dict(), [rows(run, f"from {schema.name}") for schema in TABLES]
 
 
 def summary(path, **options):

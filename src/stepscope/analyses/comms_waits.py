@@ -122,7 +122,7 @@ class _Calls(Arrivals):
 
     def what(self, rows: Array) -> dict[str, list[Any]]:
         return {
-            "group": _pick([_label(group) for group in self.groups], self.group[rows]),
+            "group": _pick([group.label for group in self.groups], self.group[rows]),
             "operation": _pick([operation.label for operation in Operation], self.operation[rows]),
             "size_bytes": _known(self.size[rows]),
         }
@@ -248,19 +248,6 @@ def _notes(calls: _Calls, workers: Sequence[Worker]) -> list[str]:
     if (evidence[calls.shortest[met]] == "assumed").any():
         notes.append(say("Where no process group was recorded, a collective is assumed to span the whole job."))
     return notes
-
-
-def _label(group: Group) -> str | None:
-    ranks, text = group.ranks, ""
-    if ranks:
-        if len(ranks) > 2 and ranks[-1] - ranks[0] == len(ranks) - 1:
-            text = f"{ranks[0]}-{ranks[-1]}"
-        elif len(ranks) > 4 and len(set(np.diff(ranks).tolist())) == 1:
-            text = f"{ranks[0]},{ranks[1]}..{ranks[-1]}"
-        else:
-            text = ",".join(map(str, ranks))
-        text = f"[{text}]" + "?" * (group.evidence == "assumed")
-    return " ".join(filter(None, (group.name, text))) or None
 
 
 def _sorted(schema: Schema, columns: dict[str, list[Any]], by: str) -> Table:

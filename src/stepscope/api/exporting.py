@@ -131,11 +131,12 @@ def _write_text(write: _TextWriter, output: str) -> tuple[int, list[str]]:
 
 def _write_tables(traces: TraceSet, cuts: list[Cut], folder: str) -> dict[str, int]:
     from stepscope.export import parquet
+    from stepscope.sql.tables import TABLES
 
     is_new = not os.path.exists(folder)
     if not is_new and not os.path.isdir(folder):
         raise FileError(folder, "it is a file, and Parquet needs a directory, for one file per table")
-    paths = {os.path.join(folder, f"{table.name}.parquet"): table for table in parquet.TABLES}
+    paths = {os.path.join(folder, f"{table.name}.parquet"): table for table in TABLES}
     _check_targets(traces, list(paths))
     # No file takes its name until all are written, so a failure never mixes the tables of two exports.
     names, targets = [*map(os.path.basename, paths)], [*map(os.path.realpath, paths)]

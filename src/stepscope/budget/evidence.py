@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stepscope.analyses.activity import UNRECORDED_COLLECTIVES
 from stepscope.analyses.subject import Subject
 from stepscope.derive.steps import launches_that_run, without_work
 from stepscope.model.arrays import Array
 from stepscope.model.damage import Damage
-from stepscope.model.kinds import Kind
+from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
 from stepscope.model.trace import Trace
 from stepscope.model.units import counted
@@ -72,6 +73,8 @@ def recorded(subject: Subject, feature: str) -> str | None:
     trace = subject.trace
     if feature == "steps":
         return whole_steps(subject)
+    if feature == "collectives":
+        return UNRECORDED_COLLECTIVES if trace.capture.lacks_collectives else device_time(subject)
     if feature == "device" and (doubt := device_time(subject)):
         return doubt
     is_there, lack = {
@@ -79,6 +82,7 @@ def recorded(subject: Subject, feature: str) -> str | None:
         "memory": (len(trace.memory.start), say("No allocations were recorded")),
         "shapes": (trace.capture.has_shapes, say("No input shapes were recorded")),
         "stacks": (trace.capture.has_stacks or has(trace, Kind.PYTHON), say("No call stacks were recorded")),
+        "modules": (len(trace.events.with_role(Role.MODULE)), say("No call of a module was recorded")),
     }[feature]
     return None if is_there else subject.advised(lack, feature)
 

@@ -54,7 +54,7 @@ SECTIONS = {
         ("number", "ns", "bytes", "share"),
         {"per": ("worker", "recording")},
         ("query",),
-        {"needs": ("steps", "device", "memory", "shapes", "stacks")},
+        {"needs": ("steps", "device", "memory", "shapes", "stacks", "modules", "collectives")},
     ),
 }
 

@@ -23,6 +23,8 @@ _SIGNS = {
     "memory": r"\b(from|join)\s+memory\b",
     "shapes": r"input (dims|type)",
     "stacks": r"'python'|\bframe_id\b",
+    "modules": r"\b(from|join)\s+modules\b",
+    "collectives": r"\b(from|join)\s+collectives\b",
 }
 _FEATURE_OF_KIND: dict[Kind | None, str] = {Kind.KERNEL: "device", Kind.RUNTIME: "device", Kind.PYTHON: "stacks"}
 _OWN_UNIT = re.compile(r"(?:^|_)(us|ms|s|secs?|seconds|[kmgt]i?b|pct|percent)$", re.IGNORECASE)

@@ -13,9 +13,7 @@ from stepscope.model.answer import Schema
 from stepscope.model.arguments import Scope
 from stepscope.model.arrays import UNKNOWN, Array
 from stepscope.model.arrow import from_numbers, from_texts
-from stepscope.sql.tables import BUILDERS, EVENTS
-
-TABLES = tuple(BUILDERS)
+from stepscope.sql.tables import EVENTS, parts_of
 
 _GROUP_ROWS = 1 << 16
 _TYPES = {"text": pa.large_string(), "json": pa.large_string(), "flag": pa.bool_(), "number": pa.float64()}
@@ -34,16 +32,17 @@ def write(cuts: list[Cut], table: Schema, file: BinaryIO) -> int:
     rows = 0
     repeating = [column.name for column in table.columns if column.unit == "text"]
     with parquet.ParquetWriter(file, schema, compression="zstd", use_dictionary=repeating) as writer:
-        for cut in cuts:
-            for group in _events(cut) if table is EVENTS else _others(cut, table):
+        # Events keep all their rows here, so that a row's place is its id; their arguments are added group by group.
+        subjects = [replace(cut.subject, step_ranges=None) if table is EVENTS else cut.subject for cut in cuts]
+        for cut, whole in zip(cuts, parts_of(table, subjects, table is not EVENTS), strict=True):
+            for group in (_events if table is EVENTS else _others)(cut, whole):
                 writer.write_table(group.select(schema.names).cast(schema))
                 rows += len(group)
     return rows
 
 
-def _events(cut: Cut) -> Iterator[pa.Table]:
-    trace = cut.subject.trace
-    whole, kept = BUILDERS[EVENTS](replace(cut.subject, step_ranges=None), False), np.flatnonzero(cut.events)
+def _events(cut: Cut, whole: pa.Table) -> Iterator[pa.Table]:
+    trace, kept = cut.subject.trace, np.flatnonzero(cut.events)
     for first in range(0, len(kept), _GROUP_ROWS):
         rows = kept[first : first + _GROUP_ROWS]
         group = whole.take(from_numbers(rows))
@@ -52,8 +51,7 @@ def _events(cut: Cut) -> Iterator[pa.Table]:
         yield group
 
 
-def _others(cut: Cut, table: Schema) -> Iterator[pa.Table]:
-    whole = BUILDERS[table](cut.subject, True)
+def _others(cut: Cut, whole: pa.Table) -> Iterator[pa.Table]:
     if cut.subject.step_ranges is not None and "time_ns" in whole.column_names and len(whole):
         whole = whole.filter(from_numbers(cut.holds(_numbers(whole["track_id"]), _numbers(whole["time_ns"]))))
     for first in range(0, len(whole), _GROUP_ROWS):

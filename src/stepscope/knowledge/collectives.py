@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from stepscope.knowledge.dtypes import width_of
@@ -61,6 +62,20 @@ class Group:
     @property
     def is_of_unknown_size(self) -> bool:
         return self.name is not None and self.size is None
+
+    @property
+    def label(self) -> str | None:
+        """Its name, then its ranks in short; a question mark follows ranks that are assumed."""
+        ranks, text = self.ranks, ""
+        if ranks:
+            if len(ranks) > 2 and ranks[-1] - ranks[0] == len(ranks) - 1:
+                text = f"{ranks[0]}-{ranks[-1]}"
+            elif len(ranks) > 4 and len({after - before for before, after in pairwise(ranks)}) == 1:
+                text = f"{ranks[0]},{ranks[1]}..{ranks[-1]}"
+            else:
+                text = ",".join(map(str, ranks))
+            text = f"[{text}]" + "?" * (self.evidence == "assumed")
+        return " ".join(filter(None, (self.name, text))) or None
 
 
 def operation_of(name: str) -> Operation:

@@ -55,8 +55,8 @@ def confined_query(subjects: Sequence[Subject], text: str, limits: Limits | None
         with ExitStack() as stack:
             schemas, with_arguments = needs_of(text)
             tables = {}
-            for schema in schemas:
-                tables[schema.name] = _shelf.descriptor(schema, subjects, with_arguments)
+            for schema, needs_rows in schemas.items():
+                tables[schema.name] = _shelf.descriptor(schema, subjects, needs_rows, with_arguments)
                 stack.callback(os.close, tables[schema.name])
             reply = _ask(text, tables, limits)
     except OSError as error:
@@ -80,9 +80,9 @@ class _Shelf:
         self._lock = threading.Lock()
         self._selection: list[Any] = []
         self._traces: list[weakref.ref[Any]] = []
-        self._files: dict[tuple[str, bool], IO[bytes]] = {}
+        self._files: dict[tuple[str, bool, bool], IO[bytes]] = {}
 
-    def descriptor(self, schema: Schema, subjects: Sequence[Subject], with_arguments: bool) -> int:
+    def descriptor(self, schema: Schema, subjects: Sequence[Subject], needs_rows: bool, with_arguments: bool) -> int:
         """The caller's to close."""
         # Each subject has its own copy of a trace, so it is known by a column, which the copies share.
         selection = [(id(subject.trace.events.start), subject.identity, subject.step_ranges) for subject in subjects]
@@ -93,9 +93,9 @@ class _Shelf:
                     self._files.popitem()[1].close()
                 self._selection = selection
                 self._traces = [weakref.ref(subject.trace.events.start) for subject in subjects]
-            key = (schema.name, with_arguments)
+            key = (schema.name, needs_rows, with_arguments)
             if key not in self._files:
-                self._files[key] = _written(table_of(schema, subjects, with_arguments))
+                self._files[key] = _written(table_of(schema, subjects if needs_rows else [], with_arguments))
             return os.dup(self._files[key].fileno())
 
 

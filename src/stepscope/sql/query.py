@@ -10,21 +10,23 @@ import pyarrow as pa
 
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import Answer, Schema
+from stepscope.model.arrow import to_arrow
 from stepscope.sources.cache_paths import cache_folder
 from stepscope.sources.leftovers import temporary
+from stepscope.sql.derived import DERIVED
 from stepscope.sql.mistakes import mistake_in
 from stepscope.sql.result import as_table, connect
-from stepscope.sql.tables import BUILDERS
+from stepscope.sql.tables import TABLES, parts_of
 
-COLUMNS = {schema.name: [column.name for column in schema.columns] for schema in BUILDERS}
+COLUMNS = {schema.name: [column.name for column in schema.columns] for schema in TABLES}
 
 
 def query(subjects: Sequence[Subject], text: str) -> Answer:
     schemas, with_arguments = needs_of(text)
     spill = os.path.join(cache_folder(), f"sql-{os.urandom(6).hex()}")
     with temporary(spill), connect(temp_directory=spill) as connection:
-        for schema in schemas:
-            connection.register(schema.name, table_of(schema, subjects, with_arguments))
+        for schema, needs_rows in schemas.items():
+            connection.register(schema.name, table_of(schema, subjects if needs_rows else [], with_arguments))
         try:
             result = _result_of(connection, text)
         except duckdb.Error as error:
@@ -49,12 +51,14 @@ def _result_of(connection: duckdb.DuckDBPyConnection, text: str) -> pa.Table:
                 wait([running], 0.05)
 
 
-def needs_of(text: str) -> tuple[list[Schema], bool]:
-    """The tables that a query may read, and whether it may read their `args` or `fields`."""
+def needs_of(text: str) -> tuple[dict[Schema, bool], bool]:
+    """The tables that a query may see, each with whether its rows are needed; and whether `args` or `fields` are."""
     words = re.findall(r"\w+|\*", re.sub(r"count\s*\(\s*\*\s*\)", "", text.lower()))
-    wanted = [schema for schema in BUILDERS if schema.name in words]
+    wanted = {schema: True for schema in TABLES if schema.name in words}
     if not wanted or {"information_schema", "tables", "columns"} & set(words):
-        wanted = list(BUILDERS)
+        # Listing tables needs only their columns, but `query` and `query_table` can put a name together.
+        may_read_any = bool({"query", "query_table"} & set(words))
+        wanted = {schema: may_read_any or schema not in DERIVED for schema in TABLES} | wanted
     # Leaving arguments out is only an economy, so any doubt keeps them in.
     with_arguments = (
         words[:1] not in (["select"], ["with"])
@@ -65,5 +69,7 @@ def needs_of(text: str) -> tuple[list[Schema], bool]:
 
 
 def table_of(schema: Schema, subjects: Sequence[Subject], with_arguments: bool) -> pa.Table:
-    parts = [BUILDERS[schema](subject, with_arguments) for subject in subjects]
-    return pa.concat_tables(parts, promote_options="permissive")
+    if not subjects:
+        empty = to_arrow(schema.table([]))
+        return empty.set_column(0, "trace_id", empty["trace_id"].cast(pa.int32()))  # as in a table with rows
+    return pa.concat_tables(parts_of(schema, subjects, with_arguments), promote_options="permissive")

@@ -1,7 +1,7 @@
 """A trace's columns as the documented Arrow tables that SQL sees."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from stepscope.model.arrays import UNKNOWN, Array, follow, is_any
 from stepscope.model.arrow import from_numbers, from_texts, to_arrow
 from stepscope.model.kinds import Family, Kind, Labelled, Role
 from stepscope.model.texts import Texts
+from stepscope.sql.derived import DERIVED
 
 EVENTS = Schema.of(
     "events",
@@ -280,7 +281,7 @@ def _small(build: Callable[[Subject], Table]) -> Callable[[Subject, bool], pa.Ta
 
 
 # Each builder is told whether the query may read `args` or `fields`, which cost more than all other columns.
-BUILDERS: dict[Schema, Callable[[Subject, bool], pa.Table]] = {
+_RECORDED: dict[Schema, Callable[[Subject, bool], pa.Table]] = {
     TRACES: _small(trace_table),
     EVENTS: _events,
     STEPS: _small(_steps),
@@ -293,3 +294,12 @@ BUILDERS: dict[Schema, Callable[[Subject, bool], pa.Table]] = {
     MEMORY: _memory,
     METADATA: _small(_metadata),
 }
+TABLES = (*_RECORDED, *DERIVED)
+
+
+def parts_of(schema: Schema, subjects: Sequence[Subject], with_arguments: bool) -> Iterator[pa.Table]:
+    """A table's rows for each trace in turn."""
+    if schema in _RECORDED:
+        return (_RECORDED[schema](subject, with_arguments) for subject in subjects)
+    parts = zip(subjects, DERIVED[schema](subjects), strict=True)
+    return (_assemble(schema, subject, len(next(iter(columns.values()))), columns) for subject, columns in parts)

@@ -121,10 +121,10 @@ def _options(page: str, query: Query) -> dict[str, Any]:
 
 def _form(page: str, query: Query, setting: Setting) -> Markup:
     if page == "sql":
-        from stepscope.sql.tables import BUILDERS
+        from stepscope.sql.tables import TABLES
 
         text = query.text("query", _FIRST_QUERY)
-        return setting.render("forms.html", name=page, query=query, text=text, schemas=list(BUILDERS))
+        return setting.render("forms.html", name=page, query=query, text=text, schemas=list(TABLES))
     t = setting.t
     labels = {"by": t("Group by"), "depth": t("Depth"), "peak_tflops": t("Peak TFLOP/s"), "peak_gbps": t("Peak GB/s")}
     labels |= {"name": t("name"), "shapes": t("shapes"), "stack": t("stack"), "family": t("family")}
