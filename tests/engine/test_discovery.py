@@ -10,9 +10,8 @@ from generate_paddle import write_twins
 from support import CORPUS, cli, kineto, op, rows, training, write
 
 import stepscope
-from stepscope.engine import loading
-from stepscope.formats import registry
-from stepscope.formats.file_names import is_companion
+from stepscope.engine import loading, reading
+from stepscope.engine.file_names import is_companion
 
 PLACES = "select run, span, worker, rank from traces"
 STAMP = 1_700_000_000_000
@@ -202,7 +201,7 @@ def test_more_files_than_are_held_open(logs, monkeypatch):
 
 
 def test_ls_reads_no_file_whole(logs, monkeypatch):
-    monkeypatch.setattr(registry, "read", None)
+    monkeypatch.setattr(reading, "read", None)
     files = cli("ls", logs, "--format", "json").json["tables"]["files"]
     assert [(row["status"], row["format"]) for row in files if row["span"] != 1] == [("trace", "pytorch")] * 2 + [
         ("skipped", None),
@@ -254,14 +253,14 @@ def test_the_catalog_follows_a_directory(tmp_path):
 
 
 def test_a_slow_file_blocks_nothing_and_unchanged_files_are_not_read_again(tmp_path, monkeypatch):
-    release, fast_is_read, read, paths = threading.Event(), threading.Event(), registry.read, []
+    release, fast_is_read, read, paths = threading.Event(), threading.Event(), reading.read, []
 
     def gated(content, scratch):
         paths.append(content.path)
         release.wait(60) if "slow" in os.path.basename(content.path) else fast_is_read.set()
         return read(content, scratch)
 
-    monkeypatch.setattr(registry, "read", gated)
+    monkeypatch.setattr(reading, "read", gated)
     for name in ("1slow.json", "2fast.json"):
         write(tmp_path / name, training())
     with stepscope.Catalog(tmp_path, cache=False) as catalog:

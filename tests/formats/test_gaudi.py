@@ -10,7 +10,7 @@ from support import checks, cli, damage, load, one, op, rows, training, write
 from synthetic_gaudi import archive, as_json, hltv, timeline, torch_trace
 
 import stepscope
-from stepscope.formats.registry import probe
+from stepscope.engine.reading import probe
 from stepscope.model.errors import FileError, NotATraceError
 from stepscope.sources.content import Content
 from stepscope.sources.limits import STREAMED

@@ -17,7 +17,7 @@ from support import CORPUS, checks, damage, kineto, load, op, strict_json, train
 import stepscope
 from stepscope import _native
 from stepscope.cli.main import main
-from stepscope.formats import registry
+from stepscope.engine import reading
 from stepscope.model.damage import Damage
 from stepscope.model.errors import StepscopeError
 from stepscope.sources.content import Content
@@ -84,7 +84,7 @@ def spans(layout):
 
 
 def read(path):
-    return [trace for trace, _ in registry.read(Content(open_source(str(path))), Scratch())]
+    return [trace for trace, _ in reading.read(Content(open_source(str(path))), Scratch())]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -6,8 +6,7 @@ from support import CORPUS, ROOT, checks, load, one, rows
 from synthetic_xla import Event, Plane
 
 import stepscope
-from stepscope.formats.xla import hlo
-from stepscope.knowledge import advice_texts
+from stepscope.formats.xla import JAX, TENSORFLOW, hlo
 from stepscope.model.kinds import Family, Kind
 
 FIXTURES, MS = ROOT / "tests/fixtures", 1_000_000
@@ -168,9 +167,9 @@ def test_silence_that_outlasts_the_device_is_no_wait(read):
     assert "inferred-waits" not in checks(read(planes))
 
 
-@pytest.mark.parametrize("producer", ["JAX", "TensorFlow"])
+@pytest.mark.parametrize("producer", [JAX, TENSORFLOW])
 def test_no_advice_is_in_another_frameworks_terms(producer):
-    for text in advice_texts._BY_PRODUCER[producer].values():
+    for text in producer.advice.values():
         assert not any(word in text for word in ("torch", "TORCH", "DataLoader", ".item()", "pin_memory", "DDP"))
 
 

@@ -10,7 +10,7 @@ from generate import write_trace
 from support import cli, kineto, rows, strict_json, training, write
 
 import stepscope
-from stepscope.formats import registry
+from stepscope.engine import reading
 from stepscope.sources import cache, scratch
 from stepscope.sql.tables import BUILDERS
 
@@ -24,8 +24,8 @@ def trace(tmp_path):
 
 @pytest.fixture
 def reads(monkeypatch):
-    paths, read = [], registry.read
-    monkeypatch.setattr(registry, "read", lambda content, *rest: paths.append(content.path) or read(content, *rest))
+    paths, read = [], reading.read
+    monkeypatch.setattr(reading, "read", lambda content, *rest: paths.append(content.path) or read(content, *rest))
     return paths
 
 

@@ -54,6 +54,6 @@ def host_layers(trace: Trace) -> list[Intervals]:
 def host_work_layers(trace: Trace) -> list[Intervals]:
     """The layers of DEVICE_PARTS on a host without devices, whose copies are operators like any other."""
     *_, operators, communication = host_layers(trace)
-    if trace.capture.format == "chrome":
+    if not trace.capture.classifies_events:
         operators = trace.events.covered(np.flatnonzero(trace.events.parent < 0))
     return [operators, communication, Intervals.none(), Intervals.none()]

@@ -53,7 +53,7 @@ def calls_of(subject: Subject) -> Iterator[Calls]:
     # Work that is joined to the host by anything less than an id belongs to no operator, which is not the same as none.
     is_known = trace.work_by_device and trace.capture.launch_evidence == "id"
     own = sum_by(events.operator[work], events.known_duration(work), len(events)) if is_known else None
-    rows = subject.chosen(events.of_kind(Kind.OTHER if trace.capture.format == "chrome" else Kind.OP))
+    rows = subject.chosen(events.of_kind(Kind.OP if trace.capture.classifies_events else Kind.OTHER))
     rows = np.append(rows, subject.chosen(trace.device_operators))
     yield Calls(trace, rows, own, work, events.operator[work])
 

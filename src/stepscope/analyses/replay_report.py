@@ -36,7 +36,7 @@ _REPLAYED_EVENTS = 40_000
 def sampled_rank(subject: Subject) -> tuple[Rank, HostTime] | None:
     """The graph of as many steps as findings and the trust verdict rest on; None where no replay is possible."""
     trace, typical = subject.trace, subject.typical_steps
-    if not len(typical) or trace.capture.format == "chrome":
+    if not len(typical) or not trace.capture.classifies_events:
         return None
     typical = sampled(trace, typical, _REPLAYED_EVENTS)
     return rank_of(trace, subject.identity, typical, np.arange(typical[0], typical[-1] + 1))

@@ -8,11 +8,11 @@ import numpy as np
 from stepscope.api.result import Result
 from stepscope.engine.discovered_file import DiscoveredFile
 from stepscope.engine.discovery import Roots, discover, named_roots
+from stepscope.engine.formats import all_formats
 from stepscope.engine.loading import load_handles
 from stepscope.engine.selection import Choices, Selection
 from stepscope.engine.threads import in_parallel
 from stepscope.engine.trace_set import failures, not_read, place_of
-from stepscope.formats.nsight.signs import ENVIRONMENT_KEYS, may_hold_environment
 from stepscope.model.answer import Answer, Schema
 from stepscope.model.errors import FileError, UsageError
 from stepscope.model.message import say
@@ -159,12 +159,13 @@ def _in_events(found: DiscoveredFile, text: str, cache: Cache | None) -> tuple[i
 def _in_text(found: DiscoveredFile, text: str) -> tuple[int, str | None]:
     wanted, decoder = text.casefold(), codecs.getincrementaldecoder("utf-8")("replace")
     count, example, carried, content = 0, None, "", Content(found.source)
-    # Nsight Systems records the program's environment, secrets and all. Even a count would give it away.
-    if may_hold_environment(content.path, content.head):
+    # Some profilers record the program's environment, secrets and all. Even a count would give it away.
+    formats = all_formats()
+    if any(format.may_hold_secrets(content.path, content.head) for format in formats):
         return 0, None
     for chunk in content.chunks():
         window = carried + decoder.decode(chunk)
-        if any(key in window for key in ENVIRONMENT_KEYS):
+        if any(marker in window for format in formats for marker in format.secret_markers):
             return 0, None
         folded = window.casefold()
         if example is None and (at := folded.find(wanted)) >= 0:

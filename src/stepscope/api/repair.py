@@ -1,21 +1,16 @@
 """Writing a damaged trace again as strictly valid JSON."""
 
 import os
-from typing import BinaryIO
-
-from isal import isal_zlib
 
 from stepscope.api.result import Result
-from stepscope.formats.chrome.scan import Scan, Sink, scan
-from stepscope.formats.registry import is_json, probe
+from stepscope.engine.reading import is_json, probe
+from stepscope.engine.repairing import write_repaired
 from stepscope.model.answer import Answer, Schema
-from stepscope.model.errors import FileError, UsageError, cause_of
+from stepscope.model.errors import FileError, UsageError
 from stepscope.model.message import say
 from stepscope.model.units import counted
-from stepscope.sources.atomic import replacing
 from stepscope.sources.content import Content, Progress
 from stepscope.sources.listing import open_source
-from stepscope.sources.scratch import Scratch
 from stepscope.sources.source import Source
 
 REPAIRED = Schema.of(
@@ -60,34 +55,3 @@ def repair_source(source: Source, output: str, progress: Progress | None = None)
         Answer([REPAIRED.table(rows)], notes if len(written.faults.kind) else [*notes, say("The input was valid.")]),
         "repair",
     )
-
-
-def write_repaired(content: Content, output: str, *, refuse_cut: bool = False) -> Scan:
-    try:
-        with replacing(os.path.realpath(output)) as file:
-            writer = _Writer(file, compress=output.lower().endswith(".gz"))
-            written = scan(content, Scratch(), writer.start)
-            writer.finish()
-            if refuse_cut and written.is_cut:
-                raise FileError(content.path, "it stops early; is the disk full?")
-    except OSError as error:
-        raise FileError(output, f"cannot write it: {cause_of(error)}") from error
-    return written
-
-
-class _Writer:
-    def __init__(self, file: BinaryIO, *, compress: bool) -> None:
-        self._file = file
-        self._compress = compress
-
-    def start(self) -> Sink:
-        self._file.seek(0)
-        self._file.truncate()
-        if not self._compress:
-            return self._file.write
-        self._gzip = isal_zlib.compressobj(1, wbits=31)
-        return lambda text: self._file.write(self._gzip.compress(text))
-
-    def finish(self) -> None:
-        if self._compress:
-            self._file.write(self._gzip.flush())

@@ -61,7 +61,7 @@ def _nearest(trace: Trace, rows: Array, pattern: str, least: float, *, shortened
 
 def calls(subject: Subject, limit: Limit) -> Iterator[Reading]:
     trace, events, typical = subject.trace, subject.trace.events, subject.typical_steps
-    of_kernels, is_generic = "kernel" in limit.settings, trace.capture.format == "chrome"
+    of_kernels, is_generic = "kernel" in limit.settings, not trace.capture.classifies_events
     lack = (
         evidence.recorded(subject, "device") if of_kernels else None if is_generic else evidence.host_activity(subject)
     )

@@ -55,7 +55,8 @@ def _unsearched(subject: Subject, code: str, ranks: int) -> str | None:
         return say("Nothing in this trace marks such pauses. They would show as `host-bound`: forbid that instead.")
     if code == "cpu-fallback" and not shows(Role.CPU_FALLBACK):
         return subject.advised(say("This trace does not record fallbacks"), code)
-    if code == "recompilation" and not shows(Role.COMPILATION) and not _marks_compilation(subject):
+    would_show = capture.annotates_compilation and evidence.has(trace, Kind.OP)
+    if code == "recompilation" and not shows(Role.COMPILATION) and not would_show:
         return say("This trace does not record compilation.")
     if code == "straggler" and ranks < 2:
         return say("A straggler shows only beside its peers: give the traces of all ranks.")
@@ -67,8 +68,3 @@ def _unsearched(subject: Subject, code: str, ranks: int) -> str | None:
     if (whole := int((trace.steps.partial == 0).sum())) < least:
         return evidence.too_few_steps(code, least, whole)
     return None if evidence.has(trace, Kind.RUNTIME) else evidence.host_activity(subject)
-
-
-def _marks_compilation(subject: Subject) -> bool:
-    """PyTorch's compiler annotates itself whenever operators are recorded."""
-    return subject.trace.capture.producer == "PyTorch" and evidence.has(subject.trace, Kind.OP)

@@ -77,7 +77,7 @@ def _part(subject: Subject, limit: Limit, device: int | None, part: Array) -> Re
 def idle(subject: Subject, limit: Limit) -> Iterator[Reading]:
     trace, on_host = subject.trace, limit.settings["on"] == "host"
     if on_host:
-        doubt = None if trace.capture.format == "chrome" else evidence.host_activity(subject)
+        doubt = evidence.host_activity(subject) if trace.capture.classifies_events else None
     elif doubt := evidence.recorded(subject, "device"):
         doubt = sentences(doubt, "" if trace.devices else say('For the host\'s figure, add `on = "host"`.'))
     if doubt := doubt or evidence.whole_steps(subject) or evidence.true_durations(subject):

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from stepscope.api.repair import write_repaired
 from stepscope.capture.raw_export import RawExport
 from stepscope.capture.safety import signals_deferred, warn
+from stepscope.engine.repairing import write_repaired
 from stepscope.model.damage import Damage
 from stepscope.model.errors import FileError
 

@@ -70,9 +70,9 @@ def _start_reading(options: "Namespace") -> None:
         return
     source = LocalSource(paths[0])
     if options.no_cache or not os.path.exists(entry_path(cache_folder(), source.identity)):
-        from stepscope.formats.chrome import head_start
+        from stepscope.engine.formats import start_reading
 
-        head_start.begin(source)
+        start_reading(source)
 
 
 def _fail(message: str) -> int:

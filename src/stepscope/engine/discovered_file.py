@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from stepscope.formats import file_names
-from stepscope.formats.probe import Probe
+from stepscope.engine import file_names
+from stepscope.model.format import Probe
 from stepscope.sources.source import Source
 
 # A "twin" is a second copy of a recording, read only if the first is damaged.

@@ -8,13 +8,12 @@ from dataclasses import asdict, dataclass, replace
 
 from isal.isal_zlib import crc32
 
+from stepscope.engine import file_names
 from stepscope.engine.discovered_file import DiscoveredFile, Status
 from stepscope.engine.spans import assign_spans
 from stepscope.engine.threads import in_parallel
-from stepscope.formats import file_names
-from stepscope.formats.nsight.signs import export_of, is_report
-from stepscope.formats.probe import Probe
 from stepscope.model.errors import FileError, NotATraceError, UsageError
+from stepscope.model.format import Probe, bare_name
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Content
 from stepscope.sources.listing import Listing, confine, is_url, list_files
@@ -164,10 +163,9 @@ def _examine(found: DiscoveredFile, is_named: bool, cache: Cache | None) -> None
 
 
 def _excuse_exported_reports(files: list[DiscoveredFile]) -> None:
-    exports = {file_names.bare(found.source.path): found for found in files if found.status == "trace"}
+    exports = {bare_name(found.source.path): found for found in files if found.status == "trace"}
     for found in files:
-        path = found.source.path
-        if found.status != "trace" and is_report(path) and (export := exports.get(export_of(path))):
+        if found.status != "trace" and (export := exports.get(file_names.converted_path(found.source.path) or "")):
             found.status, found.reason = "skipped", f"its export, {_base_name(export.source)}, is read instead"
 
 
@@ -177,21 +175,17 @@ def _probe(source: Source, cache: Cache | None, *, is_expected: bool) -> Probe:
     if cache and (remembered := cache.get_note(source.identity, stamp)):
         return Probe(**remembered)
 
-    from stepscope.formats import registry
+    from stepscope.engine import reading
 
     content = Content(source)
     try:
-        probe = registry.probe(content)
+        probe = reading.probe(content, is_expected=is_expected)
     except MemoryError:
         raise FileError(source.path, "there is not enough memory to read it") from None
-    except NotATraceError:
-        if not (is_expected and registry.is_json(content)):
-            raise
-        probe = Probe("chrome")  # its events may lie past the first bytes
     if probe.twin_key is None:
         # The same text, compressed or not, or still under its temporary name.
         name = _base_name(source)
-        probe = replace(probe, twin_key=f"{file_names.bare(name)} {crc32(content.head)}", fidelity=-len(name))
+        probe = replace(probe, twin_key=f"{bare_name(name)} {crc32(content.head)}", fidelity=-len(name))
     if cache:
         cache.put_note(source.identity, stamp, asdict(probe))
     return probe

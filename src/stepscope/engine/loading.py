@@ -6,8 +6,8 @@ from typing import Literal
 
 from stepscope.analyses.subject import Subject
 from stepscope.engine.discovered_file import DiscoveredFile
+from stepscope.engine.file_names import sidecar_stamps
 from stepscope.engine.selection import WITHIN_FILE, Place, Ranges
-from stepscope.formats.file_names import sidecar_stamps
 from stepscope.model.arrays import runs_of
 from stepscope.model.errors import FileError
 from stepscope.model.identity import Identity
@@ -40,11 +40,11 @@ def load_traces(
         return traces
 
     from stepscope.derive.pipeline import derive
-    from stepscope.formats import registry
+    from stepscope.engine import reading
 
     scratch = Scratch(cache.folder if cache else None)
     try:
-        traces = [derive(trace, links, scratch) for trace, links in registry.read(Content(source, progress), scratch)]
+        traces = [derive(trace, links, scratch) for trace, links in reading.read(Content(source, progress), scratch)]
     except MemoryError:
         raise FileError(source.path, "there is not enough memory to read it") from None
     # A file that changed while it was read may have given a mix of two contents.

@@ -1,4 +1,4 @@
-"""Traces as one Chrome trace JSON. `formats/exported.py` reads it back."""
+"""Traces as one Chrome trace JSON. `formats/exported/` reads it back."""
 
 import json
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from stepscope.export.cut import Cut, distinct_labels
 from stepscope.export.lanes import Slices, spread
 from stepscope.export.text import Write, batches, digits, joined, microseconds, pick, quoted, scalar, write_lines
 from stepscope.export.threads import Threads
-from stepscope.formats import exported
+from stepscope.model import export_fields
 from stepscope.model.arguments import Scope, header_fields
 from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, present
 from stepscope.model.arrow import from_texts
@@ -36,7 +36,7 @@ def write(cuts: list[Cut], output: Write) -> tuple[int, list[str]]:
     labels = distinct_labels(cuts)
     shifts, notes = _one_clock(cuts, labels)
     rank = cuts[0].subject.identity.rank if len(cuts) == 1 else None
-    output(f'{{"{exported.MARK}":{json.dumps({"version": exported.VERSION, "rank": rank})},\n'.encode())
+    output(f'{{"{export_fields.MARK}":{json.dumps({"version": export_fields.VERSION, "rank": rank})},\n'.encode())
     # Every later line starts with its comma.
     output(b'"displayTimeUnit":"ns",\n"traceEvents":[\n{"ph":"M","name":"stepscope","pid":1,"tid":1,"ts":0,"args":{}}')
     tally, ids, descriptions = _Tally(), count(1), []
@@ -44,7 +44,7 @@ def write(cuts: list[Cut], output: Write) -> tuple[int, list[str]]:
         part = _Part(cut, label if len(cuts) > 1 else None, shift, ids, tally, output)
         part.write()
         descriptions.append(part.description())
-    output(f'\n],\n"{exported.TRACES}":[\n{",".join(descriptions)}\n]}}\n'.encode(errors="replace"))
+    output(f'\n],\n"{export_fields.TRACES}":[\n{",".join(descriptions)}\n]}}\n'.encode(errors="replace"))
     if tally.moved:
         notes.append(
             say("Moved to extra lanes, so that every lane nests: {slices}.", slices=counted(tally.moved, "slice"))
@@ -167,7 +167,7 @@ class _Part:
         described = {
             "shift_ns": self._shift,
             "first_step_ns": int(steps.start[chosen[0]]) if len(chosen) else None,
-            "capture": asdict(replace(trace.capture, rank=self._cut.subject.identity.rank)),
+            "capture": asdict(replace(trace.capture, rank=self._cut.subject.identity.rank, advice={})),
             "devices": [asdict(device) for device in trace.devices],
             "tracks": [asdict(trace.tracks[track]) | {"tids": each} for track, each in tids.items()],
             "classes": [
@@ -185,7 +185,9 @@ class _Part:
             rows = self._slices[batch]
             links = (
                 self._field(key, column[rows], follow(self._lane, column[rows]) < 0)
-                for key, column in zip(exported.LINKS, (events.launch, events.operator, events.forward), strict=True)
+                for key, column in zip(
+                    export_fields.LINKS, (events.launch, events.operator, events.forward), strict=True
+                )
             )
             write_lines(
                 self._output,
@@ -193,12 +195,12 @@ class _Part:
                 *self._head(events, rows, self._lane[rows]),
                 ',"dur":',
                 microseconds(events.duration[rows]),
-                f',"{exported.ID}":',
+                f',"{export_fields.ID}":',
                 digits(rows),
-                f',"{exported.CLASS}":',
+                f',"{export_fields.CLASS}":',
                 digits(self._class[batch]),
                 *links,
-                *self._tail(events, rows, "dur", *exported.FIELDS),
+                *self._tail(events, rows, "dur", *export_fields.FIELDS),
             )
 
     def _write_marks(self, every: Array, lane: Array, arrow: Array | None) -> None:
@@ -223,7 +225,7 @@ class _Part:
             identifier = digits(self._tally.arrows + 1 + np.arange(batch.start, batch.stop))
             parts: list[str | pa.Array] = []
             for phase, rows in (('"s"', events.launch[work]), ('"f","bp":"e"', work)):
-                parts += [f',\n{{"ph":{phase},"cat":"{exported.LAUNCH}","name":"launch","id":', identifier]
+                parts += [f',\n{{"ph":{phase},"cat":"{export_fields.LAUNCH}","name":"launch","id":', identifier]
                 parts += [*self._place(events.track[rows], self._lane[rows], events.start[rows]), "}"]
             write_lines(self._output, *parts)
         self._tally.arrows += len(every)
@@ -242,10 +244,12 @@ class _Part:
                 scalar(""),
                 null_handling="replace",
             )
-            own = {key: getattr(memory, name)[rows].astype(np.int64) for name, key in exported.MEMORY_FIELDS.items()}
+            own = {
+                key: getattr(memory, name)[rows].astype(np.int64) for name, key in export_fields.MEMORY_FIELDS.items()
+            }
             write_lines(
                 self._output,
-                f',\n{{"ph":"C","cat":"{exported.MEMORY}","name":"',
+                f',\n{{"ph":"C","cat":"{export_fields.MEMORY}","name":"',
                 pick(from_texts(Texts.of(names)), device),
                 '"',
                 *self._place(memory.track[rows], 0, memory.start[rows]),
@@ -270,7 +274,7 @@ class _Part:
 
     def _tail(self, table: Events | Marks, rows: Array, *replaced: str) -> list[str | pa.Array]:
         """The fields that stepscope has no column for, and the arguments."""
-        arguments = exported.without_fields(self._trace.arguments, "args", *replaced)
+        arguments = export_fields.without_fields(self._trace.arguments, "args", *replaced)
         fields = arguments.as_json(table, rows, Scope.OUTER)
         inner = compute.binary_slice(from_texts(fields, np.diff(fields.offsets) <= 2).view(pa.large_binary()), 1, -1)
         return [joined(",", inner.view(pa.large_string())), ',"args":', from_texts(arguments.as_json(table, rows)), "}"]

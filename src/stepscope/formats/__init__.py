@@ -1,1 +1,1 @@
-"""One module per producer. Vendor knowledge ends here."""
+"""One folder per format, each with a `FORMAT`. The modules beside them help readers to fill the tables."""

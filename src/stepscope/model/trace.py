@@ -182,7 +182,7 @@ class Capture:
     """Who recorded the trace, and how."""
 
     format: str
-    producer: str  # for people
+    producer: str  # the name of a `Producer`
     origin_ns: int | None = None
     rank: int | None = None
     rank_source: str | None = None
@@ -196,8 +196,12 @@ class Capture:
     lost_names: int = 0
     missing_device_time: str | None = None  # why a device was used, yet its work is not in the file
     lacks_collectives: bool = False  # it has peers, but its profiler records no collectives
-    # How to record what a view lacks, by "steps", "device", "shapes", "stacks", "memory" and "names".
+    # These five are copied from the `Producer`. A reader sets only the options that differ for its file.
+    framework: str | None = None
     options: dict[str, str] = field(default_factory=dict)
+    advice: dict[str, str] = field(default_factory=dict)
+    classifies_events: bool = True
+    annotates_compilation: bool = False
     # The producer's keys for what analyses read from arguments: "shapes", "dtypes", "grid", "bytes" and so on.
     argument_keys: dict[str, list[str]] = field(default_factory=dict)
     process_cpu_share: float | None = None  # of one core

@@ -205,7 +205,7 @@ def _device_view(subject: Subject, tallies: _Tallies, by_module: dict[str, Amoun
 def _host_view(trace: Trace, tallies: _Tallies, by_module: dict[str, Amount]) -> View:
     events = trace.events
     driving = driving_tracks(trace)[events.track]
-    own_kind = int(Kind.OTHER if trace.capture.format == "chrome" else Kind.OP)
+    own_kind = int(Kind.OP if trace.capture.classifies_events else Kind.OTHER)
     loading, _, computing, communicating = host_layers(trace)
     if own_kind != int(Kind.OP):
         computing = events.covered(np.flatnonzero(events.parent < 0))

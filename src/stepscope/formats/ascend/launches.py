@@ -6,7 +6,7 @@ The Enqueue is the launch. It alone is on the operator's thread, and within the 
 import numpy as np
 
 from stepscope.formats.ascend import names, tasks
-from stepscope.formats.chrome.document import Document
+from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.model.arguments import Scope
 from stepscope.model.arrays import UNKNOWN, Array, distinct, follow, group_numbers, is_any, latest_match, present
 from stepscope.model.kinds import Kind, Role
@@ -16,7 +16,7 @@ TICKET_KEY = "correlation_id"  # shared by an Enqueue and its Dequeue
 _LEAST_COMPILATION_NS = 5_000_000  # the same call only looks in a cache when the operator is compiled already
 
 
-def classify_calls(document: Document, of_cann: Array) -> None:
+def classify_calls(document: JsonDraft, of_cann: Array) -> None:
     events, texts = document.events, document.names
     enqueues, dequeues = (np.flatnonzero(events.category == texts.find(each)) for each in ("enqueue", "dequeue"))
     events.kind[np.concatenate([of_cann, enqueues, dequeues])] = Kind.RUNTIME
@@ -39,7 +39,7 @@ def classify_calls(document: Document, of_cann: Array) -> None:
         events.kind[inside], events.role[inside] = Kind.RUNTIME, Role.NONE
 
 
-def link(document: Document, of_cann: Array, rows: Array, links: Links) -> tuple[Array, Array]:
+def link(document: JsonDraft, of_cann: Array, rows: Array, links: Links) -> tuple[Array, Array]:
     """`rows` are the device's tasks. Returns the work that has a launch, and those launches."""
     events, marks, texts = document.events, document.marks, document.names
     calls = _Calls(document, of_cann)
@@ -75,7 +75,7 @@ def link(document: Document, of_cann: Array, rows: Array, links: Links) -> tuple
 
 
 def _find_launches(
-    document: Document, calls: "_Calls", of_cann: Array, rows: Array, issue: Array
+    document: JsonDraft, calls: "_Calls", of_cann: Array, rows: Array, issue: Array
 ) -> tuple[Array, Array]:
     """As `_Calls.at`, for each task. `issue` is the start of its flow."""
     events, marks, texts = document.events, document.marks, document.names
@@ -98,7 +98,7 @@ def _find_launches(
     return launch, entry
 
 
-def _pair_loose_copies(document: Document, calls: "_Calls", rows: Array, launch: Array, entry: Array) -> None:
+def _pair_loose_copies(document: JsonDraft, calls: "_Calls", rows: Array, launch: Array, entry: Array) -> None:
     """Older versions link no copy. Between two linked tasks, as many copies as unused requests for one are paired."""
     events = document.events
     stream, start = events.track[rows], events.start[rows]
@@ -124,7 +124,7 @@ def _pair_loose_copies(document: Document, calls: "_Calls", rows: Array, launch:
 
 
 class _Calls:
-    def __init__(self, document: Document, of_cann: Array) -> None:
+    def __init__(self, document: JsonDraft, of_cann: Array) -> None:
         events = self._events = document.events
         self.enqueues = events.placed(np.flatnonzero(events.category == document.names.find("enqueue")))
         self._dequeues = events.placed(events.with_role(Role.RELAY))
@@ -155,7 +155,7 @@ def _around(events: Events, rows: Array, track: Array, time: Array) -> Array:
     return np.where(is_open & (time != UNKNOWN), found, -1)
 
 
-def _flows_into(document: Document, category: str, rows: Array) -> tuple[Array, Array]:
+def _flows_into(document: JsonDraft, category: str, rows: Array) -> tuple[Array, Array]:
     """The first marks of all flows of a category, and that of the flow which ends at each of `rows`, or -1."""
     events, marks = document.events, document.marks
     flows = np.flatnonzero((marks.category == document.names.find(category)) & is_any(marks.phase, *b"sf"))

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepscope.formats.file_names import sidecars_of
+from stepscope.formats.ascend import sidecars_of
 from stepscope.model.arguments import as_integer
 from stepscope.sources.sidecars import read_object
 from stepscope.sources.source import Source

@@ -9,7 +9,7 @@ import numpy as np
 from stepscope.formats.ascend import names
 from stepscope.formats.ascend.names import Task
 from stepscope.formats.ascend.sidecars import Sidecars
-from stepscope.formats.chrome.document import Document
+from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.editing import add_arguments, add_names, as_cells
 from stepscope.knowledge import collectives
 from stepscope.knowledge.kernel_names import family_of
@@ -28,7 +28,7 @@ class Tasks:
     families: tuple[Array, Array]
 
 
-def interpret(document: Document, sidecars: Sidecars) -> Tasks:
+def interpret(document: JsonDraft, sidecars: Sidecars) -> Tasks:
     events, arguments = document.events, document.arguments
     on_streams, of_hccl = (
         np.flatnonzero(np.array([track.process_name in wanted for track in document.tracks], bool)[events.track])
@@ -70,7 +70,7 @@ def _sounds_collective(kernel: str) -> bool:
     return family_of(kernel) == Family.COMMUNICATION
 
 
-def _sizes_of_meshes(document: Document, whole: Array, parts: Array) -> dict[int, int]:
+def _sizes_of_meshes(document: JsonDraft, whole: Array, parts: Array) -> dict[int, int]:
     """The size of a group, by its track, if it is one server's mesh: there each rank exchanges with every other."""
     events, arguments, tracks = document.events, document.arguments, document.tracks
 
@@ -93,7 +93,7 @@ def _sizes_of_meshes(document: Document, whole: Array, parts: Array) -> dict[int
     return sizes
 
 
-def _describe_collectives(document: Document, rows: Array, meshes: dict[int, int], sidecars: Sidecars) -> None:
+def _describe_collectives(document: JsonDraft, rows: Array, meshes: dict[int, int], sidecars: Sidecars) -> None:
     """Adds the arguments that PyTorch gives a collective. Each has a name of its own, and is renamed for its type."""
     if not len(rows):
         return
@@ -139,7 +139,7 @@ def _elements(word: str, count: int | None, group_size: int | None) -> int | Non
     return count
 
 
-def name_copies(document: Document, copies: Array, asked: Array) -> None:
+def name_copies(document: JsonDraft, copies: Array, asked: Array) -> None:
     """Puts the direction in the name. `asked` is the name of each copy's entry in the task queue."""
     events, arguments = document.events, document.arguments
     direction = document.names.classify(asked, names.direction_in)

@@ -4,13 +4,13 @@ import re
 
 import numpy as np
 
-from stepscope.formats import file_names, pytorch
-from stepscope.formats.ascend import launches, names, sidecars, tasks, waits
-from stepscope.formats.chrome.document import Document
+from stepscope.formats.ascend import MSPROF, TORCH, TRACE_NAME, launches, names, sidecars, tasks, waits
+from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.editing import rewrite_argument
-from stepscope.formats.probe import Probe
+from stepscope.formats.pytorch import kineto
 from stepscope.model.arguments import as_integer
 from stepscope.model.arrays import UNKNOWN, Array, is_any, present
+from stepscope.model.format import Probe, bare_name
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
 from stepscope.model.trace import Capture, Caveat, Device, Links, Trace
@@ -27,11 +27,6 @@ _ARGUMENT_KEYS = {
     "operation": [tasks.TYPE_KEY],
     "ticket": [launches.TICKET_KEY],
 }
-_OPTIONS = {
-    "steps": say("pass schedule=torch_npu.profiler.schedule(...) and call profiler.step() after each step"),
-    "device": say("add torch_npu.profiler.ProfilerActivity.NPU to activities, at a level other than Level_none"),
-    "memory": say("see operator_memory.csv, where torch_npu writes them with profile_memory=True"),
-}
 _LEVEL_1 = say(
     "Record with experimental_config=torch_npu.profiler._ExperimentalConfig("
     "profiler_level=torch_npu.profiler.ProfilerLevel.Level1)."
@@ -43,24 +38,24 @@ def probe(content: Content) -> Probe | None:
 
 
 def _shows_signs(content: Content) -> bool:
-    is_named = file_names.bare(content.path.rpartition("/")[2]) == "trace_view.json"
+    is_named = bare_name(content.path.rpartition("/")[2]) == TRACE_NAME
     return bool(re.search(_SIGNS, content.head)) or (is_named and b'"cpu_op"' in content.head)
 
 
-def claims(document: Document) -> bool:
+def claims(document: JsonDraft) -> bool:
     processes = {track.process_name for track in document.tracks}
     if processes & {*names.TASK_PROCESSES, *names.CALL_PROCESSES}:
         return True
-    if (document.events.category == document.names.find("enqueue")).any() and pytorch.claims(document):
+    if (document.events.category == document.names.find("enqueue")).any() and kineto.claims(document):
         return True
     # Operators come first, so a cut file may hold nothing else.
     return not len(document.header) and _shows_signs(document.content)
 
 
-def read(document: Document) -> tuple[Trace, Links]:
+def read(document: JsonDraft) -> list[tuple[Trace, Links]]:
     beside = sidecars.read(document.content.source)
     document.join_pairs()
-    pytorch.classify(document)
+    kineto.classify(document)
     device_of = _devices_of_tracks(document)
     of_cann = _join_threads(document, device_of)
     launches.classify_calls(document, of_cann)
@@ -68,7 +63,7 @@ def read(document: Document) -> tuple[Trace, Links]:
     rewrite_argument(document, "Input type", lambda text: [part.strip() for part in text.split(";")])
 
     found = tasks.interpret(document, beside)
-    links = pytorch.links_of(document)
+    links = kineto.links_of(document)
     links.families = found.families
     work, launch = launches.link(document, of_cann, found.rows, links)
     rows = np.flatnonzero(device_of[document.events.track] >= 0)
@@ -84,7 +79,7 @@ def read(document: Document) -> tuple[Trace, Links]:
             "fell silent, and short ones are missed."
         )
         capture.caveats.append(Caveat("inferred-waits", "note", message, _LEVEL_1))
-    return document.finish(capture, devices), links
+    return [(document.finish(capture, devices), links)]
 
 
 def _shape(text: str) -> list[int]:
@@ -92,7 +87,7 @@ def _shape(text: str) -> list[int]:
     return [] if None in sizes else [size or 0 for size in sizes]
 
 
-def _devices_of_tracks(document: Document) -> Array:
+def _devices_of_tracks(document: JsonDraft) -> Array:
     """Each track's device, or -1. Recent versions label it; before that it was packed into the process id."""
     tracks, labels = document.tracks, document.process_labels
     threads = {as_integer(track.thread) for track in tracks if not labels.get(track.process, "").startswith("NPU")}
@@ -114,7 +109,7 @@ def _devices_of_tracks(document: Document) -> Array:
     return np.array([number(track.process) if on else -1 for track, on in zip(tracks, on_device, strict=True)], int)
 
 
-def _join_threads(document: Document, device_of: Array) -> Array:
+def _join_threads(document: JsonDraft, device_of: Array) -> Array:
     """CANN's calls, moved to the Python threads that made them: the file lists each thread under both."""
     events, marks, tracks = document.events, document.marks, document.tracks
     is_cann = np.array([track.process_name in names.CALL_PROCESSES for track in tracks], bool)
@@ -136,7 +131,7 @@ def _join_threads(document: Document, device_of: Array) -> Array:
     return of_cann
 
 
-def _devices(document: Document, device_of: Array) -> list[Device]:
+def _devices(document: JsonDraft, device_of: Array) -> list[Device]:
     marks = document.marks
     rows = np.flatnonzero(marks.name == document.names.find("APP/HBM"))
     kibibytes = document.arguments.as_floats(document.arguments.cells_of(marks, rows, "KB"))
@@ -148,13 +143,12 @@ def _devices(document: Document, device_of: Array) -> list[Device]:
     return devices
 
 
-def _capture(document: Document, beside: sidecars.Sidecars) -> Capture:
-    events, capture = document.events, pytorch.capture_of(document)
+def _capture(document: JsonDraft, beside: sidecars.Sidecars) -> Capture:
+    events, capture = document.events, kineto.capture_of(document)
     has_operators = bool((events.category == document.names.find("cpu_op")).any())
-    capture.format, capture.producer = "ascend", "PyTorch on Ascend" if has_operators else "msprof on Ascend"
+    capture.format, capture.producer = "ascend", (TORCH if has_operators else MSPROF).name
     capture.is_in_time_order = False
     capture.argument_keys |= _ARGUMENT_KEYS
-    capture.options = {key: capture.options[key] for key in ("shapes", "stacks")} | _OPTIONS
     capture.versions |= beside.versions | ({"profiler_level": beside.level} if beside.level else {})
     capture.world_size = beside.world_size
     capture.rank, capture.rank_source = beside.rank, None if beside.rank is None else "header"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stepscope.formats.chrome.document import Document
+from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.editing import add_events
 from stepscope.model.arrays import UNKNOWN, Array, follow, present
 from stepscope.model.kinds import Kind, Role
@@ -13,7 +13,7 @@ _LEAST_WAIT_NS = 100_000
 _RETURN_NS = 400_000  # the wake-up, then a copy of the value and the way back to the next operator
 
 
-def infer(document: Document, work: Array, launch: Array) -> int:
+def infer(document: JsonDraft, work: Array, launch: Array) -> int:
     """Adds a wait wherever the program was silent until just after a stream had run dry. Returns how many."""
     events = document.events
     relays = present(events.track[events.with_role(Role.RELAY)], len(document.tracks))

@@ -1,1 +1,20 @@
-"""Chrome trace JSON, before any one producer's meaning is put on it."""
+"""Chrome trace JSON: the scan that all its dialects share, and the reader of traces from an unknown producer."""
+
+from stepscope.model.format import Format, Layout, Producer
+
+GENERIC = Producer("Chrome trace", classifies_events=False)
+FORMAT = Format(
+    "chrome",
+    json_readers=(f"{__name__}.generic",),
+    producers=(GENERIC,),
+    layout=Layout(
+        extensions=("trace", "json"),
+        data_extensions=("json",),
+        trace_names=(r".*\.trace\.json",),
+        unsupported={r".*\.(pftrace|perfetto-trace)": "a Perfetto protobuf trace"},
+    ),
+    lookalikes={
+        rb'\s*\{\s*"rocprofiler-sdk-tool"': "rocprofv3's own JSON; convert it to a Chrome trace first",
+        rb'\s*\[\s*\{\s*"id"\s*:\s*\d+\s*,\s*"(?:model_name|timestamps)"': "a Triton Inference Server request trace",
+    },
+)

@@ -5,12 +5,12 @@ import numpy as np
 from stepscope.formats.builder import Builder, Coded
 from stepscope.formats.chrome.pairs import pair
 from stepscope.formats.draft import Draft
-from stepscope.formats.gaudi import names, tables, work
-from stepscope.formats.probe import Probe
+from stepscope.formats.gaudi import SYNAPSE, names, tables, work
 from stepscope.model.arrays import UNKNOWN, Array, group_numbers
 from stepscope.model.damage import Damage
+from stepscope.model.format import Probe
 from stepscope.model.kinds import Kind
-from stepscope.model.trace import Links, Trace, Track
+from stepscope.model.trace import Capture, Links, Trace, Track
 from stepscope.sources.content import Content
 from stepscope.sources.scratch import Scratch
 from stepscope.sources.sheets.numbers import Numbers
@@ -75,7 +75,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     add_marks(np.concatenate([of_phase("i"), lone_ends]), "i", arguments)
     add_marks(of_phase("C"), "C", {key: column for key, column in arguments.items() if key in _SERIES})
 
-    draft, capture = builder.draft(), work.synapse_capture(_FORMAT)
+    draft, capture = builder.draft(), Capture(_FORMAT, SYNAPSE.name)
     draft.faults = draft.faults.plus(Damage.UNPAIRED, [-1] * (int((partner < 0).sum()) + len(lone_ends)))
     tables.account(draft, capture, sheet, is_used, [times])
     links = work.interpret(draft, capture)

@@ -6,11 +6,11 @@ from itertools import islice
 
 import numpy as np
 
-from stepscope.formats.chrome.document import Document
+from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.chrome.scan import scan
 from stepscope.formats.gaudi import timeline
-from stepscope.formats.probe import Probe
 from stepscope.model.errors import FileError, NotATraceError
+from stepscope.model.format import Probe
 from stepscope.model.trace import Links, Trace
 from stepscope.sources.archives import Member, is_tar, is_zip, members
 from stepscope.sources.content import Content
@@ -60,10 +60,10 @@ def _has_events(member: Member) -> bool:
 
 def _read_timeline(member: Member, scratch: Scratch) -> tuple[Trace, Links]:
     try:
-        document = Document(scan(member, scratch), scratch)
+        document = JsonDraft(scan(member, scratch), scratch)
     except NotATraceError as error:
         raise FileError(member.path, f"in its member {member.name}: {error.cause}") from None
-    trace, links = timeline.read(document, _FORMAT)
+    [(trace, links)] = timeline.read(document, _FORMAT)
     # These count bytes of the member, and an excerpt would be taken from the archive.
     trace.faults = replace(trace.faults, offset=np.full(len(trace.faults.offset), -1))
     trace.events.offset = scratch.full(len(trace.events), -1, np.int64)

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stepscope.formats.chrome.document import Document
+from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.gaudi import names
 from stepscope.model.arguments import Scope
 from stepscope.model.arrays import UNKNOWN, Array, max_by
 
 
-def argument_per_track(document: Document, key: str) -> list[str | None]:
+def argument_per_track(document: JsonDraft, key: str) -> list[str | None]:
     """One value of the argument on each track, from its slices or its begins and ends."""
     cells = np.full(len(document.tracks), UNKNOWN)
     for table, rows in ((document.events, np.arange(len(document.events))), (document.marks, document.marks_of("BE"))):
@@ -19,7 +19,7 @@ def argument_per_track(document: Document, key: str) -> list[str | None]:
     return [str(value) if (value := document.arguments.value(cell)) not in (None, "") else None for cell in cells]
 
 
-def join_pairs(document: Document, is_lane: Array) -> None:
+def join_pairs(document: JsonDraft, is_lane: Array) -> None:
     """An engine is a pipeline, so its work ends in the order in which it began. Host calls nest as usual."""
 
     def on_lanes() -> Array:
@@ -36,7 +36,7 @@ def join_pairs(document: Document, is_lane: Array) -> None:
     document.join_pairs()
 
 
-def cards_of(document: Document, rows: Array) -> Array:
+def cards_of(document: JsonDraft, rows: Array) -> Array:
     """The card of each row: its own word, else its track's or its process's, else the only card there is, else 0."""
 
     def number(text: object) -> int:
@@ -53,7 +53,7 @@ def cards_of(document: Document, rows: Array) -> Array:
     return np.where(card < 0, known[0] if len(known) == 1 else 0, card)
 
 
-def put_on_engines(document: Document, rows: Array, cards: Array, engines: Sequence[str | None]) -> None:
+def put_on_engines(document: JsonDraft, rows: Array, cards: Array, engines: Sequence[str | None]) -> None:
     """`engines` has the family of each track as it is now; one that is shared with the host is split."""
     before = document.events.track[rows]
     document.put_on_devices(rows, cards)

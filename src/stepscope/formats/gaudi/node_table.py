@@ -10,13 +10,13 @@ import numpy as np
 
 from stepscope.formats.builder import Builder
 from stepscope.formats.draft import Draft
-from stepscope.formats.gaudi import names, tables, work
-from stepscope.formats.probe import Probe
+from stepscope.formats.gaudi import SYNAPSE, names, tables, work
 from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.format import Probe
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind
 from stepscope.model.message import say
-from stepscope.model.trace import Caveat, Links, Trace, Track
+from stepscope.model.trace import Capture, Caveat, Links, Trace, Track
 from stepscope.sources.archives import is_zip
 from stepscope.sources.content import Content
 from stepscope.sources.scratch import Scratch
@@ -66,7 +66,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
         kind=Kind.OTHER,
     )
 
-    draft, capture = builder.draft(), work.synapse_capture(_FORMAT)
+    draft, capture = builder.draft(), Capture(_FORMAT, SYNAPSE.name)
     tables.account(draft, capture, sheet, is_used, times)
     links = work.interpret(draft, capture, per_engine=False)
     capture.argument_keys["exposed_ns"], capture.options = ["exposed_ns"], {"device": _ADVICE}

@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 
-from stepscope.formats.chrome.document import Document
-from stepscope.formats.gaudi import lanes, names, work
-from stepscope.formats.probe import Probe
+from stepscope.formats.chrome.json_draft import JsonDraft
+from stepscope.formats.gaudi import SYNAPSE, lanes, names, work
+from stepscope.model.format import Probe
 from stepscope.model.kinds import Kind
-from stepscope.model.trace import Links, Trace
+from stepscope.model.trace import Capture, Links, Trace
 from stepscope.sources.content import Content
 
 _FORMAT = "gaudi-timeline"
@@ -21,14 +21,14 @@ def probe(content: Content) -> Probe | None:
     return Probe(_FORMAT) if re.search(signs.encode(), content.head) else None
 
 
-def claims(document: Document) -> bool:
+def claims(document: JsonDraft) -> bool:
     if any(re.match(_PROCESS, track.process_name or "") for track in document.tracks):
         return True
     host = document.names.find(_HOST_CATEGORY)
     return host >= 0 and bool((document.events.category == host).any())
 
 
-def read(document: Document, format: str = _FORMAT) -> tuple[Trace, Links]:
+def read(document: JsonDraft, format: str = _FORMAT) -> list[tuple[Trace, Links]]:
     engines = _engines(document)
     lanes.join_pairs(document, np.array([engine is not None for engine in engines], bool))
     events, tracks = document.events, document.tracks
@@ -38,17 +38,17 @@ def read(document: Document, format: str = _FORMAT) -> tuple[Trace, Links]:
     events.kind[is_host] = Kind.RUNTIME
     rows = np.flatnonzero(np.array([engine is not None for engine in engines], bool)[events.track] & ~is_host)
     lanes.put_on_engines(document, rows, lanes.cards_of(document, rows), engines)
-    capture = work.synapse_capture(format)
+    capture = Capture(format, SYNAPSE.name)
     capture.is_in_time_order = False
     links = work.interpret(document, capture)
-    return document.finish(capture, work.describe_cards(document)), links
+    return [(document.finish(capture, work.describe_cards(document)), links)]
 
 
 def _is_host(process_name: str | None) -> bool:
     return bool(re.match(r"\**\s*Host\b", process_name or ""))
 
 
-def _engines(document: Document) -> list[str | None]:
+def _engines(document: JsonDraft) -> list[str | None]:
     """By the process's name; where a cut took that, by the thread's or the hardware event's."""
     hardware = lanes.argument_per_track(document, names.HARDWARE_EVENT)
     return [

@@ -4,35 +4,25 @@ import re
 
 import numpy as np
 
-from stepscope.formats import pytorch
-from stepscope.formats.chrome.document import Document
-from stepscope.formats.gaudi import lanes, names, work
-from stepscope.formats.probe import Probe
+from stepscope.formats.chrome.json_draft import JsonDraft
+from stepscope.formats.gaudi import TORCH, lanes, names, work
+from stepscope.formats.pytorch import kineto
 from stepscope.model.arrays import UNKNOWN, Array, is_any
+from stepscope.model.format import Probe
 from stepscope.model.kinds import Kind, Role
-from stepscope.model.message import say
 from stepscope.model.trace import Device, Links, Trace, Track
 from stepscope.sources.content import Content
 
 _BRIDGE_PROCESSES = ("Synapse Logger", "Bridge Logs")
-_BRIDGE_CALLS = say("add DebugActivity.BRIDGE_FUNCTION_CALLS to the profiler's debug_activities")
-_OPTIONS = {
-    "device": say(
-        "add ProfilerActivity.HPU to activities, set HABANA_PROFILE=1 before importing habana_frameworks, and "
-        "unset a stale HABANA_PLUGINS_LIB_PATH"
-    ),
-    "graph-cut": _BRIDGE_CALLS,
-    "cpu-fallback": _BRIDGE_CALLS,
-}
 
 
 def probe(content: Content) -> Probe | None:
     if not re.search(rb'"hpu_op"|"/device:HPU:', content.head):
         return None
-    return pytorch.probe(content) or Probe("pytorch")
+    return kineto.probe(content) or Probe("pytorch")
 
 
-def claims(document: Document) -> bool:
+def claims(document: JsonDraft) -> bool:
     def uses(column: Array, text: str) -> bool:
         return (found := document.names.find(text)) >= 0 and bool((column == found).any())
 
@@ -40,17 +30,17 @@ def claims(document: Document) -> bool:
         any(_is_synapse(track) or track.process_name in _BRIDGE_PROCESSES for track in document.tracks)
         or any(_is_hpu_process(document, track) for track in document.tracks)
         or uses(document.events.category, "hpu_op")
-        or (uses(document.arguments.member_key, names.HARDWARE_EVENT) and pytorch.claims(document))
-        or any(re.search(r"(?i)gaudi|^HL-?\d", device.name or "") for device in pytorch.devices_of(document))
+        or (uses(document.arguments.member_key, names.HARDWARE_EVENT) and kineto.claims(document))
+        or any(re.search(r"(?i)gaudi|^HL-?\d", device.name or "") for device in kineto.devices_of(document))
     )
 
 
-def read(document: Document) -> tuple[Trace, Links]:
+def read(document: JsonDraft) -> list[tuple[Trace, Links]]:
     engines, is_lane = _find_lanes(document)
     lanes.join_pairs(document, is_lane)
     if (are_memory := document.events.name == document.names.find("[memory]")).any():
         document.turn_into_instants(are_memory)
-    pytorch.classify(document)
+    kineto.classify(document)
     rows = _engine_events(document, is_lane)
     _classify_host(document)
 
@@ -58,23 +48,22 @@ def read(document: Document) -> tuple[Trace, Links]:
     cards = lanes.cards_of(document, rows)
     numbers = np.unique(cards).tolist()
     lanes.put_on_engines(document, rows, cards if len(numbers) > 1 else np.zeros_like(cards), engines)
-    document.memory = pytorch.memory_of(document)
-    capture = pytorch.capture_of(document)
-    capture.producer, capture.is_in_time_order = "PyTorch on Intel Gaudi", False
-    capture.options |= _OPTIONS
-    links = work.interpret(document, capture, pytorch.links_of(document))
-    return document.finish(capture, _devices(document, numbers), pytorch.base_time_of(document)), links
+    document.memory = kineto.memory_of(document)
+    capture = kineto.capture_of(document)
+    capture.producer, capture.is_in_time_order = TORCH.name, False
+    links = work.interpret(document, capture, kineto.links_of(document))
+    return [(document.finish(capture, _devices(document, numbers), kineto.base_time_of(document)), links)]
 
 
 def _is_synapse(track: Track) -> bool:
     return (track.name or "").startswith("Synapse/")
 
 
-def _is_hpu_process(document: Document, track: Track) -> bool:
+def _is_hpu_process(document: JsonDraft, track: Track) -> bool:
     return "/device:HPU" in f"{track.process_name} {document.process_labels.get(track.process)}"
 
 
-def _find_lanes(document: Document) -> tuple[list[str | None], Array]:
+def _find_lanes(document: JsonDraft) -> tuple[list[str | None], Array]:
     """Each track's engine family, and whether it is an engine's. Neither a category nor a process id tells."""
     events, texts = document.events, document.names
 
@@ -100,7 +89,7 @@ def _find_lanes(document: Document) -> tuple[list[str | None], Array]:
     return engines, is_lane
 
 
-def _engine_events(document: Document, is_lane: Array) -> Array:
+def _engine_events(document: JsonDraft, is_lane: Array) -> Array:
     """All that is on the lanes, but for a host thread's events where its number clashes with an engine's."""
     events = document.events
     rows = np.flatnonzero(np.pad(is_lane, (0, len(document.tracks) - len(is_lane)))[events.track])
@@ -112,7 +101,7 @@ def _engine_events(document: Document, is_lane: Array) -> Array:
     return kept
 
 
-def _classify_host(document: Document) -> None:
+def _classify_host(document: JsonDraft) -> None:
     """As if everything were the host's: a call named `memcpy...` has the category of a device's copy."""
     events = document.events
     events.kind[(events.kind > int(Kind.RUNTIME)) | (events.category == document.names.find("hpu_op"))] = Kind.RUNTIME
@@ -121,9 +110,9 @@ def _classify_host(document: Document) -> None:
     events.role[rows[role != Role.NONE]] = role[role != Role.NONE]
 
 
-def _devices(document: Document, cards: list[int]) -> list[Device]:
+def _devices(document: JsonDraft, cards: list[int]) -> list[Device]:
     """The bridge appends its entry to `deviceProperties`, with no id."""
-    described = [Device(None), *pytorch.devices_of(document)][-1]
+    described = [Device(None), *kineto.devices_of(document)][-1]
     name = described.name or "Intel Gaudi"
     if len(cards) > 1:
         return [Device(card, name, described.memory_bytes, {"card": card}) for card in cards]

@@ -11,21 +11,12 @@ from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import say
 from stepscope.model.trace import Capture, Caveat, Device, Links
 
-_OPTIONS = {
-    "device": say(
-        "leave hardware tracing on (`hl-prof-config --hw-trace on`), and set HABANA_PROFILE=1 before the job"
-    ),
-}
 _SUMS = Caveat(
     "summed-engines",
     "note",
     say("A node has one event for each engine that it ran on, so totals of kernels exceed the time that passed."),
     say("`stepscope engines` counts each instant once."),
 )
-
-
-def synapse_capture(format: str) -> Capture:
-    return Capture(format, "Intel Gaudi's Synapse profiler", options=dict(_OPTIONS))
 
 
 def describe_cards(draft: Draft) -> list[Device]:

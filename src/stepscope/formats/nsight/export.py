@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from stepscope.formats import pytorch
 from stepscope.formats.draft import Draft
-from stepscope.formats.nsight import signs
-from stepscope.formats.probe import Probe
+from stepscope.formats.nsight import NSIGHT, signs
+from stepscope.formats.pytorch import kineto
 from stepscope.model.arrays import UNKNOWN
 from stepscope.model.damage import Damage
 from stepscope.model.errors import FileError, NotATraceError
+from stepscope.model.format import Probe
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
 from stepscope.model.trace import Capture, Caveat, Links, Trace
@@ -33,15 +33,6 @@ _OTHER_CALLS = {
     "OSRT_API": ("os_runtime", Role.NONE),
     "PROFILER_OVERHEAD": ("overhead", Role.PROFILER),
     "CUPTI_ACTIVITY_KIND_OVERHEAD": ("overhead", Role.PROFILER),
-}
-_OPTIONS = {
-    "steps": say('put each step in an NVTX range such as "step 3", with torch.cuda.nvtx.range'),
-    "device": say("record with nsys profile --trace=cuda,nvtx"),
-    "operators": say("run under torch.autograd.profiler.emit_nvtx()"),
-    "shapes": say("run under torch.autograd.profiler.emit_nvtx(record_shapes=True)"),
-    "messages": say("record with PyTorch's profiler and record_shapes=True"),
-    "stacks": say("record with PyTorch's profiler and with_stack=True"),
-    "memory": say("record with nsys profile --cuda-memory-usage=true"),
 }
 _EVENTS_LOST = Caveat(
     "events-lost",
@@ -110,7 +101,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     content.count_as_read(content.source.size)
     processes = sorted(session.processes.values(), key=lambda each: (each.rank is None, each.rank, each.key))
     if not processes:
-        raise FileError(content.path, f"it holds no CUDA, NVTX or OS runtime events; {_OPTIONS['device']}")
+        raise FileError(content.path, f"it holds no CUDA, NVTX or OS runtime events; {NSIGHT.options['device']}")
     return [_finish(session, each, capture, allocations.get(each.key), start) for each in processes]
 
 
@@ -159,12 +150,11 @@ def _capture(database: "Database") -> Capture:
     }
     return Capture(
         _FORMAT,
-        "Nsight Systems",
+        NSIGHT.name,
         host=setting("TARGET_INFO_SYSTEM_ENV", "Hostname"),
         versions={label: version for label, version in versions.items() if version},
         counts_earlier_host_memory=False,
-        options=dict(_OPTIONS),
-        argument_keys=dict(pytorch.ARGUMENT_KEYS),
+        argument_keys=dict(kineto.ARGUMENT_KEYS),
     )
 
 
@@ -181,7 +171,7 @@ def _finish(
     rows = np.flatnonzero(events.kind >= int(Kind.RUNTIME))
     correlation[rows] = draft.arguments.integers(events, rows, "correlation")
     links = Links(correlation, step_numbers=interpret(draft))
-    links.forward = pytorch.forward_operators(draft, events.placed(events.of_kind(Kind.OP)))
+    links.forward = kineto.forward_operators(draft, events.placed(events.of_kind(Kind.OP)))
     if allocations is not None:
         draft.memory = memory_of(draft, correlation, allocations)
     # A fault has no offset here, or `health` would quote the file. Rows of no process count against each.

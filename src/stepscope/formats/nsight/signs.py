@@ -3,11 +3,9 @@
 import re
 import shlex
 
-from stepscope.formats.file_names import bare
+from stepscope.model.format import bare_name
 
 SQLITE = b"SQLite format 3\0"
-# Where it stores the environment of the profiled program, in exports of every type.
-ENVIRONMENT_KEYS = ("DeviceEnvironment", ":ENVIRONMENT_VARIABLE", '"table":"StringIds"')
 
 _REPORT = b"NVIDIA Tegra Profiler Report"
 _REPORT_ENDING = r"\.(nsys-rep|qdrep)\Z"
@@ -18,12 +16,14 @@ _OTHER_DATABASES = (
 
 
 def is_report(path: str, head: bytes = b"") -> bool:
-    return head.startswith(_REPORT) or (bool(re.search(_REPORT_ENDING, bare(path))) and not head.startswith(SQLITE))
+    return head.startswith(_REPORT) or (
+        bool(re.search(_REPORT_ENDING, bare_name(path))) and not head.startswith(SQLITE)
+    )
 
 
 def export_of(report: str) -> str:
     """The path that `nsys export` and `nsys profile --export sqlite` give a report's export."""
-    return re.sub(_REPORT_ENDING, "", bare(report)) + ".sqlite"
+    return re.sub(_REPORT_ENDING, "", bare_name(report)) + ".sqlite"
 
 
 def export_command(report: str) -> str:
@@ -37,5 +37,5 @@ def name_of_other_database(schema: bytes) -> str | None:
 
 def may_hold_environment(path: str, head: bytes) -> bool:
     """A damaged export cannot be told from another database, so every one counts."""
-    is_named = re.search(r"\.(qdstrm|sqlite(-wal|-journal)?)\Z", bare(path))
+    is_named = re.search(r"\.(qdstrm|sqlite(-wal|-journal)?)\Z", bare_name(path))
     return head.startswith(SQLITE) or is_report(path, head) or bool(is_named)

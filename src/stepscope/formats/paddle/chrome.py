@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 
-from stepscope.formats.chrome.document import Document
+from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.paddle import common, signs
-from stepscope.formats.probe import Probe
 from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, latest_match
+from stepscope.model.format import Probe
 from stepscope.model.kinds import Kind
 from stepscope.model.trace import Links, Memory, Trace
 from stepscope.sources.content import Content
@@ -23,12 +23,12 @@ def probe(content: Content) -> Probe | None:
     return Probe("paddle", span=int(span[1]) if span else None, twin_key=common.twin_key(content.path))
 
 
-def claims(document: Document) -> bool:
+def claims(document: JsonDraft) -> bool:
     has_span = any(document.field(key, object) is not None for key in ("span_index", "span_indx"))
     return has_span or any(_THREAD.fullmatch(track.thread) for track in document.tracks)
 
 
-def read(document: Document) -> tuple[Trace, Links]:
+def read(document: JsonDraft) -> list[tuple[Trace, Links]]:
     events = document.events
     _join_lanes(document)
     common.classify(document)
@@ -40,10 +40,10 @@ def read(document: Document) -> tuple[Trace, Links]:
     nesting = _refine_times(document)
     document.memory = _memory(document)
     devices = document.field("deviceProperties", list) or []
-    return common.finish(document, document.field("ExtraInfo", dict) or {}, devices, nesting)
+    return [common.finish(document, document.field("ExtraInfo", dict) or {}, devices, nesting)]
 
 
-def _join_lanes(document: Document) -> None:
+def _join_lanes(document: JsonDraft) -> None:
     """One thread is shown as two lanes, `7(Python)` and `7(C++)`, which nest into one tree."""
     tracks, kept = document.tracks, dict[tuple[str, str], int]()
     target = np.zeros(len(tracks), np.int32)
@@ -56,7 +56,7 @@ def _join_lanes(document: Document) -> None:
     document.events.track, document.marks.track = target[document.events.track], target[document.marks.track]
 
 
-def _refine_times(document: Document) -> tuple[Array, Array] | None:
+def _refine_times(document: JsonDraft) -> tuple[Array, Array] | None:
     """`ts` is rounded down to microseconds. The times in the arguments are finer, but drift, being 32-bit floats.
 
     Together they give better starts. Their rounding keeps order, so those times alone tell what is inside what.
@@ -84,7 +84,7 @@ def _refine_times(document: Document) -> tuple[Array, Array] | None:
     return start, end - start
 
 
-def _memory(document: Document) -> Memory:
+def _memory(document: JsonDraft) -> Memory:
     events, marks, names, arguments = document.events, document.marks, document.names, document.arguments
     rows = np.flatnonzero(is_any(marks.category, *map(names.find, common.MEMORY_TYPES)))
     place = arguments.cells_of(marks, rows, "place")

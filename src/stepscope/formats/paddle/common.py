@@ -8,6 +8,7 @@ import numpy as np
 
 from stepscope.formats.device_properties import describe_devices
 from stepscope.formats.draft import Draft
+from stepscope.formats.paddle import PADDLE
 from stepscope.knowledge.pytorch_names import role_of_call
 from stepscope.model.arrays import UNKNOWN, Array, present
 from stepscope.model.kinds import Kind, Role
@@ -57,14 +58,6 @@ _ARGUMENT_KEYS = {
     "occupancy_percent": ["theoretical achieved occupancy %"],
     "bytes": ["bytes"],
 }
-_OPTIONS = {
-    "steps": say("call profiler.step() after each step"),
-    "device": say("add ProfilerTarget.GPU to targets"),
-    "shapes": say("record with record_shapes=True, and export with export_protobuf"),
-    "stacks": say("only the static executor records them, with record_shapes=True and export_protobuf"),
-    "modules": say("only a paddle.nn.Layer called in dynamic mode is recorded"),
-    "memory": say("record with profile_memory=True"),
-}
 
 
 def twin_key(path: str) -> str:
@@ -111,14 +104,13 @@ def finish(
     operators = events.of_kind(Kind.OP)
     capture = Capture(
         "paddle",
-        "PaddlePaddle",
+        PADDLE.name,
         has_shapes=_any_filled(draft, operators, "input_shapes"),
         has_stacks=_any_filled(draft, operators, "callstack"),
         missing_device_time=missing,
         lacks_collectives=not launched  # Gloo leaves no event
         and (events.name == names.find("DataParallel")).any().item()
         and not len(events.with_role(Role.COMMUNICATION)),
-        options=dict(_OPTIONS),
         argument_keys=dict(_ARGUMENT_KEYS),
         process_cpu_share=_fraction(extra.get("Process Cpu Utilization")),
         system_cpu_share=_fraction(extra.get("System Cpu Utilization")),

@@ -9,10 +9,10 @@ import numpy as np
 
 from stepscope.formats.builder import ArgumentColumns, Builder
 from stepscope.formats.paddle import common
-from stepscope.formats.probe import Probe
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, latest_match
 from stepscope.model.damage import Damage, Faults
 from stepscope.model.errors import FileError
+from stepscope.model.format import Probe
 from stepscope.model.kinds import Kind
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Links, Memory, Trace, Track

@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 
-from stepscope.formats.chrome.document import Document
-from stepscope.formats.probe import Probe
+from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.xla import meaning
 from stepscope.formats.xla.editor import Editor
+from stepscope.model.format import Probe
 from stepscope.model.message import say
 from stepscope.model.trace import Caveat, Links, Trace
 from stepscope.sources.content import Content
@@ -22,11 +22,11 @@ def probe(content: Content) -> Probe | None:
     return Probe(meaning.FORMAT, twin_key=meaning.twin_key(content.path)) if is_profile else None
 
 
-def claims(document: Document) -> bool:
+def claims(document: JsonDraft) -> bool:
     return any(re.fullmatch(_PLANE, name) for name in {track.process_name or "" for track in document.tracks})
 
 
-def read(document: Document) -> tuple[Trace, Links]:
+def read(document: JsonDraft) -> list[tuple[Trace, Links]]:
     count = len(document.events)
     document.join_pairs()
     trace, links = meaning.interpret(Editor(document), meaning.Profile())
@@ -38,4 +38,4 @@ def read(document: Document) -> tuple[Trace, Links]:
         )
         advice = say("Open the .xplane.pb beside it, which has no cap, or raise TF_PROFILER_TRACE_VIEWER_MAX_EVENTS.")
         trace.capture.caveats.append(Caveat("event-cap", "warning", message, advice))
-    return trace, links
+    return [(trace, links)]

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.formats import file_names
-from stepscope.formats.xla import cpu, devices, host, launches, waits
+from stepscope.formats.xla import JAX, TENSORFLOW, XLA, cpu, devices, host, launches, waits
 from stepscope.formats.xla.editor import Editor, outermost
 from stepscope.model.arguments import as_integer
 from stepscope.model.arrays import UNKNOWN, Array, present
+from stepscope.model.format import Producer, bare_name
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
 from stepscope.model.texts import Texts
@@ -26,16 +26,6 @@ _ARGUMENT_KEYS = {
     "moved_bytes": ["raw_bytes_accessed", "bytes_accessed"],
     "result": ["shape_with_layout"],
 }
-_OPTIONS = {
-    "device": say("check that the profiler can load CUPTI or its like, and wait for the last result before it stops"),
-    "stacks": say("record with python_tracer_level=1 in the profiler's options"),
-    "memory": say("open the .xplane.pb, recorded with host_tracer_level=2; not every allocator reports to it"),
-    "messages": say("only a TPU's profile has them, for collectives that are not asynchronous"),
-    "shapes": say("only a TPU's profile has the FLOPs of each operation"),
-    "modules": say("XLA records scopes and not calls of layers, and `ops` lists those scopes"),
-}
-_JAX_STEPS = say("wrap each step in jax.profiler.StepTraceAnnotation('train', step_num=step)")
-_TENSORFLOW_STEPS = say("wrap each step in tf.profiler.experimental.Trace('train', step_num=step, _r=1)")
 _LATEST_DATE_NS = 4 * 10**18
 
 
@@ -49,7 +39,7 @@ class Profile:
 
 
 def twin_key(path: str) -> str:
-    return re.sub(r"\.(xplane\.pb|trace\.json)$", "", file_names.bare(path))
+    return re.sub(r"\.(xplane\.pb|trace\.json)$", "", bare_name(path))
 
 
 def interpret(editor: Editor, profile: Profile) -> tuple[Trace, Links]:
@@ -79,15 +69,14 @@ def interpret(editor: Editor, profile: Profile) -> tuple[Trace, Links]:
     stats = {key: value for each in profile.stats.values() for key, value in each.items()}
     capture = Capture(
         FORMAT,
-        producer,
+        producer.name,
         host=profile.host,
         versions={key.removesuffix("_version"): str(value) for key, value in stats.items() if key.endswith("_version")},
         has_shapes=len(editor.having(work.rows, "shape_with_layout")) > 0,
         missing_device_time=None if len(work.rows) else _why_device_time_is_missing(editor, profile, threads),
-        options=_OPTIONS | {"steps": _TENSORFLOW_STEPS if producer == "TensorFlow" else _JAX_STEPS},
         argument_keys=dict(_ARGUMENT_KEYS),
         is_in_time_order=False,  # but by plane and line
-        recorded_roles=[int(Role.COMPILATION)] if producer == "JAX" else [],
+        recorded_roles=[int(Role.COMPILATION)] if producer is JAX else [],
         caveats=caveats,
     )
     if profile.stats:
@@ -98,12 +87,12 @@ def interpret(editor: Editor, profile: Profile) -> tuple[Trace, Links]:
     ), links
 
 
-def _producer(editor: Editor, threads: Array, work: devices.DeviceWork) -> str:
+def _producer(editor: Editor, threads: Array, work: devices.DeviceWork) -> Producer:
     if len(editor.named(threads, lambda name: re.fullmatch(host.PROGRAM, name))):
-        return "JAX"
+        return JAX
     if len(editor.named(threads, lambda name: re.match("Eager(Local)?Execute|ExecutorState::|SessionRun|TFE_", name))):
-        return "TensorFlow"
-    return "JAX" if any(each.operator.startswith(("jit(", "pjit(", "pmap(")) for each in work.meanings) else "XLA"
+        return TENSORFLOW
+    return JAX if any(each.operator.startswith(("jit(", "pjit(", "pmap(")) for each in work.meanings) else XLA
 
 
 def _mark_device_steps(editor: Editor, *, is_launched: bool) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from stepscope.formats.builder import Builder
-from stepscope.formats.probe import Probe
 from stepscope.formats.xla import meaning
 from stepscope.formats.xla.editor import LARGEST_CELL, Editor, distinct
 from stepscope.formats.xla.wire import FIXED64, Messages
 from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match, ranges, sequence_keys
 from stepscope.model.damage import Damage
 from stepscope.model.errors import FileError
+from stepscope.model.format import Probe
 from stepscope.model.kinds import Kind
 from stepscope.model.trace import Links, Trace, Track
 from stepscope.sources.content import Content

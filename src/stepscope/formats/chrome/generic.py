@@ -4,9 +4,10 @@ import re
 
 import numpy as np
 
-from stepscope.formats.chrome.document import Document
-from stepscope.formats.probe import Probe
+from stepscope.formats.chrome import GENERIC
+from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.model.arrays import UNKNOWN
+from stepscope.model.format import Probe
 from stepscope.model.trace import Capture, Links, Trace
 from stepscope.sources.content import Content
 
@@ -16,11 +17,11 @@ def probe(content: Content) -> Probe | None:
     return Probe("chrome") if is_trace else None
 
 
-def claims(document: Document) -> bool:
+def claims(document: JsonDraft) -> bool:
     return True
 
 
-def read(document: Document) -> tuple[Trace, Links]:
+def read(document: JsonDraft) -> list[tuple[Trace, Links]]:
     document.join_pairs()
-    trace = document.finish(Capture("chrome", "Chrome trace"), [])
-    return trace, Links(np.full(len(trace.events), UNKNOWN))
+    trace = document.finish(Capture("chrome", GENERIC.name), [])
+    return [(trace, Links(np.full(len(trace.events), UNKNOWN)))]

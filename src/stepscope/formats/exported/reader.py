@@ -1,40 +1,38 @@
-"""The Chrome JSON that `export` writes, which says in fields of its own what each event was."""
+"""Reads an export, which says in fields of its own what each event was."""
 
 import json
 import re
 import types
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar, get_args, get_origin
 
 import numpy as np
 
-from stepscope.formats.chrome.document import Document
+from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.draft import Draft
-from stepscope.formats.probe import Probe
-from stepscope.model.arguments import Arguments, Scope, parse_json
-from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, latest_match
+from stepscope.model.arguments import Scope, parse_json
+from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match
+from stepscope.model.export_fields import (
+    CLASS,
+    FIELDS,
+    ID,
+    LAUNCH,
+    LINKS,
+    MARK,
+    MEMORY,
+    MEMORY_FIELDS,
+    TRACES,
+    VERSION,
+    without_fields,
+)
+from stepscope.model.format import Probe
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Capture, Device, Events, Links, Marks, Memory, Trace, Track
 from stepscope.sources.content import Content
 
-VERSION = 1
-MARK, TRACES = "stepscope_export", "stepscope_traces"  # the first and the last top-level field
-LAUNCH, MEMORY = "stepscope_launch", "stepscope_memory"  # the categories of the arrows and counters that are added
-ID, CLASS = "ss_id", "ss_class"
-LINKS = ("ss_launch", "ss_op", "ss_forward")
-FIELDS = (ID, CLASS, *LINKS)
-MEMORY_FIELDS = {"device": "ss_device", "address": "ss_address", "size": "ss_size", "is_reservation": "ss_reserves"}
-
-_REPLACED = 2  # Scope::replaced in native/records.hpp
 _LATEST_NS = 4 * 10**18
 _Plain = TypeVar("_Plain")
-
-
-def without_fields(arguments: Arguments, *keys: str) -> Arguments:
-    """The same arguments, with these fields of events hidden."""
-    hidden = is_any(arguments.member_key, *map(arguments.keys.find, keys)) & (arguments.member_scope == Scope.OUTER)
-    return replace(arguments, member_scope=np.where(hidden, np.uint8(_REPLACED), arguments.member_scope))
 
 
 def probe(content: Content) -> Probe | None:
@@ -46,10 +44,12 @@ def probe(content: Content) -> Probe | None:
     )
 
 
-def read(document: Document) -> list[tuple[Trace, Links]]:
-    """Nothing if it is no export, or one so cut or edited that its description fails. Other readers then try it."""
-    if (document.field(MARK, dict) or {}).get("version") != VERSION:
-        return []
+def claims(document: JsonDraft) -> bool:
+    return (document.field(MARK, dict) or {}).get("version") == VERSION
+
+
+def read(document: JsonDraft) -> list[tuple[Trace, Links]]:
+    """Nothing if the export is so cut or edited that its description does not fit. Other readers then try it."""
     try:
         return [_read_trace(document, description) for description in document.field(TRACES, list) or []]
     except _Unfit:
@@ -80,7 +80,7 @@ def _checked(value: Any, expected: Any) -> Any:
     raise _Unfit
 
 
-def _read_trace(document: Document, description: Any) -> tuple[Trace, Links]:
+def _read_trace(document: JsonDraft, description: Any) -> tuple[Trace, Links]:
     def given(key: str, expected: Any) -> Any:
         return _checked(_checked(description, dict).get(key), expected)
 
@@ -130,7 +130,7 @@ def _taken(table: _Plain, rows: Array, home: Array, shift: int) -> _Plain:
     return type(table)(**columns)
 
 
-def _events(document: Document, home: Array, shift: int, classes: list[list[str]]) -> tuple[Events, Links]:
+def _events(document: JsonDraft, home: Array, shift: int, classes: list[list[str]]) -> tuple[Events, Links]:
     def field(key: str, rows: Array) -> Array:
         return document.arguments.integers(document.events, rows, key, scope=Scope.OUTER)
 
@@ -165,7 +165,7 @@ def _events(document: Document, home: Array, shift: int, classes: list[list[str]
     )
 
 
-def _marks(document: Document, home: Array, shift: int) -> tuple[Marks, Memory]:
+def _marks(document: JsonDraft, home: Array, shift: int) -> tuple[Marks, Memory]:
     marks, names, arguments = document.marks, document.names, document.arguments
     own = home[marks.track] >= 0
     is_memory = marks.category == names.find(MEMORY)

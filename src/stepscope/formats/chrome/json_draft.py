@@ -21,7 +21,7 @@ _MOST_BYTES = 1 << 50
 _Columns = TypeVar("_Columns", Events, Marks)
 
 
-class Document(Draft):
+class JsonDraft(Draft):
     """Every slice starts as `other`, on a host track per process and thread."""
 
     def __init__(self, scan: Scan, scratch: Scratch) -> None:

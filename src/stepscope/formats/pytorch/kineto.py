@@ -1,17 +1,18 @@
-"""PyTorch's profiler: Kineto from 2021 on (CUDA, ROCm, XPU, MTIA), the Python exporter, and the legacy exporter."""
+"""Reads the JSON of PyTorch's profiler. Other readers of its dialects share these steps."""
 
 import re
 from typing import Any
 
 import numpy as np
 
-from stepscope.formats.chrome.document import Document
+from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.device_properties import describe_devices
 from stepscope.formats.draft import Draft
-from stepscope.formats.probe import Probe
+from stepscope.formats.pytorch import PYTORCH
 from stepscope.knowledge import pytorch_names
 from stepscope.model.arguments import Scope, as_integer
 from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, latest_match, present
+from stepscope.model.format import Probe
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import say
 from stepscope.model.trace import Capture, Device, Links, Memory, Trace
@@ -53,14 +54,6 @@ ARGUMENT_KEYS = {
     "occupancy_percent": ["est. achieved occupancy %"],
     "bytes": ["bytes", "size"],
 }
-_OPTIONS = {
-    "steps": say("pass schedule=torch.profiler.schedule(...) and call profiler.step() after each step"),
-    "device": say("add the device to activities, such as ProfilerActivity.CUDA, and synchronise before stopping"),
-    "shapes": say("record with record_shapes=True"),
-    "stacks": say("record with with_stack=True"),
-    "memory": say("record with profile_memory=True"),
-    "names": say("save with stepscope.trace_handler, which restores them"),
-}
 
 
 def probe(content: Content) -> Probe | None:
@@ -73,7 +66,7 @@ def probe(content: Content) -> Probe | None:
     return Probe("pytorch", rank=int(found[1]) if found else None)
 
 
-def claims(document: Document) -> bool:
+def claims(document: JsonDraft) -> bool:
     categories = document.names.take(present(document.events.category, len(document.names)))
     return (
         any(_kind_of_category(category) != Kind.OTHER for category in categories)
@@ -82,7 +75,7 @@ def claims(document: Document) -> bool:
     )
 
 
-def read(document: Document) -> tuple[Trace, Links]:
+def read(document: JsonDraft) -> list[tuple[Trace, Links]]:
     document.join_pairs()
     if (are_memory := document.events.name == document.names.find("[memory]")).any():
         document.turn_into_instants(are_memory)
@@ -93,7 +86,7 @@ def read(document: Document) -> tuple[Trace, Links]:
     document.scratch.let_go()
     capture, links = capture_of(document), links_of(document)
     document.scratch.let_go()
-    return document.finish(capture, devices_of(document), base_time_of(document)), links
+    return [(document.finish(capture, devices_of(document), base_time_of(document)), links)]
 
 
 def _kind_of_category(category: str) -> Kind:
@@ -102,7 +95,7 @@ def _kind_of_category(category: str) -> Kind:
     return _KIND_OF_CATEGORY.get(category, Kind.OTHER)
 
 
-def classify(document: Document) -> None:
+def classify(document: JsonDraft) -> None:
     """Gives every event its kind, and host events their role."""
     events, names = document.events, document.names
     events.kind = names.classify(events.category, _kind_of_category)
@@ -121,7 +114,7 @@ def classify(document: Document) -> None:
     events.role[is_any(events.category, names.find("Trace"), names.find("overhead"))] = Role.PROFILER
 
 
-def _find_devices(document: Document) -> None:
+def _find_devices(document: JsonDraft) -> None:
     events, names, tracks = document.events, document.names, document.tracks
     process = np.array([_number(track.process) for track in tracks], np.int64)
     on_device = (events.kind >= int(Kind.SYNC)) | is_any(events.category, *map(names.find, _DEVICE_ECHOES))
@@ -148,7 +141,7 @@ def _number(text: str) -> int:
     return int(match[0]) if match else 0
 
 
-def memory_of(document: Document) -> Memory:
+def memory_of(document: JsonDraft) -> Memory:
     marks = document.marks
     rows = np.flatnonzero(marks.name == document.names.find("[memory]"))
 
@@ -167,16 +160,16 @@ def memory_of(document: Document) -> Memory:
     )
 
 
-def devices_of(document: Document) -> list[Device]:
+def devices_of(document: JsonDraft) -> list[Device]:
     return describe_devices(document.field("deviceProperties", list) or document.field("computeProperties", list) or [])
 
 
-def base_time_of(document: Document) -> int | None:
+def base_time_of(document: JsonDraft) -> int | None:
     base = as_integer(document.field("baseTimeNanoseconds", object))
     return base if base is not None and 0 < base < 4 * 10**18 else None
 
 
-def capture_of(document: Document) -> Capture:
+def capture_of(document: JsonDraft) -> Capture:
     events, names = document.events, document.names
     distributed: dict[str, Any] = document.field("distributedInfo", dict) or {}
     rank = as_integer(distributed.get("rank"))
@@ -184,7 +177,7 @@ def capture_of(document: Document) -> Capture:
     versions |= {"nccl": distributed.get("nccl_version"), "backend": distributed.get("backend")}
     capture = Capture(
         "pytorch",
-        "PyTorch",
+        PYTORCH.name,
         rank=rank if rank is not None and rank >= 0 else None,
         world_size=as_integer(distributed.get("world_size")),
         host=document.field("host_name", str),
@@ -196,7 +189,6 @@ def capture_of(document: Document) -> Capture:
         counts_earlier_host_memory=False,
         lost_names=int(np.count_nonzero(events.name == names.find("unknown"))),
         missing_device_time=_why_device_time_is_missing(document),
-        options=dict(_OPTIONS),
         argument_keys=dict(ARGUMENT_KEYS),
     )
     capture.rank_source = None if capture.rank is None else "header"
@@ -205,7 +197,7 @@ def capture_of(document: Document) -> Capture:
     return capture
 
 
-def _rank_from_collectives(document: Document, capture: Capture) -> None:
+def _rank_from_collectives(document: JsonDraft, capture: Capture) -> None:
     """A collective's own "Rank" counts within its group, so only the default group tells the global rank."""
     events, arguments = document.events, document.arguments
     rows = np.flatnonzero(events.name == document.names.find("record_param_comms"))
@@ -216,7 +208,7 @@ def _rank_from_collectives(document: Document, capture: Capture) -> None:
         capture.rank, capture.rank_source = int(ranks[0]), "collectives"
 
 
-def _why_device_time_is_missing(document: Document) -> str | None:
+def _why_device_time_is_missing(document: JsonDraft) -> str | None:
     events = document.events
     if len(events.timed(events.work)):
         return None
@@ -232,7 +224,7 @@ def _why_device_time_is_missing(document: Document) -> str | None:
     return say("kernels were launched, but none was recorded") if launched else None
 
 
-def links_of(document: Document) -> Links:
+def links_of(document: JsonDraft) -> Links:
     events, arguments = document.events, document.arguments
     rows = np.flatnonzero(events.kind >= int(Kind.RUNTIME))
     correlation = document.scratch.full(len(events), UNKNOWN, np.int64)

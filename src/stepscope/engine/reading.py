@@ -1,0 +1,106 @@
+"""Recognises a file by its content, and hands it to the reader of its format."""
+
+import re
+from collections.abc import Iterator
+from importlib import import_module
+
+from stepscope.engine.formats import all_formats
+from stepscope.formats.chrome.json_draft import JsonDraft
+from stepscope.formats.chrome.opening import has_lost_its_start, looks_like_trace
+from stepscope.formats.chrome.scan import scan
+from stepscope.model.errors import FileError, NotATraceError
+from stepscope.model.format import FileReader, JsonReader, Probe
+from stepscope.model.trace import Capture, Links, Trace
+from stepscope.sources.content import HEAD_BYTES, Content
+from stepscope.sources.overflow import overflowing
+from stepscope.sources.scratch import Scratch
+
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+def probe(content: Content, *, is_expected: bool = False) -> Probe:
+    """Identifies a file by its first bytes, or raises NotATraceError.
+
+    If a trace `is_expected`, any JSON passes, since its events may lie past the first bytes.
+    """
+    if not is_json(content):
+        return _file_reader(content)[1]
+    for reader in _json_readers():
+        if found := reader.probe(content):
+            return found
+    if is_expected or (b"\0" in content.head and has_lost_its_start(content)):
+        return Probe(all_formats()[-1].name)
+    raise NotATraceError(content.path, "it is not a trace: the JSON has no trace events near its start")
+
+
+def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
+    """The file's traces, each with the facts about its producer filled in."""
+    with overflowing(scratch.folder):
+        if is_json(content):
+            draft = JsonDraft(scan(content, scratch), scratch)
+            traces = next(filter(None, (reader.read(draft) for reader in _json_readers() if reader.claims(draft))))
+        else:
+            traces = _file_reader(content)[0].read(content, scratch)
+    for trace, _ in traces:
+        _describe_producer(trace.capture)
+    return traces
+
+
+def is_json(content: Content) -> bool:
+    """Whether the JSON scanner should read it. Raises NotATraceError for a known lookalike."""
+    head = content.head
+    if lookalike := _lookalike(head):
+        raise NotATraceError(content.path, f"it is {lookalike}")
+    if looks_like_trace(head) or (len(head) == HEAD_BYTES and not head.strip()):
+        return True
+    return has_lost_its_start(content) and not _find_file_reader(content)
+
+
+def _describe_producer(capture: Capture) -> None:
+    producers = (each for format in all_formats() for each in format.producers if each.name == capture.producer)
+    if producer := next(producers, None):
+        capture.framework, capture.advice = producer.framework, dict(producer.advice)
+        capture.options = {**producer.options, **capture.options}
+        capture.classifies_events = producer.classifies_events
+        capture.annotates_compilation = producer.annotates_compilation
+
+
+def _lookalike(head: bytes) -> str | None:
+    if b'"traceEvents"' in head:
+        return None
+    head = head.removeprefix(_BYTE_ORDER_MARK)
+    known = (each for format in all_formats() for each in format.lookalikes.items())
+    return next((what for pattern, what in known if re.match(pattern, head, re.DOTALL)), None)
+
+
+def _json_readers() -> Iterator[JsonReader]:
+    return (import_module(name) for format in all_formats() for name in format.json_readers)
+
+
+def _find_file_reader(content: Content) -> tuple[FileReader, Probe] | None:
+    """The first reader that takes the file. If none does, raises the first reason that any gave."""
+    refusals = []
+    for name in (name for format in all_formats() for name in format.file_readers):
+        reader: FileReader = import_module(name)
+        try:
+            if found := reader.probe(content):
+                return reader, found
+        except NotATraceError as refusal:
+            refusals.append(refusal)
+    if refusals:
+        raise refusals[0]
+    return None
+
+
+def _file_reader(content: Content) -> tuple[FileReader, Probe]:
+    if found := _find_file_reader(content):
+        return found
+    head = content.head
+    if content.flaws.corrupt_from is not None or content.flaws.is_cut:
+        raise FileError(content.path, "its compressed data is cut or corrupt before the first event")
+    if not head.removeprefix(_BYTE_ORDER_MARK).strip():
+        raise FileError(content.path, "it is empty")
+    if head.startswith(b"version https://git-lfs"):
+        raise FileError(content.path, "it is a Git LFS pointer; fetch the trace with `git lfs pull`")
+    nature = "binary data" if b"\0" in head or "\ufffd" in head[:1024].decode(errors="replace")[:-1] else "text"
+    raise NotATraceError(content.path, f"it is not a trace: {nature} in no format that stepscope reads")

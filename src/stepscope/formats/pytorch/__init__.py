@@ -1,0 +1,39 @@
+"""PyTorch's profiler: Kineto from 2021 on (CUDA, ROCm, XPU, MTIA), the Python exporter, and the legacy exporter."""
+
+from stepscope.model.format import Format, Layout, Producer
+from stepscope.model.message import say
+
+_OPTIONS = {
+    "steps": say("pass schedule=torch.profiler.schedule(...) and call profiler.step() after each step"),
+    "device": say("add the device to activities, such as ProfilerActivity.CUDA, and synchronise before stopping"),
+    "shapes": say("record with record_shapes=True"),
+    "stacks": say("record with with_stack=True"),
+    "memory": say("record with profile_memory=True"),
+    "names": say("save with stepscope.trace_handler, which restores them"),
+}
+_TIMELINE = "a PyTorch memory timeline; open the file from export_chrome_trace, recorded with profile_memory=True"
+
+PYTORCH = Producer("PyTorch", "pytorch", _OPTIONS, annotates_compilation=True)
+FORMAT = Format(
+    "pytorch",
+    json_readers=(f"{__name__}.kineto",),
+    producers=(PYTORCH,),
+    layout=Layout(
+        extensions=("pt",),
+        worker_names=(
+            r"(?P<worker>rank-\d+)\.(?P<stamp>[A-Z][a-z]{2}(_\d\d){4})\.\d+\.pt\.trace\.json",
+            r"(?P<stamp>\d{10,19})-(?P<worker>rank-\d+)(\.\d+)?\.pt\.trace\.json",  # vLLM
+            r"(?P<worker>.+)\.(?P<stamp>\d+)\.pt\.trace\.json",
+            r"(?P<stamp>.*?)-?(?P<worker>TP-\d+(-[A-Z]P-\d+)*)(?P<stage>-[A-Z]+)?\.trace\.json",  # SGLang
+        ),
+    ),
+    lookalikes={
+        rb'\s*\{(?=.*"nodes"\s*:\s*\[)(?=.*"(?:schema|start_ts|rf_id)"\s*:)': (
+            "a PyTorch execution trace (a graph of operators, with no times); "
+            "open the profiler trace that was recorded with it"
+        ),
+        rb"\s*\[\s*\[\s*-?\d+\s*,\s*-?\d+\s*,\s*(?:-?\d+\s*,\s*-?\d+\s*\]|-?\d+\s*,\s*-?\d+\s*,)": _TIMELINE,
+        rb"\s*\[\s*\[[\d\s,]*\]\s*,\s*\[\s*\[\s*\d": _TIMELINE,
+        rb"\x80[\x02-\x05].{0,64}(?:segments|device_traces)": "a PyTorch memory snapshot; open it in memory_viz",
+    },
+)
