@@ -10,9 +10,9 @@ from generate import write_trace
 from support import cli, kineto, rows, strict_json, training, write
 
 import stepscope
-from stepscope.formats import registry
+from stepscope.engine import reading
 from stepscope.sources import cache, scratch
-from stepscope.sql.tables import BUILDERS
+from stepscope.sql.tables import TABLES
 
 
 @pytest.fixture
@@ -24,14 +24,14 @@ def trace(tmp_path):
 
 @pytest.fixture
 def reads(monkeypatch):
-    paths, read = [], registry.read
-    monkeypatch.setattr(registry, "read", lambda content, *rest: paths.append(content.path) or read(content, *rest))
+    paths, read = [], reading.read
+    monkeypatch.setattr(reading, "read", lambda content, *rest: paths.append(content.path) or read(content, *rest))
     return paths
 
 
 def everything(path, **options):
     run = stepscope.load(path, **options)
-    return run.summary().to_dict(), run.health().to_dict(), [rows(run, f"from {schema.name}") for schema in BUILDERS]
+    return run.summary().to_dict(), run.health().to_dict(), [rows(run, f"from {schema.name}") for schema in TABLES]
 
 
 def summary(path, **options):
