@@ -9,7 +9,7 @@ from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.chrome.opening import has_lost_its_start, looks_like_trace
 from stepscope.formats.chrome.scan import scan
 from stepscope.model.errors import FileError, NotATraceError
-from stepscope.model.format import FileReader, JsonReader, Probe
+from stepscope.model.format import GENERIC_FORMAT, FileReader, JsonReader, Probe
 from stepscope.model.trace import Capture, Links, Trace
 from stepscope.sources.content import HEAD_BYTES, Content
 from stepscope.sources.overflow import overflowing
@@ -29,7 +29,7 @@ def probe(content: Content, *, is_expected: bool = False) -> Probe:
         if found := reader.probe(content):
             return found
     if is_expected or (b"\0" in content.head and has_lost_its_start(content)):
-        return Probe(all_formats()[-1].name)
+        return Probe(GENERIC_FORMAT)
     raise NotATraceError(content.path, "it is not a trace: the JSON has no trace events near its start")
 
 
@@ -60,7 +60,9 @@ def _describe_producer(capture: Capture) -> None:
     producers = (each for format in all_formats() for each in format.producers if each.name == capture.producer)
     if producer := next(producers, None):
         capture.framework, capture.advice = producer.framework, dict(producer.advice)
-        capture.options = {**producer.options, **capture.options}
+        # An export holds its options as plain English. The producer's equal texts can also be translated.
+        own = {key: text for key, text in capture.options.items() if text != producer.options.get(key)}
+        capture.options = {**producer.options, **own}
         capture.classifies_events = producer.classifies_events
         capture.annotates_compilation = producer.annotates_compilation
 

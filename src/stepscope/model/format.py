@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from stepscope.formats.chrome.json_draft import JsonDraft
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
     from stepscope.sources.content import Content
     from stepscope.sources.scratch import Scratch
     from stepscope.sources.source import Source
+
+GENERIC_FORMAT = "chrome"  # the format shown for JSON from an unknown producer
+_NOTHING: Mapping[Any, str] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -52,21 +56,19 @@ class JsonReader(Protocol):
         """One trace for each worker. An empty list leaves the file, which must be unchanged, to the next reader."""
 
 
-@dataclass(frozen=True)
-class Producer:
+class Producer(NamedTuple):
     """A profiler under one framework. These facts are copied to every trace whose `Capture.producer` is `name`."""
 
     name: str
     framework: str | None = None
     # How to record what a view lacks, by "steps", "device", "operators", "shapes", "stacks", "memory" and so on.
-    options: Mapping[str, str] = field(default_factory=dict)
-    advice: Mapping[str, str] = field(default_factory=dict)  # by finding code, where the default wording does not fit
+    options: Mapping[str, str] = _NOTHING
+    advice: Mapping[str, str] = _NOTHING  # by finding code, where the default wording does not fit
     classifies_events: bool = True  # if not, operators cannot be told from other slices
     annotates_compilation: bool = False  # whenever it records operators
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """How a format's files are named. Patterns are regular expressions, matched after `bare_name`."""
 
     extensions: tuple[str, ...] = ()  # removed from a file's name to give its worker's, if no pattern matches
@@ -76,15 +78,14 @@ class Layout:
     # The same for the end of a path, where each recording has folders of its own under the folder of the run.
     worker_paths: tuple[str, ...] = ()
     companions: tuple[str, ...] = ()  # ends of paths of other output beside a trace, which is never opened
-    unsupported: Mapping[str, str] = field(default_factory=dict)  # what a file is, by names that no reader takes
+    unsupported: Mapping[str, str] = _NOTHING  # what a file is, by names that no reader takes
     # The small files that a reader opens beside a trace. A change in one invalidates the cache entry.
     sidecars: "Callable[[Source], list[Source]]" = lambda source: []
     # For the path of a raw file that must be converted first, the path of the converted file.
     converted_path: Callable[[str], str | None] = lambda path: None
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(NamedTuple):
     """Importing one must be cheap, so its readers are named as modules and imported when a file needs them."""
 
     name: str
@@ -92,7 +93,7 @@ class Format:
     json_readers: tuple[str, ...] = ()  # each a `JsonReader`
     producers: tuple[Producer, ...] = ()
     layout: Layout = Layout()
-    lookalikes: Mapping[bytes, str] = field(default_factory=dict)  # what a non-trace is, by a pattern of first bytes
+    lookalikes: Mapping[bytes, str] = _NOTHING  # what a non-trace is, by a pattern of first bytes
     # A file is never searched as text if its path and first bytes pass this test, or if it holds one of the markers.
     may_hold_secrets: Callable[[str, bytes], bool] = lambda path, head: False
     secret_markers: tuple[str, ...] = ()

@@ -16,8 +16,8 @@ TICKET_KEY = "correlation_id"  # shared by an Enqueue and its Dequeue
 _LEAST_COMPILATION_NS = 5_000_000  # the same call only looks in a cache when the operator is compiled already
 
 
-def classify_calls(document: JsonDraft, of_cann: Array) -> None:
-    events, texts = document.events, document.names
+def classify_calls(draft: JsonDraft, of_cann: Array) -> None:
+    events, texts = draft.events, draft.names
     enqueues, dequeues = (np.flatnonzero(events.category == texts.find(each)) for each in ("enqueue", "dequeue"))
     events.kind[np.concatenate([of_cann, enqueues, dequeues])] = Kind.RUNTIME
     events.role[of_cann] = texts.classify(events.name[of_cann], names.role_of_call)
@@ -33,18 +33,18 @@ def classify_calls(document: JsonDraft, of_cann: Array) -> None:
         events.name[operators], lambda name: names.is_wrapper(name) or (name in entries and "::" not in name), bool
     )
     wrappers, others = operators[is_wrapper], operators[~is_wrapper]
-    for track in present(events.track[wrappers], len(document.tracks)).tolist():
+    for track in present(events.track[wrappers], len(draft.tracks)).tolist():
         own = wrappers[events.track[wrappers] == track]
         inside = own[events.covered(others[events.track[others] == track]).contains(events.start[own])]
         events.kind[inside], events.role[inside] = Kind.RUNTIME, Role.NONE
 
 
-def link(document: JsonDraft, of_cann: Array, rows: Array, links: Links) -> tuple[Array, Array]:
+def link(draft: JsonDraft, of_cann: Array, rows: Array, links: Links) -> tuple[Array, Array]:
     """`rows` are the device's tasks. Returns the work that has a launch, and those launches."""
-    events, marks, texts = document.events, document.marks, document.names
-    calls = _Calls(document, of_cann)
-    issues, issue = _flows_into(document, "HostToDevice", rows)
-    launch, entry = _find_launches(document, calls, of_cann, rows, issue)
+    events, marks, texts = draft.events, draft.marks, draft.names
+    calls = _Calls(draft, of_cann)
+    issues, issue = _flows_into(draft, "HostToDevice", rows)
+    launch, entry = _find_launches(draft, calls, of_cann, rows, issue)
 
     is_work = events.kind[rows] >= int(Kind.KERNEL)
     is_copy = is_work & (events.kind[rows] != int(Kind.KERNEL))
@@ -58,7 +58,7 @@ def link(document: JsonDraft, of_cann: Array, rows: Array, links: Links) -> tupl
     events.role[launch[is_call & is_copy]] = Role.COPY_CALL
     events.role[np.append(lost, launch[is_call & is_work & ~is_copy])] = Role.LAUNCH
     copies = events.kind[rows] == int(Kind.COPY)
-    tasks.name_copies(document, rows[copies], entry[copies])
+    tasks.name_copies(draft, rows[copies], entry[copies])
 
     # Calls are numbered by time from 1. Work that has none was queued before the recording if it precedes the rest.
     used = distinct(launch[is_work & is_call])
@@ -74,39 +74,35 @@ def link(document: JsonDraft, of_cann: Array, rows: Array, links: Links) -> tupl
     return rows[is_linked], launch[is_linked]
 
 
-def _find_launches(
-    document: JsonDraft, calls: "_Calls", of_cann: Array, rows: Array, issue: Array
-) -> tuple[Array, Array]:
+def _find_launches(draft: JsonDraft, calls: "_Calls", of_cann: Array, rows: Array, issue: Array) -> tuple[Array, Array]:
     """As `_Calls.at`, for each task. `issue` is the start of its flow."""
-    events, marks, texts = document.events, document.marks, document.names
+    events, marks, texts = draft.events, draft.marks, draft.names
     track, time = follow(marks.track, issue), follow(marks.start, issue, UNKNOWN)
     # Not every version draws a flow to every task.
-    connection, own = (document.arguments.integers(events, each, "connection_id") for each in (rows, of_cann))
+    connection, own = (draft.arguments.integers(events, each, "connection_id") for each in (rows, of_cann))
     call = latest_match(own, events.start[of_cann], connection, events.start[rows], or_next=True)
     known = (issue < 0) & (call >= 0) & (connection >= 0)
     track[known], time[known] = events.track[of_cann[call[known]]], events.start[of_cann[call[known]]]
     launch, entry = calls.at(track, time)
 
     # The flow from the operator serves where the chain breaks, as it does at level 0 without the task queue.
-    source = _flows_into(document, "async_npu", rows)[1]
+    source = _flows_into(draft, "async_npu", rows)[1]
     ranges = events.placed(np.flatnonzero(events.category == texts.find("cpu_op")))
     caller = _around(events, ranges, follow(marks.track, source), follow(marks.start, source, UNKNOWN))
     is_astray = (launch < 0) | ((caller >= 0) & (follow(events.track, launch) != follow(events.track, caller)))
     launch = np.where(is_astray, caller, launch)
 
-    _pair_loose_copies(document, calls, rows, launch, entry)
+    _pair_loose_copies(draft, calls, rows, launch, entry)
     return launch, entry
 
 
-def _pair_loose_copies(document: JsonDraft, calls: "_Calls", rows: Array, launch: Array, entry: Array) -> None:
+def _pair_loose_copies(draft: JsonDraft, calls: "_Calls", rows: Array, launch: Array, entry: Array) -> None:
     """Older versions link no copy. Between two linked tasks, as many copies as unused requests for one are paired."""
-    events = document.events
+    events = draft.events
     stream, start = events.track[rows], events.start[rows]
     loose = np.flatnonzero((events.kind[rows] == int(Kind.COPY)) & (launch < 0) & (start != UNKNOWN))
     loose, linked = loose[np.lexsort((start[loose], stream[loose]))], np.flatnonzero(launch >= 0)
-    asking = np.flatnonzero(
-        document.names.classify(calls.entries, names.is_copy, bool) & ~np.isin(calls.enqueues, launch)
-    )
+    asking = np.flatnonzero(draft.names.classify(calls.entries, names.is_copy, bool) & ~np.isin(calls.enqueues, launch))
     asking = asking[np.argsort(events.start[calls.enqueues[asking]], kind="stable")]
 
     def asked_before_neighbour(sign: int, missing: int) -> Array:
@@ -124,12 +120,12 @@ def _pair_loose_copies(document: JsonDraft, calls: "_Calls", rows: Array, launch
 
 
 class _Calls:
-    def __init__(self, document: JsonDraft, of_cann: Array) -> None:
-        events = self._events = document.events
-        self.enqueues = events.placed(np.flatnonzero(events.category == document.names.find("enqueue")))
+    def __init__(self, draft: JsonDraft, of_cann: Array) -> None:
+        events = self._events = draft.events
+        self.enqueues = events.placed(np.flatnonzero(events.category == draft.names.find("enqueue")))
         self._dequeues = events.placed(events.with_role(Role.RELAY))
         self._direct = events.placed(of_cann)
-        put, taken = (document.arguments.cells_of(events, each, TICKET_KEY) for each in (self.enqueues, self._dequeues))
+        put, taken = (draft.arguments.cells_of(events, each, TICKET_KEY) for each in (self.enqueues, self._dequeues))
         found = latest_match(put, events.start[self.enqueues], taken, events.start[self._dequeues], or_next=True)
         found[taken == UNKNOWN] = -1
         self._enqueue = np.full(len(events), -1, np.int32)
@@ -155,16 +151,14 @@ def _around(events: Events, rows: Array, track: Array, time: Array) -> Array:
     return np.where(is_open & (time != UNKNOWN), found, -1)
 
 
-def _flows_into(document: JsonDraft, category: str, rows: Array) -> tuple[Array, Array]:
+def _flows_into(draft: JsonDraft, category: str, rows: Array) -> tuple[Array, Array]:
     """The first marks of all flows of a category, and that of the flow which ends at each of `rows`, or -1."""
-    events, marks = document.events, document.marks
-    flows = np.flatnonzero((marks.category == document.names.find(category)) & is_any(marks.phase, *b"sf"))
+    events, marks = draft.events, draft.marks
+    flows = np.flatnonzero((marks.category == draft.names.find(category)) & is_any(marks.phase, *b"sf"))
     starts, ends = flows[marks.phase[flows] == ord("s")], flows[marks.phase[flows] == ord("f")]
     end = follow(ends, latest_match(marks.track[ends], marks.start[ends], events.track[rows], events.start[rows]))
     ends_here = np.flatnonzero((end >= 0) & (follow(marks.start, end) == events.start[rows]))
-    own, wanted = (
-        document.arguments.cells_of(marks, each, "id", scope=Scope.OUTER) for each in (starts, end[ends_here])
-    )
+    own, wanted = (draft.arguments.cells_of(marks, each, "id", scope=Scope.OUTER) for each in (starts, end[ends_here]))
     found = latest_match(own, marks.start[starts], wanted, events.start[rows[ends_here]], or_next=True)
     source = np.full(len(rows), -1)
     source[ends_here] = np.where(wanted == UNKNOWN, -1, follow(starts, found))

@@ -28,21 +28,21 @@ class Tasks:
     families: tuple[Array, Array]
 
 
-def interpret(document: JsonDraft, sidecars: Sidecars) -> Tasks:
-    events, arguments = document.events, document.arguments
+def interpret(draft: JsonDraft, sidecars: Sidecars) -> Tasks:
+    events, arguments = draft.events, draft.arguments
     on_streams, of_hccl = (
-        np.flatnonzero(np.array([track.process_name in wanted for track in document.tracks], bool)[events.track])
+        np.flatnonzero(np.array([track.process_name in wanted for track in draft.tracks], bool)[events.track])
         for wanted in (names.TASK_PROCESSES, names.COLLECTIVE_PROCESSES)
     )
     # A collective's own tasks are listed twice more: on its planes, and on the streams that ran them.
-    is_plane = np.array([(track.name or "").startswith("Plane") for track in document.tracks], bool)
+    is_plane = np.array([(track.name or "").startswith("Plane") for track in draft.tracks], bool)
     is_part = arguments.cells_of(events, of_hccl, "task type", "notify_id", "notify id") != UNKNOWN
     whole = of_hccl[~is_part & ~is_plane[events.track[of_hccl]]]
 
     task_type = arguments.cells_of(events, on_streams, "Task Type")
     group, examples = group_numbers(events.name[on_streams], task_type)
     types = [str(arguments.value(cell) or "") for cell in task_type[examples].tolist()]
-    texts = document.names.take(events.name[on_streams[examples]])
+    texts = draft.names.take(events.name[on_streams[examples]])
     task = np.array(list(map(names.task_of, texts, types)), np.int64)[group]
     events.kind[on_streams] = np.array(names.KIND_OF_TASK, np.uint8)[task]
     connection, own = (arguments.integers(events, rows, "connection_id") for rows in (on_streams, whole))
@@ -57,11 +57,11 @@ def interpret(document: JsonDraft, sidecars: Sidecars) -> Tasks:
     if "AI_VECTOR_CORE" not in engines:  # older versions give both kinds of core one type
         engines = [_EITHER_CORE if engine == "AI_CORE" else engine for engine in engines]
     described: dict[str, Sequence[str | None]] = {ENGINE_KEY: engines, TYPE_KEY: list(map(names.operator_type, texts))}
-    add_arguments(document, kernels, {key: as_cells(document, values)[group] for key, values in described.items()})
-    family = document.names.classify(events.name[kernels], names.family_of_kernel)
-    sounds_collective = document.names.classify(events.name[kernels], _sounds_collective, bool)
+    add_arguments(draft, kernels, {key: as_cells(draft, values)[group] for key, values in described.items()})
+    family = draft.names.classify(events.name[kernels], names.family_of_kernel)
+    sounds_collective = draft.names.classify(events.name[kernels], _sounds_collective, bool)
     is_known = (family != Family.OTHER) | sounds_collective
-    _describe_collectives(document, whole, _sizes_of_meshes(document, whole, of_hccl[is_part]), sidecars)
+    _describe_collectives(draft, whole, _sizes_of_meshes(draft, whole, of_hccl[is_part]), sidecars)
     families = np.append(family[is_known], np.full(len(whole), Family.COMMUNICATION, np.uint8))
     return Tasks(np.union1d(on_streams[~serves_one], whole), (np.append(kernels[is_known], whole), families))
 
@@ -70,9 +70,9 @@ def _sounds_collective(kernel: str) -> bool:
     return family_of(kernel) == Family.COMMUNICATION
 
 
-def _sizes_of_meshes(document: JsonDraft, whole: Array, parts: Array) -> dict[int, int]:
+def _sizes_of_meshes(draft: JsonDraft, whole: Array, parts: Array) -> dict[int, int]:
     """The size of a group, by its track, if it is one server's mesh: there each rank exchanges with every other."""
-    events, arguments, tracks = document.events, document.arguments, document.tracks
+    events, arguments, tracks = draft.events, draft.arguments, draft.tracks
 
     def says(rows: Array, key: str, pattern: str) -> Array:
         cells = arguments.cells_of(events, rows, key)
@@ -93,15 +93,15 @@ def _sizes_of_meshes(document: JsonDraft, whole: Array, parts: Array) -> dict[in
     return sizes
 
 
-def _describe_collectives(document: JsonDraft, rows: Array, meshes: dict[int, int], sidecars: Sidecars) -> None:
+def _describe_collectives(draft: JsonDraft, rows: Array, meshes: dict[int, int], sidecars: Sidecars) -> None:
     """Adds the arguments that PyTorch gives a collective. Each has a name of its own, and is renamed for its type."""
     if not len(rows):
         return
-    events, arguments, keys = document.events, document.arguments, collectives.ARGUMENT_KEYS
+    events, arguments, keys = draft.events, draft.arguments, collectives.ARGUMENT_KEYS
     distinct, name = np.unique(events.name[rows], return_inverse=True)
-    texts = document.names.take(distinct)
+    texts = draft.names.take(distinct)
     types, suffixes, numbers = zip(*map(names.collective_in, texts), strict=True)
-    new_name, suffix = add_names(document, types)[name], as_cells(document, suffixes)[name]
+    new_name, suffix = add_names(draft, types)[name], as_cells(draft, suffixes)[name]
     stated = [arguments.cells_of(events, rows, key) for key in ("count", "data_type", "rank_size")]
     group, examples = group_numbers(new_name, suffix, events.track[rows], *stated)
 
@@ -109,7 +109,7 @@ def _describe_collectives(document: JsonDraft, rows: Array, meshes: dict[int, in
     for at in examples.tolist():
         count, dtype, size = (arguments.value(cells[at]) for cells in stated)
         # The row is named for the communicator, or in older versions only counted among this rank's own.
-        label = re.fullmatch(r"Group (.*\D.*|\d{5,}) Communication", document.tracks[events.track[rows[at]]].name or "")
+        label = re.fullmatch(r"Group (.*\D.*|\d{5,}) Communication", draft.tracks[events.track[rows[at]]].name or "")
         ranks = sidecars.groups.get(label[1]) if label else None
         size = len(ranks) if ranks else max(as_integer(size) or 0, 0) or meshes.get(int(events.track[rows[at]]))
         word = re.sub(r"(?i)^(hcom|hccl)_?|_$", "", types[name[at]]).lower().replace("receive", "recv")
@@ -123,9 +123,9 @@ def _describe_collectives(document: JsonDraft, rows: Array, meshes: dict[int, in
                 "ranks": ranks,
             }
         )
-    added = {keys[key]: as_cells(document, [each[key] for each in described])[group] for key in described[0]}
-    added[collectives.SEQUENCE_KEY] = as_cells(document, numbers)[name]
-    add_arguments(document, rows, {"Op Name": as_cells(document, texts)[name]} | added)
+    added = {keys[key]: as_cells(draft, [each[key] for each in described])[group] for key in described[0]}
+    added[collectives.SEQUENCE_KEY] = as_cells(draft, numbers)[name]
+    add_arguments(draft, rows, {"Op Name": as_cells(draft, texts)[name]} | added)
     events.name[rows] = new_name
 
 
@@ -139,12 +139,12 @@ def _elements(word: str, count: int | None, group_size: int | None) -> int | Non
     return count
 
 
-def name_copies(document: JsonDraft, copies: Array, asked: Array) -> None:
+def name_copies(draft: JsonDraft, copies: Array, asked: Array) -> None:
     """Puts the direction in the name. `asked` is the name of each copy's entry in the task queue."""
-    events, arguments = document.events, document.arguments
-    direction = document.names.classify(asked, names.direction_in)
+    events, arguments = draft.events, draft.arguments
+    direction = draft.names.classify(asked, names.direction_in)
     cells = arguments.cells_of(events, copies, "operation")
     stated = arguments.values.classify(np.where(cells & 1, cells >> 1, 0), names.direction_in)
     direction = np.where(stated > 0, stated, direction)
     for number in present(direction[direction > 0], len(names.DIRECTIONS)).tolist():
-        events.name[copies[direction == number]] = add_names(document, [f"MEMCPY_ASYNC {names.DIRECTIONS[number]}"])
+        events.name[copies[direction == number]] = add_names(draft, [f"MEMCPY_ASYNC {names.DIRECTIONS[number]}"])

@@ -42,44 +42,44 @@ def _shows_signs(content: Content) -> bool:
     return bool(re.search(_SIGNS, content.head)) or (is_named and b'"cpu_op"' in content.head)
 
 
-def claims(document: JsonDraft) -> bool:
-    processes = {track.process_name for track in document.tracks}
+def claims(draft: JsonDraft) -> bool:
+    processes = {track.process_name for track in draft.tracks}
     if processes & {*names.TASK_PROCESSES, *names.CALL_PROCESSES}:
         return True
-    if (document.events.category == document.names.find("enqueue")).any() and kineto.claims(document):
+    if (draft.events.category == draft.names.find("enqueue")).any() and kineto.claims(draft):
         return True
     # Operators come first, so a cut file may hold nothing else.
-    return not len(document.header) and _shows_signs(document.content)
+    return not len(draft.header) and _shows_signs(draft.content)
 
 
-def read(document: JsonDraft) -> list[tuple[Trace, Links]]:
-    beside = sidecars.read(document.content.source)
-    document.join_pairs()
-    kineto.classify(document)
-    device_of = _devices_of_tracks(document)
-    of_cann = _join_threads(document, device_of)
-    launches.classify_calls(document, of_cann)
-    rewrite_argument(document, "Input Dims", lambda text: [_shape(part) for part in text.split(";")])
-    rewrite_argument(document, "Input type", lambda text: [part.strip() for part in text.split(";")])
+def read(draft: JsonDraft) -> list[tuple[Trace, Links]]:
+    beside = sidecars.read(draft.content.source)
+    draft.join_pairs()
+    kineto.classify(draft)
+    device_of = _devices_of_tracks(draft)
+    of_cann = _join_threads(draft, device_of)
+    launches.classify_calls(draft, of_cann)
+    rewrite_argument(draft, "Input Dims", lambda text: [_shape(part) for part in text.split(";")])
+    rewrite_argument(draft, "Input type", lambda text: [part.strip() for part in text.split(";")])
 
-    found = tasks.interpret(document, beside)
-    links = kineto.links_of(document)
+    found = tasks.interpret(draft, beside)
+    links = kineto.links_of(draft)
     links.families = found.families
-    work, launch = launches.link(document, of_cann, found.rows, links)
-    rows = np.flatnonzero(device_of[document.events.track] >= 0)
-    devices = _devices(document, device_of)
-    document.put_on_devices(rows, device_of[document.events.track[rows]])
+    work, launch = launches.link(draft, of_cann, found.rows, links)
+    rows = np.flatnonzero(device_of[draft.events.track] >= 0)
+    devices = _devices(draft, device_of)
+    draft.put_on_devices(rows, device_of[draft.events.track[rows]])
 
-    capture = _capture(document, beside)
+    capture = _capture(draft, beside)
     if len(work) and not len(of_cann):
-        count = waits.infer(document, work, launch)
+        count = waits.infer(draft, work, launch)
         links.correlation = np.append(links.correlation, np.full(count, UNKNOWN))
         message = say(
             "No CANN calls were recorded, as at level 0. The host's waits for the device are inferred from when it "
             "fell silent, and short ones are missed."
         )
         capture.caveats.append(Caveat("inferred-waits", "note", message, _LEVEL_1))
-    return [(document.finish(capture, devices), links)]
+    return [(draft.finish(capture, devices), links)]
 
 
 def _shape(text: str) -> list[int]:
@@ -87,9 +87,9 @@ def _shape(text: str) -> list[int]:
     return [] if None in sizes else [size or 0 for size in sizes]
 
 
-def _devices_of_tracks(document: JsonDraft) -> Array:
+def _devices_of_tracks(draft: JsonDraft) -> Array:
     """Each track's device, or -1. Recent versions label it; before that it was packed into the process id."""
-    tracks, labels = document.tracks, document.process_labels
+    tracks, labels = draft.tracks, draft.process_labels
     threads = {as_integer(track.thread) for track in tracks if not labels.get(track.process, "").startswith("NPU")}
     threads |= {as_integer(track.process) for track in tracks}
     hardware = {track.process for track in tracks if track.process_name in names.TASK_PROCESSES}
@@ -109,12 +109,12 @@ def _devices_of_tracks(document: JsonDraft) -> Array:
     return np.array([number(track.process) if on else -1 for track, on in zip(tracks, on_device, strict=True)], int)
 
 
-def _join_threads(document: JsonDraft, device_of: Array) -> Array:
+def _join_threads(draft: JsonDraft, device_of: Array) -> Array:
     """CANN's calls, moved to the Python threads that made them: the file lists each thread under both."""
-    events, marks, tracks = document.events, document.marks, document.tracks
+    events, marks, tracks = draft.events, draft.marks, draft.tracks
     is_cann = np.array([track.process_name in names.CALL_PROCESSES for track in tracks], bool)
     of_cann = np.flatnonzero(is_cann[events.track])
-    own = is_any(events.category, *map(document.names.find, ("cpu_op", "enqueue", "dequeue")))
+    own = is_any(events.category, *map(draft.names.find, ("cpu_op", "enqueue", "dequeue")))
     homes: dict[str, list[int]] = {}
     for index in present(events.track[own], len(tracks)).tolist():
         homes.setdefault(tracks[index].thread, []).append(index)
@@ -131,10 +131,10 @@ def _join_threads(document: JsonDraft, device_of: Array) -> Array:
     return of_cann
 
 
-def _devices(document: JsonDraft, device_of: Array) -> list[Device]:
-    marks = document.marks
-    rows = np.flatnonzero(marks.name == document.names.find("APP/HBM"))
-    kibibytes = document.arguments.as_floats(document.arguments.cells_of(marks, rows, "KB"))
+def _devices(draft: JsonDraft, device_of: Array) -> list[Device]:
+    marks = draft.marks
+    rows = np.flatnonzero(marks.name == draft.names.find("APP/HBM"))
+    kibibytes = draft.arguments.as_floats(draft.arguments.cells_of(marks, rows, "KB"))
     usable = (kibibytes > 0) & (kibibytes < 2**40)
     devices = []
     for number in np.unique(device_of[device_of >= 0]).tolist():
@@ -143,9 +143,9 @@ def _devices(document: JsonDraft, device_of: Array) -> list[Device]:
     return devices
 
 
-def _capture(document: JsonDraft, beside: sidecars.Sidecars) -> Capture:
-    events, capture = document.events, kineto.capture_of(document)
-    has_operators = bool((events.category == document.names.find("cpu_op")).any())
+def _capture(draft: JsonDraft, beside: sidecars.Sidecars) -> Capture:
+    events, capture = draft.events, kineto.capture_of(draft)
+    has_operators = bool((events.category == draft.names.find("cpu_op")).any())
     capture.format, capture.producer = "ascend", (TORCH if has_operators else MSPROF).name
     capture.is_in_time_order = False
     capture.argument_keys |= _ARGUMENT_KEYS

@@ -13,10 +13,10 @@ _LEAST_WAIT_NS = 100_000
 _RETURN_NS = 400_000  # the wake-up, then a copy of the value and the way back to the next operator
 
 
-def infer(document: JsonDraft, work: Array, launch: Array) -> int:
+def infer(draft: JsonDraft, work: Array, launch: Array) -> int:
     """Adds a wait wherever the program was silent until just after a stream had run dry. Returns how many."""
-    events = document.events
-    relays = present(events.track[events.with_role(Role.RELAY)], len(document.tracks))
+    events = draft.events
+    relays = present(events.track[events.with_role(Role.RELAY)], len(draft.tracks))
     is_call = (events.kind <= int(Kind.RUNTIME)) & (events.kind != int(Kind.PYTHON)) & (events.kind != int(Kind.OTHER))
     rows = events.timed(np.flatnonzero(is_call & ~np.isin(events.track, relays)))
     edges = np.concatenate([events.start[rows], events.end(rows)])
@@ -32,7 +32,7 @@ def infer(document: JsonDraft, work: Array, launch: Array) -> int:
     start, end = start[is_wait], end[is_wait]
     # The wait ends with the work, and what follows is the host's time again.
     length = np.minimum(dry[is_wait] + 10_000, end) - start
-    add_events(document, NAME, Kind.RUNTIME, Role.WAIT, track[quiet[is_wait] + 1], start + 1, length - 2)
+    add_events(draft, NAME, Kind.RUNTIME, Role.WAIT, track[quiet[is_wait] + 1], start + 1, length - 2)
     return len(start)
 
 

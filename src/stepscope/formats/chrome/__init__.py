@@ -1,10 +1,10 @@
 """Chrome trace JSON: the scan that all its dialects share, and the reader of traces from an unknown producer."""
 
-from stepscope.model.format import Format, Layout, Producer
+from stepscope.model.format import GENERIC_FORMAT, Format, Layout, Producer
 
 GENERIC = Producer("Chrome trace", classifies_events=False)
 FORMAT = Format(
-    "chrome",
+    GENERIC_FORMAT,
     json_readers=(f"{__name__}.generic",),
     producers=(GENERIC,),
     layout=Layout(

@@ -10,6 +10,7 @@ import numpy as np
 
 from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.draft import Draft
+from stepscope.formats.exported import FORMAT
 from stepscope.model.arguments import Scope, parse_json
 from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match
 from stepscope.model.export_fields import (
@@ -25,7 +26,7 @@ from stepscope.model.export_fields import (
     VERSION,
     without_fields,
 )
-from stepscope.model.format import Probe
+from stepscope.model.format import GENERIC_FORMAT, Probe
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Capture, Device, Events, Links, Marks, Memory, Trace, Track
@@ -38,20 +39,20 @@ _Plain = TypeVar("_Plain")
 def probe(content: Content) -> Probe | None:
     found = re.match(rb'\s*\{\s*"%b"\s*:\s*\{[^{}]*?(?:"rank"\s*:\s*(\d{1,9})\s*)?\}' % MARK.encode(), content.head)
     return (
-        Probe("stepscope", rank=int(found[1]) if found[1] else None, has_several_workers=not found[1])
+        Probe(FORMAT.name, rank=int(found[1]) if found[1] else None, has_several_workers=not found[1])
         if found
         else None
     )
 
 
-def claims(document: JsonDraft) -> bool:
-    return (document.field(MARK, dict) or {}).get("version") == VERSION
+def claims(draft: JsonDraft) -> bool:
+    return (draft.field(MARK, dict) or {}).get("version") == VERSION
 
 
-def read(document: JsonDraft) -> list[tuple[Trace, Links]]:
+def read(draft: JsonDraft) -> list[tuple[Trace, Links]]:
     """Nothing if the export is so cut or edited that its description does not fit. Other readers then try it."""
     try:
-        return [_read_trace(document, description) for description in document.field(TRACES, list) or []]
+        return [_read_trace(draft, description) for description in draft.field(TRACES, list) or []]
     except _Unfit:
         return []
 
@@ -80,7 +81,7 @@ def _checked(value: Any, expected: Any) -> Any:
     raise _Unfit
 
 
-def _read_trace(document: JsonDraft, description: Any) -> tuple[Trace, Links]:
+def _read_trace(draft: JsonDraft, description: Any) -> tuple[Trace, Links]:
     def given(key: str, expected: Any) -> Any:
         return _checked(_checked(description, dict).get(key), expected)
 
@@ -91,17 +92,17 @@ def _read_trace(document: JsonDraft, description: Any) -> tuple[Trace, Links]:
         for number, track in enumerate(given("tracks", list[dict[str, Any]]))
         for tid in _checked(track.get("tids"), list[int])
     }
-    home = np.array([homes.get(track.thread, -1) for track in document.tracks], np.int32)
+    home = np.array([homes.get(track.thread, -1) for track in draft.tracks], np.int32)
     # `Draft.finish` takes times as a producer writes them.
     shift = (capture.origin_ns or 0) - given("shift_ns", int)
 
-    events, links = _events(document, home, shift, given("classes", list[list[str]]))
-    marks, memory = _marks(document, home, shift)
+    events, links = _events(draft, home, shift, given("classes", list[list[str]]))
+    marks, memory = _marks(draft, home, shift)
     if any(tracks[track].device is None for track in np.unique(events.track[events.work]).tolist()):
         raise _Unfit
     numbers = given("steps", dict[str, int])
     markers = np.unique(events.name[events.of_kind(Kind.STEP)]).tolist()
-    links.step_numbers = {name: numbers.get(document.names[name], -1) for name in markers}
+    links.step_numbers = {name: numbers.get(draft.names[name], -1) for name in markers}
     if capture.launch_evidence == "id":
         # The links are given, so all that is left for correlations to tell is which work precedes the steps.
         first = given("first_step_ns", int | None)
@@ -110,13 +111,13 @@ def _read_trace(document: JsonDraft, description: Any) -> tuple[Trace, Links]:
         if first is not None:
             links.correlation[events.work[events.end(events.work) <= first + (capture.origin_ns or 0)]] = 0
 
-    draft = Draft(document.names, without_fields(document.arguments, *FIELDS), events, marks, tracks, document.scratch)
-    draft.memory, draft.faults, draft.lost_bytes = memory, document.faults, document.lost_bytes
+    restored = Draft(draft.names, without_fields(draft.arguments, *FIELDS), events, marks, tracks, draft.scratch)
+    restored.memory, restored.faults, restored.lost_bytes = memory, draft.faults, draft.lost_bytes
     header = given("fields", dict[str, str]).items()
-    draft.header = Texts.of(f"{json.dumps(key)}: {text}" for key, text in header if parse_json(text) is not None)
+    restored.header = Texts.of(f"{json.dumps(key)}: {text}" for key, text in header if parse_json(text) is not None)
     origin, capture.origin_ns, capture.rank_source = capture.origin_ns, None, None if capture.rank is None else "header"
-    capture.format = "chrome" if capture.format == "chrome" else "stepscope"
-    trace = draft.finish(capture, given("devices", list[Device]), None if origin is None else 0)
+    capture.format = FORMAT.name if capture.format != GENERIC_FORMAT else GENERIC_FORMAT
+    trace = restored.finish(capture, given("devices", list[Device]), None if origin is None else 0)
     if capture.last_good_ns is not None and origin is not None and capture.origin_ns is not None:
         capture.last_good_ns += origin - capture.origin_ns
     return trace, links
@@ -130,13 +131,13 @@ def _taken(table: _Plain, rows: Array, home: Array, shift: int) -> _Plain:
     return type(table)(**columns)
 
 
-def _events(document: JsonDraft, home: Array, shift: int, classes: list[list[str]]) -> tuple[Events, Links]:
+def _events(draft: JsonDraft, home: Array, shift: int, classes: list[list[str]]) -> tuple[Events, Links]:
     def field(key: str, rows: Array) -> Array:
-        return document.arguments.integers(document.events, rows, key, scope=Scope.OUTER)
+        return draft.arguments.integers(draft.events, rows, key, scope=Scope.OUTER)
 
-    rows = np.flatnonzero(home[document.events.track] >= 0)
+    rows = np.flatnonzero(home[draft.events.track] >= 0)
     rows = rows[np.argsort(field(ID, rows), kind="stable")]  # the first order settles ties in nesting
-    events, number = _taken(document.events, rows, home, shift), field(CLASS, rows)
+    events, number = _taken(draft.events, rows, home, shift), field(CLASS, rows)
     if ((number < 0) | (number >= len(classes))).any():
         raise _Unfit
     try:
@@ -165,8 +166,8 @@ def _events(document: JsonDraft, home: Array, shift: int, classes: list[list[str
     )
 
 
-def _marks(document: JsonDraft, home: Array, shift: int) -> tuple[Marks, Memory]:
-    marks, names, arguments = document.marks, document.names, document.arguments
+def _marks(draft: JsonDraft, home: Array, shift: int) -> tuple[Marks, Memory]:
+    marks, names, arguments = draft.marks, draft.names, draft.arguments
     own = home[marks.track] >= 0
     is_memory = marks.category == names.find(MEMORY)
     rows = np.flatnonzero(own & is_memory)

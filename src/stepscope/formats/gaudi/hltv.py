@@ -60,10 +60,10 @@ def _has_events(member: Member) -> bool:
 
 def _read_timeline(member: Member, scratch: Scratch) -> tuple[Trace, Links]:
     try:
-        document = JsonDraft(scan(member, scratch), scratch)
+        draft = JsonDraft(scan(member, scratch), scratch)
     except NotATraceError as error:
         raise FileError(member.path, f"in its member {member.name}: {error.cause}") from None
-    [(trace, links)] = timeline.read(document, _FORMAT)
+    [(trace, links)] = timeline.read(draft, _FORMAT)
     # These count bytes of the member, and an excerpt would be taken from the archive.
     trace.faults = replace(trace.faults, offset=np.full(len(trace.faults.offset), -1))
     trace.events.offset = scratch.full(len(trace.events), -1, np.int64)

@@ -21,39 +21,39 @@ def probe(content: Content) -> Probe | None:
     return Probe(_FORMAT) if re.search(signs.encode(), content.head) else None
 
 
-def claims(document: JsonDraft) -> bool:
-    if any(re.match(_PROCESS, track.process_name or "") for track in document.tracks):
+def claims(draft: JsonDraft) -> bool:
+    if any(re.match(_PROCESS, track.process_name or "") for track in draft.tracks):
         return True
-    host = document.names.find(_HOST_CATEGORY)
-    return host >= 0 and bool((document.events.category == host).any())
+    host = draft.names.find(_HOST_CATEGORY)
+    return host >= 0 and bool((draft.events.category == host).any())
 
 
-def read(document: JsonDraft, format: str = _FORMAT) -> list[tuple[Trace, Links]]:
-    engines = _engines(document)
-    lanes.join_pairs(document, np.array([engine is not None for engine in engines], bool))
-    events, tracks = document.events, document.tracks
+def read(draft: JsonDraft, format: str = _FORMAT) -> list[tuple[Trace, Links]]:
+    engines = _engines(draft)
+    lanes.join_pairs(draft, np.array([engine is not None for engine in engines], bool))
+    events, tracks = draft.events, draft.tracks
     engines += [None] * (len(tracks) - len(engines))
     is_host = np.array([_is_host(track.process_name) for track in tracks], bool)[events.track]
-    is_host |= events.category == document.names.find(_HOST_CATEGORY)
+    is_host |= events.category == draft.names.find(_HOST_CATEGORY)
     events.kind[is_host] = Kind.RUNTIME
     rows = np.flatnonzero(np.array([engine is not None for engine in engines], bool)[events.track] & ~is_host)
-    lanes.put_on_engines(document, rows, lanes.cards_of(document, rows), engines)
+    lanes.put_on_engines(draft, rows, lanes.cards_of(draft, rows), engines)
     capture = Capture(format, SYNAPSE.name)
     capture.is_in_time_order = False
-    links = work.interpret(document, capture)
-    return [(document.finish(capture, work.describe_cards(document)), links)]
+    links = work.interpret(draft, capture)
+    return [(draft.finish(capture, work.describe_cards(draft)), links)]
 
 
 def _is_host(process_name: str | None) -> bool:
     return bool(re.match(r"\**\s*Host\b", process_name or ""))
 
 
-def _engines(document: JsonDraft) -> list[str | None]:
+def _engines(draft: JsonDraft) -> list[str | None]:
     """By the process's name; where a cut took that, by the thread's or the hardware event's."""
-    hardware = lanes.argument_per_track(document, names.HARDWARE_EVENT)
+    hardware = lanes.argument_per_track(draft, names.HARDWARE_EVENT)
     return [
         None
         if _is_host(track.process_name)
         else next(filter(None, (names.engine_in(name or "") for name in (track.process_name, track.name, event))), None)
-        for track, event in zip(document.tracks, hardware, strict=True)
+        for track, event in zip(draft.tracks, hardware, strict=True)
     ]

@@ -1,6 +1,7 @@
 """The SQLite export of an Nsight Systems report: one trace for each process that used a GPU."""
 
 import re
+import shlex
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -44,7 +45,7 @@ _EVENTS_LOST = Caveat(
 
 def probe(content: Content) -> Probe | None:
     if signs.is_report(content.path, content.head):
-        command = signs.export_command(content.path.rpartition("/")[2] if content.source.is_remote else content.path)
+        command = _export_command(content.path.rpartition("/")[2] if content.source.is_remote else content.path)
         raise NotATraceError(content.path, f"it is an Nsight Systems report; open the file that this writes: {command}")
     if not content.head.startswith(signs.SQLITE):
         return None
@@ -64,6 +65,11 @@ def probe(content: Content) -> Probe | None:
     if start is None or not lengths or type(lengths[0]) is not int or lengths[0] < 0:
         return found
     return replace(found, began_s=start / 1e9, ended_s=(start + lengths[0]) / 1e9)
+
+
+def _export_command(report: str) -> str:
+    report = f"./{report}" if report.startswith("-") else report
+    return shlex.join(["nsys", "export", "--type", "sqlite", "--output", signs.export_of(report), report])
 
 
 def _require_export(database: "Database") -> None:

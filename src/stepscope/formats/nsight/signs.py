@@ -1,7 +1,6 @@
 """Which files are Nsight Systems', from their names and first bytes."""
 
 import re
-import shlex
 
 from stepscope.model.format import bare_name
 
@@ -24,11 +23,6 @@ def is_report(path: str, head: bytes = b"") -> bool:
 def export_of(report: str) -> str:
     """The path that `nsys export` and `nsys profile --export sqlite` give a report's export."""
     return re.sub(_REPORT_ENDING, "", bare_name(report)) + ".sqlite"
-
-
-def export_command(report: str) -> str:
-    report = f"./{report}" if report.startswith("-") else report
-    return shlex.join(["nsys", "export", "--type", "sqlite", "--output", export_of(report), report])
 
 
 def name_of_other_database(schema: bytes) -> str | None:

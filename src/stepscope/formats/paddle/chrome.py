@@ -23,45 +23,45 @@ def probe(content: Content) -> Probe | None:
     return Probe("paddle", span=int(span[1]) if span else None, twin_key=common.twin_key(content.path))
 
 
-def claims(document: JsonDraft) -> bool:
-    has_span = any(document.field(key, object) is not None for key in ("span_index", "span_indx"))
-    return has_span or any(_THREAD.fullmatch(track.thread) for track in document.tracks)
+def claims(draft: JsonDraft) -> bool:
+    has_span = any(draft.field(key, object) is not None for key in ("span_index", "span_indx"))
+    return has_span or any(_THREAD.fullmatch(track.thread) for track in draft.tracks)
 
 
-def read(document: JsonDraft) -> list[tuple[Trace, Links]]:
-    events = document.events
-    _join_lanes(document)
-    common.classify(document)
+def read(draft: JsonDraft) -> list[tuple[Trace, Links]]:
+    events = draft.events
+    _join_lanes(draft)
+    common.classify(draft)
     work = events.work
     process = [
-        int(track.process) if track.process.isdecimal() and len(track.process) < 19 else 0 for track in document.tracks
+        int(track.process) if track.process.isdecimal() and len(track.process) < 19 else 0 for track in draft.tracks
     ]
-    document.put_on_devices(work, np.array(process, np.int64)[events.track[work]])
-    nesting = _refine_times(document)
-    document.memory = _memory(document)
-    devices = document.field("deviceProperties", list) or []
-    return [common.finish(document, document.field("ExtraInfo", dict) or {}, devices, nesting)]
+    draft.put_on_devices(work, np.array(process, np.int64)[events.track[work]])
+    nesting = _refine_times(draft)
+    draft.memory = _memory(draft)
+    devices = draft.field("deviceProperties", list) or []
+    return [common.finish(draft, draft.field("ExtraInfo", dict) or {}, devices, nesting)]
 
 
-def _join_lanes(document: JsonDraft) -> None:
+def _join_lanes(draft: JsonDraft) -> None:
     """One thread is shown as two lanes, `7(Python)` and `7(C++)`, which nest into one tree."""
-    tracks, kept = document.tracks, dict[tuple[str, str], int]()
+    tracks, kept = draft.tracks, dict[tuple[str, str], int]()
     target = np.zeros(len(tracks), np.int32)
-    document.tracks = []
+    draft.tracks = []
     for index, track in enumerate(tracks):
         target[index] = kept.setdefault((track.process, _THREAD.sub(r"\1(host)", track.thread)), len(kept))
-        if target[index] == len(document.tracks):
+        if target[index] == len(draft.tracks):
             track.thread = _THREAD.sub(r"\1", track.thread)
-            document.tracks.append(track)
-    document.events.track, document.marks.track = target[document.events.track], target[document.marks.track]
+            draft.tracks.append(track)
+    draft.events.track, draft.marks.track = target[draft.events.track], target[draft.marks.track]
 
 
-def _refine_times(document: JsonDraft) -> tuple[Array, Array] | None:
+def _refine_times(draft: JsonDraft) -> tuple[Array, Array] | None:
     """`ts` is rounded down to microseconds. The times in the arguments are finer, but drift, being 32-bit floats.
 
     Together they give better starts. Their rounding keeps order, so those times alone tell what is inside what.
     """
-    events, arguments = document.events, document.arguments
+    events, arguments = draft.events, draft.arguments
     rows = np.arange(len(events))
 
     def nanoseconds(key: str) -> Array | None:
@@ -84,8 +84,8 @@ def _refine_times(document: JsonDraft) -> tuple[Array, Array] | None:
     return start, end - start
 
 
-def _memory(document: JsonDraft) -> Memory:
-    events, marks, names, arguments = document.events, document.marks, document.names, document.arguments
+def _memory(draft: JsonDraft) -> Memory:
+    events, marks, names, arguments = draft.events, draft.marks, draft.names, draft.arguments
     rows = np.flatnonzero(is_any(marks.category, *map(names.find, common.MEMORY_TYPES)))
     place = arguments.cells_of(marks, rows, "place")
     device = np.full(len(rows), UNKNOWN)
@@ -93,7 +93,7 @@ def _memory(document: JsonDraft) -> Memory:
     device[is_text] = arguments.values.classify(place[is_text] >> 1, common.device_of_place, np.int64)
     # A slice's own memory events follow it in the file, which is surer than their rounded times.
     hosts = np.flatnonzero(events.kind < int(Kind.RUNTIME))
-    owner = latest_match(events.track[hosts], events.offset[hosts], marks.track[rows], document.mark_offset[rows])
+    owner = latest_match(events.track[hosts], events.offset[hosts], marks.track[rows], draft.mark_offset[rows])
     return Memory(
         track=marks.track[rows],
         start=marks.start[rows],

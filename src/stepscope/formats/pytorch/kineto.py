@@ -66,27 +66,27 @@ def probe(content: Content) -> Probe | None:
     return Probe("pytorch", rank=int(found[1]) if found else None)
 
 
-def claims(document: JsonDraft) -> bool:
-    categories = document.names.take(present(document.events.category, len(document.names)))
+def claims(draft: JsonDraft) -> bool:
+    categories = draft.names.take(present(draft.events.category, len(draft.names)))
     return (
         any(_kind_of_category(category) != Kind.OTHER for category in categories)
-        or any(track.process == _LEGACY_HOST or "PyTorch Profiler" in track.thread for track in document.tracks)
-        or (not categories and document.field("schemaVersion", int) is not None)
+        or any(track.process == _LEGACY_HOST or "PyTorch Profiler" in track.thread for track in draft.tracks)
+        or (not categories and draft.field("schemaVersion", int) is not None)
     )
 
 
-def read(document: JsonDraft) -> list[tuple[Trace, Links]]:
-    document.join_pairs()
-    if (are_memory := document.events.name == document.names.find("[memory]")).any():
-        document.turn_into_instants(are_memory)
-    classify(document)
-    _find_devices(document)
-    document.scratch.let_go()
-    document.memory = memory_of(document)
-    document.scratch.let_go()
-    capture, links = capture_of(document), links_of(document)
-    document.scratch.let_go()
-    return [(document.finish(capture, devices_of(document), base_time_of(document)), links)]
+def read(draft: JsonDraft) -> list[tuple[Trace, Links]]:
+    draft.join_pairs()
+    if (are_memory := draft.events.name == draft.names.find("[memory]")).any():
+        draft.turn_into_instants(are_memory)
+    classify(draft)
+    _find_devices(draft)
+    draft.scratch.let_go()
+    draft.memory = memory_of(draft)
+    draft.scratch.let_go()
+    capture, links = capture_of(draft), links_of(draft)
+    draft.scratch.let_go()
+    return [(draft.finish(capture, devices_of(draft), base_time_of(draft)), links)]
 
 
 def _kind_of_category(category: str) -> Kind:
@@ -95,11 +95,11 @@ def _kind_of_category(category: str) -> Kind:
     return _KIND_OF_CATEGORY.get(category, Kind.OTHER)
 
 
-def classify(document: JsonDraft) -> None:
+def classify(draft: JsonDraft) -> None:
     """Gives every event its kind, and host events their role."""
-    events, names = document.events, document.names
+    events, names = draft.events, draft.names
     events.kind = names.classify(events.category, _kind_of_category)
-    if legacy := [index for index, track in enumerate(document.tracks) if track.process == _LEGACY_HOST]:
+    if legacy := [index for index, track in enumerate(draft.tracks) if track.process == _LEGACY_HOST]:
         events.kind[np.isin(events.track, legacy)] = Kind.OP
 
     mtia = np.flatnonzero(events.category == names.find("mtia_ccp_events"))
@@ -114,8 +114,8 @@ def classify(document: JsonDraft) -> None:
     events.role[is_any(events.category, names.find("Trace"), names.find("overhead"))] = Role.PROFILER
 
 
-def _find_devices(document: JsonDraft) -> None:
-    events, names, tracks = document.events, document.names, document.tracks
+def _find_devices(draft: JsonDraft) -> None:
+    events, names, tracks = draft.events, draft.names, draft.tracks
     process = np.array([_number(track.process) for track in tracks], np.int64)
     on_device = (events.kind >= int(Kind.SYNC)) | is_any(events.category, *map(names.find, _DEVICE_ECHOES))
 
@@ -125,14 +125,14 @@ def _find_devices(document: JsonDraft) -> None:
     is_stream[events.track[is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))]] = False
     echoes = is_stream[events.track] & ~on_device
     calls = np.flatnonzero(events.category == names.find("mtia_runtime"))
-    labelled = np.array([document.process_labels.get(track.process, "").startswith("MTIA") for track in tracks], bool)
+    labelled = np.array([draft.process_labels.get(track.process, "").startswith("MTIA") for track in tracks], bool)
     echoes[calls[labelled[events.track[calls]]]] = True
     events.kind[echoes], events.role[echoes] = Kind.OTHER, Role.NONE
 
     rows = np.flatnonzero(on_device | echoes)
-    device = document.arguments.integers(events, rows, "device")
-    document.put_on_devices(rows, np.where(device >= 0, device, process[events.track[rows]]))
-    collectives = events.work[document.arguments.cells_of(events, events.work, "Collective name") != UNKNOWN]
+    device = draft.arguments.integers(events, rows, "device")
+    draft.put_on_devices(rows, np.where(device >= 0, device, process[events.track[rows]]))
+    collectives = events.work[draft.arguments.cells_of(events, events.work, "Collective name") != UNKNOWN]
     events.family[collectives] = Family.COMMUNICATION
 
 
@@ -141,12 +141,12 @@ def _number(text: str) -> int:
     return int(match[0]) if match else 0
 
 
-def memory_of(document: JsonDraft) -> Memory:
-    marks = document.marks
-    rows = np.flatnonzero(marks.name == document.names.find("[memory]"))
+def memory_of(draft: JsonDraft) -> Memory:
+    marks = draft.marks
+    rows = np.flatnonzero(marks.name == draft.names.find("[memory]"))
 
     def column(key: str) -> Array:
-        return document.arguments.integers(marks, rows, key)
+        return draft.arguments.integers(marks, rows, key)
 
     return Memory(
         track=marks.track[rows],
@@ -160,47 +160,45 @@ def memory_of(document: JsonDraft) -> Memory:
     )
 
 
-def devices_of(document: JsonDraft) -> list[Device]:
-    return describe_devices(document.field("deviceProperties", list) or document.field("computeProperties", list) or [])
+def devices_of(draft: JsonDraft) -> list[Device]:
+    return describe_devices(draft.field("deviceProperties", list) or draft.field("computeProperties", list) or [])
 
 
-def base_time_of(document: JsonDraft) -> int | None:
-    base = as_integer(document.field("baseTimeNanoseconds", object))
+def base_time_of(draft: JsonDraft) -> int | None:
+    base = as_integer(draft.field("baseTimeNanoseconds", object))
     return base if base is not None and 0 < base < 4 * 10**18 else None
 
 
-def capture_of(document: JsonDraft) -> Capture:
-    events, names = document.events, document.names
-    distributed: dict[str, Any] = document.field("distributedInfo", dict) or {}
+def capture_of(draft: JsonDraft) -> Capture:
+    events, names = draft.events, draft.names
+    distributed: dict[str, Any] = draft.field("distributedInfo", dict) or {}
     rank = as_integer(distributed.get("rank"))
-    versions = {name: document.field(f"{name}_version", object) for name in _VERSION_FIELDS}
+    versions = {name: draft.field(f"{name}_version", object) for name in _VERSION_FIELDS}
     versions |= {"nccl": distributed.get("nccl_version"), "backend": distributed.get("backend")}
     capture = Capture(
         "pytorch",
         PYTORCH.name,
         rank=rank if rank is not None and rank >= 0 else None,
         world_size=as_integer(distributed.get("world_size")),
-        host=document.field("host_name", str),
+        host=draft.field("host_name", str),
         versions={name: str(version) for name, version in versions.items() if version is not None},
-        has_shapes=bool(
-            is_any(document.arguments.member_key, names.find("Input Dims"), names.find("Input dims")).any()
-        ),
-        has_stacks=bool((document.arguments.member_key == names.find("Call stack")).any()),
+        has_shapes=bool(is_any(draft.arguments.member_key, names.find("Input Dims"), names.find("Input dims")).any()),
+        has_stacks=bool((draft.arguments.member_key == names.find("Call stack")).any()),
         counts_earlier_host_memory=False,
         lost_names=int(np.count_nonzero(events.name == names.find("unknown"))),
-        missing_device_time=_why_device_time_is_missing(document),
+        missing_device_time=_why_device_time_is_missing(draft),
         argument_keys=dict(ARGUMENT_KEYS),
     )
     capture.rank_source = None if capture.rank is None else "header"
     if capture.rank is None:
-        _rank_from_collectives(document, capture)
+        _rank_from_collectives(draft, capture)
     return capture
 
 
-def _rank_from_collectives(document: JsonDraft, capture: Capture) -> None:
+def _rank_from_collectives(draft: JsonDraft, capture: Capture) -> None:
     """A collective's own "Rank" counts within its group, so only the default group tells the global rank."""
-    events, arguments = document.events, document.arguments
-    rows = np.flatnonzero(events.name == document.names.find("record_param_comms"))
+    events, arguments = draft.events, draft.arguments
+    rows = np.flatnonzero(events.name == draft.names.find("record_param_comms"))
     groups = arguments.cells_of(events, rows, "Process Group Description")
     default = rows[groups == arguments.values.find('"default_pg"') * 2 + 1]
     ranks = np.unique(arguments.integers(events, default, "Rank"))
@@ -208,26 +206,26 @@ def _rank_from_collectives(document: JsonDraft, capture: Capture) -> None:
         capture.rank, capture.rank_source = int(ranks[0]), "collectives"
 
 
-def _why_device_time_is_missing(document: JsonDraft) -> str | None:
-    events = document.events
+def _why_device_time_is_missing(draft: JsonDraft) -> str | None:
+    events = draft.events
     if len(events.timed(events.work)):
         return None
     if len(events.work):
         return say("no device event has a possible time")
-    if (events.category == document.names.find("cuda_profiler_range")).any():
+    if (events.category == draft.names.find("cuda_profiler_range")).any():
         return say("the capture collected hardware counters, which replace kernel times")
-    if any(track.process == _LEGACY_DEVICE for track in document.tracks):
+    if any(track.process == _LEGACY_DEVICE for track in draft.tracks):
         return say("the legacy exporter records the ranges of operators, not kernels")
     launched = is_any(events.role, int(Role.LAUNCH), int(Role.GRAPH_LAUNCH)).any()
-    if document.is_cut and (launched or document.field("deviceProperties", list) != []):
+    if draft.is_cut and (launched or draft.field("deviceProperties", list) != []):
         return say("the file is cut before its device records, which are written last")
     return say("kernels were launched, but none was recorded") if launched else None
 
 
-def links_of(document: JsonDraft) -> Links:
-    events, arguments = document.events, document.arguments
+def links_of(draft: JsonDraft) -> Links:
+    events, arguments = draft.events, draft.arguments
     rows = np.flatnonzero(events.kind >= int(Kind.RUNTIME))
-    correlation = document.scratch.full(len(events), UNKNOWN, np.int64)
+    correlation = draft.scratch.full(len(events), UNKNOWN, np.int64)
     found = arguments.integers(events, rows, "correlation")
     correlation[rows] = np.where(found > 0, found, UNKNOWN)
 
@@ -238,18 +236,18 @@ def links_of(document: JsonDraft) -> Links:
     own = arguments.integers(events, operators, "External id")
     named = latest_match(own, events.start[operators], external[usable], events.start[rows[usable]])
 
-    markers = present(events.name[events.of_kind(Kind.STEP)], len(document.names)).tolist()
+    markers = present(events.name[events.of_kind(Kind.STEP)], len(draft.names)).tolist()
     return Links(
         correlation,
         operators=(rows[usable], follow(operators, named)),
-        forward=forward_operators(document, operators),
-        step_numbers={name: _number(document.names[name]) for name in markers},
+        forward=forward_operators(draft, operators),
+        step_numbers={name: _number(draft.names[name]) for name in markers},
     )
 
 
-def forward_operators(document: Draft, operators: Array) -> tuple[Array, Array]:
+def forward_operators(draft: Draft, operators: Array) -> tuple[Array, Array]:
     """Backward operators and their forward ones: by sequence number, and then by flows, which are surer."""
-    events, marks, arguments = document.events, document.marks, document.arguments
+    events, marks, arguments = draft.events, draft.marks, draft.arguments
     sequence = arguments.integers(events, operators, "Sequence number")
     numbered, sequence = operators[sequence >= 0], sequence[sequence >= 0]
     is_backward = (events.role[numbered] == Role.BACKWARD) | (arguments.integers(events, numbered, "Fwd thread id") > 0)
@@ -259,15 +257,15 @@ def forward_operators(document: Draft, operators: Array) -> tuple[Array, Array]:
     partner = follow(forward, match)
 
     # Each thread counts for itself, so only with several forward threads can a number mislead.
-    if len(present(events.track[forward], len(document.tracks))) > 1:
-        flows = np.flatnonzero(marks.category == document.names.find("fwdbwd"))
+    if len(present(events.track[forward], len(draft.tracks))) > 1:
+        flows = np.flatnonzero(marks.category == draft.names.find("fwdbwd"))
         flow_id = arguments.cells_of(marks, flows, "id", scope=Scope.OUTER)
-        at = follow(numbered, latest_match(events.track[numbered], events.start[numbered], *_places(document, flows)))
+        at = follow(numbered, latest_match(events.track[numbered], events.start[numbered], *_places(draft, flows)))
         starts, ends = marks.phase[flows] == ord("s"), (marks.phase[flows] == ord("f")) & (at >= 0)
         source = latest_match(flow_id[starts], marks.start[flows[starts]], flow_id[ends], marks.start[flows[ends]])
         return np.concatenate([backward, at[ends]]), np.concatenate([partner, follow(at[starts], source)])
     return backward, partner
 
 
-def _places(document: Draft, rows: Array) -> tuple[Array, Array]:
-    return document.marks.track[rows], document.marks.start[rows]
+def _places(draft: Draft, rows: Array) -> tuple[Array, Array]:
+    return draft.marks.track[rows], draft.marks.start[rows]

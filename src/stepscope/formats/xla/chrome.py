@@ -22,14 +22,14 @@ def probe(content: Content) -> Probe | None:
     return Probe(meaning.FORMAT, twin_key=meaning.twin_key(content.path)) if is_profile else None
 
 
-def claims(document: JsonDraft) -> bool:
-    return any(re.fullmatch(_PLANE, name) for name in {track.process_name or "" for track in document.tracks})
+def claims(draft: JsonDraft) -> bool:
+    return any(re.fullmatch(_PLANE, name) for name in {track.process_name or "" for track in draft.tracks})
 
 
-def read(document: JsonDraft) -> list[tuple[Trace, Links]]:
-    count = len(document.events)
-    document.join_pairs()
-    trace, links = meaning.interpret(Editor(document), meaning.Profile())
+def read(draft: JsonDraft) -> list[tuple[Trace, Links]]:
+    count = len(draft.events)
+    draft.join_pairs()
+    trace, links = meaning.interpret(Editor(draft), meaning.Profile())
     if count in _EVENT_CAPS and not trace.capture.is_cut:
         trace.capture.last_good_ns = int(np.max(trace.events.start))
         message = say(
