@@ -1,11 +1,8 @@
 // Ends the command line's process on a signal. Python's own handlers wait for native calls, and for the GIL.
-#include <nanobind/stl/vector.h>
 #include <signal.h>
 #include <unistd.h>
 
 #include <atomic>
-#include <string>
-#include <vector>
 
 #include "bindings.hpp"
 
@@ -14,9 +11,6 @@ namespace {
 
 std::atomic<int> received{0}, holds{0};
 std::atomic_flag is_leaving = ATOMIC_FLAG_INIT;
-// Changed only under a hold, so the handler never sees half of them.
-std::vector<std::string> doomed_paths;
-std::vector<const char*> remover;
 
 // Makes only calls that are safe in a signal handler.
 [[noreturn]] void leave(int number) {
@@ -29,12 +23,6 @@ std::vector<const char*> remover;
     sigaddset(&own, number);
     signal(number, number == SIGINT ? SIG_IGN : SIG_DFL);
     pthread_sigmask(SIG_UNBLOCK, &own, nullptr);
-    if (!doomed_paths.empty()) {
-        // Becoming the remover stops every thread first, and whoever waits for this process finds the paths gone.
-        remover[3] = number == SIGINT ? "exit 130" : number == SIGTERM ? "kill -TERM $$" : "kill -HUP $$";
-        const char* const no_environment[] = {nullptr};
-        execve(remover[0], const_cast<char* const*>(remover.data()), const_cast<char* const*>(no_environment));
-    }
     if (number != SIGINT) raise(number);
     _exit(128 + number);
 }
@@ -71,26 +59,12 @@ void hold_signals() {
     while (true) pause();
 }
 
-void remove_on_signal(std::vector<std::string> paths) {
-    hold_signals();
-    doomed_paths = std::move(paths);
-    remover = {"/bin/sh", "-c", "command -p rm -rf -- \"$@\" 2>/dev/null; eval \"$0\"", "the ending"};
-    for (const std::string& path : doomed_paths) remover.push_back(path.c_str());
-    remover.push_back(nullptr);
-    release_signals();
-}
-
 }  // namespace
 
 void bind_signals(nb::module_& module) {
     module.def("exit_on_signals", exit_on_signals);
     module.def("hold_signals", hold_signals);
     module.def("release_signals", release_signals);
-    module.def("remove_on_signal", [](const std::vector<nb::bytes>& paths) {
-        std::vector<std::string> texts;
-        for (const nb::bytes& path : paths) texts.emplace_back(path.c_str(), path.size());
-        remove_on_signal(std::move(texts));
-    });
 }
 
 }  // namespace stepscope

@@ -161,5 +161,3 @@ def hold_signals() -> None:
     """Puts that end off until `release_signals`. A thread must not hold them twice."""
 
 def release_signals() -> None: ...
-def remove_on_signal(paths: list[bytes]) -> None:
-    """All the files and folders that must go before that end."""

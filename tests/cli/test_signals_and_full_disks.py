@@ -20,7 +20,7 @@ import support
 from support import write
 
 import stepscope
-from stepscope.sources import atomic, leftovers
+from stepscope.sources import atomic, temporary
 
 PATIENCE_S = 120
 # `stay` is native code that holds the GIL and never looks for a signal.
@@ -62,6 +62,15 @@ def folder(tmp_path, monkeypatch):
 
 def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def swept(folder):
+    """The contents once every folder has had a temporary file made in it."""
+    temporary._sweep_once.cache_clear()
+    for each in [folder, *folder.rglob("*/")]:
+        with temporary.temporary_path(str(each)):
+            pass
+    return contents(folder)
 
 
 @contextmanager
@@ -128,14 +137,14 @@ MOMENTS = {
         ("a query that has spilled", SIGHUP),
     ],
 )
-def test_a_signal_at_work_leaves_nothing(folder, moment, number):
+def test_a_signal_at_work_leaves_only_what_is_swept(folder, moment, number):
     write(folder / "job.sqlite.gz", gzip.compress(bombs.database()))
     write(folder / "u.json", support.training(2))
     before, (setup, arguments) = contents(folder), MOMENTS[moment]
     with started(f"{NO_UNNAMED_FILES}; {setup}", *arguments) as process:
         await_moment(process)
         end(process, number)
-    assert contents(folder) == before
+    assert swept(folder) == before
 
 
 @pytest.mark.parametrize(
@@ -153,15 +162,10 @@ def test_a_signal_while_writing_leaves_the_earlier_output_and_nothing_else(folde
     last_moment = "import shutil; os.fsync = shutil.copyfileobj = stay"
     with started(f"{last_moment}\n{setup}", *WRITERS[writer], *["--no-cache"] * (writer != "repair")) as process:
         await_moment(process)
-        if number != SIGKILL:
-            assert contents(folder) != before
-            process.send_signal(number)
-            process.wait()
-            assert contents(folder) == before  # already, for a script that waits only for the process
-            assert process.returncode == (130 if number == SIGINT else -number)
-        else:
-            end(process, number)
-    assert contents(folder) == before
+        end(process, number)
+    has_named_files = bool(setup) or writer == "xlsx" or sys.platform != "linux"
+    assert (contents(folder) != before) == has_named_files
+    assert swept(folder) == before
 
 
 def test_a_signal_between_two_tables_waits_for_the_last(folder):
@@ -189,13 +193,27 @@ def test_busy_workers_end_with_their_parent(folder, number):
     write(folder / "lib" / "busy.py", b"import os, time\ndef work(_):\n os.write(2, b'.')\n time.sleep(600)")
     setup = """
 sys.path.append("lib")
-import busy, stepscope.engine.threads, stepscope.engine.processes as p, stepscope.cli.commands as c
+import busy, stepscope.engine.threads, stepscope.engine.process_executor as p, stepscope.cli.commands as c
 stepscope.engine.threads.thread_count = lambda: 2
-c.execute = lambda _: list(p.in_processes(busy.work, [1, 2]))
+c.execute = lambda _: list(p.ProcessExecutor().map(busy.work, [1, 2]))
 """
     with started(setup, "ls", ".", bufsize=0) as process:
         assert process.stderr.read(1) + process.stderr.read(1) == b".."
         end(process, number)
+
+
+def test_ctrl_c_while_workers_start(folder, monkeypatch):
+    stall = b"import os, sys, time\nif '--pipe' in sys.orig_argv:\n os.write(2, b'.')\n time.sleep(1)"
+    write(folder / "lib" / "sitecustomize.py", stall)
+    monkeypatch.setenv("PYTHONPATH", str(folder / "lib"))
+    setup = """
+import time, stepscope.engine.threads, stepscope.engine.process_executor as p, stepscope.cli.commands as c
+stepscope.engine.threads.thread_count = lambda: 2
+c.execute = lambda _: list(p.ProcessExecutor().map(time.sleep, [600, 600]))
+"""
+    with started(setup, "ls", ".", bufsize=0) as process:
+        assert process.stderr.read(1) + process.stderr.read(1) == b".."
+        end(process, SIGINT)
 
 
 def test_a_confined_query_ends_with_its_server():
@@ -318,13 +336,6 @@ def test_a_large_output_reaches_the_disk_in_pieces(folder, monkeypatch):
     with atomic.replacing("large") as file:
         file.write(data := b"\1" * size + b"\2" * size + b"\3")
     assert (synced, (folder / "large").read_bytes()) == ([1, 2], data)
-
-
-def test_a_temporary_path_goes_with_its_sweeper_and_takes_nothing_else(folder):
-    before, children = contents(folder), psutil.Process().children()
-    with leftovers.temporary("-r $(touch a) *\n") as path:
-        write(folder / path / "inner", b"x")
-    assert (contents(folder), psutil.Process().children()) == (before, children)
 
 
 FULL_DISK = """

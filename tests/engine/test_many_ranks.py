@@ -1,8 +1,10 @@
-"""Runs of many files give the same answers on threads, in processes and on a Dask cluster."""
+"""Runs of many files: what is kept of each, and the executors that they run on."""
 
 import contextlib
+import io
 import json
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -17,8 +19,15 @@ from generate_ranks import slow_rank, write_job
 from support import cli, write
 
 import stepscope
-from stepscope.engine import cluster, loading, processes, threads, trace_set
+from stepscope.engine import dask_executor, loading, threads
+from stepscope.engine.dask_executor import DaskExecutor
+from stepscope.engine.executor import THREADS
+from stepscope.engine.process_executor import ProcessExecutor
 from stepscope.engine.registry import ANALYSES
+from stepscope.engine.selection import Selection
+from stepscope.engine.tasks import AnalysisByName
+from stepscope.engine.trace_set import TraceSet
+from stepscope.model.trace import Events, Trace
 from stepscope.sources.cache import Cache
 
 RANKS = 40
@@ -40,8 +49,7 @@ def expected(job):
 
 @pytest.fixture
 def two_cores(monkeypatch):
-    for module in (threads, trace_set):
-        monkeypatch.setattr(module, "thread_count", lambda: 2)
+    monkeypatch.setattr(threads, "thread_count", lambda: 2)
 
 
 def test_the_straggler_is_named_among_several_groups_on_one_screen(job, expected):
@@ -52,23 +60,19 @@ def test_the_straggler_is_named_among_several_groups_on_one_screen(job, expected
     assert any(line.startswith(f"rank{slow_rank(RANKS)} ") for line in lines)
 
 
-def test_processes_give_what_threads_give(job, expected, two_cores, monkeypatch):
-    started = []
-    monkeypatch.setattr(processes, "_start", lambda real=processes._start: started.append(real()) or started[-1])
-    for name in RUN_LEVEL:
-        assert cli(name, job, "--format", "json").json == expected[name]
-    assert len(started) >= len(RUN_LEVEL)
-    assert all(process.returncode is not None for process in started)
+def test_many_files_go_to_processes(job, expected, two_cores, monkeypatch):
+    monkeypatch.setattr(loading, "load_traces", None)  # this process must read no trace itself
+    assert cli("path", job, "--format", "json").json == expected["path"]
 
 
-def test_a_killed_process_is_reported(job, two_cores, monkeypatch):
-    def doomed(real=processes._start):
-        (process := real()).kill()
-        return process
+@pytest.mark.parametrize("name", ANALYSES)
+def test_no_partial_result_holds_a_trace(job, name):
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value):
+            assert not isinstance(value, Trace | Events)
 
-    monkeypatch.setattr(processes, "_start", doomed)
-    outcome = cli("steps", job)
-    assert (outcome.status, "was killed" in outcome.err) == (2, True)
+    options = {option.name: option.default for option in ANALYSES[name].options}
+    Pickler(io.BytesIO()).dump(stepscope.load(job, rank=0)._traces.map(AnalysisByName(name, options)))
 
 
 @pytest.mark.parametrize("flags", [(), ("--no-cache",)])
@@ -133,13 +137,27 @@ def scheduler(tmp_path_factory):
             yield client, file, workers
 
 
-def test_a_cluster_gives_the_same_answers(job, expected, scheduler, cache_folder, monkeypatch):
+def test_every_analysis_gives_the_same_answer_on_every_executor(job, tmp_path, scheduler, two_cores, monkeypatch):
+    budget = write(tmp_path / "budget.toml", b'version = 1\n[step_time]\nmax = "1 ms"\n')
+
+    def answers(executor):
+        traces = TraceSet.load([(None, str(job))], Selection.of({"rank": "0-7"}), None, executor=executor)
+        run = stepscope.Run(traces)
+        results = {name: getattr(run, name)() for name in ANALYSES}
+        results |= {"diff": run.diff(run), "check": run.check(budget)}
+        return {name: result.to_dict() for name, result in results.items()}
+
+    on_threads = answers(THREADS)
+    monkeypatch.setattr(type(THREADS), "map", lambda _, work, tasks: pytest.fail("it ran on threads"))
+    assert answers(ProcessExecutor()) == on_threads
+    assert answers(DaskExecutor(scheduler[0])) == on_threads
+
+
+def test_a_cluster_reads_and_caches_the_files_itself(job, expected, scheduler, cache_folder, monkeypatch):
     client, file, _ = scheduler
     monkeypatch.chdir(job)
     monkeypatch.setattr(loading, "load_traces", None)  # the client must read no trace itself
-    run = stepscope.load(job, client=client)
-    for name in ANALYSES:
-        assert getattr(run, name)().to_dict() == expected[name]
+    assert stepscope.load(job, client=client).steps().to_dict() == expected["steps"]
     assert cli("summary", job, "--scheduler", file, "--format", "json").json == expected["summary"]
     address = json.loads(file.read_text())["address"]
     assert cli("diff", ".", ".", "--steps", "2-4", "--rank", "0-3", "--scheduler", address).status == 0
@@ -153,7 +171,7 @@ def test_errors_come_back_from_a_cluster_as_they_are(tmp_path, scheduler, monkey
     write(tmp_path / "bad.json", b'{"traceEvents": [' + b"[" * 5000)
     assert stepscope.load(tmp_path, client=client).errors == stepscope.load(tmp_path).errors != {}
     assert cli("modules", tmp_path, "--depth=-1", "--scheduler", file).err == cli("modules", tmp_path, "--depth=-1").err
-    monkeypatch.setattr(cluster, "__version__", "0.0.0")
+    monkeypatch.setattr(dask_executor, "__version__", "0.0.0")
     assert "install the same" in cli("steps", tmp_path, "--scheduler", file).err
 
 

@@ -142,6 +142,6 @@ def test_stacks_get_true_depths_from_any_parents(parents):
 
 def test_a_depth_that_a_move_left_wrong_does_not_reach_folded_stacks(tmp_path):
     run = load([op("a", 0, 9), op("b", 1, 5), op("c", 2, 1)])
-    run._traces.members[0].held.events.depth[2] = 5
+    run._traces.members[0].trace.events.depth[2] = 5
     run.export(tmp_path / "t.folded")
     assert sorted((tmp_path / "t.folded").read_text().splitlines()) == ["a 4000", "a;b 4000", "a;b;c 1000"]

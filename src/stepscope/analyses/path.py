@@ -19,10 +19,10 @@ from stepscope.model.arrays import Array, distinct, follow, listed
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import Term, say, sentences, term
+from stepscope.model.trace import Trace
 from stepscope.model.units import duration
 from stepscope.replay.graph import Link
 from stepscope.replay.ranks import LIMITS, Rank, Ranks, rank_of
-from stepscope.replay.remedies import HostTime
 
 _SHARE: dict[str, Any] = {"time_ns": ("ns", "Its time on the path."), "share": ("share", "Its part of the path.")}
 _ELSE = term("(none)")
@@ -74,16 +74,60 @@ _UNEXPLAINED_FROM_NS = 100_000  # beyond the latency estimated; anything less is
 
 
 @dataclass(frozen=True)
+class _Labels:
+    """The names of the events that a path can run through: device work and outermost operators."""
+
+    rows: Array  # sorted, from -1 for no event
+    name: Array  # per row: an index into `texts`, or -1; likewise `operator` and `module`
+    operator: Array
+    module: Array
+    texts: list[str]
+
+    def of(self, column: Array, rows: Array) -> list[str | None]:
+        return [self.texts[at] if at >= 0 else None for at in column[np.searchsorted(self.rows, rows)].tolist()]
+
+
+@dataclass(frozen=True)
 class _Part:
-    subject: Subject
+    """What labels a path through one rank. It holds no trace, so it can be sent between processes."""
+
     rank: Rank
-    host: HostTime
+    chosen_steps: list[int] | None
+    step_ends: Array
+    unrecorded: list[Intervals]
+    host_causes: dict[str, Intervals]  # where they overlap, the first counts
+    operators: tuple[Array, Array, Array]  # the rows, starts and ends of the host's outermost operators
+    labels: _Labels
 
 
 def per_trace(subject: Subject) -> _Part | None:
     if not len(subject.typical_steps):
         return None
-    return _Part(subject, *rank_of(subject.trace, subject.identity, subject.typical_steps))
+    trace, events = subject.trace, subject.trace.events
+    rank, host = rank_of(trace, subject.identity, subject.typical_steps)
+    operators = outermost(events, host.rows[events.kind[host.rows] == int(Kind.OP)])
+    causes = {"unexplained": rank.graph.blocked} | {str(role.label): host.of_role(role) for role in _HOST_ROLES}
+    causes["operators"] = events.covered(np.append(operators, host.rows[events.kind[host.rows] == int(Kind.RUNTIME)]))
+    return _Part(
+        rank,
+        None if subject.step_ranges is None else np.flatnonzero(subject.chosen_steps).tolist(),
+        trace.steps.end.copy(),
+        list(unrecorded_time(trace).values()),
+        causes,
+        (operators, events.start[operators], events.end(operators)),
+        _labels(trace, distinct(np.concatenate([[-1], operators, rank.graph.queues.event]))),
+    )
+
+
+def _labels(trace: Trace, rows: Array) -> _Labels:
+    events, modules = trace.events, find_modules(trace)
+    operators = np.where(follow(events.kind, rows, 0) == int(Kind.OP), rows, follow(events.operator, rows))
+    names = np.stack([follow(events.name, rows), follow(events.name, operators)])
+    used = distinct(names[names >= 0])
+    name, operator = np.where(names >= 0, np.searchsorted(used, names), -1)
+    node = follow(modules.of_event, rows)
+    module = np.where(node >= 0, len(used) + node, -1)
+    return _Labels(rows, name, operator, module, [*trace.names.take(used), *modules.paths])
 
 
 def merge(given: Sequence[_Part | None]) -> Answer:
@@ -93,9 +137,9 @@ def merge(given: Sequence[_Part | None]) -> Answer:
     ranks = Ranks([part.rank for part in parts])
     job, lengths = ranks.job, ranks.job.as_recorded.steps
     leader = max(range(len(parts)), key=lambda index: np.median(lengths[index][parts[index].rank.typical]))
-    subject, typical = parts[leader].subject, parts[leader].rank.typical
+    chosen, typical = parts[leader].chosen_steps, parts[leader].rank.typical
     median = typical[np.argsort(lengths[leader][typical], kind="stable")[(len(typical) - 1) // 2]]
-    steps = [int(median)] if subject.step_ranges is None else np.flatnonzero(subject.chosen_steps).tolist()
+    steps = [int(median)] if chosen is None else chosen
 
     nodes, numbers = job.step_nodes(leader), parts[leader].rank.numbers
     paths = [job.critical_path(job.as_recorded, nodes[step], nodes[step + 1]) for step in steps]
@@ -136,10 +180,10 @@ def merge(given: Sequence[_Part | None]) -> Answer:
     ]
     which = (
         say("step {step}, the median one; --steps chooses others", step=numbers[median])
-        if subject.step_ranges is None
+        if chosen is None
         else say("the chosen steps")
     )
-    whose = say("It ends on {rank}.", rank=subject.identity.label) if len(parts) > 1 else ""
+    whose = say("It ends on {rank}.", rank=parts[leader].rank.identity.label) if len(parts) > 1 else ""
     notes = [sentences(say("This is the {time} of {which}.", time=duration(whole), which=which), whose)]
     if len(parts) > 1 and (unseen := int((end - start)[edges < 0].sum())):
         notes.append(
@@ -152,14 +196,14 @@ def merge(given: Sequence[_Part | None]) -> Answer:
 
 
 def _segments(ranks: Ranks, index: int, part: _Part, edges: Array, start: Array, end: Array) -> dict[str, list[Any]]:
-    job, trace, graph = ranks.job, part.subject.trace, part.rank.graph
-    events, link = trace.events, np.where(edges < 0, Link.ORDER, ranks.job.link[edges])
+    job, graph, labels = ranks.job, part.rank.graph, part.labels
+    link = np.where(edges < 0, Link.ORDER, ranks.job.link[edges])
     is_host = np.isin(link, (Link.HOST, Link.DATA_LOADING))
     expected = job.unchanged.weight[edges].clip(0)
     is_unexplained = (link == Link.ORDER) | (end - start > expected + _UNEXPLAINED_FROM_NS)
     words = np.array([LIMITS.get(each, "unexplained") for each in Link], object)
     causes = words[np.where(is_unexplained, Link.ORDER, link)]
-    is_unrecorded = sum(time.within(start, end) for time in unrecorded_time(trace).values()) > (end - start) // 2
+    is_unrecorded = sum(time.within(start, end) for time in part.unrecorded) > (end - start) // 2
     causes[is_unexplained & is_unrecorded] = "unrecorded"
     is_work = np.isin(link, (Link.COMPUTE, Link.COMMUNICATION, Link.COPY))
     row = job.target[edges] - job.first_node[index] - len(graph.moments) - len(graph.queues)
@@ -168,25 +212,19 @@ def _segments(ranks: Ranks, index: int, part: _Part, edges: Array, start: Array,
         [column[~is_host] for column in (start, end, causes, event)],
         _host_pieces(part, start[is_host], end[is_host]),
     )
-    first, last, labels, rows = (np.concatenate(column) for column in zip(*pieces, strict=True))
-    operators = np.where(follow(events.kind, rows, 0) == int(Kind.OP), rows, follow(events.operator, rows))
-    modules = find_modules(trace)
-
-    def names(rows: Array) -> list[str | None]:
-        used, place = np.unique(follow(events.name, rows), return_inverse=True)
-        return [*np.array([None] * int((used < 0).any()) + trace.names.take(used[used >= 0]), object)[place]]
-
+    first, last, causes, rows = (np.concatenate(column) for column in zip(*pieces, strict=True))
+    operators = labels.of(labels.operator, rows)
     return {
-        "trace_id": [part.subject.trace_id] * len(rows),
+        "trace_id": [part.rank.identity.trace_id] * len(rows),
         "start_ns": first.tolist(),
         "duration_ns": (last - first).tolist(),
-        "cause": labels.tolist(),
+        "cause": causes.tolist(),
         "event_id": listed(rows, rows >= 0),
-        "name": names(rows),
+        "name": labels.of(labels.name, rows),
         "operator": [
-            _bracketed(cause) if name is None else name for name, cause in zip(names(operators), labels, strict=True)
+            _bracketed(cause) if name is None else name for name, cause in zip(operators, causes, strict=True)
         ],
-        "module": [modules.paths[node] if node >= 0 else None for node in follow(modules.of_event, rows).tolist()],
+        "module": labels.of(labels.module, rows),
     }
 
 
@@ -197,15 +235,12 @@ def _bracketed(cause: str) -> Term:
 
 def _host_pieces(part: _Part, start: Array, end: Array) -> tuple[Array, Array, Array, Array]:
     """The host's stretches of the path, cut wherever the operator or the cause changes."""
-    events, host = part.subject.trace.events, part.host
-    on_path = Intervals.union_of(start, end)
-    operators = outermost(events, host.rows[events.kind[host.rows] == int(Kind.OP)])
-    layers = {"unexplained": part.rank.graph.blocked} | {str(role.label): host.of_role(role) for role in _HOST_ROLES}
-    layers["operators"] = events.covered(np.append(operators, host.rows[events.kind[host.rows] == int(Kind.RUNTIME)]))
-    cuts = [on_path.start, on_path.end, part.subject.trace.steps.end, events.start[operators], events.end(operators)]
-    edges = distinct(np.concatenate([*cuts, *(side for layer in layers.values() for side in (layer.start, layer.end))]))
+    on_path, causes = Intervals.union_of(start, end), part.host_causes
+    operators, operator_start, operator_end = part.operators
+    cuts = [side for time in (on_path, *causes.values()) for side in (time.start, time.end)]
+    edges = distinct(np.concatenate([*cuts, part.step_ends, operator_start, operator_end]))
     first, last = edges[:-1][on_path.contains(edges[:-1])], edges[1:][on_path.contains(edges[:-1])]
-    labels = np.select([layer.contains(first) for layer in layers.values()], [*range(len(layers))], len(layers))
-    labels = np.array([*layers, "python"], object)[labels]
-    operator = follow(operators, np.searchsorted(events.start[operators], first, "right") - 1)
-    return first, last, labels, np.where((operator >= 0) & (events.end(operator) >= last), operator, -1)
+    cause = np.select([time.contains(first) for time in causes.values()], [*range(len(causes))], len(causes))
+    latest = np.searchsorted(operator_start, first, "right") - 1
+    operator = np.where(follow(operator_end, latest) >= last, follow(operators, latest), -1)
+    return first, last, np.array([*causes, "python"], object)[cause], operator

@@ -143,7 +143,7 @@ def find_traces(
 
 def _in_events(found: DiscoveredFile, text: str, cache: Cache | None) -> tuple[int, str | None]:
     wanted, counts = text.casefold(), dict[str, int]()
-    for trace in filter(None, (member.held for member in load_handles(found, cache, None, "nothing"))):
+    for trace in filter(None, (member.trace for member in load_handles(found, cache, None, "nothing"))):
         is_event = trace.marks.phase != ord("M")
         uses = sum(
             np.bincount(column, minlength=len(trace.names))

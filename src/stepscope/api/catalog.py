@@ -168,7 +168,7 @@ class Catalog:
         members, error = [], None
         try:
             members = load_handles(entry.file, self._cache, progress, keep)
-            members = [replace(each, held=None) for each in members] if keep == "nothing" else members
+            members = [replace(each, trace=None) for each in members] if keep == "nothing" else members
         except _Abandoned:
             return
         except Exception as failure:  # a file must end as ready or failed, or `wait` would never return

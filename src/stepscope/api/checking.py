@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from stepscope.analyses.subject import Subject
@@ -14,7 +15,6 @@ from stepscope.budget.findings import forbidden_findings
 from stepscope.budget.format import Budget, Limit, read_budget
 from stepscope.budget.verdict import LIMITS, verdict
 from stepscope.engine.registry import ANALYSES
-from stepscope.engine.threads import in_parallel
 from stepscope.engine.trace_set import TraceSet
 from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError, StepscopeError, UsageError, cause_of
@@ -81,34 +81,38 @@ def _readings(recording: TraceSet, budget: Budget) -> list[list[tuple[str | None
     has_findings = any(limit.section == "forbidden_findings" for limit in budget.limits)
     summary = recording.analyse(ANALYSES["summary"], {}) if has_findings else Answer([])
     names = recording.worker_names()
-
-    def measure(subjects: list[Subject], limit: Limit) -> list[Reading]:
-        if limit.section == "sql":
-            from stepscope.budget.queries import scalar
-
-            found = [scalar(subjects, limit, budget.document)]
-        elif limit.section == "forbidden_findings":
-            found = list(forbidden_findings(subjects[0], limit, summary))
-        else:
-            found = list(_MEASURES[limit.section](subjects[0], limit))
-        loss = next(filter(None, map(evidence.whole_file, subjects)), None)
-        found = found or [Reading(doubt=say("The trace holds nothing to measure this by."))]
-        # A loss comes first, since it is the likely cause of whatever else is missing.
-        return [replace(each, doubt=loss or each.doubt) for each in found]
-
-    def of_worker(trace_id: int) -> list[list[Reading]]:
-        subject = recording.subject(trace_id)
-        return [[] if _is_shared(limit) else measure([subject], limit) for limit in budget.limits]
-
+    of_worker = partial(_worker_readings, budget, summary)
     # Queries take turns, and each may take a minute, so they do not queue behind one another.
     is_serial = any(limit.section == "sql" for limit in budget.limits)
-    workers = list(map(of_worker, names) if is_serial else in_parallel(of_worker, list(names)))
+    if is_serial:
+        workers = [of_worker(recording.subject(trace_id)) for trace_id in names]
+    else:
+        workers = [readings for _, readings in recording.map(of_worker)]
     return [
-        [(None, each) for each in measure(recording.subjects(), limit)]
+        [(None, each) for each in _measure(budget, summary, recording.subjects(), limit)]
         if _is_shared(limit)
         else [(name, each) for name, found in zip(names.values(), workers, strict=True) for each in found[index]]
         for index, limit in enumerate(budget.limits)
     ]
+
+
+def _worker_readings(budget: Budget, summary: Answer, subject: Subject) -> list[list[Reading]]:
+    return [[] if _is_shared(limit) else _measure(budget, summary, [subject], limit) for limit in budget.limits]
+
+
+def _measure(budget: Budget, summary: Answer, subjects: list[Subject], limit: Limit) -> list[Reading]:
+    if limit.section == "sql":
+        from stepscope.budget.queries import scalar
+
+        found = [scalar(subjects, limit, budget.document)]
+    elif limit.section == "forbidden_findings":
+        found = list(forbidden_findings(subjects[0], limit, summary))
+    else:
+        found = list(_MEASURES[limit.section](subjects[0], limit))
+    loss = next(filter(None, map(evidence.whole_file, subjects)), None)
+    found = found or [Reading(doubt=say("The trace holds nothing to measure this by."))]
+    # A loss comes first, since it is the likely cause of whatever else is missing.
+    return [replace(each, doubt=loss or each.doubt) for each in found]
 
 
 def _is_shared(limit: Limit) -> bool:

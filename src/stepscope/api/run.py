@@ -6,7 +6,7 @@ from typing import Any, Literal, Unpack
 
 from stepscope.api.result import Result
 from stepscope.api.shaping import shaped
-from stepscope.engine.cluster import Cluster
+from stepscope.engine.dask_executor import DaskExecutor
 from stepscope.engine.discovery import Path, Roots, named_roots
 from stepscope.engine.registry import ANALYSES
 from stepscope.engine.selection import Choices, Selection
@@ -251,5 +251,5 @@ def load(path: Roots, *more: Roots, cache: bool = True, client: Any = None, **ch
     read nor written. A bad file among good ones is left in `Run.errors`. With `client`, a `dask.distributed.Client`,
     its workers read the traces and run the analyses.
     """
-    roots, cluster = named_roots(path, *more), None if client is None else Cluster(client)
-    return Run(TraceSet.load(roots, Selection.of(choices), Cache() if cache else None, cluster=cluster))
+    roots, executor = named_roots(path, *more), None if client is None else DaskExecutor(client)
+    return Run(TraceSet.load(roots, Selection.of(choices), Cache() if cache else None, executor=executor))

@@ -12,13 +12,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from stepscope.capture.notices import tell
+
 SETTINGS_VARIABLE = "STEPSCOPE_RECORD"
-
-
-def tell(message: str) -> None:
-    """Unbuffered: a log on a full disk must neither raise in the job nor fail its last flush."""
-    with suppress(OSError, ValueError, AttributeError):
-        os.write(sys.__stderr__.fileno(), os.fsencode(f"stepscope: {message}\n"))  # type: ignore[union-attr]
 
 
 def attach() -> None:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from stepscope.capture.attach import tell
+from stepscope.capture.notices import tell
 
 if TYPE_CHECKING:
     from stepscope.capture.profiler import profile

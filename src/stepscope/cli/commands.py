@@ -11,7 +11,7 @@ from stepscope.api.shaping import shaped
 from stepscope.cli.printing import print_answer, warn_of_unread
 from stepscope.cli.progress import ReadProgress
 from stepscope.cli.reading import Reader, roots_of
-from stepscope.engine.cluster import Cluster, connected
+from stepscope.engine.dask_executor import DaskExecutor, connected
 from stepscope.engine.registry import ANALYSES
 from stepscope.engine.trace_set import per_trace_function
 from stepscope.model.answer import Answer
@@ -34,7 +34,7 @@ def execute(options: Namespace) -> int:
         ReadProgress() as progress,
         overflowing(cache.folder if cache else None),
     ):
-        reader = Reader(options, cache, progress, client and Cluster(client))
+        reader = Reader(options, cache, progress, client and DaskExecutor(client))
         answer = _COMMANDS.get(options.command, _analysis)(options, reader)
     has_unread = warn_of_unread(answer)
     try:

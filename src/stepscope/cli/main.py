@@ -81,7 +81,7 @@ def _fail(message: str) -> int:
 
 
 def run() -> NoReturn:
-    """The program's entry. It makes the economies that suit a process about to end, and that a library must not."""
+    """The program's entry. It disables garbage collection and skips teardown, which a library must not do."""
     _exit_on_signals()
     gc.disable()
     sys.setswitchinterval(0.0005)  # threads that release the GIL between chunks get it back sooner
@@ -98,7 +98,7 @@ def run() -> NoReturn:
 
 
 def _exit_on_signals() -> None:
-    """Nothing needs unwinding: outputs have no name until they are whole, and child processes follow their parent."""
+    """Nothing is unwound: outputs appear only whole, children follow their parent, and leftovers are swept later."""
     # Until ours is in place, the signal waits.
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     from stepscope import _native

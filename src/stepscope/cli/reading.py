@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any
 
 from stepscope.cli.progress import ReadProgress
-from stepscope.engine.cluster import Cluster
+from stepscope.engine.executor import Executor
 from stepscope.engine.selection import Choices, Selection
 from stepscope.engine.trace_set import TraceSet
 from stepscope.sources.cache import Cache
@@ -36,7 +36,7 @@ class Reader:
     options: Namespace
     cache: Cache | None
     progress: ReadProgress
-    cluster: Cluster | None
+    executor: Executor | None
 
     @property
     def selection(self) -> Selection:
@@ -53,5 +53,5 @@ class Reader:
 
         roots = roots_of(paths or self.options.paths)
         return TraceSet.load(
-            roots, self.selection, self.cache, start_progress, precompute=precompute, cluster=self.cluster
+            roots, self.selection, self.cache, start_progress, precompute=precompute, executor=self.executor
         )

@@ -70,7 +70,7 @@ def record(options: Namespace) -> int:
     import json
     import shlex
 
-    from stepscope.capture import attach, gaudi
+    from stepscope.capture import attach, gaudi, notices
 
     folder, command = os.path.abspath(options.output), _command(options)
     if not options.active or (options.on_signal and options.repeat != 1):
@@ -98,7 +98,7 @@ def record(options: Namespace) -> int:
         )
         environment |= setup.environment
         if not os.path.isdir(plugins := os.environ.get("HABANA_PLUGINS_LIB_PATH") or "."):
-            attach.tell(f"warning: HABANA_PLUGINS_LIB_PATH ({plugins!r}) is stale: there will be no device events")
+            notices.tell(f"warning: HABANA_PLUGINS_LIB_PATH ({plugins!r}) is stale: there will be no device events")
 
     if options.dry_run:
         lines = [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]

@@ -20,12 +20,12 @@ from stepscope.sources.source import Source
 # A trace is kept in "memory", or "mapped" from its cache entry, which takes no memory of its own.
 Keep = Literal["memory", "mapped", "nothing"]
 
-# A mapped trace keeps a file open, so a run of many files maps each only while it is asked about.
+# A mapped trace keeps a file open, so a run of many files maps each only while it is analysed.
 MOST_FILES_HELD = 64
 
 
 def keeping(files: int, cache: Cache | None) -> Keep:
-    """For a run that will be asked more than once."""
+    """How to keep the traces of a run that will be analysed more than once."""
     return "memory" if files == 1 or not cache else "mapped" if files <= MOST_FILES_HELD else "nothing"
 
 
@@ -61,7 +61,7 @@ def _fingerprint(source: Source) -> str:
 
 @dataclass(frozen=True)
 class TraceHandle:
-    """One trace of a run."""
+    """One trace of a run: where it is and whose it is, whether or not it is in memory."""
 
     file: DiscoveredFile
     index: int  # within its file
@@ -70,7 +70,7 @@ class TraceHandle:
     rank_source: str | None
     is_cut: bool
     step_numbers: Ranges
-    held: Trace | None
+    trace: Trace | None  # None once freed; `subject` then loads it again
 
     @property
     def worker(self) -> str:
@@ -85,29 +85,27 @@ class TraceHandle:
         return worker in (self.worker, self.file.name.worker)
 
     def subject(self, trace_id: int, cache: Cache | None, steps: Ranges | None) -> Subject:
-        found = self.file
+        file = self.file
         identity = Identity(
             trace_id,
-            found.source.path,
-            found.run,
+            file.source.path,
+            file.run,
             self.worker,
-            found.span,
+            file.span,
             self.rank,
             "file name and process" if self.process else "file name",
-            found.span_source,
+            file.span_source,
             self.rank_source,
         )
-        trace = self.held or load_traces(found.source, cache)[self.index]
+        trace = self.trace or load_traces(file.source, cache)[self.index]
         # A copy shares the columns, and lets what is worked out from them go with the subject.
-        return Subject(replace(trace, events=replace(trace.events)), identity, Content(found.source).chunks, steps)
+        return Subject(replace(trace, events=replace(trace.events)), identity, Content(file.source).chunks, steps)
 
 
-def load_handles(
-    found: DiscoveredFile, cache: Cache | None, progress: Progress | None, keep: Keep
-) -> list[TraceHandle]:
-    """If the file is cut or unreadable, a whole twin takes its place."""
+def load_handles(file: DiscoveredFile, cache: Cache | None, progress: Progress | None, keep: Keep) -> list[TraceHandle]:
+    """Reads a file's traces. If it is cut or unreadable, a whole copy of the same recording takes its place."""
     attempts: list[list[TraceHandle] | FileError] = []
-    for each in (found, *found.twins):
+    for each in (file, *file.twins):
         try:
             traces = load_traces(each.source, cache, progress, keep)
         except FileError as error:
@@ -115,7 +113,7 @@ def load_handles(
             continue
         # What a file's name says of a rank cannot be true of several processes.
         named_rank = each.rank if len(traces) == 1 else (None, None)
-        members = [
+        handles = [
             TraceHandle(
                 each,
                 index,
@@ -127,9 +125,9 @@ def load_handles(
             )
             for index, (trace, process) in enumerate(zip(traces, _process_names(traces), strict=True))
         ]
-        if not any(member.is_cut for member in members):
-            return members
-        attempts.append(members)
+        if not any(handle.is_cut for handle in handles):
+            return handles
+        attempts.append(handles)
     best = min(attempts, key=lambda attempt: isinstance(attempt, FileError))
     if isinstance(best, FileError):
         raise best

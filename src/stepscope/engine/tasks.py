@@ -23,7 +23,7 @@ PartialResult = tuple[Identity, Any]
 
 @dataclass(frozen=True)
 class AnalysisByName:
-    """By name, so that its module loads only where and when it runs."""
+    """An analysis's step per trace. It is named, so that its module loads only where and when it runs."""
 
     name: str
     options: dict[str, Any]
@@ -36,39 +36,40 @@ class AnalysisByName:
 class TraceTask:
     trace_id: int  # of the file's first trace, while it is unread
     file: DiscoveredFile
-    member: TraceHandle | None
+    handle: TraceHandle | None  # None while the file is unread
     cache: Cache | None
     steps: Ranges | None
     captures: tuple[DiscoveredFile, ...]  # files that may hold the capture of a graph that it replays
-    question: PerTraceFunction | None
+    function: PerTraceFunction | None
 
     def read(
         self, keep: Keep = "nothing", progress: Progress | None = None
     ) -> tuple[list[TraceHandle], list[PartialResult]] | FileError:
-        """Asks its question while the file is at hand, so that nothing of it need stay."""
+        """Reads the file and runs the function on its traces, then frees them unless `keep` says otherwise."""
         try:
-            members = load_handles(self.file, self.cache, progress, keep)
+            handles = load_handles(self.file, self.cache, progress, keep)
         except FileError as error:
             return error
-        visits = (replace(self, trace_id=number, member=each) for number, each in enumerate(members, self.trace_id))
-        replies = [visit.ask() for visit in visits if self.question]
-        return [replace(each, held=None) for each in members] if keep == "nothing" else members, replies
+        tasks = (replace(self, trace_id=number, handle=each) for number, each in enumerate(handles, self.trace_id))
+        results = [task.run() for task in tasks if self.function]
+        return [replace(each, trace=None) for each in handles] if keep == "nothing" else handles, results
 
-    def ask(self) -> PartialResult:
-        assert self.question
+    def run(self) -> PartialResult:
+        """Runs the function on the handle's trace, which is loaded again if it was freed."""
+        assert self.function
         subject = self.subject()
         with overflowing(self.cache.folder if self.cache else None):
-            return subject.identity, self.question(subject)
+            return subject.identity, self.function(subject)
 
     def subject(self) -> Subject:
-        assert self.member
-        subject = self.member.subject(self.trace_id, self.cache, self.steps)
+        assert self.handle
+        subject = self.handle.subject(self.trace_id, self.cache, self.steps)
         return replace(subject, graph_captures=lambda: [subject.trace, *self._captures(subject.identity)])
 
     def _captures(self, own: Identity) -> Iterator[Trace]:
         folder = own.path.rpartition("/")[0]
-        for found in self.captures:
-            is_near = found.source.path.startswith(folder and f"{folder}/") and found.source.path != own.path
-            if is_near and (own.rank is None or found.rank[0] in (None, own.rank)):
+        for file in self.captures:
+            is_near = file.source.path.startswith(folder and f"{folder}/") and file.source.path != own.path
+            if is_near and (own.rank is None or file.rank[0] in (None, own.rank)):
                 with suppress(FileError):
-                    yield from load_traces(found.source, self.cache)
+                    yield from load_traces(file.source, self.cache)

@@ -19,7 +19,7 @@ from stepscope.model.display import printable
 from stepscope.model.finding import Finding
 from stepscope.model.message import say
 from stepscope.render.messages import translate
-from stepscope.sources.leftovers import temporary_folder
+from stepscope.sources.temporary import temporary_folder
 
 # Excel's limits.
 _MOST_ROWS = 1_048_575  # below the header

@@ -26,13 +26,13 @@ def stop_if_abandoned() -> None:
         raise Abandoned
 
 
-def exit_with_parent() -> None:
-    """For a process that answers on a pipe: it ends when the pipe's other end closes, even in the middle of work."""
+def exit_with_parent(descriptor: int = 1) -> None:
+    """Ends this process, even in the middle of work, when the parent's end of the pipe at `descriptor` closes."""
     import select
 
     def watch() -> None:
         pipe = select.poll()
-        pipe.register(1, select.POLLHUP | select.POLLERR)
+        pipe.register(descriptor, select.POLLHUP | select.POLLERR)
         pipe.poll()
         os._exit(1)
 

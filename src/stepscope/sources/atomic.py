@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
-from stepscope.sources.leftovers import temporary, uninterrupted
+from stepscope import _native
+from stepscope.sources.temporary import temporary_name, temporary_path
 
-PARTIAL_SUFFIX = ".stepscope-partial"
 _SYNCED_AT_ONCE = 32 << 20
 
 
@@ -27,7 +27,7 @@ def replacing_together(paths: Sequence[str], *, durable: bool = True, mode: int 
         yield [draft.file for draft in drafts]
         for draft in drafts:
             draft.finish(durable)
-        with uninterrupted():
+        with _signals_held():
             try:
                 for draft in drafts:
                     draft.appear()
@@ -49,21 +49,32 @@ def new_folder(path: str, names: Sequence[str]) -> Iterator[list[BinaryIO]]:
         yield [draft.file for draft in drafts]
         for draft in drafts:
             draft.finish(durable=True)
-        os.mkdir(partial := stack.enter_context(temporary(partial_in(parent))))
-        for draft, name in zip(drafts, names, strict=True):
-            draft.move(os.path.join(partial, name))
-        os.rename(partial, path)
+        with _signals_held(), temporary_path(parent) as partial:
+            os.mkdir(partial)
+            for draft, name in zip(drafts, names, strict=True):
+                draft.move(os.path.join(partial, name))
+            os.rename(partial, path)
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """For a few quick calls that belong together. A signal ends the command line after them. It does not nest."""
+    _native.hold_signals()
+    try:
+        yield
+    finally:
+        _native.release_signals()
 
 
 class _Draft:
     """On most of Linux's file systems it has no name until it is whole, so that not even a power cut leaves it."""
 
     def __init__(self, folder: str, mode: int, stack: ExitStack) -> None:
-        self.path = partial_in(folder)
         descriptor = _open_unnamed(folder or ".", mode)
         self._has_name = descriptor is None
+        self.path = stack.enter_context(temporary_path(folder)) if self._has_name else temporary_name(folder)
         if descriptor is None:
-            descriptor = os.open(stack.enter_context(temporary(self.path)), os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
+            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
         self.file: BinaryIO = stack.enter_context(open(descriptor, "wb"))  # noqa: SIM115
 
     def finish(self, durable: bool) -> None:
@@ -94,10 +105,6 @@ def _sync(descriptor: int) -> None:
         with piece:
             piece.flush()
     os.fsync(descriptor)
-
-
-def partial_in(folder: str) -> str:
-    return os.path.join(folder, f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
 
 
 def _open_unnamed(folder: str, mode: int) -> int | None:

@@ -11,16 +11,16 @@ from typing import Any
 
 from stepscope import _native
 from stepscope.model.trace import Trace
-from stepscope.sources.atomic import PARTIAL_SUFFIX, replacing
+from stepscope.sources.atomic import replacing
 from stepscope.sources.cache_paths import SUFFIX, cache_folder, entry_path
 from stepscope.sources.settings import size_setting
+from stepscope.sources.temporary import remove_if_stale
 from stepscope.sources.trace_file import map_traces, write_traces
 
 _VERSION = 2
 _DEFAULT_BYTES = 20 << 30
 _KEPT_SHARE = 0.9  # of a full cache, so that the next entries fit
 _RECOUNT_AFTER_S = 5  # other processes write to it too
-_ABANDONED_AFTER_S = 24 * 3600
 
 
 class Cache:
@@ -72,7 +72,7 @@ class Cache:
             writer.join()
 
     def get_note(self, identity: str, fingerprint: str) -> dict[str, Any] | None:
-        """A few facts about a file, for where even its first bytes are dear."""
+        """The cached probe result for a remote file."""
         with suppress(OSError, ValueError), open(self._path(f"note {identity}"), "rb") as file:
             seal, _, text = file.read().partition(b"\n")
             if seal == _seal(identity, fingerprint, text):
@@ -94,12 +94,11 @@ class Cache:
         entries = []
         with os.scandir(self.folder) as listing:
             for entry in listing:
-                with suppress(OSError):
-                    status = entry.stat()
-                    if entry.name.endswith(SUFFIX):
+                remove_if_stale(entry)
+                if entry.name.endswith(SUFFIX):
+                    with suppress(OSError):
+                        status = entry.stat()
                         entries.append((status.st_mtime_ns, status.st_size, entry.path))
-                    elif entry.name.endswith(PARTIAL_SUFFIX) and status.st_mtime < time.time() - _ABANDONED_AFTER_S:
-                        os.unlink(entry.path)
         entries.sort(reverse=True)
         total = sum(size for _, size, _ in entries)
         goal = total if total <= self._capacity else _KEPT_SHARE * self._capacity

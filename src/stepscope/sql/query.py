@@ -1,6 +1,5 @@
 """Any question, as DuckDB SQL over the documented tables."""
 
-import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -11,7 +10,7 @@ import pyarrow as pa
 from stepscope.analyses.subject import Subject
 from stepscope.model.answer import Answer, Schema
 from stepscope.sources.cache_paths import cache_folder
-from stepscope.sources.leftovers import temporary
+from stepscope.sources.temporary import temporary_path
 from stepscope.sql.mistakes import mistake_in
 from stepscope.sql.result import as_table, connect
 from stepscope.sql.tables import BUILDERS
@@ -21,8 +20,7 @@ COLUMNS = {schema.name: [column.name for column in schema.columns] for schema in
 
 def query(subjects: Sequence[Subject], text: str) -> Answer:
     schemas, with_arguments = needs_of(text)
-    spill = os.path.join(cache_folder(), f"sql-{os.urandom(6).hex()}")
-    with temporary(spill), connect(temp_directory=spill) as connection:
+    with temporary_path(cache_folder()) as spill, connect(temp_directory=spill) as connection:
         for schema in schemas:
             connection.register(schema.name, table_of(schema, subjects, with_arguments))
         try:

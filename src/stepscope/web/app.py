@@ -15,8 +15,9 @@ from stepscope.render import messages
 from stepscope.render.page.section import title_of
 from stepscope.render.page.setting import ASSETS, Setting
 from stepscope.web import flame_routes, perfetto_routes, runs, timeline_routes, views
-from stepscope.web.endpoints import Query, route
+from stepscope.web.endpoints import route
 from stepscope.web.guard import Access, Guard
+from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace
 
 _CANVASES = ("timeline", "flame")

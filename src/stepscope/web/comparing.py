@@ -11,7 +11,7 @@ from stepscope.model.errors import StepscopeError, UsageError
 from stepscope.render import messages
 from stepscope.render.page.comparison import draw_comparison
 from stepscope.render.page.setting import Setting
-from stepscope.web.endpoints import Query
+from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace, version_of
 
 

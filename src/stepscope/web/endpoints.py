@@ -1,12 +1,9 @@
-"""Requests as checked values, and plain functions as routes."""
+"""Plain functions as routes."""
 
 import json
 import logging
-import math
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
@@ -17,58 +14,10 @@ from stepscope.model.display import printable
 from stepscope.model.errors import StepscopeError, UsageError
 from stepscope.render.messages import LANGUAGES
 from stepscope.sources.overflow import overflowing
+from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace
 
 _MOST_BODY_BYTES = 1 << 20
-
-
-class Query:
-    """A request's parameters. An empty one counts as absent, as forms send those."""
-
-    def __init__(self, pairs: Iterable[tuple[str, str]], language: str = "en") -> None:
-        self._values: dict[str, list[str]] = defaultdict(list)
-        for name, value in pairs:
-            if value != "":
-                self._values[name].append(value)
-        self.language = asked if (asked := self.text("lang", "")) in LANGUAGES else language
-
-    def pairs(self) -> list[tuple[str, str]]:
-        return [(name, value) for name, values in self._values.items() for value in values if name != "token"]
-
-    def every(self, name: str) -> list[str]:
-        return self._values.get(name, [])
-
-    @overload
-    def text(self, name: str) -> str | None: ...
-    @overload
-    def text(self, name: str, default: str) -> str: ...
-    def text(self, name: str, default: str | None = None) -> str | None:
-        return values[-1] if (values := self.every(name)) else default
-
-    @overload
-    def integer(self, name: str) -> int | None: ...
-    @overload
-    def integer(self, name: str, default: int) -> int: ...
-    def integer(self, name: str, default: int | None = None) -> int | None:
-        if (text := self.text(name)) is None:
-            return default
-        if not re.fullmatch(r"-?[0-9]{1,19}", text) or abs(int(text)) >= 2**63:
-            raise UsageError(f"{name} must be a whole number, not {text[:40]!r}")
-        return int(text)
-
-    @overload
-    def number(self, name: str) -> float | None: ...
-    @overload
-    def number(self, name: str, default: float) -> float: ...
-    def number(self, name: str, default: float | None = None) -> float | None:
-        if (text := self.text(name)) is None:
-            return default
-        try:
-            if math.isfinite(value := float(text)):
-                return value
-        except ValueError:
-            pass
-        raise UsageError(f"{name} must be a number, not {text[:40]!r}")
 
 
 Handler = Callable[[Workspace, Query], Any]

@@ -8,7 +8,8 @@ from stepscope.model.display import printable
 from stepscope.model.errors import UsageError
 from stepscope.model.message import say
 from stepscope.render.messages import translate
-from stepscope.web.endpoints import Query, route
+from stepscope.web.endpoints import route
+from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace, trace_key
 
 _MOST_PIXELS = 8000

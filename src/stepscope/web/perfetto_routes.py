@@ -12,7 +12,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from stepscope.export.cut import Cut
-from stepscope.web.endpoints import Query, route
+from stepscope.web.endpoints import route
+from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace
 
 _CHUNK_BYTES = 1 << 20

@@ -10,7 +10,8 @@ from markupsafe import Markup
 from stepscope.engine.trace_set import TraceSet
 from stepscope.model.errors import StepscopeError
 from stepscope.render.page.setting import Setting
-from stepscope.web.endpoints import Query, route
+from stepscope.web.endpoints import route
+from stepscope.web.query import Query
 from stepscope.web.workspace import NotReadyError, Workspace, digest, version_of
 
 _MOST_FILES_LISTED = 200  # of one run

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from starlette.responses import Response
 
+from stepscope.analyses.subject import Subject
 from stepscope.engine.loading import TraceHandle
 from stepscope.engine.registry import ANALYSES
-from stepscope.engine.threads import in_parallel
 from stepscope.engine.trace_set import TraceSet
 from stepscope.model.arrays import Array
 from stepscope.model.errors import UsageError
@@ -24,7 +24,8 @@ from stepscope.timeline.search import Matches, search
 from stepscope.timeline.slices import places
 from stepscope.timeline.totals import totals
 from stepscope.timeline.viewport import viewport
-from stepscope.web.endpoints import Query, route
+from stepscope.web.endpoints import route
+from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace, trace_key
 
 _MOST_BUCKETS = 8192
@@ -138,16 +139,20 @@ def _search(workspace: Workspace, query: Query) -> Any:
     return {"count": count, "at": at, "slice": places(opened.index, matches.ids[[at]])[0]}
 
 
-def _clocks(workspace: Workspace, query: Query) -> Any:
+def _collectives(subject: Subject) -> Any:
     from stepscope.derive.collectives import collectives_of
+
+    return collectives_of(subject.trace, subject.identity.rank)
+
+
+def _clocks(workspace: Workspace, query: Query) -> Any:
     from stepscope.timeline.clocks import clocks
 
     traces = workspace.recording(query)
-    members = list(traces.members.values())
 
     def compute() -> Any:
-        every = in_parallel(lambda each: collectives_of(each.subject(0, traces.cache, None).trace, each.rank), members)
-        return dict(zip(map(trace_key, members), clocks(list(every)), strict=True))
+        every = [collectives for _, collectives in traces.map(_collectives)]
+        return dict(zip(map(trace_key, traces.members.values()), clocks(every), strict=True))
 
     return workspace.remember(traces, "timeline clocks", compute)
 

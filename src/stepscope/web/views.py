@@ -21,7 +21,8 @@ from stepscope.render.page.section import draw_part, draw_section, title_of
 from stepscope.render.page.setting import Setting
 from stepscope.render.page.tables import chosen_rows, draw_table
 from stepscope.web import comparing, runs
-from stepscope.web.endpoints import Query, route
+from stepscope.web.endpoints import route
+from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace, trace_key
 
 _SELECTION = ("run", "span", "worker", "steps", "lang")

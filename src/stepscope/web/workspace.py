@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from stepscope.api.catalog import ServedCatalog
 from stepscope.engine.loading import TraceHandle
@@ -16,9 +16,7 @@ from stepscope.engine.selection import Selection, nothing_matches
 from stepscope.engine.trace_set import TraceSet
 from stepscope.model.errors import StepscopeError, UsageError
 from stepscope.sources.cache_paths import cache_folder
-
-if TYPE_CHECKING:
-    from stepscope.web.endpoints import Query
+from stepscope.web.query import Query
 
 _Value = TypeVar("_Value")
 
@@ -66,7 +64,7 @@ class Workspace:
         self._closing.set()
         self.catalog.close()
 
-    def recording(self, query: "Query") -> TraceSet:
+    def recording(self, query: Query) -> TraceSet:
         """Every ready trace of one run and span: those that the query names, or else the first."""
         ready = self.catalog.ready()
         members = list(ready.members.values())
@@ -79,10 +77,10 @@ class Workspace:
             members = [member for member in members if member.place[place] == (there[0] if wanted is None else wanted)]
         return replace(ready, members=dict(enumerate(members)))
 
-    def traces(self, query: "Query") -> TraceSet:
+    def traces(self, query: Query) -> TraceSet:
         return self.narrowed(self.recording(query), query)
 
-    def narrowed(self, traces: TraceSet, query: "Query") -> TraceSet:
+    def narrowed(self, traces: TraceSet, query: Query) -> TraceSet:
         """To the query's worker and steps."""
         if (worker := query.text("worker")) is not None:
             # Not a selection, which would read the name as a glob.

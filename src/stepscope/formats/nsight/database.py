@@ -13,11 +13,10 @@ import numpy as np
 
 from stepscope.model.arrays import UNKNOWN, Array
 from stepscope.model.errors import FileError, cause_of
-from stepscope.sources.atomic import partial_in
 from stepscope.sources.content import Content
-from stepscope.sources.leftovers import temporary
 from stepscope.sources.scratch import Scratch
 from stepscope.sources.source import LocalSource, keep_copy
+from stepscope.sources.temporary import temporary_path
 
 BATCH_ROWS = 1 << 17
 _LONGEST_TEXT = 1 << 15
@@ -85,7 +84,7 @@ def _copy(content: Content, scratch: Scratch, stack: ExitStack) -> str:
 
     def copy_to(folder: str) -> str:
         with ExitStack() as unless_whole:
-            path = unless_whole.enter_context(temporary(os.path.abspath(partial_in(folder))))
+            path = unless_whole.enter_context(temporary_path(os.path.abspath(folder)))
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 keep_copy(content.path, content.chunks(), file)
             stack.enter_context(unless_whole.pop_all())

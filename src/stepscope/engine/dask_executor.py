@@ -1,4 +1,4 @@
-"""Work on a Dask cluster, whose workers read the traces themselves."""
+"""Runs tasks on a Dask cluster, whose workers read the traces themselves."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from stepscope import __version__
+from stepscope.engine.tasks import TraceTask
 from stepscope.model.errors import StepscopeError, UsageError
+from stepscope.sources.source import Source
 
-_Item = TypeVar("_Item")
 _Value = TypeVar("_Value")
 
 _CONNECT_S = 10
@@ -41,32 +42,41 @@ def _address_in(path: str) -> str:
         return str(json.load(file)["address"])
 
 
-class Cluster:
+class DaskExecutor:
     def __init__(self, client: Any) -> None:
         if not hasattr(client, "who_has"):
             raise UsageError("client must be a dask.distributed.Client")
         self._client = client
-        self._homes: dict[str, str] = {}  # the worker that last read each file, and so has it in its cache
+        self._last_worker: dict[str, str] = {}  # the worker that last read each file, and so has it in its cache
 
-    def map(self, work: Callable[[_Item], _Value], items: Sequence[_Item], files: Sequence[str]) -> Iterator[_Value]:
-        """In order. Dask runs again whatever a dead worker had."""
-        futures = []
+    def can_read(self, source: Source) -> bool:
+        return source.is_lasting or source.is_remote
+
+    def map(self, work: Callable[[TraceTask], _Value], tasks: Sequence[TraceTask]) -> Iterator[_Value]:
+        """Dask runs again whatever a dead worker had."""
+        from distributed import KilledWorker
+
+        futures, files = [], [task.file.source.identity for task in tasks]
         try:
             self._await_worker()
-            for item, file in zip(items, files, strict=True):
-                near = {"workers": [self._homes[file]], "allow_other_workers": True} if file in self._homes else {}
-                futures.append(self._client.submit(_on_worker, __version__, _Sealed(work, item), pure=False, **near))
+            for task, file in zip(tasks, files, strict=True):
+                worker = self._last_worker.get(file)
+                near = {"workers": [worker], "allow_other_workers": True} if worker else {}
+                futures.append(
+                    self._client.submit(_on_worker, __version__, _OpaqueCall(work, task), pure=False, **near)
+                )
             for future, file in zip(futures, files, strict=True):
-                self._homes[file], value = future.result()
+                self._last_worker[file], value = future.result()
                 future.release()
                 yield value
-        except StepscopeError:
+        except (StepscopeError, MemoryError):
             raise
+        except KilledWorker as error:
+            raise StepscopeError("several Dask workers died on one trace, perhaps for lack of memory") from error
         except Exception as error:
-            raise StepscopeError(
-                f"the cluster failed: {type(error).__name__}: {' '.join(str(error).split())[:300]} "
-                "(every worker needs stepscope, and memory for its largest trace)"
-            ) from error
+            hint = " (every worker needs stepscope)" if isinstance(error, ImportError) else ""
+            cause = " ".join(str(error).split())[:300]
+            raise StepscopeError(f"the cluster failed: {type(error).__name__}: {cause}{hint}") from error
         finally:
             for future in futures:
                 future.release()
@@ -79,16 +89,16 @@ class Cluster:
             time.sleep(0.2)
 
 
-class _Sealed:
+class _OpaqueCall:
     """Dask looks inside tuples and dataclasses for tasks, and would rebuild them."""
 
-    def __init__(self, work: Callable[[Any], Any], item: Any) -> None:
-        self.work, self.item = work, item
+    def __init__(self, work: Callable[[TraceTask], Any], task: TraceTask) -> None:
+        self.work, self.task = work, task
 
 
-def _on_worker(version: str, task: _Sealed) -> tuple[str, Any]:
+def _on_worker(version: str, call: _OpaqueCall) -> tuple[str, Any]:
     from distributed import get_worker
 
     if version != __version__:
         raise UsageError(f"a worker has stepscope {__version__}, and this is {version}; install the same on all")
-    return get_worker().address, task.work(task.item)
+    return get_worker().address, call.work(call.task)

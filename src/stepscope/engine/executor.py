@@ -1,0 +1,41 @@
+"""Where the work on each file runs: on this process's threads, in worker processes, or on a Dask cluster."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+from stepscope.engine import threads
+from stepscope.engine.tasks import TraceTask
+from stepscope.sources.source import Source
+
+_Value = TypeVar("_Value")
+
+# Past this, most of the time is spent in Python, which threads cannot share.
+_MOST_FILES_ON_THREADS = 32
+
+
+class Executor(Protocol):
+    def can_read(self, source: Source) -> bool:
+        """Whether its workers can open the file. A pipe or an in-memory file is only within reach of threads."""
+
+    def map(self, work: Callable[[TraceTask], _Value], tasks: Sequence[TraceTask]) -> Iterator[_Value]:
+        """Yields each task's result in order, or raises what it raised. Except on threads, all three must pickle."""
+
+
+class ThreadExecutor:
+    def can_read(self, source: Source) -> bool:
+        return True
+
+    def map(self, work: Callable[[TraceTask], _Value], tasks: Sequence[TraceTask]) -> Iterator[_Value]:
+        return threads.in_parallel(work, tasks)
+
+
+THREADS = ThreadExecutor()
+
+
+def executor_for(tasks: Sequence[TraceTask], requested: Executor | None) -> Executor:
+    """The requested executor, or else processes for many files; but threads if it cannot read them all."""
+    if not requested and len(tasks) > _MOST_FILES_ON_THREADS and threads.thread_count() > 1:
+        from stepscope.engine.process_executor import ProcessExecutor
+
+        requested = ProcessExecutor()
+    return requested if requested and tasks and all(requested.can_read(task.file.source) for task in tasks) else THREADS

@@ -1,0 +1,80 @@
+"""Runs tasks in a process per core. It uses loky, since `multiprocessing` would run the user's script again in each."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection, Pipe
+from typing import TypeVar
+
+from loky.process_executor import ProcessPoolExecutor, TerminatedWorkerError
+
+from stepscope.engine import threads
+from stepscope.model.errors import StepscopeError
+from stepscope.sources.abandonment import exit_with_parent
+from stepscope.sources.source import Source
+
+_Task = TypeVar("_Task")
+_Value = TypeVar("_Value")
+
+_CHILD_ENVIRONMENT = {
+    "PYTHONSAFEPATH": "1",  # the working directory may hold someone else's files, which must not be imported
+    "PYTHONWARNINGS": "ignore:resource_tracker",  # it cleans up after Ctrl-C, and need not say so
+    "OPENBLAS_NUM_THREADS": "1",
+}
+_starting = threading.Lock()
+
+
+class ProcessExecutor:
+    def can_read(self, source: Source) -> bool:
+        return source.is_lasting and not source.is_remote
+
+    def map(self, work: Callable[[_Task], _Value], tasks: Sequence[_Task]) -> Iterator[_Value]:
+        (child_end, parent_end), pool = Pipe(duplex=False), None
+        try:
+            try:
+                with _starting_children():
+                    pool = ProcessPoolExecutor(threads.thread_count(), initializer=_watch_parent, initargs=[child_end])
+                    results = pool.map(work, tasks)
+            except (OSError, NotImplementedError):  # no semaphores, as without /dev/shm, or no more processes
+                results = threads.in_parallel(work, tasks)
+            yield from results
+        except TerminatedWorkerError as error:
+            if "SIGKILL" in str(error):  # which is how the system ends a process when memory runs out
+                raise StepscopeError("a worker process was killed, perhaps for lack of memory") from None
+            raise StepscopeError(f"a worker process ended unexpectedly: {_exit_codes(error)}") from None
+        finally:
+            if pool:
+                pool.shutdown(kill_workers=True)
+            parent_end.close()
+
+
+def _exit_codes(error: Exception) -> str:
+    return str(error).partition("{")[2].partition("}")[0] or "no exit code"
+
+
+@contextmanager
+def _starting_children() -> Iterator[None]:
+    """Children inherit this environment and a blocked SIGINT, which leaves Ctrl-C to the parent.
+
+    loky's own `env` option would not reach its resource trackers.
+    """
+    with _starting:
+        earlier = {name: os.environ[name] for name in _CHILD_ENVIRONMENT if name in os.environ}
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        try:
+            os.environ.update(_CHILD_ENVIRONMENT)
+            resource_tracker.ensure_running()  # first, because starting it unblocks SIGINT
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            yield
+        finally:
+            for name in _CHILD_ENVIRONMENT:
+                os.environ.pop(name, None)
+            os.environ.update(earlier)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _watch_parent(pipe: Connection) -> None:
+    exit_with_parent(os.dup(pipe.fileno()))

@@ -1,0 +1,71 @@
+"""Worker processes: how they fail, and what they leave alone."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+from support import write
+
+from stepscope import StepscopeError
+from stepscope.engine import process_executor
+from stepscope.engine.process_executor import ProcessExecutor
+
+
+def results(work, *tasks):
+    return list(ProcessExecutor().map(work, tasks))
+
+
+def workers():
+    return [each for each in psutil.Process().children() if "--pipe" in each.cmdline()]
+
+
+def test_only_a_killed_worker_suggests_lack_of_memory():
+    with pytest.raises(StepscopeError, match="was killed, perhaps for lack of memory"):
+        results(signal.raise_signal, signal.SIGKILL)
+    with pytest.raises(StepscopeError, match=r"ended unexpectedly: EXIT\(3\)$"):
+        results(os._exit, 3)
+
+
+def test_other_failures_come_back_as_they_are():
+    with pytest.raises(ValueError, match="invalid literal"):
+        results(int, "1", "x")
+    with pytest.raises(TypeError, match="cannot pickle"):
+        results(lambda _: threading.Lock(), 1)
+
+
+def test_busy_workers_end_when_nobody_waits_for_them():
+    environment = dict(os.environ)
+    pending = ProcessExecutor().map(time.sleep, [0, 600, 600])
+    next(pending)
+    assert workers()
+    pending.close()
+    assert not workers()
+    assert dict(os.environ) == environment
+    assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
+def test_without_semaphores_threads_do_the_work(monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(process_executor, "ProcessPoolExecutor", refuse)
+    assert results(abs, -1, -2) == [1, 2]
+
+
+def test_workers_run_neither_the_script_nor_files_in_the_working_directory(tmp_path):
+    script = b"""
+from stepscope.engine.process_executor import ProcessExecutor
+print("started", flush=True)
+print(list(ProcessExecutor().map(abs, [-1, -2])))
+"""
+    for module in ("loky", "multiprocessing", "pickle"):
+        write(tmp_path / "traces" / f"{module}.py", b"print('imported')")
+    command = [sys.executable, write(tmp_path / "script.py", script)]
+    done = subprocess.run(command, cwd=tmp_path / "traces", capture_output=True, timeout=120)
+    assert (done.stdout, done.stderr) == (b"started\n[1, 2]\n", b"")
