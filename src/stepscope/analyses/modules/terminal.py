@@ -1,0 +1,70 @@
+"""The layout of `modules`: an indented tree."""
+
+from typing import Any
+
+from stepscope.model.answer import Answer
+from stepscope.model.message import say
+from stepscope.model.units import duration
+from stepscope.render.cells import TIMES, short_path
+from stepscope.render.screen import Screen
+
+
+def draw(screen: Screen, answer: Answer, top: int | None) -> None:
+    recordings: dict[tuple[str, int], list[dict[str, Any]]] = {}
+    for row in answer["modules"].rows():
+        recordings.setdefault((row["run"], row["span"]), []).append(row)
+    for (run, span), rows in recordings.items():
+        if len(recordings) > 1:
+            screen.line((say("{run}, span {span}", run=run, span=span), "bold cyan"))
+        _draw_tree(screen, rows, top or len(rows))
+        screen.line()
+    if len(outside := answer["outside"]):
+        screen.line((say("Outside any module"), "bold cyan"))
+        screen.table(outside, None)
+    if not recordings:
+        screen.line(say("No modules to show."))
+    screen.notes(answer.notes)
+
+
+def _draw_tree(screen: Screen, rows: list[dict[str, Any]], top: int) -> None:
+    is_tree = _is_tree(rows)
+    shown = _heaviest(rows, top) if is_tree else rows[:top]
+    times = [key for key in TIMES if any(row[key] is not None for row in shown)]
+    body = [
+        [
+            "  " * row["depth"] + row["name"]
+            if is_tree
+            else short_path(row["path"], screen.width - 14 * len(times) - 8),
+            f"{row['calls']:,}",
+            *("-" if row[key] is None else duration(row[key]) for key in times),
+        ]
+        for row in shown
+    ]
+    screen.grid(
+        [[say("module"), say("calls"), *(TIMES[key] for key in times)], *body], [False] + [True] * (len(times) + 1)
+    )
+    if hidden := len(rows) - len(shown):
+        more = (
+            say("{count:,} lighter modules", count=hidden) if is_tree else say("{count:,} more modules", count=hidden)
+        )
+        screen.line((say("{modules}: use --top, --depth or --search", modules=more), "dim"))
+
+
+def _is_tree(rows: list[dict[str, Any]]) -> bool:
+    """Sorting and searching part a module from its parent, and then indentation would mislead."""
+    above = [""]
+    for row in rows:
+        if row["depth"] >= len(above) or row["path"] != above[row["depth"]] + row["name"]:
+            return False
+        above[row["depth"] + 1 :] = [row["path"] + "/"]
+    return True
+
+
+def _heaviest(rows: list[dict[str, Any]], top: int) -> list[dict[str, Any]]:
+    """No module is lighter than one inside it, so these still form a tree."""
+
+    def weight(index: int) -> list[int]:
+        row = rows[index]
+        return [(row[f"{side}_total_ns"] or 0) + (row[f"backward_{side}_total_ns"] or 0) for side in ("device", "host")]
+
+    return [rows[index] for index in sorted(sorted(range(len(rows)), key=weight, reverse=True)[:top])]
