@@ -12,8 +12,7 @@ from stepscope.model.message import say
 if TYPE_CHECKING:
     from stepscope.model.answer import Answer, Schema
     from stepscope.render.page.charts import Chart
-    from stepscope.render.page.context import PageContext
-    from stepscope.render.page.section import Head
+    from stepscope.render.page.context import Head, PageContext
     from stepscope.render.screen import Screen
 
 

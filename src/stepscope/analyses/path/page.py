@@ -1,9 +1,8 @@
 """The charts of `path`."""
 
 from stepscope.model.answer import Answer
-from stepscope.render.page.context import PageContext
+from stepscope.render.page.context import Head, PageContext
 from stepscope.render.page.figures import Figures, ranking, totals
-from stepscope.render.page.section import Head
 
 
 def draw_charts(answer: Answer, context: PageContext) -> Figures:

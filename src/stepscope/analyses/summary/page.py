@@ -13,7 +13,7 @@ from stepscope.model.answer import Answer
 from stepscope.render import messages
 from stepscope.render.page import charts
 from stepscope.render.page.charts import Bar
-from stepscope.render.page.context import PageContext, Row
+from stepscope.render.page.context import Head, PageContext, Row
 from stepscope.render.page.figures import (
     Figures,
     family_of,
@@ -21,7 +21,6 @@ from stepscope.render.page.figures import (
     per_owner,
     ranking,
 )
-from stepscope.render.page.section import Head
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -86,3 +86,13 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {"prose": _prose, "paint": paint, "along": lambda share: f"{100 * share:.3f}%"}
     environment.filters |= {"duration": units.duration, "size": units.size, "percent": units.percent}
     return environment
+
+
+@dataclass(frozen=True)
+class Head:
+    """What an analysis puts above its charts."""
+
+    subtitle: str | None = None  # by default, its help
+    body: Markup | None = None  # if there is one, the tables are folded away beneath it
+    button: tuple[str, str | None] = ("", None)  # the text and address of a link beside the title
+    omitted_tables: Collection[str] = ()

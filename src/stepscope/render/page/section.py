@@ -1,27 +1,16 @@
 """An analysis as a page of the app, or a section of a report."""
 
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 
 from markupsafe import Markup
 
 from stepscope.model.analysis import Analysis
 from stepscope.model.answer import Answer
 from stepscope.render.page.charts import Chart, Plot
-from stepscope.render.page.context import PageContext
+from stepscope.render.page.context import Head, PageContext
 from stepscope.render.page.tables import draw_table
 
 DrawCharts = Callable[[Answer, PageContext], Iterable[Chart | None]]
-
-
-@dataclass(frozen=True)
-class Head:
-    """What an analysis puts above its charts."""
-
-    subtitle: str | None = None  # by default, its help
-    body: Markup | None = None  # if there is one, the tables are folded away beneath it
-    button: tuple[str, str | None] = ("", None)  # the text and address of a link beside the title
-    omitted_tables: Collection[str] = ()
 
 
 def draw_section(analysis: Analysis, answer: Answer, context: PageContext, form: Markup | None = None) -> Markup:
