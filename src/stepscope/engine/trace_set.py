@@ -14,9 +14,9 @@ from stepscope.engine.discovery import Discovery, discover
 from stepscope.engine.executor import THREADS, Executor, executor_for
 from stepscope.engine.loading import Keep, TraceHandle, keeping
 from stepscope.engine.pooling import pooled
-from stepscope.engine.registry import Analysis
 from stepscope.engine.selection import Place, Ranges, Selection, nothing_matches
 from stepscope.engine.tasks import AnalysisByName, PartialResult, PerTraceFunction, TraceTask
+from stepscope.model.analysis import Analysis
 from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError, UsageError
 from stepscope.model.identity import Identity

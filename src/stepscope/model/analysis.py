@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from stepscope.render.screen import Screen
 
 
-class Lazy(NamedTuple):
+@dataclass(frozen=True)
+class Lazy:
     """A function or value that is imported when it is first used: `Lazy("package", "module.name")`."""
 
     package: str

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from stepscope.analyses import comms
+from stepscope.analyses.comms import compute as comms
 from stepscope.analyses.subject import Subject
 from stepscope.derive.arrivals import Arrivals
 from stepscope.derive.launches import streams_of

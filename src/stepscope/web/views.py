@@ -84,9 +84,12 @@ def _form_options(analysis: Analysis) -> list[Option]:
 
 
 def _value(option: Option, query: Query) -> Any:
-    readers: dict[type, Callable[[Query, str], Any]] = {int: Query.integer, float: Query.number}
-    read = readers.get(option.type, lambda field, name: option.type(field.text(name)))
-    values = [read(Query([(option.name, text)]), option.name) for text in query.every(option.name)]
+    def read(text: str) -> Any:
+        field = Query([(option.name, text)])
+        numbers: dict[type, Callable[[str], Any]] = {int: field.integer, float: field.number}
+        return numbers[option.type](option.name) if option.type in numbers else option.type(text)
+
+    values = [*map(read, query.every(option.name))]
     option.check(value := option.default if not values else values if option.repeats else values[-1])
     return value
 

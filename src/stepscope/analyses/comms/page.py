@@ -7,12 +7,7 @@ from stepscope.model.answer import Answer
 from stepscope.render.page import charts
 from stepscope.render.page.charts import Bar
 from stepscope.render.page.context import PageContext, Row
-from stepscope.render.page.figures import (
-    Figures,
-    grouped,
-    parts_of,
-    per_owner,
-)
+from stepscope.render.page.figures import Figures, grouped, parts_of, per_owner
 
 
 def draw_charts(answer: Answer, context: PageContext) -> Figures:

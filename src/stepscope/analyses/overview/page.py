@@ -7,9 +7,7 @@ from stepscope.model.answer import Answer
 from stepscope.render.page import charts
 from stepscope.render.page.charts import Bar
 from stepscope.render.page.context import PageContext
-from stepscope.render.page.figures import (
-    Figures,
-)
+from stepscope.render.page.figures import Figures
 
 
 def draw_charts(answer: Answer, context: PageContext) -> Figures:

@@ -5,10 +5,7 @@ from dataclasses import replace
 from stepscope.model.answer import Answer
 from stepscope.render.page.charts import Bar
 from stepscope.render.page.context import PageContext
-from stepscope.render.page.figures import (
-    Figures,
-    per_owner,
-)
+from stepscope.render.page.figures import Figures, per_owner
 
 
 def draw_charts(answer: Answer, context: PageContext) -> Figures:

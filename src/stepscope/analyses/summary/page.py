@@ -14,13 +14,7 @@ from stepscope.render import messages
 from stepscope.render.page import charts
 from stepscope.render.page.charts import Bar
 from stepscope.render.page.context import PageContext, Row
-from stepscope.render.page.figures import (
-    Figures,
-    family_of,
-    grouped,
-    per_owner,
-    ranking,
-)
+from stepscope.render.page.figures import Figures, family_of, grouped, per_owner, ranking
 from stepscope.render.page.section import Head
 
 

@@ -1,4 +1,4 @@
-"""What drawing needs to know beside the answer, and the templates."""
+"""The context that a page is drawn in (language, workers' names, links and state), and the templates."""
 
 import os
 import re

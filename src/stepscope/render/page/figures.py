@@ -26,6 +26,7 @@ def parts_of(row: Row, parts: dict[str, str]) -> dict[str, float]:
 
 
 def grouped(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
+    """The rows that agree in those columns, in order of first appearance."""
     groups = defaultdict(list)
     for row in rows:
         groups[tuple(row.get(key) for key in keys)].append(row)
@@ -33,6 +34,7 @@ def grouped(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
 
 
 def largest(table: Table, values: Sequence[float | None]) -> list[Row]:
+    """The ten rows for which `values` is largest."""
     top = nlargest(_TOP, range(len(table)), key=[value or 0 for value in values].__getitem__)
     return [{key: each[index] for key, each in table.columns.items()} for index in top]
 
@@ -83,6 +85,7 @@ def totals(title: str, table: Table, key: str, column: str, context: PageContext
 
 
 def per_step(title: str, table: Table, parts: dict[str, str], context: PageContext) -> Chart | None:
+    """A stack for each step, of the columns in `parts`, averaged over workers and devices."""
     steps, place, counts = np.unique(np.array(table.columns["step"], int), return_inverse=True, return_counts=True)
     means = (np.bincount(place, [value or 0 for value in table.columns[column]]) / counts for column in parts)
     rows = zip(steps.tolist(), *(each.tolist() for each in means), strict=True)
