@@ -263,7 +263,7 @@ except KeyboardInterrupt:
 
 
 def test_the_library_raises_keyboard_interrupt_from_a_database(folder, monkeypatch):
-    from stepscope.formats.nsight import database
+    from stepscope.formats import sqlite as database
 
     def interrupted(self):
         raise KeyboardInterrupt

@@ -24,7 +24,7 @@ import stepscope
 from stepscope.derive.threads import driving_tracks
 from stepscope.engine.registry import ANALYSES
 from stepscope.formats import builder
-from stepscope.formats.nsight import database
+from stepscope.formats import sqlite as database
 from stepscope.model.errors import UsageError
 
 

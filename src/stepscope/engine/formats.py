@@ -1,16 +1,18 @@
 """The registry of formats. It imports no reader and no NumPy."""
 
-from stepscope.formats import ascend, chrome, exported, gaudi, nsight, paddle, pytorch, xla
+from importlib import import_module
+
+from stepscope.formats import chrome
 from stepscope.model.format import Format
 from stepscope.sources.source import Source
 
 # A dialect comes before the one that it extends, as Gaudi's and Ascend's do PyTorch's.
-_BUILT_IN = (exported, nsight, paddle, gaudi, ascend, pytorch, xla)
+_BUILT_IN = ("exported", "nsight", "paddle", "gaudi", "ascend", "pytorch", "xla")
 
 
 def all_formats() -> list[Format]:
     """In the order in which they are tried. The generic Chrome trace is last, since it claims any JSON."""
-    return [*(package.FORMAT for package in _BUILT_IN), chrome.FORMAT]
+    return [*(import_module(f"stepscope.formats.{name}").FORMAT for name in _BUILT_IN), chrome.FORMAT]
 
 
 def start_reading(source: Source) -> None:

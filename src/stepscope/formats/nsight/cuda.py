@@ -8,8 +8,8 @@ import numpy as np
 
 from stepscope.formats.builder import ArgumentColumns, Coded
 from stepscope.formats.draft import Draft
-from stepscope.formats.nsight.database import Batch
-from stepscope.formats.nsight.session import Process, Session, times
+from stepscope.formats.nsight.session import Process, Session
+from stepscope.formats.sqlite import Batch, times
 from stepscope.knowledge.pytorch_names import role_of_call
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any, latest_match
 from stepscope.model.kinds import Kind, Role

@@ -20,8 +20,8 @@ from stepscope.sources.content import Content
 from stepscope.sources.scratch import Scratch
 
 if TYPE_CHECKING:
-    from stepscope.formats.nsight.database import Batch, Database
     from stepscope.formats.nsight.session import Process, Session
+    from stepscope.formats.sqlite import Batch, Database
 
 _FORMAT = "nsight"
 _OWN_TABLES = r"CUPTI_ACTIVITY_KIND_\w+|NVTX_EVENTS|OSRT_API|TARGET_INFO_\w+|ANALYSIS_DETAILS|META_DATA_EXPORT"
@@ -48,7 +48,7 @@ def probe(content: Content) -> Probe | None:
         raise NotATraceError(content.path, f"it is an Nsight Systems report; open the file that this writes: {command}")
     if not content.head.startswith(signs.SQLITE):
         return None
-    from stepscope.formats.nsight.database import local_path, opened
+    from stepscope.formats.sqlite import local_path, opened
 
     found = Probe(_FORMAT, has_several_workers=True)
     # Any other file has to be copied whole before it can be opened, which its first bytes often spare.
@@ -79,8 +79,8 @@ def _session_start(database: "Database") -> int | None:
 
 def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     from stepscope.formats.nsight import cuda
-    from stepscope.formats.nsight.database import opened
     from stepscope.formats.nsight.session import Session
+    from stepscope.formats.sqlite import opened
 
     with opened(content, scratch) as database:
         _require_export(database)
@@ -107,7 +107,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
 
 def _read_other_calls(session: "Session") -> None:
     """They wrap or interrupt other events, so they get a lane beside their thread, where they take no one's time."""
-    from stepscope.formats.nsight.session import times
+    from stepscope.formats.sqlite import times
 
     for table, (category, role) in _OTHER_CALLS.items():
         may_add = not session.processes and role != Role.PROFILER
@@ -162,7 +162,7 @@ def _finish(
     session: "Session", process: "Process", shared: Capture, allocations: "Batch | None", start: int | None
 ) -> tuple[Trace, Links]:
     from stepscope.formats.nsight.cuda import memory_of
-    from stepscope.formats.nsight.ranges import interpret
+    from stepscope.formats.ranges import interpret
 
     draft = process.builder.draft()
     del process.builder  # its batches are as large as the draft

@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,10 @@ import pyarrow as pa
 from pyarrow import compute
 
 from stepscope.formats.builder import Coded
-from stepscope.formats.nsight.database import Batch
-from stepscope.formats.nsight.ranges import is_operator
-from stepscope.formats.nsight.session import Process, Session, times
-from stepscope.model.arguments import parse_json
+from stepscope.formats.nsight.session import Process, Session
+from stepscope.formats.range_labels import Labels, parse_labels
+from stepscope.formats.ranges import is_operator
+from stepscope.formats.sqlite import Batch, times
 from stepscope.model.arrays import UNKNOWN, Array, group_numbers, is_any
 from stepscope.model.kinds import Kind
 
@@ -26,16 +25,6 @@ _STACKED = (59, 70, 35, 66, UNKNOWN)
 _FREE = (60, 71, 37, 68)
 _LONE_ENDS = (36, 67, 38, 69)
 _THREAD_NAME, _DOMAIN_NAME = 39, 75
-
-_FIELDS = r"(?s), (op_id|seq|stashed seq|sizes) ?= ?[\d\[].*"
-
-
-@dataclass(frozen=True)
-class _Labels:
-    """The distinct parts of a batch's texts, which its columns "name" and "shapes" index."""
-
-    names: list[str]
-    shapes: list[Any]
 
 
 def read_ranges(session: Session) -> None:
@@ -71,38 +60,20 @@ def _read_names(session: Session) -> dict[tuple[int, int], str]:
     return domains
 
 
-def _labelled(session: Session, batch: Batch) -> tuple[Batch, _Labels]:
-    """Each operator's text is unique, so texts are taken apart in Arrow."""
+def _labelled(session: Session, batch: Batch) -> tuple[Batch, Labels]:
     texts = batch.texts()
     distinct, inverse = np.unique(batch["textId"], return_inverse=True)
     registered = pa.array([(text or "").encode() for text in session.strings.of(distinct)], pa.large_binary())
     texts = compute.if_else(compute.equal(compute.binary_length(texts), 0), registered.take(inverse), texts)
-    bare = compute.replace_substring_regex(texts, _FIELDS, b"", max_replacements=1)
-    has_fields = compute.not_equal(compute.binary_length(bare), compute.binary_length(texts))
-    names = bare.dictionary_encode()
-    shapes = compute.fill_null(_field(texts, r", sizes ?= ?(?P<field>\[[\[\]\d, -]*\])"), b"").dictionary_encode()
-    sequence = _field(texts, r", (?:stashed )?seq ?= ?(?P<field>\d{1,17})").cast(pa.large_string()).cast(pa.int64())
-    columns = {
-        "name": names.indices.to_numpy(),
-        "shapes": shapes.indices.to_numpy(),
-        "sequence": compute.fill_null(sequence, int(UNKNOWN)).to_numpy(),
-        "has_fields": has_fields.to_numpy(zero_copy_only=False),
-    }
-    return Batch(batch.columns | columns), _Labels(
-        [name.decode(errors="replace") or "(unnamed)" for name in names.dictionary.to_pylist()],
-        [parse_json(text.decode()) if text else None for text in shapes.dictionary.to_pylist()],
-    )
-
-
-def _field(texts: Any, pattern: str) -> Any:
-    return compute.struct_field(compute.extract_regex(texts, pattern), [0])
+    columns, labels = parse_labels(texts)
+    return Batch(batch.columns | columns), labels
 
 
 def _add(
     session: Session,
     process: Process,
     batch: Batch,
-    labels: _Labels,
+    labels: Labels,
     domains: dict[tuple[int, int], str],
     *,
     is_guest: bool,

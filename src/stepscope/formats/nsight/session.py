@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from stepscope.formats.builder import Builder
-from stepscope.formats.draft import Draft
-from stepscope.formats.nsight.database import Batch, Database, Strings
+from stepscope.formats.sqlite import Batch, Database
 from stepscope.model.arrays import UNKNOWN, Array, group_numbers
 from stepscope.model.errors import FileError
 from stepscope.model.trace import Caveat, Device, Memory, Track
@@ -16,10 +15,26 @@ from stepscope.sources.scratch import Scratch
 # A global id holds the machine, the process and the thread. Without the thread it is a process's *key*.
 _ID_BITS = 24
 _ID_MASK = (1 << _ID_BITS) - 1
-_LATEST_NS = 4 * 10**18
 _MOST_PROCESSES = 1024
 _MOST_TRACKS = 100_000
 _GPU_PROPERTIES = ("chipName", "busLocation", "smCount", "clockRate", "memoryBandwidth", "l2CacheSize")
+
+
+class Strings:
+    """The table of texts. It also holds the program's environment and output, so only what is asked for is read."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        batches = list(database.batches("StringIds", ["id"])) if "value" in database.columns("StringIds") else []
+        ids, rows = (np.concatenate([[UNKNOWN], *(each[name] for each in batches)]) for name in ("id", "_rowid_"))
+        order = np.argsort(ids, kind="stable")
+        self._ids, self._rows = ids[order], rows[order]
+
+    def of(self, ids: Array) -> list[str | None]:
+        at = np.searchsorted(self._ids, ids).clip(max=len(self._ids) - 1)
+        rows = np.where(self._ids[at] == ids, self._rows[at], UNKNOWN)
+        texts = self._database.texts_at("StringIds", "value", rows[rows != UNKNOWN])
+        return [texts.get(row) for row in rows.tolist()]
 
 
 class Process:
@@ -145,18 +160,6 @@ class Session:
             capability=f"{major}.{minor or 0}" if major else None,
             processors=processors or None,
         )
-
-
-def times(batch: Batch, *, may_be_open: bool = False) -> dict[str, Array]:
-    """The start and duration of each row. With `may_be_open`, a row with no end began and never finished."""
-    start, end = (
-        np.where((batch[name] > -_LATEST_NS) & (batch[name] < _LATEST_NS), batch[name], UNKNOWN)
-        for name in ("start", "end")
-    )
-    duration = np.where((start != UNKNOWN) & (end != UNKNOWN), (end - start).clip(min=-1), -1)
-    if may_be_open:
-        duration[batch["end"] == UNKNOWN] = Draft.UNPAIRED_DURATION
-    return {"start": start, "duration": duration}
 
 
 def _are_numbers(row: dict[str, Any]) -> bool:

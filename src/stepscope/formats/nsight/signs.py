@@ -10,7 +10,7 @@ SQLITE = b"SQLite format 3\0"
 _REPORT = b"NVIDIA Tegra Profiler Report"
 _REPORT_ENDING = r"\.(nsys-rep|qdrep)\Z"
 _OTHER_DATABASES = (
-    (rb"rocpd_", "a ROCm rocpd database; convert it to a Chrome trace first"),
+    (rb"rocpd_", "a rocpd database of rocprofv3; convert it to a Chrome trace first"),
     (rb"STRING_IDS|CANN_API|AscendTask", "an Ascend profiler database; open the trace_view.json of the same run"),
 )
 

@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 import numpy as np
 
+from stepscope.formats.draft import Draft
 from stepscope.model.arrays import UNKNOWN, Array
 from stepscope.model.errors import FileError, cause_of
 from stepscope.sources.atomic import partial_in
@@ -24,7 +25,8 @@ _LONGEST_TEXT = 1 << 15
 _SEPARATOR = 30
 _STEPS_PER_CHECK = 1 << 20
 _STEPS_PER_BYTE = 100  # many times what reading a sound file takes
-_AGAIN = "copy it again, or export the report again"
+_LATEST_NS = 4 * 10**18
+_AGAIN = "copy or export it again"
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,7 @@ class Database:
         if table.upper() not in self._is_stored:
             return set()
         if not self._is_stored[table.upper()]:
-            raise FileError(self.path, f"its {table} is a view or a virtual table, which no export holds")
+            raise FileError(self.path, f"its {table} is a view or a virtual table, which no profiler writes")
         return {_decoded(row[1]).lower() for row in self._connection.execute(f"PRAGMA table_info({table})")}
 
     def batches(self, table: str, numbers: Sequence[str], text: str | None = None) -> Iterator[Batch]:
@@ -209,21 +211,16 @@ class Database:
         return self.checks_left < 0
 
 
-class Strings:
-    """The table of texts. It also holds the program's environment and output, so only what is asked for is read."""
-
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        batches = list(database.batches("StringIds", ["id"])) if "value" in database.columns("StringIds") else []
-        ids, rows = (np.concatenate([[UNKNOWN], *(each[name] for each in batches)]) for name in ("id", "_rowid_"))
-        order = np.argsort(ids, kind="stable")
-        self._ids, self._rows = ids[order], rows[order]
-
-    def of(self, ids: Array) -> list[str | None]:
-        at = np.searchsorted(self._ids, ids).clip(max=len(self._ids) - 1)
-        rows = np.where(self._ids[at] == ids, self._rows[at], UNKNOWN)
-        texts = self._database.texts_at("StringIds", "value", rows[rows != UNKNOWN])
-        return [texts.get(row) for row in rows.tolist()]
+def times(batch: Batch, *, may_be_open: bool = False) -> dict[str, Array]:
+    """The start and duration of each row. With `may_be_open`, a row with no end began and never finished."""
+    start, end = (
+        np.where((batch[name] > -_LATEST_NS) & (batch[name] < _LATEST_NS), batch[name], UNKNOWN)
+        for name in ("start", "end")
+    )
+    duration = np.where((start != UNKNOWN) & (end != UNKNOWN), (end - start).clip(min=-1), -1)
+    if may_be_open:
+        duration[batch["end"] == UNKNOWN] = Draft.UNPAIRED_DURATION
+    return {"start": start, "duration": duration}
 
 
 def _numbers(joined: bytes) -> Array:

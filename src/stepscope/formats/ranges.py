@@ -1,4 +1,4 @@
-"""What people and libraries mean by the names of their NVTX ranges: operators, phases and steps."""
+"""What people and libraries mean by the names of their NVTX and ROCTx ranges: operators, phases and steps."""
 
 import re
 
