@@ -1,0 +1,210 @@
+"""The gaps in which a whole device did nothing, and what the host was doing in them."""
+
+from itertools import accumulate
+from operator import or_
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses.subject import Subject
+from stepscope.derive.nesting import outermost, subtree_sums
+from stepscope.derive.threads import driving_tracks
+from stepscope.derive.unrecorded import unrecorded_on
+from stepscope.derive.waits.account import waits_of
+from stepscope.knowledge.kernel_names import short_name
+from stepscope.model.answer import TRACE_ID, Answer, Schema
+from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, sum_by
+from stepscope.model.intervals import Intervals, partition, partition_nested
+from stepscope.model.kinds import Kind, Role
+from stepscope.model.message import say
+from stepscope.model.trace import Trace
+from stepscope.model.units import duration
+
+CAUSES = (
+    "queued",
+    "garbage-collection",
+    "compilation",
+    "data-loading",
+    "allocation",
+    "blocking-sync",
+    "communication",
+    "host-operators",
+    "launch-overhead",
+    "python",
+    "unexplained",
+)
+IDLE = Schema.of(
+    "idle",
+    "Each device's idle time in whole steps, by what the host was doing then. The causes add up to it.",
+    trace_id=TRACE_ID,
+    device_id=("id", "The device."),
+    cause=("text", "One of " + ", ".join(f"`{cause}`" for cause in CAUSES) + "."),
+    idle_ns=("ns", "The idle time with this cause."),
+    per_step_ns=("ns", "The same, in the mean step."),
+    share=("share", "Its part of the device's idle time."),
+    step_share=("share", "Its part of the steps' time."),
+    after_sync_ns=(
+        "ns",
+        "How much of it lay in gaps that began during a blocking sync, which kept the host from running ahead.",
+    ),
+).shown_as("Idle time by cause")
+GAPS = Schema.of(
+    "gaps",
+    "Each device's 100 longest gaps.",
+    trace_id=TRACE_ID,
+    device_id=("id", "The device."),
+    step=("id", "The step that the gap starts in."),
+    start_ns=("ns", "Its start, from the trace's origin."),
+    duration_ns=("ns", "Its length."),
+    cause=("text", "The cause with most of it."),
+    after_sync=("flag", "Whether it began during a blocking sync."),
+    host=("text", "The innermost annotation, operator or Python frame that lasted for the middle half of it."),
+    next_work=("text", "The device work that ended it."),
+).shown_as("Longest gaps", hidden=("start_ns",))
+TABLES = (IDLE, GAPS)
+
+_MOST_GAPS = 100
+_DEVICE_LATENCY_NS = 50_000  # launched work starts within this, unless it waits for something
+_LONG_OPERATOR_NS = 200_000  # dispatching takes less; an operator this long that launches nothing computes on the host
+_PYTHON_BETWEEN_OPERATORS_NS = 200_000
+
+
+def per_trace(subject: Subject) -> Answer:
+    trace, steps = subject.trace, subject.trace.steps
+    whole = subject.chosen_steps & (steps.partial == 0)
+    windows = Intervals.union_of(steps.start[whole], steps.end[whole])
+    if not trace.work_by_device:
+        return Answer([IDLE.table([]), GAPS.table([])], [subject.lacks(say("No device work was recorded"), "device")])
+    if not windows.length:
+        return Answer(
+            [IDLE.table([]), GAPS.table([])], [say("Every step is partial, so lost work would read as idle time.")]
+        )
+
+    driving = driving_tracks(trace)
+    host, syncs = _host_layers(trace, driving)
+    relaying, compiling = (
+        trace.events.covered(trace.events.with_role(role)) for role in (Role.RELAY, Role.COMPILATION)
+    )
+    host, has_frames = [*accumulate(host, or_)], bool((trace.events.kind == int(Kind.PYTHON)).any())
+    causes, gaps, notes = [], list[dict[str, Any]](), list[str]()
+    for device, work in trace.work_by_device.items():
+        unrecorded = unrecorded_on(trace, device)
+        idle = windows - (trace.events.covered(work) | unrecorded)
+        if hidden := int(unrecorded.within(windows.start, windows.end).sum()):
+            notes.append(
+                say(
+                    "For {time}, the activity of device {device} was not recorded. That is not counted as idle.",
+                    time=duration(hidden),
+                    device=device,
+                )
+            )
+        brief, stalled = _queued(trace, work, idle)
+        # Once work has been launched, nothing that the host does explains why it has not started,
+        # unless a runtime's own thread has yet to pass it on.
+        layers = [stalled - relaying, stalled - (stalled - compiling), stalled, brief]
+        first, compiled, relayed, queued, _ = partition(layers, idle.start, idle.end)
+        left = idle - (stalled | brief)
+        gap = np.searchsorted(idle.start, left.start, "right") - 1
+        *parts, rest = (sum_by(gap, part, len(first)) for part in partition_nested(host, left.start, left.end))
+        parts = [queued, *parts, rest + first]
+        parts[CAUSES.index("compilation")] += compiled
+        parts[CAUSES.index("launch-overhead")] += relayed
+        after_sync = syncs.contains(idle.start - 1)
+        key = {"trace_id": subject.trace_id, "device_id": device}
+        for cause, part in sorted(zip(CAUSES, parts, strict=True), key=lambda pair: -pair[1].sum()):
+            if total := int(part.sum()):
+                row = {
+                    "cause": cause,
+                    "idle_ns": total,
+                    "per_step_ns": round(total / int(whole.sum())),
+                    "after_sync_ns": int(part[after_sync].sum()),
+                }
+                causes.append(key | row | {"share": total / idle.length, "step_share": total / windows.length})
+        gaps += (key | row for row in _longest(trace, work, idle, np.argmax(parts, axis=0), after_sync))
+        if rest.sum() > idle.length / 10 and not has_frames:
+            notes.append(
+                subject.lacks(say("Long stretches outside operators are unexplained without Python frames"), "stacks")
+            )
+        if first.sum() > idle.length / 10:
+            notes.append(say("Some unexplained time is launched work that waited for something that was not recorded."))
+    _name_host_work(trace, gaps, driving)
+    return Answer([IDLE.table(causes), GAPS.table(gaps)], notes)
+
+
+def _host_layers(trace: Trace, driving: Array) -> tuple[list[Intervals], Intervals]:
+    events = trace.events
+    drives = driving[events.track]
+
+    def covered(*roles: Role) -> Intervals:
+        return events.covered(np.flatnonzero(drives & is_any(events.role, *map(int, roles))))
+
+    syncs = waits_of(trace).for_device
+    calls = np.flatnonzero(drives & is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME)))
+    busy = events.covered(outermost(events, calls))
+    long = calls[(events.duration[calls] > _LONG_OPERATOR_NS) & (events.kind[calls] == int(Kind.OP))]
+    long = long[subtree_sums(events, events.kind == int(Kind.RUNTIME))[long] == 0]
+    python = events.covered(np.flatnonzero(drives & (events.kind == int(Kind.PYTHON)) & (events.parent < 0)))
+    is_brief = busy.start[1:] - busy.end[:-1] < _PYTHON_BETWEEN_OPERATORS_NS
+    layers = [
+        events.covered(events.with_role(Role.GARBAGE_COLLECTION)),  # on any thread, it holds the interpreter
+        covered(Role.COMPILATION),
+        covered(Role.DATA_LOADING),
+        covered(Role.ALLOCATION),
+        syncs,
+        waits_of(trace).for_peers,
+        events.covered(long) | covered(Role.CPU_FALLBACK),
+        busy,
+        python | Intervals(busy.end[:-1][is_brief], busy.start[1:][is_brief]),
+    ]
+    return layers, syncs
+
+
+def _queued(trace: Trace, work: Array, idle: Intervals) -> tuple[Intervals, Intervals]:
+    """The idle time after work was launched: where it started promptly, and where it did not."""
+    events = trace.events
+    work = work[follow(events.start, events.launch[work], UNKNOWN) != UNKNOWN]
+    launched, started = events.end(events.launch[work]), events.start[work]
+    waiting = Intervals.union_of(launched[launched < started], started[launched < started])
+    queued = idle - (idle - waiting)
+    is_brief = queued.end - queued.start <= _DEVICE_LATENCY_NS
+    return Intervals(queued.start[is_brief], queued.end[is_brief]), Intervals(
+        queued.start[~is_brief], queued.end[~is_brief]
+    )
+
+
+def _longest(trace: Trace, work: Array, idle: Intervals, cause: Array, after_sync: Array) -> list[dict[str, Any]]:
+    events, steps = trace.events, trace.steps
+    chosen = np.argsort(idle.start - idle.end, kind="stable")[:_MOST_GAPS]
+    start, end = idle.start[chosen], idle.end[chosen]
+    work = work[np.argsort(events.start[work], kind="stable")]
+    following = np.searchsorted(events.start[work], end)
+    rows = []
+    for index, gap in enumerate(chosen.tolist()):
+        ended_by = work[following[index] : following[index] + 1]
+        rows.append(
+            {
+                "step": int(steps.number[np.searchsorted(steps.start, start[index], "right") - 1]),
+                "start_ns": int(start[index]),
+                "duration_ns": int(end[index] - start[index]),
+                "cause": CAUSES[cause[gap]],
+                "after_sync": bool(after_sync[gap]),
+                "next_work": short_name(trace.names[events.name[ended_by[0]]]) if len(ended_by) else None,
+            }
+        )
+    return rows
+
+
+def _name_host_work(trace: Trace, gaps: list[dict[str, Any]], driving: Array) -> None:
+    events, shortest = trace.events, min((gap["duration_ns"] for gap in gaps), default=2**62)
+    lasting = np.flatnonzero(driving[events.track] & (events.duration >= shortest // 2))
+    lasting = events.placed(
+        lasting[(events.kind[lasting] != int(Kind.STEP)) & (events.role[lasting] != int(Role.PROFILER))]
+    )
+    lasting = lasting[np.argsort(events.duration[lasting], kind="stable")]
+    first, last, length = events.start[lasting], events.end(lasting), events.duration[lasting]
+    for gap in gaps:
+        quarter = gap["duration_ns"] // 4
+        begin, end = gap["start_ns"] + quarter, gap["start_ns"] + gap["duration_ns"] - quarter
+        long = slice(length.searchsorted(end - begin), None)
+        around = lasting[long][(first[long] <= begin) & (last[long] >= end)]
+        gap["host"] = trace.names[events.name[around[0]]] if len(around) else None

@@ -1,0 +1,130 @@
+"""Kernels by name, family, operator or launch shape; how they were queued; what could be fused; copies."""
+
+import json
+from collections.abc import Sequence
+from operator import add
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses.kernels import copies, launches, sequences
+from stepscope.analyses.merging import concatenated, largest_first, means, ratios, stacked, totalled
+from stepscope.analyses.operator_totals import UNATTRIBUTED, calls_of
+from stepscope.analyses.subject import Subject
+from stepscope.knowledge.kernel_names import short_name
+from stepscope.knowledge.tensor_cores import uses_tensor_cores
+from stepscope.model.answer import Answer, Schema, Table
+from stepscope.model.arguments import as_integer
+from stepscope.model.arrays import Array, group_numbers, listed, max_by, sum_by
+from stepscope.model.columns import computed
+from stepscope.model.kinds import Family, Kind
+from stepscope.model.message import say, term
+
+KERNELS = Schema.of(
+    "kernels",
+    "Kernels, largest total first.",
+    name=("text", "The kernel's full name; with `--by family` or `--by operator`, that family's or operator's."),
+    short_name=("text", "The name without namespaces and template arguments."),
+    family=("text", "What the kernel does, judged from its name and its operator."),
+    operator=("text", "With `--by operator` or `--by launch`, the operator that launched it."),
+    calls=("count", "How many times it ran."),
+    total_ns=("ns", "The sum of its durations."),
+    share=("share", "Its part of all kernel time."),
+    mean_ns=("ns", "Its mean duration."),
+    min_ns=("ns", "Its shortest duration."),
+    max_ns=("ns", "Its longest duration."),
+    tensor_cores=("flag", "Whether its name shows matrix units at work."),
+    blocks_per_sm=("number", "Blocks per multiprocessor, averaged over its time. Under 1, some had nothing to do."),
+    occupancy=("share", "The profiler's estimate of its occupancy, averaged over its time."),
+    grid=("json", "With `--by launch`, its grid."),
+    block=("json", "With `--by launch`, its block."),
+    registers=("count", "With `--by launch`, its registers per thread."),
+    shared_memory_bytes=("bytes", "With `--by launch`, its shared memory per block."),
+).shown_as(names_events=True, hidden=("name", "min_ns", "max_ns", "tensor_cores", "registers", "shared_memory_bytes"))
+TABLES = (KERNELS, launches.LAUNCHES, sequences.SEQUENCES, copies.COPIES)
+
+_GEOMETRY = {"grid": "grid", "block": "block", "registers": "registers", "shared_memory_bytes": "shared_memory"}
+_AVERAGES = {"blocks_per_sm": ("blocks_per_sm", 1), "occupancy": ("occupancy_percent", 100)}
+
+
+def per_trace(subject: Subject, *, by: str = "name") -> tuple[Table, Answer]:
+    tables = [launches.per_trace(subject), sequences.per_trace(subject), copies.per_trace(subject)]
+    notes = [] if len(subject.trace.events.work) else [subject.lacks(say("No device work was recorded"), "device")]
+    return kernel_sums(subject, by), Answer(tables, notes)
+
+
+def merge(parts: Sequence[tuple[Table, Answer]], *, by: str = "name") -> Answer:
+    whole = concatenated([answer for _, answer in parts])
+    kernels = merge_kernels([sums for sums, _ in parts], by)
+    return Answer(
+        [kernels, whole["launches"], sequences.merge(whole["sequences"]), copies.merge(whole["copies"])], whole.notes
+    )
+
+
+def kernel_sums(subject: Subject, by: str = "name", *, with_averages: bool = True) -> Table:
+    """What `merge_kernels` can add up: each average is still a sum and its weight."""
+    trace, events = subject.trace, subject.trace.events
+    kernels = subject.chosen(events.of_kind(Kind.KERNEL))
+    operator_names, operator = _operators(subject, kernels) if by in ("operator", "launch") else ([], None)
+    geometry = {column: trace.cells(kernels, meaning) for column, meaning in _GEOMETRY.items() if by == "launch"}
+    own = {"family": [events.family[kernels]], "operator": []}.get(by, [events.name[kernels]])
+    group, examples = group_numbers(*own, *([] if operator is None else [operator]), *geometry.values())
+    count, duration = len(examples), events.duration[kernels]
+    timed = duration >= 0
+    timed_calls = sum_by(group, timed, count)
+    family, first = [each.label and term(each.label) for each in Family], kernels[examples]
+    columns: dict[str, Sequence[Any]] = {
+        "name": trace.names.take(events.name[first]),
+        "calls": np.bincount(group, minlength=count).tolist(),
+        "total_ns": listed(sum_by(group[timed], duration[timed], count), timed_calls > 0),
+        "min_ns": listed(-max_by(group[timed], -duration[timed], count), timed_calls > 0),
+        "max_ns": listed(max_by(group[timed], duration[timed], count), timed_calls > 0),
+    }
+    if by != "operator":
+        columns["family"] = [family[each] for each in events.family[first].tolist()]
+    if operator is not None:
+        columns["operator"] = [operator_names[each] for each in operator[examples].tolist()]
+    if by in ("family", "operator"):
+        columns["name"] = [label or name for label, name in zip(columns[by], columns["name"], strict=True)]
+    for column, cells in geometry.items():
+        columns[column] = trace.arguments.described(
+            cells[examples], json.dumps if column in ("grid", "block") else as_integer
+        )
+    terms = {"timed": timed_calls.tolist()}
+    for column, (meaning, scale) in _AVERAGES.items() if with_averages else ():
+        values = trace.launch_figures(kernels, meaning)
+        weight = np.where(np.isfinite(values), duration.clip(0), 0)
+        terms[f"{column}_sum"] = np.bincount(group, np.where(weight > 0, values, 0) * weight / scale, count).tolist()
+        terms[f"{column}_weight"] = sum_by(group, weight, count).tolist()
+    return Table(KERNELS, {**KERNELS.filled(columns).columns, **terms})
+
+
+def _operators(subject: Subject, kernels: Array) -> tuple[list[str], Array]:
+    numbers: dict[str, int] = {UNATTRIBUTED: 0}
+    operator = np.zeros(len(subject.trace.events), np.int32)
+    for calls in calls_of(subject):
+        names = calls.trace.events.name[calls.work_operator]
+        operator[calls.work] = calls.trace.names.classify(
+            names, lambda name: numbers.setdefault(name, len(numbers)), np.int32
+        )
+    return list(numbers), operator[kernels]
+
+
+def merge_kernels(parts: Sequence[Table], by: str = "name") -> Table:
+    terms = dict.fromkeys(parts[0].columns.keys() - {column.name for column in KERNELS.columns}, add)
+    whole = totalled(stacked(parts), ["name", "operator", *_GEOMETRY], min_ns=min, max_ns=max, **terms)
+    columns = dict(whole.columns)
+    averages = [key for key in _AVERAGES if f"{key}_sum" in terms]
+    columns |= {key: ratios(columns[f"{key}_sum"], columns[f"{key}_weight"]) for key in averages}
+    times = columns["total_ns"]
+    columns["mean_ns"] = means(times, columns["timed"])
+    columns["share"] = ratios(times, [sum(filter(None, times))] * len(times))
+    columns = dict(largest_first(KERNELS.filled(columns), "total_ns").columns)
+    columns["short_name"] = columns["name"]
+    if by not in ("family", "operator"):
+        columns["short_name"] = computed(short_name, columns["name"])
+        if averages:
+            columns["tensor_cores"] = computed(uses_tensor_cores, columns["name"])
+    # A launch's columns would leave a terminal no room for names.
+    schema = KERNELS.hiding(*KERNELS.hidden, "family", "share", "blocks_per_sm") if any(columns["grid"]) else KERNELS
+    return Table(schema, columns)

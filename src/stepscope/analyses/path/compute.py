@@ -1,0 +1,246 @@
+"""The critical path of a step: the chain of work, on any rank, that decided its length."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses.merging import stacked, taken
+from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
+from stepscope.analyses.subject import Subject
+from stepscope.derive.modules import find_modules
+from stepscope.derive.nesting import outermost
+from stepscope.derive.unrecorded import unrecorded_time
+from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
+from stepscope.model.arrays import Array, distinct, follow, listed
+from stepscope.model.intervals import Intervals
+from stepscope.model.kinds import Kind, Role
+from stepscope.model.message import Term, say, sentences, term
+from stepscope.model.trace import Trace
+from stepscope.model.units import duration
+from stepscope.replay.graph import Link
+from stepscope.replay.ranks import LIMITS, Rank, Ranks, rank_of
+
+_SHARE: dict[str, Any] = {"time_ns": ("ns", "Its time on the path."), "share": ("share", "Its part of the path.")}
+_ELSE = term("(none)")
+CAUSES = Schema.of(
+    "causes",
+    "The path by what was going on. It adds up to the measured step.",
+    cause=(
+        "text",
+        "`compute`, `communication`, `copy` or `launch-latency` for the device; `data-loading`, `garbage-collection`, "
+        "`compilation`, `cpu-fallback`, `operators` or `python` for the host; `unrecorded` "
+        "for device work that is not in the file; or `unexplained`.",
+    ),
+    **_SHARE,
+).shown_as("Critical path by cause")
+OPERATORS = Schema.of(
+    "operators",
+    "The path by operator.",
+    name=("text", "The outermost on the host or the launching one on the device; else the cause, in brackets."),
+    **_SHARE,
+).shown_as("By operator", names_events=True)
+MODULES = Schema.of(
+    "modules",
+    "The path by module, where the trace has them.",
+    name=("text", f"The module's path, or `{_ELSE}`."),
+    **_SHARE,
+).shown_as(names_events=True)
+RANKS = Schema.of(
+    "ranks",
+    "The path by the worker that it ran on.",
+    worker=("text", "The process."),
+    rank=("id", "Its rank."),
+    **_SHARE,
+).shown_as("By rank")
+SEGMENTS = Schema.of(
+    "segments",
+    "The path itself, in order.",
+    trace_id=TRACE_ID,
+    step=("id", "The step whose path this is."),
+    start_ns=("ns", "Its start, from its own trace's origin."),
+    duration_ns=("ns", "Its length."),
+    cause=("text", "As in `causes`."),
+    event_id=("id", "The device work or the operator."),
+    name=("text", "That event's name."),
+).shown_as("The path, in order")
+TABLES = (CAUSES, OPERATORS, MODULES, RANKS, SEGMENTS, REPLAY)
+
+_HOST_ROLES = (Role.GARBAGE_COLLECTION, Role.COMPILATION, Role.CPU_FALLBACK, Role.DATA_LOADING)
+_UNEXPLAINED_FROM_NS = 100_000  # beyond the latency estimated; anything less is that latency's own spread
+
+
+@dataclass(frozen=True)
+class _Labels:
+    """The names of the events that a path can run through: device work and outermost operators."""
+
+    rows: Array  # sorted, from -1 for no event
+    name: Array  # per row: an index into `texts`, or -1; likewise `operator` and `module`
+    operator: Array
+    module: Array
+    texts: list[str]
+
+    def of(self, column: Array, rows: Array) -> list[str | None]:
+        return [self.texts[at] if at >= 0 else None for at in column[np.searchsorted(self.rows, rows)].tolist()]
+
+
+@dataclass(frozen=True)
+class _Part:
+    """What labels a path through one rank. It holds no trace, so it can be sent between processes."""
+
+    rank: Rank
+    chosen_steps: list[int] | None
+    step_ends: Array
+    unrecorded: list[Intervals]
+    host_causes: dict[str, Intervals]  # where they overlap, the first counts
+    operators: tuple[Array, Array, Array]  # the rows, starts and ends of the host's outermost operators
+    labels: _Labels
+
+
+def per_trace(subject: Subject) -> _Part | None:
+    if not len(subject.typical_steps):
+        return None
+    trace, events = subject.trace, subject.trace.events
+    rank, host = rank_of(trace, subject.identity, subject.typical_steps)
+    operators = outermost(events, host.rows[events.kind[host.rows] == int(Kind.OP)])
+    causes = {"unexplained": rank.graph.blocked} | {str(role.label): host.of_role(role) for role in _HOST_ROLES}
+    causes["operators"] = events.covered(np.append(operators, host.rows[events.kind[host.rows] == int(Kind.RUNTIME)]))
+    return _Part(
+        rank,
+        None if subject.step_ranges is None else np.flatnonzero(subject.chosen_steps).tolist(),
+        trace.steps.end.copy(),
+        list(unrecorded_time(trace).values()),
+        causes,
+        (operators, events.start[operators], events.end(operators)),
+        _labels(trace, distinct(np.concatenate([[-1], operators, rank.graph.queues.event]))),
+    )
+
+
+def _labels(trace: Trace, rows: Array) -> _Labels:
+    events, modules = trace.events, find_modules(trace)
+    operators = np.where(follow(events.kind, rows, 0) == int(Kind.OP), rows, follow(events.operator, rows))
+    names = np.stack([follow(events.name, rows), follow(events.name, operators)])
+    used = distinct(names[names >= 0])
+    name, operator = np.where(names >= 0, np.searchsorted(used, names), -1)
+    node = follow(modules.of_event, rows)
+    module = np.where(node >= 0, len(used) + node, -1)
+    return _Labels(rows, name, operator, module, [*trace.names.take(used), *modules.paths])
+
+
+def merge(given: Sequence[_Part | None]) -> Answer:
+    parts = [part for part in given if part]
+    if not parts:
+        return Answer([schema.table([]) for schema in TABLES], [say("Nothing in the trace has a place in time.")])
+    ranks = Ranks([part.rank for part in parts])
+    job, lengths = ranks.job, ranks.job.as_recorded.steps
+    leader = max(range(len(parts)), key=lambda index: np.median(lengths[index][parts[index].rank.typical]))
+    chosen, typical = parts[leader].chosen_steps, parts[leader].rank.typical
+    median = typical[np.argsort(lengths[leader][typical], kind="stable")[(len(typical) - 1) // 2]]
+    steps = [int(median)] if chosen is None else chosen
+
+    nodes, numbers = job.step_nodes(leader), parts[leader].rank.numbers
+    paths = [job.critical_path(job.as_recorded, nodes[step], nodes[step + 1]) for step in steps]
+    edges, start, end = (np.concatenate(column) for column in zip(*paths, strict=True))
+    on_rank = np.searchsorted(job.first_node, job.target[edges], "right") - 1
+    on_rank[(edges < 0) | (on_rank >= len(parts))] = leader
+    pieces = []
+    for index in np.unique(on_rank).tolist():
+        own, offset = on_rank == index, job.clocks[index].offset_ns
+        found = _segments(ranks, index, parts[index], edges[own], start[own] - offset, end[own] - offset)
+        at = np.array(found["start_ns"], np.int64) + offset
+        step = numbers[np.searchsorted(job.recorded[nodes], at, "right") - 1]
+        pieces.append(Table(SEGMENTS, found | {"step": step.tolist(), "at": at.tolist(), "part": [index] * len(at)}))
+    segments = defaultdict[str, Sequence[Any]](list)
+    if pieces:
+        joined = stacked(pieces)
+        segments.update(taken(joined, np.argsort(joined.columns["at"], kind="stable").tolist()).columns)
+
+    whole = int((end - start).sum())
+
+    def grouped(key: str) -> dict[str, list[Any]]:
+        totals = Counter[Any]()
+        for label, length in zip(segments[key], segments["duration_ns"], strict=True):
+            totals[_ELSE if label is None else label] += length
+        names = sorted(totals, key=totals.__getitem__, reverse=True)
+        times = [totals[name] for name in names]
+        return {key: names, "name": names, "time_ns": times, "share": [time / whole for time in times]}
+
+    by_part = grouped("part")
+    identities = [parts[index].rank.identity for index in by_part["part"]]
+    tables = [
+        CAUSES.filled(grouped("cause")),
+        OPERATORS.filled(grouped("operator")),
+        MODULES.filled(grouped("module")) if any(segments["module"]) else MODULES.table([]),
+        RANKS.filled(by_part | {key: [getattr(each, key) for each in identities] for key in ("worker", "rank")}),
+        SEGMENTS.filled(segments),
+        replay := replay_table(ranks),
+    ]
+    which = (
+        say("step {step}, the median one; --steps chooses others", step=numbers[median])
+        if chosen is None
+        else say("the chosen steps")
+    )
+    whose = say("It ends on {rank}.", rank=parts[leader].rank.identity.label) if len(parts) > 1 else ""
+    notes = [sentences(say("This is the {time} of {which}.", time=duration(whole), which=which), whose)]
+    if len(parts) > 1 and (unseen := int((end - start)[edges < 0].sum())):
+        notes.append(
+            say(
+                "Of the unexplained time, {time} is a wait for a rank whose trace had not yet begun.",
+                time=duration(unseen),
+            )
+        )
+    return Answer(tables, [*notes, *warnings(replay)], needs_all_workers=True)
+
+
+def _segments(ranks: Ranks, index: int, part: _Part, edges: Array, start: Array, end: Array) -> dict[str, list[Any]]:
+    job, graph, labels = ranks.job, part.rank.graph, part.labels
+    link = np.where(edges < 0, Link.ORDER, ranks.job.link[edges])
+    is_host = np.isin(link, (Link.HOST, Link.DATA_LOADING))
+    expected = job.unchanged.weight[edges].clip(0)
+    is_unexplained = (link == Link.ORDER) | (end - start > expected + _UNEXPLAINED_FROM_NS)
+    words = np.array([LIMITS.get(each, "unexplained") for each in Link], object)
+    causes = words[np.where(is_unexplained, Link.ORDER, link)]
+    is_unrecorded = sum(time.within(start, end) for time in part.unrecorded) > (end - start) // 2
+    causes[is_unexplained & is_unrecorded] = "unrecorded"
+    is_work = np.isin(link, (Link.COMPUTE, Link.COMMUNICATION, Link.COPY))
+    row = job.target[edges] - job.first_node[index] - len(graph.moments) - len(graph.queues)
+    event = follow(graph.queues.event, np.where(is_work, row, -1))
+    pieces = (
+        [column[~is_host] for column in (start, end, causes, event)],
+        _host_pieces(part, start[is_host], end[is_host]),
+    )
+    first, last, causes, rows = (np.concatenate(column) for column in zip(*pieces, strict=True))
+    operators = labels.of(labels.operator, rows)
+    return {
+        "trace_id": [part.rank.identity.trace_id] * len(rows),
+        "start_ns": first.tolist(),
+        "duration_ns": (last - first).tolist(),
+        "cause": causes.tolist(),
+        "event_id": listed(rows, rows >= 0),
+        "name": labels.of(labels.name, rows),
+        "operator": [
+            _bracketed(cause) if name is None else name for name, cause in zip(operators, causes, strict=True)
+        ],
+        "module": labels.of(labels.module, rows),
+    }
+
+
+@cache
+def _bracketed(cause: str) -> Term:
+    return Term.of(f"({cause})", "({cause})", {"cause": term(cause)})
+
+
+def _host_pieces(part: _Part, start: Array, end: Array) -> tuple[Array, Array, Array, Array]:
+    """The host's stretches of the path, cut wherever the operator or the cause changes."""
+    on_path, causes = Intervals.union_of(start, end), part.host_causes
+    operators, operator_start, operator_end = part.operators
+    cuts = [side for time in (on_path, *causes.values()) for side in (time.start, time.end)]
+    edges = distinct(np.concatenate([*cuts, part.step_ends, operator_start, operator_end]))
+    first, last = edges[:-1][on_path.contains(edges[:-1])], edges[1:][on_path.contains(edges[:-1])]
+    cause = np.select([time.contains(first) for time in causes.values()], [*range(len(causes))], len(causes))
+    latest = np.searchsorted(operator_start, first, "right") - 1
+    operator = np.where(follow(operator_end, latest) >= last, follow(operators, latest), -1)
+    return first, last, np.array([*causes, "python"], object)[cause], operator

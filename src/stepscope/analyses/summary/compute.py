@@ -1,0 +1,138 @@
+"""What was profiled, whether to trust it, how long a step takes, and where that time goes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stepscope.analyses.activity import DEVICE_PARTS, HOST_PARTS, device_layers, host_layers
+from stepscope.analyses.checks import CHECKS, check_table
+from stepscope.analyses.inventory import DAMAGE, TRACES, damage_table, trace_table
+from stepscope.analyses.kernels import compute as kernels
+from stepscope.analyses.merging import concatenated
+from stepscope.analyses.operator_totals import calls_of
+from stepscope.analyses.ops import compute as ops
+from stepscope.analyses.replay_report import REPLAY, doubts, replay_table, sampled_rank, warnings, with_replay_checks
+from stepscope.analyses.subject import Subject
+from stepscope.analyses.summary.devices import DEVICES, device_table
+from stepscope.findings.candidate import Case
+from stepscope.findings.ranking import Proposals, findings, proposals
+from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
+from stepscope.model.intervals import partition
+from stepscope.replay.ranks import Rank, Ranks
+
+STEP_TIME = Schema.of(
+    "step_time",
+    "How long a step takes, without partial and warm-up steps unless there are no others.",
+    trace_id=TRACE_ID,
+    method=("text", "`markers`; `repetition` if steps were inferred; `window` if the whole trace is taken as one."),
+    anchor=("text", "The event whose repetition gave inferred steps."),
+    steps=("count", "The number of steps that these figures rest on."),
+    partial_steps=("count", "The number of steps that were recorded only in part."),
+    warm_up_steps=("count", "The number of slow first steps set aside."),
+    complete=("flag", "False if only partial steps were left to measure."),
+    median_ns=("ns", "The median step."),
+    mean_ns=("ns", "The mean step."),
+    min_ns=("ns", "The shortest step."),
+    max_ns=("ns", "The longest step."),
+    stdev_ns=("ns", "The standard deviation; unknown for one step."),
+)
+BREAKDOWN = Schema.of(
+    "breakdown",
+    "The mean step, split once as each device saw it and once as the host did.",
+    trace_id=TRACE_ID,
+    device_id=("id", "The device; unknown for the host."),
+    part=("text", "What was going on. An instant that fits several parts goes to the first."),
+    mean_ns=("ns", "Its time in the mean step."),
+    share=("share", "Its part of the step."),
+).shown_as("Step breakdown")
+TABLES = (DEVICES, STEP_TIME, BREAKDOWN, kernels.KERNELS, ops.OPS, CHECKS, DAMAGE, TRACES, REPLAY)
+
+
+@dataclass(frozen=True)
+class _Part:
+    answer: Answer
+    kernels: Table
+    replayed: tuple[Rank, Proposals] | None
+
+
+def per_trace(subject: Subject, *, source_root: str | None = None) -> _Part:
+    tables = [
+        device_table(subject),
+        _step_time(subject),
+        _breakdown(subject),
+        ops.operator_table(subject, list(calls_of(subject))),
+    ]
+    tables += [check_table(subject), damage_table(subject), trace_table(subject)]
+    return _Part(Answer(tables), kernels.kernel_sums(subject, with_averages=False), _replayed(subject, source_root))
+
+
+def _replayed(subject: Subject, source_root: str | None) -> tuple[Rank, Proposals] | None:
+    replayed = sampled_rank(subject)
+    return replayed and (replayed[0], proposals(Case(subject.trace, *replayed, source_root)))
+
+
+def merge(parts: Sequence[_Part], **_: Any) -> Answer:
+    whole = concatenated([part.answer for part in parts])
+    pooled = {
+        "kernels": kernels.merge_kernels([part.kernels for part in parts]),
+        "ops": ops.merge_operators(whole["ops"]),
+        "replay": REPLAY.table([]),
+    }
+    found, notes = [], []
+    if replayed := [part.replayed for part in parts if part.replayed]:
+        ranks = Ranks([rank for rank, _ in replayed])
+        pooled["replay"], found = replay_table(ranks), findings(ranks, [each for _, each in replayed])
+        pooled["checks"] = with_replay_checks(whole["checks"], pooled["replay"])
+        notes = doubts(ranks) if any(each.saving_ns for each in found) else []
+    tables = [pooled[schema.name] if schema.name in pooled else whole[schema.name] for schema in TABLES]
+    return Answer(tables, [*warnings(pooled["replay"]), *notes], found)
+
+
+def _step_time(subject: Subject) -> Table:
+    steps, typical = subject.trace.steps, subject.typical_steps
+    if not len(typical):
+        return STEP_TIME.table([])
+    length = (steps.end - steps.start)[typical]
+    row = {
+        "trace_id": subject.trace_id,
+        "method": steps.method,
+        "anchor": steps.anchor,
+        "steps": len(typical),
+        "partial_steps": int(steps.partial[subject.chosen_steps].sum()),
+        "warm_up_steps": int(subject.warm_up[subject.chosen_steps].sum() - subject.warm_up[typical].sum()),
+        "complete": not steps.partial[typical].any(),
+        "median_ns": round(float(np.median(length))),
+        "mean_ns": round(float(length.mean())),
+        "min_ns": int(length.min()),
+        "max_ns": int(length.max()),
+        "stdev_ns": round(float(length.std(ddof=1))) if len(length) > 1 else None,
+    }
+    return STEP_TIME.table([row])
+
+
+def _breakdown(subject: Subject) -> Table:
+    trace, typical = subject.trace, subject.typical_steps
+    start, end = trace.steps.start[typical], trace.steps.end[typical]
+    whole = int((end - start).sum())
+    # In a partial step missing work would read as idle time, and an overlong kernel hides it.
+    is_partial = trace.steps.partial[typical].any() or trace.trust.overlong_excess_ns > whole / 10
+    sides: list[tuple[int | None, Sequence[str], Any]] = [
+        (device, DEVICE_PARTS, device_layers(trace, work)) for device, work in trace.work_by_device.items()
+    ]
+    layers = host_layers(trace)
+    if any(layer.length for layer in layers):
+        sides.append((None, HOST_PARTS, layers))
+    return BREAKDOWN.table(
+        {
+            "trace_id": subject.trace_id,
+            "device_id": device,
+            "part": name,
+            "mean_ns": round(int(part.sum()) / len(typical)),
+            "share": int(part.sum()) / whole,
+        }
+        for device, names, layers in (sides if whole and not is_partial else ())
+        for name, part in zip(names, partition(layers, start, end), strict=True)
+        if (name != "communication" or not trace.capture.lacks_collectives) and (name != "unrecorded" or part.any())
+    )
