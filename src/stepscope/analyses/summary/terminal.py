@@ -10,6 +10,7 @@ from rich.text import Text
 
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import Answer
+from stepscope.model.format import GENERIC_FORMAT
 from stepscope.model.message import capitalised, joined, say, term
 from stepscope.model.units import counted, duration, percent
 from stepscope.render.cells import TIMES
@@ -70,7 +71,11 @@ def _draw_subject(screen: Screen, answer: Answer, traces: list[Row]) -> None:
         facts.append(say("{workers} of {world}", workers=workers, world=world) if world else workers)
     devices = Counter(device["name"] or say("unnamed device") for device in answer["devices"].rows())
     facts += [name if count == 1 else f"{count} x {name}" for name, count in devices.items()]
-    if not devices and first["format"] != "chrome" and not answer["checks"].where(check="cut-file", level="warning"):
+    if (
+        not devices
+        and first["format"] != GENERIC_FORMAT
+        and not answer["checks"].where(check="cut-file", level="warning")
+    ):
         facts.append(say("CPU only"))
     longest = max((trace["duration_ns"] for trace in traces if trace["duration_ns"] is not None), default=None)
     events = counted(sum(trace["events"] for trace in traces), "event")
@@ -267,7 +272,7 @@ def _draw_kernels(screen: Screen, answer: Answer, top: int | None) -> None:
 def _draw_operators(screen: Screen, answer: Answer, top: int | None) -> None:
     if rows := answer["ops"].rows(top):
         keys = ["device_self_ns", "host_self_ns"] if rows[0]["device_self_ns"] else ["host_self_ns", "host_total_ns"]
-        is_generic = answer["traces"].columns["format"][0] == "chrome"
+        is_generic = answer["traces"].columns["format"][0] == GENERIC_FORMAT
         title = say("Top slices, in total") if is_generic else say("Top operators, in total")
         headings = [title, say("calls"), *(TIMES[key] for key in keys)]
         body = ([row["name"], f"{row['calls']:,}", *(duration(row[key]) for key in keys)] for row in rows)
