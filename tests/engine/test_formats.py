@@ -65,7 +65,8 @@ def test_every_folder_is_registered_with_whole_readers_and_distinct_producers():
 
 def register(monkeypatch, format, **functions):
     monkeypatch.setitem(sys.modules, "acme_reader", SimpleNamespace(**functions))
-    monkeypatch.setattr(formats, "_BUILT_IN", (*formats._BUILT_IN, SimpleNamespace(FORMAT=format)))
+    monkeypatch.setitem(sys.modules, "stepscope.formats.acme", SimpleNamespace(FORMAT=format))
+    monkeypatch.setattr(formats, "_BUILT_IN", (*formats._BUILT_IN, "acme"))
 
 
 def test_a_format_added_last_names_its_files_and_reads_them_before_the_generic_reader(tmp_path, monkeypatch):
