@@ -38,7 +38,6 @@ void bind_scanner(nb::module_& module);
 void bind_loops(nb::module_& module);
 void bind_timeline(nb::module_& module);
 void bind_protobuf(nb::module_& module);
-void bind_overflow(nb::module_& module);
 void bind_signals(nb::module_& module);
 
 }  // namespace stepscope

@@ -7,6 +7,5 @@ NB_MODULE(_native, module) {
     stepscope::bind_loops(module);
     stepscope::bind_timeline(module);
     stepscope::bind_protobuf(module);
-    stepscope::bind_overflow(module);
     stepscope::bind_signals(module);
 }

@@ -138,15 +138,6 @@ def protobuf_fields(
 def first_equal_bytes(data: _Array, starts: _Array, ends: _Array, firsts: _Array, /) -> None:
     """For each stretch of `data`, the first with the same bytes."""
 
-def overflowing_allocator(numpy_api: object, folders: list[bytes], budget: int, least: int, /) -> object:
-    """Arrays of `least` bytes or more share `budget`; past it, they go to the first folder that has room."""
-
-def swap_allocator(numpy_api: object, allocator: object, /) -> object:
-    """For the current thread or task. Returns the one that it replaces."""
-
-def overflowed_bytes() -> int:
-    """The size of the live arrays that are in files."""
-
 class Pyramid:
     """Over float32 values, none of them negative."""
 

@@ -23,7 +23,6 @@ from synthetic_nsight import (
 import stepscope
 from stepscope.derive.threads import driving_tracks
 from stepscope.engine.registry import ANALYSES
-from stepscope.formats import builder
 from stepscope.formats import sqlite as database
 from stepscope.model.errors import UsageError
 
@@ -89,7 +88,7 @@ def test_empty_tables_small_batches_and_spilling_change_nothing(tmp_path, monkey
     listing = "select kind, name, args, count(*), sum(duration_ns) from events group by all order by all"
     usual = query(loaded(training(), tmp_path), listing)
     monkeypatch.setattr(database, "BATCH_ROWS", 7)
-    monkeypatch.setattr(builder, "SPILL_BYTES", 512)
+    monkeypatch.setattr("stepscope.sources.scratch.SPILL_BYTES", 512)
     assert query(loaded(training(), tmp_path, "eager.sqlite", lazy=False), listing) == usual
 
 

@@ -1,9 +1,6 @@
 """The ways in which a large trace is handled, forced on small ones: no answer may change."""
 
 import mmap
-import os
-import sys
-import threading
 
 import numpy as np
 import pytest
@@ -12,26 +9,17 @@ from generate_long import write_long_trace
 from support import cli
 
 import stepscope
-from stepscope import _native
 from stepscope.analyses.memory import compute as memory
 from stepscope.engine.registry import ANALYSES
 from stepscope.formats.chrome import head_start
 from stepscope.model import arrays
-from stepscope.sources import content, overflow, scratch, trace_file
-
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reserve a file's blocks")
+from stepscope.sources import content, scratch, trace_file
 
 
 @pytest.fixture(scope="module", params=[write_long_trace, write_dense_trace], ids=["cuda", "cpu"])
 def trace(request, tmp_path_factory):
     request.param(path := tmp_path_factory.mktemp("large") / "trace.json", 1)
     return path
-
-
-@pytest.fixture
-def no_room(monkeypatch):
-    monkeypatch.setattr(overflow, "LEAST_BYTES", 64 << 10)
-    monkeypatch.setenv("STEPSCOPE_MEMORY_BYTES", "0")
 
 
 def answers(trace, out, *flags):
@@ -42,9 +30,8 @@ def answers(trace, out, *flags):
     return [outcome.out for outcome in outcomes], out.read_bytes()
 
 
-def test_spilling_overflowing_and_pieces_change_no_answer(trace, tmp_path, monkeypatch, request):
+def test_spilling_and_pieces_change_no_answer(trace, tmp_path, monkeypatch):
     expected = answers(trace, tmp_path / "out.json")
-    request.getfixturevalue("no_room")
     monkeypatch.setenv("STEPSCOPE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(scratch, "SPILL_BYTES", 100_000)
     monkeypatch.setattr(head_start, "_MOST_BATCH_BYTES", 100_000)
@@ -58,54 +45,14 @@ def test_spilling_overflowing_and_pieces_change_no_answer(trace, tmp_path, monke
     assert cli("summary", trace, "--format", "json", "--no-cache").out == expected[0][0]
 
 
-@on_linux
-def test_arrays_past_the_bound_go_to_files_that_end_with_them(tmp_path, no_room, monkeypatch):
-    before = _native.overflowed_bytes()
-    monkeypatch.setenv("STEPSCOPE_MEMORY_BYTES", "3M")
-    with overflow.overflowing(str(tmp_path)):
-        within, small = np.ones(2 << 20, np.uint8), np.ones(1000)
-        assert _native.overflowed_bytes() == before
-        past = np.zeros(2 << 20, np.uint8)
-        assert _native.overflowed_bytes() - before == past.nbytes
-        del within
-        again = np.ones(2 << 20, np.uint8)
-    assert _native.overflowed_bytes() - before == past.nbytes
-    assert not past.any()
-    assert again.all()
-    assert small.all()
-    assert not os.listdir(tmp_path)
-    del past
-    assert _native.overflowed_bytes() == before
-
-
-@pytest.mark.parametrize("sizes", [(100_000, 300_000), (100_000, 10), (10, 100_000)])
-def test_a_resized_array_keeps_its_values(tmp_path, no_room, sizes):
-    before = _native.overflowed_bytes()
-    with overflow.overflowing(str(tmp_path)):
-        values = np.arange(sizes[0])
-        values.resize(sizes[1], refcheck=False)
-    assert values.tolist() == [*range(min(sizes)), *[0] * (sizes[1] - sizes[0])]
-    del values
-    assert _native.overflowed_bytes() == before
-
-
-def test_a_programs_own_arrays_are_left_alone(trace, no_room):
-    stepscope.load(trace, cache=False).summary()
-    made = []
-    with overflow.overflowing(None):
-        (thread := threading.Thread(target=lambda: made.append(np.ones(1 << 20)))).start()
-        thread.join()
-    made.append(np.ones(1 << 20))
-    assert _native.overflowed_bytes() < made[0].nbytes
-
-
-def test_with_no_folder_to_write_in_memory_is_used(tmp_path, no_room, monkeypatch):
-    monkeypatch.setattr(overflow.tempfile, "gettempdir", lambda: str(tmp_path / "absent"))
-    before = _native.overflowed_bytes()
-    with overflow.overflowing(str(tmp_path / "absent")):
-        values = np.ones(1 << 20)
-    assert values.all()
-    assert _native.overflowed_bytes() == before
+@pytest.mark.parametrize(("memory", "spills"), [("", False), ("0", True), ("12M", True)])
+def test_less_memory_spills_sooner(trace, monkeypatch, memory, spills):
+    monkeypatch.setenv("STEPSCOPE_MEMORY_BYTES", memory)
+    monkeypatch.setattr(scratch, "SPILL_BYTES", 12 << 20)
+    spilled, spill = [], scratch.Spool.spill
+    monkeypatch.setattr(scratch.Spool, "spill", lambda *given: spilled.append(spill(*given)))
+    stepscope.load(trace, cache=False)
+    assert bool(spilled) == spills
 
 
 def test_a_bound_that_is_no_size_is_refused(trace, monkeypatch):

@@ -144,8 +144,7 @@ class Run:
         from stepscope.sql import query as sql
 
         traces = self._chosen(choices)
-        with traces.bounded():
-            return Result(traces.with_read_errors(sql.query(traces.subjects(), query)), "sql")
+        return Result(traces.with_read_errors(sql.query(traces.subjects(), query)), "sql")
 
     def check(self, budget: Path, *, junit: Path | None = None, lang: str = "en", **choices: Unpack[Choices]) -> Result:
         """Holds each recording to the limits in a TOML file; see `Result.passed`. `junit` names a report to write."""
@@ -188,8 +187,7 @@ class Run:
         """
         from stepscope.api.exporting import export
 
-        with self._traces.bounded():
-            return export(self._chosen(choices), fspath(output), form, kind, time)
+        return export(self._chosen(choices), fspath(output), form, kind, time)
 
     def diff(
         self,

@@ -19,7 +19,6 @@ from stepscope.model.answer import Answer
 from stepscope.render.messages import chosen_language
 from stepscope.sources.cache import Cache
 from stepscope.sources.listing import open_source
-from stepscope.sources.overflow import overflowing
 
 
 def execute(options: Namespace) -> int:
@@ -30,11 +29,7 @@ def execute(options: Namespace) -> int:
         return serve(options, roots_of(options.paths), options.lang)
     cache = None if getattr(options, "no_cache", True) else Cache(writes_behind=True)
     address = getattr(options, "scheduler", None)
-    with (
-        connected(address) if address else nullcontext() as client,
-        ReadProgress() as progress,
-        overflowing(cache.folder if cache else None),
-    ):
+    with connected(address) if address else nullcontext() as client, ReadProgress() as progress:
         reader = Reader(options, cache, progress, client and DaskExecutor(client))
         answer = _COMMANDS.get(options.command, _analysis)(options, reader)
     has_unread = warn_of_unread(answer)

@@ -6,19 +6,17 @@ from stepscope.derive.nesting import nest
 from stepscope.derive.steps import find_steps
 from stepscope.derive.trust import measure_trust
 from stepscope.model.trace import Links, Trace
-from stepscope.sources.overflow import overflowing
 from stepscope.sources.scratch import Scratch
 
 
 def derive(trace: Trace, links: Links, scratch: Scratch) -> Trace:
-    with overflowing(scratch.folder):
-        scratch.let_go()
-        nest(trace, links, scratch)
-        scratch.let_go()
-        link(trace, links, scratch)
-        assign_families(trace)
-        trace.events.family[links.families[0]] = links.families[1]
-        find_steps(trace, links, scratch)
-        measure_trust(trace, links)
-        scratch.let_go()
+    scratch.let_go()
+    nest(trace, links, scratch)
+    scratch.let_go()
+    link(trace, links, scratch)
+    assign_families(trace)
+    trace.events.family[links.families[0]] = links.families[1]
+    find_steps(trace, links, scratch)
+    measure_trust(trace, links)
+    scratch.let_go()
     return trace

@@ -12,7 +12,6 @@ from stepscope.model.errors import FileError, NotATraceError
 from stepscope.model.format import FileReader, JsonReader, Probe
 from stepscope.model.trace import Capture, Links, Trace
 from stepscope.sources.content import HEAD_BYTES, Content
-from stepscope.sources.overflow import overflowing
 from stepscope.sources.scratch import Scratch
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
@@ -35,12 +34,11 @@ def probe(content: Content, *, is_expected: bool = False) -> Probe:
 
 def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     """The file's traces, each with the facts about its producer filled in."""
-    with overflowing(scratch.folder):
-        if is_json(content):
-            draft = JsonDraft(scan(content, scratch), scratch)
-            traces = next(filter(None, (reader.read(draft) for reader in _json_readers() if reader.claims(draft))))
-        else:
-            traces = _file_reader(content)[0].read(content, scratch)
+    if is_json(content):
+        draft = JsonDraft(scan(content, scratch), scratch)
+        traces = next(filter(None, (reader.read(draft) for reader in _json_readers() if reader.claims(draft))))
+    else:
+        traces = _file_reader(content)[0].read(content, scratch)
     for trace, _ in traces:
         _describe_producer(trace.capture)
     return traces

@@ -15,7 +15,6 @@ from stepscope.model.identity import Identity
 from stepscope.model.trace import Trace
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Progress
-from stepscope.sources.overflow import overflowing
 
 PerTraceFunction = Callable[[Subject], Any]
 PartialResult = tuple[Identity, Any]
@@ -58,8 +57,7 @@ class TraceTask:
         """Runs the function on the handle's trace, which is loaded again if it was freed."""
         assert self.function
         subject = self.subject()
-        with overflowing(self.cache.folder if self.cache else None):
-            return subject.identity, self.function(subject)
+        return subject.identity, self.function(subject)
 
     def subject(self) -> Subject:
         assert self.handle

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -23,7 +23,6 @@ from stepscope.model.identity import Identity
 from stepscope.model.message import say
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Progress
-from stepscope.sources.overflow import overflowing
 
 NOT_READ = "Not read: "  # starts the note for a file that failed
 
@@ -146,12 +145,7 @@ class TraceSet:
     def analyse(self, analysis: Analysis, options: dict[str, Any]) -> Answer:
         results = self.map(per_trace_function(analysis, options))
         merge = partial(analysis.merge, **options) if analysis.merge else concatenated
-        with self.bounded():
-            return self.with_read_errors(pooled(results, merge))
-
-    def bounded(self) -> AbstractContextManager[None]:
-        """Within it, this thread's large arrays go to files rather than past the bound on memory."""
-        return overflowing(self.cache.folder if self.cache else None)
+        return self.with_read_errors(pooled(results, merge))
 
     def map(self, function: Callable[[Subject], _Value]) -> list[tuple[Identity, _Value]]:
         """Runs `function` on each trace. It and its results may cross to another process, so both must pickle."""

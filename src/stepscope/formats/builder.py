@@ -12,7 +12,7 @@ from stepscope.model.arguments import Arguments
 from stepscope.model.arrays import UNKNOWN, Array, group_numbers
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Events, Marks, Track
-from stepscope.sources.scratch import SPILL_BYTES, Scratch
+from stepscope.sources.scratch import Scratch
 
 
 @dataclass(frozen=True)
@@ -108,10 +108,10 @@ class Builder:
     def _kept(self, column: Array) -> Array:
         """Past a size, batches wait in scratch space rather than in memory."""
         self._held_bytes += column.nbytes
-        if self._held_bytes <= SPILL_BYTES or not column.ndim:
+        if self._held_bytes <= self._scratch.spill_bytes or not column.ndim:
             return column
         if len(self._spare) < column.nbytes:
-            self._spare = self._scratch.empty(max(column.nbytes, SPILL_BYTES // 2), np.uint8)
+            self._spare = self._scratch.empty(max(column.nbytes, self._scratch.spill_bytes // 2), np.uint8)
         kept = self._spare[: column.nbytes].view(column.dtype)
         kept[:] = column
         self._spare = self._spare[-(-column.nbytes // 8) * 8 :]

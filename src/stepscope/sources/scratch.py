@@ -12,8 +12,11 @@ import numpy as np
 from stepscope.model.arrays import Array
 from stepscope.sources.abandonment import stop_if_abandoned
 from stepscope.sources.limits import require_room
+from stepscope.sources.settings import size_setting
 
-SPILL_BYTES = 128 << 20
+SPILL_BYTES = 128 << 20  # at the default of STEPSCOPE_MEMORY_BYTES, with which it scales
+_DEFAULT_MEMORY_BYTES = 3 << 29
+_LEAST_MEMORY_BYTES = 12 << 20
 
 
 def let_go(part: Array) -> None:
@@ -32,6 +35,8 @@ class Scratch:
 
     def __init__(self, folder: str | None = None) -> None:
         self.folder = folder
+        memory = max(size_setting("STEPSCOPE_MEMORY_BYTES", _DEFAULT_MEMORY_BYTES), _LEAST_MEMORY_BYTES)
+        self.spill_bytes = SPILL_BYTES * memory // _DEFAULT_MEMORY_BYTES
         self._mappings: WeakSet[mmap.mmap] = WeakSet()
 
     def mapped(self, file: IO[bytes], size: int, dtype: Any) -> Array:
@@ -55,7 +60,7 @@ class Scratch:
         stop_if_abandoned()
         size = count * np.dtype(dtype).itemsize
         # Blocks are reserved first: a write through a mapping to a full disk would kill the process.
-        if size >= SPILL_BYTES // 4 and hasattr(os, "posix_fallocate") and (file := self.file()):
+        if size >= self.spill_bytes // 4 and hasattr(os, "posix_fallocate") and (file := self.file()):
             with file, suppress(OSError):
                 require_room(file.fileno(), size)
                 os.posix_fallocate(file.fileno(), 0, size)

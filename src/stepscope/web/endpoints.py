@@ -13,7 +13,6 @@ from starlette.routing import Route
 from stepscope.model.display import printable
 from stepscope.model.errors import StepscopeError, UsageError
 from stepscope.render.messages import LANGUAGES
-from stepscope.sources.overflow import overflowing
 from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace
 
@@ -31,8 +30,7 @@ def route(path: str, handler: Handler, methods: Sequence[str] = ("GET",)) -> Rou
     """`handler` runs on a thread, and returns a response or a value for JSON."""
 
     def respond(workspace: Workspace, query: Query) -> Response:
-        with overflowing(workspace.cache_folder):
-            outcome = handler(workspace, query)
+        outcome = handler(workspace, query)
         return outcome if isinstance(outcome, Response) else json_response(outcome)
 
     async def endpoint(request: Request) -> Response:

@@ -15,7 +15,6 @@ from stepscope.engine.loading import TraceHandle
 from stepscope.engine.selection import Selection, nothing_matches
 from stepscope.engine.trace_set import TraceSet
 from stepscope.model.errors import StepscopeError, UsageError
-from stepscope.sources.cache_paths import cache_folder
 from stepscope.web.query import Query
 
 _Value = TypeVar("_Value")
@@ -53,7 +52,6 @@ class Workspace:
     ) -> None:
         self.catalog = ServedCatalog(roots, cache=cache)
         self.source_root = source_root
-        self.cache_folder = cache_folder() if cache else None
         self.has_looked = threading.Event()
         self._remembered: OrderedDict[Hashable, Future[Any]] = OrderedDict()
         self._lock = threading.Lock()

@@ -14,7 +14,6 @@ from stepscope.model.arrays import Array
 from stepscope.model.damage import Damage, Faults
 from stepscope.model.errors import FileError, NotATraceError
 from stepscope.sources import limits
-from stepscope.sources import scratch as scratch_space
 from stepscope.sources.content import Content
 from stepscope.sources.scratch import Scratch, Spool
 
@@ -100,7 +99,7 @@ def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None
                 if sink:
                     sink(scanner.take_rewritten())
                 content.check_expansion("its list of events", spilled_bytes + scanner.batch_bytes, limits.TABLES)
-                if scanner.batch_bytes > scratch_space.SPILL_BYTES:
+                if scanner.batch_bytes > scratch.spill_bytes:
                     spilled_bytes += scanner.batch_bytes
                     for name, part in wanted(scanner.take_batch()).items():
                         spools[name].spill(part)
