@@ -23,6 +23,7 @@ class Loop:
     jitter: float = 0.15
     factor: float = 1  # on the matmuls
     work_us: float = 16_000  # for the ways that work
+    afterwards_us: int = 0  # unmarked work after the wait
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -42,7 +43,7 @@ class Loop:
                 host, device = host + 25, start + length
                 ends.append(device)
             resumed = self._wait(events, host, ends, ids + 50, step)
-            waited, host = waited + resumed - host, resumed
+            waited, host = waited + resumed - host, resumed + self.afterwards_us
             events += [op("aten::view", host + 2, 5), marker(step + 1, began, host + 10 - began)]
             host += 12
         return events, 1000 * max(host, device) / self.steps, 1000 * waited / self.steps
@@ -89,6 +90,7 @@ class Pipeline:
     chains: int = 1
     first_us: int = 12_000
     buffered: bool = False
+    preempted_us: int = 0  # inside Gloo's call to send, once the data has left
     skew_us: int = 0  # between the clocks of neighbouring ranks
 
     def but(self, **changes):
@@ -131,7 +133,12 @@ class Pipeline:
             clocks[own] = ends[own] + 10
             if self.style.startswith("gloo"):
                 inputs = {"Concrete_Inputs": ["", "", str(peer), "0"]} if self.style == "gloo" else {}
-                events[own] += [op(call, at + 2, 35, **inputs), annotation(f"gloo:{word}", posted[own], length)]
+                late = self.preempted_us * (word == "send")
+                events[own] += [
+                    op(call, at + 2, 35 + late, **inputs),
+                    annotation(f"gloo:{word}", posted[own] + late, max(length - late, 10)),
+                ]
+                clocks[own] = max(clocks[own], posted[own] + late + 20)
                 continue
             number = len(events[own]) + 1
             args = {"Collective_name": word, "Process_Group_Ranks": str(members), "Group_size": len(members)}

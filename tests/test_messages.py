@@ -95,3 +95,31 @@ def test_absurd_peers_still_get_answers(tmp_path, style, junk):
     run = stepscope.load(tmp_path)
     assert run.whatif(bandwidth=2).rows("verdict")[0]["predicted_ns"] > 0
     assert sum(row["calls"] for row in run.comms().rows("workers")) == 32
+
+
+def test_a_send_is_under_way_before_its_own_event_starts(tmp_path):
+    assert_predicts(Pipeline("gloo", preempted_us=1500), tmp_path)
+
+
+def test_the_replicas_of_a_slow_stage_are_fixed_together(tmp_path):
+    job = Pipeline("gloo", stages=2, chains=2)
+    job.save(tmp_path / "job")
+    run, truth = stepscope.load(tmp_path / "job"), job.but(first_us=3000).save(tmp_path / "even")
+    assert sorted(row["rank"] for row in run.stragglers().rows("stragglers")) == [0, 1]
+    assert run.whatif(without="stragglers").rows("verdict")[0]["predicted_ns"] == pytest.approx(truth, rel=0.03)
+
+
+def test_a_saving_is_that_of_the_code_which_its_finding_names(tmp_path):
+    Pipeline("gloo").save(tmp_path)
+    for path in tmp_path.iterdir():  # the stages' work becomes Python's
+        path.write_text(
+            path.read_text()
+            .replace('"cpu_op", "name": "first"', '"user_annotation", "name": "first"')
+            .replace('"cpu_op", "name": "later"', '"user_annotation", "name": "later"')
+        )
+    run = stepscope.load(tmp_path)
+    both = run.whatif(without="stragglers", scale={"later": 0}).rows("verdict")[0]["predicted_ns"]
+    [straggler, *others] = run.summary().findings
+    fixed = run.whatif(without="stragglers").rows("verdict")[0]["predicted_ns"]
+    assert (straggler["rank"], "first" in straggler["evidence"]) == (0, True)
+    assert [each["saving_ns"] for each in others if "later" in each["title"]] == [pytest.approx(fixed - both, rel=0.05)]

@@ -126,6 +126,7 @@ def test_waiting_for_an_absent_rank_is_not_a_matter_of_bandwidth(tmp_path, given
     assert finding["advice"].startswith("Record every rank")
     for change in ({"bandwidth": 10}, {"scale": {"aten::mm": 0.1}}):
         assert run.whatif(**change).rows("verdict")[0]["predicted_high_ns"] >= step
+    assert run.whatif(bandwidth=10).rows("verdict")[0]["speedup"] is None
     assert not re.search(r"\btransfer  ", cli("comms", tmp_path).out)
 
 

@@ -1,5 +1,7 @@
 """Telling waiting from working, and that every view tells it alike."""
 
+import random
+
 import pytest
 from support import CORPUS, annotation, kernel, launch, load, marker, op
 from synthetic_waits import WAITS, Loop, gloo_job
@@ -134,3 +136,40 @@ def test_host_work_beside_a_collective_is_not_communication():
     run = load(events)
     assert host_part(run, "communication") < 100_000
     assert run.summary().findings[0]["code"] == "host-bound"
+
+
+@pytest.mark.parametrize("jitter", [0, 0.02])
+def test_many_short_spins_are_never_a_sure_no_gain(jitter):
+    """As DeepEP's dispatch makes in each layer."""
+    events, chance, at = [], random.Random(1), 0
+    for step in range(6):
+        began = at
+        for number in range(step * 20 + 1, step * 20 + 21):
+            length = 100 * chance.uniform(1 - jitter, 1 + jitter)
+            events += [op("deep_ep::dispatch", at + 1, length + 22), launch(number, at + 5, 5)]
+            events.append(kernel("k", at + 15, length, number))
+            at += length + 30
+        events.append(marker(step, began, at - began - 1))
+    [row] = load(events).whatif(scale={"k": 0.5}).rows("verdict")
+    assert row["predicted_low_ns"] <= 20 * 80_000 <= row["predicted_high_ns"]
+    assert row["predicted_ns"] == pytest.approx(20 * 80_000, rel=0.02) or not jitter
+
+
+@pytest.mark.parametrize("how", ["spin", "thread"])
+def test_a_wait_may_hide_before_unmarked_work(how):
+    loop = Loop(how, jitter=0, afterwards_us=7000)
+    row = verdict(loop, **HALVED)
+    assert row["predicted_low_ns"] <= loop.but(factor=0.5).build()[1] <= row["predicted_high_ns"]
+
+
+def test_work_before_a_sync_is_trusted_even_if_the_device_is_as_busy():
+    events = []
+    for step in range(6):
+        at = step * 10_000
+        events += [marker(step, at, 10_000), launch(step + 1, at + 5), kernel("k", at + 12, 9700 + 40 * step, step + 1)]
+        events += [
+            annotation("log", at + 20, 9600),
+            launch(90 + step, at + 9630, 87 + 40 * step, "cudaStreamSynchronize"),
+        ]
+    [row] = load(events).whatif(scale={"k": 0.5}).rows("verdict")
+    assert (row["trusted"], row["predicted_ns"]) == (True, pytest.approx(9.8e6, rel=0.02))

@@ -38,12 +38,14 @@ def propose(case: Case) -> Iterator[Candidate]:
     )
 
 
-def with_absent_peers(candidate: Candidate) -> Candidate:
+def with_absent_peers(candidate: Candidate, has_every_rank: bool) -> Candidate:
     """The observation alone, since no change to communication helps a rank that is waiting for a slower one."""
     unknown = say("Some of their ranks are absent or unmatched, so this may all be waiting for a slower one.")
     return replace(
         candidate,
         title=say("The step waits in collectives"),
         evidence=sentences(candidate.evidence, unknown),
-        advice=say("Record every rank, and give their traces together: `stragglers` then says whom they wait for."),
+        advice=say("Find whom they wait for before you change them: `comms` says why they could not be matched.")
+        if has_every_rank
+        else say("Record every rank, and give their traces together: `stragglers` then says whom they wait for."),
     )

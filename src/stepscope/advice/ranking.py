@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,8 @@ CODES = (
     *("straggler", "recompilation", "cpu-fallback", "garbage-collection", "low-precision", "memory-growth"),
 )
 
+_MOST_TITLES = 8
+
 Proposals = dict[str, Candidate]
 
 
@@ -56,7 +59,9 @@ def findings(ranks: Ranks, proposed: Sequence[Proposals]) -> list[Finding]:
         for each in find_stragglers(ranks, late)
         if each.cost.value > LEAST_SAVING * step and not ranks.ranks[each.index].lacking
     ]
-    weighed = [(each.cost.value, _straggler(ranks, late, each, proposed[each.index])) for each in stragglers]
+    weighed = [
+        (each.cost.value, _straggler(ranks, late, each, proposed[each.index])) for each in stragglers if each.leads
+    ]
     # What slows only a straggler is that straggler's cause, and no second finding.
     weighed += _others(ranks, proposed, [each.fix for each in stragglers], step)
     found = [finding for _, finding in sorted(weighed, key=lambda pair: -pair[0])]
@@ -69,24 +74,17 @@ def _others(
     ranks: Ranks, proposed: Sequence[Proposals], fixes: list[Fix], step: float
 ) -> Iterator[tuple[int, Finding]]:
     """Each with the time at stake, by which it is ranked even where no saving can be given."""
-
-    def saved_by(codes: Sequence[str]) -> list[Array]:
-        changes = [
-            sum((each[code].change or Change() for code in codes if code in each), Change()) for each in proposed
-        ]
-        return savings(ranks, changes, fixes)
-
-    before, host_fixes, fixed = ranks.typical(ranks.baseline(fixes)), list[str](), {fix.index for fix in fixes}
+    before, fixed = ranks.typical(ranks.baseline(fixes)), {fix.index for fix in fixes}
+    host_fixes: list[Change] = []
     for code in sorted({code for each in proposed for code in each}, key=lambda code: (code == "launch-bound", code)):
-        having = [index for index, each in enumerate(proposed) if code in each]
-        index = max(having, key=lambda index: (index not in fixed, proposed[index][code].amount_ns))
-        candidate, saving, at_stake = proposed[index][code], None, 0
+        trials = [_trial(ranks, proposed, code, having, fixes) for having in _alike(proposed, code, fixed)]
+        having, changes, saved = max(trials, key=lambda trial: trial.saved[0].mean() if trial.saved else 0)
+        candidate, saving, at_stake = proposed[having[0]][code], None, 0
         if change := candidate.change:
-            saved = saved_by([code])
             if code == "launch-bound" and host_fixes:
                 # Free launches would make up for any other delay on the host. They get only what is left without those.
-                steps = zip(saved, saved_by(host_fixes), saved_by([*host_fixes, code]), strict=True)
-                saved = [np.minimum(alone, both - others) for alone, others, both in steps]
+                others, both = (savings(ranks, each, fixes) for each in (host_fixes, _added(host_fixes, changes)))
+                saved = [np.minimum(alone, two - one) for alone, one, two in zip(saved, others, both, strict=True)]
             most = max(saved, key=np.mean)
             is_for_absent_peers = change.transfer != 1 and ranks.share_lacking_peers * step > most.mean() / 2
             judged = most if is_for_absent_peers else saved[0]
@@ -94,12 +92,42 @@ def _others(
                 continue
             at_stake = round(float(judged.mean()))
             if is_for_absent_peers:
-                candidate = exposed_communication.with_absent_peers(candidate)
+                candidate = exposed_communication.with_absent_peers(candidate, ranks.has_every_rank)
             else:
                 saving = estimate(ranks, saved)
-            host_fixes += [code] if change.host or change.without_waits else []
+            if change.host or change.without_waits:
+                host_fixes = _added(host_fixes, changes)
         texts = (candidate.code, candidate.title, candidate.evidence, candidate.advice)
-        yield at_stake, _finding(ranks.ranks[index], *texts, saving, len(having) == 1, candidate)
+        yield at_stake, _finding(ranks.ranks[having[0]], *texts, saving, len(having) == 1, candidate)
+
+
+def _alike(proposed: Sequence[Proposals], code: str, fixed: set[int]) -> list[list[int]]:
+    """The ranks with this code, grouped by title, since a saving is that of the code which the title names.
+
+    The rank to quote comes first in each group.
+    """
+    having = [index for index, each in enumerate(proposed) if code in each]
+    groups: dict[str, list[int]] = {}
+    for index in sorted(having, key=lambda index: (index in fixed, -proposed[index][code].amount_ns)):
+        groups.setdefault(proposed[index][code].title, []).append(index)
+    return list(groups.values())[:_MOST_TITLES]
+
+
+class _Trial(NamedTuple):
+    having: list[int]
+    changes: list[Change]
+    saved: list[Array]  # empty if the fix would not save time
+
+
+def _trial(ranks: Ranks, proposed: Sequence[Proposals], code: str, having: list[int], fixes: list[Fix]) -> _Trial:
+    changes = [Change()] * len(proposed)
+    for index in having:
+        changes[index] = proposed[index][code].change or Change()
+    return _Trial(having, changes, savings(ranks, changes, fixes) if proposed[having[0]][code].change else [])
+
+
+def _added(first: list[Change], second: list[Change]) -> list[Change]:
+    return [one + other for one, other in zip(first, second, strict=True)] if first else second
 
 
 def _is_worth_saying(saving: Array, after: Array, step: float, is_sporadic: bool) -> bool:

@@ -187,7 +187,7 @@ def _of_device_work(trace: Trace) -> Iterator[Check]:
             None,
             say(
                 "For {time}, launched work was pending while the device shows nothing, as when earlier work is cut "
-                "from the file. That time is unrecorded, not idle.",
+                "or lost from the file. That time is unrecorded, not idle.",
                 time=duration(unrecorded),
             ),
             say("Synchronise before the profiler starts, and keep earlier steps when you cut a trace."),

@@ -98,7 +98,7 @@ class _Calls(Arrivals):
         rows = np.flatnonzero(self.is_matched)
         self.size[rows] = max_by(self.meeting[rows], self.size[rows], len(self.matched))[self.meeting[rows]]
         # A message that was in flight before the program waited for it took longer than its wait shows.
-        self.is_deferred = np.concatenate([each.posted < each.start for each in traces]) & self.is_message
+        self.is_deferred = np.concatenate([each.is_deferred for each in traces])
         self.is_deferred[rows] = self.is_deferred[self.shortest][self.meeting[rows]]
         self.operation[self.is_matched & (self.operation == Operation.RECEIVE)] = Operation.SEND
         self.chosen_meetings = np.unique(self.meeting[self.chosen & self.is_matched])
@@ -188,12 +188,12 @@ def _collectives(calls: _Calls, workers: Sequence[Worker]) -> Table:
         "sequence": _known(calls.sequence[rows]),
         "ranks": calls.ranks[met].tolist(),
         "missing_ranks": _known(calls.missing[met]),
-        "transfer_ns": calls.duration[rows].tolist(),
+        "transfer_ns": calls.transfer[rows].tolist(),
         "max_wait_ns": calls.wait[calls.longest[met]].tolist(),
         "wait_ns": calls.meeting_wait[met].tolist(),
         "last_rank": _pick([*(worker.collectives.rank for worker in workers), None], last),
         "last_worker": _pick([*(worker.name for worker in workers), None], last),
-        **calls.rates(rows, calls.duration[rows], calls.is_deferred[rows]),
+        **calls.rates(rows, calls.transfer[rows], calls.is_deferred[rows]),
         "matched_by": _pick([evidence.label for evidence in Evidence], calls.matched.evidence[met]),
     }
     return Table(COLLECTIVES, columns)

@@ -105,11 +105,10 @@ def doubts(ranks: Ranks) -> list[str]:
             )
         )
     if ranks.share_lacking_peers > _NOTABLE_SHARE:
-        notes.append(
-            say(
-                "For {share} of the step, communication may be waiting for ranks that are absent or unmatched, and the "
-                "range covers that. Give the traces of all ranks.",
-                share=percent(ranks.share_lacking_peers),
-            )
+        unseen = say(
+            "For {share} of the step, communication may be waiting for ranks that are absent or unmatched, and the "
+            "range covers that.",
+            share=percent(ranks.share_lacking_peers),
         )
+        notes.append(sentences(unseen, "" if ranks.has_every_rank else say("Give the traces of all ranks.")))
     return notes

@@ -12,9 +12,9 @@ from stepscope.model.answer import TRACE_ID, Answer, Schema
 from stepscope.model.arrays import Array
 from stepscope.model.message import say, sentences, term
 from stepscope.model.units import duration, ranged, share_of
-from stepscope.replay.predictions import estimate, savings_of_fix
+from stepscope.replay.predictions import estimate, savings_of_fixes
 from stepscope.replay.ranks import Rank, Ranks, rank_of, sampled
-from stepscope.replay.stragglers import REASONS, Lateness, find_stragglers, fix_for, late_ranks, lateness
+from stepscope.replay.stragglers import REASONS, Lateness, find_stragglers, fixes_for, late_ranks, lateness
 
 STRAGGLERS = Schema.of(
     "stragglers",
@@ -44,6 +44,8 @@ TABLES = (STRAGGLERS, RANKS, REPLAY)
 
 _REPLAYED_EVENTS = 100_000
 _COSTS = ("cost_ns", "cost_low_ns", "cost_high_ns")
+_MOST_NOTED = 4
+_NOTABLE_WAIT = 0.05  # of the step
 _USUALLY = 0.75
 _NO_GAIN = 0.02  # of its lateness
 
@@ -90,7 +92,7 @@ def merge(given: Sequence[_Part | None]) -> Answer:
     found, replay = find_stragglers(ranks, late), replay_table(ranks)
     notes: list[str] = [
         say("{rank} is a straggler. {why}", rank=members[each.index].identity.label, why=each.explanation)
-        for each in found
+        for each in found[:_MOST_NOTED]
     ]
     notes = notes or [_why_none(ranks, late)]
     groups = [group for rank in members for group in rank.graph.collectives.groups]
@@ -126,7 +128,10 @@ def _why_none(ranks: Ranks, late: Lateness) -> str:
     share = late.times_last / late.meetings.clip(1)
     often = [index for index in np.argsort(-late.caused_ns).tolist() if share[index] >= _USUALLY]
     if not (indices := often or late_ranks(late)):
-        return say("There is none: no rank is late step after step.")
+        waited = float(late.waited_ns.mean())
+        is_notable = waited > _NOTABLE_WAIT * ranks.typical(ranks.job.as_recorded.steps).mean()
+        turns = say("They take turns to be last, and each waits {time} a step for that.", time=duration(waited))
+        return sentences(say("There is none: no rank is late step after step."), turns if is_notable else "")
     index = indices[0]
     observed = say(
         "There is none, although {rank} is last in {last:,} of {calls:,} collectives, by {time} a step.",
@@ -141,7 +146,7 @@ def _why_none(ranks: Ranks, late: Lateness) -> str:
             "the replay cannot say what that costs.",
             **observed.values,
         )
-    cost = estimate(ranks, savings_of_fix(ranks, fix_for(ranks, index)))
+    cost = estimate(ranks, savings_of_fixes(ranks, fixes_for(ranks, [index])))
     if cost.value > _NO_GAIN * late.caused_ns[index]:
         why = say("Removing that would save {time}, which is too little or too uneven to count.", time=ranged(*cost))
     else:

@@ -47,7 +47,7 @@ VERDICT = Schema.of(
     predicted_low_ns=("ns", "The low end of its range, which covers what the trace leaves in doubt, and noise."),
     predicted_high_ns=("ns", "The high end."),
     trusted=("flag", "False if any rank's replay is not trusted."),
-    speedup=("number", "Replayed over predicted; unknown if that is not trusted."),
+    speedup=("number", "Replayed over predicted; unknown if that is not trusted, or rests on absent ranks."),
     replay_error=("share", "The largest of the ranks' replay errors."),
     next_limit=("text", "What has most of the critical path after the changes."),
     next_limit_share=("share", "Its part of that path."),
@@ -56,6 +56,7 @@ TABLES = (PREDICTION, VERDICT, REPLAY)
 REMOVABLE = ("data-loading", "syncs", "launch-overhead", "stragglers")
 
 _LARGEST_FACTOR = 1e6
+_MOST_WITH_ABSENT_PEERS = 0.05  # of the step
 
 Scales = Mapping[str, float] | Iterable[str] | str | None
 Names = Iterable[str] | str | None
@@ -208,7 +209,8 @@ def merge(
     replay = replay_table(ranks)
     verdict: dict[str, Any] = {name: round(float(ranks.typical(steps).mean())) for name, steps in columns.items()}
     verdict |= {"trusted": ranks.are_trusted, "replay_error": max(replay.columns["error"])}
-    if ranks.are_trusted and verdict["predicted_ns"]:
+    is_transfer_known = not bandwidth or ranks.share_lacking_peers <= _MOST_WITH_ABSENT_PEERS
+    if ranks.are_trusted and is_transfer_known and verdict["predicted_ns"]:
         verdict["speedup"] = verdict["replayed_ns"] / verdict["predicted_ns"]
     waited_for = set(range(len(parts))) - {fix.index for fix in fixes if not fix.change}
     slowest = max(sorted(waited_for), key=lambda index: prediction.steps[index].sum())

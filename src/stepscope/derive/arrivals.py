@@ -31,19 +31,43 @@ class Arrivals:
         self.shortest, self.longest = rows[firsts], rows[firsts + self.ranks - 1]
         self.is_tie = self.duration[rows[firsts + 1]] == self.duration[self.shortest]
 
-        self.transfer = follow(self.duration[self.shortest], self.meeting, 0)
+        first_calls = np.searchsorted(self.trace, self.matched.messages[:, [0, 2]])
+        self.sends, self.receives = (first_calls + self.matched.messages[:, [1, 3]]).T
+        self.is_message = np.concatenate([each.operation >= Operation.SEND for each in traces])
+        overlap = self._overlap_on_one_host(traces)
+        self.share_a_clock = overlap is not None
+        # Per meeting. A message on the host can outlast its transfer on both sides, if the program works meanwhile.
+        self.meeting_transfer = self.duration[self.shortest]
+        if overlap is not None:
+            is_capped = (self.meeting[self.sends] == self.meeting[self.receives]) & self.is_matched[self.sends]
+            is_capped &= (overlap > 0) & (np.concatenate([each.device for each in traces])[self.sends] < 0)
+            np.minimum.at(self.meeting_transfer, self.meeting[self.sends[is_capped]], overlap[is_capped])
+
+        self.transfer = follow(self.meeting_transfer, self.meeting, 0)
         self.wait = np.where(self.is_matched, self.duration - self.transfer, 0)
         self.meeting_wait = sum_by(self.meeting[rows], self.wait[rows], len(self.matched))
         self.is_last = np.zeros(len(self.meeting), bool)
         self.is_last[self.shortest[~self.is_tie]] = True
-        self.caused = follow(self.meeting_wait, self.meeting, 0) * self.is_last  # summed over the others
+        self.caused = (follow(self.meeting_wait, self.meeting, 0) - self.wait) * self.is_last  # summed over the others
 
         sizes = (np.array([group.size or -1 for group in each.groups], np.int64)[each.group] for each in traces)
         self.group_size = np.concatenate(list(sizes))
-        self.is_message = np.concatenate([each.operation >= Operation.SEND for each in traces])
         expected = np.where(self.is_message, 2, self.group_size)[self.shortest]
         # Per meeting: the ranks that were not found, any of which may have come later still; -1 if that is unknown.
         self.missing = np.where(expected < 0, -1, np.maximum(expected - self.ranks, 0))
+
+    def _overlap_on_one_host(self, traces: Sequence[Collectives]) -> Array | None:
+        """How long each message's two sides were both under way, if the traces name one host and fit its clock."""
+        origins = [each.origin_ns for each in traces if each.origin_ns is not None and each.host]
+        if len(origins) < len(traces) or len({each.host for each in traces}) > 1:
+            return None
+        wall = np.array(origins)[self.trace] - origins[0]
+        posted, end = (np.concatenate([getattr(each, name) for each in traces]) + wall for name in ("posted", "end"))
+        if (end[self.receives] < posted[self.sends]).any():
+            return None
+        both = np.stack([self.sends, self.receives])
+        overlap: Array = end[both].min(axis=0) - posted[both].max(axis=0)
+        return overlap
 
     def by_trace(self, values: Array) -> list[Array]:
         return np.split(values, np.cumsum([len(each) for each in self.matched.ids])[:-1])

@@ -23,7 +23,8 @@ class Collectives:
     device: Array  # -1 for the host
     start: Array  # on the trace's own clock
     duration: Array
-    posted: Array  # before its start, where `HostCollectives.blocked_from` is later than its event's
+    posted: Array  # before its start, for a message on the host
+    is_deferred: Array  # such a message, which the program came back to after other work
     step: Array  # the number of the step that issued it
     operation: Array
     group: Array  # an index into `groups`
@@ -50,7 +51,7 @@ def collectives_of(trace: Trace, rank: int | None = None) -> Collectives:
     """`rank` is for a trace that does not record its own."""
     events, capture = trace.events, trace.capture
     rank = capture.rank if rank is None else rank
-    rows, call, start = _find(trace)
+    rows, call, start, posted = _find(trace)
     operation, group, size, groups = _describe(trace, rows, call)
     hosted = host_collectives(trace)
     asked = np.full(len(events) if len(hosted.event) else 0, -1, np.int32)
@@ -61,7 +62,8 @@ def collectives_of(trace: Trace, rank: int | None = None) -> Collectives:
         device=trace.track_device[events.track[rows]],
         start=start,
         duration=events.end(rows) - start,
-        posted=events.start[rows],
+        posted=posted,
+        is_deferred=(operation >= Operation.SEND) & (start > events.start[rows]),
         step=follow(trace.steps.number, events.step[rows]),
         operation=operation,
         group=group,
@@ -78,8 +80,8 @@ def collectives_of(trace: Trace, rank: int | None = None) -> Collectives:
     )
 
 
-def _find(trace: Trace) -> tuple[Array, Array, Array]:
-    """Each collective's event, the host event that best describes it, and its start."""
+def _find(trace: Trace) -> tuple[Array, Array, Array, Array]:
+    """Each collective's event, the host event that best describes it, its start, and when it was posted."""
     events, hosted = trace.events, host_collectives(trace)
     kernels = events.timed(events.work[events.family[events.work] == int(Family.COMMUNICATION)])
     calls, on_host = events.timed(events.with_role(Role.COMMUNICATION)), hosted.event
@@ -92,8 +94,8 @@ def _find(trace: Trace) -> tuple[Array, Array, Array]:
     issued[ran] = np.where(issued[ran] == UNKNOWN, np.maximum.accumulate(issued[ran]), issued[ran])
     rows = np.concatenate([kernels, on_host])
     order = np.lexsort((events.start[rows], np.concatenate([issued, events.start[on_host]])))
-    start = np.concatenate([events.start[kernels], hosted.blocked_from])
-    return rows[order], np.concatenate([call, on_host])[order], start[order]
+    start, posted = (np.append(events.start[kernels], each)[order] for each in (hosted.blocked_from, hosted.posted))
+    return rows[order], np.concatenate([call, on_host])[order], start, posted
 
 
 def _sequence(trace: Trace, rows: Array) -> Array:

@@ -25,6 +25,7 @@ class HostCollectives:
     # A message's event lasts from its posting until the program has waited for it, whatever it did in between. That of
     # a collective on device tensors begins with a wait for the device.
     blocked_from: Array
+    posted: Array  # a message can be on its way before its own event starts, from that of its call
 
 
 @once_per_trace
@@ -60,7 +61,10 @@ def host_collectives(trace: Trace) -> HostCollectives:
     since = quiet_since(trace, events.end(event[spans]))
     posted_by = np.maximum(start[spans], follow(events.end(call.clip(0)), np.where(call[spans] >= 0, spans, -1), 0))
     blocked_from[spans] = np.where(since > posted_by, since, start[spans])
-    return HostCollectives(event, call, is_inline, is_message[order], blocked_from)
+    posted = blocked_from.copy()
+    is_in_call = (call[spans] >= 0) & (start[spans] <= events.end(call[spans]))
+    posted[spans] = np.where(is_in_call, events.start[call[spans]], start[spans])
+    return HostCollectives(event, call, is_inline, is_message[order], blocked_from, posted)
 
 
 def _callers(trace: Trace, calls: Array, starts: Array) -> Array:

@@ -76,7 +76,7 @@ def match(traces: Sequence[Collectives]) -> Meetings:
 
 
 def _side(index: int, each: Collectives, rows: Array, operation: Array, size: Array) -> Side:
-    times = np.where(operation == Operation.SEND, each.posted[rows], each.start[rows]), each.end[rows], each.step[rows]
+    times = each.posted[rows], each.end[rows], each.step[rows]
     return Side(index, rows, *times, operation, size, each.sequence[rows], each.origin_ns, each.has_step_numbers)
 
 

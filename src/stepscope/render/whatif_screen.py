@@ -15,13 +15,17 @@ def _prediction(row: dict[str, Any]) -> list[str | tuple[str, str]]:
         return [
             (say("unknown: the replay of this trace is not trusted, so neither are the figures below"), "bold yellow")
         ]
+    low, high = duration(row["predicted_low_ns"]), duration(row["predicted_high_ns"])
+    if row["speedup"] is None and row["predicted_ns"]:
+        return [
+            say("{low} to {high} a step: without all ranks, transfer cannot be told from waiting", low=low, high=high)
+        ]
     gain, change = row["replayed_ns"] - row["predicted_ns"], say("no change")
     if gain:
         figures = {"time": duration(abs(gain)), "speedup": row["speedup"] or 0}
         change = (
             say("{time} less, {speedup:.2f}x", **figures) if gain > 0 else say("{time} more, {speedup:.2f}x", **figures)
         )
-    low, high = duration(row["predicted_low_ns"]), duration(row["predicted_high_ns"])
     rest = say(" a step, within {low} to {high} ({change})", low=low, high=high, change=change)
     return [(duration(row["predicted_ns"]), "bold"), rest]
 

@@ -25,31 +25,22 @@ def shared_moments(traces: Sequence[Collectives], arrivals: Arrivals) -> tuple[l
 
     Besides collectives that all must enter, these are the meetings of two ranks in which one waited for the other.
     """
-    operation, posted, start, end = (
-        np.concatenate([getattr(each, name) for each in traces]) for name in ("operation", "posted", "start", "end")
+    operation, posted, is_deferred, end = (
+        np.concatenate([getattr(each, name) for each in traces])
+        for name in ("operation", "posted", "is_deferred", "end")
     )
     shortest, longest = arrivals.duration[arrivals.shortest], arrivals.duration[arrivals.longest]
     had_a_wait = follow((arrivals.ranks == 2) & (longest > 2 * shortest + _LONG_WAIT_NS), arrivals.meeting, False)
     # That wait may have been work, which one machine's own clock can show.
-    had_a_wait &= not _share_a_clock(traces, arrivals, posted, end)
+    had_a_wait &= not arrivals.share_a_clock
     ties = arrivals.by_trace(arrivals.is_matched & ((operation <= Operation.BARRIER) | had_a_wait))
     # A message that was waited for only later released its peer when it was posted.
-    moment = np.where(arrivals.is_message & arrivals.is_last & (posted < start), posted, end)
+    moment = np.where(arrivals.is_last & is_deferred, posted, end)
     meetings, moments = (
         [own[kept] for own, kept in zip(arrivals.by_trace(column), ties, strict=True)]
         for column in (arrivals.meeting, moment)
     )
     return meetings, moments
-
-
-def _share_a_clock(traces: Sequence[Collectives], arrivals: Arrivals, posted: Array, end: Array) -> bool:
-    """They name one host, and by its clock no message is received before it is sent."""
-    origins = [each.origin_ns for each in traces if each.origin_ns is not None and each.host]
-    if len(origins) < len(traces) or len({each.host for each in traces}) > 1:
-        return False
-    wall, messages = np.array(origins)[arrivals.trace] - origins[0], arrivals.matched.messages
-    send, receive = (np.searchsorted(arrivals.trace, messages[:, [0, 2]]) + messages[:, [1, 3]]).T
-    return bool(((end + wall)[receive] >= (posted + wall)[send]).all())
 
 
 def align(meetings: list[Array], ends: list[Array], origins: list[int | None]) -> list[Clock]:

@@ -71,6 +71,8 @@ class Job:
         is_alone = ~arrivals.is_message & (arrivals.group_size == 1)
         # Its duration may hold a wait for a rank whose trace is absent, or that could not be matched.
         self.lacks_peers = (~self.is_joined | (follow(arrivals.missing, arrivals.meeting, 0) > 0)) & ~is_alone
+        self.is_unmatched = self.lacks_peers & ~self.is_joined & ~arrivals.is_matched
+        self.is_unmatched[sent.impossible] = ~self.is_joined[sent.impossible]
 
     def _settle_message_waits(self, sent: MessageJoins) -> list[Array]:
         """A silence before the end of a message was work if the peer shows that the message had long been done."""

@@ -8,7 +8,7 @@ import numpy as np
 from stepscope.derive.arrivals import Arrivals
 from stepscope.derive.silences import SHORTEST_NS
 from stepscope.derive.waits.table import Certainty
-from stepscope.model.arrays import Array, follow, group_numbers, max_by
+from stepscope.model.arrays import Array, follow, group_numbers, max_by, median_by
 from stepscope.model.kinds import Operation
 from stepscope.replay.graph import Graph
 
@@ -77,13 +77,14 @@ class MessageJoins:
     call: Array
     transfer: Array
     done: Array  # before its recorded end, if the host came back to it late
+    impossible: Array  # calls of matched messages that were received before they were sent
 
 
 def join_messages(calls: Calls, arrivals: Arrivals) -> MessageJoins:
-    first_call = np.searchsorted(calls.rank, arrivals.matched.messages[:, [0, 2]])
-    send, receive = (first_call + arrivals.matched.messages[:, [1, 3]]).T
-    kept = (calls.row[send] >= 0) & (calls.row[receive] >= 0)
-    kept &= calls.end[receive] >= calls.start[send] - _CLOCK_ERROR_NS
+    send, receive = arrivals.sends, arrivals.receives
+    is_replayed = (calls.row[send] >= 0) & (calls.row[receive] >= 0)
+    kept = is_replayed & (calls.end[receive] >= calls.start[send] - _CLOCK_ERROR_NS)
+    impossible = np.append(send[is_replayed & ~kept], receive[is_replayed & ~kept])
     send, receive = send[kept], receive[kept]
     lane, firsts = group_numbers(calls.rank[send], calls.rank[receive], calls.size[send])
     holds_sender = _holds_sender(calls, send, receive, lane, len(firsts))
@@ -95,16 +96,27 @@ def join_messages(calls: Calls, arrivals: Arrivals) -> MessageJoins:
     ready = np.maximum(calls.start[call], max_by(place[binds], calls.start[started[binds]], len(call)))
     transfer = (calls.end[call] - ready).clip(0)
 
-    # The host's side of a message lasts until it is waited for, so the side that was waited for first knows best.
-    both = np.tile(np.arange(len(send)), 2)
-    shorter = -max_by(both, -transfer[place], len(send))
-    was_seen = np.bincount(both, (calls.end - calls.blocked_from)[ends] >= SHORTEST_NS, len(send)) > 0
-    shorter = np.where(was_seen, shorter, -max_by(lane, -shorter, len(firsts))[lane])
-    capped = np.flatnonzero(calls.on_host[ends] & (holds_sender >= Certainty.LIKELY)[both])
-    transfer[place[capped]] = shorter[both[capped]]
+    on_host = np.flatnonzero(calls.on_host[send])
+    pair_transfer = _transfer_on_the_host(calls, send, receive, lane, transfer[place].reshape(2, -1), holds_sender)
+    for side in place.reshape(2, -1):
+        transfer[side[on_host]] = np.minimum(transfer[side[on_host]], pair_transfer[on_host])
     used = certainty > Certainty.NO
     done = np.minimum(ready + transfer, calls.end[call])
-    return MessageJoins(started[used], ends[used], certainty[used], call, transfer, done)
+    return MessageJoins(started[used], ends[used], certainty[used], call, transfer, done, impossible)
+
+
+def _transfer_on_the_host(
+    calls: Calls, send: Array, receive: Array, lane: Array, lasted: Array, holds_sender: Array
+) -> Array:
+    """The host's side of a message lasts until it is waited for, so each is only a bound on its transfer.
+
+    `lasted` has two rows: how long the receives, and the sends, went on once they could be done.
+    """
+    transfer = np.where(holds_sender >= Certainty.LIKELY, lasted.min(axis=0), lasted[0])
+    blocked = np.maximum(*((calls.end - calls.blocked_from)[side] for side in (send, receive)))
+    transfer = np.where(blocked < transfer // 4, blocked, transfer)
+    usual = median_by(lane, transfer, int(lane.max(initial=-1)) + 1)[lane]
+    return np.where(calls.size[send] >= 0, np.minimum(transfer, 2 * usual), transfer)
 
 
 def _holds_sender(calls: Calls, send: Array, receive: Array, lane: Array, lanes: int) -> Array:

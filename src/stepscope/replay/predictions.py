@@ -38,18 +38,13 @@ class Prediction:
 def predict(ranks: Ranks, changes: Sequence[Change], fixes: Sequence[Fix] = ()) -> Prediction:
     replays = [ranks.replay(changes, fixes, reading) for reading in ranks.readings(changes)]
     outcome, steps = replays[0]
-    before, after = ranks.typical(ranks.job.unchanged.steps), ranks.typical(steps)
+    before, after = float(ranks.typical(ranks.job.unchanged.steps).mean()), ranks.typical(steps)
     # A rerun of as many steps has as much noise again.
-    noise = np.sqrt(2) * _standard_error(after, _LONE_STEP_NOISE * after.mean())
-    below, above = _margins(ranks, float(before.mean()), float(after.mean()), np.hypot(noise, _DRIFT * after.mean()))
-    by_rank = [np.stack(each) for each in zip(*(steps for _, steps in replays), strict=True)]
-    # A reading can move time from one step to the next, so its effect is taken over all of them.
+    noise = np.hypot(np.sqrt(2) * _standard_error(after, _LONE_STEP_NOISE * after.mean()), _DRIFT * after.mean())
     means = [float(ranks.typical(each).mean()) for _, each in replays]
-    lowest, highest = int(np.argmin(means)), int(np.argmax(means))
-    low = [(np.minimum(each[0], each[lowest]) - below).clip(0) for each in by_rank]
-    above += round(_throttling(ranks, outcome, float(before.mean()), float(after.mean())))
-    high = [np.maximum(each[0], each[highest]) + above for each in by_rank]
-    return Prediction(outcome, steps, low, high)
+    low, high = _bounds(ranks, outcome, before, means, noise)
+    below, above = round(means[0] - low), round(high - means[0])
+    return Prediction(outcome, steps, [(each - below).clip(0) for each in steps], [each + above for each in steps])
 
 
 def savings(ranks: Ranks, changes: Sequence[Change], done: Sequence[Fix]) -> list[Array]:
@@ -60,10 +55,10 @@ def savings(ranks: Ranks, changes: Sequence[Change], done: Sequence[Fix]) -> lis
     ]
 
 
-def savings_of_fix(ranks: Ranks, fix: Fix, done: Sequence[Fix] = ()) -> list[Array]:
-    """The same, for one more fix."""
+def savings_of_fixes(ranks: Ranks, fixes: Sequence[Fix], done: Sequence[Fix] = ()) -> list[Array]:
+    """The same, for more fixes."""
     return [
-        ranks.typical(ranks.baseline(done, reading)) - ranks.typical(ranks.baseline([*done, fix], reading))
+        ranks.typical(ranks.baseline(done, reading)) - ranks.typical(ranks.baseline([*done, *fixes], reading))
         for reading in ranks.readings()
     ]
 
@@ -71,11 +66,10 @@ def savings_of_fix(ranks: Ranks, fix: Fix, done: Sequence[Fix] = ()) -> list[Arr
 def estimate(ranks: Ranks, saved: Sequence[Array]) -> Estimate:
     """The mean of the first of `savings`, and its range."""
     means, step = [float(each.mean()) for each in saved], float(ranks.typical(ranks.job.unchanged.steps).mean())
-    below, above = _margins(ranks, step, step - means[0], _standard_error(saved[0], _LONE_STEP_NOISE * step))
-    above += round(_throttling(ranks, ranks.job.unchanged, step, step - means[0]))
-    low, high = max(round(min(means) - above), 0), min(round(max(means) + below), round(step))
+    noise = _standard_error(saved[0], _LONE_STEP_NOISE * step)
+    shortest, longest = _bounds(ranks, ranks.job.unchanged, step, [step - each for each in means], noise)
     value = round(means[0])
-    return Estimate(value, min(low, value), max(high, value))
+    return Estimate(value, min(max(round(step - longest), 0), value), max(round(step - max(shortest, 0)), value))
 
 
 def _standard_error(values: Array, unknown: float) -> float:
@@ -85,15 +79,16 @@ def _standard_error(values: Array, unknown: float) -> float:
     return float((1.96 + 2.4 / freedom + 3 / freedom**2) * values.std(ddof=1) / np.sqrt(len(values)))
 
 
-def _margins(ranks: Ranks, before: float, after: float, noise: float) -> tuple[int, int]:
-    """How much shorter and longer than predicted the step could be."""
-    measured = float(ranks.typical(ranks.job.as_recorded.steps).mean())
-    margin = np.hypot(noise, _SIDE_EFFECTS * (after - before)) + abs(measured - before)
+def _bounds(ranks: Ranks, outcome: Outcome, before: float, readings: list[float], noise: float) -> tuple[float, float]:
+    """The shortest and longest that the changed step could be, given its mean in each reading, the best guess first."""
+    after, measured = readings[0], float(ranks.typical(ranks.job.as_recorded.steps).mean())
+    change, waiting = after - before, ranks.share_lacking_peers * before
     # Absent peers may not gain what these ranks do, and then are waited for longer; or they may gain, and wait less.
-    waiting = ranks.share_lacking_peers * before
-    lost, gained = min(waiting, abs(after - before)), waiting * min(abs(after - before) / max(before - waiting, 1), 1)
-    below, above = (gained, lost) if after < before else (lost, gained)
-    return round(margin + below), round(margin + above)
+    unchanged_peers = after - np.clip(change, -waiting, waiting)
+    changed_peers = after + waiting * np.clip(change / max(before - waiting, 1), -1, 1)
+    ends = [*readings, unchanged_peers, changed_peers]
+    margin = np.hypot(noise, _SIDE_EFFECTS * change) + abs(measured - before)
+    return min(ends) - margin, max(ends) + margin + _throttling(ranks, outcome, before, after)
 
 
 def _throttling(ranks: Ranks, outcome: Outcome, before: float, after: float) -> float:

@@ -75,11 +75,11 @@ def queues_of(trace: Trace, waits: Waits, begin: int, end: int, last: int) -> Qu
     work = work[events.end(work) >= begin]
     event = np.concatenate([work, hosted.event])
     call = np.concatenate([events.launch[work], np.where(hosted.is_inline, hosted.event, hosted.call)])
-    start = np.append(events.start[work], np.where(hosted.is_inline, events.start[hosted.event], hosted.blocked_from))
+    start = np.append(events.start[work], hosted.posted)
     # What a driving thread posts goes on side by side, so each has a queue of its own.
     own_queue = len(trace.tracks) + np.arange(len(hosted.event))
     queue = np.append(events.track[work], np.where(hosted.is_inline, own_queue, events.track[hosted.event]))
-    issued = follow(events.start, call, UNKNOWN)
+    issued = np.where(call == event, start, follow(events.start, call, UNKNOWN))
     order = np.flatnonzero((events.end(event) >= begin) & np.where(issued == UNKNOWN, start <= last, issued <= end))
     order = order[np.lexsort((issued[order], start[order], queue[order]))]
     event, start, issued = event[order], start[order], issued[order]
@@ -143,7 +143,9 @@ def latencies_of(trace: Trace, queues: Queues) -> Latencies:
     handed_over = np.maximum(reference - relayed + latency.clip(max=0), queues.issued)
     hosted = np.flatnonzero(queues.on_host)
     handed_over[hosted] = queues.issued[hosted]
-    woken = events.start[queues.event[hosted]] - np.maximum(queues.issued, previous_end)[hosted]
+    woken = (
+        np.minimum(events.start[queues.event], queues.start)[hosted] - np.maximum(queues.issued, previous_end)[hosted]
+    )
     latency[hosted] = gap[hosted] = woken.clip(0)
     return Latencies(handed_over, latency.clip(0), gap, np.minimum(relayed, latency.clip(0)))
 

@@ -147,14 +147,16 @@ class Ranks:
         return not any(self._doubts)
 
     @cached_property
+    def has_every_rank(self) -> bool:
+        return len(self.ranks) > 1 and {rank.graph.collectives.world_size for rank in self.ranks} == {len(self.ranks)}
+
+    @cached_property
     def _doubts(self) -> list[str | None]:
-        sizes = {rank.graph.collectives.world_size for rank in self.ranks}
-        is_whole = len(self.ranks) > 1 and sizes == {len(self.ranks)}
         return [
             rank.lacking
             or trust.replay_error(self.error(index), partial(self._excess_by_link, index))
             or rank.contradiction
-            or (trust.unjoined(self._share_in(self._unmatched_calls, index)) if is_whole else None)
+            or (trust.unjoined(self._share_in(self._unmatched_calls, index)) if self.has_every_rank else None)
             for index, rank in enumerate(self.ranks)
         ]
 
@@ -166,7 +168,7 @@ class Ranks:
     @cached_property
     def _unmatched_calls(self) -> Array:
         job = self.job
-        return np.flatnonzero(job.lacks_peers & ~job.is_joined & ~job.arrivals.is_matched & (job.calls.row >= 0))
+        return np.flatnonzero(job.is_unmatched & (job.calls.row >= 0))
 
     @cached_property
     def share_lacking_peers(self) -> float:

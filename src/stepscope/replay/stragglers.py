@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 
 from stepscope.model.arrays import Array, follow, sum_by
-from stepscope.model.message import say
+from stepscope.model.message import say, sentences
 from stepscope.model.units import duration
 from stepscope.replay.graph import Change
-from stepscope.replay.predictions import Estimate, estimate, savings_of_fix
+from stepscope.replay.predictions import Estimate, estimate, savings_of_fixes
 from stepscope.replay.ranks import Fix, Ranks
 
 _LEAST_COST = 0.05  # of the step
@@ -43,6 +43,7 @@ class Lateness:
 @dataclass(frozen=True)
 class Straggler:
     fix: Fix
+    together: tuple[int, ...]  # the ranks, itself among them, that must all be fixed for this cost to be saved
     cost: Estimate
     reason: str | None
     excess_ns: int | None  # per step, spent on that reason beyond its peers' median
@@ -52,14 +53,17 @@ class Straggler:
         return self.fix.index
 
     @property
+    def leads(self) -> bool:
+        return self.index == self.together[0]
+
+    @property
     def explanation(self) -> str:
-        if not self.reason:
-            return say("The trace does not show why.")
-        return say(
-            "It spends {time} a step more than its peers {doing}.",
-            time=duration(self.excess_ns),
-            doing=REASONS[self.reason],
-        )
+        why, others = say("The trace does not show why."), len(self.together) - 1
+        if self.reason:
+            excess, doing = duration(self.excess_ns), REASONS[self.reason]
+            why = say("It spends {time} a step more than its peers {doing}.", time=excess, doing=doing)
+        shared = say("The saving needs {count:,} more fixed too, being about as late.", count=others)
+        return sentences(why, shared if others else "")
 
 
 def lateness(ranks: Ranks, chosen: Sequence[Array] | None = None) -> Lateness:
@@ -90,48 +94,60 @@ def lateness(ranks: Ranks, chosen: Sequence[Array] | None = None) -> Lateness:
 def late_ranks(late: Lateness) -> list[int]:
     """Those that others wait for in most steps, worst first. One that only waited in another group drops out."""
     net = late.caused_ns - late.waited_ns
-    worst = np.argsort(-net, kind="stable")[: min(_MOST_STRAGGLERS, len(net) // 2)].tolist()
+    worst = np.argsort(-net, kind="stable")[: len(net) // 2].tolist()
     return [index for index in worst if net[index] > 0 and late.late_steps[index] >= _LEAST_STEPS]
 
 
 def find_stragglers(ranks: Ranks, late: Lateness) -> list[Straggler]:
-    least = _LEAST_COST * float(ranks.typical(ranks.job.unchanged.steps).mean())
+    """Late ranks are tried one by one. If that gains nothing, as for the ranks of one slow stage, then together."""
+    least, net = _LEAST_COST * float(ranks.typical(ranks.job.unchanged.steps).mean()), late.caused_ns - late.waited_ns
+    suspects = [index for index in late_ranks(late) if net[index] >= least / 2]
     found: list[Straggler] = []
-    for index in late_ranks(late):
-        if late.caused_ns[index] - late.waited_ns[index] < least / 2:
-            continue
-        fix = fix_for(ranks, index)
-        saved = savings_of_fix(ranks, fix, [each.fix for each in found])
-        saving = saved[0]
-        noise = 2 * saving.std(ddof=1) / np.sqrt(len(saving)) if len(saving) > 1 else 2 * least
-        # A large saving in every step is no chance, however much it varies.
-        if np.median(saving) >= least and (saving.mean() > noise or saving.min() >= 3 * least):
-            found.append(Straggler(fix, estimate(ranks, saved), *_reason(ranks, index, float(saving.mean()))))
-    return found
+    for index in suspects[:_MOST_STRAGGLERS]:
+        found += _if_costly(ranks, [index], [each.fix for each in found], least)
+    alike = [index for index in suspects if net[index] >= net[suspects[0]] / 2]
+    return found or (_if_costly(ranks, alike, [], least) if len(alike) > 1 else [])
 
 
-def fix_for(ranks: Ranks, index: int) -> Fix:
-    """Cuts what the rank spends beyond its peers' median. Where that is not why it is late, nobody waits for it."""
+def _if_costly(ranks: Ranks, together: list[int], done: list[Fix], least: float) -> list[Straggler]:
+    fixes = fixes_for(ranks, together)
+    saved = savings_of_fixes(ranks, fixes, done)
+    saving = saved[0]
+    noise = 2 * saving.std(ddof=1) / np.sqrt(len(saving)) if len(saving) > 1 else 2 * least
+    # A large saving in every step is no chance, however much it varies.
+    if np.median(saving) < least or (saving.mean() <= noise and (len(saving) < 2 or saving.min() < 3 * least)):
+        return []
+    cost = estimate(ranks, saved)
+    return [Straggler(fix, tuple(together), cost, *_reason(ranks, fix.index, together, cost.value)) for fix in fixes]
+
+
+def fixes_for(ranks: Ranks, late: list[int]) -> list[Fix]:
+    """Cuts what these ranks spend beyond the others' median; or, if that does too little, lets nobody wait."""
+    cuts, dropped = [Fix(index, _cut_to_peers(ranks, index, late)) for index in late], [Fix(index) for index in late]
+    # The stages of a pipeline cannot do without each other.
+    if any(len(ranks.ranks[index].graph.collectives.messages) for index in late):
+        return cuts
+    before, *after = (float(ranks.typical(ranks.baseline(fixes)).mean()) for fixes in ([], cuts, dropped))
+    return cuts if before - after[0] >= _EXPLAINED * (before - after[1]) else dropped
+
+
+def _cut_to_peers(ranks: Ranks, index: int, late: list[int]) -> Change:
     change = Change()
     for name, removal in ranks.ranks[index].workload.removals.items():
-        own, theirs = _own_and_peers(ranks, index, [rank.workload.times[name] for rank in ranks.ranks])
+        own, theirs = _own_and_peers(ranks, index, late, [rank.workload.times[name] for rank in ranks.ranks])
         if own > theirs:
             host = tuple((time, theirs / own) for time, _ in removal.host)
             change += Change(host, tuple((work, theirs / own) for work, _ in removal.work))
-    cut, dropped = Fix(index, change), Fix(index)
-    if len(ranks.ranks[index].graph.collectives.messages):  # the stages of a pipeline cannot do without each other
-        return cut
-    before, *after = (float(ranks.typical(ranks.baseline(fixes)).mean()) for fixes in ([], [cut], [dropped]))
-    return cut if before - after[0] >= _EXPLAINED * (before - after[1]) else dropped
+    return change
 
 
-def _own_and_peers(ranks: Ranks, index: int, values: list[Array]) -> tuple[float, float]:
+def _own_and_peers(ranks: Ranks, index: int, late: list[int], values: list[Array]) -> tuple[float, float]:
     means = [float(each[rank.typical].mean()) for rank, each in zip(ranks.ranks, values, strict=True)]
-    return means.pop(index), float(np.median(means))
+    return means[index], float(np.median(np.delete(means, late)))
 
 
-def _reason(ranks: Ranks, index: int, cost: float) -> tuple[str | None, int | None]:
-    own_and_peers = partial(_own_and_peers, ranks, index)
+def _reason(ranks: Ranks, index: int, late: list[int], cost: float) -> tuple[str | None, int | None]:
+    own_and_peers = partial(_own_and_peers, ranks, index, late)
     loads = [rank.workload for rank in ranks.ranks]
     excess = {
         name: float(np.subtract(*own_and_peers([load.times[name] for load in loads]))) for name in loads[index].times

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from stepscope.derive.unrecorded import unrecorded_time
-from stepscope.model.arrays import Array
+from stepscope.derive.waits.table import Certainty, Why
+from stepscope.model.arrays import Array, max_by
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family
 from stepscope.model.message import say
@@ -53,7 +54,7 @@ def contradiction(trace: Trace, graph: Graph, host: HostTime, steps: Array) -> s
     whole = max(int((end - start).sum()), 1)
     work = graph.queues.event[~graph.queues.on_host]
     busy = events.covered(work[events.family[work] != int(Family.COMMUNICATION)]).within(start, end).sum() / whole
-    if busy < _BUSY:
+    if busy < _BUSY or _syncs_every_step(trace, graph, steps):
         return None
     places = steps - graph.steps[0]
     first, last = graph.moments[graph.host_step_nodes[places]], graph.moments[graph.host_step_nodes[places + 1]]
@@ -70,6 +71,23 @@ def contradiction(trace: Trace, graph: Graph, host: HostTime, steps: Array) -> s
         busy=percent(busy),
         working=percent(min(working, 1)),
     )
+
+
+def _syncs_every_step(trace: Trace, graph: Graph, steps: Array) -> bool:
+    """Then a recorded call, which waits for the step's own work, is what keeps the two in step."""
+    events, waits, edges = trace.events, graph.waits.rows, graph.wait_edges
+    step = events.step[graph.queues.event[edges.awaited]]
+    is_own = (waits.why[edges.waiter] == Why.SYNC) & (events.step[waits.event[edges.waiter]] == step)
+    is_own &= (edges.certainty == Certainty.CERTAIN) & (
+        graph.queues.end[edges.awaited] == _last_work(trace, graph)[step]
+    )
+    return bool(np.isin(steps, step[is_own]).mean() > 0.75)
+
+
+def _last_work(trace: Trace, graph: Graph) -> Array:
+    """When each step's work ended, and in the last place that of no step."""
+    count = len(trace.steps) + 1
+    return max_by(trace.events.step[graph.queues.event] % count, graph.queues.end, count)
 
 
 def unjoined(share: float) -> str | None:

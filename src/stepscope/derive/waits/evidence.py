@@ -11,15 +11,15 @@ import numpy as np
 from stepscope.derive.waits.table import Certainty
 from stepscope.model.arrays import Array, max_by, median_by
 
-_RESOLUTION_NS = 2_000
+USUAL_SHARE = 0.7  # of a site's time must be in stretches that end after the same work
+_RESOLUTION_NS = 500
 _ODDS_TO_FOLLOW = 30
 _ODDS_TO_REFUTE = 10
 _TRIMMED_FROM = 5
 # Lags, as shares of the time within which the end of any host work might have fallen.
 _CLOSE, _VERY_CLOSE = 0.1, 0.025
 _VERY_CLOSE_NS = 300_000
-_MOST_AFTERWARDS = 0.25  # of a stretch that may be a wait and then work
-_SHORTEST_DOUBTFUL_NS = 300_000
+_SHORTEST_DOUBTFUL_NS = 300_000  # in all the stretches of a site
 
 
 @dataclass(frozen=True)
@@ -67,14 +67,17 @@ def tracking(site: Array, length: Array, lag: Array) -> Tracking:
     return Tracking(kept[site], (spreads[0] / spreads[1])[site], usual_length, usual_lag)
 
 
-def certainty_of(fit: Tracking, window: Array) -> Array:
-    """`window` is the time within which host work, ending at random, would also have seemed to wait for that work."""
-    is_close, is_long = fit.lag <= _CLOSE * window, fit.length >= _SHORTEST_DOUBTFUL_NS
+def certainty_of(fit: Tracking, window: Array, unseen_work: Array) -> Array:
+    """`window` is the time within which host work, ending at random, would also have seemed to wait for that work.
+
+    `unseen_work` is the share of a stretch that may be work after a wait, with nothing to show where that began.
+    """
+    is_close, is_long = fit.lag <= _CLOSE * window, fit.length * fit.count >= _SHORTEST_DOUBTFUL_NS
     is_very_close = fit.lag <= np.minimum(_VERY_CLOSE * window, np.maximum(_VERY_CLOSE_NS, window // 200))
     # A long lag is host work after the wait, or host work that grows with the batch as the kernels do.
     is_certain = fit.follows & (is_close | (fit.favours_waiting(_ODDS_TO_FOLLOW, 8) & (fit.count >= 4)))
     is_likely = fit.favours_waiting(10, 1.5) | (is_close & fit.favours_waiting(2, 1.5)) | (is_very_close & ~fit.refutes)
-    is_mostly_covered = (window >= fit.length - fit.lag) & (fit.lag <= _MOST_AFTERWARDS * fit.length)
+    is_mostly_covered = fit.lag < unseen_work * fit.length
     is_possible = fit.favours_waiting(3, 1.2) | ((is_close | is_mostly_covered) & ~fit.refutes)
     return np.select(
         [is_certain, is_likely & is_long, is_possible & is_long],

@@ -6,14 +6,13 @@ import numpy as np
 
 from stepscope.derive.launches import CLOCK_SLACK_NS, Stream
 from stepscope.derive.silences import SHORTEST_NS, Silences, frames_spanning, within_frames
-from stepscope.derive.waits.evidence import certainty_of, tracking
+from stepscope.derive.waits.evidence import USUAL_SHARE, certainty_of, tracking
 from stepscope.derive.waits.table import Certainty, Waits, Why
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, max_by, median_by, sum_by
-from stepscope.model.kinds import Role
+from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
 from stepscope.readers.python_frames import is_blocking_frame, is_sleep
 
-_USUAL_SHARE = 0.7  # of a site's time must be in stretches that end after the same work
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -77,7 +76,13 @@ def _judged(trace: Trace, silences: Silences, causes: _Causes, why: Why) -> Wait
     )
     window = np.minimum(np.minimum(causes.next_done[rows], end + (end - begin)) - done, end - begin)
     # Few things but a wait for another thread explain a thread that is idle until just after that one is done.
-    window = window * np.where(is_blocked, 3, 1) * (2 if why == Why.THREAD else 1)
+    window = window * np.where(is_blocked, 3, 1) * (4 if why == Why.THREAD else 1)
+    # A program that has just waited for the device does not ask to wait again; one that worked beside it does.
+    precedes_a_sync = _precedes_a_sync(trace, end)
+    before = silences.before[rows]
+    is_named = (has_frame & ~is_blocked) | ((events.end(before) >= end) & (events.kind[before] != Kind.STEP))
+    may_go_on = (causes.next_done[rows] == _NEVER) & ~is_named & ~precedes_a_sync
+    unseen_work = may_go_on * (0.8 if why == Why.THREAD else 0.5)
 
     certainty = np.zeros(len(rows), np.int64)
     # A first or last step can have other neighbours, and two stretches of one step the same.
@@ -86,16 +91,15 @@ def _judged(trace: Trace, silences: Silences, causes: _Causes, why: Why) -> Wait
         length = silences.end - silences.begin
         share = sum_by(group, length[rows], len(firsts))[group] / sum_by(site, length, site.max() + 1)[site[rows]]
         fit = tracking(group, end - begin, end - done)
-        judged = certainty_of(fit, median_by(group, window, len(firsts))[group])
-        counts = (share >= _USUAL_SHARE) & (np.bincount(group)[group] >= least)
+        judged = certainty_of(fit, median_by(group, window, len(firsts))[group], unseen_work)
+        counts = (share >= USUAL_SHARE) & (np.bincount(group)[group] >= least)
         counts &= (end - done <= 3 * fit.lag + SHORTEST_NS) | (end - done <= done - begin)
         certainty = np.maximum(certainty, judged * counts)
     if why == Why.THREAD:
         certainty[is_blocked & (certainty > Certainty.NO)] = Certainty.CERTAIN
-    # A program that has just waited for the device does not ask to wait again; one that worked beside it does.
-    certainty[(certainty == Certainty.LIKELY) & _precedes_a_sync(trace, end)] = Certainty.POSSIBLE
+    certainty[(certainty == Certainty.LIKELY) & precedes_a_sync] = Certainty.POSSIBLE
     certainty[is_asleep & (certainty < Certainty.CERTAIN)] = Certainty.NO
-    event = np.where(has_frame, frame, silences.before[rows])
+    event = np.where(has_frame, frame, before)
     return Waits.of(begin, done, why, event, certainty=certainty, work=causes.row[rows]).take(certainty > Certainty.NO)
 
 
