@@ -19,7 +19,7 @@ import stepscope.testing
 from stepscope.budget.format import SECTIONS
 from stepscope.cli.arguments import build_parser
 from stepscope.engine.registry import ANALYSES, OTHER_COMMANDS, output_of
-from stepscope.findings.ranking import CODES
+from stepscope.findings.registry import rules
 from stepscope.model.damage import Damage
 from stepscope.model.kinds import Family, Kind, Operation, Phase, Role
 from stepscope.model.source_line import SourceLine
@@ -128,7 +128,7 @@ def documents(traces):
 
 
 def values():
-    yield "finding.code", CODES
+    yield "finding.code", list(rules())
     for name, labels in (("events.kind", Kind), ("events.family", Family), ("damage.kind", Damage)):
         yield name, [each.label for each in labels if each.label]
     yield from (("waits.kind", WAIT_KINDS), ("waits.certainty", CERTAINTIES[1:]))

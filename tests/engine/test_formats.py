@@ -15,7 +15,6 @@ from support import event, kineto, one, training, write
 import stepscope
 from stepscope.engine import formats, reading
 from stepscope.formats.chrome import generic
-from stepscope.knowledge.advice_texts import advice_for
 from stepscope.model.errors import NotATraceError
 from stepscope.model.format import Format, Layout, Probe, Producer
 from stepscope.model.message import Message
@@ -89,7 +88,7 @@ def test_a_format_added_last_names_its_files_and_reads_them_before_the_generic_r
     write(tmp_path / "acme-index.json", text)
     assert [(row["worker"], row["format"]) for row in stepscope.ls(tmp_path).rows("files")] == [("node7", "acme")]
     assert one(stepscope.load(tmp_path, cache=False), "select format from traces") == "acme"
-    assert advice_for("low-precision", read(path)) == "Use acme.half()."
+    assert read(path).capture.advice["low-precision"] == "Use acme.half()."
 
 
 def test_a_refusal_does_not_hide_a_file_from_later_readers(tmp_path, monkeypatch):
@@ -126,6 +125,6 @@ def test_an_export_keeps_its_producers_advice_and_options(tmp_path, content, fra
     expected = read(original).capture
     for trace in map(read, (original, exported, released)):
         assert trace.capture.framework == framework
-        assert words in advice_for("low-precision", trace) if words else not trace.capture.advice
+        assert words in trace.capture.advice["low-precision"] if words else not trace.capture.advice
         assert all(getattr(trace.capture, fact) == getattr(expected, fact) for fact in PRODUCER_FACTS)
         assert all(isinstance(text, Message) for text in trace.capture.options.values()), "they must be translatable"

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepscope.analyses.subject import Subject
 from stepscope.derive.unrecorded import unrecorded_time
 from stepscope.model.answer import TRACE_ID, Schema, Table
 from stepscope.model.damage import Damage
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind
 from stepscope.model.message import capitalised, say
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 from stepscope.model.units import counted, duration, percent
 

@@ -4,10 +4,10 @@ from dataclasses import asdict
 
 import numpy as np
 
-from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Schema, Table
 from stepscope.model.arrays import UNKNOWN, pieces
 from stepscope.model.kinds import Role
+from stepscope.model.subject import Subject
 
 TRACES = Schema.of(
     "traces",

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.subject import Subject
 from stepscope.derive.graphs import match_replays, replayed_work
 from stepscope.derive.nesting import subtree_sums
 from stepscope.model.arrays import Array, by_pieces, group_numbers, listed, max_by, present, sum_by
 from stepscope.model.kinds import Kind
 from stepscope.model.message import term
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Events, Trace
 
 UNATTRIBUTED = term("(unattributed)")

@@ -4,10 +4,10 @@ import numpy as np
 
 from stepscope.analyses.checks import CHECKS
 from stepscope.analyses.merging import stacked
-from stepscope.analyses.subject import Subject
 from stepscope.derive.waits.table import Certainty
 from stepscope.model.answer import TRACE_ID, Schema, Table
 from stepscope.model.message import say, sentences
+from stepscope.model.subject import Subject
 from stepscope.model.units import duration, percent
 from stepscope.replay.graph import Link
 from stepscope.replay.ranks import Rank, Ranks, rank_of, sampled

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from stepscope.analyses.subject import Subject
 from stepscope.api.result import Result
 from stepscope.budget import events, evidence, junit, times
 from stepscope.budget.evidence import Reading
@@ -19,6 +18,7 @@ from stepscope.engine.trace_set import TraceSet
 from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError, StepscopeError, UsageError, cause_of
 from stepscope.model.message import say
+from stepscope.model.subject import Subject
 from stepscope.render.messages import localised
 from stepscope.sources.atomic import replacing
 

@@ -11,8 +11,9 @@ from stepscope.api.result import Result
 from stepscope.engine.registry import ANALYSES
 from stepscope.engine.trace_set import TraceSet
 from stepscope.model.answer import Answer
-from stepscope.model.errors import FileError, UsageError, cause_of
+from stepscope.model.errors import FileError, PluginError, UsageError, cause_of
 from stepscope.render import messages
+from stepscope.sources import plugins
 from stepscope.sources.atomic import replacing
 
 _FORMS = {".html": "html", ".htm": "html", ".xlsx": "xlsx"}
@@ -103,6 +104,8 @@ def _answers(traces: TraceSet, language: str, source_root: str | None) -> dict[s
         options = analysis.page_options(source_root)
         try:
             answers[name] = messages.localised(traces.analyse(analysis, options), language)
+        except PluginError as error:
+            plugins.warn(str(error))
         except UsageError:
             if not answers:  # the first needs nothing of a trace, so the fault is in the request
                 raise

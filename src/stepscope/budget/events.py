@@ -8,17 +8,18 @@ from fnmatch import translate
 import numpy as np
 
 from stepscope.analyses.operator_totals import is_own_call
-from stepscope.analyses.subject import Subject
 from stepscope.budget import evidence
 from stepscope.budget.evidence import Reading
 from stepscope.budget.format import INSTANT, Limit
 from stepscope.budget.times import over_steps
+from stepscope.findings import preconditions
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.knowledge.name_kinds import likely_kind
 from stepscope.model.arrays import UNKNOWN, Array, is_any, present
 from stepscope.model.kinds import Kind
 from stepscope.model.message import joined, say, sentences
 from stepscope.model.spelling import nearest
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 from stepscope.model.units import counted
 
@@ -63,7 +64,7 @@ def calls(subject: Subject, limit: Limit) -> Iterator[Reading]:
     trace, events, typical = subject.trace, subject.trace.events, subject.typical_steps
     of_kernels, is_generic = "kernel" in limit.settings, not trace.capture.classifies_events
     lack = (
-        evidence.recorded(subject, "device") if of_kernels else None if is_generic else evidence.host_activity(subject)
+        evidence.recorded(subject, "device") if of_kernels else None if is_generic else preconditions.operators(subject)
     )
     if doubt := lack or evidence.whole_steps(subject):
         yield Reading(doubt=doubt)
@@ -160,10 +161,10 @@ def _unrecorded(subject: Subject, kind: Kind) -> str | None:
     trace = subject.trace
     if kind in _ON_DEVICE:
         return evidence.recorded(subject, "device") or evidence.whole_work(subject)
-    if evidence.has(trace, kind):
+    if preconditions.has(trace, kind):
         return None
     if kind == Kind.RUNTIME:
         return subject.advised(say("No calls to a device's runtime were recorded"), "device")
     if kind == Kind.PYTHON:
         return subject.advised(say("No call stacks were recorded"), "stacks")
-    return evidence.host_activity(subject)
+    return preconditions.operators(subject)

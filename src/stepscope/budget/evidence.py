@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.analyses.activity import UNRECORDED_COLLECTIVES
-from stepscope.analyses.subject import Subject
 from stepscope.derive.steps import launches_that_run, without_work
+from stepscope.findings.preconditions import allocations, device_time, device_work, has
 from stepscope.model.arrays import Array
 from stepscope.model.damage import Damage
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 from stepscope.model.units import counted
 
@@ -51,21 +52,10 @@ def whole_steps(subject: Subject) -> str | None:
     return None
 
 
-def too_few_steps(what: str, least: int, count: int) -> str:
-    return say("`{what}` needs {least} whole steps, not {count}: record more.", what=what, least=least, count=count)
-
-
 def true_durations(subject: Subject) -> str | None:
     steps = subject.trace.steps
     if subject.trace.trust.overlong_excess_ns > NOTABLE_SHARE * (steps.end - steps.start).sum():
         return say("Some kernels have impossible durations: record again.")
-    return None
-
-
-def device_time(subject: Subject) -> str | None:
-    """Of a job that used a device. One that used none lacks nothing."""
-    if why := subject.trace.capture.missing_device_time:
-        return subject.advised(say("Device time is unknown, as {why}", why=why), "device")
     return None
 
 
@@ -75,26 +65,14 @@ def recorded(subject: Subject, feature: str) -> str | None:
         return whole_steps(subject)
     if feature == "collectives":
         return UNRECORDED_COLLECTIVES if trace.capture.lacks_collectives else device_time(subject)
-    if feature == "device" and (doubt := device_time(subject)):
-        return doubt
+    if check := {"device": device_work, "memory": allocations}.get(feature):
+        return check(subject)
     is_there, lack = {
-        "device": (len(trace.events.work), say("No device activity was recorded")),
-        "memory": (len(trace.memory.start), say("No allocations were recorded")),
         "shapes": (trace.capture.has_shapes, say("No input shapes were recorded")),
         "stacks": (trace.capture.has_stacks or has(trace, Kind.PYTHON), say("No call stacks were recorded")),
         "modules": (len(trace.events.with_role(Role.MODULE)), say("No call of a module was recorded")),
     }[feature]
     return None if is_there else subject.advised(lack, feature)
-
-
-def has(trace: Trace, kind: Kind) -> bool:
-    return bool((trace.events.kind == int(kind)).any())
-
-
-def host_activity(subject: Subject) -> str | None:
-    if has(subject.trace, Kind.OP):
-        return None
-    return say("No operators were recorded: turn on the profiler's CPU activity.")
 
 
 def lost_launches(trace: Trace) -> Array:

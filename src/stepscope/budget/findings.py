@@ -2,19 +2,14 @@
 
 from collections.abc import Iterator
 
-from stepscope.analyses.subject import Subject
-from stepscope.budget import evidence
 from stepscope.budget.evidence import Reading
 from stepscope.budget.format import ANY, Limit
-from stepscope.derive.collectives import collectives_of
-from stepscope.findings.ranking import CODES
+from stepscope.findings import preconditions
+from stepscope.findings.registry import rules
 from stepscope.model.answer import Answer
-from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import joined, say, sentences
+from stepscope.model.subject import Subject
 from stepscope.model.units import counted
-
-_NEED_A_DEVICE = ("host-sync", "launch-bound", "blocking-copy", "low-precision")
-_UNMARKED = {"input-pipeline": Role.DATA_LOADING, "garbage-collection": Role.GARBAGE_COLLECTION}
 
 
 def forbidden_findings(subject: Subject, limit: Limit, summary: Answer) -> Iterator[Reading]:
@@ -29,42 +24,19 @@ def forbidden_findings(subject: Subject, limit: Limit, summary: Answer) -> Itera
         yield Reading(doubt=say("Findings need a replay, which a trace of this kind does not allow."))
     elif not replays[0]["trusted"]:
         doubt = say("Findings need a replay that can be trusted, but {why}.", why=replays[0]["cause"])
-        yield Reading(doubt=sentences(doubt, evidence.device_time(subject) or ""))
+        yield Reading(doubt=sentences(doubt, preconditions.device_time(subject) or ""))
     else:
         searched = say("None in {steps}.", steps=counted(replays[0]["steps"], "step"))
         if limit.target != ANY:
             yield Reading(0, searched, _unsearched(subject, limit.target, len(summary["replay"])))
             return
-        rest = [code for code in CODES if _unsearched(subject, code, len(summary["replay"]))]
+        rest = [code for code in rules() if _unsearched(subject, code, len(summary["replay"]))]
         unsought = say("This trace could not show {codes}.", codes=joined(", ", rest)) if rest else ""
-        yield Reading(0, sentences(searched, unsought), None if len(rest) < len(CODES) else unsought)
+        yield Reading(0, sentences(searched, unsought), None if len(rest) < len(rules()) else unsought)
 
 
 def _unsearched(subject: Subject, code: str, ranks: int) -> str | None:
-    trace, capture = subject.trace, subject.trace.capture
-
-    def shows(role: Role) -> bool:
-        return role in capture.recorded_roles or bool(len(trace.events.with_role(role)))
-
-    if code in _NEED_A_DEVICE and (doubt := evidence.recorded(subject, "device")):
-        return doubt
-    if code == "low-precision":
-        is_known = any(track.engine for track in trace.tracks) or all(each.capability for each in trace.devices)
-        return None if is_known else say("The trace does not say whether its device has matrix units.")
-    if code in _UNMARKED and not shows(_UNMARKED[code]):
-        return say("Nothing in this trace marks such pauses. They would show as `host-bound`: forbid that instead.")
-    if code == "cpu-fallback" and not shows(Role.CPU_FALLBACK):
-        return subject.advised(say("This trace does not record fallbacks"), code)
-    would_show = capture.annotates_compilation and evidence.has(trace, Kind.OP)
-    if code == "recompilation" and not shows(Role.COMPILATION) and not would_show:
-        return say("This trace does not record compilation.")
-    if code == "straggler" and ranks < 2:
+    rule = rules()[code]
+    if rule.needs_peers and ranks < 2:
         return say("A straggler shows only beside its peers: give the traces of all ranks.")
-    if code in ("straggler", "exposed-communication") and not len(collectives_of(trace, subject.identity.rank)):
-        return subject.advised(say("No collective was recorded in these steps"), "" if trace.devices else "device")
-    if code == "memory-growth" and (doubt := evidence.recorded(subject, "memory")):
-        return doubt
-    least = {"memory-growth": 3, "recompilation": 2}.get(code, 0)
-    if (whole := int((trace.steps.partial == 0).sum())) < least:
-        return evidence.too_few_steps(code, least, whole)
-    return None if evidence.has(trace, Kind.RUNTIME) else evidence.host_activity(subject)
+    return next(filter(None, (check(subject) for check in rule.preconditions)), None)

@@ -7,7 +7,7 @@ from typing import Any
 
 from stepscope.budget.document import Document, Route
 from stepscope.budget.quantities import Dimension, Quantity, quantity
-from stepscope.findings.ranking import CODES
+from stepscope.findings.registry import rules
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Kind
 from stepscope.model.spelling import nearest
@@ -45,7 +45,7 @@ SECTIONS = {
     "exposed_communication": Section(("max",), ("ns", "share"), {"statistic": _MEAN_FIRST}),
     "peak_memory": Section(("max",), ("bytes",), {"on": _SIDES, "of": ("allocated", "reserved", "increase")}),
     "calls": Section(_BOUNDS, ("count",), {"statistic": ("each", *_STATISTICS)}, ("operator", "kernel")),
-    "forbidden_findings": Section(targets=("codes",), lists={"codes": (*CODES, ANY)}),
+    "forbidden_findings": Section(targets=("codes",), lists={"codes": (*rules(), ANY)}),
     "forbidden_events": Section(
         targets=("patterns",), lists={"patterns": None, "kinds": (*(str(kind.label) for kind in Kind), INSTANT)}
     ),

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 
-from stepscope.analyses.subject import Subject
 from stepscope.budget import evidence
 from stepscope.budget.document import Document
 from stepscope.budget.evidence import Reading
@@ -12,6 +11,7 @@ from stepscope.knowledge.name_kinds import likely_kind
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Kind
 from stepscope.model.message import say, sentences
+from stepscope.model.subject import Subject
 from stepscope.sql.confined import Limits, confined_query
 from stepscope.sql.mistakes import QueryError
 

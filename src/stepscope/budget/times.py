@@ -9,15 +9,16 @@ from stepscope.analyses.activity import UNRECORDED_COLLECTIVES, device_layers, h
 from stepscope.analyses.comms import compute as comms
 from stepscope.analyses.memory import compute as memory
 from stepscope.analyses.steps import compute as steps
-from stepscope.analyses.subject import Subject
 from stepscope.budget import evidence
 from stepscope.budget.evidence import Reading
 from stepscope.budget.format import Limit
 from stepscope.derive.steps import launches_that_run
+from stepscope.findings import preconditions
 from stepscope.model.arrays import Array
 from stepscope.model.intervals import partition
 from stepscope.model.kinds import Family
 from stepscope.model.message import joined, say, sentences, term
+from stepscope.model.subject import Subject
 from stepscope.model.units import counted
 
 _LEAST_STEPS = {"p90": 10, "p99": 100}
@@ -27,7 +28,7 @@ _WORDS = {"median": term("median"), "mean": term("mean"), "min": term("minimum")
 def over_steps(subject: Subject, values: Array, statistic: str, whole: Array | None = None) -> Reading:
     """A statistic of one value for each step; with `whole`, of their shares of it."""
     if len(values) < (least := _LEAST_STEPS.get(statistic, 1)):
-        return Reading(doubt=evidence.too_few_steps(statistic, least, len(values)))
+        return Reading(doubt=preconditions.too_few_steps(statistic, least, len(values)))
     if whole is not None and not whole.all():
         return Reading(doubt=say("A step has no length, so it has no shares."))
     ordered = np.sort(values if whole is None else values / whole)
@@ -67,7 +68,7 @@ def step_time(subject: Subject, limit: Limit) -> Iterator[Reading]:
         return
     reading = over_steps(subject, (found.end - found.start)[rows], limit.settings["statistic"])
     # A step lasts until its device work is done, which may be long after its marker.
-    yield replace(reading, doubt=reading.doubt or evidence.device_time(subject), is_floor=True)
+    yield replace(reading, doubt=reading.doubt or preconditions.device_time(subject), is_floor=True)
 
 
 def _part(subject: Subject, limit: Limit, device: int | None, part: Array) -> Reading:
@@ -79,7 +80,7 @@ def _part(subject: Subject, limit: Limit, device: int | None, part: Array) -> Re
 def idle(subject: Subject, limit: Limit) -> Iterator[Reading]:
     trace, on_host = subject.trace, limit.settings["on"] == "host"
     if on_host:
-        doubt = evidence.host_activity(subject) if trace.capture.classifies_events else None
+        doubt = preconditions.operators(subject) if trace.capture.classifies_events else None
     elif doubt := evidence.recorded(subject, "device"):
         doubt = sentences(doubt, "" if trace.devices else say('For the host\'s figure, add `on = "host"`.'))
     if doubt := doubt or evidence.whole_steps(subject) or evidence.true_durations(subject):
@@ -100,7 +101,7 @@ def idle(subject: Subject, limit: Limit) -> Iterator[Reading]:
 
 def exposed_communication(subject: Subject, limit: Limit) -> Iterator[Reading]:
     trace, events, typical = subject.trace, subject.trace.events, subject.typical_steps
-    doubt = UNRECORDED_COLLECTIVES if trace.capture.lacks_collectives else evidence.device_time(subject)
+    doubt = UNRECORDED_COLLECTIVES if trace.capture.lacks_collectives else preconditions.device_time(subject)
     if doubt := doubt or evidence.whole_steps(subject) or evidence.true_durations(subject):
         yield Reading(doubt=doubt)
         return

@@ -4,6 +4,7 @@ from importlib import import_module
 
 from stepscope.formats import chrome
 from stepscope.model.format import Format
+from stepscope.sources import plugins
 from stepscope.sources.source import Source
 
 # A dialect comes before the one that it extends, as Gaudi's and Ascend's do PyTorch's.
@@ -12,7 +13,13 @@ _BUILT_IN = ("exported", "nsight", "paddle", "gaudi", "ascend", "pytorch", "xla"
 
 def all_formats() -> list[Format]:
     """In the order in which they are tried. The generic Chrome trace is last, since it claims any JSON."""
-    return [*(import_module(f"stepscope.formats.{name}").FORMAT for name in _BUILT_IN), chrome.FORMAT]
+    exported, *ours = (import_module(f"stepscope.formats.{name}").FORMAT for name in _BUILT_IN)
+    # A plug-in's dialect may extend any of ours.
+    return [exported, *plugged_in(), *ours, chrome.FORMAT]
+
+
+def plugged_in() -> list[Format]:
+    return list(plugins.added(Format, lambda format: format.name, (*_BUILT_IN, chrome.FORMAT.name)).values())
 
 
 def start_reading(source: Source) -> None:

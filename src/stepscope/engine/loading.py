@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from stepscope.analyses.subject import Subject
 from stepscope.engine.discovered_file import DiscoveredFile
 from stepscope.engine.file_names import sidecar_stamps
 from stepscope.engine.selection import WITHIN_FILE, Place, Ranges
 from stepscope.model.arrays import runs_of
 from stepscope.model.errors import FileError
 from stepscope.model.identity import Identity
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Content, Progress

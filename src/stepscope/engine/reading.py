@@ -3,14 +3,16 @@
 import re
 from collections.abc import Iterator
 from importlib import import_module
+from typing import Any, NamedTuple
 
-from stepscope.engine.formats import all_formats
+from stepscope.engine.formats import all_formats, plugged_in
 from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.chrome.opening import has_lost_its_start, looks_like_trace
 from stepscope.formats.chrome.scan import scan
-from stepscope.model.errors import FileError, NotATraceError
-from stepscope.model.format import GENERIC_FORMAT, FileReader, JsonReader, Probe
+from stepscope.model.errors import FileError, NotATraceError, PluginError, StepscopeError
+from stepscope.model.format import GENERIC_FORMAT, FileReader, Format, JsonReader, Probe
 from stepscope.model.trace import Capture, Links, Trace
+from stepscope.sources import plugins
 from stepscope.sources.content import HEAD_BYTES, Content
 from stepscope.sources.scratch import Scratch
 
@@ -34,11 +36,14 @@ def probe(content: Content, *, is_expected: bool = False) -> Probe:
 
 def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     """The file's traces, each with the facts about its producer filled in."""
-    if is_json(content):
-        draft = JsonDraft(scan(content, scratch), scratch)
-        traces = next(filter(None, (reader.read(draft) for reader in _json_readers() if reader.claims(draft))))
-    else:
-        traces = _file_reader(content)[0].read(content, scratch)
+    try:
+        if is_json(content):
+            draft = JsonDraft(scan(content, scratch), scratch)
+            traces = next(filter(None, (reader.read(draft) for reader in _json_readers() if reader.claims(draft))))
+        else:
+            traces = _file_reader(content)[0].read(content, scratch)
+    except PluginError as error:
+        raise FileError(content.path, str(error)) from error
     for trace, _ in traces:
         _describe_producer(trace.capture)
     return traces
@@ -73,15 +78,48 @@ def _lookalike(head: bytes) -> str | None:
     return next((what for pattern, what in known if re.match(pattern, head, re.DOTALL)), None)
 
 
+def _reader(format: Format, module: str) -> Any:
+    return _PluginReader(format.name, module) if format in plugged_in() else import_module(module)
+
+
+class _PluginReader(NamedTuple):
+    """A plug-in's reader sees every file, so one that fails is passed over, with a warning."""
+
+    format: str
+    module: str
+
+    def probe(self, content: Content) -> Any:
+        return self._tried("probe", content)
+
+    def claims(self, draft: JsonDraft) -> Any:
+        return self._tried("claims", draft)
+
+    def read(self, source: Content | JsonDraft, *scratch: Scratch) -> Any:
+        try:
+            return import_module(self.module).read(source, *scratch)
+        except (StepscopeError, MemoryError):
+            raise
+        except Exception as error:
+            raise PluginError(f"the plug-in for {self.format} failed: {plugins.describe(error)}") from error
+
+    def _tried(self, function: str, argument: object) -> Any:
+        try:
+            return getattr(import_module(self.module), function)(argument)
+        except StepscopeError:
+            raise
+        except Exception as error:
+            plugins.warn(f"the plug-in for {self.format} failed, and was passed over: {plugins.describe(error)}")
+            return None
+
+
 def _json_readers() -> Iterator[JsonReader]:
-    return (import_module(name) for format in all_formats() for name in format.json_readers)
+    return (_reader(format, name) for format in all_formats() for name in format.json_readers)
 
 
 def _find_file_reader(content: Content) -> tuple[FileReader, Probe] | None:
     """The first reader that takes the file. If none does, raises the first reason that any gave."""
     refusals = []
-    for name in (name for format in all_formats() for name in format.file_readers):
-        reader: FileReader = import_module(name)
+    for reader in (_reader(format, name) for format in all_formats() for name in format.file_readers):
         try:
             if found := reader.probe(content):
                 return reader, found

@@ -1,10 +1,14 @@
 """The analyses and the other commands that answer, by name. Every front reads them from here."""
 
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache, partial
 from importlib import import_module
+from typing import Any
 
 from stepscope.model.analysis import Analysis, Lazy, Output
+from stepscope.model.errors import PluginError, StepscopeError
+from stepscope.sources import plugins
 
 # Each is a module or package in `analyses` that defines `ANALYSIS`. Help and reports keep this order.
 BUILT_IN = (
@@ -24,12 +28,29 @@ BUILT_IN = (
     "stragglers",
     "engines",
 )
+_OTHER_NAMES = ("record", "serve", "timeline", "flame", "runs", "api", "static", "assets")  # commands and pages
 
 
 @cache
 def plugged_in() -> dict[str, Analysis]:
     """The analyses of other packages, by name."""
-    return {}
+    added = plugins.added(Analysis, lambda analysis: analysis.name, {*BUILT_IN, *OTHER_COMMANDS, *_OTHER_NAMES})
+    return {name: _guarded(analysis) for name, analysis in added.items()}
+
+
+def _guarded(analysis: Analysis) -> Analysis:
+    """A plug-in's failure becomes a `PluginError` that names it."""
+
+    def guard(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        try:
+            return function(*arguments, **options)
+        except (StepscopeError, MemoryError):
+            raise
+        except Exception as error:
+            raise PluginError(f"the plug-in for {analysis.name} failed: {plugins.describe(error)}") from error
+
+    merge = analysis.merge and partial(guard, analysis.merge)
+    return replace(analysis, per_trace=partial(guard, analysis.per_trace), merge=merge)
 
 
 class _Analyses(Mapping[str, Analysis]):

@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stepscope.analyses.subject import Subject
 from stepscope.engine.discovered_file import DiscoveredFile
 from stepscope.engine.loading import Keep, TraceHandle, load_handles, load_traces
 from stepscope.engine.registry import ANALYSES
 from stepscope.engine.selection import Ranges
 from stepscope.model.errors import FileError
 from stepscope.model.identity import Identity
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Progress

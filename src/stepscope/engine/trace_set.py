@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from stepscope.analyses.merging import concatenated
-from stepscope.analyses.subject import Subject
 from stepscope.engine.discovered_file import DiscoveredFile
 from stepscope.engine.discovery import Discovery, discover
 from stepscope.engine.executor import THREADS, Executor, executor_for
@@ -21,6 +20,7 @@ from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError, UsageError
 from stepscope.model.identity import Identity
 from stepscope.model.message import say
+from stepscope.model.subject import Subject
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Progress
 

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from stepscope.analyses.subject import Subject
 from stepscope.model.arrays import UNKNOWN, Array, is_any
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind
+from stepscope.model.subject import Subject
 
 
 @dataclass(frozen=True)

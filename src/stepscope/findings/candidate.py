@@ -1,11 +1,10 @@
-"""What a finding's module is given, and what it proposes. The replay then decides whether it is worth saying."""
+"""What a finding rule is given, and what it proposes. The replay then decides whether it is worth saying."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from stepscope.knowledge.advice_texts import advice_for
 from stepscope.model.arrays import Array
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind
@@ -23,19 +22,20 @@ _MOST_EVENTS = 20
 
 @dataclass(frozen=True)
 class Candidate:
-    code: str
-    title: str
     evidence: str
-    advice: str
     change: Change | None  # None if the fix would not save time
     amount_ns: float  # the time that it concerns in the mean step; of several ranks, the one with most is quoted
     event_ids: list[int]
     source: SourceLine | None
-    is_sporadic: bool  # by its nature it need not show in most steps
+    # Left empty, these are the rule's.
+    title: str = ""
+    advice: str = ""
 
 
 @dataclass(frozen=True)
 class Case:
+    """One rank's trace and graph. Figures are per typical step, and `rows` are event ids."""
+
     trace: Trace
     rank: Rank
     host: HostTime
@@ -74,17 +74,15 @@ class Case:
             return say("once a step")
         return say("{count} times a step", count=f"{count:,.{0 if count >= 10 or count.is_integer() else 1}f}")
 
-    def propose(
+    def candidate(
         self,
-        code: str,
-        title: str,
         evidence: str,
         change: Change | None,
         amount_ns: float,
         events: Array,
         *,
         where: int | None = None,
-        is_sporadic: bool = False,
+        title: str = "",
     ) -> Candidate:
         """The source is that of `where`, or else of the longest event."""
         columns = self.trace.events
@@ -101,6 +99,4 @@ class Case:
             evidence = sentences(
                 evidence, say("The trace has no steps, so all of it counts as one, any start-up included.")
             )
-        return Candidate(
-            code, title, evidence, advice_for(code, self.trace), change, amount_ns, longest, source, is_sporadic
-        )
+        return Candidate(evidence, change, amount_ns, longest, source, title)

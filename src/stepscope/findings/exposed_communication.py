@@ -1,24 +1,25 @@
 """Collectives that no compute hides."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from stepscope.findings import preconditions
 from stepscope.findings.candidate import Candidate, Case
+from stepscope.model.finding import FindingRule
 from stepscope.model.intervals import Intervals
 from stepscope.model.message import say, sentences
 from stepscope.replay.graph import Change, Link
 
 
-def propose(case: Case) -> Iterator[Candidate]:
+def propose(case: Case) -> Candidate | None:
     events, graph = case.trace.events, case.rank.graph
     is_collective = graph.link[graph.work_edge(np.arange(len(graph.queues)))] == Link.COMMUNICATION
     rows = graph.queues.event[is_collective]
     collectives = graph.collectives
     running = Intervals.union_of(collectives.start, collectives.end)
     if not len(rows) or not case.matters(amount := case.per_step(running)):
-        return
+        return None
     others = graph.queues.event[~is_collective]
     exposed = running - (events.covered(others) if len(others) else running - graph.blocked)
     own = case.own(rows)
@@ -27,9 +28,7 @@ def propose(case: Case) -> Iterator[Candidate]:
         times=case.times(own),
         portion=case.portion(case.per_step(exposed)),
     )
-    yield case.propose(
-        "exposed-communication",
-        say("Communication is not hidden"),
+    return case.candidate(
         evidence,
         Change(transfer=0),
         amount,
@@ -49,3 +48,18 @@ def with_absent_peers(candidate: Candidate, has_every_rank: bool) -> Candidate:
         if has_every_rank
         else say("Record every rank, and give their traces together: `stragglers` then says whom they wait for."),
     )
+
+
+RULE = FindingRule(
+    code="exposed-communication",
+    title=say("Communication is not hidden"),
+    advice=say(
+        "Overlap collectives with compute (async_op=True, smaller DDP buckets, FSDP prefetch), send less (16-bit "
+        "gradients), or accumulate gradients under no_sync()."
+    ),
+    propose=propose,
+    preconditions=(
+        preconditions.collectives,
+        preconditions.host_calls,
+    ),
+)

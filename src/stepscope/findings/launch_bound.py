@@ -1,20 +1,20 @@
 """A host that cannot launch kernels as fast as the device runs them."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
+from stepscope.findings import preconditions
 from stepscope.findings.candidate import Candidate, Case
+from stepscope.model.finding import FindingRule
 from stepscope.model.message import say, sentences
 from stepscope.model.units import duration
 from stepscope.replay.graph import Change
 
 
-def propose(case: Case) -> Iterator[Candidate]:
+def propose(case: Case) -> Candidate | None:
     events, time = case.trace.events, case.host.dispatch
     work = case.own(case.rank.graph.queues.event[~case.rank.graph.queues.on_host])
     if not len(work) or not case.matters(amount := case.per_step(time - case.rank.graph.blocked)):
-        return
+        return None
     evidence = say(
         "The host takes {portion} to launch {count:,.0f} kernels and copies, which keep the device busy for "
         "{busy}; the median one runs for {median}.",
@@ -26,12 +26,26 @@ def propose(case: Case) -> Iterator[Candidate]:
     if case.has_stacks:
         evidence = sentences(evidence, say("Stack recording adds to the host's share."))
     shortest = work[np.argsort(events.duration[work], kind="stable")[:20]]
-    yield case.propose(
-        "launch-bound",
-        say("The device outruns the launches"),
+    return case.candidate(
         evidence,
         Change(host=((time, 0),)),
         amount,
         shortest,
         where=-1,
     )
+
+
+RULE = FindingRule(
+    code="launch-bound",
+    title=say("The device outruns the launches"),
+    advice=say(
+        "Launch fewer, larger kernels: raise the batch size, use torch.compile(mode='reduce-overhead') or CUDA "
+        "graphs, and a fused optimizer."
+    ),
+    propose=propose,
+    preconditions=(
+        preconditions.device_work,
+        preconditions.host_calls,
+    ),
+    is_residual=True,  # free launches would make up for any other delay on the host
+)

@@ -1,11 +1,13 @@
 """Memory that each step leaves behind."""
 
-from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
+from stepscope.findings import preconditions
 from stepscope.findings.candidate import Candidate, Case
 from stepscope.model.arrays import UNKNOWN
+from stepscope.model.finding import FindingRule
 from stepscope.model.message import say
 from stepscope.model.units import size
 
@@ -13,12 +15,12 @@ _LEAST_BYTES = 32 << 10
 _LEAST_STEPS = 2  # beside the first, whose frees of earlier blocks may not have been recorded
 
 
-def propose(case: Case) -> Iterator[Candidate]:
+def propose(case: Case) -> Candidate | None:
     memory, steps = case.trace.memory, case.trace.steps
     whole = np.flatnonzero(steps.partial == 0)[1:]
     known = (memory.start != UNKNOWN) & (memory.size != UNKNOWN) & (memory.is_reservation == 0)
     if len(whole) < _LEAST_STEPS:
-        return
+        return None
     for device in np.unique(memory.device[known])[::-1].tolist():
         rows = np.flatnonzero(known & (memory.device == device))
         rows = rows[np.argsort(memory.start[rows], kind="stable")]
@@ -38,13 +40,24 @@ def propose(case: Case) -> Iterator[Candidate]:
                 steps=len(whole),
                 size=size(float(np.median(growth))),
             )
-            yield case.propose(
-                "memory-growth",
-                say("Memory grows with every step"),
+            return case.candidate(
                 evidence,
                 None,
                 float(growth.sum()),
                 owners,
                 where=int(owners[0]) if len(owners) else -1,
             )
-            return
+    return None
+
+
+RULE = FindingRule(
+    code="memory-growth",
+    title=say("Memory grows with every step"),
+    advice=say("Look for tensors kept across steps, such as losses appended without .detach() or .item()."),
+    propose=propose,
+    preconditions=(
+        preconditions.allocations,
+        partial(preconditions.whole_steps, "memory-growth", _LEAST_STEPS + 1),
+        preconditions.host_calls,
+    ),
+)

@@ -6,49 +6,39 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepscope.findings import (
-    blocking,
-    exposed_communication,
-    host_bound,
-    host_pauses,
-    launch_bound,
-    low_precision,
-    memory_growth,
-)
+from stepscope.findings import exposed_communication, straggler
 from stepscope.findings.candidate import LEAST_SAVING, Candidate, Case
-from stepscope.knowledge.advice_texts import STRAGGLER_ADVICE
+from stepscope.findings.registry import rules
 from stepscope.model.arrays import Array
 from stepscope.model.finding import Finding
-from stepscope.model.message import say, sentences
-from stepscope.model.units import duration
+from stepscope.model.message import say
 from stepscope.replay.graph import Change
 from stepscope.replay.predictions import Estimate, estimate, savings
 from stepscope.replay.ranks import Fix, Rank, Ranks
-from stepscope.replay.stragglers import Lateness, Straggler, find_stragglers, lateness
-
-# Each has `propose(case)`, which yields candidates.
-_MODULES = (host_pauses, host_bound, blocking, launch_bound, exposed_communication, low_precision, memory_growth)
-_CODE_OF_REASON = {
-    "data-loading": "input-pipeline",
-    "garbage-collection": "garbage-collection",
-    "compilation": "recompilation",
-    "host-work": "host-bound",
-}
-CODES = (
-    *("input-pipeline", "host-bound", "host-sync", "launch-bound", "blocking-copy", "exposed-communication"),
-    *("straggler", "recompilation", "cpu-fallback", "garbage-collection", "low-precision", "memory-growth"),
-)
+from stepscope.replay.stragglers import find_stragglers, lateness
+from stepscope.sources import plugins
 
 _MOST_TITLES = 8
 
 Proposals = dict[str, Candidate]
 
 
-def proposals(case: Case) -> Proposals:
-    """Nothing is proposed from figures that are known to be wrong."""
-    if case.rank.lacking or not case.step_ns:
-        return {}
-    return {each.code: each for module in _MODULES for each in module.propose(case)}
+def proposals(case: Case) -> tuple[Proposals, list[str]]:
+    """By code, and a note for each plug-in's rule that failed. Nothing is proposed from figures known to be wrong."""
+    found, failures = {}, list[str]()
+    for code, rule in rules().items() if case.step_ns and not case.rank.lacking else ():
+        try:
+            if each := rule.propose(case):
+                advice = each.advice or case.trace.capture.advice.get(code) or rule.advice
+                found[code] = replace(each, title=each.title or rule.title, advice=advice)
+        except Exception as error:
+            if not any(rule in plugin.specs for plugin in plugins.installed()):
+                raise
+            why = plugins.describe(error)
+            failures.append(
+                say("Warning: a plug-in's rule for {code} failed, and was left out: {why}", code=code, why=why)
+            )
+    return found, failures
 
 
 def findings(ranks: Ranks, proposed: Sequence[Proposals]) -> list[Finding]:
@@ -59,9 +49,12 @@ def findings(ranks: Ranks, proposed: Sequence[Proposals]) -> list[Finding]:
         for each in find_stragglers(ranks, late)
         if each.cost.value > LEAST_SAVING * step and not ranks.ranks[each.index].lacking
     ]
-    weighed = [
-        (each.cost.value, _straggler(ranks, late, each, proposed[each.index])) for each in stragglers if each.leads
-    ]
+    weighed, reasons = [], {code: rule.straggler_reason for code, rule in rules().items()}
+    for each in (each for each in stragglers if each.leads):
+        rank = ranks.ranks[each.index]
+        causes = {reason: cause for code, cause in proposed[each.index].items() if (reason := reasons[code])}
+        candidate = straggler.described(rank, late, each, causes)
+        weighed.append((each.cost.value, _finding(rank, straggler.RULE.code, candidate, each.cost, True)))
     # What slows only a straggler is that straggler's cause, and no second finding.
     weighed += _others(ranks, proposed, [each.fix for each in stragglers], step)
     found = [finding for _, finding in sorted(weighed, key=lambda pair: -pair[0])]
@@ -76,19 +69,20 @@ def _others(
     """Each with the time at stake, by which it is ranked even where no saving can be given."""
     before, fixed = ranks.typical(ranks.baseline(fixes)), {fix.index for fix in fixes}
     host_fixes: list[Change] = []
-    for code in sorted({code for each in proposed for code in each}, key=lambda code: (code == "launch-bound", code)):
+    for code in sorted(
+        {code for each in proposed for code in each}, key=lambda code: (rules()[code].is_residual, code)
+    ):
         trials = [_trial(ranks, proposed, code, having, fixes) for having in _alike(proposed, code, fixed)]
         having, changes, saved = max(trials, key=lambda trial: trial.saved[0].mean() if trial.saved else 0)
         candidate, saving, at_stake = proposed[having[0]][code], None, 0
         if change := candidate.change:
-            if code == "launch-bound" and host_fixes:
-                # Free launches would make up for any other delay on the host. They get only what is left without those.
+            if rules()[code].is_residual and host_fixes:
                 others, both = (savings(ranks, each, fixes) for each in (host_fixes, _added(host_fixes, changes)))
                 saved = [np.minimum(alone, two - one) for alone, one, two in zip(saved, others, both, strict=True)]
             most = max(saved, key=np.mean)
             is_for_absent_peers = change.transfer != 1 and ranks.share_lacking_peers * step > most.mean() / 2
             judged = most if is_for_absent_peers else saved[0]
-            if not _is_worth_saying(judged, before - judged, step, candidate.is_sporadic):
+            if not _is_worth_saying(judged, before - judged, step, rules()[code].is_sporadic):
                 continue
             at_stake = round(float(judged.mean()))
             if is_for_absent_peers:
@@ -97,8 +91,7 @@ def _others(
                 saving = estimate(ranks, saved)
             if change.host or change.without_waits:
                 host_fixes = _added(host_fixes, changes)
-        texts = (candidate.code, candidate.title, candidate.evidence, candidate.advice)
-        yield at_stake, _finding(ranks.ranks[having[0]], *texts, saving, len(having) == 1, candidate)
+        yield at_stake, _finding(ranks.ranks[having[0]], code, candidate, saving, len(having) == 1)
 
 
 def _alike(proposed: Sequence[Proposals], code: str, fixed: set[int]) -> list[list[int]]:
@@ -137,53 +130,20 @@ def _is_worth_saying(saving: Array, after: Array, step: float, is_sporadic: bool
     return bool(usual > LEAST_SAVING * step and saving.mean() > noise)
 
 
-def _straggler(ranks: Ranks, late: Lateness, straggler: Straggler, proposed: Proposals) -> Finding:
-    index = straggler.index
-    rank, cause = ranks.ranks[index], proposed.get(_CODE_OF_REASON.get(straggler.reason or "", ""))
-    evidence = say(
-        "It enters {last:,} of {meetings:,} collectives last, and a peer's waits in them, which may overlap, "
-        "add up to {time} a step. {why}",
-        last=late.times_last[index],
-        meetings=late.meetings[index],
-        time=duration(int(late.caused_ns[index])),
-        why=straggler.explanation,
-    )
-    advice = cause.advice if cause else STRAGGLER_ADVICE.get(straggler.reason or "", STRAGGLER_ADVICE["compute"])
-    return _finding(
-        rank,
-        "straggler",
-        say("The others wait for {rank}", rank=rank.identity.label),
-        sentences(evidence, cause.evidence if cause else ""),
-        advice,
-        straggler.cost,
-        True,
-        cause,
-    )
-
-
-def _finding(
-    rank: Rank,
-    code: str,
-    title: str,
-    evidence: str,
-    advice: str,
-    saving: Estimate | None,
-    is_one_rank: bool,
-    behind: Candidate | None,
-) -> Finding:
+def _finding(rank: Rank, code: str, candidate: Candidate, saving: Estimate | None, is_one_rank: bool) -> Finding:
     identity, (value, low, high) = rank.identity, saving or (None, None, None)
     return Finding(
-        code,
-        title,
-        evidence,
-        advice,
-        value,
-        identity.rank if is_one_rank else None,
-        behind.source if behind else None,
-        identity.trace_id,
-        behind.event_ids if behind else rank.graph.collectives.event[:20].tolist(),
-        identity.run,
-        identity.span,
-        low,
-        high,
+        code=code,
+        title=candidate.title,
+        evidence=candidate.evidence,
+        advice=candidate.advice,
+        saving_ns=value,
+        rank=identity.rank if is_one_rank else None,
+        source=candidate.source,
+        trace_id=identity.trace_id,
+        event_ids=candidate.event_ids,
+        run=identity.run,
+        span=identity.span,
+        saving_low_ns=low,
+        saving_high_ns=high,
     )

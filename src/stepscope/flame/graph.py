@@ -9,12 +9,12 @@ from typing import Any, Self
 import numpy as np
 
 from stepscope import _native
-from stepscope.analyses.subject import Subject
 from stepscope.derive.stacks import without_address
 from stepscope.flame.stack_tree import Labels, Tree, events_of_side, merged, tree_of_events
 from stepscope.model.arrays import Array, follow, max_by, sum_by
 from stepscope.model.kinds import Family, Kind
 from stepscope.model.message import say
+from stepscope.model.subject import Subject
 from stepscope.model.units import counted
 
 ROOT = 0

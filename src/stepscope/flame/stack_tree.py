@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope import _native
-from stepscope.analyses.subject import Subject
 from stepscope.derive.forest import Forest
 from stepscope.model.arrays import UNKNOWN, Array, follow, sum_by
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind, Role
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 
 NO_LAUNCH = "(no launch)"

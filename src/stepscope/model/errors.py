@@ -29,3 +29,7 @@ def cause_of(error: OSError) -> str:
     """The system's own words, without the number and the path that `str` adds."""
     text = error.strerror or str(error) or type(error).__name__
     return text[0].lower() + text[1:]
+
+
+class PluginError(StepscopeError):
+    """Another package's code failed."""

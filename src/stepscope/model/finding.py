@@ -1,8 +1,30 @@
-"""Something to fix."""
+"""Something to fix, and the rule that finds it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from stepscope.model.source_line import SourceLine
+
+if TYPE_CHECKING:
+    from stepscope.findings.candidate import Candidate, Case
+    from stepscope.model.subject import Subject
+
+
+@dataclass(frozen=True, kw_only=True)
+class FindingRule:
+    """`propose` looks at one rank. The replay tries its change on the whole job, and keeps it if that saves time."""
+
+    code: str
+    title: str
+    advice: str  # unless the trace's `Producer` has its own for this code
+    propose: "Callable[[Case], Candidate | None]"
+    # Each says why a trace could not show this finding, so that a budget does not pass for lack of evidence.
+    preconditions: "tuple[Callable[[Subject], str | None], ...]" = ()
+    needs_peers: bool = False
+    is_sporadic: bool = False  # by its nature it need not show in most steps
+    is_residual: bool = False  # it is credited only with what is left once the other fixes on the host are made
+    straggler_reason: str | None = None  # a straggler with this reason takes this finding's line and advice
 
 
 @dataclass(frozen=True)

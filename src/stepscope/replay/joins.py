@@ -116,7 +116,8 @@ def _transfer_on_the_host(
     blocked = np.maximum(*((calls.end - calls.blocked_from)[side] for side in (send, receive)))
     transfer = np.where(blocked < transfer // 4, blocked, transfer)
     usual = median_by(lane, transfer, int(lane.max(initial=-1)) + 1)[lane]
-    return np.where(calls.size[send] >= 0, np.minimum(transfer, 2 * usual), transfer)
+    capped: Array = np.where(calls.size[send] >= 0, np.minimum(transfer, 2 * usual), transfer)
+    return capped
 
 
 def _holds_sender(calls: Calls, send: Array, receive: Array, lane: Array, lanes: int) -> Array:

@@ -11,6 +11,7 @@ from typing import Any
 
 from stepscope import _native
 from stepscope.model.trace import Trace
+from stepscope.sources import plugins
 from stepscope.sources.atomic import replacing
 from stepscope.sources.cache_paths import SUFFIX, cache_folder, entry_path
 from stepscope.sources.settings import size_setting
@@ -125,11 +126,11 @@ def _seal(identity: str, fingerprint: str, text: bytes) -> bytes:
 
 @cache
 def _code_stamp() -> str:
-    """Changes with the code that fills the cache, so that no upgrade is answered from an older reading."""
+    """Changes with the code that fills the cache and with plug-ins' versions, so that no older reading is used."""
     package = os.path.dirname(os.path.dirname(__file__))
     paths = [str(_native.__file__)]
     for part in ("model", "sources", "knowledge", "formats", "derive"):
         for folder, _, names in os.walk(os.path.join(package, part)):
             paths += (os.path.join(folder, name) for name in names if name.endswith(".py"))
     stamps = sorted((status.st_size, status.st_mtime_ns) for status in map(os.stat, paths))
-    return hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((stamps, [plugin.name for plugin in plugins.installed()])).encode()).hexdigest()[:16]

@@ -16,11 +16,11 @@ from typing import IO, Any
 import psutil
 import pyarrow as pa
 
-from stepscope.analyses.subject import Subject
 from stepscope.model import units
 from stepscope.model.answer import Answer, Column, Schema, Table
 from stepscope.model.errors import UsageError, cause_of
 from stepscope.model.message import say
+from stepscope.model.subject import Subject
 from stepscope.sources.cache_paths import cache_folder
 from stepscope.sources.scratch import Scratch
 from stepscope.sql.mistakes import QueryError

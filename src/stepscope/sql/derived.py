@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from stepscope.analyses.comms import compute as comms
-from stepscope.analyses.subject import Subject
 from stepscope.derive.arrivals import Arrivals
 from stepscope.derive.launches import streams_of
 from stepscope.derive.modules import find_modules
@@ -24,6 +23,7 @@ from stepscope.model.arrays import UNKNOWN, Array, follow
 from stepscope.model.arrow import from_numbers, from_texts
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import FIRST_WORK_KIND, Operation, Phase
+from stepscope.model.subject import Subject
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Trace
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import duckdb
 import pyarrow as pa
 
-from stepscope.analyses.subject import Subject
 from stepscope.model.answer import Answer, Schema
 from stepscope.model.arrow import to_arrow
+from stepscope.model.subject import Subject
 from stepscope.sources.cache_paths import cache_folder
 from stepscope.sources.temporary import temporary_path
 from stepscope.sql.derived import DERIVED

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from stepscope.analyses.inventory import DAMAGE, TRACES, damage_table, trace_table
-from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Schema, Table
 from stepscope.model.arguments import Scope, header_fields
 from stepscope.model.arrays import UNKNOWN, Array, follow, is_any
 from stepscope.model.arrow import from_numbers, from_texts, to_arrow
 from stepscope.model.kinds import Family, Kind, Labelled, Role
+from stepscope.model.subject import Subject
 from stepscope.model.texts import Texts
 from stepscope.sql.derived import DERIVED
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.subject import Subject
 from stepscope.model.arrays import Array
 from stepscope.model.kinds import Kind, Role
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace, Track
 from stepscope.timeline.curves import Curves
 from stepscope.timeline.index import ASIDE, INSTANTS, MAIN, PARTS, Index

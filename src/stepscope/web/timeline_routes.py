@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from starlette.responses import Response
 
-from stepscope.analyses.subject import Subject
 from stepscope.engine.loading import TraceHandle
 from stepscope.engine.registry import ANALYSES
 from stepscope.engine.trace_set import TraceSet
 from stepscope.model.arrays import Array
 from stepscope.model.errors import UsageError
+from stepscope.model.subject import Subject
 from stepscope.render.messages import localised, translate
 from stepscope.timeline.curves import Curves
 from stepscope.timeline.details import MOST_LISTED, details

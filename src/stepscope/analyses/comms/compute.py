@@ -8,12 +8,12 @@ import numpy as np
 
 from stepscope.analyses.activity import UNRECORDED_COLLECTIVES, UNSIZED_GROUP, device_layers, host_layers
 from stepscope.analyses.comms.waits import COLLECTIVES, OPERATIONS, WORKERS, Worker, wait_tables
-from stepscope.analyses.subject import Subject
 from stepscope.derive.collectives import Collectives, collectives_of
 from stepscope.model.answer import TRACE_ID, Answer, Schema
 from stepscope.model.intervals import Intervals, partition
 from stepscope.model.kinds import Role
 from stepscope.model.message import say
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 
 OVERLAP = Schema.of(

@@ -14,7 +14,6 @@ from stepscope.analyses.idle import compute as idle
 from stepscope.analyses.memory import compute as memory
 from stepscope.analyses.modules import compute as modules
 from stepscope.analyses.operator_totals import is_own_call
-from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import nearest
 from stepscope.derive.threads import driving_tracks
 from stepscope.knowledge.generated_names import stable_name
@@ -22,6 +21,7 @@ from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any
 from stepscope.model.identity import Identity
 from stepscope.model.intervals import Intervals, partition
 from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 
 _Key = TypeVar("_Key", bound=Hashable)

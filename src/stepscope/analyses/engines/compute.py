@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from stepscope.analyses.merging import largest_first, ranked, stacked
-from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import outermost
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
 from stepscope.model.arrays import UNKNOWN, Array, group_numbers, listed, max_by, present, sum_by
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import joined, say, sentences, term
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Device, Trace
 
 _WHERE: dict[str, Any] = {"trace_id": TRACE_ID, "device_id": ("id", "The device.")}

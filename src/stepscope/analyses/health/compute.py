@@ -10,10 +10,10 @@ from stepscope.analyses.checks import CHECKS, check_table
 from stepscope.analyses.inventory import DAMAGE, TRACES, damage_table, trace_table
 from stepscope.analyses.merging import concatenated
 from stepscope.analyses.replay_report import replay_table, sampled_rank, with_replay_checks
-from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
 from stepscope.model.damage import Damage
 from stepscope.model.display import printable
+from stepscope.model.subject import Subject
 from stepscope.replay.ranks import Rank, Ranks
 from stepscope.sources.excerpts import excerpts
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import outermost, subtree_sums
 from stepscope.derive.threads import driving_tracks
 from stepscope.derive.unrecorded import unrecorded_on
@@ -17,6 +16,7 @@ from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, sum_by
 from stepscope.model.intervals import Intervals, partition, partition_nested
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 from stepscope.model.units import duration
 

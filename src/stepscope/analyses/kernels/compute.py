@@ -10,7 +10,6 @@ import numpy as np
 from stepscope.analyses.kernels import copies, launches, sequences
 from stepscope.analyses.merging import concatenated, largest_first, means, ratios, stacked, totalled
 from stepscope.analyses.operator_totals import UNATTRIBUTED, calls_of
-from stepscope.analyses.subject import Subject
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.knowledge.tensor_cores import uses_tensor_cores
 from stepscope.model.answer import Answer, Schema, Table
@@ -19,6 +18,7 @@ from stepscope.model.arrays import Array, group_numbers, listed, max_by, sum_by
 from stepscope.model.columns import computed
 from stepscope.model.kinds import Family, Kind
 from stepscope.model.message import say, term
+from stepscope.model.subject import Subject
 
 KERNELS = Schema.of(
     "kernels",

@@ -3,10 +3,10 @@
 import numpy as np
 
 from stepscope.analyses.merging import ranked, summed
-from stepscope.analyses.subject import Subject
 from stepscope.model.answer import Schema, Table
 from stepscope.model.arrays import group_numbers, sum_by
 from stepscope.model.kinds import Kind
+from stepscope.model.subject import Subject
 
 COPIES = Schema.of(
     "copies",

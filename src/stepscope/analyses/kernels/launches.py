@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Schema, Table
 from stepscope.model.arrays import UNKNOWN, follow
+from stepscope.model.subject import Subject
 
 LAUNCHES = Schema.of(
     "launches",

@@ -5,11 +5,11 @@ from itertools import groupby
 import numpy as np
 
 from stepscope.analyses.merging import ranked, summed
-from stepscope.analyses.subject import Subject
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import Schema, Table
 from stepscope.model.arrays import Array, is_any, max_by, sequence_keys, sum_by
 from stepscope.model.kinds import Family
+from stepscope.model.subject import Subject
 from stepscope.model.texts import Texts
 
 SEQUENCES = Schema.of(

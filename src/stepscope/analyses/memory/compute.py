@@ -8,7 +8,6 @@ import numpy as np
 
 from stepscope.analyses.memory import PAGE_LIMIT, tables
 from stepscope.analyses.merging import concatenated, ranked
-from stepscope.analyses.subject import Subject
 from stepscope.derive.allocations import Ledger, find_ledgers
 from stepscope.derive.modules import find_modules
 from stepscope.derive.phases import find_phases
@@ -17,6 +16,7 @@ from stepscope.model.answer import Answer, Schema, Table
 from stepscope.model.arrays import UNKNOWN, Array, distinct, follow, max_by, sum_by
 from stepscope.model.kinds import Phase, Role
 from stepscope.model.message import say, term
+from stepscope.model.subject import Subject
 
 TABLES = (tables.PEAKS, tables.AT_PEAK, tables.GROWTH, tables.OPERATORS, tables.LIFETIMES, tables.CURVE, tables.STALLS)
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from stepscope.analyses.merging import concatenated, summed
-from stepscope.analyses.subject import Subject
 from stepscope.derive.modules import Modules, find_modules
 from stepscope.derive.nesting import nearest
 from stepscope.derive.phases import find_phases
@@ -16,6 +15,7 @@ from stepscope.model.arrays import Array, follow, sum_by
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Kind, Phase, Role
 from stepscope.model.message import say
+from stepscope.model.subject import Subject
 
 MODULES = Schema.of(
     "modules",

@@ -9,7 +9,6 @@ import numpy as np
 from stepscope.analyses.merging import concatenated, largest_first, stacked, totalled
 from stepscope.analyses.operator_totals import UNATTRIBUTED, Calls, calls_of, totals, unattributed
 from stepscope.analyses.ops import roofline
-from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import subtree_sums
 from stepscope.derive.stacks import frame_paths, stack_text
 from stepscope.model.answer import Answer, Schema, Table
@@ -17,6 +16,7 @@ from stepscope.model.arrays import follow, group_numbers, sum_by
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
+from stepscope.model.subject import Subject
 
 OPS = Schema.of(
     "ops",

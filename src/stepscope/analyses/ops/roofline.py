@@ -9,7 +9,6 @@ import numpy as np
 
 from stepscope.analyses.merging import ranked
 from stepscope.analyses.operator_totals import Calls
-from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import outermost, subtree_sums
 from stepscope.knowledge.device_peaks import peak_tflops, peaks_of
 from stepscope.knowledge.dtypes import width_of
@@ -19,6 +18,7 @@ from stepscope.model.answer import Schema, Table
 from stepscope.model.arrays import group_numbers, sum_by
 from stepscope.model.kinds import Family
 from stepscope.model.message import say
+from stepscope.model.subject import Subject
 
 ROOFLINE = Schema.of(
     "roofline",

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.subject import Subject
 from stepscope.knowledge.tensor_cores import tensor_core_verdicts
 from stepscope.model.answer import TRACE_ID, Answer, Schema
 from stepscope.model.arrays import Array
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family, Kind
 from stepscope.model.message import say
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 from stepscope.model.units import percent
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from stepscope.analyses.merging import stacked, taken
 from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
-from stepscope.analyses.subject import Subject
 from stepscope.derive.modules import find_modules
 from stepscope.derive.nesting import outermost
 from stepscope.derive.unrecorded import unrecorded_time
@@ -19,6 +18,7 @@ from stepscope.model.arrays import Array, distinct, follow, listed
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import Term, say, sentences, term
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 from stepscope.model.units import duration
 from stepscope.replay.graph import Link

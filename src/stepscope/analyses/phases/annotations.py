@@ -3,12 +3,12 @@
 import numpy as np
 
 from stepscope.analyses.merging import largest_first, means, totalled
-from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import subtree_sums
 from stepscope.derive.threads import driving_tracks
 from stepscope.model.answer import Schema, Table
 from stepscope.model.arrays import Array, max_by, present, sum_by
 from stepscope.model.kinds import Kind, Role
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 
 ANNOTATIONS = Schema.of(

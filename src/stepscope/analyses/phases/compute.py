@@ -7,13 +7,13 @@ import numpy as np
 
 from stepscope.analyses.merging import concatenated, ranked, summed
 from stepscope.analyses.phases.annotations import ANNOTATIONS, annotation_table, merge_annotations
-from stepscope.analyses.subject import Subject
 from stepscope.derive.phases import Phases, find_phases, host_windows
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table, Unit
 from stepscope.model.arrays import Array, follow, is_any, present
 from stepscope.model.intervals import Intervals, covered_by
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind, Phase, Role
 from stepscope.model.message import say
+from stepscope.model.subject import Subject
 from stepscope.model.units import counted, duration, share_of
 
 _PARTS = [f"{phase.name.lower()}_ns" for phase in Phase]

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from stepscope.analyses.activity import DEVICE_PARTS, UNRECORDED_COLLECTIVES, device_layers, host_work_layers
-from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import outermost
 from stepscope.knowledge.pytorch_names import serving_batch
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
@@ -13,6 +12,7 @@ from stepscope.model.arrays import UNKNOWN
 from stepscope.model.intervals import partition
 from stepscope.model.kinds import Role
 from stepscope.model.message import say, sentences
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 
 STEPS = Schema.of(

@@ -7,10 +7,10 @@ import numpy as np
 
 from stepscope.analyses.activity import UNSIZED_GROUP
 from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
-from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Answer, Schema
 from stepscope.model.arrays import Array
 from stepscope.model.message import say, sentences, term
+from stepscope.model.subject import Subject
 from stepscope.model.units import duration, ranged, share_of
 from stepscope.replay.predictions import estimate, savings_of_fixes
 from stepscope.replay.ranks import Rank, Ranks, rank_of, sampled

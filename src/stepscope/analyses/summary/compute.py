@@ -14,12 +14,12 @@ from stepscope.analyses.merging import concatenated
 from stepscope.analyses.operator_totals import calls_of
 from stepscope.analyses.ops import compute as ops
 from stepscope.analyses.replay_report import REPLAY, doubts, replay_table, sampled_rank, warnings, with_replay_checks
-from stepscope.analyses.subject import Subject
 from stepscope.analyses.summary.devices import DEVICES, device_table
 from stepscope.findings.candidate import Case
 from stepscope.findings.ranking import Proposals, findings, proposals
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
 from stepscope.model.intervals import partition
+from stepscope.model.subject import Subject
 from stepscope.replay.ranks import Rank, Ranks
 
 STEP_TIME = Schema.of(
@@ -54,7 +54,7 @@ TABLES = (DEVICES, STEP_TIME, BREAKDOWN, kernels.KERNELS, ops.OPS, CHECKS, DAMAG
 class _Part:
     answer: Answer
     kernels: Table
-    replayed: tuple[Rank, Proposals] | None
+    replayed: tuple[Rank, Proposals, list[str]] | None
 
 
 def per_trace(subject: Subject, *, source_root: str | None = None) -> _Part:
@@ -68,9 +68,9 @@ def per_trace(subject: Subject, *, source_root: str | None = None) -> _Part:
     return _Part(Answer(tables), kernels.kernel_sums(subject, with_averages=False), _replayed(subject, source_root))
 
 
-def _replayed(subject: Subject, source_root: str | None) -> tuple[Rank, Proposals] | None:
+def _replayed(subject: Subject, source_root: str | None) -> tuple[Rank, Proposals, list[str]] | None:
     replayed = sampled_rank(subject)
-    return replayed and (replayed[0], proposals(Case(subject.trace, *replayed, source_root)))
+    return replayed and (replayed[0], *proposals(Case(subject.trace, *replayed, source_root)))
 
 
 def merge(parts: Sequence[_Part], **_: Any) -> Answer:
@@ -82,10 +82,11 @@ def merge(parts: Sequence[_Part], **_: Any) -> Answer:
     }
     found, notes = [], []
     if replayed := [part.replayed for part in parts if part.replayed]:
-        ranks = Ranks([rank for rank, _ in replayed])
-        pooled["replay"], found = replay_table(ranks), findings(ranks, [each for _, each in replayed])
+        ranks = Ranks([rank for rank, _, _ in replayed])
+        pooled["replay"], found = replay_table(ranks), findings(ranks, [each for _, each, _ in replayed])
         pooled["checks"] = with_replay_checks(whole["checks"], pooled["replay"])
         notes = doubts(ranks) if any(each.saving_ns for each in found) else []
+        notes += dict.fromkeys(failure for _, _, failures in replayed for failure in failures)
     tables = [pooled[schema.name] if schema.name in pooled else whole[schema.name] for schema in TABLES]
     return Answer(tables, [*warnings(pooled["replay"]), *notes], found)
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from stepscope.analyses.activity import DEVICE_PARTS, device_layers
-from stepscope.analyses.subject import Subject
 from stepscope.model.answer import TRACE_ID, Schema, Table
 from stepscope.model.intervals import partition
+from stepscope.model.subject import Subject
 
 DEVICES = Schema.of(
     "devices",

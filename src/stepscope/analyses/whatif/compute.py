@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from stepscope.analyses.replay_report import REPLAY, doubts, replay_table, warnings
-from stepscope.analyses.subject import Subject
 from stepscope.derive.waits.table import SYNCS, Why
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import TRACE_ID, Answer, Schema
@@ -18,6 +17,7 @@ from stepscope.model.arrays import Array, present
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import say, term
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 from stepscope.replay.graph import Change, Link
 from stepscope.replay.predictions import predict

@@ -1,0 +1,26 @@
+"""What the findings share whose host time is marked by a role: loading, garbage collection, compilation, fallbacks."""
+
+from stepscope.derive.nesting import outermost
+from stepscope.findings.candidate import Candidate, Case
+from stepscope.findings.preconditions import marks
+from stepscope.model.kinds import Role
+from stepscope.model.message import say
+from stepscope.model.subject import Subject
+from stepscope.replay.graph import Change
+
+
+def pause(case: Case, role: Role, what: str, *, names_inner_frame: bool = False) -> Candidate | None:
+    """Proposes to remove the time in events with this role. `what` begins the evidence."""
+    time = case.host.of_role(role)
+    if not case.matters(amount := case.per_step(time)):
+        return None
+    rows = case.own(outermost(case.trace.events, case.host.events_with(role)))
+    evidence = say("{what} {times}, for {portion}.", what=what, times=case.times(rows), portion=case.portion(amount))
+    where = next(iter(case.host.frames_holding(time)), None) if names_inner_frame else None
+    return case.candidate(evidence, Change(host=((time, 0),)), amount, rows, where=where)
+
+
+def unmarked(role: Role, subject: Subject) -> str | None:
+    if marks(subject.trace, role):
+        return None
+    return say("Nothing in this trace marks such pauses. They would show as `host-bound`: forbid that instead.")

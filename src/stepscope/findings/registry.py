@@ -1,0 +1,29 @@
+"""The finding rules, ours and those of plug-ins, by code."""
+
+from functools import cache
+from importlib import import_module
+
+from stepscope.model.finding import FindingRule
+from stepscope.sources import plugins
+
+# Each is a module here that defines `RULE`.
+BUILT_IN = (
+    "input_pipeline",
+    "host_bound",
+    "host_sync",
+    "launch_bound",
+    "blocking_copy",
+    "exposed_communication",
+    "straggler",
+    "recompilation",
+    "cpu_fallback",
+    "garbage_collection",
+    "low_precision",
+    "memory_growth",
+)
+
+
+@cache
+def rules() -> dict[str, FindingRule]:
+    ours = {rule.code: rule for rule in (import_module(f"stepscope.findings.{name}").RULE for name in BUILT_IN)}
+    return ours | plugins.added(FindingRule, lambda rule: rule.code, {*ours, "any"})

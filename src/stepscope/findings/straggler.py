@@ -1,0 +1,45 @@
+"""A rank that the others wait for. It is found in the whole job, so the rule proposes nothing for one trace."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from stepscope.findings import preconditions
+from stepscope.findings.candidate import Candidate
+from stepscope.model.finding import FindingRule
+from stepscope.model.message import say, sentences
+from stepscope.model.units import duration
+from stepscope.replay.ranks import Rank
+from stepscope.replay.stragglers import Lateness, Straggler
+
+_ADVICE = {
+    "more-work": say("Balance the ranks: batch samples by length, and share out any work that only this rank does."),
+    "slower": say(
+        "Check this rank's device and host for throttling, errors or another tenant, or replace the machine."
+    ),
+}
+RULE = FindingRule(
+    code="straggler",
+    title="",  # it names the rank
+    advice=say("Compare this rank's `ops` with a peer's, and check its device for throttling."),
+    propose=lambda case: None,
+    preconditions=(preconditions.collectives, preconditions.host_calls),
+    needs_peers=True,
+)
+
+
+def described(rank: Rank, late: Lateness, straggler: Straggler, by_reason: Mapping[str, Candidate]) -> Candidate:
+    """With the source line and the advice of its cause, if that is among the rank's own candidates."""
+    index, cause = straggler.index, by_reason.get(straggler.reason or "")
+    title = say("The others wait for {rank}", rank=rank.identity.label)
+    evidence = say(
+        "It enters {last:,} of {meetings:,} collectives last, and a peer's waits in them, which may overlap, "
+        "add up to {time} a step. {why}",
+        last=late.times_last[index],
+        meetings=late.meetings[index],
+        time=duration(int(late.caused_ns[index])),
+        why=straggler.explanation,
+    )
+    if cause:
+        return replace(cause, title=title, evidence=sentences(evidence, cause.evidence))
+    advice = _ADVICE.get(straggler.reason or "", RULE.advice)
+    return Candidate(evidence, None, 0, rank.graph.collectives.event[:20].tolist(), None, title, advice)

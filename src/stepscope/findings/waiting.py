@@ -1,0 +1,43 @@
+"""What the findings share in which the host waits for the device, and so cannot launch ahead."""
+
+import numpy as np
+
+from stepscope.derive.nesting import nearest, outermost
+from stepscope.derive.waits.table import Certainty, Waits, Why
+from stepscope.findings.candidate import Candidate, Case
+from stepscope.model.arrays import Array, sum_by
+from stepscope.model.kinds import Kind
+from stepscope.model.message import say
+from stepscope.replay.graph import Change
+
+_INFERRED = {
+    Why.POLL: say("a loop that polls the device"),
+    Why.THREAD: say("another thread, which waits for the device"),
+    Why.SPIN: say("a wait that leaves no event, and ends with the device's work"),
+}
+
+
+def waiting(case: Case, whys: tuple[Why, ...]) -> Candidate | None:
+    """Proposes to remove the waits of these kinds."""
+    events, graph, waits = case.trace.events, case.rank.graph, case.rank.graph.waits.rows
+    is_chosen = np.isin(waits.why, whys) & (waits.certainty >= Certainty.LIKELY)
+    step = np.searchsorted(case.trace.steps.host_start, waits.begin, "right") - 1
+    if not len(own := waits.take(is_chosen & np.isin(step, case.steps))):
+        return None
+    amount, (callers, worst) = case.per_step(graph.waits.blocked(is_chosen)), _callers(case, own)
+    evidence = say(
+        "It is stopped {times}, most by {name}, for {portion}, after which the device has nothing queued.",
+        times=case.times(np.unique(callers)),
+        name=_INFERRED.get(Why(own.why[worst])) or case.trace.names[events.name[callers[worst]]],
+        portion=case.portion(amount),
+    )
+    return case.candidate(evidence, Change(without_waits=whys), amount, own.event, where=int(callers[worst]))
+
+
+def _callers(case: Case, waits: Waits) -> tuple[Array, int]:
+    """Each wait's outermost operator, which is what the user wrote; and the longest wait of the costliest name."""
+    events, rows, length = case.trace.events, case.host.rows, waits.end - waits.begin
+    around = nearest(events, outermost(events, rows[events.kind[rows] == int(Kind.OP)]))[waits.event]
+    callers = np.where(around >= 0, around, waits.event)
+    name = sum_by(events.name[callers], length, len(case.trace.names)).argmax()
+    return callers, int(np.where(events.name[callers] == name, length, -1).argmax())
