@@ -11,7 +11,11 @@ from support import ROOT, write
 
 _SCANNER = ("scanner", "event_parser", "lexer", "mender", "mend_string", "window", "holes", "cell_text")
 # A harness's sources in native/, and its seeds.
-HARNESSES = {"scanner": (_SCANNER, seeds.for_scanner), "wire": ((), seeds.for_wire)}
+HARNESSES = {
+    "scanner": (_SCANNER, seeds.for_scanner),
+    "wire": ((), seeds.for_wire),
+    "loops": (("nesting", "longest_paths", "cell_text", "lexer"), seeds.for_loops),
+}
 _FLAGS = ["-std=c++17", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
 # Tracing comparisons costs more than it gives where there is a dictionary.
 _GUIDED = ["-O2", "-g1", "-fsanitize=fuzzer", "-fno-sanitize-coverage=trace-cmp,stack-depth"]

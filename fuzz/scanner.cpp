@@ -45,9 +45,11 @@ bool is_utf8(std::string_view text) {
     return true;
 }
 
-TextsView view_of(const Pool& pool) { return {pool.offsets.data(), pool.bytes.data()}; }
+TextsView view_of(const Pool& pool) {
+    return {pool.offsets, {reinterpret_cast<const uint8_t*>(pool.bytes.data()), pool.bytes.size()}};
+}
 
-std::string describe(const Records& records, const Cell* cells, const EventColumns& columns, size_t row) {
+std::string describe(const Records& records, In<Cell> cells, const EventColumns& columns, size_t row) {
     const auto identifier = [&](Cell cell) {
         return cell & 1 ? std::string(records.names[static_cast<int32_t>(cell >> 1)]) : std::to_string(cell / 2);
     };
@@ -59,7 +61,7 @@ std::string describe(const Records& records, const Cell* cells, const EventColum
     text.append(records.names[columns.category[row]]) += '\n';
     text += identifier(records.lane_process[columns.lane[row]]) + '\n';
     text += identifier(records.lane_thread[columns.lane[row]]) + '\n';
-    const CellStore store{cells, records.shape_start.data(), records.member_key.data(), records.member_scope.data(),
+    const CellStore store{cells, records.shape_start, records.member_key, records.member_scope,
                           view_of(records.names), view_of(records.values)};
     for (const Scope scope : {Scope::argument, Scope::outer}) {
         Column<char> object;
@@ -107,7 +109,7 @@ std::optional<Reading> read(std::string_view text, Style style, size_t longest_p
     std::map<int64_t, std::string> by_offset;
     for (const EventColumns* columns : {&records.slices, &records.marks}) {
         for (size_t row = 0; row < columns->name.size(); ++row) {
-            by_offset[columns->offset[row]] = describe(records, cells.data(), *columns, row);
+            by_offset[columns->offset[row]] = describe(records, cells, *columns, row);
             require(text.at(static_cast<size_t>(columns->offset[row])) == '{', "an event's offset is its brace's");
         }
     }

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -159,3 +160,8 @@ def for_scanner():
 
 def for_wire():
     return [data[:2000] for data in protobufs().values()]
+
+
+def for_loops():
+    """Short inputs repeat, and so make columns of few distinct values."""
+    return [random.Random(seed).randbytes(1 + seed * 5) for seed in range(100)]

@@ -1,157 +1,70 @@
-// Loops over columns that NumPy cannot express. Callers allocate the outputs, which may be mapped files.
+// Gives Python the loops over columns. They know nothing of Python, so that fuzz/loops.cpp can call them too.
 #include <nanobind/stl/tuple.h>
 
-#include <cmath>
-#include <deque>
-
 #include "bindings.hpp"
-#include "cell_text.hpp"
-#include "lexer.hpp"
 #include "longest_paths.hpp"
+#include "loops.hpp"
 #include "nesting.hpp"
+#include "protobuf.hpp"
+#include "timeline.hpp"
+
+namespace nanobind::detail {
+
+// An input may be converted to the right type. An output may not, since the results would go to the copy.
+template <typename T>
+struct type_caster<stepscope::Span<T>> {
+    using ArrayCaster = make_caster<ndarray<T, ndim<1>, c_contig, device::cpu>>;
+    NB_TYPE_CASTER(stepscope::Span<T>, ArrayCaster::Name)
+    ArrayCaster array;
+
+    bool from_python(handle source, uint32_t flags, cleanup_list* cleanup) noexcept {
+        if (!array.from_python(source, std::is_const_v<T> ? flags : 0, cleanup)) return false;
+        value = {array.value.data(), array.value.size()};
+        return true;
+    }
+};
+
+template <typename T>
+struct type_caster<stepscope::Column<T>> {
+    NB_TYPE_CASTER(stepscope::Column<T>, const_name("memoryview"))
+
+    static handle from_cpp(Value&& column, rv_policy, cleanup_list*) noexcept {
+        try {
+            return stepscope::hand_over(column).release();
+        } catch (const std::exception&) {
+            return PyErr_NoMemory();
+        }
+    }
+};
+
+}  // namespace nanobind::detail
 
 namespace stepscope {
-namespace {
-
-size_t nest_columns(In<int32_t> track, In<int64_t> start, In<int64_t> duration, In<uint8_t> level, size_t track_count,
-                    bool children_first, Out<int32_t> order, Out<int32_t> parent, Out<int32_t> depth,
-                    Out<int32_t> frame, Out<int64_t> self_time) {
-    const size_t count = common_size(track, start, duration, level, order, parent, depth, frame, self_time);
-    return nest({count, track.data(), start.data(), duration.data(), level.data()}, track_count, children_first,
-                {order.data(), parent.data(), depth.data(), frame.data(), self_time.data()});
-}
-
-void inherit(In<int32_t> order, In<int32_t> parent, Out<int32_t> values) {
-    for (size_t i = 0, count = common_size(order, parent, values); i < count; ++i) {
-        const int32_t id = order(i);
-        if (values(id) < 0 && parent(id) >= 0) values(id) = values(parent(id));
-    }
-}
-
-void add_to_ancestors(In<int32_t> order, In<int32_t> parent, Out<int64_t> values) {
-    for (size_t i = common_size(order, parent, values); i-- > 0;) {
-        const int32_t id = order(i);
-        if (parent(id) >= 0) __builtin_add_overflow(values(parent(id)), values(id), &values(parent(id)));
-    }
-}
-
-void pair_up(In<int64_t> group, In<bool> opens, bool first_in_first_out, Out<int64_t> partner) {
-    std::deque<size_t> waiting;
-    for (size_t i = 0, count = common_size(group, opens, partner); i < count; ++i) {
-        if (i > 0 && group(i) != group(i - 1)) waiting.clear();
-        partner(i) = -1;
-        if (opens(i)) {
-            waiting.push_back(i);
-        } else if (!waiting.empty()) {
-            const size_t opener = first_in_first_out ? waiting.front() : waiting.back();
-            first_in_first_out ? waiting.pop_front() : waiting.pop_back();
-            partner(opener) = static_cast<int64_t>(i);
-            partner(i) = static_cast<int64_t>(opener);
-        }
-    }
-}
-
-void longest_paths_of(In<int32_t> source, In<int32_t> target, In<int64_t> weight, In<int64_t> recorded,
-                      Out<int64_t> time, Out<int32_t> last_edge) {
-    longest_paths({common_size(source, target, weight), source.data(), target.data(), weight.data()},
-                  common_size(recorded, time, last_edge), recorded.data(), time.data(), last_edge.data());
-}
-
-nb::object trace_back(In<int32_t> source, In<int32_t> last_edge, In<int64_t> time, size_t node, int64_t until) {
-    Column<int32_t> edges;
-    const size_t longest = common_size(last_edge, time);  // any longer path is a cycle
-    while (last_edge(node) >= 0 && time(node) > until && edges.size() < longest) {
-        edges.push(last_edge(node));
-        node = static_cast<size_t>(source(last_edge(node)));
-    }
-    return hand_over(edges);
-}
-
-TextsView texts_view(In<int64_t> offsets, In<uint8_t> bytes) {
-    return {offsets.data(), reinterpret_cast<const char*>(bytes.data())};
-}
-
-// Up to 15 digits and a power of ten are both exact as doubles, so their quotient is correctly rounded.
-bool read_short_decimal(std::string_view text, std::string_view unit, double& number) {
-    int64_t digits = 0, scale = 0;
-    size_t at = 0;
-    for (; at < text.size() && at < 15 && (is_digit(text[at]) || (text[at] == '.' && scale == 0 && at > 0)); ++at) {
-        scale = text[at] == '.' ? 1 : scale * 10;
-        if (text[at] != '.') digits = digits * 10 + (text[at] - '0');
-    }
-    number = static_cast<double>(digits) / static_cast<double>(scale ? scale : 1);
-    return at > 0 && (at == text.size() || text.substr(at) == unit);
-}
-
-template <typename Combine>
-void reduce_by(In<int64_t> group, In<int64_t> values, Out<int64_t> results, Combine combine) {
-    for (size_t i = 0, count = common_size(group, values); i < count; ++i) {
-        if (static_cast<size_t>(group(i)) >= results.size()) throw std::out_of_range("no such group");
-        results(group(i)) = combine(results(group(i)), values(i));
-    }
-}
-
-void add_by(In<int64_t> group, In<int64_t> values, Out<int64_t> results) {
-    reduce_by(group, values, results, [](int64_t a, int64_t b) { return __builtin_add_overflow(a, b, &a) ? INT64_MAX : a; });
-}
-
-void raise_by(In<int64_t> group, In<int64_t> values, Out<int64_t> results) {
-    reduce_by(group, values, results, [](int64_t a, int64_t b) { return std::max(a, b); });
-}
 
 // Python's own conversion is exact and ignores the locale. It needs the GIL.
-void texts_as_floats(In<int64_t> offsets, In<uint8_t> bytes, In<int64_t> indices, const char* unit,
-                     Out<double> numbers) {
-    const TextsView texts = texts_view(offsets, bytes);
-    std::string padded;
-    for (size_t i = 0, count = common_size(indices, numbers); i < count; ++i) {
-        const std::string_view text = texts[indices(i)];
-        const size_t quotes = text.size() > 2 && text.front() == '"';
-        if (read_short_decimal(text.substr(quotes, text.size() - 2 * quotes), unit, numbers(i))) continue;
-        padded.assign(text.substr(quotes, text.size() - 2 * quotes));
-        const char* end = padded.c_str();
-        const bool is_number = skip_number(end) && (*end == '\0' || std::strcmp(end, unit) == 0);
-        padded.resize(static_cast<size_t>(end - padded.c_str()));
-        numbers(i) = is_number ? PyOS_string_to_double(padded.c_str(), nullptr, nullptr) : std::nan("");
-    }
-}
-
-std::tuple<nb::object, nb::object> objects_as_text(In<int32_t> shape, In<int64_t> first_cell, uint8_t scope,
-                                                   In<int64_t> cells, In<int64_t> shape_start, In<int32_t> member_key,
-                                                   In<uint8_t> member_scope, In<int64_t> key_offsets,
-                                                   In<uint8_t> key_bytes, In<int64_t> value_offsets,
-                                                   In<uint8_t> value_bytes) {
-    const CellStore store{cells.data(),        shape_start.data(),
-                          member_key.data(),   member_scope.data(),
-                          texts_view(key_offsets, key_bytes), texts_view(value_offsets, value_bytes)};
-    Column<int64_t> offsets;
-    Column<char> text;
-    {
-        const nb::gil_scoped_release release;
-        offsets.push(0);
-        for (size_t i = 0, count = common_size(shape, first_cell); i < count; ++i) {
-            append_object(store, shape(i), first_cell(i), static_cast<Scope>(scope), text);
-            offsets.push(static_cast<int64_t>(text.size()));
-        }
-    }
-    return {hand_over(offsets), hand_over(text)};
-}
-
-}  // namespace
+static double parse_float(const char* text) { return PyOS_string_to_double(text, nullptr, nullptr); }
 
 void bind_loops(nb::module_& module) {
     module.attr("FRAME_LEVEL") = kFrameLevel;
     module.attr("FLAT_LEVEL") = kFlatLevel;
-    module.def("nest", &nest_columns, WithoutGil());
-    module.def("inherit", &inherit, nb::arg(), nb::arg(), nb::arg().noconvert(), WithoutGil());
-    module.def("add_to_ancestors", &add_to_ancestors, nb::arg(), nb::arg(), nb::arg().noconvert(), WithoutGil());
-    module.def("pair_up", &pair_up, nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert(), WithoutGil());
-    module.def("longest_paths", &longest_paths_of, WithoutGil());
-    module.def("trace_back", &trace_back);
+    module.def("nest", &nest, WithoutGil());
+    module.def("inherit", &inherit, WithoutGil());
+    module.def("add_to_ancestors", &add_to_ancestors, WithoutGil());
+    module.def("pair_up", &pair_up, WithoutGil());
+    module.def("longest_paths", &longest_paths, WithoutGil());
+    module.def("trace_back", &trace_back, WithoutGil());
     module.def("add_by", &add_by, WithoutGil());
     module.def("raise_by", &raise_by, WithoutGil());
-    module.def("texts_as_floats", &texts_as_floats);
-    module.def("objects_as_text", &objects_as_text);
+    module.def("texts_as_floats", &texts_as_floats<parse_float>);
+    module.def("objects_as_text", &objects_as_text, WithoutGil());
+    module.def("protobuf_fields", &protobuf_fields, WithoutGil());
+    module.def("first_equal_bytes", &first_equal_bytes, WithoutGil());
+    module.def("lay_out", &lay_out, WithoutGil());
+    module.def("count_before", &count_before, WithoutGil());
+    module.def("total_by_name", &total_by_name, WithoutGil());
+    nb::class_<Pyramid>(module, "Pyramid")
+        .def(nb::init<In<float>>(), WithoutGil())
+        .def("over", &Pyramid::over, WithoutGil());
 }
 
 }  // namespace stepscope

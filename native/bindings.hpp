@@ -4,25 +4,14 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
-#include <stdexcept>
-
 #include "column.hpp"
+#include "span.hpp"
 
 namespace stepscope {
 
 namespace nb = nanobind;
 
-template <typename T>
-using In = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-template <typename T>
-using Out = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-
-template <typename First, typename... Rest>
-size_t common_size(const First& first, const Rest&... rest) {
-    if (((rest.size() != first.size()) || ...)) throw std::invalid_argument("columns differ in length");
-    return first.size();
-}
 
 // A typed memoryview that owns the column's memory. It needs no NumPy, so a scan can start before NumPy has loaded.
 template <typename T>
@@ -36,8 +25,6 @@ nb::object hand_over(Column<T>& column) {
 
 void bind_scanner(nb::module_& module);
 void bind_loops(nb::module_& module);
-void bind_timeline(nb::module_& module);
-void bind_protobuf(nb::module_& module);
 void bind_overflow(nb::module_& module);
 void bind_signals(nb::module_& module);
 

@@ -33,17 +33,18 @@ void append_compact(std::string_view value, Column<char>& text) {
 void append_object(const CellStore& store, int32_t shape, int64_t first_cell, Scope scope, Column<char>& text) {
     text.push('{');
     const size_t opened = text.size();
-    const Cell* cell = store.cells + first_cell;
-    for (int64_t member = store.shape_start[shape]; member < store.shape_start[shape + 1]; ++member, ++cell) {
+    const size_t first = store.shape_start[shape], end = store.shape_start[shape + int64_t{1}];
+    for (size_t member = first; member < end; ++member) {
         if (store.member_scope[member] != static_cast<uint8_t>(scope)) continue;
         if (text.size() > opened) text.push(',');
         append_quoted(store.keys[store.member_key[member]], text);
         text.push(':');
-        if (*cell & 1) {
-            append_compact(store.values[*cell >> 1], text);
+        const Cell cell = store.cells[first_cell + (member - first)];
+        if (cell & 1) {
+            append_compact(store.values[cell >> 1], text);
         } else {
             char digits[24];
-            text.append(digits, static_cast<size_t>(std::to_chars(digits, std::end(digits), *cell / 2).ptr - digits));
+            text.append(digits, static_cast<size_t>(std::to_chars(digits, std::end(digits), cell / 2).ptr - digits));
         }
     }
     text.push('}');

@@ -2,22 +2,24 @@
 #pragma once
 
 #include "records.hpp"
+#include "span.hpp"
 
 namespace stepscope {
 
 struct TextsView {
-    const int64_t* offsets;
-    const char* bytes;
-    std::string_view operator[](int64_t id) const {
-        return {bytes + offsets[id], static_cast<size_t>(offsets[id + 1] - offsets[id])};
+    In<int64_t> offsets;
+    In<uint8_t> bytes;
+    std::string_view operator[](size_t id) const {
+        const In<uint8_t> text = bytes.slice(offsets[id], offsets[id + 1]);
+        return {reinterpret_cast<const char*>(text.data()), text.size()};
     }
 };
 
 struct CellStore {
-    const Cell* cells;
-    const int64_t* shape_start;
-    const int32_t* member_key;
-    const uint8_t* member_scope;
+    In<Cell> cells;
+    In<int64_t> shape_start;
+    In<int32_t> member_key;
+    In<uint8_t> member_scope;
     TextsView keys, values;
 };
 

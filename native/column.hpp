@@ -12,8 +12,8 @@ template <typename T>
 class Column {
 public:
     Column() = default;
-    Column(const Column&) = delete;
-    Column& operator=(const Column&) = delete;
+    Column(Column&& other) noexcept
+        : data_(std::exchange(other.data_, nullptr)), size_(other.size_), capacity_(other.capacity_) {}
     ~Column() { std::free(data_); }
 
     void push(T value) {

@@ -2,24 +2,25 @@
 
 #include <algorithm>
 #include <numeric>
-#include <stdexcept>
 #include <vector>
 
 #include "lexer.hpp"
 
 namespace stepscope {
 
-void longest_paths(const Edges& edges, size_t node_count, const int64_t* recorded, int64_t* time, int32_t* last_edge) {
-    std::vector<int32_t> first_out(node_count + 2), outgoing(edges.count), waiting_for(node_count);
-    for (size_t edge = 0; edge < edges.count; ++edge) {
-        if (std::max<size_t>(edges.source[edge], edges.target[edge]) >= node_count) throw std::out_of_range("no such node");
-        if (edges.weight[edge] == kNoTime) continue;
-        ++first_out[edges.source[edge] + 2];
-        ++waiting_for[edges.target[edge]];
+void longest_paths(In<int32_t> source, In<int32_t> target, In<int64_t> weight, In<int64_t> recorded, Out<int64_t> time,
+                   Out<int32_t> last_edge) {
+    const size_t edge_count = common_size(source, target, weight), node_count = common_size(recorded, time, last_edge);
+    std::vector<int32_t> first_out(node_count + 2), outgoing(edge_count), waiting_for(node_count);
+    for (size_t edge = 0; edge < edge_count; ++edge) {
+        checked(std::max<size_t>(source[edge], target[edge]), node_count);
+        if (weight[edge] == kNoTime) continue;
+        ++first_out[source[edge] + 2];
+        ++waiting_for[target[edge]];
     }
     std::partial_sum(first_out.begin(), first_out.end(), first_out.begin());
-    for (size_t edge = 0; edge < edges.count; ++edge) {
-        if (edges.weight[edge] != kNoTime) outgoing[first_out[edges.source[edge] + 1]++] = static_cast<int32_t>(edge);
+    for (size_t edge = 0; edge < edge_count; ++edge) {
+        if (weight[edge] != kNoTime) outgoing[first_out[source[edge] + 1]++] = static_cast<int32_t>(edge);
     }
 
     std::vector<int32_t> ready, by_recorded_time;
@@ -43,12 +44,12 @@ void longest_paths(const Edges& edges, size_t node_count, const int64_t* recorde
         ready.pop_back();
         if (time[node] == kNoTime) time[node] = recorded[node];
         for (int32_t at = first_out[node]; at < first_out[node + 1]; ++at) {
-            const int32_t edge = outgoing[at], target = edges.target[edge];
-            if (waiting_for[target] == 0) continue;  // it was forced
+            const int32_t edge = outgoing[at], next = target[edge];
+            if (waiting_for[next] == 0) continue;  // it was forced
             int64_t arrival;
-            if (__builtin_add_overflow(time[node], edges.weight[edge], &arrival)) arrival = INT64_MAX;
-            if (arrival > time[target]) time[target] = arrival, last_edge[target] = edge;
-            if (--waiting_for[target] == 0) ready.push_back(target);
+            if (__builtin_add_overflow(time[node], weight[edge], &arrival)) arrival = INT64_MAX;
+            if (arrival > time[next]) time[next] = arrival, last_edge[next] = edge;
+            if (--waiting_for[next] == 0) ready.push_back(next);
         }
     }
 }

@@ -5,8 +5,6 @@ NB_MODULE(_native, module) {
     nanobind::set_leak_warnings(false);
     stepscope::bind_scanner(module);
     stepscope::bind_loops(module);
-    stepscope::bind_timeline(module);
-    stepscope::bind_protobuf(module);
     stepscope::bind_overflow(module);
     stepscope::bind_signals(module);
 }

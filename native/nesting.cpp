@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <stdexcept>
 #include <vector>
 
 #include "lexer.hpp"
@@ -10,7 +9,7 @@
 namespace stepscope {
 namespace {
 
-struct Span {
+struct Slice {
     int64_t start, end;
     int32_t id;
     uint8_t level;
@@ -44,64 +43,64 @@ void merge_runs(int32_t* ids, size_t count, Less less) {
 }
 
 // Closing a crossed slice loses nothing: whatever it still contains, the slice that crosses it contains too.
-bool place(const Span& span, std::vector<Open>& stack, const Trees& trees) {
+bool place(const Slice& slice, std::vector<Open>& stack, Out<int32_t> parents, Out<int32_t> depth,
+           Out<int64_t> self_time) {
     bool crosses = false;
-    for (; !stack.empty() && stack.back().end < span.end; stack.pop_back()) crosses |= stack.back().end > span.start;
+    for (; !stack.empty() && stack.back().end < slice.end; stack.pop_back()) crosses |= stack.back().end > slice.start;
     if (!stack.empty()) {
         Open& parent = stack.back();
-        trees.parent[span.id] = parent.id;
-        trees.depth[span.id] = static_cast<int32_t>(stack.size());
-        trees.self_time[parent.id] -= std::max<int64_t>(span.end - std::max(span.start, parent.covered_until), 0);
-        parent.covered_until = std::max(parent.covered_until, span.end);
+        parents[slice.id] = parent.id;
+        depth[slice.id] = static_cast<int32_t>(stack.size());
+        self_time[parent.id] -= std::max<int64_t>(slice.end - std::max(slice.start, parent.covered_until), 0);
+        parent.covered_until = std::max(parent.covered_until, slice.end);
     }
-    if (span.end > span.start) stack.push_back({span.end, span.start, span.id});
+    if (slice.end > slice.start) stack.push_back({slice.end, slice.start, slice.id});
     return crosses;
 }
 
-int32_t innermost_frame(const std::vector<Open>& frames, const Span& span) {
+int32_t innermost_frame(const std::vector<Open>& frames, const Slice& slice) {
     const auto outside =
-        std::partition_point(frames.begin(), frames.end(), [&](const Open& frame) { return frame.end >= span.end; });
+        std::partition_point(frames.begin(), frames.end(), [&](const Open& frame) { return frame.end >= slice.end; });
     return outside == frames.begin() ? -1 : outside[-1].id;
 }
 
 }  // namespace
 
-size_t nest(const Slices& slices, size_t track_count, bool children_first, const Trees& trees) {
-    std::vector<size_t> next(track_count + 1);
-    for (size_t id = 0; id < slices.count; ++id) {
-        if (static_cast<size_t>(slices.track[id]) >= track_count) throw std::out_of_range("no such track");
-        ++next[static_cast<size_t>(slices.track[id]) + 1];
-    }
+size_t nest(In<int32_t> track, In<int64_t> start, In<int64_t> duration, In<uint8_t> level, uint32_t track_count,
+            bool children_first, Out<int32_t> order, Out<int32_t> parent, Out<int32_t> depth, Out<int32_t> frame,
+            Out<int64_t> self_time) {
+    const size_t count = common_size(track, start, duration, level, order, parent, depth, frame, self_time);
+    std::vector<size_t> next(size_t{track_count} + 1);
+    for (size_t id = 0; id < count; ++id) ++next[checked(track[id], track_count) + 1];
     std::partial_sum(next.begin(), next.end(), next.begin());
-    for (size_t id = 0; id < slices.count; ++id) {
-        trees.order[next[static_cast<size_t>(slices.track[id])]++] = static_cast<int32_t>(id);
-        trees.parent[id] = trees.frame[id] = -1;
-        trees.depth[id] = 0;
-        trees.self_time[id] = slices.duration[id];
+    for (size_t id = 0; id < count; ++id) {
+        order[next[track[id]]++] = static_cast<int32_t>(id);
+        parent[id] = frame[id] = -1;
+        depth[id] = 0;
+        self_time[id] = duration[id];
     }
 
     size_t crossings = 0;
     // Only ids are sorted: one track can hold nearly all of a huge trace.
-    const auto span_of = [&slices](int32_t id) {
-        const int64_t start = slices.start[id];
-        return Span{start, start + std::max<int64_t>(slices.duration[id], 0), id, slices.level[id]};
+    const auto slice_of = [&](int32_t id) {
+        return Slice{start[id], start[id] + std::max<int64_t>(duration[id], 0), id, level[id]};
     };
     std::vector<Open> calls, frames;
-    for (size_t track = 0, at = 0; track < track_count; ++track) {
-        merge_runs(trees.order + at, next[track] - at, [&](int32_t one, int32_t other) {
-            if (slices.start[one] != slices.start[other]) return slices.start[one] < slices.start[other];
-            const Span a = span_of(one), b = span_of(other);
+    for (size_t own = 0, at = 0; own < track_count; ++own) {
+        merge_runs(order.data() + at, next[own] - at, [&](int32_t one, int32_t other) {
+            if (start[one] != start[other]) return start[one] < start[other];
+            const Slice a = slice_of(one), b = slice_of(other);
             if (a.end != b.end) return a.end > b.end;
             if (a.level != b.level) return a.level < b.level;
             return children_first && a.end > a.start ? a.id > b.id : a.id < b.id;
         });
         calls.clear();
         frames.clear();
-        while (at < next[track]) {
-            const Span span = span_of(trees.order[at++]);
-            if (span.start == kNoTime || span.level == kFlatLevel) continue;
-            trees.frame[span.id] = innermost_frame(frames, span);
-            crossings += place(span, span.level == kFrameLevel ? frames : calls, trees);
+        while (at < next[own]) {
+            const Slice slice = slice_of(order[at++]);
+            if (slice.start == kNoTime || slice.level == kFlatLevel) continue;
+            frame[slice.id] = innermost_frame(frames, slice);
+            crossings += place(slice, slice.level == kFrameLevel ? frames : calls, parent, depth, self_time);
         }
     }
     return crossings;

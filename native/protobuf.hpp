@@ -1,8 +1,13 @@
 // Protobuf's wire format. Every read is checked against the end of its message.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
+#include <string_view>
+#include <tuple>
+#include <unordered_map>
+
+#include "column.hpp"
+#include "span.hpp"
 
 namespace stepscope {
 
@@ -47,5 +52,32 @@ struct Cursor {
         }
     }
 };
+
+inline std::tuple<Column<int32_t>, Column<int32_t>, Column<int64_t>, Column<int64_t>> protobuf_fields(
+    In<uint8_t> data, In<int64_t> starts, In<int64_t> ends, Out<int64_t> stopped) {
+    Column<int32_t> owners, tags;
+    Column<int64_t> values, field_ends;
+    for (size_t i = 0, count = common_size(starts, ends, stopped); i < count; ++i) {
+        const int64_t start = stopped[i] = starts[i];
+        const In<uint8_t> message = data.slice(start, ends[i]);
+        Cursor cursor{message.data(), 0, message.size()};
+        for (uint64_t tag, value; cursor.at < cursor.end && cursor.field(tag, value);) {
+            owners.push(static_cast<int32_t>(i));
+            tags.push(static_cast<int32_t>(tag));
+            values.push(static_cast<int64_t>(value));
+            field_ends.push(stopped[i] = start + static_cast<int64_t>(cursor.at));
+        }
+    }
+    return {std::move(owners), std::move(tags), std::move(values), std::move(field_ends)};
+}
+
+inline void first_equal_bytes(In<uint8_t> data, In<int64_t> starts, In<int64_t> ends, Out<int64_t> firsts) {
+    std::unordered_map<std::string_view, int64_t> seen;
+    for (size_t i = 0, count = common_size(starts, ends, firsts); i < count; ++i) {
+        const In<uint8_t> bytes = data.slice(starts[i], ends[i]);
+        const std::string_view key(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+        firsts[i] = seen.try_emplace(key, static_cast<int64_t>(i)).first->second;
+    }
+}
 
 }  // namespace stepscope

@@ -31,6 +31,7 @@ bool holds_stray_events(std::string field, bool follows_damage) {
 }  // namespace
 
 void Scanner::feed(const char* bytes, size_t length) {
+    if (finished_) throw std::invalid_argument("the scan has finished");
     while (length > 0) {
         const size_t piece = std::min(length, kPieceBytes);
         const auto kept = static_cast<size_t>(end_ - p_);
@@ -50,7 +51,7 @@ void Scanner::feed(const char* bytes, size_t length) {
 }
 
 void Scanner::finish() {
-    finished_ = true;
+    if (std::exchange(finished_, true)) throw std::invalid_argument("the scan has finished");
     run();
     const int64_t size = offset_of(end_);
     if (state_ == State::trailing || (state_ == State::lost && is_bare_array_ && !in_events_)) {

@@ -13,7 +13,7 @@ namespace stepscope {
 class Scanner {
 public:
     // With `rewrite`, the document is also written to `rewritten` as strictly valid JSON.
-    // For the next two, see NameStyle in readers/chrome/opening.py.
+    // For the next two, see NameStyle in formats/chrome/opening.py.
     // `known_seams` are the seams() of an earlier scan of the same text, and are skipped as unreadable.
     Scanner(bool rewrite, bool timed_names, bool literal_names, std::vector<int64_t> known_seams = {})
         : rewrite_(rewrite),

@@ -1,3 +1,5 @@
+"""Every index is checked: a bad one raises IndexError, and columns that differ in length raise ValueError."""
+
 from typing import Any
 
 from numpy.typing import NDArray

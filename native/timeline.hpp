@@ -1,14 +1,15 @@
 // The timeline's loops: slices into rows, the highest value of a range, and totals of a stretch of time.
-#include <nanobind/stl/tuple.h>
+#pragma once
 
 #include <algorithm>
+#include <tuple>
 #include <vector>
 
-#include "bindings.hpp"
+#include "column.hpp"
 #include "lexer.hpp"
+#include "span.hpp"
 
 namespace stepscope {
-namespace {
 
 constexpr size_t kFanOut = 16;
 constexpr size_t kAhead = 8;  // how many ranges ahead memory is fetched
@@ -44,48 +45,46 @@ private:
     std::vector<int64_t> free_at_{INT64_MIN, INT64_MIN};
 };
 
-std::tuple<nb::object, nb::object, nb::object> lay_out(In<int32_t> order, In<int32_t> track, In<bool> aside,
-                                                       In<int64_t> start, In<int64_t> duration, In<int32_t> parent,
-                                                       In<int64_t> slack, Out<int32_t> lane) {
+inline std::tuple<Column<int32_t>, Column<int64_t>, Column<int32_t>> lay_out(
+    In<int32_t> order, In<int32_t> track, In<bool> aside, In<int64_t> start, In<int64_t> duration, In<int32_t> parent,
+    In<int64_t> slack, Out<int32_t> lane) {
     const size_t count = common_size(order, track, aside, start, duration, parent, lane);
     Column<int32_t> ids, row_band;
     Column<int64_t> row_first;
-    {
-        const nb::gil_scoped_release release;
-        for (size_t first = 0, end = 0; first < count; first = end) {
-            const int32_t own = track(order(first));
-            Lanes lanes[2];
-            std::vector<size_t> next[2];
-            for (; end < count && track(order(end)) == own; ++end) {
-                const int32_t id = order(end), above = parent(id);
-                if (start(id) == kNoTime) continue;
-                const size_t side = aside(id), lowest = above < 0 ? 0 : static_cast<size_t>(lane(above)) + 1;
-                const int64_t held = std::max(duration(id), slack(own)) - slack(own);
-                const size_t taken = lanes[side].take(lowest, start(id), start(id) + held);
-                lane(id) = static_cast<int32_t>(taken);
-                next[side].resize(lanes[side].used());
-                ++next[side][taken];
-            }
-            for (int32_t side = 0; side < 2; ++side) {
-                for (size_t& place : next[side]) {
-                    const size_t size = std::exchange(place, ids.size());
-                    row_band.push(2 * own + side);
-                    row_first.push(static_cast<int64_t>(place));
-                    ids.reserve_more(size);
-                    ids.extend(size);
-                }
-            }
-            for (size_t i = first; i < end; ++i) {
-                const int32_t id = order(i);
-                if (start(id) != kNoTime) ids.data()[next[aside(id)][static_cast<size_t>(lane(id))]++] = id;
+    for (size_t first = 0, end = 0; first < count; first = end) {
+        const int32_t own = track[order[first]];
+        Lanes lanes[2];
+        std::vector<size_t> next[2];
+        for (; end < count && track[order[end]] == own; ++end) {
+            const int32_t id = order[end], above = parent[id];
+            if (start[id] == kNoTime) continue;
+            const size_t side = aside[id], lowest = above < 0 ? 0 : checked(lane[above], count) + 1;
+            const int64_t held = std::max(duration[id], slack[own]) - slack[own];
+            const size_t taken = lanes[side].take(lowest, start[id], start[id] + held);
+            lane[id] = static_cast<int32_t>(taken);
+            next[side].resize(lanes[side].used());
+            ++next[side][taken];
+        }
+        for (int32_t side = 0; side < 2; ++side) {
+            for (size_t& place : next[side]) {
+                const size_t size = std::exchange(place, ids.size());
+                row_band.push(2 * own + side);
+                row_first.push(static_cast<int64_t>(place));
+                ids.reserve_more(size);
+                ids.extend(size);
             }
         }
+        const Out<int32_t> placed = ids;
+        for (size_t i = first; i < end; ++i) {
+            const int32_t id = order[i];
+            if (start[id] != kNoTime) placed[next[aside[id]].at(lane[id])++] = id;
+        }
     }
-    return {hand_over(ids), hand_over(row_first), hand_over(row_band)};
+    return {std::move(ids), std::move(row_first), std::move(row_band)};
 }
 
 // NumPy's searches run one after the other, and each waits for memory. These advance together, so their waits overlap.
-void count_before(In<int64_t> sorted, In<int64_t> edges, Out<int64_t> counts) {
+inline void count_before(In<int64_t> sorted, In<int64_t> edges, Out<int64_t> counts) {
     const size_t count = common_size(edges, counts);
     if (!count) return;
     const int64_t *const values = sorted.data(), *const wanted = edges.data();
@@ -103,7 +102,6 @@ void count_before(In<int64_t> sorted, In<int64_t> edges, Out<int64_t> counts) {
 class Pyramid {
 public:
     explicit Pyramid(In<float> values) : highest_{{values.data(), values.data() + values.size()}}, sums_(1) {
-        const nb::gil_scoped_release release;
         for (size_t level = 0; highest_[level].size() >= kFanOut; ++level) {
             const size_t size = highest_[level].size() / kFanOut;
             std::vector<float> highest(size);
@@ -120,15 +118,11 @@ public:
 
     void over(In<int64_t> firsts, In<int64_t> ends, Out<int64_t> places, Out<double> totals) const {
         const size_t count = common_size(firsts, ends, places, totals);
-        for (size_t i = 0; i < count; ++i) {
-            if (firsts(i) < 0 || firsts(i) > ends(i) || static_cast<size_t>(ends(i)) > highest_[0].size()) {
-                throw std::out_of_range("no such range");
-            }
-        }
+        for (size_t i = 0; i < count; ++i) In<float>(highest_[0]).slice(firsts[i], ends[i]);  // checks the range
         std::vector<uint8_t> levels(count);
         for (size_t i = 0; i < count; ++i) {
-            if (i + kAhead < count) fetch_ends(firsts(i + kAhead), ends(i + kAhead));
-            size_t first = static_cast<size_t>(firsts(i)), end = static_cast<size_t>(ends(i));
+            if (i + kAhead < count) fetch_ends(firsts[i + kAhead], ends[i + kAhead]);
+            size_t first = static_cast<size_t>(firsts[i]), end = static_cast<size_t>(ends[i]);
             uint64_t best = 0;
             double total = 0;
             for (size_t level = 0; first < end; ++level, first /= kFanOut, end /= kFanOut) {
@@ -143,18 +137,18 @@ public:
                 visit(std::exchange(first, inner_first), inner_first);
                 visit(inner_end, std::exchange(end, inner_end));
             }
-            places(i) = place_in(best);
-            totals(i) = total;
+            places[i] = place_in(best);
+            totals[i] = total;
         }
         // Level by level, so that the ranges wait for memory together.
         for (size_t level = highest_.size() - 1; level > 0; --level) {
             for (size_t i = 0; i < count; ++i) {
                 if (i + kAhead < count && levels[i + kAhead] >= level) {
-                    __builtin_prefetch(&highest_[level - 1][static_cast<size_t>(places(i + kAhead)) * kFanOut]);
+                    __builtin_prefetch(&highest_[level - 1][static_cast<size_t>(places[i + kAhead]) * kFanOut]);
                 }
                 if (levels[i] < level) continue;
-                const size_t first = static_cast<size_t>(places(i)) * kFanOut;
-                places(i) = place_in(highest_of(level - 1, first, first + kFanOut));
+                const size_t first = static_cast<size_t>(places[i]) * kFanOut;
+                places[i] = place_in(highest_of(level - 1, first, first + kFanOut));
             }
         }
     }
@@ -180,12 +174,12 @@ private:
     std::vector<std::vector<double>> sums_;
 };
 
-// How far the slices of one owner have been counted, so that time in two of them counts once.
-struct Counted {
+// Measures the union of one owner's slices, given in order of their starts, so that overlaps count once.
+struct UnionLength {
     int32_t owner = -1;
     int64_t until = 0;
 
-    int64_t more(int32_t whose, int64_t start, int64_t end) {
+    int64_t extend(int32_t whose, int64_t start, int64_t end) {
         if (std::exchange(owner, whose) != whose) until = start;
         const int64_t from = std::max(start, until);
         until = std::max(until, end);
@@ -193,36 +187,27 @@ struct Counted {
     }
 };
 
-void add(int64_t& total, int64_t more) {
+inline void add_saturating(int64_t& total, int64_t more) {
     if (__builtin_add_overflow(total, more, &total)) total = INT64_MAX;
 }
 
-void total_by_name(In<int32_t> ids, In<int32_t> track, In<int32_t> name, In<int64_t> start, In<int64_t> duration,
-                   In<int32_t> parent, In<int32_t> depth, In<bool> nests, int64_t from, int64_t to, Out<int64_t> calls,
-                   Out<int64_t> total, Out<int64_t> self, Out<int32_t> longest) {
-    common_size(track, name, start, duration, parent, depth);
-    std::vector<Counted> by_name(common_size(calls, total, self, longest)), by_depth;
+inline void total_by_name(In<int32_t> ids, In<int32_t> track, In<int32_t> name, In<int64_t> start, In<int64_t> duration,
+                          In<int32_t> parent, In<int32_t> depth, In<bool> nests, int64_t from, int64_t to,
+                          Out<int64_t> calls, Out<int64_t> total, Out<int64_t> self, Out<int32_t> longest) {
+    const size_t count = common_size(track, name, start, duration, parent, depth);
+    std::vector<UnionLength> by_name(common_size(calls, total, self, longest)), by_depth;
     for (size_t i = 0; i < ids.size(); ++i) {
-        const int32_t id = ids(i), own = name(id);
-        const int64_t end = start(id) + std::max<int64_t>(duration(id), 0);
-        if (start(id) == kNoTime || start(id) >= to || (start(id) < from && end <= from)) continue;
-        const int64_t first = std::max(start(id), from), last = std::min(end, to);
-        if (!calls(own)++ || duration(id) > duration(longest(own))) longest(own) = id;
-        add(total(own), nests(track(id)) ? by_name[own].more(track(id), first, last) : last - first);
-        add(self(own), last - first);
-        if (parent(id) < 0) continue;
-        by_depth.resize(std::max(by_depth.size(), static_cast<size_t>(depth(id)) + 1));
-        self(name(parent(id))) -= by_depth[depth(id)].more(parent(id), first, last);
+        const int32_t id = ids[i], own = name[id];
+        const int64_t end = start[id] + std::max<int64_t>(duration[id], 0);
+        if (start[id] == kNoTime || start[id] >= to || (start[id] < from && end <= from)) continue;
+        const int64_t first = std::max(start[id], from), last = std::min(end, to);
+        if (!calls[own]++ || duration[id] > duration[longest[own]]) longest[own] = id;
+        add_saturating(total[own], nests[track[id]] ? by_name[own].extend(track[id], first, last) : last - first);
+        add_saturating(self[own], last - first);
+        if (parent[id] < 0) continue;
+        by_depth.resize(std::max(by_depth.size(), checked(depth[id], count) + 1));
+        self[name[parent[id]]] -= by_depth[depth[id]].extend(parent[id], first, last);
     }
-}
-
-}  // namespace
-
-void bind_timeline(nb::module_& module) {
-    module.def("lay_out", &lay_out);
-    module.def("count_before", &count_before, WithoutGil());
-    module.def("total_by_name", &total_by_name, WithoutGil());
-    nb::class_<Pyramid>(module, "Pyramid").def(nb::init<In<float>>()).def("over", &Pyramid::over, WithoutGil());
 }
 
 }  // namespace stepscope
