@@ -18,12 +18,13 @@ import stepscope
 import stepscope.testing
 from stepscope.budget.format import SECTIONS
 from stepscope.cli.arguments import build_parser
-from stepscope.engine.registry import ANALYSES, ANSWERING, tables_of
+from stepscope.engine.registry import ANALYSES, OTHER_COMMANDS, output_of
 from stepscope.findings.ranking import CODES
 from stepscope.model.damage import Damage
-from stepscope.model.kinds import Family, Kind, Role
-from stepscope.model.source import Source
+from stepscope.model.kinds import Family, Kind, Operation, Phase, Role
+from stepscope.model.source_line import SourceLine
 from stepscope.model.trace import Capture, Device, Track
+from stepscope.sql.derived import CERTAINTIES, WAIT_KINDS
 from stepscope.testing.block import ProfiledBlock
 from stepscope.web.app import create_app
 from stepscope.web.guard import Access
@@ -42,7 +43,7 @@ def signature(function):
     yield f"requires ({', '.join(each.name for each in named if each.default is each.empty)})"
     for position, each in enumerate(parameters, 1):
         if each.kind is each.VAR_KEYWORD:
-            yield from (f"{key}=" for key in typing.get_args(each.annotation)[0].__annotations__)
+            yield from (f"{key}=" for keys in typing.get_args(each.annotation) for key in keys.__annotations__)
         elif each.kind is each.VAR_POSITIONAL:
             yield f"{position}. *"
         else:
@@ -110,10 +111,10 @@ def answers(run, folder):
     real |= {"diff": run.diff(run), "check": run.check(ROOT / "examples/budget.toml")}
     real |= {"export": run.export(folder / "out.folded"), "report": run.report(folder / "out.xlsx")}
     real["repair"] = run.select(rank=0).repair(folder / "out.json")
-    for name in ANSWERING:
+    for name in (*ANALYSES, *(name for name, output in OTHER_COMMANDS.items() if output.tables)):
         schemas = [table.schema for table in real[name]._answer.tables]
         yield name, [f"first {schemas[0].name}", *(each.name for each in schemas)]
-        for schema in (*tables_of(name), *schemas):
+        for schema in (*output_of(name).schemas, *schemas):
             yield f"{name}.{schema.name}", [f"{column.name} {column.unit}" for column in schema.columns]
 
 
@@ -121,7 +122,7 @@ def documents(traces):
     document = cli("summary", traces, "--format", "json", "--no-cache").json
     yield "answer", [*document, f"schema={document['schema']}"]
     yield "finding", document["findings"][0]
-    yield "finding.source", [each.name for each in dataclasses.fields(Source)]
+    yield "finding.source", [each.name for each in dataclasses.fields(SourceLine)]
     with stepscope.Catalog(traces, cache=False) as catalog:
         yield "Catalog.files()", catalog.files()[0]
 
@@ -129,6 +130,9 @@ def documents(traces):
 def values():
     yield "finding.code", CODES
     for name, labels in (("events.kind", Kind), ("events.family", Family), ("damage.kind", Damage)):
+        yield name, [each.label for each in labels if each.label]
+    yield from (("waits.kind", WAIT_KINDS), ("waits.certainty", CERTAINTIES[1:]))
+    for name, labels in (("collectives.operation", Operation), ("phases.phase", Phase)):
         yield name, [each.label for each in labels if each.label]
     text = "".join(path.read_text(encoding="utf-8") for path in sorted(Path(stepscope.__file__).parent.rglob("*.py")))
     yield "environment", sorted(set(re.findall(r'"((?:STEPSCOPE|BOS)_[A-Z_]+)"', text)) - _PRIVATE_VARIABLES)

@@ -6,12 +6,13 @@ from typing import Any, Unpack
 import numpy as np
 
 from stepscope.api.result import Result
-from stepscope.engine.discovery import Found, Roots, discover, named_roots
-from stepscope.engine.loading import load_members
+from stepscope.engine.discovered_file import DiscoveredFile
+from stepscope.engine.discovery import Roots, discover, named_roots
+from stepscope.engine.formats import all_formats
+from stepscope.engine.loading import load_handles
 from stepscope.engine.selection import Choices, Selection
 from stepscope.engine.threads import in_parallel
 from stepscope.engine.trace_set import failures, not_read, place_of
-from stepscope.formats.nsight.signs import ENVIRONMENT_KEYS, may_hold_environment
 from stepscope.model.answer import Answer, Schema
 from stepscope.model.errors import FileError, UsageError
 from stepscope.model.message import say
@@ -44,7 +45,7 @@ MATCHES = Schema.of(
     **_FILE,
     matches=("count", "How many events' names contain the text; in a file that is no trace, how often it occurs."),
     example=("text", "The commonest such name, or the text around the first occurrence."),
-)
+).shown_as("Matching files")
 _CONTEXT = 40
 
 
@@ -71,7 +72,7 @@ def find(
     )
 
 
-def describe(found: Found) -> dict[str, Any]:
+def describe(found: DiscoveredFile) -> dict[str, Any]:
     row = {
         "run": found.run,
         "size_bytes": found.source.size,
@@ -86,7 +87,7 @@ def describe(found: Found) -> dict[str, Any]:
     return row | {"worker_source": "file name", "span_source": found.span_source, "rank_source": rank_source}
 
 
-def _choose(files: list[Found], selection: Selection) -> list[Found]:
+def _choose(files: list[DiscoveredFile], selection: Selection) -> list[DiscoveredFile]:
     if selection.steps is not None:
         raise UsageError("steps cannot select files")
     only_runs = selection == Selection(run=selection.run)
@@ -125,7 +126,7 @@ def find_traces(
     files = [found for found in files if id(found) in named - counted_once]
     errors = [] if all_files else failures(discovery)
 
-    def search(found: Found) -> dict[str, Any] | None:
+    def search(found: DiscoveredFile) -> dict[str, Any] | None:
         if not contains:
             return describe(found)
         try:
@@ -140,9 +141,9 @@ def find_traces(
     return Result(Answer([table], notes), "find")
 
 
-def _in_events(found: Found, text: str, cache: Cache | None) -> tuple[int, str | None]:
+def _in_events(found: DiscoveredFile, text: str, cache: Cache | None) -> tuple[int, str | None]:
     wanted, counts = text.casefold(), dict[str, int]()
-    for trace in filter(None, (member.held for member in load_members(found, cache, None, "nothing"))):
+    for trace in filter(None, (member.held for member in load_handles(found, cache, None, "nothing"))):
         is_event = trace.marks.phase != ord("M")
         uses = sum(
             np.bincount(column, minlength=len(trace.names))
@@ -155,15 +156,16 @@ def _in_events(found: Found, text: str, cache: Cache | None) -> tuple[int, str |
     return sum(counts.values()), max(counts, key=counts.__getitem__, default=None)
 
 
-def _in_text(found: Found, text: str) -> tuple[int, str | None]:
+def _in_text(found: DiscoveredFile, text: str) -> tuple[int, str | None]:
     wanted, decoder = text.casefold(), codecs.getincrementaldecoder("utf-8")("replace")
     count, example, carried, content = 0, None, "", Content(found.source)
-    # Nsight Systems records the program's environment, secrets and all. Even a count would give it away.
-    if may_hold_environment(content.path, content.head):
+    # Some profilers record the program's environment, secrets and all. Even a count would give it away.
+    formats = all_formats()
+    if any(format.may_hold_secrets(content.path, content.head) for format in formats):
         return 0, None
     for chunk in content.chunks():
         window = carried + decoder.decode(chunk)
-        if any(key in window for key in ENVIRONMENT_KEYS):
+        if any(marker in window for format in formats for marker in format.secret_markers):
             return 0, None
         folded = window.casefold()
         if example is None and (at := folded.find(wanted)) >= 0:

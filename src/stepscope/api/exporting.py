@@ -91,7 +91,7 @@ def export(
         raise FileError(output, f"cannot write it: {cause_of(error)}") from error
     if not any(cut.events.any() for cut in cuts):
         notes.append(say("No event is of the chosen kinds and steps."))
-    return Result(traces.noted(Answer([FILES.table(files)], notes)), "export")
+    return Result(traces.with_read_errors(Answer([FILES.table(files)], notes)), "export")
 
 
 def _check_targets(traces: TraceSet, paths: list[str]) -> None:
@@ -131,11 +131,12 @@ def _write_text(write: _TextWriter, output: str) -> tuple[int, list[str]]:
 
 def _write_tables(traces: TraceSet, cuts: list[Cut], folder: str) -> dict[str, int]:
     from stepscope.export import parquet
+    from stepscope.sql.tables import TABLES
 
     is_new = not os.path.exists(folder)
     if not is_new and not os.path.isdir(folder):
         raise FileError(folder, "it is a file, and Parquet needs a directory, for one file per table")
-    paths = {os.path.join(folder, f"{table.name}.parquet"): table for table in parquet.TABLES}
+    paths = {os.path.join(folder, f"{table.name}.parquet"): table for table in TABLES}
     _check_targets(traces, list(paths))
     # No file takes its name until all are written, so a failure never mixes the tables of two exports.
     names, targets = [*map(os.path.basename, paths)], [*map(os.path.realpath, paths)]

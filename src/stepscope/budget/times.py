@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from stepscope.analyses import comms, memory, steps
 from stepscope.analyses.activity import UNRECORDED_COLLECTIVES, device_layers, host_work_layers
+from stepscope.analyses.comms import compute as comms
+from stepscope.analyses.memory import compute as memory
+from stepscope.analyses.steps import compute as steps
 from stepscope.analyses.subject import Subject
 from stepscope.budget import evidence
 from stepscope.budget.evidence import Reading
@@ -77,7 +79,7 @@ def _part(subject: Subject, limit: Limit, device: int | None, part: Array) -> Re
 def idle(subject: Subject, limit: Limit) -> Iterator[Reading]:
     trace, on_host = subject.trace, limit.settings["on"] == "host"
     if on_host:
-        doubt = None if trace.capture.format == "chrome" else evidence.host_activity(subject)
+        doubt = evidence.host_activity(subject) if trace.capture.classifies_events else None
     elif doubt := evidence.recorded(subject, "device"):
         doubt = sentences(doubt, "" if trace.devices else say('For the host\'s figure, add `on = "host"`.'))
     if doubt := doubt or evidence.whole_steps(subject) or evidence.true_durations(subject):

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from stepscope.analyses.subject import Subject
-from stepscope.engine.discovery import Found
+from stepscope.engine.discovered_file import DiscoveredFile
+from stepscope.engine.file_names import sidecar_stamps
 from stepscope.engine.selection import WITHIN_FILE, Place, Ranges
-from stepscope.formats.file_names import sidecar_stamps
 from stepscope.model.arrays import runs_of
 from stepscope.model.errors import FileError
 from stepscope.model.identity import Identity
@@ -40,11 +40,11 @@ def load_traces(
         return traces
 
     from stepscope.derive.pipeline import derive
-    from stepscope.formats import registry
+    from stepscope.engine import reading
 
     scratch = Scratch(cache.folder if cache else None)
     try:
-        traces = [derive(trace, links, scratch) for trace, links in registry.read(Content(source, progress), scratch)]
+        traces = [derive(trace, links, scratch) for trace, links in reading.read(Content(source, progress), scratch)]
     except MemoryError:
         raise FileError(source.path, "there is not enough memory to read it") from None
     # A file that changed while it was read may have given a mix of two contents.
@@ -60,10 +60,10 @@ def _fingerprint(source: Source) -> str:
 
 
 @dataclass(frozen=True)
-class Member:
+class TraceHandle:
     """One trace of a run."""
 
-    found: Found
+    file: DiscoveredFile
     index: int  # within its file
     process: str | None  # its name there, if the file holds several
     rank: int | None
@@ -74,18 +74,18 @@ class Member:
 
     @property
     def worker(self) -> str:
-        return self.found.name.worker + (f"{WITHIN_FILE}{self.process}" if self.process else "")
+        return self.file.name.worker + (f"{WITHIN_FILE}{self.process}" if self.process else "")
 
     @property
     def place(self) -> Place:
-        return self.found.run, self.worker, self.rank, self.found.span
+        return self.file.run, self.worker, self.rank, self.file.span
 
     def answers_to(self, worker: str) -> bool:
         """A file's name stands for all of its workers."""
-        return worker in (self.worker, self.found.name.worker)
+        return worker in (self.worker, self.file.name.worker)
 
     def subject(self, trace_id: int, cache: Cache | None, steps: Ranges | None) -> Subject:
-        found = self.found
+        found = self.file
         identity = Identity(
             trace_id,
             found.source.path,
@@ -102,9 +102,11 @@ class Member:
         return Subject(replace(trace, events=replace(trace.events)), identity, Content(found.source).chunks, steps)
 
 
-def load_members(found: Found, cache: Cache | None, progress: Progress | None, keep: Keep) -> list[Member]:
+def load_handles(
+    found: DiscoveredFile, cache: Cache | None, progress: Progress | None, keep: Keep
+) -> list[TraceHandle]:
     """If the file is cut or unreadable, a whole twin takes its place."""
-    attempts: list[list[Member] | FileError] = []
+    attempts: list[list[TraceHandle] | FileError] = []
     for each in (found, *found.twins):
         try:
             traces = load_traces(each.source, cache, progress, keep)
@@ -114,7 +116,7 @@ def load_members(found: Found, cache: Cache | None, progress: Progress | None, k
         # What a file's name says of a rank cannot be true of several processes.
         named_rank = each.rank if len(traces) == 1 else (None, None)
         members = [
-            Member(
+            TraceHandle(
                 each,
                 index,
                 process,

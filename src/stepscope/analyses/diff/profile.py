@@ -8,9 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from stepscope.analyses import idle, memory, modules
 from stepscope.analyses.activity import DEVICE_PARTS, device_layers, host_layers
 from stepscope.analyses.checks import check_table
+from stepscope.analyses.idle import compute as idle
+from stepscope.analyses.memory import compute as memory
+from stepscope.analyses.modules import compute as modules
 from stepscope.analyses.operator_totals import is_own_call
 from stepscope.analyses.subject import Subject
 from stepscope.derive.nesting import nearest
@@ -205,7 +207,7 @@ def _device_view(subject: Subject, tallies: _Tallies, by_module: dict[str, Amoun
 def _host_view(trace: Trace, tallies: _Tallies, by_module: dict[str, Amount]) -> View:
     events = trace.events
     driving = driving_tracks(trace)[events.track]
-    own_kind = int(Kind.OTHER if trace.capture.format == "chrome" else Kind.OP)
+    own_kind = int(Kind.OP if trace.capture.classifies_events else Kind.OTHER)
     loading, _, computing, communicating = host_layers(trace)
     if own_kind != int(Kind.OP):
         computing = events.covered(np.flatnonzero(events.parent < 0))

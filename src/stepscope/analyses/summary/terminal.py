@@ -1,0 +1,275 @@
+"""The layout of `summary`: one screen, however many workers there are."""
+
+import math
+import os
+from collections import Counter
+from statistics import median
+from typing import Any
+
+from rich.text import Text
+
+from stepscope.knowledge.kernel_names import short_name
+from stepscope.model.answer import Answer
+from stepscope.model.message import capitalised, joined, say, term
+from stepscope.model.units import counted, duration, percent
+from stepscope.render.cells import TIMES
+from stepscope.render.findings_screen import draw_findings
+from stepscope.render.screen import LEVEL_STYLES, Cell, Screen
+
+Row = dict[str, Any]
+
+_MOST_CHECKS = 4
+_USUAL_TOP, _TOP_BELOW_FINDINGS = 5, 3
+_MOST_WORKERS, _MOST_NAMED = 8, 4
+_PART_STYLES = {"compute": "green", "operators": "green", "communication": "blue", "copy": "magenta"}
+_PART_STYLES |= {"idle": "red", "data loading": "yellow", "waiting for the device": "cyan"}
+_HOST_PHRASES = {
+    "data loading": say("loading data"),
+    "waiting for the device": say("waiting for the device"),
+    "operators": say("in operators"),
+    "communication": say("communicating"),
+    "outside operators": say("outside operators (Python, or code that was not recorded)"),
+}
+
+
+def draw(screen: Screen, answer: Answer, top: int | None) -> None:
+    traces = answer["traces"].rows()
+    if len({(trace["run"], trace["span"]) for trace in traces}) > 1:
+        draw_findings(screen, answer.findings[:_MOST_WORKERS], with_runs=True)
+        _draw_workers(screen, answer, traces, with_runs=True)
+    else:
+        draw_findings(screen, answer.findings)
+        top = top if top != _USUAL_TOP or not answer.findings else _TOP_BELOW_FINDINGS
+        _draw_subject(screen, answer, traces)
+        _draw_trust(screen, answer, len(traces))
+        _draw_step(screen, answer)
+        if len(traces) > 1:
+            screen.line()
+            _draw_workers(screen, answer, traces, with_runs=False)
+        else:
+            _draw_breakdown(screen, answer)
+        _draw_kernels(screen, answer, top)
+        _draw_operators(screen, answer, top)
+    screen.notes(answer.notes)
+
+
+def _label(screen: Screen, text: str = "") -> tuple[str, str]:
+    return screen.padded(text, 7), "bold cyan"
+
+
+def _draw_subject(screen: Screen, answer: Answer, traces: list[Row]) -> None:
+    first = traces[0]
+    facts: list[str] = [
+        say("{formats} format", formats=joined(" and ", dict.fromkeys(trace["format"] for trace in traces)))
+    ]
+    world = first["world_size"]
+    if len(traces) == 1 and (rank := first["rank"]) is not None:
+        facts.append(say("rank {rank} of {world}", rank=rank, world=world) if world else f"rank {rank}")
+    elif len(traces) > 1:
+        workers = counted(len(traces), "worker")
+        facts.append(say("{workers} of {world}", workers=workers, world=world) if world else workers)
+    devices = Counter(device["name"] or say("unnamed device") for device in answer["devices"].rows())
+    facts += [name if count == 1 else f"{count} x {name}" for name, count in devices.items()]
+    if not devices and first["format"] != "chrome" and not answer["checks"].where(check="cut-file", level="warning"):
+        facts.append(say("CPU only"))
+    longest = max((trace["duration_ns"] for trace in traces if trace["duration_ns"] is not None), default=None)
+    events = counted(sum(trace["events"] for trace in traces), "event")
+    facts.append(say("{events} over {time}", events=events, time=duration(longest)) if longest else events)
+    screen.paragraph(
+        _label(screen, say("Trace")), (os.path.basename(first["path"]) if len(traces) == 1 else first["run"], "bold")
+    )
+    screen.paragraph(_label(screen), joined(", ", facts))
+
+
+def _draw_trust(screen: Screen, answer: Answer, trace_count: int) -> None:
+    checks = [check for check in answer["checks"].rows() if check["level"] != "missing"]
+    warned = any(check["level"] == "warning" for check in checks)
+    verdict = (say("Read with care."), "bold yellow") if warned else (say("Good: no check failed."), "green")
+    screen.paragraph(
+        _label(screen, say("Trust")), verdict, (say(" `stepscope health` has the details.") if checks else "", "dim")
+    )
+    by_name: dict[str, list[Row]] = {}
+    for check in sorted(checks, key=lambda check: check["level"] != "warning"):
+        by_name.setdefault(check["check"], []).append(check)
+    for first, *others in list(by_name.values())[:_MOST_CHECKS]:
+        where = (
+            say(" ({count} of {trace_count} workers)", count=len(others) + 1, trace_count=trace_count)
+            if trace_count > 1
+            else ""
+        )
+        mark = "! " if first["level"] == "warning" else "- "
+        screen.paragraph((" " * 7 + mark, LEVEL_STYLES[first["level"]]), first["message"], (where, "dim"))
+
+
+def _draw_step(screen: Screen, answer: Answer) -> None:
+    rows = answer["step_time"].rows()
+    if not rows:
+        screen.paragraph(_label(screen, say("Step")), say("unknown: nothing in the trace has a place in time"))
+        return
+    step = max(rows, key=lambda row: row["median_ns"])
+    if step["method"] == "window":
+        parts = [say("unknown. With no markers and nothing that repeats, the whole trace is one window of ")]
+        screen.paragraph(_label(screen, say("Step")), *parts, (duration(step["median_ns"]), "bold"), say("."))
+    else:
+        spread = say(
+            " median, {low} to {high} over {steps:,} steps",
+            low=duration(step["min_ns"]),
+            high=duration(step["max_ns"]),
+            steps=step["steps"],
+        )
+        warm_up, partial = step["warm_up_steps"], step["partial_steps"]
+        aside = joined(
+            " and ", (warm_up and counted(warm_up, "warm-up step"), partial and counted(partial, "partial step"))
+        )
+        remarks = [say("{steps} set aside", steps=aside)] if aside and step["complete"] else []
+        remarks += [] if step["complete"] else [say("every step is partial, so the real one may be longer")]
+        remarks += (
+            [say("inferred from the repetition of {name}", name=short_name(step["anchor"])[:60])]
+            if step["anchor"]
+            else []
+        )
+        remarks += [say("the slowest worker")] if len(rows) > 1 else []
+        screen.paragraph(
+            _label(screen, say("Step")),
+            (duration(step["median_ns"]), "bold"),
+            spread if step["steps"] > 1 else say(" (one step, so no spread)"),
+            (say(" ({remark})", remark=joined("; ", remarks)) if remarks else "", "dim"),
+        )
+    if sentence := verdict_of(answer["breakdown"].rows()):
+        screen.paragraph(_label(screen), sentence)
+    if not answer.findings and len(answer["replay"]) and all(answer["replay"].columns["trusted"]):
+        screen.paragraph(
+            _label(screen), (say("No findings: none of the known faults would save a tenth of the step."), "dim")
+        )
+
+
+def verdict_of(breakdown: list[Row]) -> str:
+    def typical(on_device: bool) -> dict[str, float]:
+        rows = [row for row in breakdown if (row["device_id"] is not None) == on_device]
+        return {
+            part: median(row["share"] for row in rows if row["part"] == part)
+            for part in {row["part"]: 0 for row in rows}
+        }
+
+    device, host = typical(True), typical(False)
+    busiest = max(host, key=host.__getitem__, default=None)
+    if host.get("data loading", 0) > max(device.get("idle", 1) / 2, 0.05):
+        busiest = "data loading"
+    on_host = None
+    if busiest:
+        on_host = say(
+            "the host spends {share:.0%} of the time {doing}", share=host[busiest], doing=_HOST_PHRASES[busiest]
+        )
+    if not device:
+        return capitalised(say("{phrase}.", phrase=on_host)) if on_host else ""
+    if (unrecorded := device.get("unrecorded", 0)) >= 0.1:
+        return say(
+            "For {share:.0%} of the time the device's activity was not recorded, so what limits it is unknown.",
+            share=unrecorded,
+        )
+    worst = max(("idle", "communication", "copy"), key=device.__getitem__)
+    if device[worst] < 0.1:
+        return say(
+            "The device computes {share:.0%} of the time: only faster or fewer kernels will gain much.",
+            share=device["compute"],
+        )
+    if worst == "idle":
+        idle = say("The device is idle {share:.0%} of the time", share=device["idle"])
+        return say("{phrase}.", phrase=joined("; ", (idle, on_host or "")))
+    work = say("copies") if worst == "copy" else term(worst)
+    return say(
+        "The device spends {share:.0%} of the time on {work} that no compute hides.", share=device[worst], work=work
+    )
+
+
+def _draw_breakdown(screen: Screen, answer: Answer) -> None:
+    sides: dict[int | None, list[Row]] = {}
+    for row in answer["breakdown"].rows():
+        sides.setdefault(row["device_id"], []).append(row)
+    if len(sides) > 3:
+        screen.line()
+        _draw_workers(screen, answer, answer["traces"].rows(), with_runs=False)
+        sides = {None: sides[None]} if None in sides else {}
+    grid: list[list[Cell]] = []
+    for device, rows in sides.items():
+        for index, row in enumerate(row for row in rows if row["mean_ns"]):
+            side = "" if index else say("Host") if device is None else say("Device {device}", device=device)
+            bar = Text(screen.bar(row["share"]), _PART_STYLES.get(row["part"], "bright_black"))
+            grid.append([(side, "bold"), term(row["part"]), duration(row["mean_ns"]), percent(row["share"]), bar])
+    if grid:
+        screen.line()
+        screen.grid(grid, [False, False, True, True, False], headed=False)
+
+
+def _draw_workers(screen: Screen, answer: Answer, traces: list[Row], *, with_runs: bool) -> None:
+    steps = {row["trace_id"]: row for row in answer["step_time"].rows()}
+    warned = {row["trace_id"] for row in answer["checks"].where(level="warning")}
+    shares: dict[int, dict[int | None, dict[str, float]]] = {}
+    for row in answer["breakdown"].rows():
+        shares.setdefault(row["trace_id"], {}).setdefault(row["device_id"], {})[row["part"]] = row["share"]
+    on_devices = any(device is not None for sides in shares.values() for device in sides)
+    parts: tuple[str, ...] = (
+        ("compute", "communication", "copy", "idle") if on_devices else ("operators", "communication", "data loading")
+    )
+    if any("unrecorded" in side for sides in shares.values() for side in sides.values()):
+        parts += ("unrecorded",)
+    rows, named = [], {each.trace_id for each in answer.findings[:_MOST_NAMED] if each.rank is not None}
+    for trace in traces:
+        step = steps.get(trace["trace_id"])
+        length = step["median_ns"] if step else None
+        sides = {
+            device: side
+            for device, side in shares.get(trace["trace_id"], {}).items()
+            if (device is not None) == on_devices
+        }
+        for device, side in (sides or {None: {}}).items():
+            names = [trace["run"], str(trace["span"])] if with_runs else []
+            names += [
+                say("{worker} device {device}", worker=trace["worker"], device=device)
+                if len(sides) > 1
+                else trace["worker"],
+                "-" if trace["rank"] is None else str(trace["rank"]),
+            ]
+            shown = duration(length) if step and step["method"] != "window" else "-"
+            figures = [percent(side[part]) if part in side else "-" for part in parts]
+            trust = term("warning") if trace["trace_id"] in warned else say("ok")
+            # In a job whose ranks keep step, the one that a finding names need not be among the slowest.
+            rows.append((math.inf if trace["trace_id"] in named else length or 0, [*names, shown, *figures, trust]))
+    most = _MOST_WORKERS * (4 if with_runs else 1)
+    kept = rows if len(rows) <= most else rows[:most] if with_runs else sorted(rows, key=lambda row: -row[0])[:most]
+    headings = [say("run"), say("span")] if with_runs else []
+    headings += [say("worker"), say("rank"), say("step"), *map(term, parts), say("trust")]
+    screen.grid([headings, *(row for _, row in kept)], [name not in ("run", "worker", "trust") for name in headings])
+    if len(rows) > most:
+        more = say("{count:,} more", count=len(rows) - most)
+        screen.line((joined(", ", (more, "" if with_runs else say("none slower"), say("in --format json"))), "dim"))
+
+
+def _draw_kernels(screen: Screen, answer: Answer, top: int | None) -> None:
+    if rows := answer["kernels"].rows(top):
+        body = (
+            [
+                row["short_name"],
+                row["family"] and term(row["family"]),
+                f"{row['calls']:,}",
+                duration(row["total_ns"]),
+                percent(row["share"]),
+            ]
+            for row in rows
+        )
+        screen.line()
+        screen.grid(
+            [[say("Top kernels, in total"), say("family"), say("calls"), say("time"), say("share")], *body],
+            [False, False, True, True, True],
+        )
+
+
+def _draw_operators(screen: Screen, answer: Answer, top: int | None) -> None:
+    if rows := answer["ops"].rows(top):
+        keys = ["device_self_ns", "host_self_ns"] if rows[0]["device_self_ns"] else ["host_self_ns", "host_total_ns"]
+        is_generic = answer["traces"].columns["format"][0] == "chrome"
+        title = say("Top slices, in total") if is_generic else say("Top operators, in total")
+        headings = [title, say("calls"), *(TIMES[key] for key in keys)]
+        body = ([row["name"], f"{row['calls']:,}", *(duration(row[key]) for key in keys)] for row in rows)
+        screen.line()
+        screen.grid([headings, *body], [False, True, True, True])

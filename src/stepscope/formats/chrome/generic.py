@@ -1,0 +1,27 @@
+"""Any Chrome trace whose producer is unknown: slices on tracks, with no claim about what they are."""
+
+import re
+
+import numpy as np
+
+from stepscope.formats.chrome import GENERIC
+from stepscope.formats.chrome.json_draft import JsonDraft
+from stepscope.model.arrays import UNKNOWN
+from stepscope.model.format import Probe
+from stepscope.model.trace import Capture, Links, Trace
+from stepscope.sources.content import Content
+
+
+def probe(content: Content) -> Probe | None:
+    is_trace = re.search(rb'"traceEvents"\s*:\s*\[|"ph"\s*:\s*"."', content.head)
+    return Probe("chrome") if is_trace else None
+
+
+def claims(document: JsonDraft) -> bool:
+    return True
+
+
+def read(document: JsonDraft) -> list[tuple[Trace, Links]]:
+    document.join_pairs()
+    trace = document.finish(Capture("chrome", GENERIC.name), [])
+    return [(trace, Links(np.full(len(trace.events), UNKNOWN)))]
