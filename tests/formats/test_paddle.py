@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import re
 
 import pytest
 from generate_paddle import as_protobuf, steps, write_twins
@@ -115,12 +116,17 @@ def test_a_protobuf_cut_at_any_byte_keeps_exactly_the_whole_nodes():
     assert sorted(set(counts)) == [*range(9), 9, 12, 13, 14, 17, 18, 19, 22, 23]
 
 
-def test_a_corrupt_protobuf_is_read_or_refused():
-    chance, data, outcomes = random.Random(0), as_protobuf(steps(2, 2)), set()
+def test_a_corrupt_protobuf_is_read():
+    chance, data = random.Random(0), as_protobuf(steps(2, 2))
     for _ in range(150):
         at = chance.randrange(12, len(data))
-        try:
-            outcomes.add(len(repr(load(data[:at] + chance.randbytes(2) + data[at + 2 :]).summary())) > 0)
-        except stepscope.StepscopeError as error:
-            outcomes.add("corrupt" in str(error))
-    assert outcomes == {True}
+        assert repr(load(data[:at] + chance.randbytes(2) + data[at + 2 :]).summary())
+
+
+def test_an_event_that_lacks_a_field_costs_only_its_node():
+    data = as_protobuf(steps(2, 2))
+    call = re.search(rb"\x0a\x10cudaLaunchKernel\x10", data)
+    run = load(data[: call.end() - 1] + b"\x78" + data[call.end() :])  # its start becomes field 15
+    count = "select count(*) from events"
+    assert 0 < one(load(data), count) - one(run, count) <= 3
+    assert damage(run) == {"unreadable-text": 1}

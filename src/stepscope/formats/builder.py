@@ -1,35 +1,23 @@
 """Fills a draft from columns, for readers of anything but Chrome trace JSON."""
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from stepscope.formats.cells import SCOPE_BITS, ArgumentColumn, CellEncoder
+from stepscope.formats.cells import Coded as Coded
 from stepscope.formats.draft import Draft
-from stepscope.model.arguments import Arguments
 from stepscope.model.arrays import UNKNOWN, Array, group_numbers
-from stepscope.model.texts import Texts
 from stepscope.model.trace import Events, Marks, Track
 from stepscope.sources.scratch import SPILL_BYTES, Scratch
 
-
-@dataclass(frozen=True)
-class Coded:
-    """A column of few distinct JSON values: each row is an index into them."""
-
-    codes: Array
-    values: Sequence[Any]
-
-
-# Per key: integers (UNKNOWN for absent), floats (NaN for absent), or a list of JSON values (None for absent).
-ArgumentColumns = Mapping[str, Array | Sequence[Any] | Coded]
+ArgumentColumns = Mapping[str, ArgumentColumn]
 _Value = Array | int  # a column, or one value for every row
 
 _SHARED = {"track": np.int32, "name": np.int32, "category": np.int32, "start": np.int64}
 _SHARED |= {"shape": np.int32, "first_cell": np.int64}
-_EVENT_TYPES = _SHARED | {
+EVENT_TYPES = _SHARED | {
     "duration": np.int64,
     "offset": np.int64,
     "kind": np.uint8,
@@ -37,28 +25,18 @@ _EVENT_TYPES = _SHARED | {
     "family": np.uint8,
 }
 _MARK_TYPES = _SHARED | {"phase": np.uint8}
-_LARGEST_CELL = 10**18
 
 
-class Builder:
+class Builder(CellEncoder):
     def __init__(self, scratch: Scratch) -> None:
+        super().__init__()
         self.tracks: list[Track] = []
         self._scratch = scratch
-        self._names = {"": 0}
-        self._values = {"": 0}
         self._events: list[dict[str, Array]] = []
         self._marks: list[dict[str, Array]] = []
         self._cells = [np.zeros(0, np.int64)]
-        self._shapes: dict[tuple[int, ...], int] = {(): 0}
         self._held_bytes = 0
         self._spare: Array = np.zeros(0, np.uint8)
-
-    def name(self, text: str) -> int:
-        return self._names.setdefault(text, len(self._names))
-
-    def names(self, texts: Iterable[str]) -> Array:
-        pool = self._names
-        return np.array([pool.setdefault(text, len(pool)) for text in texts], np.int32)
 
     def add_track(self, track: Track) -> int:
         self.tracks.append(track)
@@ -68,7 +46,7 @@ class Builder:
         """`columns` are those of Events: track, name, duration and kind, and any others. Returns the new ids."""
         first = sum(len(part["start"]) for part in self._events)
         defaults = {"category": 0, "offset": -1, "role": 0, "family": 0}
-        self._events.append(self._part(_EVENT_TYPES, start, arguments, defaults | columns))
+        self._events.append(self._part(EVENT_TYPES, start, arguments, defaults | columns))
         return np.arange(first, first + len(start))
 
     def add_marks(self, start: Array, phase: str, arguments: ArgumentColumns | None = None, **columns: _Value) -> None:
@@ -76,18 +54,12 @@ class Builder:
         self._marks.append(self._part(_MARK_TYPES, start, arguments, {"category": 0, "phase": ord(phase)} | columns))
 
     def draft(self) -> Draft:
-        names = Texts.of(self._names)
-        keys = np.array([key for shape in self._shapes for key in shape], np.int32)
-        shape_start = np.cumsum([0, *map(len, self._shapes)], dtype=np.int64)
-        scopes = np.zeros(len(keys), np.uint8)
-        arguments = Arguments(
-            self._joined(self._cells, np.int64), shape_start, keys, scopes, names, Texts.of(self._values)
-        )
+        arguments = self.arguments(self._joined(self._cells, np.int64))
         events, marks = (
             {name: self._joined([part[name] for part in parts], dtype) for name, dtype in types.items()}
-            for parts, types in ((self._events, _EVENT_TYPES), (self._marks, _MARK_TYPES))
+            for parts, types in ((self._events, EVENT_TYPES), (self._marks, _MARK_TYPES))
         )
-        return Draft(names, arguments, Events(**events), Marks(**marks), self.tracks, self._scratch)
+        return Draft(arguments.keys, arguments, Events(**events), Marks(**marks), self.tracks, self._scratch)
 
     def _joined(self, parts: list[Array], dtype: Any) -> Array:
         whole: Array = np.concatenate(
@@ -120,34 +92,12 @@ class Builder:
     def _add_arguments(self, count: int, arguments: ArgumentColumns) -> tuple[_Value, _Value]:
         if not arguments or not count:
             return 0, 0
-        cells = np.stack([self._cells_of(column) for column in arguments.values()], axis=1)
+        cells = np.stack([self.cells(column) for column in arguments.values()], axis=1)
         has = cells != UNKNOWN
-        keys = self.names(arguments)
+        members = self.names(arguments).astype(np.int64) << SCOPE_BITS
         pattern, examples = group_numbers(*np.packbits(has, axis=1).T)
-        shapes = [self._shapes.setdefault(tuple(keys[has[row]].tolist()), len(self._shapes)) for row in examples]
+        shapes = [self.shape(members[has[row]].tolist()) for row in examples]
         sizes = has.sum(axis=1)
         first_cell = sum(map(len, self._cells)) + np.cumsum(sizes) - sizes
         self._cells.append(self._kept(cells[has]))
         return np.array(shapes)[pattern], first_cell
-
-    def _cells_of(self, column: Array | Sequence[Any] | Coded) -> Array:
-        if isinstance(column, Coded):
-            return self._cells_of(column.values).take(column.codes)
-        if not isinstance(column, np.ndarray):
-            return np.array([self._cell(value) for value in column], np.int64)
-        if (
-            column.ndim == 1
-            and column.dtype.kind == "i"
-            and ((column == UNKNOWN) | (np.abs(column) < _LARGEST_CELL)).all()
-        ):
-            return np.where(column == UNKNOWN, UNKNOWN, column.astype(np.int64) * 2)
-        distinct, inverse = np.unique(column, return_inverse=True, axis=0 if column.ndim > 1 else None)
-        cells: Array = self._cells_of([None if value == UNKNOWN else value for value in distinct.tolist()])
-        return cells[inverse.ravel()]
-
-    def _cell(self, value: Any) -> int:
-        if value is None or (isinstance(value, float) and not np.isfinite(value)):
-            return UNKNOWN
-        if type(value) is int and abs(value) < _LARGEST_CELL:
-            return value * 2
-        return self._values.setdefault(json.dumps(value, ensure_ascii=False), len(self._values)) * 2 + 1

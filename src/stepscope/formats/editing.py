@@ -1,105 +1,132 @@
-"""Adds to a draft's names, arguments and events, for a dialect that leaves some of its meaning in text."""
+"""Reads and changes a draft's names, arguments and events, with Python work per distinct value and not per event."""
 
-import json
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import fields, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 
+from stepscope.formats.builder import EVENT_TYPES
+from stepscope.formats.cells import SCOPE_BITS, CellEncoder
 from stepscope.formats.draft import Draft
-from stepscope.model.arguments import Scope, parse_json
-from stepscope.model.arrays import UNKNOWN, Array, group_numbers, ranges
-from stepscope.model.kinds import Kind, Role
+from stepscope.model.arguments import Scope
+from stepscope.model.arrays import UNKNOWN, Array, hashed_group_numbers, present, ranges, sequence_keys
 from stepscope.model.trace import Events
 
-
-def add_names(draft: Draft, texts: Iterable[str]) -> Array:
-    """The id of each text. Few of them should be distinct."""
-    texts = list(texts)
-    ids = {text: draft.names.find(text) for text in dict.fromkeys(texts)}
-    if new := [text for text, found in ids.items() if found < 0]:
-        ids |= {text: len(draft.names) + place for place, text in enumerate(new)}
-        draft.names = draft.names.plus(new)
-        draft.arguments = replace(draft.arguments, keys=draft.names)
-    return np.array([ids[text] for text in texts], np.int32)
+_Value = TypeVar("_Value")
 
 
-def as_cells(draft: Draft, values: Iterable[Any]) -> Array:
-    """A cell for each JSON value, and UNKNOWN for None."""
-    pool, first = dict[str, int](), len(draft.arguments.values)
+class Editor(CellEncoder):
+    """New names and cells reach the draft on `save`, so a draft must have only one editor at a time."""
 
-    def cell(value: Any) -> int:
-        if value is None:
-            return UNKNOWN
-        if type(value) is int and abs(value) < 10**18:
-            return value * 2
-        return pool.setdefault(json.dumps(value), first + len(pool)) * 2 + 1
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft.arguments)
+        self.draft = draft
+        self._new_cells: list[Array] = []
 
-    cells = np.array([cell(value) for value in values], np.int64)
-    draft.arguments = replace(draft.arguments, values=draft.arguments.values.plus(pool))
-    return cells
+    @property
+    def events(self) -> Events:
+        return self.draft.events
 
+    def store(self, count: int, owner: Array, key: Array, cell: Array, scope: Array | int = 0) -> tuple[Array, Array]:
+        """Adds `count` sets of arguments, given a row for each member. Returns each set's shape and first cell."""
+        order = np.flatnonzero(cell != UNKNOWN)
+        order = order[np.argsort(owner[order], kind="stable")]
+        members = (key.astype(np.int64) << SCOPE_BITS | scope)[order]
+        sizes = np.bincount(owner[order], minlength=count)
+        first, hashes = np.cumsum(sizes) - sizes, np.zeros(count, np.uint64)
+        if len(members):
+            hashes[sizes > 0] = sequence_keys(members, first[sizes > 0])
+        group, examples = hashed_group_numbers(hashes)
+        shapes = [self.shape(members[first[row] : first[row] + sizes[row]].tolist()) for row in examples]
+        stored = len(self.draft.arguments.cells) + sum(map(len, self._new_cells))
+        self._new_cells.append(cell[order])
+        return np.array(shapes, np.int32)[group], stored + first
 
-def rewrite_argument(draft: Draft, key: str, convert: Callable[[str], Any]) -> None:
-    """Replaces an argument wherever it is a string. `convert` is called once per distinct one."""
-    arguments, events = draft.arguments, draft.events
-    places = replace(arguments, cells=np.arange(len(arguments.cells))).cells_of(events, np.arange(len(events)), key)
-    places = places[places != UNKNOWN]
-    places = places[arguments.cells[places] & 1 == 1]
-    if len(places):
-        distinct, inverse = np.unique(arguments.cells[places] >> 1, return_inverse=True)
-        values = map(parse_json, arguments.values.take(distinct))
-        new = as_cells(draft, (convert(value) if isinstance(value, str) else value for value in values))
-        cells = arguments.cells.copy()
-        cells[places] = np.where(new == UNKNOWN, distinct * 2 + 1, new)[inverse]
-        draft.arguments = replace(draft.arguments, cells=cells)
+    def save(self) -> None:
+        cells = self.draft.arguments.cells
+        self.draft.arguments = self.arguments(np.concatenate([cells, *self._new_cells]) if self._new_cells else cells)
+        self.draft.names, self._new_cells = self.draft.arguments.keys, []
 
+    def argument(self, rows: Array, *keys: str) -> Array:
+        return self.draft.arguments.cells_of(self.events, rows, *keys)
 
-def add_arguments(draft: Draft, rows: Array, columns: Mapping[str, Array]) -> None:
-    """Each column holds a cell for each of `rows`, or UNKNOWN to leave the argument out."""
-    if not len(rows):
-        return
-    keys = add_names(draft, columns)
-    arguments, events = draft.arguments, draft.events
-    added = np.stack(list(columns.values()), axis=1)
-    has = added != UNKNOWN
-    group, examples = group_numbers(events.shape[rows], *has.T)
-    member_keys, scopes = [], []
-    for shape, wanted in zip(events.shape[rows[examples]].tolist(), has[examples], strict=True):
-        members = slice(*arguments.shape_start[shape : shape + 2])
-        member_keys.append(np.append(arguments.member_key[members], keys[wanted]))
-        scopes.append(np.append(arguments.member_scope[members], np.full(wanted.sum(), Scope.ARGUMENT, np.uint8)))
+    def integers(self, rows: Array, *keys: str) -> Array:
+        return self.draft.arguments.integers(self.events, rows, *keys)
 
-    old, new = np.diff(arguments.shape_start)[events.shape[rows]], has.sum(axis=1)
-    first = len(arguments.cells) + np.cumsum(old + new) - (old + new)
-    cells = np.append(arguments.cells, np.zeros((old + new).sum(), np.int64))
-    cells[ranges(first, old)] = arguments.cells[ranges(events.first_cell[rows], old)]
-    cells[ranges(first + old, new)] = added[has]
-    events.shape[rows], events.first_cell[rows] = len(arguments.shape_start) - 1 + group, first
-    starts = arguments.shape_start[-1] + np.cumsum([len(each) for each in member_keys])
-    draft.arguments = replace(
-        arguments,
-        cells=cells,
-        shape_start=np.append(arguments.shape_start, starts).astype(arguments.shape_start.dtype),
-        member_key=np.concatenate([arguments.member_key, *member_keys]).astype(arguments.member_key.dtype),
-        member_scope=np.concatenate([arguments.member_scope, *scopes]).astype(arguments.member_scope.dtype),
-    )
+    def having(self, rows: Array, *keys: str) -> Array:
+        kept: Array = rows[self.argument(rows, *keys) != UNKNOWN]
+        return kept
 
+    def named(self, rows: Array, fits: Callable[[str], Any]) -> Array:
+        kept: Array = rows[self.draft.names.classify(self.events.name[rows], lambda name: bool(fits(name)), bool)]
+        return kept
 
-def add_events(draft: Draft, name: str, kind: Kind, role: Role, track: Array, start: Array, duration: Array) -> None:
-    """Events that are not in the file, and have no arguments."""
-    if not len(start):
-        return
-    given = {"name": add_names(draft, [name])[0], "kind": kind, "role": role, "offset": -1}
-    shapes = draft.arguments.shape_start
-    draft.arguments = replace(draft.arguments, shape_start=np.append(shapes, shapes[-1:]))
-    given |= {"track": track, "start": start, "duration": duration, "shape": len(shapes) - 1}
-    columns = {each.name: getattr(draft.events, each.name) for each in fields(Events)}
-    draft.events = Events(
-        **{
-            key: np.append(column, np.broadcast_to(np.asarray(given.get(key, 0), column.dtype), len(start)))
-            for key, column in columns.items()
-            if len(column)
-        }
-    )
+    def on_tracks(self, tracks: Iterable[int]) -> Array:
+        is_wanted = np.zeros(len(self.draft.tracks), bool)
+        is_wanted[list(tracks)] = True
+        return np.flatnonzero(is_wanted[self.events.track])
+
+    def tracks_of(self, rows: Array) -> list[int]:
+        tracks: list[int] = present(self.events.track[rows], len(self.draft.tracks)).tolist()
+        return tracks
+
+    def describe(self, rows: Array, keys: Sequence[str], meaning: Callable[..., _Value]) -> tuple[Array, list[_Value]]:
+        """Calls `meaning(name, *arguments)`, all texts, once per combination. Returns each row's result number too."""
+        group, examples = hashed_group_numbers(self.events.name[rows], *(self.argument(rows, key) for key in keys))
+        columns = [self.draft.names.take(self.events.name[rows[examples]])]
+        for key in keys:
+            cells, inverse = np.unique(self.argument(rows[examples], key), return_inverse=True)
+            texts = ["" if value is None else str(value) for value in map(self.draft.arguments.value, cells.tolist())]
+            columns.append([texts[index] for index in inverse.tolist()])
+        return group, [meaning(*each) for each in zip(*columns, strict=True)]
+
+    def rename(self, rows: Array, group: Array, names: Iterable[str]) -> None:
+        self.events.name[rows] = self.names(names)[group]
+        self.save()
+
+    def rewrite_argument(self, key: str, convert: Callable[[str], Any]) -> None:
+        """Replaces the argument `key` wherever it is a string. `convert` is called once per distinct string."""
+        arguments, rows = self.draft.arguments, np.arange(len(self.events))
+        places = replace(arguments, cells=np.arange(len(arguments.cells))).cells_of(self.events, rows, key)
+        places = places[places != UNKNOWN]
+        if len(places):
+            old, inverse = np.unique(arguments.cells[places], return_inverse=True)
+            new = self.cells(arguments.described(old, lambda value: convert(value) if isinstance(value, str) else None))
+            self.draft.arguments = replace(arguments, cells=arguments.cells.copy())
+            self.draft.arguments.cells[places] = np.where(new == UNKNOWN, old, new)[inverse]
+            self.save()
+
+    def add_arguments(self, rows: Array, group: Array, added: Sequence[Mapping[str, Any]]) -> None:
+        """Gives `rows[i]` the arguments `added[group[i]]`. Rows that shared their cells go on sharing them."""
+        events, arguments = self.events, self.draft.arguments
+        sizes = np.array([len(each) for each in added], np.int64)
+        rows, group = rows[sizes[group] > 0], group[sizes[group] > 0]
+        if not len(rows):
+            return
+        same, examples = hashed_group_numbers(events.shape[rows], events.first_cell[rows], group)
+        shape, first_cell, group = events.shape[rows[examples]], events.first_cell[rows[examples]], group[examples]
+        old_sizes, owners = np.diff(arguments.shape_start)[shape], np.arange(len(examples))
+        old = ranges(arguments.shape_start[shape], old_sizes)
+        new = ranges((np.cumsum(sizes) - sizes)[group], sizes[group])
+        new_keys = self.names(key for each in added for key in each)
+        new_cells = self.cells(value for each in added for value in each.values())
+        shape, first_cell = self.store(
+            len(examples),
+            np.append(np.repeat(owners, old_sizes), np.repeat(owners, sizes[group])),
+            np.append(arguments.member_key[old], new_keys[new]),
+            np.append(arguments.cells[ranges(first_cell, old_sizes)], new_cells[new]),
+            np.append(arguments.member_scope[old], np.full(len(new), Scope.ARGUMENT, np.uint8)),
+        )
+        events.shape[rows], events.first_cell[rows] = shape[same], first_cell[same]
+        self.save()
+
+    def add_events(self, parts: Sequence[Mapping[str, Array | int]]) -> Array:
+        """Each part has columns of Events, `start` among them. Returns the new ids."""
+        first, defaults, joined = len(self.events), {"offset": -1, "shape": self.shape(())}, {}
+        for name, dtype in EVENT_TYPES.items():
+            values = (np.broadcast_to(part.get(name, defaults.get(name, 0)), np.shape(part["start"])) for part in parts)
+            joined[name] = np.concatenate([getattr(self.events, name), *values], dtype=dtype, casting="unsafe")
+        self.draft.events = Events(**joined)
+        self.save()
+        return np.arange(first, len(self.events))

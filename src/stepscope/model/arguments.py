@@ -23,6 +23,7 @@ _DEEPEST = 100
 class Scope(IntEnum):
     ARGUMENT = 0  # inside "args"
     OUTER = 1  # a field of the event that has no column, such as a flow's "id"
+    REPLACED = 2  # by a later member with the same key
 
 
 class HasArguments(Protocol):

@@ -110,6 +110,18 @@ def group_numbers(*keys: Array) -> tuple[Array, Array]:
     return numbers, order[opens]
 
 
+def hashed_group_numbers(*columns: Array) -> tuple[Array, Array]:
+    """As `group_numbers`, but in no order: it sorts one hash, however many columns there are."""
+    mixed = np.zeros(len(columns[0]), np.uint64)
+    for column in (each for each in columns if len(each) and each.min() != each.max()):
+        mixed = (mixed ^ column.astype(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
+        mixed ^= mixed >> np.uint64(29)
+    kinds = np.unique(mixed)
+    group, examples = np.searchsorted(kinds, mixed), np.empty(len(kinds), np.int64)
+    examples[group[::-1]] = np.arange(len(group))[::-1]
+    return group, examples
+
+
 def latest_match(keys: Array, times: Array, wanted_keys: Array, wanted_times: Array, *, or_next: bool = False) -> Array:
     """For each wanted key, the index of the last equal key whose time is not later, else -1.
 

@@ -1,7 +1,6 @@
 """The device's side: which of its rows are work, and what each kernel and collective is."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +9,7 @@ from stepscope.formats.ascend import names
 from stepscope.formats.ascend.names import Task
 from stepscope.formats.ascend.sidecars import Sidecars
 from stepscope.formats.chrome.json_draft import JsonDraft
-from stepscope.formats.editing import add_arguments, add_names, as_cells
+from stepscope.formats.editing import Editor
 from stepscope.knowledge import collectives
 from stepscope.knowledge.kernel_names import family_of
 from stepscope.model.arguments import as_integer
@@ -56,8 +55,10 @@ def interpret(document: JsonDraft, sidecars: Sidecars) -> Tasks:
     engines = list(map(names.engine_of, types))
     if "AI_VECTOR_CORE" not in engines:  # older versions give both kinds of core one type
         engines = [_EITHER_CORE if engine == "AI_CORE" else engine for engine in engines]
-    described: dict[str, Sequence[str | None]] = {ENGINE_KEY: engines, TYPE_KEY: list(map(names.operator_type, texts))}
-    add_arguments(document, kernels, {key: as_cells(document, values)[group] for key, values in described.items()})
+    described = [
+        {ENGINE_KEY: engine, TYPE_KEY: names.operator_type(text)} for engine, text in zip(engines, texts, strict=True)
+    ]
+    Editor(document).add_arguments(kernels, group, described)
     family = document.names.classify(events.name[kernels], names.family_of_kernel)
     sounds_collective = document.names.classify(events.name[kernels], _sounds_collective, bool)
     is_known = (family != Family.OTHER) | sounds_collective
@@ -101,7 +102,8 @@ def _describe_collectives(document: JsonDraft, rows: Array, meshes: dict[int, in
     distinct, name = np.unique(events.name[rows], return_inverse=True)
     texts = document.names.take(distinct)
     types, suffixes, numbers = zip(*map(names.collective_in, texts), strict=True)
-    new_name, suffix = add_names(document, types)[name], as_cells(document, suffixes)[name]
+    editor = Editor(document)
+    new_name, suffix = editor.names(types)[name], editor.cells(suffixes)[name]
     stated = [arguments.cells_of(events, rows, key) for key in ("count", "data_type", "rank_size")]
     group, examples = group_numbers(new_name, suffix, events.track[rows], *stated)
 
@@ -123,9 +125,9 @@ def _describe_collectives(document: JsonDraft, rows: Array, meshes: dict[int, in
                 "ranks": ranks,
             }
         )
-    added = {keys[key]: as_cells(document, [each[key] for each in described])[group] for key in described[0]}
-    added[collectives.SEQUENCE_KEY] = as_cells(document, numbers)[name]
-    add_arguments(document, rows, {"Op Name": as_cells(document, texts)[name]} | added)
+    editor.add_arguments(rows, name, [{"Op Name": text} for text in texts])
+    editor.add_arguments(rows, group, [{keys[key]: value for key, value in each.items()} for each in described])
+    editor.add_arguments(rows, name, [{collectives.SEQUENCE_KEY: number} for number in numbers])
     events.name[rows] = new_name
 
 
@@ -146,5 +148,7 @@ def name_copies(document: JsonDraft, copies: Array, asked: Array) -> None:
     cells = arguments.cells_of(events, copies, "operation")
     stated = arguments.values.classify(np.where(cells & 1, cells >> 1, 0), names.direction_in)
     direction = np.where(stated > 0, stated, direction)
-    for number in present(direction[direction > 0], len(names.DIRECTIONS)).tolist():
-        events.name[copies[direction == number]] = add_names(document, [f"MEMCPY_ASYNC {names.DIRECTIONS[number]}"])
+    used, group = np.unique(direction[direction > 0], return_inverse=True)
+    if len(used):
+        new_names = (f"MEMCPY_ASYNC {names.DIRECTIONS[number]}" for number in used.tolist())
+        Editor(document).rename(copies[direction > 0], group, new_names)

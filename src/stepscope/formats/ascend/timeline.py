@@ -6,7 +6,7 @@ import numpy as np
 
 from stepscope.formats.ascend import MSPROF, TORCH, TRACE_NAME, launches, names, sidecars, tasks, waits
 from stepscope.formats.chrome.json_draft import JsonDraft
-from stepscope.formats.editing import rewrite_argument
+from stepscope.formats.editing import Editor
 from stepscope.formats.pytorch import kineto
 from stepscope.model.arguments import as_integer
 from stepscope.model.arrays import UNKNOWN, Array, is_any, present
@@ -59,8 +59,9 @@ def read(document: JsonDraft) -> list[tuple[Trace, Links]]:
     device_of = _devices_of_tracks(document)
     of_cann = _join_threads(document, device_of)
     launches.classify_calls(document, of_cann)
-    rewrite_argument(document, "Input Dims", lambda text: [_shape(part) for part in text.split(";")])
-    rewrite_argument(document, "Input type", lambda text: [part.strip() for part in text.split(";")])
+    editor = Editor(document)
+    editor.rewrite_argument("Input Dims", lambda text: [_shape(part) for part in text.split(";")])
+    editor.rewrite_argument("Input type", lambda text: [part.strip() for part in text.split(";")])
 
     found = tasks.interpret(document, beside)
     links = kineto.links_of(document)

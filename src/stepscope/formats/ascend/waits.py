@@ -3,7 +3,7 @@
 import numpy as np
 
 from stepscope.formats.chrome.json_draft import JsonDraft
-from stepscope.formats.editing import add_events
+from stepscope.formats.editing import Editor
 from stepscope.model.arrays import UNKNOWN, Array, follow, present
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Events
@@ -32,7 +32,10 @@ def infer(document: JsonDraft, work: Array, launch: Array) -> int:
     start, end = start[is_wait], end[is_wait]
     # The wait ends with the work, and what follows is the host's time again.
     length = np.minimum(dry[is_wait] + 10_000, end) - start
-    add_events(document, NAME, Kind.RUNTIME, Role.WAIT, track[quiet[is_wait] + 1], start + 1, length - 2)
+    if len(start):
+        editor = Editor(document)
+        times = {"track": track[quiet[is_wait] + 1], "start": start + 1, "duration": length - 2}
+        editor.add_events([times | {"name": editor.name(NAME), "kind": Kind.RUNTIME, "role": Role.WAIT}])
     return len(start)
 
 

@@ -2,29 +2,43 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from stepscope.formats.builder import ArgumentColumns, Builder
+from stepscope.formats.cells import Coded
 from stepscope.formats.paddle import common
+from stepscope.formats.paddle.messages import Allocation, Call, Copy, Host, Kernel, Memset, Profile, Supplement, Work
+from stepscope.formats.protobuf import Messages
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, latest_match
-from stepscope.model.damage import Damage, Faults
-from stepscope.model.errors import FileError
+from stepscope.model.damage import Damage
 from stepscope.model.format import Probe
 from stepscope.model.kinds import Kind
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Links, Memory, Trace, Track
 from stepscope.sources.content import Content
-from stepscope.sources.runs import long_runs
 from stepscope.sources.scratch import Scratch
 
 _OPENING = rb"\x0a\x051\.\d\.\d\x10([\x80-\xff]{0,4}[\x00-\x7f])([\x1a\x22]|\Z)"
 _LARGEST_FILE = 2**31 - 1  # of any protobuf message
-_RULERS = b"=-_*#"  # which a name may repeat
-_MOST_HOLES = 64
 _LATEST_TIME = 4 * 10**18
+_KEY, _VALUE = 1, 2  # the fields of a pair, and of a list of keys with a list of values
+# A device's fields in order of their numbers, named as in the JSON.
+_DEVICE_FIELDS = (
+    "id name totalGlobalMem computeMajor computeMinor maxThreadsPerBlock maxThreadsPerMultiprocessor regsPerBlock "
+    "regsPerMultiprocessor warpSize sharedMemPerBlock sharedMemPerMultiprocessor smCount sharedMemPerBlockOptin"
+)
+_MEMORY_ARGUMENTS = {
+    "addr": Allocation.ADDRESS,
+    "increase_bytes": Allocation.SIZE,
+    "current_allocated": Allocation.ALLOCATED,
+    "current_reserved": Allocation.RESERVED,
+    "peak_allocated": Allocation.PEAK_ALLOCATED,
+    "peak_reserved": Allocation.PEAK_RESERVED,
+}
 _OPERATOR, _CALL, _KERNEL, _COPY, _MEMSET = 0, 3, 4, 5, 6
 
 
@@ -36,97 +50,69 @@ def probe(content: Content) -> Probe | None:
 
 
 def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
-    file, faults, is_cut, lost_bytes = _decode(content)
-    nodes, reader = file.threads.nodes, _Reader(scratch)
-    try:
-        reader.add_hosts(nodes.event, _numbers(nodes.parent), nodes.supplements.event)
-        reader.add_calls(nodes.calls.event)
-        reader.add_work(nodes.calls.work.event)
-        memory = reader.add_memory(nodes.memory.event)
-    except _Misaligned:
-        raise FileError(
-            content.path, "its protobuf is corrupt: some events lack fields that Paddle always writes"
-        ) from None
-    extra = {_text(b"".join(pair.key)): _text(b"".join(pair.value)) for pair in file.extra}
-    devices = [{field.name: _plain(values[-1]) for field, values in device.ListFields()} for device in file.devices]
-    header = {"schemaVersion": _text(b"".join(file.version)), "deviceProperties": devices, "ExtraInfo": extra}
+    profile, reader = Profile(content.whole(_LARGEST_FILE)), _Reader(scratch)
+    reader.add_hosts(profile.nodes.hosts, profile.nodes.parent, profile.nodes.supplements)
+    reader.add_calls(profile.nodes.calls)
+    reader.add_work(profile.nodes.work)
+    memory = reader.add_memory(profile.nodes.memory)
+    extra = dict(zip(profile.extra.single(_KEY).texts(), profile.extra.single(_VALUE).texts(), strict=True))
+    devices = _devices(profile.devices)
+    header = {"schemaVersion": profile.version, "deviceProperties": devices, "ExtraInfo": extra}
 
     draft = reader.builder.draft()
-    draft.memory, draft.is_cut, draft.lost_bytes = memory, is_cut, lost_bytes
-    draft.faults = faults.plus(Damage.INVALID_UTF8, [-1] * reader.invalid_names)
+    draft.memory, draft.is_cut, draft.lost_bytes = memory, profile.lost_events, sum(profile.skipped.values())
+    draft.faults = (
+        draft.faults.plus(Damage.CORRUPT_COMPRESSION, [-1] * (content.flaws.corrupt_from is not None))
+        .plus(Damage.UNREADABLE_TEXT, sorted(profile.skipped))
+        .plus(Damage.TRUNCATED, [] if profile.cut_at is None else [profile.cut_at])
+        .plus(Damage.INVALID_UTF8, [-1] * reader.invalid_names)
+    )
     draft.header = Texts.of(f'"{key}": {json.dumps(value)}' for key, value in header.items())
     common.classify(draft)
     return [common.finish(draft, extra, devices)]
 
 
-def _decode(content: Content) -> tuple[Any, Faults, bool, int]:
-    from google.protobuf.message import DecodeError
-
-    from stepscope.formats.paddle.salvage import is_aligned, salvage
-    from stepscope.formats.paddle.schema import message
-
-    data = content.whole(_LARGEST_FILE)
-    faults = Faults.none().plus(Damage.CORRUPT_COMPRESSION, [-1] * (content.flaws.corrupt_from is not None))
-    holes = [(start, end) for start, end in long_runs(data) if data[start] not in _RULERS][:_MOST_HOLES]
-    try:
-        (file := message("File")).MergeFromString(data)
-        if not holes and is_aligned(file.threads.nodes):
-            # The use of the CPU is always written, after the events. Without it the cut fell between two threads.
-            return file, faults.plus(Damage.TRUNCATED, [] if file.extra else [len(data)]), not file.extra, 0
-    except DecodeError:
-        pass
-    saved = salvage(data, holes)
-    faults = faults.plus(Damage.UNREADABLE_TEXT, list(saved.skipped))
-    faults = faults.plus(Damage.TRUNCATED, [] if saved.cut_at is None else [saved.cut_at])
-    return saved.file, faults, saved.lost_events, sum(saved.skipped.values())
+def _devices(messages: Messages) -> list[dict[str, Any]]:
+    devices: list[dict[str, Any]] = [{} for _ in range(len(messages))]
+    for number, key in enumerate(_DEVICE_FIELDS.split(), 1):
+        texts, (rows, numbers) = messages.repeated(number), messages.given(number)
+        pairs = (
+            zip(texts.owner, texts.texts(), strict=True) if key == "name" else zip(rows, numbers.tolist(), strict=True)
+        )
+        for row, value in pairs:
+            devices[row][key] = value
+    return devices
 
 
-class _Misaligned(Exception):
-    pass
+def _coded(messages: Messages, number: int, decode: Callable[[Messages], list[Any]] = Messages.texts) -> Coded:
+    """A string or message field, decoded once per distinct value. Its last value, None, is for where it is absent."""
+    found = messages.repeated(number)
+    values, which = found.distinct()
+    codes = np.full(len(messages), len(values))
+    codes[found.owner] = which
+    return Coded(codes, [*decode(values), None])
 
 
-def _numbers(field: Sequence[int], count: int | None = None) -> Array:
-    if count is not None and len(field) != count:
-        raise _Misaligned
-    return np.array(field[:], np.int64)
+def _grouped(values: list[Any], owner: Array, count: int) -> list[list[Any]]:
+    """A list of its values for each of `count` owners."""
+    return [values[first:end] for first, end in pairwise(np.searchsorted(owner, np.arange(count + 1)).tolist())]
 
 
-def _text(raw: bytes) -> str:
-    return raw.decode(errors="replace")
+def _by_input(messages: Messages, decode: Callable[[Messages], list[Any]]) -> list[Any]:
+    """For each message, a dictionary from an input's name to a decoded item for each of its tensors."""
+    keys, lists = messages.repeated(_KEY), messages.repeated(_VALUE)
+    items = lists.repeated(1)
+    names = _grouped(keys.texts(), keys.owner, len(messages))
+    values = _grouped(_grouped(decode(items), items.owner, len(lists)), lists.owner, len(messages))
+    return [
+        dict(zip(*pairs, strict=False)) if is_whole else None
+        for is_whole, *pairs in zip(messages.are_whole, names, values, strict=True)
+    ]
 
 
-def _plain(value: bytes | int) -> str | int:
-    return _text(value) if isinstance(value, bytes) else value
-
-
-def _spread(values: Sequence[Any], rows: Array, count: int, convert: Callable[[Any], Any] | None = None) -> Any:
-    """An argument column that has `values` at `rows`. A field that this version does not write is absent."""
-    if len(values) != len(rows):
-        return np.full(count, UNKNOWN)
-    if convert is None:
-        column = np.full(count, UNKNOWN)
-        column[rows] = values[:]
-        return column
-    converted = {value: convert(value) for value in set(values)}
-    listed: list[Any] = [None] * count
-    for row, value in zip(rows.tolist(), values, strict=True):
-        listed[row] = converted[value]
-    return listed
-
-
-def _named_lists(kind: str, items: Callable[[Any], Any]) -> Callable[[bytes], Any]:
-    from google.protobuf.message import DecodeError
-
-    from stepscope.formats.paddle.schema import message
-
-    def decode(raw: bytes) -> Any:
-        try:
-            (named := message(kind)).MergeFromString(raw)
-        except DecodeError:
-            return None
-        return {_text(key): items(each) for key, each in zip(named.keys, named.lists, strict=False)}
-
-    return decode
+def _sizes(shapes: Messages) -> list[list[int]]:
+    owner, sizes = shapes.given(1)
+    return _grouped(sizes.tolist(), owner, len(shapes))
 
 
 class _Reader:
@@ -137,82 +123,70 @@ class _Reader:
         self.invalid_names = 0
         self._tracks: dict[tuple[int, int, bool], int] = {}
 
-    def add_hosts(self, host: Any, parent: Array, supplement: Any) -> None:
-        count = len(parent)
+    def add_hosts(self, hosts: Messages, parent: Array, supplements: Messages) -> None:
         kept = np.flatnonzero(parent >= 0)  # each thread has a placeholder for a root
-        process, thread, kind = (_numbers(field, count)[kept] for field in (host.process, host.thread, host.type))
-        start, duration = (column[kept] for column in self._times(host, count))
+        process, thread, kind = (hosts.integers(field)[kept] for field in (Host.PROCESS, Host.THREAD, Host.TYPE))
+        start, duration = (column[kept] for column in _times(hosts, Host.START, Host.END))
 
         # A supplement can hang on an inner stage of its operator, so it is matched by time.
-        operators, time = np.flatnonzero(kind == _OPERATOR), _numbers(supplement.time)
-        owner = follow(
-            operators, latest_match(thread[operators], start[operators], _numbers(supplement.thread, len(time)), time)
-        )
-        owner[(follow(start, owner) + follow(duration, owner)) < time] = len(kept)
-        owner[owner < 0] = len(kept)
-        arguments = {
-            key: _spread(field[:], owner, len(kept) + 1, convert)[:-1]
-            for key, field, convert in (
-                (
-                    "input_shapes",
-                    supplement.shapes,
-                    _named_lists("Shapes", lambda each: [s.sizes[:] for s in each.shapes]),
-                ),
-                ("input_dtypes", supplement.dtypes, _named_lists("Dtypes", lambda each: [*map(_text, each.dtypes)])),
-                ("callstack", supplement.stack, _text),
-                ("op_type", supplement.op_type, _text),
-                ("op_id", supplement.op_id, None),
-            )
-            if len(field)
+        operators, time = np.flatnonzero(kind == _OPERATOR), supplements.integers(Supplement.TIME)
+        found = latest_match(thread[operators], start[operators], supplements.integers(Supplement.THREAD), time)
+        owner = follow(operators, found)
+        matched = np.flatnonzero((owner >= 0) & (time <= follow(start, owner) + follow(duration, owner)))
+        supplement = np.full(len(kept), -1)
+        supplement[owner[matched]] = matched
+        columns = {
+            "input_shapes": _coded(supplements, Supplement.SHAPES, lambda each: _by_input(each, _sizes)),
+            "input_dtypes": _coded(supplements, Supplement.DTYPES, lambda each: _by_input(each, Messages.texts)),
+            "callstack": _coded(supplements, Supplement.STACK),
+            "op_type": _coded(supplements, Supplement.OP_TYPE),
         }
-        self._add(start, duration, self._track(process, thread), self._names(host.name, count)[kept], kind, arguments)
-
-    def add_calls(self, call: Any) -> None:
-        count = len(call.name)
-        track = self._track(_numbers(call.process, count), _numbers(call.thread, count))
         arguments = {
-            "correlation id": _numbers(call.correlation, count),
-            "callback id": _spread(call.callback, np.arange(count), count),
+            **{key: Coded(follow(column.codes, supplement), column.values) for key, column in columns.items()},
+            "op_id": follow(supplements.integers(Supplement.OP_ID, UNKNOWN), supplement, UNKNOWN),
         }
-        self._add(*self._times(call, count), track, self._names(call.name, count), np.full(count, _CALL), arguments)
+        self._add(start, duration, self._track(process, thread), self._names(hosts, Host.NAME)[kept], kind, arguments)
 
-    def add_work(self, work: Any) -> None:
-        count = len(work.name)
-        kind, device, stream = (_numbers(field, count) for field in (work.type, work.device, work.stream))
-        (start, duration), name = self._times(work, count), self._names(work.name, count)
+    def add_calls(self, calls: Messages) -> None:
+        track = self._track(calls.integers(Call.PROCESS), calls.integers(Call.THREAD))
+        arguments = {
+            "correlation id": calls.integers(Call.CORRELATION),
+            "callback id": calls.integers(Call.CALLBACK, UNKNOWN),
+        }
+        start, duration = _times(calls, Call.START, Call.END)
+        self._add(start, duration, track, self._names(calls, Call.NAME), np.full(len(calls), _CALL), arguments)
+
+    def add_work(self, work: Messages) -> None:
+        kind, device, stream = map(work.integers, (Work.TYPE, Work.DEVICE, Work.STREAM))
+        (start, duration), name = _times(work, Work.START, Work.END), self._names(work, Work.NAME)
         track = self._track(device, stream, on_device=True)
-        shared = {"device": device, "context": _numbers(work.context, count), "stream": stream}
-        shared["correlation id"] = _numbers(work.correlation, count)
+        shared = {"device": device, "context": work.integers(Work.CONTEXT), "stream": stream}
+        shared["correlation id"] = work.integers(Work.CORRELATION)
         details = {_KERNEL: _kernel_arguments, _COPY: _copy_arguments, _MEMSET: _memset_arguments}
         for each in np.unique(kind).tolist():
             rows = np.flatnonzero(kind == each)
             arguments = {key: column[rows] for key, column in shared.items()}
-            arguments |= details[each](work, len(rows)) if each in details else {}
+            arguments |= details[each](work[rows]) if each in details else {}
             self._add(start[rows], duration[rows], track[rows], name[rows], kind[rows], arguments)
 
-    def add_memory(self, memory: Any) -> Memory:
-        count = len(memory.time)
-        kind, process, thread = (_numbers(field, count) for field in (memory.type, memory.process, memory.thread))
-        if len(memory.place) != count:
-            raise _Misaligned
-        places = _spread(memory.place[:], np.arange(count), count, _text)
-        devices = {place: common.device_of_place(place) for place in set(places)}
-        columns = [_numbers(field, count) for field in (memory.address, memory.size, memory.allocated, memory.reserved)]
+    def add_memory(self, memory: Messages) -> Memory:
+        kind, process, thread = map(memory.integers, (Allocation.TYPE, Allocation.PROCESS, Allocation.THREAD))
+        places = _coded(memory, Allocation.PLACE)
+        numbers = {key: memory.integers(field) for key, field in _MEMORY_ARGUMENTS.items()}
+        allocated, reserved = numbers["current_allocated"], numbers["current_reserved"]
         table = Memory(
             self._track(process, thread),
-            _numbers(memory.time).clip(0, _LATEST_TIME),
-            np.array([devices[place] for place in places], np.int64),
-            address=columns[0],
-            size=columns[1],
+            memory.integers(Allocation.TIME).clip(0, _LATEST_TIME),
+            np.array([*map(common.device_of_place, places.values[:-1])], np.int64)[places.codes],
+            address=numbers["addr"],
+            size=numbers["increase_bytes"],
             # Paddle's unsigned counters wrap when one thread frees what another took.
-            allocated=np.where(columns[2] < 0, UNKNOWN, columns[2]),
-            reserved=np.where(columns[3] < 0, UNKNOWN, columns[3]),
+            allocated=np.where(allocated < 0, UNKNOWN, allocated),
+            reserved=np.where(reserved < 0, UNKNOWN, reserved),
             is_reservation=kind >= 2,
         )
-        keys = ("addr", "increase_bytes", "current_allocated", "current_reserved", "peak_allocated", "peak_reserved")
-        columns += [_numbers(memory.peak_allocated, count), _numbers(memory.peak_reserved, count)]
         category = self.builder.names(common.MEMORY_TYPES)[kind.clip(0, len(common.MEMORY_TYPES) - 1)]
-        arguments = {"place": places, **dict(zip(keys, columns, strict=True))}
+        arguments = {"place": places, **numbers}
         self.builder.add_marks(
             table.start, "i", arguments, track=table.track, name=self.builder.name("[memory]"), category=category
         )
@@ -228,19 +202,14 @@ class _Reader:
             start, arguments, track=track, name=name, duration=duration, category=category, kind=Kind.OTHER
         )
 
-    def _times(self, event: Any, count: int) -> tuple[Array, Array]:
-        start, end = _numbers(event.start, count), _numbers(event.end, count)
-        has_start, has_end = ((time >= 0) & (time < _LATEST_TIME) for time in (start, end))
-        return np.where(has_start, start, UNKNOWN), np.where(has_start & has_end, end - start, -1)
-
-    def _names(self, field: Sequence[bytes], count: int) -> Array:
-        raw = field[:]
-        if len(raw) != count:
-            raise _Misaligned
-        known = {name: self.builder.name(_text(name)) for name in dict.fromkeys(raw)}
-        if invalid := {name for name in known if _text(name).encode() != name}:
-            self.invalid_names += sum(name in invalid for name in raw)
-        return np.fromiter(map(known.__getitem__, raw), np.int32, count)
+    def _names(self, events: Messages, number: int) -> Array:
+        names, which = events.single(number).distinct()
+        texts = names.texts()
+        written = (names.data[first:end].tobytes() for first, end in zip(names.start, names.end, strict=True))
+        is_invalid = np.array([text.encode() != raw for text, raw in zip(texts, written, strict=True)], bool)
+        self.invalid_names += int(is_invalid[which].sum())
+        per_row: Array = self.builder.names(texts)[which]
+        return per_row
 
     def _track(self, process: Array, thread: Array, *, on_device: bool = False) -> Array:
         group, examples = group_numbers(process, thread)
@@ -254,46 +223,43 @@ class _Reader:
         return per_row
 
 
-def _kernel_arguments(work: Any, count: int) -> dict[str, Any]:
-    kernel = work.kernel
-    if len(kernel.block_x) != count:
+def _times(events: Messages, start_field: int, end_field: int) -> tuple[Array, Array]:
+    """Starts and durations."""
+    start, end = events.integers(start_field), events.integers(end_field)
+    has_start, has_end = ((time >= 0) & (time < _LATEST_TIME) for time in (start, end))
+    return np.where(has_start, start, UNKNOWN), np.where(has_start & has_end, end - start, -1)
+
+
+def _kernel_arguments(work: Messages) -> dict[str, Any]:
+    kernels = work.repeated(Work.KERNEL)
+    if not np.array_equal(kernels.owner, np.arange(len(work))):
         return {}
-
-    def column(name: str) -> Array:
-        return _numbers(getattr(kernel, name), count)
-
-    arguments = {
-        "registers per thread": column("registers"),
-        "shared memory": column("dynamic_shared") + column("static_shared"),
-        "dynamic shared memory": column("dynamic_shared"),
-        "local memory per thread": column("local_per_thread"),
-        "local memory total": column("local_total"),
-        **{name: np.stack([column(f"{name}_{axis}") for axis in "xyz"], axis=1) for name in ("grid", "block")},
-        **{name: column(name) for name in ("queued", "submitted", "completed")},
-    }
-    for key, field, scale in (
-        ("blocks per SM", kernel.blocks_per_sm, 1),
-        ("warps per SM", kernel.warps_per_sm, 1),
-        ("theoretical achieved occupancy %", kernel.occupancy, 100),
-    ):
-        if len(field) == count:
-            arguments[key] = np.round(np.array(field[:]) * scale, 6 if scale == 1 else 3)
-    return arguments
-
-
-def _copy_arguments(work: Any, count: int) -> dict[str, Any]:
-    rows, copy = np.arange(count), work.copy
-    texts = {"copy kind": copy.kind, "source kind": copy.source, "destination kind": copy.destination}
+    column = kernels.integers
     return {
-        "bytes": _spread(copy.size, rows, count),
-        **{key: _spread(field[:], rows, count, _text) for key, field in texts.items()},
+        "registers per thread": column(Kernel.REGISTERS),
+        "shared memory": column(Kernel.DYNAMIC_SHARED) + column(Kernel.STATIC_SHARED),
+        "dynamic shared memory": column(Kernel.DYNAMIC_SHARED),
+        "local memory per thread": column(Kernel.LOCAL_PER_THREAD),
+        "local memory total": column(Kernel.LOCAL_TOTAL),
+        "grid": np.stack([*map(column, (Kernel.GRID_X, Kernel.GRID_Y, Kernel.GRID_Z))], axis=1),
+        "block": np.stack([*map(column, (Kernel.BLOCK_X, Kernel.BLOCK_Y, Kernel.BLOCK_Z))], axis=1),
+        **{field.name.lower(): column(field) for field in (Kernel.QUEUED, Kernel.SUBMITTED, Kernel.COMPLETED)},
+        "blocks per SM": kernels.floats(Kernel.BLOCKS_PER_SM).round(6),
+        "warps per SM": kernels.floats(Kernel.WARPS_PER_SM).round(6),
+        "theoretical achieved occupancy %": (kernels.floats(Kernel.OCCUPANCY) * 100).round(3),
     }
 
 
-def _memset_arguments(work: Any, count: int) -> dict[str, Any]:
-    rows, memset = np.arange(count), work.memset
+def _copy_arguments(work: Messages) -> dict[str, Any]:
+    copies = work.single(Work.COPY)
+    texts = {"copy kind": Copy.KIND, "source kind": Copy.SOURCE, "destination kind": Copy.DESTINATION}
+    return {"bytes": copies.integers(Copy.SIZE, UNKNOWN)} | {key: _coded(copies, field) for key, field in texts.items()}
+
+
+def _memset_arguments(work: Messages) -> dict[str, Any]:
+    memsets = work.single(Work.MEMSET)
     return {
-        "bytes": _spread(memset.size, rows, count),
-        "value": _spread(memset.value, rows, count),
-        "memory kind": _spread(memset.kind[:], rows, count, _text),
+        "bytes": memsets.integers(Memset.SIZE, UNKNOWN),
+        "value": memsets.integers(Memset.VALUE, UNKNOWN),
+        "memory kind": _coded(memsets, Memset.KIND),
     }

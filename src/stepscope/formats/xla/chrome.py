@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from stepscope.formats.chrome.json_draft import JsonDraft
+from stepscope.formats.editing import Editor
 from stepscope.formats.xla import meaning
-from stepscope.formats.xla.editor import Editor
 from stepscope.model.format import Probe
 from stepscope.model.message import say
 from stepscope.model.trace import Caveat, Links, Trace

@@ -3,7 +3,8 @@
 import numpy as np
 
 from stepscope import _native
-from stepscope.formats.xla.editor import ROUNDING_NS, Editor, in_order
+from stepscope.formats.editing import Editor
+from stepscope.formats.xla.slices import ROUNDING_NS, in_order
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, ids, latest_match
 from stepscope.model.trace import Track
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from stepscope.formats.editing import Editor
 from stepscope.formats.xla import cpu, hlo
-from stepscope.formats.xla.editor import ROUNDING_NS, Editor, distinct, holders, in_order, outermost
-from stepscope.model.arrays import UNKNOWN, Array, follow
+from stepscope.formats.xla.slices import ROUNDING_NS, enclosing, in_order, outermost
+from stepscope.model.arrays import UNKNOWN, Array, follow, hashed_group_numbers
 from stepscope.model.kinds import Kind, Phase
 from stepscope.model.trace import Track
 
@@ -149,7 +150,7 @@ def _tell_modules_apart(editor: Editor, work: DeviceWork, chosen: Array) -> None
     """Every module has a `fusion.1` of its own, so a name that several use gets its module's too."""
     events, names, rows = editor.events, editor.draft.names, work.rows[chosen]
     module, cell = follow(events.name, work.module[chosen], 0), editor.argument(rows, "hlo_module")
-    group, examples = distinct(events.name[rows], module, cell)
+    group, examples = hashed_group_numbers(events.name[rows], module, cell)
     pairs = [
         (names[events.name[rows[at]]], names[module[at]].partition("(")[0] or editor.draft.arguments.value(cell[at]))
         for at in examples
@@ -168,7 +169,7 @@ def add_operators(editor: Editor, work: DeviceWork, launch: Array) -> tuple[Arra
     events, tracks = editor.events, editor.draft.tracks
     label = editor.names(each.operator for each in work.meanings)[work.meaning]
     phases = editor.names("" if each.phase == Phase.OTHER else each.phase.label or "" for each in work.meanings)
-    caller = holders(events, outermost(events, events.of_kind(Kind.OP)), launch)
+    caller = enclosing(events, outermost(events, events.of_kind(Kind.OP)), launch)
     is_own = (launch >= 0) & (follow(events.name, caller) == label)
     chosen = np.flatnonzero((label != editor.name("")) & ~is_own & (events.start[work.rows] != UNKNOWN))
     chosen = chosen[in_order(events, work.rows[chosen], events.track[work.rows[chosen]])]

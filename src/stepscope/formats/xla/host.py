@@ -4,10 +4,11 @@ import re
 
 import numpy as np
 
+from stepscope.formats.editing import Editor
 from stepscope.formats.xla import hlo
-from stepscope.formats.xla.editor import Editor, distinct, holders, outermost
+from stepscope.formats.xla.slices import enclosing, outermost
 from stepscope.knowledge.pytorch_names import role_of_call
-from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, latest_match
+from stepscope.model.arrays import UNKNOWN, Array, follow, hashed_group_numbers, is_any, latest_match
 from stepscope.model.kinds import Kind, Phase, Role
 from stepscope.model.trace import Memory
 
@@ -119,7 +120,7 @@ def _find_threads_and_annotations(editor: Editor, host: Array) -> None:
     rows = rows[(events.kind[rows] == int(Kind.OTHER)) & (events.role[rows] == int(Role.NONE))]
     rows = editor.named(rows[editor.argument(rows, "_src") == UNKNOWN], lambda name: not re.search(_INTERNAL, name))
     calls = is_any(kind, int(Kind.OP), int(Kind.RUNTIME)) | (role == int(Role.COMPILATION))
-    events.kind[rows[holders(events, outermost(events, host[calls]), rows) < 0]] = Kind.ANNOTATION
+    events.kind[rows[enclosing(events, outermost(events, host[calls]), rows) < 0]] = Kind.ANNOTATION
 
 
 def memory_of(editor: Editor, host: Array) -> Memory:
@@ -129,7 +130,7 @@ def memory_of(editor: Editor, host: Array) -> Memory:
     group, devices = editor.describe(rows, ("allocator_name", "index_on_host"), _device_of_allocator)
     device, start = np.array(devices, np.int64)[group], events.start[rows]
     # Each allocator counts for itself, so of several on one device only the one that holds most is followed.
-    allocator, examples = distinct(device, editor.argument(rows, "allocator_name"))
+    allocator, examples = hashed_group_numbers(device, editor.argument(rows, "allocator_name"))
     allocated = editor.integers(rows, "bytes_allocated")
     fullest = {
         device[at]: allocator[at] for at in sorted(examples, key=lambda at: allocated[allocator == allocator[at]].max())
@@ -145,7 +146,7 @@ def memory_of(editor: Editor, host: Array) -> Memory:
     earlier[order[1:]] = np.where(np.diff(device[order]) == 0, order[:-1], -1)
     before = follow(allocated, earlier, UNKNOWN)
     fall = np.where((allocated >= 0) & (before >= allocated), before - allocated, UNKNOWN)
-    block = distinct(device, address)[0]
+    block = hashed_group_numbers(device, address)[0]
     made = follow(size[~frees], latest_match(block[~frees], start[~frees], block, start), UNKNOWN)
     size = np.where(frees & (size < 0), np.where(made >= 0, made, fall), size)
     size = np.where(size < 0, UNKNOWN, np.where(frees, -size, size))

@@ -4,10 +4,11 @@ import re
 
 import numpy as np
 
+from stepscope.formats.editing import Editor
 from stepscope.formats.xla.devices import DeviceWork, device_of
-from stepscope.formats.xla.editor import Editor, distinct, holders, outermost
 from stepscope.formats.xla.host import PROGRAM
-from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, latest_match, max_by
+from stepscope.formats.xla.slices import enclosing, outermost
+from stepscope.model.arrays import UNKNOWN, Array, follow, hashed_group_numbers, is_any, latest_match, max_by
 from stepscope.model.kinds import Kind, Role
 
 
@@ -42,7 +43,7 @@ def _mark_lost_modules(editor: Editor, host: Array, calls: Array) -> None:
     """The GPU's tracer drops a kernel's launch along with it. What shows is a run of a module that launched nothing."""
     events = editor.events
     runs = outermost(events, editor.named(host, lambda name: name.endswith(":XLA GPU module")))
-    is_recorded = np.isin(runs, holders(events, runs, calls))
+    is_recorded = np.isin(runs, enclosing(events, runs, calls))
     if not is_recorded.any():  # some versions give the driver's calls rows of their own
         times = np.sort(events.start[calls])
         is_recorded = np.searchsorted(times, events.end(runs)) > np.searchsorted(times, events.start[runs])
@@ -56,7 +57,7 @@ def _by_program(editor: Editor, host: Array, rows: Array, module: Array) -> Arra
     device, cell = device_of(editor, rows), editor.argument(rows, "hlo_module")
     owner = np.where(module >= 0, module, rows)
     run_id = editor.integers(owner, "run_id")
-    run, examples = distinct(device, module, run_id, cell)
+    run, examples = hashed_group_numbers(device, module, run_id, cell)
     owner, device, run_id = owner[examples], device[examples], run_id[examples]
     titles = [
         names[events.name[module[at]]].partition("(")[0]
@@ -113,7 +114,7 @@ def _calls(editor: Editor, host: Array, titles: Array, device: Array, time: Arra
     found = follow(calls, np.where(follow(key, place.clip(-1), -2) == wanted, place, -1))
 
     # JAX records a call twice, one within the other. The inner stands for the launch, so that lost work shows.
-    outer = holders(events, calls, every)
+    outer = enclosing(events, calls, every)
     is_inner = (outer != every) & (follow(events.name, outer) == events.name[every])
     inner = np.arange(len(events))
     inner[outer[is_inner]] = every[is_inner]

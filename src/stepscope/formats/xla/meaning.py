@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from stepscope.formats.editing import Editor
 from stepscope.formats.xla import JAX, TENSORFLOW, XLA, cpu, devices, host, launches, waits
-from stepscope.formats.xla.editor import Editor, outermost
+from stepscope.formats.xla.slices import outermost
 from stepscope.model.arguments import as_integer
 from stepscope.model.arrays import UNKNOWN, Array, present
 from stepscope.model.format import Producer, bare_name

@@ -5,7 +5,7 @@ Unnoticed, they would pass for Python that is slow, and no faster kernel would s
 
 import numpy as np
 
-from stepscope.formats.xla.editor import Editor
+from stepscope.formats.editing import Editor
 from stepscope.model.arrays import UNKNOWN, Array, distinct, follow
 from stepscope.model.kinds import Kind, Role
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from stepscope.formats.builder import Builder
+from stepscope.formats.editing import Editor
+from stepscope.formats.protobuf import FIXED64, VARINT, Messages
 from stepscope.formats.xla import meaning
-from stepscope.formats.xla.editor import LARGEST_CELL, Editor, distinct
-from stepscope.formats.xla.wire import FIXED64, Messages
-from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match, ranges, sequence_keys
+from stepscope.model.arrays import UNKNOWN, Array, follow, hashed_group_numbers, latest_match, ranges, sequence_keys
 from stepscope.model.damage import Damage
 from stepscope.model.errors import FileError
 from stepscope.model.format import Probe
@@ -28,6 +28,7 @@ _LINE_START_NS, _EVENTS, _LINE_DISPLAY_NAME = 3, 4, 11
 _OFFSET_PS, _DURATION_PS, _EVENT_STATS, _OCCURRENCES = 2, 3, 4, 5
 _DISPLAY_NAME, _METADATA_STATS = 4, 5
 _DOUBLE, _UNSIGNED, _SIGNED, _TEXT, _REFERENCE = 2, 3, 4, 5, 7
+_NUMBERS = ((_SIGNED, VARINT, np.int64), (_UNSIGNED, VARINT, np.uint64), (_DOUBLE, FIXED64, np.float64))
 
 # A plane's length, its id and its name. The numbers may be longer than any varint, in a file that was taken for text.
 _NUMBER = rb"[\x80-\xff]{0,30}[\x00-\x7f]"
@@ -124,7 +125,7 @@ class _Plane:
             hashes, opens = np.zeros(len(events), np.uint64), np.flatnonzero(np.diff(event, prepend=-1))
             if len(opens):
                 hashes[event[opens]] = sequence_keys(np.stack([own_key, own_cell], axis=1).ravel(), 2 * opens)
-            same, examples = distinct(kind, hashes)
+            same, examples = hashed_group_numbers(kind, hashes)
             shared = ranges((np.cumsum(sizes) - sizes)[kind[examples]], sizes[kind[examples]])
             own = examples[same[event]] == event
             shape, first_cell = editor.store(
@@ -157,18 +158,9 @@ class _Plane:
     def _members(self, stats: Messages) -> tuple[Array, Array, Array]:
         """The owner, key and cell of each stat. Those that hold bytes are for other tools, and are left out."""
         editor, cell = self._editor, np.full(len(stats), UNKNOWN)
-
-        def pool(rows: Array, values: Array) -> None:
-            kinds = np.unique(values)
-            cell[rows] = editor.cells(kinds.tolist())[np.searchsorted(kinds, values)]
-
-        for field, dtype in ((_SIGNED, np.int64), (_UNSIGNED, np.uint64)):
-            rows, bits = stats.given(field)
-            is_large = (bits <= -LARGEST_CELL) | (bits.view(dtype) >= LARGEST_CELL)
-            cell[rows] = bits * 2
-            pool(rows[is_large], bits.view(dtype)[is_large])
-        rows, bits = stats.given(_DOUBLE, FIXED64)
-        pool(rows, bits.view(np.float64))
+        for field, wire, dtype in _NUMBERS:
+            rows, bits = stats.given(field, wire)
+            cell[rows] = editor.cells(bits.view(dtype), absent=None)
         texts = stats.repeated(_TEXT)
         kinds, which = texts.distinct()
         cell[texts.owner] = editor.cells(kinds.texts())[which]

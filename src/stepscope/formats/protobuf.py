@@ -1,4 +1,4 @@
-"""Many protobuf messages of one type, as columns."""
+"""The protobuf decoder: many messages of one type, as columns. A reader supplies the field numbers."""
 
 from functools import cached_property
 
@@ -7,7 +7,7 @@ import numpy as np
 from stepscope import _native
 from stepscope.model.arrays import Array
 
-VARINT, FIXED64, BYTES = 0, 1, 2
+VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5  # wire types; a tag is a field's number, times 8, plus one of these
 
 
 class Messages:
@@ -58,6 +58,20 @@ class Messages:
         stopped: Array = self._fields[-1][self._fields[-1] != self.end]
         return stopped
 
+    @property
+    def field_start(self) -> Array:
+        """Where each message's tag is, given that this takes one byte."""
+        starts: Array = self.start - 2 - np.searchsorted(128 ** np.arange(1, 9), self.end - self.start, "right")
+        return starts
+
+    def have(self, tags: list[int]) -> Array:
+        """Whether each message has each of these tags once."""
+        owner, tag, *_ = self._fields
+        bit_of_tag = np.zeros(max(tags, default=0) + 2)
+        bit_of_tag[tags] = 2.0 ** np.arange(len(tags))
+        complete: Array = np.bincount(owner, bit_of_tag.take(tag, mode="clip"), len(self)) == bit_of_tag.sum()
+        return complete
+
     def _found(self, number: int, wire: int) -> tuple[Array, Array, Array]:
         owner, tag, value, end, _ = self._fields
         rows = np.flatnonzero(tag == number << 3 | wire)
@@ -67,10 +81,18 @@ class Messages:
         """The messages that have a numeric field, and its bits as int64."""
         return self._found(number, wire)[:2]
 
-    def integers(self, number: int) -> Array:
-        column = np.zeros(len(self), np.int64)
+    def integers(self, number: int, absent: int = 0) -> Array:
+        column = np.full(len(self), absent, np.int64)
         owner, value = self.given(number)
         column[owner] = value
+        return column
+
+    def floats(self, number: int) -> Array:
+        """A field of 32-bit floats, with NaN where it is absent."""
+        column = np.full(len(self), np.nan)
+        owner, bits = self.given(number, FIXED32)
+        with np.errstate(invalid="ignore"):  # a signalling NaN
+            column[owner] = bits.astype(np.uint32).view(np.float32)
         return column
 
     def repeated(self, number: int) -> "Messages":
