@@ -14,8 +14,9 @@ from stepscope.model.analysis import Menu
 from stepscope.render import messages
 from stepscope.render.page.context import ASSETS, PageContext
 from stepscope.web import flame_routes, perfetto_routes, runs, timeline_routes, views
-from stepscope.web.endpoints import Query, route
+from stepscope.web.endpoints import route
 from stepscope.web.guard import Access, Guard
+from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace
 
 

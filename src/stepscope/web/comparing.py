@@ -13,8 +13,8 @@ from stepscope.model.answer import Answer
 from stepscope.model.errors import StepscopeError, UsageError
 from stepscope.model.message import say
 from stepscope.render import messages
-from stepscope.web.endpoints import Query
 from stepscope.web.pages import Page, context_of
+from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace, version_of
 
 

@@ -10,7 +10,7 @@ from stepscope.model.analysis import Menu
 from stepscope.model.answer import Answer
 from stepscope.render.page.context import PageContext
 from stepscope.render.page.section import DrawCharts
-from stepscope.web.endpoints import Query
+from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace, trace_key
 
 _SELECTION = ("run", "span", "worker", "steps", "lang")

@@ -10,8 +10,8 @@ from stepscope.model.errors import UsageError
 from stepscope.render import messages
 from stepscope.render.page.tables import draw_table
 from stepscope.web import runs
-from stepscope.web.endpoints import Query
 from stepscope.web.pages import Page, context_of
+from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace
 
 _FORM = os.path.join(os.path.dirname(__file__), "query_form.html")

@@ -21,8 +21,9 @@ from stepscope.render import data, messages
 from stepscope.render.page.section import draw_part, draw_section
 from stepscope.render.page.tables import chosen_rows
 from stepscope.web import comparing, querying, runs
-from stepscope.web.endpoints import Query, route
+from stepscope.web.endpoints import route
 from stepscope.web.pages import Page, context_of
+from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace
 
 
@@ -83,9 +84,12 @@ def _form_options(analysis: Analysis) -> list[Option]:
 
 
 def _value(option: Option, query: Query) -> Any:
-    readers: dict[type, Callable[[Query, str], Any]] = {int: Query.integer, float: Query.number}
-    read = readers.get(option.type, lambda field, name: option.type(field.text(name)))
-    values = [read(Query([(option.name, text)]), option.name) for text in query.every(option.name)]
+    def read(text: str) -> Any:
+        field = Query([(option.name, text)])
+        numbers: dict[type, Callable[[str], Any]] = {int: field.integer, float: field.number}
+        return numbers[option.type](option.name) if option.type in numbers else option.type(text)
+
+    values = [*map(read, query.every(option.name))]
     option.check(value := option.default if not values else values if option.repeats else values[-1])
     return value
 
