@@ -10,7 +10,7 @@ from stepscope.formats.cells import Coded as Coded
 from stepscope.formats.draft import Draft
 from stepscope.model.arrays import UNKNOWN, Array, group_numbers
 from stepscope.model.trace import Events, Marks, Track
-from stepscope.sources.scratch import SPILL_BYTES, Scratch
+from stepscope.sources.scratch import Scratch
 
 ArgumentColumns = Mapping[str, ArgumentColumn]
 _Value = Array | int  # a column, or one value for every row
@@ -80,10 +80,10 @@ class Builder(CellEncoder):
     def _kept(self, column: Array) -> Array:
         """Past a size, batches wait in scratch space rather than in memory."""
         self._held_bytes += column.nbytes
-        if self._held_bytes <= SPILL_BYTES or not column.ndim:
+        if self._held_bytes <= self._scratch.spill_bytes or not column.ndim:
             return column
         if len(self._spare) < column.nbytes:
-            self._spare = self._scratch.empty(max(column.nbytes, SPILL_BYTES // 2), np.uint8)
+            self._spare = self._scratch.empty(max(column.nbytes, self._scratch.spill_bytes // 2), np.uint8)
         kept = self._spare[: column.nbytes].view(column.dtype)
         kept[:] = column
         self._spare = self._spare[-(-column.nbytes // 8) * 8 :]
