@@ -199,7 +199,11 @@ c.execute = lambda _: list(p.ProcessExecutor().map(busy.work, [1, 2]))
 """
     with started(setup, "ls", ".", bufsize=0) as process:
         assert process.stderr.read(1) + process.stderr.read(1) == b".."
-        end(process, number)
+        if number == SIGKILL:  # the parent alone, so that the workers have to notice
+            process.kill()
+            assert process.communicate(timeout=PATIENCE_S)[1] == b""
+        else:
+            end(process, number)
 
 
 def test_ctrl_c_while_workers_start(folder, monkeypatch):

@@ -50,6 +50,17 @@ def test_busy_workers_end_when_nobody_waits_for_them():
     assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
+def test_a_worker_that_grows_is_not_restarted(monkeypatch):
+    def grow(seconds):
+        vars(sys).setdefault("kept", []).append(b"x" * (8 << 20))
+        time.sleep(seconds)
+        return os.getpid()
+
+    monkeypatch.setenv("LOKY_MAX_MEMORY_LEAK_SIZE", "1e6")
+    monkeypatch.setattr(process_executor.threads, "thread_count", lambda: 1)
+    assert len(set(results(grow, 0, 1.1, 0))) == 1
+
+
 def test_without_semaphores_threads_do_the_work(monkeypatch):
     def refuse(*_, **__):
         raise OSError(errno.ENOSYS, "Function not implemented")
@@ -69,3 +80,13 @@ print(list(ProcessExecutor().map(abs, [-1, -2])))
     command = [sys.executable, write(tmp_path / "script.py", script)]
     done = subprocess.run(command, cwd=tmp_path / "traces", capture_output=True, timeout=120)
     assert (done.stdout, done.stderr) == (b"started\n[1, 2]\n", b"")
+
+
+def test_workers_need_no_standard_streams():
+    program = """
+from stepscope.cli.streams import take_over
+from stepscope.engine.process_executor import ProcessExecutor
+take_over()
+assert list(ProcessExecutor().map(abs, [-1, -2])) == [1, 2]
+"""
+    assert subprocess.call(["sh", "-c", '"$0" -c "$1" <&- >&- 2>&-', sys.executable, program], timeout=120) == 0

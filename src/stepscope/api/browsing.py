@@ -72,37 +72,37 @@ def find(
     )
 
 
-def describe(found: DiscoveredFile) -> dict[str, Any]:
+def describe(file: DiscoveredFile) -> dict[str, Any]:
     row = {
-        "run": found.run,
-        "size_bytes": found.source.size,
-        "path": found.source.path,
-        "status": found.status,
-        "reason": found.reason,
+        "run": file.run,
+        "size_bytes": file.source.size,
+        "path": file.source.path,
+        "status": file.status,
+        "reason": file.reason,
     }
-    if not found.probe:
+    if not file.probe:
         return row
-    rank, rank_source = found.rank
-    row |= {"span": found.span, "worker": found.name.worker, "rank": rank, "format": found.probe.format}
-    return row | {"worker_source": "file name", "span_source": found.span_source, "rank_source": rank_source}
+    rank, rank_source = file.rank
+    row |= {"span": file.span, "worker": file.name.worker, "rank": rank, "format": file.probe.format}
+    return row | {"worker_source": "file name", "span_source": file.span_source, "rank_source": rank_source}
 
 
 def _choose(files: list[DiscoveredFile], selection: Selection) -> list[DiscoveredFile]:
     if selection.steps is not None:
         raise UsageError("steps cannot select files")
     only_runs = selection == Selection(run=selection.run)
-    return selection.apply([found for found in files if found.probe or only_runs], place_of)
+    return selection.apply([file for file in files if file.probe or only_runs], place_of)
 
 
 def list_traces(roots: list[tuple[str | None, str]], selection: Selection, cache: Cache | None) -> Result:
     discovery = discover(roots, cache)
     files = _choose(discovery.with_status("trace", "twin", "error", "skipped"), selection)
-    traces = [found for found in files if found.status == "trace"]
+    traces = [file for file in files if file.status == "trace"]
     notes = [
         say(
             "{traces} in {runs}.",
             traces=counted(len(traces), "trace"),
-            runs=counted(len({found.run for found in traces}), "run"),
+            runs=counted(len({file.run for file in traces}), "run"),
         )
     ]
     return Result(
@@ -121,29 +121,29 @@ def find_traces(
 ) -> Result:
     discovery = discover(roots, cache)
     files = _choose(discovery.files if all_files else discovery.with_status("trace", "twin"), selection)
-    named = {id(found) for found in files if (name or "").casefold() in found.source.path.rpartition("/")[2].casefold()}
-    counted_once = {id(twin) for found in files if id(found) in named for twin in found.twins}
-    files = [found for found in files if id(found) in named - counted_once]
+    named = {id(file) for file in files if (name or "").casefold() in file.source.path.rpartition("/")[2].casefold()}
+    counted_once = {id(twin) for file in files if id(file) in named for twin in file.twins}
+    files = [file for file in files if id(file) in named - counted_once]
     errors = [] if all_files else failures(discovery)
 
-    def search(found: DiscoveredFile) -> dict[str, Any] | None:
+    def search(file: DiscoveredFile) -> dict[str, Any] | None:
         if not contains:
-            return describe(found)
+            return describe(file)
         try:
-            count, example = _in_events(found, contains, cache) if found.probe else _in_text(found, contains)
+            count, example = _in_events(file, contains, cache) if file.probe else _in_text(file, contains)
         except FileError as error:
             errors.append(error)
             return None
-        return describe(found) | {"matches": count, "example": example} if count else None
+        return describe(file) | {"matches": count, "example": example} if count else None
 
     table = MATCHES.table(filter(None, in_parallel(search, files)))
     notes = [not_read(error) for error in errors] + ([] if len(table) else [say("Nothing matches.")])
     return Result(Answer([table], notes), "find")
 
 
-def _in_events(found: DiscoveredFile, text: str, cache: Cache | None) -> tuple[int, str | None]:
+def _in_events(file: DiscoveredFile, text: str, cache: Cache | None) -> tuple[int, str | None]:
     wanted, counts = text.casefold(), dict[str, int]()
-    for trace in filter(None, (member.trace for member in load_handles(found, cache, None, "nothing"))):
+    for trace in filter(None, (member.trace for member in load_handles(file, cache, None, "nothing"))):
         is_event = trace.marks.phase != ord("M")
         uses = sum(
             np.bincount(column, minlength=len(trace.names))
@@ -156,9 +156,9 @@ def _in_events(found: DiscoveredFile, text: str, cache: Cache | None) -> tuple[i
     return sum(counts.values()), max(counts, key=counts.__getitem__, default=None)
 
 
-def _in_text(found: DiscoveredFile, text: str) -> tuple[int, str | None]:
+def _in_text(file: DiscoveredFile, text: str) -> tuple[int, str | None]:
     wanted, decoder = text.casefold(), codecs.getincrementaldecoder("utf-8")("replace")
-    count, example, carried, content = 0, None, "", Content(found.source)
+    count, example, carried, content = 0, None, "", Content(file.source)
     # Some profilers record the program's environment, secrets and all. Even a count would give it away.
     formats = all_formats()
     if any(format.may_hold_secrets(content.path, content.head) for format in formats):

@@ -76,7 +76,7 @@ class Catalog:
                 self._require_open()
                 self._seen, self._errors = discovery.files, discovery.errors
                 files = discovery.with_status("trace", "error")
-                self._entries = {found.source.identity: self._entry(found, retry) for found in files}
+                self._entries = {file.source.identity: self._entry(file, retry) for file in files}
                 self._changed.notify_all()
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -144,16 +144,16 @@ class Catalog:
         if self._is_closed:
             raise UsageError("the catalog is closed")
 
-    def _entry(self, found: DiscoveredFile, retry: bool) -> _Entry:
-        entry, old = _Entry(found), self._entries.get(found.source.identity)
-        if found.status == "error":
-            entry.state, entry.error = "failed", found.reason
+    def _entry(self, file: DiscoveredFile, retry: bool) -> _Entry:
+        entry, old = _Entry(file), self._entries.get(file.source.identity)
+        if file.status == "error":
+            entry.state, entry.error = "failed", file.reason
         elif old and old.version == entry.version and not (retry and old.state == "failed"):
             # New neighbours can change its span.
-            old.file, old.members = found, _placed(old.members, found)
+            old.file, old.members = file, _with_current_file(old.members, file)
             return old
         else:
-            self._pools[found.source.is_remote or found.source.size > _QUICK_BYTES].submit(self._load, entry)
+            self._pools[file.source.is_remote or file.source.size > _QUICK_BYTES].submit(self._load, entry)
         return entry
 
     def _load(self, entry: _Entry) -> None:
@@ -174,18 +174,18 @@ class Catalog:
         except Exception as failure:  # a file must end as ready or failed, or `wait` would never return
             error = failure.cause if isinstance(failure, FileError) else f"{type(failure).__name__}: {failure}"
         with self._changed:
-            entry.members, entry.error = _placed(members, entry.file), error
+            entry.members, entry.error = _with_current_file(members, entry.file), error
             entry.state = "failed" if error else "ready"
             self._changed.notify_all()
 
 
-def _placed(members: list[TraceHandle], found: DiscoveredFile) -> list[TraceHandle]:
-    current = {each.source.identity: each for each in (found, *found.twins)}
+def _with_current_file(members: list[TraceHandle], file: DiscoveredFile) -> list[TraceHandle]:
+    current = {each.source.identity: each for each in (file, *file.twins)}
     return [replace(member, file=current[member.file.source.identity]) for member in members]
 
 
 class ServedCatalog(Catalog):
-    """What a server needs: it starts without looking, follows no link out of its roots, and can look often."""
+    """A server's catalog: it lists no files until `look` is called, and follows no link out of its roots."""
 
     def __init__(self, roots: list[tuple[str | None, str]], *, cache: bool) -> None:
         self._prepare(roots, cache)

@@ -33,7 +33,7 @@ _MEASURES: dict[str, Callable[[Subject, Limit], Iterator[Reading]]] = {
 
 
 def check(load: Callable[[], TraceSet], budget_path: str, junit_path: str | None, language: str = "en") -> Result:
-    """The budget is read first, since a slip in it should not cost a long read."""
+    """Checks the traces that `load` returns. The budget is read first, so that a mistake in it is found at once."""
     if junit_path is not None and not junit_path.lower().endswith(".xml") and os.path.lexists(junit_path):
         raise UsageError(f"{junit_path} exists and is not named .xml, so the JUnit report will not replace it")
     try:

@@ -30,7 +30,7 @@ _ENDINGS = {"chrome": (".json",), "folded": (".folded", ".txt"), "parquet": (".p
 
 
 def form_of(output: str, form: str | None, time: str | None) -> str:
-    """Refuses what it can before any trace is read."""
+    """The form to write, from the arguments alone, so that a mistake is found before any trace is read."""
     name = output.lower()
     if output in ("", "-") or "://" in output or "\0" in output:
         raise UsageError(f"export writes to a local file or directory, which {output!r} is not")

@@ -20,7 +20,7 @@ _MOST_RECORDINGS = 32
 
 
 def report_form(output: str) -> str:
-    """Refuses what it can before any trace is read."""
+    """Returns "html" or "xlsx", and checks the path, so that a mistake is found before any trace is read."""
     if "://" in output or "\0" in output or not (form := _FORMS.get(os.path.splitext(output)[1].lower())):
         raise UsageError(f"a report is a local file whose name ends in .html or .xlsx, which {output!r} is not")
     if not os.path.isdir(folder := os.path.dirname(os.path.expanduser(output)) or "."):

@@ -1,4 +1,4 @@
-"""An answer in the hands of a Python user."""
+"""`Result`: what the Python API returns for an analysis."""
 
 from collections.abc import Mapping
 from dataclasses import asdict

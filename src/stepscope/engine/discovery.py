@@ -32,7 +32,7 @@ class Discovery:
     errors: list[FileError]  # of directories, and of files that could not even be listed
 
     def with_status(self, *statuses: Status) -> list[DiscoveredFile]:
-        return [found for found in self.files if found.status in statuses]
+        return [file for file in self.files if file.status in statuses]
 
 
 def named_roots(*paths: Roots) -> list[tuple[str | None, str]]:
@@ -55,7 +55,7 @@ def discover(
     may_be_absent: bool = False,
     confined: bool = False,
 ) -> Discovery:
-    """Files of an `earlier` discovery that have not changed are not opened again.
+    """Lists and probes the files under `roots`. Those unchanged since an `earlier` discovery are not opened again.
 
     With `confined`, links are followed only as far as they stay under the roots.
     """
@@ -74,36 +74,36 @@ def discover(
         errors += listing.errors
         for source in listing.sources:
             file_name = file_names.parse(_whole_path(source))
-            found = DiscoveredFile(source, _run_name(label, listing, source, file_name.folders), file_name)
-            files.setdefault(source.identity, (found, listing.is_one_file))
+            file = DiscoveredFile(source, _run_name(label, listing, source, file_name.folders), file_name)
+            files.setdefault(source.identity, (file, listing.is_one_file))
 
     known = {(each.source.identity, each.source.stamp): each for each in earlier if each.status != "error"}
 
-    def examine(found: DiscoveredFile, is_named: bool) -> None:
-        if same := known.get((found.source.identity, found.source.stamp)):
-            found.probe = same.probe
-            found.status, found.reason = ("trace", None) if same.status == "twin" else (same.status, same.reason)
+    def examine(file: DiscoveredFile, is_named: bool) -> None:
+        if same := known.get((file.source.identity, file.source.stamp)):
+            file.probe = same.probe
+            file.status, file.reason = ("trace", None) if same.status == "twin" else (same.status, same.reason)
         else:
-            _examine(found, is_named, cache)
+            _examine(file, is_named, cache)
 
-    list(in_parallel(lambda file: examine(*file), [*files.values()], _PROBING_THREADS))
-    _excuse_exported_reports([found for found, _ in files.values()])
+    list(in_parallel(lambda pair: examine(*pair), [*files.values()], _PROBING_THREADS))
+    _skip_converted_files([file for file, _ in files.values()])
     runs = defaultdict(list)
-    for found, _ in files.values():
-        if found.status == "trace":
-            runs[found.run].append(found)
+    for file, _ in files.values():
+        if file.status == "trace":
+            runs[file.run].append(file)
     for traces in runs.values():
         _pair_twins(traces)
-        assign_spans([found for found in traces if found.status == "trace"])
-    run_order = {label: index for index, label in reversed(list(enumerate(found.run for found, _ in files.values())))}
-    ordered = sorted((found for found, _ in files.values()), key=lambda found: (run_order[found.run], *_place(found)))
+        assign_spans([file for file in traces if file.status == "trace"])
+    run_order = {label: index for index, label in reversed(list(enumerate(file.run for file, _ in files.values())))}
+    ordered = sorted((file for file, _ in files.values()), key=lambda file: (run_order[file.run], *_sort_key(file)))
     return Discovery(ordered, errors)
 
 
-def _place(found: DiscoveredFile) -> tuple[int, bool, int, str, str]:
-    rank = found.rank[0]
-    natural = re.sub(r"\d+", lambda digits: digits[0].zfill(20), found.name.worker)
-    return found.span, rank is None, rank or 0, natural, found.source.path
+def _sort_key(file: DiscoveredFile) -> tuple[int, bool, int, str, str]:
+    rank = file.rank[0]
+    natural = re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name.worker)
+    return file.span, rank is None, rank or 0, natural, file.source.path
 
 
 def _base_name(source: Source) -> str:
@@ -143,30 +143,30 @@ def _run_name(label: tuple[str, bool], listing: Listing, source: Source, produce
     return f"{label[0]}/{inner}" if label[1] else inner
 
 
-def _examine(found: DiscoveredFile, is_named: bool, cache: Cache | None) -> None:
-    name = _base_name(found.source)
-    if not is_named and (file_names.is_never_trace(name) or file_names.is_companion(_whole_path(found.source))):
+def _examine(file: DiscoveredFile, is_named: bool, cache: Cache | None) -> None:
+    name = _base_name(file.source)
+    if not is_named and (file_names.is_never_trace(name) or file_names.is_companion(_whole_path(file.source))):
         return
     expected = is_named or file_names.promises_trace(name)
     try:
-        found.probe, found.status = _probe(found.source, cache, is_expected=expected), "trace"
+        file.probe, file.status = _probe(file.source, cache, is_expected=expected), "trace"
     except FileError as error:
-        found.reason = error.cause
+        file.reason = error.cause
         unsupported = file_names.unsupported_format(name)
         if isinstance(error, NotATraceError) and unsupported:
-            found.reason = f"stepscope does not read its format: {unsupported}"
+            file.reason = f"stepscope does not read its format: {unsupported}"
         plausible = file_names.might_be_mistaken_for_trace(name)
-        if expected or (plausible and not isinstance(error, NotATraceError) and found.source.size):
-            found.status = "error"
+        if expected or (plausible and not isinstance(error, NotATraceError) and file.source.size):
+            file.status = "error"
         elif plausible or unsupported:
-            found.status = "skipped"
+            file.status = "skipped"
 
 
-def _excuse_exported_reports(files: list[DiscoveredFile]) -> None:
-    exports = {bare_name(found.source.path): found for found in files if found.status == "trace"}
-    for found in files:
-        if found.status != "trace" and (export := exports.get(file_names.converted_path(found.source.path) or "")):
-            found.status, found.reason = "skipped", f"its export, {_base_name(export.source)}, is read instead"
+def _skip_converted_files(files: list[DiscoveredFile]) -> None:
+    exports = {bare_name(file.source.path): file for file in files if file.status == "trace"}
+    for file in files:
+        if file.status != "trace" and (export := exports.get(file_names.converted_path(file.source.path) or "")):
+            file.status, file.reason = "skipped", f"its export, {_base_name(export.source)}, is read instead"
 
 
 def _probe(source: Source, cache: Cache | None, *, is_expected: bool) -> Probe:
@@ -192,21 +192,22 @@ def _probe(source: Source, cache: Cache | None, *, is_expected: bool) -> Probe:
 
 
 def _pair_twins(traces: list[DiscoveredFile]) -> None:
+    """Where files hold the same recording, marks all but the most faithful as its twins."""
     by_key: dict[str | None, DiscoveredFile] = {}
     by_span: dict[tuple[str, int | None], list[tuple[DiscoveredFile, int]]] = defaultdict(list)
-    for found, probe in sorted(
-        ((found, found.probe) for found in traces if found.probe), key=lambda pair: -pair[1].fidelity
+    for file, probe in sorted(
+        ((file, file.probe) for file in traces if file.probe), key=lambda pair: -pair[1].fidelity
     ):
         # Two handlers called one after the other put different times in the names of one recording.
         close = (
             other
-            for other, fidelity in by_span[found.name.worker, probe.span]
-            if probe.span is not None and fidelity > probe.fidelity and not other.twins and found.name.seconds
-            if abs(found.name.seconds - (other.name.seconds or 0)) < _TWINS_WITHIN_S
+            for other, fidelity in by_span[file.name.worker, probe.span]
+            if probe.span is not None and fidelity > probe.fidelity and not other.twins and file.name.seconds
+            if abs(file.name.seconds - (other.name.seconds or 0)) < _TWINS_WITHIN_S
         )
         if first := by_key.get(probe.twin_key) or next(close, None):
-            first.twins.append(found)
-            found.status, found.reason = "twin", f"the same recording as {_base_name(first.source)}"
+            first.twins.append(file)
+            file.status, file.reason = "twin", f"the same recording as {_base_name(first.source)}"
         else:
-            by_key[probe.twin_key] = found
-            by_span[found.name.worker, probe.span].append((found, probe.fidelity))
+            by_key[probe.twin_key] = file
+            by_span[file.name.worker, probe.span].append((file, probe.fidelity))

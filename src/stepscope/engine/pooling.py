@@ -45,7 +45,7 @@ def pooled(answers: Sequence[tuple[Identity, Answer]], merge: Callable[[list[Ans
 
 
 def _legend(traces: list[Identity]) -> list[str]:
-    """Where the tables tell traces apart only by number."""
+    """A note that gives each trace id's run, worker and span, for tables that show only the id."""
     named = [
         say(
             "{trace_id} is {run}, {worker}, span {span}",

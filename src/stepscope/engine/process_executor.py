@@ -22,6 +22,8 @@ _Value = TypeVar("_Value")
 _CHILD_ENVIRONMENT = {
     "PYTHONSAFEPATH": "1",  # the working directory may hold someone else's files, which must not be imported
     "PYTHONWARNINGS": "ignore:resource_tracker",  # it cleans up after Ctrl-C, and need not say so
+    "PYTHONFAULTHANDLER": "",  # loky would switch it on, which fails where standard error is closed
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",  # or it would take a large trace for a leak, restart the worker, and warn
     "OPENBLAS_NUM_THREADS": "1",
 }
 _starting = threading.Lock()

@@ -75,7 +75,7 @@ def nothing_matches(label: str, values: Iterable[object]) -> UsageError:
 
 
 def _spellings(worker: str) -> list[str]:
-    """A worker that shares its file also answers to the file's name, and to its own alone."""
+    """The names that select a worker: for `file:process`, also `file` and `process`."""
     file, separator, own = worker.rpartition(WITHIN_FILE)
     return [worker, file, own] if separator else [worker]
 

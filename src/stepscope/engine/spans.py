@@ -11,29 +11,29 @@ _CLOCKS_AGREE_WITHIN_S = 2
 
 
 def assign_spans(traces: list[DiscoveredFile]) -> None:
-    """No span holds one worker, or one rank, twice."""
-    traces = sorted(traces, key=lambda found: (found.name.seconds or 0, found.name.stamp.zfill(30), found.source.path))
+    """Sets `span` on each of one run's files. No span holds one worker, or one rank, twice."""
+    traces = sorted(traces, key=lambda file: (file.name.seconds or 0, file.name.stamp.zfill(30), file.source.path))
     series = defaultdict(list)
-    for found in traces:
-        series[_owner(found)].append(found)
+    for file in traces:
+        series[_owner(file)].append(file)
 
-    stated = {(_owner(found), found.probe.span if found.probe else None) for found in traces}
+    stated = {(_owner(file), file.probe.span if file.probe else None) for file in traces}
     is_uneven = len({len(each) for each in series.values()}) > 1
     # Workers that share a folder's stamp were recorded together, whichever of their own recordings that was.
-    stamps = [found.name.stamp for found in traces if found.name.folders]
+    stamps = [file.name.stamp for file in traces if file.name.folders]
     has_folders = len(set(stamps)) < len(stamps)
     groups = defaultdict(list)
     if len(stated) == len(traces) and all(span is not None for _, span in stated):
         source = "header"
-        for found in traces:
-            groups[found.probe.span if found.probe and found.probe.span else 0].append(found)
-    elif (is_uneven or has_folders) and all(_time(found) is not None for found in traces):
+        for file in traces:
+            groups[file.probe.span if file.probe and file.probe.span else 0].append(file)
+    elif (is_uneven or has_folders) and all(_time(file) is not None for file in traces):
         source, groups = "file name", defaultdict(list, enumerate(_by_time(traces)))
     else:
         source = "file name"
         for each in series.values():
-            for number, found in enumerate(each):
-                groups[number].append(found)
+            for number, file in enumerate(each):
+                groups[number].append(file)
 
     launches = [launch for _, group in sorted(groups.items()) for launch in _launches(group)]
     if len(launches) > len(groups):
@@ -42,34 +42,35 @@ def assign_spans(traces: list[DiscoveredFile]) -> None:
             defaultdict(list, enumerate(sorted(launches, key=lambda each: _time(each[0]) or 0))),
         )
     for number, group in groups.items():
-        for found in group:
-            for copy in (found, *found.twins):
+        for file in group:
+            for copy in (file, *file.twins):
                 copy.span, copy.span_source = number, source
 
 
-def _owner(found: DiscoveredFile) -> int | str:
-    rank = found.rank[0]
-    return found.name.worker if rank is None else rank
+def _owner(file: DiscoveredFile) -> int | str:
+    rank = file.rank[0]
+    return file.name.worker if rank is None else rank
 
 
-def _time(found: DiscoveredFile) -> float | None:
-    stamp = found.name.stamp
-    return found.name.seconds or (float(stamp) if stamp.isdecimal() else None)
+def _time(file: DiscoveredFile) -> float | None:
+    stamp = file.name.stamp
+    return file.name.seconds or (float(stamp) if stamp.isdecimal() else None)
 
 
 def _by_time(traces: list[DiscoveredFile]) -> list[list[DiscoveredFile]]:
-    """Between two files of one worker a span must end, and it ends at the longest pause."""
-    times = [_time(found) or 0 for found in traces]
+    """Splits files that are sorted by time into spans, at the longest pause between two files of one worker."""
+    times = [_time(file) or 0 for file in traces]
     edges, last_seen = [0], dict[int | str, int]()
-    for index, found in enumerate(traces):
-        if (earlier := last_seen.get(_owner(found), -1)) >= edges[-1]:
+    for index, file in enumerate(traces):
+        if (earlier := last_seen.get(_owner(file), -1)) >= edges[-1]:
             edges.append(max(range(earlier + 1, index + 1), key=lambda at: times[at] - times[at - 1]))
-        last_seen[_owner(found)] = index
+        last_seen[_owner(file)] = index
     return [traces[first:end] for first, end in pairwise([*edges, len(traces)])]
 
 
 def _launches(group: list[DiscoveredFile]) -> list[list[DiscoveredFile]]:
-    periods = [(found.probe.began_s, found.probe.ended_s) if found.probe else (None, None) for found in group]
+    """Splits a span whose files were recorded too far apart to be of one job."""
+    periods = [(file.probe.began_s, file.probe.ended_s) if file.probe else (None, None) for file in group]
     known = sorted((began, ended, at) for at, (began, ended) in enumerate(periods) if began and ended)
     if len(known) == len(group):  # the workers of one job record at the same time
         launches, reach = list[list[DiscoveredFile]](), 0.0
@@ -79,9 +80,9 @@ def _launches(group: list[DiscoveredFile]) -> list[list[DiscoveredFile]]:
             launches[-1].append(group[at])
             reach = max(reach, ended)
         return launches
-    if any(found.rank[0] is not None or found.name.seconds is None for found in group):
+    if any(file.rank[0] is not None or file.name.seconds is None for file in group):
         return [group]
-    group = sorted(group, key=lambda found: found.name.seconds or 0)
-    times = [found.name.seconds or 0 for found in group]
+    group = sorted(group, key=lambda file: file.name.seconds or 0)
+    times = [file.name.seconds or 0 for file in group]
     edges = [0, *(at for at in range(1, len(group)) if times[at] - times[at - 1] > _SEPARATE_AFTER_S), len(group)]
     return [group[first:end] for first, end in pairwise(edges)]

@@ -1,4 +1,4 @@
-"""Work on every core, where it releases the GIL: scanning, inflating and NumPy do."""
+"""A thread pool, for work that releases the GIL: scanning, inflating and NumPy do."""
 
 import os
 import threading
@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from stepscope.sources.abandonment import until
+from stepscope.sources.abandonment import run_until
 
 _Item = TypeVar("_Item")
 _Value = TypeVar("_Value")
@@ -18,13 +18,13 @@ def thread_count() -> int:
 
 
 def in_parallel(work: Callable[[_Item], _Value], items: Sequence[_Item], threads: int = 0) -> Iterator[_Value]:
-    """In order. If the caller stops waiting, as on Ctrl-C, the work under way stops soon too."""
+    """Yields the results in order. If the caller stops waiting, as on Ctrl-C, the work under way stops soon too."""
     if len(items) < 2:
         yield from map(work, items)
         return
     pool, is_over = ThreadPoolExecutor(threads or thread_count(), thread_name_prefix="stepscope"), threading.Event()
     try:
-        yield from pool.map(partial(until, is_over, work), items)
+        yield from pool.map(partial(run_until, is_over, work), items)
     finally:
         is_over.set()
         pool.shutdown(wait=False, cancel_futures=True)

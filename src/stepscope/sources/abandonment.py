@@ -15,8 +15,8 @@ class Abandoned(BaseException):
     """Unwinds a thread as KeyboardInterrupt does."""
 
 
-def until(is_over: threading.Event, work: Callable[[_Item], _Value], item: _Item) -> _Value:
-    """For a pool's thread: once the event is set, the work ends at its next `stop_if_abandoned`."""
+def run_until(is_over: threading.Event, work: Callable[[_Item], _Value], item: _Item) -> _Value:
+    """Calls `work(item)` on a pool's thread. Once the event is set, it ends at its next `stop_if_abandoned`."""
     _own.is_over = is_over
     return work(item)
 
