@@ -221,4 +221,15 @@ def sqlite(chance):
     return {"t.sqlite": _written(export, chance.choice(statements) if chance.random() < 0.3 else None)}
 
 
+def rpd(chance):
+    recording = seeds.rpd_recording(chance.choice([1, 2, 3]))
+    if chance.random() < 0.2:
+        return {"t.rpd": mutations.raw(chance, _written(recording))}
+    for table in chance.choices([*recording.rows, "rocpd_api", "rocpd_op"], k=2):
+        recording.rows[table] = mutations.records(chance, recording.rows[table], _spoiled_sql_value)
+    dropping = f"DROP TABLE {chance.choice(list(recording.rows))}"
+    return {"t.rpd": _written(recording, dropping if chance.random() < 0.15 else None)}
+
+
 TARGETS = {"protobuf": protobuf, "archive": archive, "csv": csv, "sqlite": sqlite, "json": json_trace, "names": names}
+TARGETS["rpd"] = rpd

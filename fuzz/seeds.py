@@ -10,6 +10,7 @@ import generate_paddle
 import synthetic_ascend
 import synthetic_gaudi
 import synthetic_jobs
+import synthetic_rpd
 import synthetic_xla
 from support import ROOT, T0, annotation, event, frame, kernel, kineto, launch, marker, op, training, write
 
@@ -126,6 +127,7 @@ def json_runs():
         "gaudi timeline": {"t.json": as_json(synthetic_gaudi.timeline())},
         "jax tpu": {"t.trace.json": gzip.decompress(synthetic_xla.trace_json(synthetic_xla.tpu_job()))},
         "jax gpu": {"t.trace.json": gzip.decompress(synthetic_xla.trace_json(synthetic_xla.gpu_job()))},
+        "rpd": {"t.json": synthetic_rpd.training(processes=2, steps=3).as_chrome()},
         "ascend old": synthetic_ascend.files(ascend[0]),
         "ascend new": synthetic_ascend.files(ascend[1]),
     }
@@ -141,6 +143,14 @@ def protobufs():
         "jax.xplane.pb": _fixture("jax/**/*.xplane.pb"),
         "tensorflow.xplane.pb": _fixture("tensorflow/**/*.xplane.pb.gz"),
     }
+
+
+def rpd_recording(schema):
+    made = synthetic_rpd.training(schema, processes=2, steps=3)
+    graph = made.call(100, "hipGraphLaunch", 0, 9000)
+    for place, kind in enumerate(("KernelExecution", "Barrier", "Memcpy")):
+        made.work(100, graph, kind, "DeviceToHost", 20_000 * (place + 1), 5000)
+    return made
 
 
 def for_scanner():

@@ -24,6 +24,7 @@ RECORDINGS = {
     "Paddle, CPU": ["paddle/v331_conv", "paddle/v331_gloo2"],
     "Gaudi, CSV": ["gaudi"],
     "Nsight Systems": ["nsys-ai/mfu_2gpu_before.sqlite", "nsys-ai/mfu_2gpu_after.sqlite"],
+    "ROCm rpd": ["rocm-rpd/matmul_result.rpd", "rocm-rpd/converted"],
     "JAX, GPU": ["jax-rocm/jax_conv_minimal_legacy", "jax-rocm/test_data_jax_te_fused_attn_categorization"],
     "JAX, TPU": ["jax-tpu-vllm", "xprof/tpu"],
     "TensorFlow": [
@@ -48,7 +49,7 @@ def filled_views(path):
         parts = ("compute", "communication", "copy", "unrecorded", "idle")
         assert row["duration_ns"] == sum(row[f"{part}_ns"] for part in parts)
     rows = {name: results[name].rows(table) for name, table in VIEWS.items()}
-    rows["phases"] = [row for row in rows["phases"] if row["phase"] != "other"]
+    rows["phases"] = [row for row in rows["phases"] if row["phase"] != "other" and (row["host_ns"] or row["device_ns"])]
     rows["ops"] = [row for row in rows["ops"] if row["name"] != "(unattributed)"]
     return {name for name in VIEWS if rows[name]}
 

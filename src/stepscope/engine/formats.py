@@ -7,7 +7,7 @@ from stepscope.model.format import Format
 from stepscope.sources.source import Source
 
 # A dialect comes before the one that it extends, as Gaudi's and Ascend's do PyTorch's.
-_BUILT_IN = ("exported", "nsight", "paddle", "gaudi", "ascend", "pytorch", "xla")
+_BUILT_IN = ("exported", "rpd", "nsight", "paddle", "gaudi", "ascend", "pytorch", "xla")
 
 
 def all_formats() -> list[Format]:
