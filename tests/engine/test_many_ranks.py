@@ -141,7 +141,7 @@ def test_every_analysis_gives_the_same_answer_on_every_executor(job, tmp_path, s
     budget = write(tmp_path / "budget.toml", b'version = 1\n[step_time]\nmax = "1 ms"\n')
 
     def answers(executor):
-        traces = TraceSet.load([(None, str(job))], Selection.of({"rank": "0-7"}), None, executor=executor)
+        traces = TraceSet.load([(None, str(job))], Selection.of({"rank": "0,1,8"}), None, executor=executor)
         run = stepscope.Run(traces)
         results = {name: getattr(run, name)() for name in ANALYSES}
         results |= {"diff": run.diff(run), "check": run.check(budget)}
