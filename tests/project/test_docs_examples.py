@@ -119,8 +119,10 @@ def test_examples_run(page, inputs, tmp_path, request, monkeypatch):
     module = run_page(page, request, monkeypatch)
     if page.stem == "architecture":
         monkeypatch.setitem(plugged_in(), "longest", module.ANALYSIS)
-        [row] = cli("longest", "trace.json", "--format", "json").json["tables"]["longest"]
+        [row] = cli("longest", "trace.json", "--count", "1", "--format", "json").json["tables"]["longest"]
         assert row["duration_ns"] == 8000
+        stepscope.load("trace.json").report("longest.html")
+        assert "<h3>Longest</h3>" in Path("longest.html").read_text(encoding="utf-8")
     if page.stem == "tutorial":
         medians = "select count(*) from events where kind = 'python' and name like '%): median'"
         counts = [stepscope.load(side).sql(medians).rows()[0].popitem()[1] for side in ("before", "after")]
