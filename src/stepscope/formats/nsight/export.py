@@ -1,6 +1,7 @@
 """The SQLite export of an Nsight Systems report: one trace for each process that used a GPU."""
 
 import re
+import shlex
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -20,8 +21,8 @@ from stepscope.sources.content import Content
 from stepscope.sources.scratch import Scratch
 
 if TYPE_CHECKING:
-    from stepscope.formats.nsight.database import Batch, Database
     from stepscope.formats.nsight.session import Process, Session
+    from stepscope.formats.sqlite import Batch, Database
 
 _FORMAT = "nsight"
 _OWN_TABLES = r"CUPTI_ACTIVITY_KIND_\w+|NVTX_EVENTS|OSRT_API|TARGET_INFO_\w+|ANALYSIS_DETAILS|META_DATA_EXPORT"
@@ -44,11 +45,11 @@ _EVENTS_LOST = Caveat(
 
 def probe(content: Content) -> Probe | None:
     if signs.is_report(content.path, content.head):
-        command = signs.export_command(content.path.rpartition("/")[2] if content.source.is_remote else content.path)
+        command = _export_command(content.path.rpartition("/")[2] if content.source.is_remote else content.path)
         raise NotATraceError(content.path, f"it is an Nsight Systems report; open the file that this writes: {command}")
     if not content.head.startswith(signs.SQLITE):
         return None
-    from stepscope.formats.nsight.database import local_path, opened
+    from stepscope.formats.sqlite import local_path, opened
 
     found = Probe(_FORMAT, has_several_workers=True)
     # Any other file has to be copied whole before it can be opened, which its first bytes often spare.
@@ -66,6 +67,11 @@ def probe(content: Content) -> Probe | None:
     return replace(found, began_s=start / 1e9, ended_s=(start + lengths[0]) / 1e9)
 
 
+def _export_command(report: str) -> str:
+    report = f"./{report}" if report.startswith("-") else report
+    return shlex.join(["nsys", "export", "--type", "sqlite", "--output", signs.export_of(report), report])
+
+
 def _require_export(database: "Database") -> None:
     if not any(re.fullmatch(_OWN_TABLES, table) for table in database.tables):
         other = signs.name_of_other_database(" ".join(database.tables + [t.lower() for t in database.tables]).encode())
@@ -79,8 +85,8 @@ def _session_start(database: "Database") -> int | None:
 
 def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     from stepscope.formats.nsight import cuda
-    from stepscope.formats.nsight.database import opened
     from stepscope.formats.nsight.session import Session
+    from stepscope.formats.sqlite import opened
 
     with opened(content, scratch) as database:
         _require_export(database)
@@ -107,7 +113,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
 
 def _read_other_calls(session: "Session") -> None:
     """They wrap or interrupt other events, so they get a lane beside their thread, where they take no one's time."""
-    from stepscope.formats.nsight.session import times
+    from stepscope.formats.sqlite import times
 
     for table, (category, role) in _OTHER_CALLS.items():
         may_add = not session.processes and role != Role.PROFILER
@@ -162,7 +168,7 @@ def _finish(
     session: "Session", process: "Process", shared: Capture, allocations: "Batch | None", start: int | None
 ) -> tuple[Trace, Links]:
     from stepscope.formats.nsight.cuda import memory_of
-    from stepscope.formats.nsight.ranges import interpret
+    from stepscope.formats.ranges import interpret
 
     draft = process.builder.draft()
     del process.builder  # its batches are as large as the draft
