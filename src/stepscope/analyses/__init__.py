@@ -1,1 +1,1 @@
-"""One module per question: tables in, an answer out. Nothing here prints or plots."""
+"""One folder per analysis: its spec in `__init__`, then `compute`, and optionally `page` and `terminal` to draw it."""

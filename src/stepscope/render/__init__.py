@@ -1,1 +1,1 @@
-"""An answer as terminal text, JSON, CSV or HTML."""
+"""Any answer as terminal text, JSON, CSV, HTML or a workbook. Nothing here knows an analysis by name."""

@@ -51,7 +51,7 @@ def cell(value: Any, column: Column) -> str:
 
 
 def short_path(path: str, width: int) -> str:
-    """The end of a path tells more than its start."""
+    """Drops leading names of a module's path until it fits the width."""
     names = path.split("/")
     while len(names) > 1 and len("/".join(names)) > width - 4 and len(path) > width:
         names.pop(0)
@@ -62,10 +62,10 @@ def is_numeric(column: Column) -> bool:
     return column.unit not in ("text", "json", "flag")
 
 
-def telling_columns(table: Table) -> list[Column]:
+def informative_columns(table: Table) -> list[Column]:
     """Without the columns that say nothing here: all unknown, or naming the only trace there is."""
 
-    def tells(column: Column) -> bool:
+    def is_informative(column: Column) -> bool:
         values = table.columns[column.name]
         if column.name in _CONTEXT_COLUMNS:
             return len(set(values)) > 1
@@ -73,4 +73,6 @@ def telling_columns(table: Table) -> list[Column]:
             return False
         return isinstance(values, Computed) or any(value is not None for value in values)
 
-    return [column for column in table.schema.columns if not column.description or not len(table) or tells(column)]
+    return [
+        column for column in table.schema.columns if not column.description or not len(table) or is_informative(column)
+    ]

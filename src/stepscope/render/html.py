@@ -5,7 +5,7 @@ from html import escape
 from stepscope.model.answer import Answer, Table
 from stepscope.model.display import printable
 from stepscope.model.message import say
-from stepscope.render.cells import is_numeric, telling_columns
+from stepscope.render.cells import is_numeric, informative_columns
 from stepscope.render.messages import heading, localised, shown, translate
 
 _ROWS = 15
@@ -19,7 +19,7 @@ def as_html(answer: Answer, language: str = "en") -> str:
 
 
 def _table(table: Table, language: str) -> str:
-    columns = telling_columns(table)
+    columns = informative_columns(table)
     head = "".join(
         f'<th title="{escape(column.description)}">{escape(heading(column, language))}</th>' for column in columns
     )

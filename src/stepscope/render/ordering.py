@@ -7,7 +7,7 @@ from stepscope.render.messages import in_language
 def reordered(
     table: Table, key: str, direction: str, search: str | None, top: int | None, language: str = "en"
 ) -> Table:
-    """Unknowns go last. With no direction, text ascends and numbers descend."""
+    """Searched, sorted by `key` with unknowns last, and cut. With no direction, text ascends and numbers descend."""
     rows = list(range(len(table)))
     texts = {column.name: table.columns[column.name] for column in table.schema.columns if column.unit == "text"}
     if search is not None:

@@ -15,7 +15,7 @@ from stepscope.model.answer import Answer, Table
 from stepscope.model.display import printable
 from stepscope.model.message import say
 from stepscope.model.units import counted
-from stepscope.render.cells import is_numeric, telling_columns
+from stepscope.render.cells import is_numeric, informative_columns
 from stepscope.render.messages import heading, in_language, shown, translate
 
 _WIDTH_WITHOUT_TERMINAL = 120
@@ -86,7 +86,7 @@ class Screen:
             self.line(joined)
 
     def table(self, table: Table, top: int | None, *, cut: bool = True) -> None:
-        columns = [column for column in telling_columns(table) if not cut or column.name not in table.schema.hidden]
+        columns = [column for column in informative_columns(table) if not cut or column.name not in table.schema.hidden]
         if columns:
             body = ([shown(row[column.name], column, self.language) for column in columns] for row in table.rows(top))
             self.grid(

@@ -29,7 +29,7 @@ def margin(before: Runs, after: Runs) -> float | None:
 def _between_steps(before: Runs, after: Runs) -> float | None:
     """Welch's interval, over every run's own steps."""
     terms = [
-        (variance(steps) / _independent(steps) / len(side) ** 2, max(_independent(steps) - 1, 1))
+        (variance(steps) / _effective_count(steps) / len(side) ** 2, max(_effective_count(steps) - 1, 1))
         for side in (before, after)
         for steps in side
         if len(steps) > 1
@@ -39,16 +39,16 @@ def _between_steps(before: Runs, after: Runs) -> float | None:
     return critical_t(total**2 / sum(term**2 / freedom for term, freedom in terms)) * math.sqrt(total)
 
 
-def _independent(steps: Sequence[float]) -> float:
-    """Slow steps come in spells on a busy machine. Where that clearly shows, they count as fewer."""
+def _effective_count(steps: Sequence[float]) -> float:
+    """The effective sample size: fewer than the steps if their times are clearly autocorrelated."""
     centred, count = np.array(steps) - fmean(steps), len(steps)
     power = float(centred @ centred)
-    likeness = float(centred[1:] @ centred[:-1]) / power if power else 0
-    return max(count * (1 - likeness) / (1 + likeness), 2) if likeness > 2 / math.sqrt(count) else count
+    correlation = float(centred[1:] @ centred[:-1]) / power if power else 0
+    return max(count * (1 - correlation) / (1 + correlation), 2) if correlation > 2 / math.sqrt(count) else count
 
 
 def _between_runs(before: Runs, after: Runs) -> float | None:
-    """Runs are taken to vary alike on both sides, so that one run can be held against several."""
+    """Half the interval over runs' means. Their variance is pooled, so one run can be compared with several."""
     sides = [[fmean(steps) for steps in side] for side in (before, after)]
     if not (freedom := len(before) + len(after) - 2):
         return None

@@ -68,7 +68,7 @@ def _changes(old: _Tally, new: _Tally, steady: set[tuple[str | None, ...]], slow
 
 
 def _as_exposed(changes: dict[str, float], exposed: float) -> dict[str, float]:
-    """Work counts only as far as the step felt it. What the step felt beyond the work's own change is overlap."""
+    """Scales the changes in work to the change in exposed time; what is left of that is `lost-overlap`."""
     total = sum(changes.values())
     felt = min(max(exposed, min(total, 0)), max(total, 0))
     hidden = total - felt

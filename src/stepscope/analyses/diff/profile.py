@@ -1,4 +1,4 @@
-"""What one trace's typical step consists of. It is small, and means of it are means of traces."""
+"""What one trace's typical step consists of: a small summary that can be averaged over traces."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -31,7 +31,7 @@ WorkKey = tuple[str, str | None, str | None, str]
 
 
 class Amount(NamedTuple):
-    """Per step."""
+    """Calls and time per step."""
 
     calls: float = 0
     time: float = 0

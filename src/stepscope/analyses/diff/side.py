@@ -14,7 +14,7 @@ class Side:
         groups = defaultdict(list)
         for profile in profiles:
             groups[profile.identity.run, profile.identity.span].append(profile)
-        self.recordings = [job for group in groups.values() for job in _jobs(_stepping(group))]
+        self.recordings = [job for group in groups.values() for job in _jobs(_without_helpers(group))]
         self.profiles = [profile for group in self.recordings for profile in group]
         self._weights = [1 / len(self.recordings) / len(group) for group in self.recordings for _ in group]
 
@@ -60,7 +60,7 @@ class Side:
         return mean_of([profile.kernels for profile in self.profiles], self._weights)
 
     def fact(self, name: str) -> list[Any]:
-        """What any of its traces says."""
+        """The distinct values of one fact among its traces."""
         values = (profile.facts[name] for profile in self.profiles)
         return sorted({each for value in values for each in (value if isinstance(value, list) else [value])}, key=str)
 
@@ -68,7 +68,7 @@ class Side:
         return all(option in profile.facts["options"] for profile in self.profiles)
 
 
-def _stepping(group: list[Profile]) -> list[Profile]:
+def _without_helpers(group: list[Profile]) -> list[Profile]:
     """Without the helpers of a job, such as a server's front end, whose time is no step."""
     group = [profile for profile in group if profile.method != "window"] or group
     group = [profile for profile in group if profile.is_complete] or group

@@ -1,4 +1,4 @@
-"""What a comparison says, in the order that people need it. The terminal, Markdown and pages all tell this."""
+"""The sentences and tables that describe a comparison, shared by the terminal, Markdown and pages."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -29,7 +29,9 @@ def per_trace(subject: Subject, limit: int = 0) -> Answer:
     answers = [Answer([schema.table([]) for schema in TABLES[:-1]])]
     if len(trace.memory.start):
         modules = find_modules(trace)
-        views = (_View(subject, ledger, modules.paths) for ledger in find_ledgers(trace, find_phases(trace), modules))
+        views = (
+            _DeviceMemory(subject, ledger, modules.paths) for ledger in find_ledgers(trace, find_phases(trace), modules)
+        )
         answers += [view.answer(limit) for view in views if len(view.rows)]
     whole = concatenated(answers)
     notes = whole.notes
@@ -70,7 +72,7 @@ def _known(values: Array) -> list[int | None]:
 
 
 @dataclass
-class _View:
+class _DeviceMemory:
     """One device's memory in the chosen steps."""
 
     subject: Subject
@@ -85,7 +87,7 @@ class _View:
 
     @cached_property
     def level(self) -> Array:
-        """What to find peaks by."""
+        """Bytes in use at each record, or the change since the start where totals were not recorded."""
         return self.ledger.allocated if (self.ledger.allocated[self.rows] != UNKNOWN).any() else self.ledger.change
 
     @cached_property

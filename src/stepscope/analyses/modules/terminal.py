@@ -51,7 +51,7 @@ def _draw_tree(screen: Screen, rows: list[dict[str, Any]], top: int) -> None:
 
 
 def _is_tree(rows: list[dict[str, Any]]) -> bool:
-    """Sorting and searching part a module from its parent, and then indentation would mislead."""
+    """Whether each row still follows its parent, which sorting and searching can undo."""
     above = [""]
     for row in rows:
         if row["depth"] >= len(above) or row["path"] != above[row["depth"]] + row["name"]:
@@ -61,7 +61,7 @@ def _is_tree(rows: list[dict[str, Any]]) -> bool:
 
 
 def _heaviest(rows: list[dict[str, Any]], top: int) -> list[dict[str, Any]]:
-    """No module is lighter than one inside it, so these still form a tree."""
+    """The `top` slowest modules, in order. They form a tree, since a module's time includes its children's."""
 
     def weight(index: int) -> list[int]:
         row = rows[index]

@@ -114,7 +114,7 @@ def _rows(subject: Subject, calls: Calls) -> list[dict[str, Any]]:
 
 
 def _recorded_rows(subject: Subject) -> list[dict[str, Any]]:
-    """For a profiler that gives the cost of each kernel. The shape that it gives is the result's."""
+    """Rows from the FLOPs and bytes that a profiler recorded per kernel. Its shapes are those of results."""
     trace, events, arguments = subject.trace, subject.trace.events, subject.trace.arguments
     if "flops" not in trace.capture.argument_keys:
         return []

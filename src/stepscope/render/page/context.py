@@ -62,8 +62,8 @@ def _prose(text: str) -> Markup:
     return Markup(re.sub(r"`([^`]{1,200})`", r"<code>\1</code>", str(escape(printable(text)))))
 
 
-def _harmless(value: Any) -> Any:
-    """Beside escaping: no mark that reorders text, and no lone surrogate, reaches a page."""
+def _printable_text(value: Any) -> Any:
+    """Makes direction marks and lone surrogates printable, which escaping HTML does not."""
     return printable(value, keep="\n\t") if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
@@ -77,7 +77,7 @@ def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_template_text),
         autoescape=True,
-        finalize=_harmless,
+        finalize=_printable_text,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

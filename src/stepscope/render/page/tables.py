@@ -31,7 +31,7 @@ class Cell:
 
 
 def chosen_rows(table: Table, context: PageContext) -> Table:
-    """Sorted and searched as its state asks."""
+    """The table, sorted and searched as the page's address asks."""
     key, _, direction = (context.state(f"{table.schema.name}.sort") or "").rpartition(":")
     search = context.state(f"{table.schema.name}.search")
     return reordered(table, key, direction, search, None, context.language) if key or search else table
@@ -48,7 +48,7 @@ def draw_table(whole: Table, context: PageContext, *, title: str | None = None) 
     first = (page - 1) * size
     rows = replace(table, columns={key: each[first : first + size] for key, each in table.columns.items()}).rows()
 
-    every = _telling(whole, context)
+    every = _shown_columns(whole, context)
     few = [
         column
         for column in every
@@ -72,8 +72,8 @@ def draw_table(whole: Table, context: PageContext, *, title: str | None = None) 
     )
 
 
-def _telling(table: Table, context: PageContext) -> list[Column]:
-    columns = cells.telling_columns(table)
+def _shown_columns(table: Table, context: PageContext) -> list[Column]:
+    columns = cells.informative_columns(table)
     names = {column.name for column in columns}
     # A trace's id is shown as its worker, which a column may already name.
     is_named = not table.schema.is_query and (
