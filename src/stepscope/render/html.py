@@ -5,7 +5,7 @@ from html import escape
 from stepscope.model.answer import Answer, Table
 from stepscope.model.display import printable
 from stepscope.model.message import say
-from stepscope.render.cells import is_numeric, informative_columns
+from stepscope.render.cells import informative_columns, is_numeric
 from stepscope.render.messages import heading, localised, shown, translate
 
 _ROWS = 15

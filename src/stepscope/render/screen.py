@@ -15,7 +15,7 @@ from stepscope.model.answer import Answer, Table
 from stepscope.model.display import printable
 from stepscope.model.message import say
 from stepscope.model.units import counted
-from stepscope.render.cells import is_numeric, informative_columns
+from stepscope.render.cells import informative_columns, is_numeric
 from stepscope.render.messages import heading, in_language, shown, translate
 
 _WIDTH_WITHOUT_TERMINAL = 120
