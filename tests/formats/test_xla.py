@@ -169,6 +169,9 @@ def test_silence_that_outlasts_the_device_is_no_wait(read):
 
 @pytest.mark.parametrize("producer", [JAX, TENSORFLOW])
 def test_no_advice_is_in_another_frameworks_terms(producer):
+    default_names_pytorch = {"input-pipeline", "host-sync", "launch-bound", "exposed-communication", "blocking-copy"}
+    default_names_pytorch |= {"recompilation", "low-precision", "memory-growth"}
+    assert default_names_pytorch <= producer.advice.keys()
     for text in producer.advice.values():
         assert not any(word in text for word in ("torch", "TORCH", "DataLoader", ".item()", "pin_memory", "DDP"))
 
