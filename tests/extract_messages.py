@@ -5,10 +5,15 @@ python tests/extract_messages.py [--stale] [LANGUAGE]
 
 import argparse
 import ast
+import io
 import json
 import re
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+
+from babel.messages.extract import extract, extract_javascript
+from jinja2.ext import babel_extract
 
 from stepscope.analyses.activity import DEVICE_PARTS, HOST_PARTS
 from stepscope.analyses.whatif.compute import REMOVABLE
@@ -16,7 +21,6 @@ from stepscope.engine.registry import ANALYSES
 from stepscope.model.answer import Column, Schema
 from stepscope.model.damage import Damage
 from stepscope.model.kinds import Family, Kind, Phase
-from stepscope.model.message import say
 from stepscope.model.units import counted
 from stepscope.render.messages import ENUMERATED, HEADING, catalogue, table_title
 from stepscope.replay.ranks import LIMITS
@@ -26,14 +30,11 @@ CATALOGUES = PACKAGE / "render" / "messages"
 
 # Each takes its text first. All but `say` may be given a variable, whose values must be found in another way.
 _MARKERS = {"say", "term", "joined", "t"}
-_T_CALL = re.compile(r"""(?<![\w.$])t\(\s*("(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*')""")
 
 
 def in_python(source):
-    nodes = list(ast.walk(ast.parse(source)))
-    elsewhere = (node for node in nodes if isinstance(node, ast.ImportFrom) and node.module != say.__module__)
-    markers = _MARKERS - {each.name for node in elsewhere for each in node.names} | {"t"}
-    for node in nodes:
+    """Not by Babel, which misses calls inside f-strings, and takes a variable named like a marker for a call."""
+    for node in ast.walk(ast.parse(source)):
         if not isinstance(node, ast.Call):
             continue
         function = ast.unparse(node.func)
@@ -41,7 +42,7 @@ def in_python(source):
         texts = [each.value if isinstance(each, ast.Constant) else None for each in node.args]
         if name in ("say", "counted") and not (texts and texts[-1]):
             raise ValueError(f"line {node.lineno}: {name} needs a string literal, or no translation can be found")
-        if name in markers and texts and texts[0]:
+        if name in _MARKERS and texts and texts[0]:
             yield texts[0]
         elif name == "counted":
             yield counted(2, *texts[1:]).template
@@ -49,9 +50,12 @@ def in_python(source):
             yield texts[1]
 
 
-def in_script(source):
-    """JavaScript, or a template."""
-    return map(ast.literal_eval, _T_CALL.findall(source))
+def in_script(source, method=extract_javascript):
+    options = {"parse_template_string": True, "silent": "false"}
+    return [text for _, text, *_ in extract(method, io.BytesIO(source.encode()), {"t": None}, options=options)]
+
+
+_EXTRACTORS = {".py": in_python, ".js": in_script, ".html": partial(in_script, method=babel_extract)}
 
 
 def _tables_in(value):
@@ -80,11 +84,11 @@ def messages():
     """Each text, with a file that has it."""
     found = {}
     for path in sorted(PACKAGE.rglob("*.*")):
-        if path.suffix not in (".py", ".js", ".html"):
+        if path.suffix not in _EXTRACTORS:
             continue
         source = path.read_text(encoding="utf-8")
         try:
-            texts = list((in_python if path.suffix == ".py" else in_script)(source))
+            texts = list(_EXTRACTORS[path.suffix](source))
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
         if path.suffix == ".py" and re.search(r"\b(Schema\.of|Schema|Column)\(", source):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from support import ROOT, cli, load, training
 
 from stepscope import StepscopeError
-from stepscope.budget.document import Document
 from stepscope.budget.format import SECTIONS, read_budget
 from stepscope.budget.quantities import quantity
+from stepscope.budget.toml_file import TomlFile
 from stepscope.findings.ranking import CODES
 from stepscope.sql.confined import confined_query
 from stepscope.testing import assert_highlighted, raises_with_highlight
@@ -209,11 +209,11 @@ def test_any_text_gets_a_clear_error(tmp_path_factory, pieces):
 
 @given(st.lists(st.text("ab\"'\\#],\n你 "), min_size=1, max_size=4))
 def test_every_string_is_found_where_it_is_written(tmp_path_factory, texts):
-    document = Document(saved(tmp_path_factory.getbasetemp(), f"[[t]]\n[[t]]\n[t.u]\nk = {json.dumps(texts)} # ]"))
+    file = TomlFile(saved(tmp_path_factory.getbasetemp(), f"[[t]]\n[[t]]\n[t.u]\nk = {json.dumps(texts)} # ]"))
     for index, text in enumerate(texts):
         for place, character in enumerate(text):
-            start, end = document.within(("t", 1, "u", "k", index), (place, place + 1))
-            assert tomllib.loads(f'k = "{document.text[start:end]}"') == {"k": character}
+            start, end = file.within(("t", 1, "u", "k", index), (place, place + 1))
+            assert tomllib.loads(f'k = "{file.text[start:end]}"') == {"k": character}
 
 
 QUERIES = [

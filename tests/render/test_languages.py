@@ -67,7 +67,7 @@ def test_catalogues_agree(language):
 def test_messages_are_found_however_they_are_written():
     python = 'say("a" " {b}", b=counted(n, "box", "boxes")); page.t("c"); joined("; ", [term("d"), term(e)]); st("f")'
     assert set(in_python(python)) == {"a {b}", "{count:,} boxes", "c", "; ", "d"}
-    script = """t("a \\"b\\""); {{ t('c', n=1) }} x.split("d"); el("p", t(\n  "e", {}))"""
+    script = """t("a \\"b\\""); `${t('c', {n: 1})}`; /* t("f") */ x.split("d"); el("p", t(\n  "e", {}))"""
     assert list(in_script(script)) == ['a "b"', "c", "e"]
     with pytest.raises(ValueError, match="literal"):
         list(in_python('say(f"{a} b")'))

@@ -103,7 +103,7 @@ def _measure(budget: Budget, summary: Answer, subjects: list[Subject], limit: Li
     if limit.section == "sql":
         from stepscope.budget.queries import scalar
 
-        found = [scalar(subjects, limit, budget.document)]
+        found = [scalar(subjects, limit, budget.file)]
     elif limit.section == "forbidden_findings":
         found = list(forbidden_findings(subjects[0], limit, summary))
     else:

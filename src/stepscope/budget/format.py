@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepscope.budget.document import Document, Route
 from stepscope.budget.quantities import Dimension, Quantity, quantity
+from stepscope.budget.toml_file import Route, TomlFile
 from stepscope.findings.ranking import CODES
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Kind
@@ -74,60 +74,60 @@ class Limit:
 
 @dataclass(frozen=True)
 class Budget:
-    document: Document
+    file: TomlFile
     limits: list[Limit]
 
 
 def read_budget(path: str) -> Budget:
-    document = Document(path)
-    _check_version(document)
+    file = TomlFile(path)
+    _check_version(file)
     limits = list[Limit]()
-    for name, content in document.data.items():
+    for name, content in file.data.items():
         if name == "version":
             continue
         if name not in SECTIONS:
-            raise _unknown(document, (name,), "kind of limit", name, SECTIONS, is_key=True)
+            raise _unknown(file, (name,), "kind of limit", name, SECTIONS, is_key=True)
         entries = list(enumerate(content)) if isinstance(content, list) and content else [(None, content)]
         for index, entry in entries:
             route: Route = (name,) if index is None else (name, index)
             if not isinstance(entry, dict):
                 example = (*SECTIONS[name].targets, *SECTIONS[name].bounds)[0]
-                raise document.mistake(document.value(route), f"expected a table: [{name}], then `{example} = ...`")
-            limits += _Entry(document, route, entry).limits()
+                raise file.mistake(file.value(route), f"expected a table: [{name}], then `{example} = ...`")
+            limits += _Entry(file, route, entry).limits()
             if len(limits) > _MOST_LIMITS:
-                raise document.mistake(document.key(route), f"a budget may have {_MOST_LIMITS} limits at most")
+                raise file.mistake(file.key(route), f"a budget may have {_MOST_LIMITS} limits at most")
     if not limits:
         cause = f"this budget has no limit, so it would pass anything. Add one of {', '.join(SECTIONS)}."
-        raise document.mistake(document.key(("version",)), cause)
-    return Budget(document, sorted(limits, key=lambda limit: limit.line))
+        raise file.mistake(file.key(("version",)), cause)
+    return Budget(file, sorted(limits, key=lambda limit: limit.line))
 
 
-def _check_version(document: Document) -> None:
-    if "version" not in document.data:
-        first = re.search(r"(?m)^[ \t]*([^#\s].*)", document.text)
+def _check_version(file: TomlFile) -> None:
+    if "version" not in file.data:
+        first = re.search(r"(?m)^[ \t]*([^#\s].*)", file.text)
         cause = f"a budget starts with `version = {VERSION}`, above its first limit"
-        raise document.mistake(first.span(1) if first else (0, 0), cause)
-    version, span = document.data["version"], document.value(("version",))
+        raise file.mistake(first.span(1) if first else (0, 0), cause)
+    version, span = file.data["version"], file.value(("version",))
     if type(version) is not int or version < 1:
-        raise document.mistake(span, f"expected `version = {VERSION}`, a whole number without quotes")
+        raise file.mistake(span, f"expected `version = {VERSION}`, a whole number without quotes")
     if version > VERSION:
-        raise document.mistake(span, f"this stepscope reads budgets up to version {VERSION}; upgrade it")
+        raise file.mistake(span, f"this stepscope reads budgets up to version {VERSION}; upgrade it")
 
 
 def _unknown(
-    document: Document, route: Route, what: str, word: str, valid: Iterable[str], *, is_key: bool = False
+    file: TomlFile, route: Route, what: str, word: str, valid: Iterable[str], *, is_key: bool = False
 ) -> UsageError:
     containing = [each for each in valid if len(word) > 2 and (each in word.lower() or word.lower() in each)]
     meant = nearest(word, valid, 0.7) or nearest(word, containing or valid, 0)
     cause = f"there is no {what} `{word[:80]}`. The nearest is `{meant}`; all are: {', '.join(valid)}."
-    return document.mistake((document.key if is_key else document.value)(route), cause)
+    return file.mistake((file.key if is_key else file.value)(route), cause)
 
 
 @dataclass(frozen=True)
 class _Entry:
     """One table of the file."""
 
-    document: Document
+    file: TomlFile
     route: Route
     given: dict[str, Any]
 
@@ -141,32 +141,32 @@ class _Entry:
         settings = {key: choices[0] for key, choices in section.choices.items()}
         for key in self.given:
             if key in SECTIONS:
-                raise self.document.mistake(self.document.key((*self.route, key)), f"this needs a heading: [{key}]")
+                raise self.file.mistake(self.file.key((*self.route, key)), f"this needs a heading: [{key}]")
             if key not in section.keys:
                 what = f"key of [{self.kind}] named"
-                raise _unknown(self.document, (*self.route, key), what, key, section.keys, is_key=True)
+                raise _unknown(self.file, (*self.route, key), what, key, section.keys, is_key=True)
         settings |= {key: self._setting(key, section) for key in self.given if key not in section.bounds}
         targets: Any = ""
         if section.targets:
             key, *others = self._some_of(section.targets)
             if others:
                 cause = f"give `{key}` or `{others[0]}`, not both"
-                raise self.document.mistake(self.document.key((*self.route, others[0])), cause)
+                raise self.file.mistake(self.file.key((*self.route, others[0])), cause)
             if not (targets := settings[key]) and key in section.lists:
                 raise self._wrong(key, "an empty list forbids nothing")
         dimension, bounds, text = self._bounds(section)
-        line = self.document.line(self.document.key(self.route))
+        line = self.file.line(self.file.key(self.route))
         for target in targets if isinstance(targets, list) else [targets]:
             name = self._name(settings, target, isinstance(targets, list) and len(targets) > 1)
             yield Limit(self.kind, name, self.route, line, settings, target, dimension, bounds, text)
 
     def _wrong(self, key: str, cause: str) -> UsageError:
-        return self.document.mistake(self.document.value((*self.route, key)), cause)
+        return self.file.mistake(self.file.value((*self.route, key)), cause)
 
     def _some_of(self, keys: tuple[str, ...]) -> list[str]:
         if not (present := [key for key in self.given if key in keys]):
             cause = f"this limit needs {' or '.join(f'`{key}`' for key in keys)}"
-            raise self.document.mistake(self.document.key(self.route), cause)
+            raise self.file.mistake(self.file.key(self.route), cause)
         return present
 
     def _setting(self, key: str, section: Section) -> Any:
@@ -182,9 +182,9 @@ class _Entry:
 
     def _text(self, route: Route, value: Any, what: str, valid: tuple[str, ...] | None) -> str:
         if not isinstance(value, str) or not value.strip():
-            raise self.document.mistake(self.document.value(route), "expected some text, in quotes")
+            raise self.file.mistake(self.file.value(route), "expected some text, in quotes")
         if valid and value not in valid:
-            raise _unknown(self.document, route, f"choice of `{what}` named" if len(what) < 4 else what, value, valid)
+            raise _unknown(self.file, route, f"choice of `{what}` named" if len(what) < 4 else what, value, valid)
         return value if what == "query" else value.strip()
 
     def _bounds(self, section: Section) -> tuple[Dimension, dict[str, int | float], str | None]:
@@ -193,7 +193,7 @@ class _Entry:
         amounts: dict[str, Quantity] = {}
         keys, equals = self._some_of(section.bounds), self.given.get("equals")
         if "equals" in keys and len(keys) > 1:
-            raise self.document.mistake(self.document.key((*self.route, "equals")), "give `equals` alone, or a range")
+            raise self.file.mistake(self.file.key((*self.route, "equals")), "give `equals` alone, or a range")
         text = equals if self.kind == "sql" and isinstance(equals, str) else None
         for key in keys:
             is_flag = self.kind == "sql" and isinstance(equals, bool)

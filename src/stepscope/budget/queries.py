@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from stepscope.analyses.subject import Subject
 from stepscope.budget import evidence
-from stepscope.budget.document import Document
 from stepscope.budget.evidence import Reading
 from stepscope.budget.format import Limit
+from stepscope.budget.toml_file import TomlFile
 from stepscope.knowledge.name_kinds import likely_kind
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Kind
@@ -30,21 +30,21 @@ _FEATURE_OF_KIND: dict[Kind | None, str] = {Kind.KERNEL: "device", Kind.RUNTIME:
 _OWN_UNIT = re.compile(r"(?:^|_)(us|ms|s|secs?|seconds|[kmgt]i?b|pct|percent)$", re.IGNORECASE)
 
 
-def scalar(subjects: Sequence[Subject], limit: Limit, document: Document) -> Reading:
+def scalar(subjects: Sequence[Subject], limit: Limit, file: TomlFile) -> Reading:
     route = (*limit.route, "query")
     try:
         table = confined_query(subjects, limit.target, _ALLOWANCE)["result"]
     except QueryError as error:
-        span = document.within(route, error.span) if error.span else document.value(route)
-        raise document.mistake(span, f"the query failed: {error.cause}") from None
+        span = file.within(route, error.span) if error.span else file.value(route)
+        raise file.mistake(span, f"the query failed: {error.cause}") from None
     except UsageError as error:
         return Reading(doubt=say("The query gave no answer: {why}.", why=str(error)))
     if len(table.columns) != 1:
-        raise document.mistake(document.value(route), f"the query must give one column, not {len(table.columns)}")
+        raise file.mistake(file.value(route), f"the query must give one column, not {len(table.columns)}")
     [(column, values)] = table.columns.items()
     if limit.dimension != "number" and _OWN_UNIT.search(column):
         cause = f"a bound with a unit is for nanoseconds, bytes or a share of 1, but the query gives `{column}`"
-        raise document.mistake(document.value((*limit.route, next(iter(limit.bounds)))), f"{cause}: drop the unit")
+        raise file.mistake(file.value((*limit.route, next(iter(limit.bounds)))), f"{cause}: drop the unit")
     return _of_values(values, limit, _lack(subjects, limit))
 
 

@@ -13,7 +13,7 @@ import pyarrow.compute as compute
 from stepscope.export import arrows
 from stepscope.export.cut import Cut, distinct_labels
 from stepscope.export.lanes import Slices, spread
-from stepscope.export.text import Write, batches, digits, joined, microseconds, pick, quoted, scalar, write_lines
+from stepscope.export.text import Write, batches, concatenated, digits, microseconds, pick, quoted, scalar, write_lines
 from stepscope.export.threads import Threads
 from stepscope.model import export_fields
 from stepscope.model.arguments import Scope, header_fields
@@ -277,11 +277,16 @@ class _Part:
         arguments = export_fields.without_fields(self._trace.arguments, "args", *replaced)
         fields = arguments.as_json(table, rows, Scope.OUTER)
         inner = compute.binary_slice(from_texts(fields, np.diff(fields.offsets) <= 2).view(pa.large_binary()), 1, -1)
-        return [joined(",", inner.view(pa.large_string())), ',"args":', from_texts(arguments.as_json(table, rows)), "}"]
+        return [
+            concatenated(",", inner.view(pa.large_string())),
+            ',"args":',
+            from_texts(arguments.as_json(table, rows)),
+            "}",
+        ]
 
     @staticmethod
     def _field(key: str, values: Array, absent: Array) -> pa.Array:
-        return joined(f',"{key}":', digits(values, absent))
+        return concatenated(f',"{key}":', digits(values, absent))
 
 
 def _class_of(events: Events, rows: Array) -> Array:

@@ -30,7 +30,7 @@ def scalar(text: str) -> pa.Scalar:
     return from_texts(Texts.of([text]))[0]
 
 
-def joined(*parts: str | pa.Array) -> pa.Array:
+def concatenated(*parts: str | pa.Array) -> pa.Array:
     """Row by row; null if any part is."""
     columns = (scalar(part) if isinstance(part, str) else part for part in parts)
     return compute.binary_join_element_wise(*columns, scalar(""))

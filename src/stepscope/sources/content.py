@@ -13,9 +13,11 @@ from stepscope.model.errors import FileError
 from stepscope.sources import limits
 from stepscope.sources.abandonment import stop_if_abandoned
 from stepscope.sources.compression import CHUNK_BYTES, Chunks, Flaws, codec_of, decompress
+from stepscope.sources.encoding import encoding_of
 from stepscope.sources.source import Source
 
 HEAD_BYTES = 256 << 10
+_PEEK_BYTES = 64
 _MAX_LAYERS = 3
 _MEMBER_COST_BYTES = 16 << 10  # starting a gzip member or a zstd frame counts as inflating this much
 
@@ -149,7 +151,8 @@ class Content:
 
     def _as_utf8(self, chunks: Chunks) -> Chunks:
         head, chunks = _peek(chunks)
-        self.encoding = _wide_encoding(head)
+        encoding = encoding_of(head)
+        self.encoding = None if encoding.startswith("utf-8") else encoding
         if not self.encoding:
             yield from chunks
             return
@@ -163,17 +166,8 @@ class Content:
 
 
 def _peek(chunks: Chunks) -> tuple[bytes, Chunks]:
+    """The first bytes, and the chunks from the start again."""
     head = b""
-    while len(head) < 8 and (chunk := next(chunks, b"")):
+    while len(head) < _PEEK_BYTES and (chunk := next(chunks, b"")):
         head += chunk
-    return head[:8], chain([head] if head else [], chunks)
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-        if head.startswith("\ufeff".encode(encoding)):
-            return "utf-16" if "16" in encoding else "utf-32"
-        text = head.decode(encoding, "replace")
-        if len(head) == 8 and text.isascii() and text.strip().strip("\0") == text.strip() and text[0] in "{[ \t\r\n":
-            return encoding
-    return None
+    return head[:_PEEK_BYTES], chain([head] if head else [], chunks)

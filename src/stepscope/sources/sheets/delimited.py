@@ -2,6 +2,7 @@
 
 import csv
 import re
+from codecs import BOM_UTF8
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from stepscope.model.errors import FileError
 from stepscope.model.message import say
 from stepscope.sources.content import Content
+from stepscope.sources.encoding import LEGACY_ENCODING, decode
 from stepscope.sources.runs import long_runs
 from stepscope.sources.sheets.sheet import HEADER_WITHIN_ROWS, Cells, Header, Sheet
 
@@ -18,7 +20,6 @@ _MAX_BYTES = 2 << 30
 _MOST_COLUMNS, _MOST_UNEVEN_CELLS = 1024, 30_000_000  # short rows are filled out one by one
 _HEADER_WITHIN_BYTES = 32 << 10
 _SEPARATORS = ",;\t|"
-_LEGACY_ENCODING = "cp1252"
 _RULERS = b"=-_*#" + _SEPARATORS.encode()  # which a sound table may repeat
 _WIDEST_PADDING = 256
 _CONTROLS = bytes(set(range(32)) - set(b"\t\n\r\x1a\x1b"))
@@ -26,23 +27,24 @@ _NOISE = re.compile(b"[%b](?:(?s:.){0,200}?[%b])++|\xff{4,}" % (re.escape(_CONTR
 
 
 def has_header(content: Content, header: Header) -> bool:
-    return _find_header(_narrowed(content.head[:_HEADER_WITHIN_BYTES]), header) is not None
+    return _find_header(content.head[:_HEADER_WITHIN_BYTES].removeprefix(BOM_UTF8), header) is not None
 
 
 def read(content: Content, header: Header) -> Sheet:
-    text = _narrowed(content.whole(_MAX_BYTES))
+    text = content.whole(_MAX_BYTES).removeprefix(BOM_UTF8)
     if content.flaws.corrupt_from is not None:
         raise FileError(content.path, "its compressed data is corrupt, so none of its numbers can be trusted")
     text, holes = _without_holes(content.path, text, header)
     remarks: list[str] = []
-    is_utf8 = text.isascii() or _is_utf8(text)
-    if not is_utf8:
-        text = text.decode(_LEGACY_ENCODING, "replace").encode()
+    is_legacy = False
+    if not text.isascii():
+        decoded, encoding = decode(text)
+        text, is_legacy = decoded.encode(), encoding == LEGACY_ENCODING
     found = _find_header(text[: 3 * _HEADER_WITHIN_BYTES], header)
     if not found:
         raise FileError(content.path, "its header is gone; it may have changed while it was read")
     headings, separator, start = found
-    if not is_utf8 and not text[start:].isascii():
+    if is_legacy and not text[start:].isascii():
         remarks.append(
             say("The file is not UTF-8. It was read as Windows-1252, so letters outside ASCII may be wrong.")
         )
@@ -88,22 +90,6 @@ def _without_holes(path: str, text: bytes, header: Header) -> tuple[bytes, list[
         position = text.find(b"\n", end) + 1 or len(text)
         holes.append(position - start)
     return b"".join([*kept, text[position:]]), holes
-
-
-def _narrowed(text: bytes) -> bytes:
-    """UTF-16 with a byte-order mark arrives as UTF-8 already. Without one, its zeros give it away."""
-    for encoding, zeros in (("utf-16-le", text[1:16:2]), ("utf-16-be", text[:16:2])):
-        if zeros == bytes(8):
-            return text.decode(encoding, "replace").encode()
-    return text.removeprefix(b"\xef\xbb\xbf")
-
-
-def _is_utf8(text: bytes) -> bool:
-    try:
-        text.decode()
-    except UnicodeDecodeError as error:
-        return error.reason == "unexpected end of data"
-    return True
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 from stepscope.model.display import printable
 from stepscope.model.errors import FileError, UsageError, cause_of
 from stepscope.model.highlight import Span, excerpt
+from stepscope.sources.encoding import LEGACY_ENCODING, decode
 
 Route = tuple[str | int, ...]  # the keys and indices that lead to a value
 
@@ -21,7 +22,7 @@ _CHARACTER = re.compile(r"(\\[ \t]*\n\s*)|\\(?:x.{2}|u.{4}|U.{8}|.)|.", re.DOTAL
 _UNQUOTED = re.compile(r"""\s*[\w-]+\s*=\s*([^\s"'\[{#][^#]*?)\s*(?:#.*)?""")
 
 
-class Document:
+class TomlFile:
     def __init__(self, path: str) -> None:
         self.path, self.text = path, _text_of(path)
         self._keys: dict[Route, Span] = {}
@@ -150,24 +151,12 @@ def _text_of(path: str) -> str:
         raise FileError(path, cause_of(error)) from None
     if len(data) > _LARGEST_BYTES:
         raise FileError(path, f"a budget may have {_LARGEST_BYTES >> 10} KiB at most")
-    try:
-        text = data.decode(_encoding_of(data))
-    except UnicodeDecodeError:
-        # A lone high byte is "80 µs" from an old Windows editor. Runs of them could be any script, and so any name.
-        if re.search(rb"[\x80-\xff]{2}", data):
-            raise FileError(path, "it is not Unicode text: save it as UTF-8") from None
-        text = data.decode("cp1252", "replace")
+    text, encoding = decode(data)
+    # A lone high byte is "80 µs" from an old Windows editor. Runs of them could be any script, and so any name.
+    if encoding == LEGACY_ENCODING and re.search(rb"[\x80-\xff]{2}", data):
+        raise FileError(path, "it is not Unicode text: save it as UTF-8")
     if "\0" in text:
         raise FileError(path, "it is not text, so it is not a budget")
     if re.search(rf"(?:\.[ \t]*(?:[\w-]+|\"[^\"\n]*\"|'[^'\n]*')[ \t]*){{{_LONGEST_KEY}}}", text):
         raise FileError(path, "it nests too deeply to be a budget")
     return re.sub(r"\r\n?", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
-
-
-def _encoding_of(data: bytes) -> str:
-    """A budget starts with a byte-order mark or with ASCII, whose zeros give a wide encoding away."""
-    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-        first = data[:4].decode(encoding, "replace")[:1]
-        if first == "\ufeff" or "\0" < first < "\x80":
-            return encoding
-    return "utf-8"
