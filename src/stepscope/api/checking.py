@@ -33,7 +33,7 @@ _MEASURES: dict[str, Callable[[Subject, Limit], Iterator[Reading]]] = {
 
 
 def check(load: Callable[[], TraceSet], budget_path: str, junit_path: str | None, language: str = "en") -> Result:
-    """The budget is read first, since a slip in it should not cost a long read."""
+    """Checks the traces that `load` returns. The budget is read first, so that a mistake in it is found at once."""
     if junit_path is not None and not junit_path.lower().endswith(".xml") and os.path.lexists(junit_path):
         raise UsageError(f"{junit_path} exists and is not named .xml, so the JUnit report will not replace it")
     try:
@@ -103,7 +103,7 @@ def _measure(budget: Budget, summary: Answer, subjects: list[Subject], limit: Li
     if limit.section == "sql":
         from stepscope.budget.queries import scalar
 
-        found = [scalar(subjects, limit, budget.document)]
+        found = [scalar(subjects, limit, budget.file)]
     elif limit.section == "forbidden_findings":
         found = list(forbidden_findings(subjects[0], limit, summary))
     else:
