@@ -16,14 +16,14 @@ from support import ROOT, strict_json, training, write
 import stepscope
 from stepscope.engine.loading import load_traces
 from stepscope.engine.registry import ANALYSES
-from stepscope.flame.graph import Flame
+from stepscope.flame.graph import FlameGraph
 from stepscope.sources.cache import Cache
 from stepscope.timeline import curves, details, index, layout, search, totals, viewport
 
 
 def _timeline(run, _):
     for subject in run._traces.subjects():
-        drawn = index.Index(subject.trace)
+        drawn = index.SliceIndex(subject.trace)
         lines = curves.Curves(drawn.trace, drawn.zero)
         rows, edges = np.arange(min(len(drawn.row_band), 20)), np.arange(0, 10**7, 10**5)
         viewport.viewport(drawn, lines, rows, list(range(len(lines.curves))), edges, search.search(drawn, "a").names)
@@ -35,7 +35,7 @@ def _timeline(run, _):
 
 def _flames(run, _):
     for side in ("host", "device"):
-        json.dumps(Flame(run._traces.subjects(), side, True).view(0, 1000, "a"), allow_nan=False)
+        json.dumps(FlameGraph(run._traces.subjects(), side, True).view(0, 1000, "a"), allow_nan=False)
 
 
 def _export_and_reopen(run, folder):

@@ -16,7 +16,7 @@ from web_support import serving
 import stepscope
 from stepscope.export import chrome
 from stepscope.flame import graph as flame
-from stepscope.flame.graph import ROOT, Flame
+from stepscope.flame.graph import ROOT, FlameGraph
 
 HOSTILE = '<img src=x onerror="window.hacked=1">'
 SMALL = [
@@ -32,7 +32,7 @@ SMALL = [
 
 
 def flame_of(run, side="host", with_frames=True):
-    return Flame(run._traces.subjects(), side, with_frames)
+    return FlameGraph(run._traces.subjects(), side, with_frames)
 
 
 def stacks(view):

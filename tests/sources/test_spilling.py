@@ -69,8 +69,8 @@ def test_letting_go_of_pages_loses_nothing(tmp_path):
         mapped = space.mapped(file, expected.nbytes, expected.dtype)
     mapped[:], own = expected, expected.copy()
     for part in (mapped[7:-7], mapped[-1:], mapped[:0], own):
-        scratch.let_go(part)
-    space.let_go()
+        scratch.release_pages(part)
+    space.release_pages()
     assert (mapped == expected).all()
     assert (own == expected).all()
 

@@ -12,7 +12,7 @@ from web_support import serving
 
 from stepscope.timeline.curves import Curves
 from stepscope.timeline.details import details
-from stepscope.timeline.index import Index
+from stepscope.timeline.index import SliceIndex
 from stepscope.timeline.layout import layout
 from stepscope.timeline.search import search
 from stepscope.timeline.totals import totals
@@ -22,7 +22,7 @@ US = 1000
 
 def indexed(events):
     [subject] = load(events)._traces.subjects()
-    index = Index(subject.trace)
+    index = SliceIndex(subject.trace)
     return index, layout(index, Curves(subject.trace, index.zero), subject)
 
 

@@ -108,7 +108,7 @@ def _measure(budget: Budget, summary: Answer, subjects: list[Subject], limit: Li
         found = list(forbidden_findings(subjects[0], limit, summary))
     else:
         found = list(_MEASURES[limit.section](subjects[0], limit))
-    loss = next(filter(None, map(evidence.whole_file, subjects)), None)
+    loss = next(filter(None, map(evidence.why_file_incomplete, subjects)), None)
     found = found or [Reading(doubt=say("The trace holds nothing to measure this by."))]
     # A loss comes first, since it is the likely cause of whatever else is missing.
     return [replace(each, doubt=loss or each.doubt) for each in found]

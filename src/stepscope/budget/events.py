@@ -27,10 +27,10 @@ _ON_DEVICE = (Kind.KERNEL, Kind.COPY, Kind.MEMSET, Kind.SYNC)
 
 
 class Unmatched(Reading):
-    """Of a name that this worker never has. It counts as 0 only if another worker shows that the name is real."""
+    """A reading for a name that this worker never has. It counts as 0 only if another worker has the name."""
 
 
-def _fit(trace: Trace, names: Array, pattern: str, *, shortened: bool = False) -> Array:
+def _names_match(trace: Trace, names: Array, pattern: str, *, shortened: bool = False) -> Array:
     glob = re.compile(translate(pattern))
     return trace.names.classify(
         names, lambda name: any(each == pattern or glob.match(each) for each in _spellings(name, shortened)), bool
@@ -42,10 +42,10 @@ def _spellings(name: str, shortened: bool) -> tuple[str, ...]:
 
 
 def _matching(trace: Trace, rows: Array, pattern: str) -> Array:
-    """A kernel also answers to the short name that tables show."""
+    """Those of `rows` whose name fits the glob `pattern`. A kernel's short name is tried too."""
     names, is_kernel = trace.events.name[rows], trace.events.kind[rows] == int(Kind.KERNEL)
-    fits = _fit(trace, names, pattern)
-    fits[is_kernel] = _fit(trace, names[is_kernel], pattern, shortened=True)
+    fits = _names_match(trace, names, pattern)
+    fits[is_kernel] = _names_match(trace, names[is_kernel], pattern, shortened=True)
     kept: Array = rows[fits]
     return kept
 
@@ -63,9 +63,13 @@ def calls(subject: Subject, limit: Limit) -> Iterator[Reading]:
     trace, events, typical = subject.trace, subject.trace.events, subject.typical_steps
     of_kernels, is_generic = "kernel" in limit.settings, not trace.capture.classifies_events
     lack = (
-        evidence.recorded(subject, "device") if of_kernels else None if is_generic else evidence.host_activity(subject)
+        evidence.why_not_recorded(subject, "device")
+        if of_kernels
+        else None
+        if is_generic
+        else evidence.why_no_operators(subject)
     )
-    if doubt := lack or evidence.whole_steps(subject):
+    if doubt := lack or evidence.why_steps_incomplete(subject):
         yield Reading(doubt=doubt)
         return
     rows = events.of_kind(Kind.KERNEL if of_kernels else Kind.OTHER if is_generic else Kind.OP)
@@ -87,7 +91,7 @@ def calls(subject: Subject, limit: Limit) -> Iterator[Reading]:
     during = (start >= trace.steps.start[typical[0]]) & (start < trace.steps.end[typical[-1]])
     unowned = int(((start == UNKNOWN) | (during & of_kernels & (events.launch[stray] < 0))).sum())
     lost = per_step(evidence.lost_launches(trace) if of_kernels else rows[:0])
-    unnamed = per_step(evidence.nameless(trace, rows))
+    unnamed = per_step(evidence.unnamed_events(trace, rows))
     doubt = evidence.lost_kernels(int(lost.sum())) or evidence.lost_names(subject, int(unnamed.sum()))
     if unowned:
         doubt = say("No step is known for {events} of that name.", events=counted(unowned, "event"))
@@ -95,11 +99,11 @@ def calls(subject: Subject, limit: Limit) -> Iterator[Reading]:
     for each in ("max", "min") if statistic == "each" else (statistic,):
         reading, most = (over_steps(subject, values, each) for values in (counts, counts + lost + unnamed + unowned))
         # What is missing matters only if it could carry the count across a bound.
-        is_open = _excesses(reading, limit) != _excesses(most, limit)
-        yield replace(reading, doubt=doubt, is_floor=True) if is_open else reading
+        is_open = _bounds_crossed(reading, limit) != _bounds_crossed(most, limit)
+        yield replace(reading, doubt=doubt, is_lower_bound=True) if is_open else reading
 
 
-def _excesses(reading: Reading, limit: Limit) -> list[bool]:
+def _bounds_crossed(reading: Reading, limit: Limit) -> list[bool]:
     """Whether it is below each lower bound, and above each upper one."""
     if not isinstance(value := reading.value, int | float):
         return []
@@ -115,27 +119,27 @@ def forbidden_events(subject: Subject, limit: Limit) -> Iterator[Reading]:
     rows = np.union1d(subject.chosen(rows), rows[events.start[rows] == UNKNOWN]) if subject.step_ranges else rows
     instants = _instants(subject) if not labels or INSTANT in labels else rows[:0]
     found = _matching(trace, rows, pattern)
-    names = np.concatenate([events.name[found], instants[_fit(trace, instants, pattern)]])
+    names = np.concatenate([events.name[found], instants[_names_match(trace, instants, pattern)]])
     if len(names):
         basis = [trace.names[names[0]][:200]]
         if len(steps := events.step[found][events.step[found] >= 0]):
             basis.append(say("first in step {step}", step=int(trace.steps.number[steps.min()])))
-        yield Reading(len(names), joined(", ", basis), is_floor=True)
+        yield Reading(len(names), joined(", ", basis), is_lower_bound=True)
         return
     likely = likely_kind(pattern)
     needed = kinds if labels else [] if likely is None else [likely]
     doubts = [_unrecorded(subject, kind) for kind in needed]
-    if not labels and likely is None and (doubt := evidence.whole_work(subject)):
+    if not labels and likely is None and (doubt := evidence.why_work_incomplete(subject)):
         doubts.append(sentences(doubt, say("If only the host's events are meant, say which in `kinds`.")))
-    doubts.append(evidence.lost_names(subject, len(evidence.nameless(trace, rows))))
-    doubts.append(_slip(subject, pattern))
+    doubts.append(evidence.lost_names(subject, len(evidence.unnamed_events(trace, rows))))
+    doubts.append(_near_miss(subject, pattern))
     searched = say("None among {events}.", events=counted(len(rows) + len(instants), "event"))
     hint = _nearest(trace, subject.chosen(np.arange(len(events))), pattern, 0.85)
     yield Reading(0, sentences(searched, hint), next(filter(None, doubts), None))
 
 
-def _slip(subject: Subject, pattern: str) -> str | None:
-    """An event that escapes a plain name only by its case, or by its kind, was surely meant."""
+def _near_miss(subject: Subject, pattern: str) -> str | None:
+    """A hint if some event differs from `pattern` only by its case or its kind, else None."""
     trace = subject.trace
     rows = subject.chosen(np.arange(len(trace.events)))
     rows = rows[trace.names.classify(trace.events.name[rows], lambda name: name.lower() == pattern.lower(), bool)]
@@ -146,7 +150,7 @@ def _slip(subject: Subject, pattern: str) -> str | None:
 
 
 def _instants(subject: Subject) -> Array:
-    """Their names."""
+    """The name ids of the instants in the chosen steps."""
     marks, steps = subject.trace.marks, subject.trace.steps
     kept = ~is_any(marks.phase, *b"stfCM")
     if subject.step_ranges is not None and len(steps):
@@ -159,11 +163,11 @@ def _instants(subject: Subject) -> Array:
 def _unrecorded(subject: Subject, kind: Kind) -> str | None:
     trace = subject.trace
     if kind in _ON_DEVICE:
-        return evidence.recorded(subject, "device") or evidence.whole_work(subject)
+        return evidence.why_not_recorded(subject, "device") or evidence.why_work_incomplete(subject)
     if evidence.has(trace, kind):
         return None
     if kind == Kind.RUNTIME:
         return subject.advised(say("No calls to a device's runtime were recorded"), "device")
     if kind == Kind.PYTHON:
         return subject.advised(say("No call stacks were recorded"), "stacks")
-    return evidence.host_activity(subject)
+    return evidence.why_no_operators(subject)

@@ -1,4 +1,4 @@
-"""What a trace can vouch for. Each function gives the reason why it cannot, or None."""
+"""Whether a trace is complete enough to check a limit. A `why_...` function returns the reason it is not, or None."""
 
 from dataclasses import dataclass
 
@@ -20,15 +20,15 @@ NOTABLE_SHARE = 0.01
 
 @dataclass(frozen=True)
 class Reading:
-    """One figure, from one worker. With a doubt it never passes."""
+    """One measurement from one worker. If it has a `doubt`, the limit never passes."""
 
     value: int | float | str | None = None
     basis: str = ""  # what it rests on
     doubt: str | None = None
-    is_floor: bool = False  # what is in doubt could only add to it, so a breach of a maximum stands
+    is_lower_bound: bool = False  # what is in doubt could only add to it, so a breach of a maximum stands
 
 
-def whole_file(subject: Subject) -> str | None:
+def why_file_incomplete(subject: Subject) -> str | None:
     trace = subject.trace
     kinds = {kind for kind, _, _ in trace.faults.tally()}
     if trace.capture.is_cut:
@@ -42,7 +42,7 @@ def whole_file(subject: Subject) -> str | None:
     return None
 
 
-def whole_steps(subject: Subject) -> str | None:
+def why_steps_incomplete(subject: Subject) -> str | None:
     steps, typical = subject.trace.steps, subject.typical_steps
     if steps.method == "window" or not len(typical):
         return subject.advised(say("No steps were marked or found"), "steps")
@@ -55,27 +55,27 @@ def too_few_steps(what: str, least: int, count: int) -> str:
     return say("`{what}` needs {least} whole steps, not {count}: record more.", what=what, least=least, count=count)
 
 
-def true_durations(subject: Subject) -> str | None:
+def why_durations_wrong(subject: Subject) -> str | None:
     steps = subject.trace.steps
     if subject.trace.trust.overlong_excess_ns > NOTABLE_SHARE * (steps.end - steps.start).sum():
         return say("Some kernels have impossible durations: record again.")
     return None
 
 
-def device_time(subject: Subject) -> str | None:
-    """Of a job that used a device. One that used none lacks nothing."""
+def why_no_device_time(subject: Subject) -> str | None:
+    """None if device time was recorded, or if the job used no device."""
     if why := subject.trace.capture.missing_device_time:
         return subject.advised(say("Device time is unknown, as {why}", why=why), "device")
     return None
 
 
-def recorded(subject: Subject, feature: str) -> str | None:
+def why_not_recorded(subject: Subject, feature: str) -> str | None:
     trace = subject.trace
     if feature == "steps":
-        return whole_steps(subject)
+        return why_steps_incomplete(subject)
     if feature == "collectives":
-        return UNRECORDED_COLLECTIVES if trace.capture.lacks_collectives else device_time(subject)
-    if feature == "device" and (doubt := device_time(subject)):
+        return UNRECORDED_COLLECTIVES if trace.capture.lacks_collectives else why_no_device_time(subject)
+    if feature == "device" and (doubt := why_no_device_time(subject)):
         return doubt
     is_there, lack = {
         "device": (len(trace.events.work), say("No device activity was recorded")),
@@ -91,7 +91,7 @@ def has(trace: Trace, kind: Kind) -> bool:
     return bool((trace.events.kind == int(kind)).any())
 
 
-def host_activity(subject: Subject) -> str | None:
+def why_no_operators(subject: Subject) -> str | None:
     if has(subject.trace, Kind.OP):
         return None
     return say("No operators were recorded: turn on the profiler's CPU activity.")
@@ -113,12 +113,12 @@ def lost_kernels(count: int) -> str | None:
     )
 
 
-def whole_work(subject: Subject) -> str | None:
-    return device_time(subject) or lost_kernels(len(subject.chosen(lost_launches(subject.trace))))
+def why_work_incomplete(subject: Subject) -> str | None:
+    return why_no_device_time(subject) or lost_kernels(len(subject.chosen(lost_launches(subject.trace))))
 
 
-def nameless(trace: Trace, rows: Array) -> Array:
-    """Those whose name the writer lost."""
+def unnamed_events(trace: Trace, rows: Array) -> Array:
+    """Those of `rows` whose name the writer lost."""
     kept: Array = rows[trace.events.name[rows] == (trace.names.find("unknown") if trace.capture.lost_names else -1)]
     return kept
 

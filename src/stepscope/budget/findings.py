@@ -1,4 +1,4 @@
-"""Forbidden findings. That `summary` gives none proves nothing unless it could have."""
+"""Checks forbidden findings. A finding's absence passes only if the trace holds what its rule needs."""
 
 from collections.abc import Iterator
 
@@ -22,14 +22,14 @@ def forbidden_findings(subject: Subject, limit: Limit, summary: Answer) -> Itera
     forbidden = [each for each in summary.findings if limit.target in (ANY, each.code)]
     if own := [each for each in forbidden if each.trace_id == subject.trace_id]:
         basis = say("{title} [{code}]. {evidence}", title=own[0].title, code=own[0].code, evidence=own[0].evidence)
-        yield Reading(len(own), basis, is_floor=True)
+        yield Reading(len(own), basis, is_lower_bound=True)
         return
     replays = summary["replay"].where(trace_id=subject.trace_id)
     if not replays:
         yield Reading(doubt=say("Findings need a replay, which a trace of this kind does not allow."))
     elif not replays[0]["trusted"]:
         doubt = say("Findings need a replay that can be trusted, but {why}.", why=replays[0]["cause"])
-        yield Reading(doubt=sentences(doubt, evidence.device_time(subject) or ""))
+        yield Reading(doubt=sentences(doubt, evidence.why_no_device_time(subject) or ""))
     else:
         searched = say("None in {steps}.", steps=counted(replays[0]["steps"], "step"))
         if limit.target != ANY:
@@ -46,7 +46,7 @@ def _unsearched(subject: Subject, code: str, ranks: int) -> str | None:
     def shows(role: Role) -> bool:
         return role in capture.recorded_roles or bool(len(trace.events.with_role(role)))
 
-    if code in _NEED_A_DEVICE and (doubt := evidence.recorded(subject, "device")):
+    if code in _NEED_A_DEVICE and (doubt := evidence.why_not_recorded(subject, "device")):
         return doubt
     if code == "low-precision":
         is_known = any(track.engine for track in trace.tracks) or all(each.capability for each in trace.devices)
@@ -62,9 +62,9 @@ def _unsearched(subject: Subject, code: str, ranks: int) -> str | None:
         return say("A straggler shows only beside its peers: give the traces of all ranks.")
     if code in ("straggler", "exposed-communication") and not len(collectives_of(trace, subject.identity.rank)):
         return subject.advised(say("No collective was recorded in these steps"), "" if trace.devices else "device")
-    if code == "memory-growth" and (doubt := evidence.recorded(subject, "memory")):
+    if code == "memory-growth" and (doubt := evidence.why_not_recorded(subject, "memory")):
         return doubt
     least = {"memory-growth": 3, "recompilation": 2}.get(code, 0)
     if (whole := int((trace.steps.partial == 0).sum())) < least:
         return evidence.too_few_steps(code, least, whole)
-    return None if evidence.has(trace, Kind.RUNTIME) else evidence.host_activity(subject)
+    return None if evidence.has(trace, Kind.RUNTIME) else evidence.why_no_operators(subject)

@@ -44,7 +44,7 @@ def _element(parent: Element | None, tag: str, text: str | None = None, **attrib
 
 
 def _legal(text: str, keep: str = "") -> str:
-    """XML has no way at all to write most controls, lone surrogates, or the last two characters of the first plane."""
+    """Makes text legal in XML, which cannot hold most control characters, lone surrogates, U+FFFE or U+FFFF."""
     return re.sub("[\ufffe\uffff]", "\ufffd", printable(text, keep))
 
 

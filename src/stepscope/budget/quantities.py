@@ -49,7 +49,7 @@ class Quantity:
 
 
 def quantity(written: object, wanted: tuple[Dimension, ...]) -> Quantity:
-    """Raises ValueError, with a text for the user."""
+    """Parses an amount such as `80 ms`. Raises ValueError, with a text for the user."""
     expected = "expected " + " or ".join(_EXAMPLES[each] for each in wanted)
     if isinstance(written, str):
         value, dimension = _parsed(" ".join(written.split()), wanted, expected)

@@ -52,7 +52,9 @@ def _lack(subjects: Sequence[Subject], limit: Limit) -> str | None:
     is_stated = "needs" in limit.settings
     for feature in limit.settings["needs"] if is_stated else _likely_needs(limit.target):
         for subject in subjects:
-            if doubt := evidence.recorded(subject, feature) or (feature == "device" and evidence.whole_work(subject)):
+            if doubt := evidence.why_not_recorded(subject, feature) or (
+                feature == "device" and evidence.why_work_incomplete(subject)
+            ):
                 return sentences(doubt, "" if is_stated else say("If the query can do without, add `needs = []`."))
     return None
 

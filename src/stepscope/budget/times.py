@@ -55,7 +55,7 @@ def _on(device: int | None, reading: Reading) -> Reading:
 
 
 def step_time(subject: Subject, limit: Limit) -> Iterator[Reading]:
-    if doubt := evidence.whole_steps(subject) or evidence.true_durations(subject):
+    if doubt := evidence.why_steps_incomplete(subject) or evidence.why_durations_wrong(subject):
         yield Reading(doubt=doubt)
         return
     found, rows, mode = subject.trace.steps, subject.typical_steps, limit.settings["mode"]
@@ -67,7 +67,7 @@ def step_time(subject: Subject, limit: Limit) -> Iterator[Reading]:
         return
     reading = over_steps(subject, (found.end - found.start)[rows], limit.settings["statistic"])
     # A step lasts until its device work is done, which may be long after its marker.
-    yield replace(reading, doubt=reading.doubt or evidence.device_time(subject), is_floor=True)
+    yield replace(reading, doubt=reading.doubt or evidence.why_no_device_time(subject), is_lower_bound=True)
 
 
 def _part(subject: Subject, limit: Limit, device: int | None, part: Array) -> Reading:
@@ -79,10 +79,10 @@ def _part(subject: Subject, limit: Limit, device: int | None, part: Array) -> Re
 def idle(subject: Subject, limit: Limit) -> Iterator[Reading]:
     trace, on_host = subject.trace, limit.settings["on"] == "host"
     if on_host:
-        doubt = evidence.host_activity(subject) if trace.capture.classifies_events else None
-    elif doubt := evidence.recorded(subject, "device"):
+        doubt = evidence.why_no_operators(subject) if trace.capture.classifies_events else None
+    elif doubt := evidence.why_not_recorded(subject, "device"):
         doubt = sentences(doubt, "" if trace.devices else say('For the host\'s figure, add `on = "host"`.'))
-    if doubt := doubt or evidence.whole_steps(subject) or evidence.true_durations(subject):
+    if doubt := doubt or evidence.why_steps_incomplete(subject) or evidence.why_durations_wrong(subject):
         yield Reading(doubt=doubt)
         return
     start, end = (edge[subject.typical_steps] for edge in (trace.steps.start, trace.steps.end))
@@ -100,8 +100,8 @@ def idle(subject: Subject, limit: Limit) -> Iterator[Reading]:
 
 def exposed_communication(subject: Subject, limit: Limit) -> Iterator[Reading]:
     trace, events, typical = subject.trace, subject.trace.events, subject.typical_steps
-    doubt = UNRECORDED_COLLECTIVES if trace.capture.lacks_collectives else evidence.device_time(subject)
-    if doubt := doubt or evidence.whole_steps(subject) or evidence.true_durations(subject):
+    doubt = UNRECORDED_COLLECTIVES if trace.capture.lacks_collectives else evidence.why_no_device_time(subject)
+    if doubt := doubt or evidence.why_steps_incomplete(subject) or evidence.why_durations_wrong(subject):
         yield Reading(doubt=doubt)
         return
     part = comms.per_trace(subject)
@@ -127,7 +127,7 @@ def exposed_communication(subject: Subject, limit: Limit) -> Iterator[Reading]:
 
 
 def peak_memory(subject: Subject, limit: Limit) -> Iterator[Reading]:
-    if doubt := evidence.recorded(subject, "memory"):
+    if doubt := evidence.why_not_recorded(subject, "memory"):
         yield Reading(doubt=doubt)
         return
     answer, of, on_host = memory.per_trace(subject, limit=2), limit.settings["of"], limit.settings["on"] == "host"
@@ -152,4 +152,4 @@ def peak_memory(subject: Subject, limit: Limit) -> Iterator[Reading]:
             value, doubt = peak["allocated_bytes"], say("This trace does not say how much memory was reserved.")
         elif peak["allocated_bytes"] < (peak["captured_bytes"] or 0):
             doubt = say("The allocator counted less at the peak than the trace shows alive, so its totals are suspect.")
-        yield _on(peak["device_id"], Reading(value, peak["operator"] or "", doubt, is_floor=True))
+        yield _on(peak["device_id"], Reading(value, peak["operator"] or "", doubt, is_lower_bound=True))

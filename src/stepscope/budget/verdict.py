@@ -1,4 +1,4 @@
-"""From every worker's readings to one row for a limit."""
+"""Combines every worker's readings of a limit into one row of the result."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -76,7 +76,7 @@ def _judged(limit: Limit, reading: Reading, least: float | None, most: float | N
         return "unmeasured" if reading.doubt else "passed" if value == limit.equal_text else "breached", 0
     over = [] if most is None else [value - most]
     excess = max(over + ([] if least is None else [least - value]))
-    if reading.doubt and not (reading.is_floor and over and over[0] > 0):
+    if reading.doubt and not (reading.is_lower_bound and over and over[0] > 0):
         return "unmeasured", 0
     return "breached" if excess > 0 else "passed", excess
 

@@ -21,13 +21,13 @@ def import_torch() -> Any:
 
 
 def available_kind() -> str | None:
-    """An HPU appears in torch only once the program has imported its bridge."""
+    """The kind of accelerator in use. An HPU appears in torch only once the program has imported its bridge."""
     torch = sys.modules.get("torch")
     return next((kind for kind in KINDS if hasattr(torch, kind) and getattr(torch, kind).is_available()), None)
 
 
 def lazy_submitter() -> Callable[[], None] | None:
-    """In Gaudi's lazy mode, operators are only recorded until this is called."""
+    """The function that submits recorded operators to the device in Gaudi's lazy mode, if that is in use."""
     core = sys.modules.get("habana_frameworks.torch.core")
     mode = os.environ.get("PT_HPU_LAZY_MODE")
     # The default changed between releases, so without the variable the bridge is asked.

@@ -11,7 +11,7 @@ from stepscope.model.display import printable
 
 
 def warn(message: str) -> None:
-    """A warning that stays one, even where warnings have been made errors."""
+    """Issues a warning that never raises, even where warnings have been made errors."""
     message = f"stepscope: {printable(message)}"
     try:
         warnings.warn(message, stacklevel=3)

@@ -10,13 +10,13 @@ from stepscope.sources.scratch import Scratch
 
 
 def derive(trace: Trace, links: Links, scratch: Scratch) -> Trace:
-    scratch.let_go()
+    scratch.release_pages()
     nest(trace, links, scratch)
-    scratch.let_go()
+    scratch.release_pages()
     link(trace, links, scratch)
     assign_families(trace)
     trace.events.family[links.families[0]] = links.families[1]
     find_steps(trace, links, scratch)
     measure_trust(trace, links)
-    scratch.let_go()
+    scratch.release_pages()
     return trace

@@ -172,7 +172,7 @@ def _skip_converted_files(files: list[DiscoveredFile]) -> None:
 def _probe(source: Source, cache: Cache | None, *, is_expected: bool) -> Probe:
     cache = cache if source.is_remote and source.is_lasting else None
     stamp = source.stamp + file_names.sidecar_stamps(source) if cache else ""
-    if cache and (remembered := cache.get_note(source.identity, stamp)):
+    if cache and (remembered := cache.get_probe(source.identity, stamp)):
         return Probe(**remembered)
 
     from stepscope.engine import reading
@@ -187,7 +187,7 @@ def _probe(source: Source, cache: Cache | None, *, is_expected: bool) -> Probe:
         name = _base_name(source)
         probe = replace(probe, twin_key=f"{bare_name(name)} {crc32(content.head)}", fidelity=-len(name))
     if cache:
-        cache.put_note(source.identity, stamp, asdict(probe))
+        cache.put_probe(source.identity, stamp, asdict(probe))
     return probe
 
 

@@ -49,7 +49,7 @@ def load_traces(
         raise FileError(source.path, "there is not enough memory to read it") from None
     # A file that changed while it was read may have given a mix of two contents.
     if cache and _fingerprint(source) == fingerprint:
-        (cache.put_soon if keep == "memory" else cache.put)(source.identity, fingerprint, traces)
+        (cache.put_in_background if keep == "memory" else cache.put)(source.identity, fingerprint, traces)
         if keep == "mapped":
             return cache.get(source.identity, fingerprint) or traces
     return traces

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.derive.nesting import enclosing
-from stepscope.export.cut import Cut
+from stepscope.export.trace_part import TracePart
 from stepscope.model.arguments import Scope
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any
 
@@ -19,16 +19,16 @@ class Flows:
     owner: Array  # the slice that each point is on, or -1
 
 
-def launched(cut: Cut, is_written: Array) -> Array:
-    """The written work whose launch is written too. Linked afresh, since most formats have no arrow for each."""
-    events = cut.subject.trace.events
+def launched(trace_part: TracePart, is_written: Array) -> Array:
+    """The written device work whose launch is written too. Each gets an arrow, which most formats lack."""
+    events = trace_part.subject.trace.events
     work: Array = events.work[is_written[events.work] & follow(is_written, events.launch[events.work], False)]
     return work
 
 
-def recorded_flows(cut: Cut, is_written: Array) -> Flows:
-    """The producer's own arrows that are whole within the cut, but for those that `launched` stands for."""
-    trace, marks = cut.subject.trace, cut.subject.trace.marks
+def recorded_flows(trace_part: TracePart, is_written: Array) -> Flows:
+    """The producer's own arrows that lie wholly in the exported part, other than those of launches."""
+    trace, marks = trace_part.subject.trace, trace_part.subject.trace.marks
     rows = np.flatnonzero(is_any(marks.phase, *FLOW_PHASES))
     identifier = trace.arguments.cells_of(marks, rows, "id", "id2", scope=Scope.OUTER)
     arrow, examples = group_numbers(marks.category[rows], identifier)
@@ -46,6 +46,8 @@ def recorded_flows(cut: Cut, is_written: Array) -> Flows:
     if not len(rows):
         return Flows(rows, arrow, rows)
     owner = enclosing(trace.events, marks.track[rows], marks.start[rows])
-    inside = np.where(owner >= 0, follow(is_written, owner, False), cut.holds(marks.track[rows], marks.start[rows]))
+    inside = np.where(
+        owner >= 0, follow(is_written, owner, False), trace_part.holds(marks.track[rows], marks.start[rows])
+    )
     kept = ~with_any(~inside)
     return Flows(rows[kept], np.unique(arrow[kept], return_inverse=True)[1], owner[kept])

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as compute
 
 from stepscope.export import arrows
-from stepscope.export.cut import Cut, distinct_labels
 from stepscope.export.lanes import Slices, spread
 from stepscope.export.text import Write, batches, concatenated, digits, microseconds, pick, quoted, scalar, write_lines
 from stepscope.export.threads import Threads
+from stepscope.export.trace_part import TracePart, distinct_labels
 from stepscope.model import export_fields
 from stepscope.model.arguments import Scope, header_fields
 from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, present
@@ -30,18 +30,20 @@ _LINE_BYTES = 200  # roughly, without the name and the arguments
 _APART_NS = 3600 * 10**9
 
 
-def write(cuts: list[Cut], output: Write) -> tuple[int, list[str]]:
+def write(trace_parts: list[TracePart], output: Write) -> tuple[int, list[str]]:
     """Returns the number of slices, and notes."""
-    cuts = sorted(cuts, key=lambda cut: (cut.subject.identity.rank is None, cut.subject.identity.rank))
-    labels = distinct_labels(cuts)
-    shifts, notes = _one_clock(cuts, labels)
-    rank = cuts[0].subject.identity.rank if len(cuts) == 1 else None
+    trace_parts = sorted(
+        trace_parts, key=lambda trace_part: (trace_part.subject.identity.rank is None, trace_part.subject.identity.rank)
+    )
+    labels = distinct_labels(trace_parts)
+    shifts, notes = _one_clock(trace_parts, labels)
+    rank = trace_parts[0].subject.identity.rank if len(trace_parts) == 1 else None
     output(f'{{"{export_fields.MARK}":{json.dumps({"version": export_fields.VERSION, "rank": rank})},\n'.encode())
     # Every later line starts with its comma.
     output(b'"displayTimeUnit":"ns",\n"traceEvents":[\n{"ph":"M","name":"stepscope","pid":1,"tid":1,"ts":0,"args":{}}')
-    tally, ids, descriptions = _Tally(), count(1), []
-    for cut, label, shift in zip(cuts, labels, shifts, strict=True):
-        part = _Part(cut, label if len(cuts) > 1 else None, shift, ids, tally, output)
+    tally, ids, descriptions = _Counts(), count(1), []
+    for trace_part, label, shift in zip(trace_parts, labels, shifts, strict=True):
+        part = _TraceWriter(trace_part, label if len(trace_parts) > 1 else None, shift, ids, tally, output)
         part.write()
         descriptions.append(part.description())
     output(f'\n],\n"{export_fields.TRACES}":[\n{",".join(descriptions)}\n]}}\n'.encode(errors="replace"))
@@ -60,16 +62,16 @@ def write(cuts: list[Cut], output: Write) -> tuple[int, list[str]]:
 
 
 @dataclass
-class _Tally:
+class _Counts:
     slices: int = 0
     moved: int = 0
     untimed: int = 0
     arrows: int = 0
 
 
-def _one_clock(cuts: list[Cut], labels: list[str]) -> tuple[list[int], list[str]]:
-    """What to add to each trace's times. Viewers drop negative times, and round large ones."""
-    traces = [cut.subject.trace for cut in cuts]
+def _one_clock(trace_parts: list[TracePart], labels: list[str]) -> tuple[list[int], list[str]]:
+    """The offset to add to each trace's times. Viewers drop negative times, and round large ones."""
+    traces = [trace_part.subject.trace for trace_part in trace_parts]
     origins = [trace.capture.origin_ns for trace in traces]
     firsts = []
     for trace in traces:
@@ -78,8 +80,8 @@ def _one_clock(cuts: list[Cut], labels: list[str]) -> tuple[list[int], list[str]
         firsts.append(min((int(start.min()) for start in known if len(start)), default=0))
     notes: list[str] = []
     if all(origin is None for origin in origins):
-        shifts = [-min(firsts)] * len(cuts)
-        if len(cuts) > 1:
+        shifts = [-min(firsts)] * len(trace_parts)
+        if len(trace_parts) > 1:
             notes.append(
                 say(
                     "No trace says when it began by the wall clock. Their own times are kept, which line up only "
@@ -96,36 +98,36 @@ def _one_clock(cuts: list[Cut], labels: list[str]) -> tuple[list[int], list[str]
                     traces=", ".join(unknown),
                 )
             )
-        elif len(cuts) > 1:
+        elif len(trace_parts) > 1:
             notes.append(say("The traces are lined up by their wall clocks. Any skew between machines remains."))
     if max(first + shift for first, shift in zip(firsts, shifts, strict=True)) > _APART_NS:
         notes.append(say("The traces begin over an hour apart, so they may not be of one job or one clock."))
     return shifts, notes
 
 
-class _Part:
-    """One trace's events."""
+class _TraceWriter:
+    """Writes one trace's events."""
 
     def __init__(
-        self, cut: Cut, label: str | None, shift: int, ids: Iterator[int], tally: _Tally, output: Write
+        self, trace_part: TracePart, label: str | None, shift: int, ids: Iterator[int], tally: _Counts, output: Write
     ) -> None:
-        self._cut, self._shift, self._tally, self._output = cut, shift, tally, output
-        self._trace = trace = cut.subject.trace
+        self._cut, self._shift, self._tally, self._output = trace_part, shift, tally, output
+        self._trace = trace = trace_part.subject.trace
         events, marks, memory = trace.events, trace.marks, trace.memory
 
-        rows = events.timed(np.flatnonzero(cut.events))
+        rows = events.timed(np.flatnonzero(trace_part.events))
         slices = Slices(events.track, events.start, events.duration, events.kind)[rows]
         lane, order = spread(slices, trace.track_device[slices.track] >= 0)
         self._slices = rows[order]
         self._lane = np.full(len(events), -1, np.int32)
         self._lane[rows] = lane
-        self._flows = arrows.recorded_flows(cut, self._lane >= 0)
+        self._flows = arrows.recorded_flows(trace_part, self._lane >= 0)
 
         is_metadata = marks.phase == ord("M")
-        held = cut.holds(marks.track, marks.start) & ~is_any(marks.phase, *arrows.FLOW_PHASES) & ~is_metadata
+        held = trace_part.holds(marks.track, marks.start) & ~is_any(marks.phase, *arrows.FLOW_PHASES) & ~is_metadata
         # An end that lost its begin would close some other slice.
         untimed = held & ((marks.start == UNKNOWN) | is_any(marks.phase, *b"BEbe"))
-        self._memory = np.flatnonzero(cut.holds(memory.track, memory.start) & (memory.start != UNKNOWN))
+        self._memory = np.flatnonzero(trace_part.holds(memory.track, memory.start) & (memory.start != UNKNOWN))
         held &= ~untimed
         flow_track = marks.track[self._flows.rows]
         homes = np.concatenate([marks.track[held], memory.track[self._memory], flow_track[self._flows.owner < 0]])
@@ -142,7 +144,7 @@ class _Part:
         self._classes, self._class = np.unique(_class_of(events, self._slices), return_inverse=True)
         tally.slices += len(rows)
         tally.moved += int(np.count_nonzero(lane))
-        tally.untimed += int(np.count_nonzero(cut.events)) - len(rows) + int(np.count_nonzero(untimed))
+        tally.untimed += int(np.count_nonzero(trace_part.events)) - len(rows) + int(np.count_nonzero(untimed))
 
     def write(self) -> None:
         self._output("".join(f",\n{json.dumps(each)}" for each in self._threads.metadata).encode())
@@ -231,7 +233,7 @@ class _Part:
         self._tally.arrows += len(every)
 
     def _write_memory(self) -> None:
-        """As counters, which viewers draw as curves."""
+        """Writes memory totals as counters, which viewers draw as curves."""
         memory = self._trace.memory
         for batch in batches(np.full(len(self._memory), _LINE_BYTES)):
             rows = self._memory[batch]

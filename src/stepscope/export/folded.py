@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as compute
 
 from stepscope.derive.stacks import without_address
-from stepscope.export.cut import Cut, distinct_labels
 from stepscope.export.text import Write, batches, digits, pick, scalar, write_lines
-from stepscope.flame.stack_tree import Labels, Tree, events_of_side, flattened, merged, tree_of_events
+from stepscope.export.trace_part import TracePart, distinct_labels
+from stepscope.flame.stack_tree import FrameLabels, StackTree, events_of_side, flattened, merged, tree_of_events
 from stepscope.model.arrays import present
 from stepscope.model.arrow import from_numbers, from_texts
 from stepscope.model.message import say, term
@@ -19,14 +19,16 @@ from stepscope.model.units import counted, duration
 _MOST_FRAMES = 1000  # each line repeats its ancestors, so a file grows with the square of the depth
 
 
-def write(cuts: list[Cut], output: Write, time: str) -> tuple[int, list[str]]:
+def write(trace_parts: list[TracePart], output: Write, time: str) -> tuple[int, list[str]]:
     """Returns the number of lines, and notes."""
     lines, total, unknown, notes = 0, 0, 0, list[str]()
-    for cut, label in zip(cuts, distinct_labels(cuts), strict=True):
-        trace, events = cut.subject.trace, cut.subject.trace.events
-        counts, labels = cut.events & events_of_side(cut.subject, time), Labels(_harmless)
+    for trace_part, label in zip(trace_parts, distinct_labels(trace_parts), strict=True):
+        trace, events = trace_part.subject.trace, trace_part.subject.trace.events
+        counts, labels = trace_part.events & events_of_side(trace_part.subject, time), FrameLabels(_harmless)
         stacks, _ = merged(flattened(tree_of_events(trace, counts, labels), trace, labels, _MOST_FRAMES - 1))
-        lines += _write_stacks(stacks, Texts.of(labels.texts), f"{_harmless(label)};" if len(cuts) > 1 else "", output)
+        lines += _write_stacks(
+            stacks, Texts.of(labels.texts), f"{_harmless(label)};" if len(trace_parts) > 1 else "", output
+        )
         total += int(stacks.value.sum())
         unknown += int(np.count_nonzero(counts & (events.duration < 0)))
         if time == "device" and not len(events.work):
@@ -52,7 +54,7 @@ def _harmless(name: str) -> str:
     return re.sub(r"\s(?=\d+(\.\d*)?$)", "_", name) or "(unnamed)"
 
 
-def _write_stacks(stacks: Tree, texts: Texts, prefix: str, output: Write) -> int:
+def _write_stacks(stacks: StackTree, texts: Texts, prefix: str, output: Write) -> int:
     every, frames = np.flatnonzero(stacks.value), from_texts(texts)
     width = int(np.diff(texts.offsets)[present(stacks.label, len(texts))].mean()) + 16
     for batch in batches((stacks.depth[every] + 1) * width):

@@ -32,41 +32,41 @@ def spread(slices: Slices, on_device: Array) -> tuple[Array, Array]:
     lane = np.zeros(len(slices.track), np.int32)
     # One kernel within another's time is concurrent with it, not a part of it.
     is_work = slices.kind >= int(FIRST_WORK_KIND)
-    lane[is_work] = np.minimum(_side_by_side(slices[is_work]), _NESTING_LANES)
+    lane[is_work] = np.minimum(_disjoint_lanes(slices[is_work]), _NESTING_LANES)
     # These give way first, so that operators stay under their annotations, and kernels on their stream.
-    gives_way = (slices.kind == int(Kind.PYTHON)) | (on_device & ~is_work)
+    moves_first = (slices.kind == int(Kind.PYTHON)) | (on_device & ~is_work)
     for number in range(_NESTING_LANES):
         rows = np.flatnonzero(lane == number)
         ends_inside = slices[rows].forest(slices.track[rows]).crossed_at != UNKNOWN
-        troubled = np.isin(slices.track[rows], slices.track[rows[ends_inside]], kind="table")
-        rows, ends_inside = rows[troubled], ends_inside[troubled]
+        has_crossing = np.isin(slices.track[rows], slices.track[rows[ends_inside]], kind="table")
+        rows, ends_inside = rows[has_crossing], ends_inside[has_crossing]
         if number == 0:
-            moves = gives_way[rows] & (ends_inside | _starts_inside(slices[rows]))
+            moves = moves_first[rows] & (ends_inside | _starts_inside(slices[rows]))
             lane[rows[moves]] += 1
             rows = rows[~moves]
         lane[rows[_starts_inside(slices[rows])]] += 1
     rest = lane == _NESTING_LANES
-    lane[rest] += _side_by_side(slices[rest])
+    lane[rest] += _disjoint_lanes(slices[rest])
 
     key = slices.track.astype(np.int64) << 32 | lane
     forest = slices.forest(np.searchsorted(np.unique(key), key) if lane.any() else slices.track)
     deep = forest.depth >= _DEEPEST
     if deep.any():
-        _, storey = np.unique(lane[deep].astype(np.int64) << 32 | forest.depth[deep] // _DEEPEST, return_inverse=True)
-        lane[deep] = lane.max() + 1 + storey
+        _, block = np.unique(lane[deep].astype(np.int64) << 32 | forest.depth[deep] // _DEEPEST, return_inverse=True)
+        lane[deep] = lane.max() + 1 + block
     return lane, forest.order
 
 
 def _starts_inside(slices: Slices) -> Array:
-    """The later slice of each crossing pair, which is the earlier one when time runs backwards."""
+    """A mask of the later slice of each crossing pair, found by nesting with time reversed."""
     back = slices[np.arange(len(slices.track))[::-1]]
     forest = Forest.of(back.track, -(back.start + back.duration), back.duration, back.kind)
     later: Array = forest.crossed_at[::-1] != UNKNOWN
     return later
 
 
-def _side_by_side(slices: Slices) -> Array:
-    """The fewest lanes with no overlap at all. After any pause, a track starts again from lane 0."""
+def _disjoint_lanes(slices: Slices) -> Array:
+    """Each slice's lane, using the fewest in which none overlap. After a pause, a track starts again from lane 0."""
     lane = np.zeros(len(slices.track), np.int32)
     rows = np.flatnonzero(slices.duration > 0)
     rows = rows[np.lexsort((slices.start[rows], slices.track[rows]))]

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as parquet
 
-from stepscope.export.cut import Cut
+from stepscope.export.trace_part import TracePart
 from stepscope.model.answer import Schema
 from stepscope.model.arguments import Scope
 from stepscope.model.arrays import UNKNOWN, Array
@@ -19,7 +19,7 @@ _GROUP_ROWS = 1 << 16
 _TYPES = {"text": pa.large_string(), "json": pa.large_string(), "flag": pa.bool_(), "number": pa.float64()}
 
 
-def write(cuts: list[Cut], table: Schema, file: BinaryIO) -> int:
+def write(trace_parts: list[TracePart], table: Schema, file: BinaryIO) -> int:
     """Returns the number of rows. Types follow the units alone, so the files of any two exports can be joined."""
     schema = pa.schema(
         pa.field(
@@ -33,16 +33,19 @@ def write(cuts: list[Cut], table: Schema, file: BinaryIO) -> int:
     repeating = [column.name for column in table.columns if column.unit == "text"]
     with parquet.ParquetWriter(file, schema, compression="zstd", use_dictionary=repeating) as writer:
         # Events keep all their rows here, so that a row's place is its id; their arguments are added group by group.
-        subjects = [replace(cut.subject, step_ranges=None) if table is EVENTS else cut.subject for cut in cuts]
-        for cut, whole in zip(cuts, parts_of(table, subjects, table is not EVENTS), strict=True):
-            for group in (_events if table is EVENTS else _others)(cut, whole):
+        subjects = [
+            replace(trace_part.subject, step_ranges=None) if table is EVENTS else trace_part.subject
+            for trace_part in trace_parts
+        ]
+        for trace_part, whole in zip(trace_parts, parts_of(table, subjects, table is not EVENTS), strict=True):
+            for group in (_events if table is EVENTS else _others)(trace_part, whole):
                 writer.write_table(group.select(schema.names).cast(schema))
                 rows += len(group)
     return rows
 
 
-def _events(cut: Cut, whole: pa.Table) -> Iterator[pa.Table]:
-    trace, kept = cut.subject.trace, np.flatnonzero(cut.events)
+def _events(trace_part: TracePart, whole: pa.Table) -> Iterator[pa.Table]:
+    trace, kept = trace_part.subject.trace, np.flatnonzero(trace_part.events)
     for first in range(0, len(kept), _GROUP_ROWS):
         rows = kept[first : first + _GROUP_ROWS]
         group = whole.take(from_numbers(rows))
@@ -51,9 +54,9 @@ def _events(cut: Cut, whole: pa.Table) -> Iterator[pa.Table]:
         yield group
 
 
-def _others(cut: Cut, whole: pa.Table) -> Iterator[pa.Table]:
-    if cut.subject.step_ranges is not None and "time_ns" in whole.column_names and len(whole):
-        whole = whole.filter(from_numbers(cut.holds(_numbers(whole["track_id"]), _numbers(whole["time_ns"]))))
+def _others(trace_part: TracePart, whole: pa.Table) -> Iterator[pa.Table]:
+    if trace_part.subject.step_ranges is not None and "time_ns" in whole.column_names and len(whole):
+        whole = whole.filter(from_numbers(trace_part.holds(_numbers(whole["track_id"]), _numbers(whole["time_ns"]))))
     for first in range(0, len(whole), _GROUP_ROWS):
         yield whole.slice(first, _GROUP_ROWS)
 

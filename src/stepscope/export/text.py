@@ -31,13 +31,13 @@ def scalar(text: str) -> pa.Scalar:
 
 
 def concatenated(*parts: str | pa.Array) -> pa.Array:
-    """Row by row; null if any part is."""
+    """Joins the parts row by row; a row is null if any part is."""
     columns = (scalar(part) if isinstance(part, str) else part for part in parts)
     return compute.binary_join_element_wise(*columns, scalar(""))
 
 
 def write_lines(write: Write, *parts: str | pa.Array) -> None:
-    """As `joined`, but a null part is left out."""
+    """As `concatenated`, but writes the rows, and a null part is left out."""
     columns = (scalar(part) if isinstance(part, str) else part for part in parts)
     lines = compute.binary_join_element_wise(*columns, scalar(""), null_handling="replace")
     _, offsets, data = lines.buffers()
@@ -50,7 +50,7 @@ def digits(numbers: Array, unknown: Array | None = None) -> pa.Array:
 
 
 def microseconds(ns: Array) -> pa.Array:
-    """Exact, where a float would not be. None may be negative."""
+    """Nanoseconds, none negative, as exact decimal microseconds."""
     return compute.binary_replace_slice(compute.ascii_lpad(digits(ns), 4, "0"), -3, -3, ".")
 
 

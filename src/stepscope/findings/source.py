@@ -10,7 +10,7 @@ from stepscope.knowledge.python_frames import Frame
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.source_line import SourceLine
 from stepscope.model.trace import Trace
-from stepscope.sources.code import Code, SourceRoot
+from stepscope.sources.code import PythonFile, SourceRoot
 
 _MOST_FRAMES = 200
 
@@ -51,15 +51,15 @@ def _stack(trace: Trace, event: int) -> list[tuple[str, int]]:
     return stack
 
 
-def _find(root: SourceRoot, frame: Frame) -> tuple[Code | None, ast.AST | None]:
+def _find(root: SourceRoot, frame: Frame) -> tuple[PythonFile | None, ast.AST | None]:
     """The frame's file and function. A file that is not at the very path must be the only one with the function."""
     named = root.read(frame.file)
     if named and named.tree and (scope := syntax.scope_of(named.tree, frame)):
         return named, scope
     if python_frames.has_library_name(frame.file):
         return None, None
-    namesakes = root.namesakes(frame.file)
-    matches = [(code, scope) for code in namesakes if code.tree and (scope := syntax.scope_of(code.tree, frame))]
+    candidates_for = root.candidates_for(frame.file)
+    matches = [(code, scope) for code in candidates_for if code.tree and (scope := syntax.scope_of(code.tree, frame))]
     return matches[0] if len(matches) == 1 else (named, None)
 
 
@@ -97,7 +97,7 @@ def _outermost_operator(trace: Trace, event: int, frame: int) -> int:
     return found
 
 
-def _underlined(code: Code, scope: ast.AST, frame: Frame, clue: syntax.Clue, *, is_call_site: bool) -> SourceLine:
+def _underlined(code: PythonFile, scope: ast.AST, frame: Frame, clue: syntax.Clue, *, is_call_site: bool) -> SourceLine:
     calls = syntax.candidates(scope, clue)
     if is_call_site:
         calls = syntax.on_line(calls, frame.line)

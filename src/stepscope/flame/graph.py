@@ -11,7 +11,7 @@ import numpy as np
 from stepscope import _native
 from stepscope.analyses.subject import Subject
 from stepscope.derive.stacks import without_address
-from stepscope.flame.stack_tree import Labels, Tree, events_of_side, merged, tree_of_events
+from stepscope.flame.stack_tree import FrameLabels, StackTree, events_of_side, merged, tree_of_events
 from stepscope.model.arrays import Array, follow, max_by, sum_by
 from stepscope.model.kinds import Family, Kind
 from stepscope.model.message import say
@@ -28,7 +28,7 @@ _LONGEST_SEARCH = 200  # it goes in an address
 class _Calls:
     """A tree whose nodes each stand for some calls, and remember the longest."""
 
-    tree: Tree
+    tree: StackTree
     count: Array
     longest: Array  # a row each: its duration, its subject's place, its event id, its kind and its family
 
@@ -40,7 +40,7 @@ class _Calls:
         return type(self)(tree, sum_by(stack, self.count, size), self.longest[first])
 
 
-def _calls_of(subject: Subject, place: int, counts: Array, labels: Labels, with_frames: bool) -> _Calls:
+def _calls_of(subject: Subject, place: int, counts: Array, labels: FrameLabels, with_frames: bool) -> _Calls:
     """Only the events that count, and those above them."""
     events = subject.trace.events
     tree = tree_of_events(subject.trace, counts, labels, with_frames=with_frames)
@@ -50,7 +50,7 @@ def _calls_of(subject: Subject, place: int, counts: Array, labels: Labels, with_
     event = np.where(kept < len(events), kept, -1)
     longest = [follow(events.duration, event), np.full(len(kept), place), event]
     longest += [follow(events.kind, event, Kind.OTHER), follow(events.family, event, Family.NONE)]
-    tree = Tree(follow(number, tree.parent[kept]), tree.depth[kept], tree.label[kept], tree.value[kept])
+    tree = StackTree(follow(number, tree.parent[kept]), tree.depth[kept], tree.label[kept], tree.value[kept])
     return _Calls(tree, (event >= 0).astype(np.int64), np.stack(longest, axis=1)).merged()
 
 
@@ -61,7 +61,7 @@ def _under_one_root(parts: list[_Calls]) -> _Calls:
     trees = [part.tree for part in parts]
     firsts = np.cumsum([1, *(len(tree.depth) for tree in trees)])
     parents = [np.where(tree.parent < 0, ROOT, tree.parent + first) for tree, first in zip(trees, firsts, strict=False)]
-    tree = Tree(
+    tree = StackTree(
         column(-1, parents),
         column(0, [tree.depth + 1 for tree in trees]),
         column(0, [tree.label for tree in trees]),
@@ -72,7 +72,7 @@ def _under_one_root(parts: list[_Calls]) -> _Calls:
     return calls.merged() if len(parts) > 1 else calls
 
 
-def _subtree_sums(tree: Tree, values: Array) -> Array:
+def _subtree_sums(tree: StackTree, values: Array) -> Array:
     totals = values.astype(np.int64)
     order = np.argsort(tree.depth, kind="stable").astype(np.int32)
     _native.add_to_ancestors(order, tree.parent.astype(np.int32), totals)
@@ -88,11 +88,11 @@ def _path_sums(parent: Array, values: Array) -> Array:
     return sums
 
 
-class Flame:
+class FlameGraph:
     """Node 0 is the root. The widest of siblings comes first, and a node's self time follows its children."""
 
     def __init__(self, subjects: Sequence[Subject], side: str, with_frames: bool) -> None:
-        labels, parts, unknown = Labels(without_address), [], 0
+        labels, parts, unknown = FrameLabels(without_address), [], 0
         self.has_frames = False
         self.notes: list[str] = []
         for place, subject in enumerate(subjects):

@@ -18,8 +18,8 @@ DEEPER = "(deeper)"
 
 
 @dataclass(frozen=True)
-class Tree:
-    """Of events, or of distinct stacks. `label` numbers the frames' texts, and `value` is self time."""
+class StackTree:
+    """A tree of events, or of distinct stacks. `label` indexes the frames' texts, and `value` is self time."""
 
     parent: Array
     depth: Array
@@ -27,8 +27,8 @@ class Tree:
     value: Array
 
 
-class Labels:
-    """Numbers for the texts that `spell` makes of names, shared by any number of traces."""
+class FrameLabels:
+    """Gives a number to each frame's text, which `spell` makes from an event's name. Traces can share one."""
 
     def __init__(self, spell: Callable[[str], str]) -> None:
         self._spell = spell
@@ -61,12 +61,12 @@ def events_of_side(subject: Subject, side: str) -> Array:
     return counts
 
 
-def tree_of_events(trace: Trace, counts: Array, labels: Labels, *, with_frames: bool = True) -> Tree:
+def tree_of_events(trace: Trace, counts: Array, labels: FrameLabels, *, with_frames: bool = True) -> StackTree:
     """One node per event, and a last one for the work that has neither launch nor operator."""
     events, count = trace.events, len(trace.events)
     parent, depth, value = np.append(events.parent, -1), np.append(events.depth, 0), np.append(events.self_time, 0)
     if with_frames:
-        _weave_frames(trace, parent, depth, value)
+        _nest_python_frames(trace, parent, depth, value)
     work = events.work
     origin = np.where(events.launch[work] >= 0, events.launch[work], events.operator[work])
     parent[work] = np.where(origin >= 0, origin, count)
@@ -74,11 +74,11 @@ def tree_of_events(trace: Trace, counts: Array, labels: Labels, *, with_frames: 
     if (depth != follow(depth, parent) + 1).any():
         depth = _depths(parent)
     value = np.where(np.append(counts, False), np.maximum(value, 0), 0)
-    return Tree(parent, depth, np.append(labels.of_events(trace), 0), value)
+    return StackTree(parent, depth, np.append(labels.of_events(trace), 0), value)
 
 
 def _depths(parent: Array) -> Array:
-    """For a trace so odd that moving an event moved others too. Any that then hang in a loop become roots."""
+    """Recomputes each node's depth. Nodes in or under a cycle become roots, in `parent` too."""
     depth, above = (parent >= 0).astype(np.int64), parent.copy()
     for _ in range(len(parent).bit_length()):
         depth, above = depth + follow(depth, above, 0), follow(above, above)
@@ -86,8 +86,8 @@ def _depths(parent: Array) -> Array:
     return depth
 
 
-def flattened(tree: Tree, trace: Trace, labels: Labels, deepest: int) -> Tree:
-    """Of a tree of events: what lies below `deepest` becomes one node, but for device work, which keeps its name."""
+def flattened(tree: StackTree, trace: Trace, labels: FrameLabels, deepest: int) -> StackTree:
+    """Collapses what lies below the depth `deepest` into one node. Device work keeps its name."""
     is_deep = tree.depth > deepest
     if not is_deep.any():
         return tree
@@ -95,11 +95,11 @@ def flattened(tree: Tree, trace: Trace, labels: Labels, deepest: int) -> Tree:
     _native.inherit(np.argsort(tree.depth, kind="stable").astype(np.int32), tree.parent.astype(np.int32), anchor)
     label = np.where(is_deep, labels.number(DEEPER), tree.label)
     label[trace.events.work] = tree.label[trace.events.work]
-    return Tree(np.where(is_deep, anchor, tree.parent), tree.depth.clip(max=deepest + 1), label, tree.value)
+    return StackTree(np.where(is_deep, anchor, tree.parent), tree.depth.clip(max=deepest + 1), label, tree.value)
 
 
-def _weave_frames(trace: Trace, parent: Array, depth: Array, value: Array) -> None:
-    """The model nests Python frames apart from the rest. Where a thread has any, the two trees are woven by time."""
+def _nest_python_frames(trace: Trace, parent: Array, depth: Array, value: Array) -> None:
+    """Merges the tree of Python frames into that of other events, by time. Changes the three columns in place."""
     events = trace.events
     is_framed = np.zeros(len(trace.tracks), bool)
     is_framed[events.track[events.of_kind(Kind.PYTHON)]] = True
@@ -111,7 +111,7 @@ def _weave_frames(trace: Trace, parent: Array, depth: Array, value: Array) -> No
     inner = forest.parent >= 0
     parent[rows], depth[rows] = follow(rows, forest.parent), forest.depth
     value[rows] = length - sum_by(forest.parent[inner], length[inner], len(rows))
-    # An event of unknown length cannot be woven in. It stays under its parent, whose depth may have changed.
+    # An event of unknown length cannot be nested by time. It stays under its parent, whose depth may have changed.
     loose = np.flatnonzero(is_framed[events.track] & (events.duration < 0) & (events.parent >= 0))
     for level in _levels(events.depth[loose]):
         depth[loose[level]] = depth[parent[loose[level]]] + 1
@@ -122,7 +122,7 @@ def _levels(depth: Array) -> list[Array]:
     return np.split(order, np.flatnonzero(np.diff(depth[order])) + 1)
 
 
-def merged(tree: Tree) -> tuple[Tree, Array]:
+def merged(tree: StackTree) -> tuple[StackTree, Array]:
     """One node per distinct stack, in order of depth; and the stack of each of the tree's nodes."""
     labels = int(tree.label.max(initial=0)) + 1
     stack, keys, known = np.full(len(tree.depth), -1), [], 0
@@ -133,4 +133,4 @@ def merged(tree: Tree) -> tuple[Tree, Array]:
         keys.append(distinct)
     parent, label = np.divmod(np.concatenate(keys), labels)
     depth = np.repeat(np.arange(len(keys)), [len(each) for each in keys])
-    return Tree(parent, depth, label, sum_by(stack, tree.value, known)), stack
+    return StackTree(parent, depth, label, sum_by(stack, tree.value, known)), stack

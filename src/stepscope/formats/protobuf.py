@@ -10,7 +10,7 @@ from stepscope.model.arrays import Array
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5  # wire types; a tag is a field's number, times 8, plus one of these
 
 
-class Messages:
+class MessageColumns:
     """Nothing is decoded until a field is asked for. A message is read as far as its last good field."""
 
     def __init__(self, data: Array, start: Array, end: Array, owner: Array, losses: dict[int, int]) -> None:
@@ -19,14 +19,14 @@ class Messages:
         self.losses = losses  # the length of what could not be read, by offset; shared by all messages of a file
 
     @classmethod
-    def whole(cls, data: Array) -> "Messages":
+    def whole(cls, data: Array) -> "MessageColumns":
         return cls(data, np.zeros(1, np.int64), np.full(1, len(data), np.int64), np.zeros(1, np.int32), {})
 
     def __len__(self) -> int:
         return len(self.start)
 
-    def __getitem__(self, rows: Array | slice) -> "Messages":
-        return Messages(self.data, self.start[rows], self.end[rows], self.owner[rows], self.losses)
+    def __getitem__(self, rows: Array | slice) -> "MessageColumns":
+        return MessageColumns(self.data, self.start[rows], self.end[rows], self.owner[rows], self.losses)
 
     @cached_property
     def _fields(self) -> list[Array]:
@@ -95,16 +95,16 @@ class Messages:
             column[owner] = bits.astype(np.uint32).view(np.float32)
         return column
 
-    def repeated(self, number: int) -> "Messages":
+    def repeated(self, number: int) -> "MessageColumns":
         owner, size, end = self._found(number, BYTES)
-        return Messages(self.data, end - size, end, owner, self.losses)
+        return MessageColumns(self.data, end - size, end, owner, self.losses)
 
-    def single(self, number: int) -> "Messages":
+    def single(self, number: int) -> "MessageColumns":
         """One for each message, empty where it is absent."""
         found = self.repeated(number)
         start, end = np.zeros((2, len(self)), np.int64)
         start[found.owner], end[found.owner] = found.start, found.end
-        return Messages(self.data, start, end, np.arange(len(self)), self.losses)
+        return MessageColumns(self.data, start, end, np.arange(len(self)), self.losses)
 
     def texts(self) -> list[str]:
         view = self.data.data
@@ -115,7 +115,7 @@ class Messages:
                 self.losses[first] = end - first
         return texts
 
-    def distinct(self) -> tuple["Messages", Array]:
+    def distinct(self) -> tuple["MessageColumns", Array]:
         """Those that differ in their bytes, and which of them each one is."""
         first = np.empty(len(self), np.int64)
         _native.first_equal_bytes(self.data, self.start, self.end, first)

@@ -16,7 +16,7 @@ from stepscope.model.arrays import UNKNOWN, Array
 from stepscope.model.errors import FileError, cause_of
 from stepscope.sources.content import Content
 from stepscope.sources.scratch import Scratch
-from stepscope.sources.source import LocalSource, keep_copy
+from stepscope.sources.source import LocalSource, copy_within_limits
 from stepscope.sources.temporary import temporary_path
 
 BATCH_ROWS = 1 << 17
@@ -88,7 +88,7 @@ def _copy(content: Content, scratch: Scratch, stack: ExitStack) -> str:
         with ExitStack() as unless_whole:
             path = unless_whole.enter_context(temporary_path(os.path.abspath(folder)))
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                keep_copy(content.path, content.chunks(), file)
+                copy_within_limits(content.path, content.chunks(), file)
             stack.enter_context(unless_whole.pop_all())
         return path
 

@@ -1,4 +1,4 @@
-"""Stopping work that nobody waits for any more. Ctrl-C reaches only the main thread, and a dead parent tells no one."""
+"""Cancels work in threads after Ctrl-C, and in child processes whose parent has died."""
 
 import os
 import threading

@@ -1,4 +1,4 @@
-"""The members of ZIP and tar archives, streamed from where they lie. A cut archive gives what came before the cut."""
+"""Streams the members of ZIP and tar archives. A cut archive gives the members before the cut."""
 
 import io
 import struct
@@ -16,7 +16,7 @@ from isal import isal_zlib
 
 from stepscope.model.errors import FileError
 from stepscope.sources import limits
-from stepscope.sources.compression import CHUNK_BYTES, Flaws
+from stepscope.sources.compression import CHUNK_BYTES, StreamFlaws
 from stepscope.sources.content import HEAD_BYTES, Content
 
 _MOST_MEMBERS = 100_000
@@ -27,11 +27,11 @@ _ZIP_HEADER = struct.Struct("<6xHH4xIIIHH")  # flags, method, checksum, packed s
 _ENCRYPTED, _SIZES_FOLLOW = 1, 8
 
 _Entry = TypeVar("_Entry")
-_Stream = Callable[[Flaws], Generator[bytes, None, None]]
+_Stream = Callable[[StreamFlaws], Generator[bytes, None, None]]
 
 
 class Member(Content):
-    """Reads like a file of its own, but for `tail`. Offsets in it are not offsets in the archive."""
+    """A file in an archive. `tail` does not work on it, and its offsets count from its own start."""
 
     def __init__(self, archive: Content, name: str, stream: _Stream, totals: Counter[limits.Expansion]) -> None:
         super().__init__(archive.source)
@@ -40,14 +40,14 @@ class Member(Content):
         self._totals, self._own = totals, Counter[limits.Expansion]()
 
     def chunks(self) -> Generator[bytes, None, None]:
-        self.flaws, size = Flaws(), 0
+        self.flaws, size = StreamFlaws(), 0
         with closing(self._stream(self.flaws)) as chunks:
             for chunk in chunks:
                 self.check_expansion("its text", size := size + len(chunk), limits.STREAMED)
                 yield chunk
 
     def check_expansion(self, what: str, size: int, limit: limits.Expansion) -> None:
-        """Members count together, since each of many may be just within the limit, and all may share their bytes."""
+        """Refuses a bomb by the total of all members, since each alone may be just within the limit."""
         growth = max(size - self._own[limit], 0)
         self._own[limit] += growth
         self._totals[limit] += growth
@@ -134,7 +134,7 @@ def _tar_members(content: Content, wanted: Callable[[str], bool], quick: bool) -
                         return
 
 
-def _tar_stream(archive: Content, start: int, size: int, flaws: Flaws) -> Generator[bytes, None, None]:
+def _tar_stream(archive: Content, start: int, size: int, flaws: StreamFlaws) -> Generator[bytes, None, None]:
     position = 0
     with closing(archive.chunks()) as chunks:
         for chunk in chunks:  # to the very end, where the checksum is
@@ -169,7 +169,7 @@ def _zip_members(content: Content, wanted: Callable[[str], bool], quick: bool) -
 
 
 def _entries_without_index(file: BinaryIO) -> Iterator[_ZipEntry]:
-    """The index comes last, so a cut takes it. Each member also has a header of its own."""
+    """Lists a cut ZIP, which has lost its index, from the header before each member."""
     offset = 0
     while True:
         file.seek(offset)
@@ -187,7 +187,7 @@ def _entries_without_index(file: BinaryIO) -> Iterator[_ZipEntry]:
         offset += _ZIP_HEADER.size + name_length + extra_length + (packed_size if is_known else 0)
 
 
-def _zip_stream(archive: Content, entry: _ZipEntry, is_cut: bool, flaws: Flaws) -> Generator[bytes, None, None]:
+def _zip_stream(archive: Content, entry: _ZipEntry, is_cut: bool, flaws: StreamFlaws) -> Generator[bytes, None, None]:
     flaws.is_cut = is_cut
     with archive.source.open() as file:
         file.seek(max(entry.offset, 0))

@@ -1,4 +1,4 @@
-"""Writing files so that their names never show half of them."""
+"""Writes files atomically: a path never holds a half-written file."""
 
 import mmap
 import os
@@ -23,7 +23,7 @@ def replacing(path: str, *, durable: bool = True, mode: int = 0o666) -> Iterator
 def replacing_together(paths: Sequence[str], *, durable: bool = True, mode: int = 0o666) -> Iterator[list[BinaryIO]]:
     """Files of which none takes its name until all are whole."""
     with ExitStack() as stack:
-        drafts = [_Draft(os.path.dirname(path), mode, stack) for path in paths]
+        drafts = [_PendingFile(os.path.dirname(path), mode, stack) for path in paths]
         yield [draft.file for draft in drafts]
         for draft in drafts:
             draft.finish(durable)
@@ -45,7 +45,7 @@ def new_folder(path: str, names: Sequence[str]) -> Iterator[list[BinaryIO]]:
     """A folder that appears with all of its files, and only if the block succeeds."""
     parent, path = os.path.dirname(os.path.abspath(path)), os.path.abspath(path)
     with ExitStack() as stack:
-        drafts = [_Draft(parent, 0o666, stack) for _ in names]
+        drafts = [_PendingFile(parent, 0o666, stack) for _ in names]
         yield [draft.file for draft in drafts]
         for draft in drafts:
             draft.finish(durable=True)
@@ -66,8 +66,8 @@ def _signals_held() -> Iterator[None]:
         _native.release_signals()
 
 
-class _Draft:
-    """On most of Linux's file systems it has no name until it is whole, so that not even a power cut leaves it."""
+class _PendingFile:
+    """A file being written. Where Linux allows, it has no name until it is complete, so a crash leaves nothing."""
 
     def __init__(self, folder: str, mode: int, stack: ExitStack) -> None:
         descriptor = _open_unnamed(folder or ".", mode)
@@ -96,7 +96,7 @@ class _Draft:
 
 
 def _sync(descriptor: int) -> None:
-    """In pieces, since not even SIGKILL ends a process that is waiting for gigabytes to reach the disk."""
+    """Syncs the file in pieces, since not even SIGKILL ends a process that waits for gigabytes to reach the disk."""
     for start in range(0, os.fstat(descriptor).st_size - _SYNCED_AT_ONCE, _SYNCED_AT_ONCE):
         try:
             piece = mmap.mmap(descriptor, _SYNCED_AT_ONCE, offset=start)

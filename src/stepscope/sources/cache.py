@@ -29,7 +29,7 @@ class Cache:
         self._writers: list[threading.Thread] | None = [] if writes_behind else None
         self.folder = cache_folder()
         self._capacity = size_setting("STEPSCOPE_CACHE_BYTES", _DEFAULT_BYTES)
-        self._room, self._room_until = 0, 0.0
+        self._free_bytes, self._recount_at = 0, 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process uses the cache that its own environment names."""
@@ -54,13 +54,13 @@ class Cache:
                 write_traces(file, _key(identity, fingerprint), traces)
                 if file.tell() > self._capacity:
                     raise OSError("larger than the whole cache")
-                self._room -= file.tell()
+                self._free_bytes -= file.tell()
         # Listing the folder for each of a thousand entries would take longer than reading them.
-        if self._room <= 0 or time.monotonic() > self._room_until:
+        if self._free_bytes <= 0 or time.monotonic() > self._recount_at:
             with suppress(OSError):
                 self._evict()
 
-    def put_soon(self, identity: str, fingerprint: str, traces: list[Trace]) -> None:
+    def put_in_background(self, identity: str, fingerprint: str, traces: list[Trace]) -> None:
         if self._writers is None:
             self.put(identity, fingerprint, traces)
         else:
@@ -71,7 +71,7 @@ class Cache:
         for writer in self._writers or ():
             writer.join()
 
-    def get_note(self, identity: str, fingerprint: str) -> dict[str, Any] | None:
+    def get_probe(self, identity: str, fingerprint: str) -> dict[str, Any] | None:
         """The cached probe result for a remote file."""
         with suppress(OSError, ValueError), open(self._path(f"note {identity}"), "rb") as file:
             seal, _, text = file.read().partition(b"\n")
@@ -79,7 +79,7 @@ class Cache:
                 return dict(json.loads(text))
         return None
 
-    def put_note(self, identity: str, fingerprint: str, note: dict[str, Any]) -> None:
+    def put_probe(self, identity: str, fingerprint: str, note: dict[str, Any]) -> None:
         with suppress(OSError):
             os.makedirs(self.folder, mode=0o700, exist_ok=True)
             with replacing(self._path(f"note {identity}"), durable=False, mode=0o600) as file:
@@ -107,7 +107,7 @@ class Cache:
             total -= size
             with suppress(OSError):
                 os.unlink(path)
-        self._room, self._room_until = self._capacity - total, time.monotonic() + _RECOUNT_AFTER_S
+        self._free_bytes, self._recount_at = self._capacity - total, time.monotonic() + _RECOUNT_AFTER_S
 
 
 @cache

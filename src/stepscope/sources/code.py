@@ -13,14 +13,14 @@ from importlib.util import decode_source
 _MOST_BYTES = 1 << 20
 _MOST_ENTRIES = 5_000  # the root may be a home folder, or hold a data set
 _MOST_PER_FOLDER = 500
-_MOST_NAMESAKES = 20
+_MOST_CANDIDATES = 20
 _NOT_SEARCHED = ("site-packages", "dist-packages", "node_modules", "__pycache__", "build")
 # Some Pythons' `ast.parse` fails if two threads are in it, and the filters of warnings are shared too.
 _PARSING = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Code:
+class PythonFile:
     path: str  # relative to the root
     lines: list[str]
     tree: ast.Module | None  # None if the file cannot be read as Python
@@ -33,7 +33,7 @@ class SourceRoot:
         except (OSError, ValueError):
             self._root = None
 
-    def read(self, path: str) -> Code | None:
+    def read(self, path: str) -> PythonFile | None:
         """The file at this path, if it is a regular `.py` file under the root."""
         if self._root is None or path.startswith(("//", "\\\\")):  # Windows would contact the host that these name
             return None
@@ -47,13 +47,13 @@ class SourceRoot:
         if not stat.S_ISREG(status.st_mode):
             return None
         relative = os.path.relpath(real, self._root).replace(os.sep, "/")
-        return (status.st_size <= _MOST_BYTES and _parsed(real, relative)) or Code(relative, [], None)
+        return (status.st_size <= _MOST_BYTES and _parsed(real, relative)) or PythonFile(relative, [], None)
 
-    def namesakes(self, path: str) -> list[Code]:
+    def candidates_for(self, path: str) -> list[PythonFile]:
         """Files that `path` could mean: it may have lost its first folders, or have those of another machine."""
         parts = path.split("/")
-        shorter = ["/".join(parts[first:]) for first in range(max(1, len(parts) - _MOST_NAMESAKES), len(parts))]
-        longer = [file for file in self._files if file.endswith("/" + path)][:_MOST_NAMESAKES]
+        shorter = ["/".join(parts[first:]) for first in range(max(1, len(parts) - _MOST_CANDIDATES), len(parts))]
+        longer = [file for file in self._files if file.endswith("/" + path)][:_MOST_CANDIDATES]
         return list({code.path: code for each in shorter + longer if (code := self.read(each))}.values())
 
     @cached_property
@@ -80,11 +80,11 @@ def _is_searched(folder: str) -> bool:
     return not folder.startswith(".") and folder not in _NOT_SEARCHED
 
 
-def _parsed(real: str, relative: str) -> Code | None:
+def _parsed(real: str, relative: str) -> PythonFile | None:
     try:
         with open(real, "rb") as file, _PARSING, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the user's invalid escapes are not ours to report
             text = decode_source(file.read(_MOST_BYTES))
-            return Code(relative, text.split("\n"), ast.parse(text))
+            return PythonFile(relative, text.split("\n"), ast.parse(text))
     except (OSError, SyntaxError, ValueError, LookupError, RecursionError, MemoryError):
         return None

@@ -1,4 +1,4 @@
-"""Streaming gzip and zstd that give up nothing before a cut or a corrupt block."""
+"""Streaming gzip and zstd decompression that keeps everything before a cut or a corrupt block."""
 
 import sys
 import zlib
@@ -19,7 +19,7 @@ Chunks = Iterator[bytes]
 
 
 @dataclass
-class Flaws:
+class StreamFlaws:
     """What was wrong with a stream, known once it has been read to its end."""
 
     is_cut: bool = False
@@ -61,7 +61,9 @@ def codec_of(head: bytes) -> Codec | None:
     return next((codec for codec in _CODECS if head.startswith(codec.magic)), None)
 
 
-def decompress(codec: Codec, reopen: Callable[[], Chunks], flaws: Flaws, check: Callable[[int, int], None]) -> Chunks:
+def decompress(
+    codec: Codec, reopen: Callable[[], Chunks], flaws: StreamFlaws, check: Callable[[int, int], None]
+) -> Chunks:
     """The text of every member. `reopen` gives the compressed bytes, and is called again only after an error.
 
     `check` is told how many bytes and members have come out, and may raise.

@@ -12,7 +12,7 @@ from itertools import chain
 from stepscope.model.errors import FileError
 from stepscope.sources import limits
 from stepscope.sources.abandonment import stop_if_abandoned
-from stepscope.sources.compression import CHUNK_BYTES, Chunks, Flaws, codec_of, decompress
+from stepscope.sources.compression import CHUNK_BYTES, Chunks, StreamFlaws, codec_of, decompress
 from stepscope.sources.encoding import encoding_of
 from stepscope.sources.source import Source
 
@@ -28,7 +28,7 @@ class Content:
     def __init__(self, source: Source, progress: Progress | None = None) -> None:
         self.source = source
         self.path = source.path
-        self.flaws = Flaws()
+        self.flaws = StreamFlaws()
         self.encoding: str | None = None  # set if the text is in UTF-16 or UTF-32
         self.is_compressed = False
         self.progress = progress
@@ -53,8 +53,8 @@ class Content:
             return file.read(HEAD_BYTES)
 
     def chunks(self) -> Generator[bytes, None, None]:
-        """Reads from the start. `flaws` is complete when this ends."""
-        self.flaws = Flaws()
+        """Yields the content from its start. `flaws` is complete when this ends."""
+        self.flaws = StreamFlaws()
         total = 0
         for chunk in self._as_utf8(self._unpacked(_MAX_LAYERS, self.flaws)):
             total += len(chunk)
@@ -68,13 +68,13 @@ class Content:
             limits.check_expansion(self.path, what, size, self._file_position, limit)
 
     def report_to(self, progress: Progress | None) -> None:
-        """For a read that is already under way."""
+        """Sets the progress callback of a read that is under way, and reports the bytes read so far."""
         if progress:
             progress(self._file_position)
         self.progress = progress
 
     def count_as_read(self, more_bytes: int) -> None:
-        """For a reader that opens the file by itself."""
+        """Reports progress for a reader that opens the file by itself."""
         stop_if_abandoned()
         more_bytes = max(min(more_bytes, self.source.size - self._file_position), 0)
         self._file_position += more_bytes
@@ -82,7 +82,7 @@ class Content:
             self.progress(more_bytes)
 
     def whole(self, limit: int) -> bytes:
-        """For a format that cannot be streamed."""
+        """All the content, up to `limit` bytes, for a format that cannot be streamed."""
         text = io.BytesIO()
         with closing(self.chunks()) as chunks:
             for chunk in chunks:
@@ -132,7 +132,7 @@ class Content:
                     self._file_position = position
                 yield chunk
 
-    def _unpacked(self, layers: int, flaws: Flaws) -> Chunks:
+    def _unpacked(self, layers: int, flaws: StreamFlaws) -> Chunks:
         """Removes up to `layers` of compression: a file named .gz is sometimes compressed again."""
         if layers == 0:
             return self._file_chunks()
@@ -141,11 +141,11 @@ class Content:
         if not codec:
             return chunks
         self.is_compressed = True
-        openings = chain([chunks], iter(partial(self._unpacked, layers - 1, Flaws()), None))
+        openings = chain([chunks], iter(partial(self._unpacked, layers - 1, StreamFlaws()), None))
         return decompress(codec, partial(next, openings), flaws, self._check_layer)
 
     def _check_layer(self, size: int, members: int) -> None:
-        """Padding and empty members give no text, so an outer layer could inflate to them for ever."""
+        """Applies the limits to one layer of compression, which could inflate to endless padding and give no text."""
         limits.check_size(self.path, "its text", size)
         self.check_expansion("its text", max(size, members * _MEMBER_COST_BYTES), limits.STREAMED)
 

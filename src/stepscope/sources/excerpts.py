@@ -22,7 +22,7 @@ class Excerpt:
 def excerpts(chunks: Iterator[bytes], spans: Iterable[tuple[int, int]]) -> Iterator[Excerpt]:
     """One excerpt per (offset, length), which must come in order of offset."""
     text, text_offset = b"", 0
-    counter, counted = _Counter(), 0
+    counter, counted = _Position(), 0
     for offset, length in spans:
         length = min(length, _LONGEST_SPAN)
         while text_offset + len(text) < offset + length + _CONTEXT_BYTES:
@@ -30,10 +30,10 @@ def excerpts(chunks: Iterator[bytes], spans: Iterable[tuple[int, int]]) -> Itera
             if chunk is None:
                 break
             dropped = max(min(len(text), offset - text_offset) - _CONTEXT_BYTES, 0)
-            counter.pass_over(text[counted:dropped])
+            counter.advance(text[counted:dropped])
             text, text_offset, counted = text[dropped:] + chunk, text_offset + dropped, max(counted - dropped, 0)
         at = min(offset - text_offset, len(text))
-        counter.pass_over(text[counted:at])
+        counter.advance(text[counted:at])
         counted = at
         before = text[max(at - _CONTEXT_BYTES, 0) : at].rpartition(b"\n")[2]
         after = text[at + length : at + length + _CONTEXT_BYTES].partition(b"\n")[0].removesuffix(b"\r")
@@ -48,12 +48,12 @@ def excerpts(chunks: Iterator[bytes], spans: Iterable[tuple[int, int]]) -> Itera
         )
 
 
-class _Counter:
+class _Position:
     def __init__(self) -> None:
         self.line = self.column = 1
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
 
-    def pass_over(self, text: bytes) -> None:
+    def advance(self, text: bytes) -> None:
         if (last_break := text.rfind(b"\n")) >= 0:
             self.line += text.count(b"\n")
             self.column = 1

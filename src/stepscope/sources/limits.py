@@ -37,8 +37,8 @@ def check_expansion(path: str, what: str, size: int, packed_size: int, limit: Ex
         )
 
 
-def require_room(descriptor: int, size: int) -> None:
-    """For files that the user did not ask for. They leave the last of a disk to the job that is being profiled."""
+def require_free_space(descriptor: int, size: int) -> None:
+    """Raises OSError if `size` more bytes would nearly fill the disk, which the profiled job may need."""
     disk = os.fstatvfs(descriptor)
     spared = min(_SPARED_BYTES, _SPARED_SHARE * disk.f_blocks * disk.f_frsize)
     # Some file systems state no size at all.

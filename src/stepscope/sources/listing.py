@@ -25,7 +25,7 @@ def is_url(path: str) -> bool:
 
 
 def open_source(path: str) -> Source:
-    """For a command that takes one file."""
+    """The one file at a path or URL."""
     if not is_url(path):
         return LocalSource(os.path.expanduser(path))
     if not (listing := list_files(path)).is_one_file:
@@ -87,7 +87,7 @@ def _fixed_part(pattern: str) -> str:
 
 
 def _glob(pattern: str) -> list[str]:
-    """Python's own `**` follows links into loops."""
+    """Expands a glob. Python's own `**` would follow links into loops."""
     before, stars, after = pattern.partition("**")
     if not stars:
         return sorted(glob.glob(pattern))
@@ -102,7 +102,7 @@ def _glob(pattern: str) -> list[str]:
 
 
 def _walk(paths: list[str], errors: list[FileError], *, folders: bool = False) -> Iterator[str]:
-    """Links are followed last and each directory is entered once, so a run keeps its real name beside `latest`."""
+    """Yields the files under `paths`. Links are followed last, so a run keeps its real name beside `latest`."""
     seen: set[tuple[int, int]] = set()
     pending, links = ([path for path in paths[::-1] if os.path.islink(path) == is_link] for is_link in (False, True))
     while pending or links:

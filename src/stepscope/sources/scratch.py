@@ -11,7 +11,7 @@ import numpy as np
 
 from stepscope.model.arrays import Array
 from stepscope.sources.abandonment import stop_if_abandoned
-from stepscope.sources.limits import require_room
+from stepscope.sources.limits import require_free_space
 from stepscope.sources.settings import size_setting
 
 SPILL_BYTES = 128 << 20  # at the default of STEPSCOPE_MEMORY_BYTES, with which it scales
@@ -19,7 +19,7 @@ _DEFAULT_MEMORY_BYTES = 3 << 29
 _LEAST_MEMORY_BYTES = 12 << 20
 
 
-def let_go(part: Array) -> None:
+def release_pages(part: Array) -> None:
     """If these bytes are of a mapped file, they stop counting as resident, and are mapped again when next used."""
     owner: Any = part
     while isinstance(owner, np.ndarray | memoryview):
@@ -31,7 +31,7 @@ def let_go(part: Array) -> None:
 
 
 class Scratch:
-    """Space beside the cache, since the temporary folder is often memory itself. Without any, memory is used."""
+    """Allocates large columns in files beside the cache, as /tmp is often memory. With no disk, it uses memory."""
 
     def __init__(self, folder: str | None = None) -> None:
         self.folder = folder
@@ -43,10 +43,10 @@ class Scratch:
         self._mappings.add(mapping := mmap.mmap(file.fileno(), size))
         return np.frombuffer(mapping, dtype)
 
-    def let_go(self) -> None:
-        """Between two stages, which seldom use the same columns."""
+    def release_pages(self) -> None:
+        """Drops every mapped column from resident memory. Call it between stages, which seldom share columns."""
         for mapping in self._mappings:
-            let_go(np.frombuffer(mapping, np.uint8))
+            release_pages(np.frombuffer(mapping, np.uint8))
 
     def file(self) -> IO[bytes] | None:
         for chosen in (self.folder, None):
@@ -62,7 +62,7 @@ class Scratch:
         # Blocks are reserved first: a write through a mapping to a full disk would kill the process.
         if size >= self.spill_bytes // 4 and hasattr(os, "posix_fallocate") and (file := self.file()):
             with file, suppress(OSError):
-                require_room(file.fileno(), size)
+                require_free_space(file.fileno(), size)
                 os.posix_fallocate(file.fileno(), 0, size)
                 return self.mapped(file, size, dtype)
         return np.empty(count, dtype)
@@ -74,7 +74,7 @@ class Scratch:
 
 
 class Spool:
-    """One column that arrives in batches. A single batch is used where it lies."""
+    """Collects a column that arrives in batches, in a scratch file. A single batch is used without a copy."""
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
@@ -87,7 +87,7 @@ class Spool:
         self._file = self._file or self._scratch.file()
         if self._file and len(self._held) == 1:
             with suppress(OSError):
-                require_room(self._file.fileno(), batch.nbytes)
+                require_free_space(self._file.fileno(), batch.nbytes)
                 if self._file.write(batch) == batch.nbytes:
                     self._spilled += batch.nbytes
                     self._held.clear()

@@ -12,7 +12,7 @@ from typing import IO, BinaryIO
 from isal.isal_zlib import crc32
 
 from stepscope.model.errors import FileError, cause_of
-from stepscope.sources.limits import check_size, require_room
+from stepscope.sources.limits import check_size, require_free_space
 
 _SAMPLE_BYTES = 256 << 10
 
@@ -83,7 +83,7 @@ class LocalSource(Source):
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, copy.close)
         with open(self.path, "rb") as pipe:
-            keep_copy(self.path, iter(lambda: pipe.read(1 << 20), b""), copy)
+            copy_within_limits(self.path, iter(lambda: pipe.read(1 << 20), b""), copy)
         self._location = f"/dev/fd/{copy.fileno()}"
 
     @contextmanager
@@ -94,11 +94,11 @@ class LocalSource(Source):
             raise FileError(self.path, cause_of(error)) from error
 
 
-def keep_copy(path: str, chunks: Iterable[bytes], copy: IO[bytes]) -> None:
-    """Within the size limit, and never until the disk is full."""
+def copy_within_limits(path: str, chunks: Iterable[bytes], copy: IO[bytes]) -> None:
+    """Writes `chunks` to `copy`. Raises past the size limit, or before the disk is full."""
     for chunk in chunks:
         check_size(path, "its data", copy.tell() + len(chunk))
-        require_room(copy.fileno(), len(chunk))
+        require_free_space(copy.fileno(), len(chunk))
         copy.write(chunk)
     copy.flush()
 

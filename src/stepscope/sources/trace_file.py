@@ -19,7 +19,7 @@ from stepscope.model.texts import Texts
 from stepscope.model.trace import Trace
 from stepscope.sources import scratch
 from stepscope.sources.abandonment import stop_if_abandoned
-from stepscope.sources.limits import require_room
+from stepscope.sources.limits import require_free_space
 
 _ALIGNMENT = 64
 _PIECE_BYTES = 8 << 20
@@ -33,12 +33,12 @@ _CLASSES = {
 
 
 def _pieces(data: Array, large_bytes: int) -> Iterator[memoryview]:
-    """One pass over a large mapped file should not leave it all resident."""
+    """Yields `data` in pieces, so that one pass over a large mapped file does not leave it all resident."""
     for start in range(0, len(data), _PIECE_BYTES):
         stop_if_abandoned()
         yield (piece := data[start : start + _PIECE_BYTES]).data
         if len(data) >= large_bytes:
-            scratch.let_go(piece)
+            scratch.release_pages(piece)
 
 
 def write_traces(file: BinaryIO, key: str, traces: list[Trace]) -> None:
@@ -48,7 +48,7 @@ def write_traces(file: BinaryIO, key: str, traces: list[Trace]) -> None:
     def put(data: bytes | Array) -> None:
         nonlocal checksum, position
         if len(data) > _SMALL_BYTES:
-            require_room(file.fileno(), len(data))
+            require_free_space(file.fileno(), len(data))
         for piece in _pieces(np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data, 0):
             checksum = crc32(piece, checksum)
             file.write(piece)

@@ -12,7 +12,7 @@ from stepscope.testing.matching import Expectation, Mismatch, Verb, match
 from stepscope.testing.unrun import expect_run
 
 if TYPE_CHECKING:
-    from stepscope.testing.listing import Listing
+    from stepscope.testing.listing import EventListing
 
 
 class FileCheck:
@@ -102,7 +102,7 @@ class FileCheck:
         except Mismatch as mismatch:
             raise AssertionError(explained(mismatch, text, len(self._expectations), distinct_lines) + footer) from None
 
-    def _run_on_trace(self, listing: "Listing") -> None:
+    def _run_on_trace(self, listing: "EventListing") -> None:
         __tracebackhide__ = True
         for expectation in self._expectations:
             if untimed := next(filter(expectation.pattern.search, listing.untimed_lines), None):
@@ -128,10 +128,10 @@ class FileCheck:
 
 
 def _is_graph(subject: object) -> bool:
-    """TorchScript's or FX's, told without importing torch."""
+    """Whether it is a TorchScript or FX graph, without importing torch."""
     return type(subject).__name__ == "Graph" and type(subject).__module__.partition(".")[0] == "torch"
 
 
 def _names_a_file(text: str) -> bool:
-    """A path read as text would pass every `check_not`."""
+    """Whether the text is a file's path, which as text would pass every `check_not`."""
     return "\n" not in text and text.strip("./") != "" and os.path.exists(text)

@@ -80,7 +80,7 @@ def _unstyled(message: str | BaseException) -> str:
 
 
 def _quoted(message: str) -> str:
-    """Its end, if it is long: TorchScript lists every overload before it shows the source."""
+    """The message for a failure's text; only its end if it is long, which is where TorchScript shows the source."""
     shown = message if len(message) <= _QUOTED_CHARACTERS else "…" + message[-_QUOTED_CHARACTERS:]
     return printable(shown.replace("\r\n", "\n"), keep="\n\t")
 

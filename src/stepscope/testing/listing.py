@@ -12,7 +12,7 @@ import numpy as np
 from stepscope.api.exporting import kinds_of
 from stepscope.api.run import Run, load
 from stepscope.derive import nesting
-from stepscope.export.cut import Cut
+from stepscope.export.trace_part import TracePart
 from stepscope.model.arrays import UNKNOWN, Array, group_numbers, present
 from stepscope.model.display import printable
 from stepscope.model.errors import UsageError
@@ -23,7 +23,7 @@ MAX_CHARACTERS = 1 << 30
 
 
 @dataclass(frozen=True)
-class Listing:
+class EventListing:
     source: str  # names the trace, for people
     text: str
     distinct_lines: list[str]
@@ -37,8 +37,8 @@ def listings(
     track: str | None,
     outermost: bool,
     order: Literal["time", "launch"],
-) -> Iterator[Listing]:
-    """One for each trace: the clocks of two processes do not agree well enough to order their events."""
+) -> Iterator[EventListing]:
+    """A listing for each trace: the clocks of two processes do not agree well enough to order their events."""
     __tracebackhide__ = True
     kinds = kinds_of(kind)
     if order not in ("time", "launch"):
@@ -53,7 +53,7 @@ def listings(
         trace, source = each.trace, printable(f"{each.identity.path} ({each.identity.label})")
         places = [_place(one) for one in trace.tracks]
         on_track = np.array([track is None or fnmatchcase(place, track) for place in places], bool)
-        kept = Cut(each, kinds).events & on_track[trace.events.track]
+        kept = TracePart(each, kinds).events & on_track[trace.events.track]
         if not kept.any():
             raise AssertionError(f"no event of {source} is chosen, so nothing can be checked. {_offer(trace, places)}")
         rows = _ordered(trace, kept, outermost, order)
@@ -65,7 +65,7 @@ def listings(
             )
         text = "".join(np.array([f"{line}\n" for line in lines], object)[numbers].tolist())
         _, untimed = _lines(trace, np.flatnonzero(kept & (trace.events.start == UNKNOWN)), places)
-        yield Listing(source, text, lines, untimed, trace.capture.is_cut)
+        yield EventListing(source, text, lines, untimed, trace.capture.is_cut)
 
 
 def _place(track: Track) -> str:

@@ -10,7 +10,7 @@ _watchers: list[list[tuple[object, str, Callable[[], object]]]] = []
 
 
 def expect_run(owner: object, file: str, line: int) -> Callable[[], object]:
-    """Warns when `owner` goes, unless the result has been called by then."""
+    """Warns when `owner` is collected, unless the returned function has been called by then."""
     complaint = f"the FileCheck built at {file}:{line} was never run: end the chain with .run(subject)"
     dismiss = weakref.finalize(owner, warnings.warn_explicit, complaint, RuntimeWarning, file, line).detach
     if _watchers:
@@ -20,7 +20,7 @@ def expect_run(owner: object, file: str, line: int) -> Callable[[], object]:
 
 @contextmanager
 def watching() -> Iterator[list[str]]:
-    """Afterwards, the list has a complaint, in place of the warning, for each that the block built and did not run."""
+    """Yields a list, which after the block has a message for each FileCheck that it built and did not run."""
     complaints: list[str] = []
     _watchers.append([])
     try:

@@ -1,1 +1,1 @@
-"""What the timeline draws, and answers about it. Times here count from `Index.zero`, so a double holds them."""
+"""What the timeline draws, and answers about it. Times here count from `SliceIndex.zero`, so a double holds them."""

@@ -9,14 +9,14 @@ from stepscope.model.arguments import HasArguments, parse_json
 from stepscope.model.arrays import Array
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind
 from stepscope.model.trace import Trace
-from stepscope.timeline.index import Index
+from stepscope.timeline.index import SliceIndex
 from stepscope.timeline.slices import places
 
 MOST_LISTED = 200
 _LONGEST_VALUE = 20_000
 
 
-def details(index: Index, number: int) -> dict[str, Any]:
+def details(index: SliceIndex, number: int) -> dict[str, Any]:
     trace, events, own = index.trace, index.trace.events, np.array([number])
 
     def place(other: int) -> dict[str, Any] | None:
@@ -61,7 +61,7 @@ def details(index: Index, number: int) -> dict[str, Any]:
 
 
 def _chain(parent: Array, first: int) -> list[int]:
-    """From the inside out."""
+    """The event `first` and its ancestors, innermost first."""
     chain: list[int] = []
     while first >= 0 and len(chain) < MOST_LISTED:
         chain.append(int(first))
@@ -78,7 +78,7 @@ def _with_stack(trace: Trace, callers: list[int]) -> int:
     return callers[int(np.argmax(trace.cells(np.array(callers), "stack") >= 0))]
 
 
-def _launched(index: Index, number: int) -> Array:
+def _launched(index: SliceIndex, number: int) -> Array:
     """The device work whose launch is this event or lies within it, in order of time."""
     events = index.trace.events
     work = events.work[events.launch[events.work] >= 0]

@@ -33,7 +33,7 @@ class Buckets:
     covered: Array  # the time within the bucket of the slices that start in it
 
 
-class Index:
+class SliceIndex:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         events, marks = trace.events, trace.marks
@@ -59,7 +59,7 @@ class Index:
         lengths[: len(ids)] = np.maximum(events.duration.astype(np.float32)[ids], 0)
         self._pyramid = _native.Pyramid(lengths)
 
-        self.zero, body_end = self._body()
+        self.zero, body_end = self._main_range()
         self.starts -= self.zero
         self.body_end = min(body_end - self.zero, FARTHEST)
 
@@ -110,7 +110,7 @@ class Index:
 
     @cached_property
     def row_time(self) -> Array:
-        return self._over(self.row_first[:-1], self.row_first[1:])[1]
+        return self._longest_and_total(self.row_first[:-1], self.row_first[1:])[1]
 
     @cached_property
     def extent(self) -> tuple[int, int]:
@@ -137,11 +137,11 @@ class Index:
         # Only a bucket's last slice can reach beyond it.
         covered = np.minimum(length, edges[bucket] - self.starts[last]).astype(np.float64)
         shared = np.flatnonzero(count > 1)
-        rival, others = self._over(last[shared] - count[shared] + 1, last[shared])
+        longest_other, others = self._longest_and_total(last[shared] - count[shared] + 1, last[shared])
         covered[shared] += others
-        rival_length = self.lengths(self.ids[rival])
-        wins = rival_length > length[shared]
-        place[shared[wins]], length[shared[wins]] = rival[wins], rival_length[wins]
+        other_length = self.lengths(self.ids[longest_other])
+        wins = other_length > length[shared]
+        place[shared[wins]], length[shared[wins]] = longest_other[wins], other_length[wins]
         sizes = np.bincount(row, minlength=len(rows))
         return Buckets(sizes, self.ids[place], self.starts[place], length, count, covered)
 
@@ -150,13 +150,13 @@ class Index:
         every = max(len(self.ids) // _SAMPLE, 1)
         return self.starts[::every], self.starts[::every] + self.lengths(self.ids[::every])
 
-    def _over(self, firsts: Array, ends: Array) -> tuple[Array, Array]:
+    def _longest_and_total(self, firsts: Array, ends: Array) -> tuple[Array, Array]:
         places, totals = np.empty(len(firsts), np.int64), np.empty(len(firsts))
         self._pyramid.over(firsts, ends, places, totals)
         return places, totals
 
-    def _body(self) -> tuple[int, int]:
-        """Where nearly everything is. A stray event, or a span left open, would otherwise leave the axis empty."""
+    def _main_range(self) -> tuple[int, int]:
+        """The time range that holds nearly all slices. A stray one would otherwise leave the axis mostly empty."""
         times = np.concatenate(self.sample())
         if not len(times):
             times = np.concatenate(

@@ -10,7 +10,7 @@ from stepscope.model.arrays import Array
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace, Track
 from stepscope.timeline.curves import Curves
-from stepscope.timeline.index import ASIDE, INSTANTS, MAIN, PARTS, Index
+from stepscope.timeline.index import ASIDE, INSTANTS, MAIN, PARTS, SliceIndex
 
 _FIRST_STEPS = 3
 _LEAST_FIRST_SHARE = 1 / 3  # of the events, for the steps to stand for the trace
@@ -18,7 +18,7 @@ _FEWEST_LEFT_OUT = 10
 _BUSY_ROW = 4  # slices a step, from which a level of Python frames says something
 
 
-def layout(index: Index, curves: Curves, subject: Subject) -> dict[str, Any]:
+def layout(index: SliceIndex, curves: Curves, subject: Subject) -> dict[str, Any]:
     trace, steps = index.trace, index.trace.steps
     real = slice(0 if steps.method == "window" else None)
     times = [index.extent, *((curve.time[[0, -1]] - index.zero).tolist() for curve in curves.curves)]
@@ -51,7 +51,7 @@ def layout(index: Index, curves: Curves, subject: Subject) -> dict[str, Any]:
     }
 
 
-def activity(index: Index, edges: Array) -> dict[str, list[float]]:
+def activity(index: SliceIndex, edges: Array) -> dict[str, list[float]]:
     """Per bucket: the share of it in which any device works, and how many host events start in it."""
     events = index.trace.events
     busy = events.covered(events.work).within(edges[:-1] + index.zero, edges[1:] + index.zero) / np.diff(edges)
@@ -64,15 +64,15 @@ def activity(index: Index, edges: Array) -> dict[str, list[float]]:
     }
 
 
-def _focus(index: Index, subject: Subject) -> list[int]:
+def _focus(index: SliceIndex, subject: Subject) -> list[int]:
     """The chosen steps, else a few typical ones, else the part of the trace where things happen."""
     steps = index.trace.steps
     if steps.method == "window" or not len(subject.typical_steps):
-        return _crowded(index)
+        return _busiest_range(index)
     if subject.step_ranges is not None:
         rows = np.flatnonzero(subject.chosen_steps)
     elif (index.trace.events.step >= 0).mean() < _LEAST_FIRST_SHARE:
-        return _crowded(index)
+        return _busiest_range(index)
     else:
         rows = subject.typical_steps[max(len(subject.typical_steps) - _FIRST_STEPS, 0) // 2 :][:_FIRST_STEPS]
     # A host that runs ahead of its device begins a step early.
@@ -80,7 +80,7 @@ def _focus(index: Index, subject: Subject) -> list[int]:
     return [int(begin) - index.zero, int(steps.end[rows].max()) - index.zero]
 
 
-def _crowded(index: Index) -> list[int]:
+def _busiest_range(index: SliceIndex) -> list[int]:
     """The shortest stretch that holds nine slices in ten, if it is a small part of the trace; else all of it."""
     starts, ends = index.sample()
     order = np.argsort(starts)
@@ -94,7 +94,7 @@ def _crowded(index: Index) -> list[int]:
     return [0, index.body_end]
 
 
-def _groups(index: Index) -> list[dict[str, Any]]:
+def _groups(index: SliceIndex) -> list[dict[str, Any]]:
     """Devices, and then the host's processes. The thread that marks steps comes first, then the busiest tracks."""
     trace, sizes = index.trace, np.diff(index.row_first)
     bands: dict[int, list[dict[str, Any]]] = defaultdict(list)

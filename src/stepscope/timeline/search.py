@@ -6,7 +6,7 @@ import numpy as np
 
 from stepscope.model.arrays import Array
 from stepscope.model.texts import Texts
-from stepscope.timeline.index import Index
+from stepscope.timeline.index import SliceIndex
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Matches:
     longest: int  # a place in `ids`; slices whose whole name is the text come first
 
 
-def search(index: Index, text: str) -> Matches:
+def search(index: SliceIndex, text: str) -> Matches:
     wanted = text.encode(errors="replace")
     names = _containing(index.trace.names, wanted)
     at = np.flatnonzero(names[index.column("name", index.ids)])

@@ -6,20 +6,20 @@ import numpy as np
 
 from stepscope.model.arrays import Array
 from stepscope.model.kinds import Family, Kind
-from stepscope.timeline.index import Index
+from stepscope.timeline.index import SliceIndex
 
 # What a slice is coloured by: a kernel's family, else its kind.
 LABELS = [*(kind.label for kind in Kind), "instant", *(family.label for family in Family)]
 _INSTANT = len(Kind)
 
 
-def label_numbers(index: Index, ids: Array) -> Array:
+def label_numbers(index: SliceIndex, ids: Array) -> Array:
     kind, family = index.column("kind", ids, _INSTANT), index.column("family", ids, 0)
     return np.where((kind == int(Kind.KERNEL)) & (family > 0), _INSTANT + 1 + family, kind).astype(np.uint8)
 
 
-def places(index: Index, ids: Array | list[int]) -> list[dict[str, Any]]:
-    """Enough to name, draw and go to each. They must be drawn slices."""
+def places(index: SliceIndex, ids: Array | list[int]) -> list[dict[str, Any]]:
+    """The id, name, colour label, row and times of each slice. All of `ids` must be drawn slices."""
     ids = np.asarray(ids, np.int64)
     columns = {
         "id": ids.tolist(),

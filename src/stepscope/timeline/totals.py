@@ -1,4 +1,4 @@
-"""What some bands hold of a stretch of time, by name."""
+"""Time totals by name, for a selected range of some bands."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ import numpy as np
 
 from stepscope import _native
 from stepscope.model.arrays import Array
-from stepscope.timeline.index import ASIDE, MAIN, PARTS, Index
+from stepscope.timeline.index import ASIDE, MAIN, PARTS, SliceIndex
 from stepscope.timeline.slices import places
 
 
-def totals(index: Index, bands: Array, begin: int, end: int, most: int) -> dict[str, Any]:
+def totals(index: SliceIndex, bands: Array, begin: int, end: int, most: int) -> dict[str, Any]:
     """Slices are cut to the range. A call inside another of its name adds to `calls` and `self`, but not to `total`."""
     trace, events = index.trace, index.trace.events
     on_device = trace.track_device >= 0

@@ -9,13 +9,15 @@ import numpy as np
 
 from stepscope.model.arrays import Array
 from stepscope.timeline.curves import Curves
-from stepscope.timeline.index import Index
+from stepscope.timeline.index import SliceIndex
 from stepscope.timeline.slices import LABELS, label_numbers
 
 _LONGEST_LABEL = 300
 
 
-def viewport(index: Index, curves: Curves, rows: Array, lines: list[int], edges: Array, found: Array | None) -> bytes:
+def viewport(
+    index: SliceIndex, curves: Curves, rows: Array, lines: list[int], edges: Array, found: Array | None
+) -> bytes:
     """`lines` are the numbers of curves, and `found` tells which names a search has matched."""
     buckets = index.buckets(rows, edges)
     name = index.column("name", buckets.slice)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stepscope.flame.graph import ROOT, Flame
+from stepscope.flame.graph import ROOT, FlameGraph
 from stepscope.flame.stack_tree import NO_LAUNCH
 from stepscope.model.display import printable
 from stepscope.model.errors import UsageError
@@ -20,7 +20,7 @@ def _view(workspace: Workspace, query: Query) -> dict[str, Any]:
     if side not in ("host", "device"):
         raise UsageError(f"time is host or device, not {side[:40]!r}")
     with_frames, subjects = query.text("python") != "0", traces.subjects()
-    flame = workspace.remember(traces, ("flame", side, with_frames), lambda: Flame(subjects, side, with_frames))
+    flame = workspace.remember(traces, ("flame", side, with_frames), lambda: FlameGraph(subjects, side, with_frames))
     notes, key = list(flame.notes), query.text("node")
     focus = flame.node_of(key) if key else ROOT
     if focus is None and flame.total[ROOT]:

@@ -11,7 +11,7 @@ from typing import IO
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from stepscope.export.cut import Cut
+from stepscope.export.trace_part import TracePart
 from stepscope.web.endpoints import route
 from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace
@@ -22,8 +22,8 @@ _CHUNK_BYTES = 1 << 20
 class _Export(StreamingResponse):
     """The exporter writes into a pipe, so it runs no faster than the client reads, and stops if the client leaves."""
 
-    def __init__(self, cuts: list[Cut], file_name: str) -> None:
-        self._cuts = cuts
+    def __init__(self, trace_parts: list[TracePart], file_name: str) -> None:
+        self._cuts = trace_parts
         self._pipe: IO[bytes] | None = None
         headers = {"Content-Disposition": f'attachment; filename="{file_name}"'}
         super().__init__(self._chunks(), media_type="application/json", headers=headers)
@@ -60,7 +60,7 @@ def _export(workspace: Workspace, query: Query) -> Response:
     identity = subjects[0].identity
     name = identity.worker if len(subjects) == 1 else identity.run
     stem = re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-")[:80] or "trace"
-    return _Export([Cut(subject) for subject in subjects], f"{stem}.json")
+    return _Export([TracePart(subject) for subject in subjects], f"{stem}.json")
 
 
 ROUTES = [route("api/perfetto", _export)]

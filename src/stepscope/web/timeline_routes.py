@@ -18,7 +18,7 @@ from stepscope.model.errors import UsageError
 from stepscope.render.messages import localised, translate
 from stepscope.timeline.curves import Curves
 from stepscope.timeline.details import MOST_LISTED, details
-from stepscope.timeline.index import FARTHEST, Index
+from stepscope.timeline.index import FARTHEST, SliceIndex
 from stepscope.timeline.layout import activity, layout
 from stepscope.timeline.search import Matches, search
 from stepscope.timeline.slices import places
@@ -37,7 +37,7 @@ _SEARCHES_KEPT = 3
 
 @dataclass(frozen=True)
 class _Opened:
-    index: Index
+    index: SliceIndex
     curves: Curves
     search: Callable[[str], Matches]
 
@@ -55,7 +55,7 @@ def _open(workspace: Workspace, query: Query) -> _Opened:
     member = _member(traces, query)
 
     def build() -> _Opened:
-        index = Index(member.subject(0, traces.cache, None).trace)
+        index = SliceIndex(member.subject(0, traces.cache, None).trace)
         return _Opened(index, Curves(index.trace, index.zero), lru_cache(_SEARCHES_KEPT)(partial(search, index)))
 
     # Kept for its own file, so that it outlasts the arrival of others.

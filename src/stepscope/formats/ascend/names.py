@@ -91,7 +91,7 @@ def operator_type(kernel: str) -> str:
 
 
 def family_of_kernel(kernel: str) -> Family:
-    """OTHER leaves it to the name and the operator. What fuses a collective with arithmetic is compute, as in CANN."""
+    """A kernel's family, or OTHER if unknown. As in CANN, a collective fused with arithmetic is compute."""
     word = operator_type(kernel)
     if family := next((family for family, pattern in _FAMILIES if re.match(pattern, word)), None):
         return family

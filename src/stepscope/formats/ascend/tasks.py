@@ -132,7 +132,7 @@ def _describe_collectives(draft: JsonDraft, rows: Array, meshes: dict[int, int],
 
 
 def _elements(word: str, count: int | None, group_size: int | None) -> int | None:
-    """Of the whole array. HCCL counts one rank's part, and has no one count where parts differ."""
+    """The number of elements in a collective's whole array, or None. HCCL's `count` is one rank's part."""
     operation = collectives.operation_of(word)
     if not count or count < 0 or operation == Operation.SEND_RECEIVE or re.search(r"(all|gather|scatter)vc?$", word):
         return None

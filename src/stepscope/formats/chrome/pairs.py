@@ -5,11 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from stepscope import _native
-from stepscope.model.arguments import Arguments
+from stepscope.model.arguments import Arguments, Scope
 from stepscope.model.arrays import Array, group_numbers, ranges
 from stepscope.model.trace import Marks
-
-_REPLACED = 2  # Scope::replaced in native/records.hpp
 
 
 def pair(start: Array, opens: Array, keys: list[Array], *, first_in_first_out: bool = False) -> Array:
@@ -38,7 +36,7 @@ def merge_arguments(arguments: Arguments, marks: Marks, begins: Array, ends: Arr
     new_sizes = sizes[half_shapes].reshape(-1, 2).sum(axis=1)
     keys, scopes = arguments.member_key[members], arguments.member_scope[members]
     _, last = group_numbers(np.repeat(np.arange(len(examples)), new_sizes)[::-1], keys[::-1], scopes[::-1])
-    kept_scopes = np.full(len(members), _REPLACED, np.uint8)
+    kept_scopes = np.full(len(members), Scope.REPLACED, np.uint8)
     kept_scopes[len(members) - 1 - last] = scopes[len(members) - 1 - last]
 
     cells = arguments.cells[ranges(marks.first_cell[halves.ravel()], sizes[marks.shape[halves.ravel()]])]

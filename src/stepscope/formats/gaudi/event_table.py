@@ -77,7 +77,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
 
     draft, capture = builder.draft(), Capture(_FORMAT, SYNAPSE.name)
     draft.faults = draft.faults.plus(Damage.UNPAIRED, [-1] * (int((partner < 0).sum()) + len(lone_ends)))
-    tables.account(draft, capture, sheet, is_used, [times])
+    tables.record_damage(draft, capture, sheet, is_used, [times])
     links = work.interpret(draft, capture)
     return [(draft.finish(capture, work.describe_cards(draft)), links)]
 

@@ -37,7 +37,7 @@ def join_pairs(draft: JsonDraft, is_lane: Array) -> None:
 
 
 def cards_of(draft: JsonDraft, rows: Array) -> Array:
-    """The card of each row: its own word, else its track's or its process's, else the only card there is, else 0."""
+    """The card of each row: from its own arguments, else its track or process, else the only card there is, else 0."""
 
     def number(text: object) -> int:
         card = names.card_in(str(text))

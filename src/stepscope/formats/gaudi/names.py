@@ -43,7 +43,7 @@ _BRIDGE_ROLES = {Role.GRAPH_CUT: r"\bStepMarker(Bind)?\b", Role.CPU_FALLBACK: r"
 
 
 def engine_in(name: str) -> str | None:
-    """The family that a lane's, a process's or a hardware event's name speaks of."""
+    """The engine family in the name of a lane, a process or a hardware event."""
     words = ((engine, rf"(?<![A-Za-z])({pattern})(?![A-Za-z])") for engine, pattern in _ENGINES.items())
     return next((engine for engine, word in words if re.search(word, name[:200], re.IGNORECASE)), None)
 
@@ -89,7 +89,7 @@ def kind_of_work(engine: str | None, name: str) -> Kind:
 
 
 def family_of_work(engine: str | None, name: str) -> Family:
-    """The engine is a better witness than a node's name, which holds the names of the layers around it."""
+    """The family, by the engine first: a node's name also holds the names of the layers around it."""
     if engine == "NIC":
         return Family.COMMUNICATION
     if engine == "DMA":

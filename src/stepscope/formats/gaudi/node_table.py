@@ -67,7 +67,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     )
 
     draft, capture = builder.draft(), Capture(_FORMAT, SYNAPSE.name)
-    tables.account(draft, capture, sheet, is_used, times)
+    tables.record_damage(draft, capture, sheet, is_used, times)
     links = work.interpret(draft, capture, per_engine=False)
     capture.argument_keys["exposed_ns"], capture.options = ["exposed_ns"], {"device": _ADVICE}
     trace = draft.finish(capture, work.describe_cards(draft))

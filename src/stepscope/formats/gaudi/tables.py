@@ -38,7 +38,7 @@ def rows_of(columns: dict[str, Coded], rows: Array) -> dict[str, Coded]:
     return {key: Coded(column.codes[rows], column.values) for key, column in columns.items()}
 
 
-def account(draft: Draft, capture: Capture, sheet: Sheet, is_used: Array, times: Iterable[Times]) -> None:
+def record_damage(draft: Draft, capture: Capture, sheet: Sheet, is_used: Array, times: Iterable[Times]) -> None:
     """Records what the sheet lost, and what had to be assumed about it."""
     skipped = sheet.skipped_rows + int((sheet.has_data & ~is_used).sum())
     draft.faults = draft.faults.plus(Damage.SKIPPED_ROW, [-1] * skipped)

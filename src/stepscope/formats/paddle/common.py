@@ -1,4 +1,4 @@
-"""What both of Paddle's formats mean."""
+"""Interprets a Paddle profile, read from either protobuf or JSON."""
 
 import re
 from collections.abc import Mapping

@@ -11,8 +11,18 @@ import numpy as np
 from stepscope.formats.builder import ArgumentColumns, Builder
 from stepscope.formats.cells import Coded
 from stepscope.formats.paddle import common
-from stepscope.formats.paddle.messages import Allocation, Call, Copy, Host, Kernel, Memset, Profile, Supplement, Work
-from stepscope.formats.protobuf import Messages
+from stepscope.formats.paddle.messages import (
+    Allocation,
+    Call,
+    Copy,
+    DeviceEvent,
+    Host,
+    Kernel,
+    Memset,
+    ProfileMessages,
+    Supplement,
+)
+from stepscope.formats.protobuf import MessageColumns
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, latest_match
 from stepscope.model.damage import Damage
 from stepscope.model.format import Probe
@@ -50,7 +60,7 @@ def probe(content: Content) -> Probe | None:
 
 
 def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
-    profile, reader = Profile(content.whole(_LARGEST_FILE)), _Reader(scratch)
+    profile, reader = ProfileMessages(content.whole(_LARGEST_FILE)), _Reader(scratch)
     reader.add_hosts(profile.nodes.hosts, profile.nodes.parent, profile.nodes.supplements)
     reader.add_calls(profile.nodes.calls)
     reader.add_work(profile.nodes.work)
@@ -72,7 +82,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     return [common.finish(draft, extra, devices)]
 
 
-def _devices(messages: Messages) -> list[dict[str, Any]]:
+def _devices(messages: MessageColumns) -> list[dict[str, Any]]:
     devices: list[dict[str, Any]] = [{} for _ in range(len(messages))]
     for number, key in enumerate(_DEVICE_FIELDS.split(), 1):
         texts, (rows, numbers) = messages.repeated(number), messages.given(number)
@@ -84,7 +94,9 @@ def _devices(messages: Messages) -> list[dict[str, Any]]:
     return devices
 
 
-def _coded(messages: Messages, number: int, decode: Callable[[Messages], list[Any]] = Messages.texts) -> Coded:
+def _coded(
+    messages: MessageColumns, number: int, decode: Callable[[MessageColumns], list[Any]] = MessageColumns.texts
+) -> Coded:
     """A string or message field, decoded once per distinct value. Its last value, None, is for where it is absent."""
     found = messages.repeated(number)
     values, which = found.distinct()
@@ -98,7 +110,7 @@ def _grouped(values: list[Any], owner: Array, count: int) -> list[list[Any]]:
     return [values[first:end] for first, end in pairwise(np.searchsorted(owner, np.arange(count + 1)).tolist())]
 
 
-def _by_input(messages: Messages, decode: Callable[[Messages], list[Any]]) -> list[Any]:
+def _by_input(messages: MessageColumns, decode: Callable[[MessageColumns], list[Any]]) -> list[Any]:
     """For each message, a dictionary from an input's name to a decoded item for each of its tensors."""
     keys, lists = messages.repeated(_KEY), messages.repeated(_VALUE)
     items = lists.repeated(1)
@@ -110,7 +122,7 @@ def _by_input(messages: Messages, decode: Callable[[Messages], list[Any]]) -> li
     ]
 
 
-def _sizes(shapes: Messages) -> list[list[int]]:
+def _sizes(shapes: MessageColumns) -> list[list[int]]:
     owner, sizes = shapes.given(1)
     return _grouped(sizes.tolist(), owner, len(shapes))
 
@@ -123,7 +135,7 @@ class _Reader:
         self.invalid_names = 0
         self._tracks: dict[tuple[int, int, bool], int] = {}
 
-    def add_hosts(self, hosts: Messages, parent: Array, supplements: Messages) -> None:
+    def add_hosts(self, hosts: MessageColumns, parent: Array, supplements: MessageColumns) -> None:
         kept = np.flatnonzero(parent >= 0)  # each thread has a placeholder for a root
         process, thread, kind = (hosts.integers(field)[kept] for field in (Host.PROCESS, Host.THREAD, Host.TYPE))
         start, duration = (column[kept] for column in _times(hosts, Host.START, Host.END))
@@ -137,17 +149,17 @@ class _Reader:
         supplement[owner[matched]] = matched
         columns = {
             "input_shapes": _coded(supplements, Supplement.SHAPES, lambda each: _by_input(each, _sizes)),
-            "input_dtypes": _coded(supplements, Supplement.DTYPES, lambda each: _by_input(each, Messages.texts)),
+            "input_dtypes": _coded(supplements, Supplement.DTYPES, lambda each: _by_input(each, MessageColumns.texts)),
             "callstack": _coded(supplements, Supplement.STACK),
             "op_type": _coded(supplements, Supplement.OP_TYPE),
         }
-        arguments = {
+        arguments: ArgumentColumns = {
             **{key: Coded(follow(column.codes, supplement), column.values) for key, column in columns.items()},
             "op_id": follow(supplements.integers(Supplement.OP_ID, UNKNOWN), supplement, UNKNOWN),
         }
         self._add(start, duration, self._track(process, thread), self._names(hosts, Host.NAME)[kept], kind, arguments)
 
-    def add_calls(self, calls: Messages) -> None:
+    def add_calls(self, calls: MessageColumns) -> None:
         track = self._track(calls.integers(Call.PROCESS), calls.integers(Call.THREAD))
         arguments = {
             "correlation id": calls.integers(Call.CORRELATION),
@@ -156,12 +168,12 @@ class _Reader:
         start, duration = _times(calls, Call.START, Call.END)
         self._add(start, duration, track, self._names(calls, Call.NAME), np.full(len(calls), _CALL), arguments)
 
-    def add_work(self, work: Messages) -> None:
-        kind, device, stream = map(work.integers, (Work.TYPE, Work.DEVICE, Work.STREAM))
-        (start, duration), name = _times(work, Work.START, Work.END), self._names(work, Work.NAME)
+    def add_work(self, work: MessageColumns) -> None:
+        kind, device, stream = map(work.integers, (DeviceEvent.TYPE, DeviceEvent.DEVICE, DeviceEvent.STREAM))
+        (start, duration), name = _times(work, DeviceEvent.START, DeviceEvent.END), self._names(work, DeviceEvent.NAME)
         track = self._track(device, stream, on_device=True)
-        shared = {"device": device, "context": work.integers(Work.CONTEXT), "stream": stream}
-        shared["correlation id"] = work.integers(Work.CORRELATION)
+        shared = {"device": device, "context": work.integers(DeviceEvent.CONTEXT), "stream": stream}
+        shared["correlation id"] = work.integers(DeviceEvent.CORRELATION)
         details = {_KERNEL: _kernel_arguments, _COPY: _copy_arguments, _MEMSET: _memset_arguments}
         for each in np.unique(kind).tolist():
             rows = np.flatnonzero(kind == each)
@@ -169,7 +181,7 @@ class _Reader:
             arguments |= details[each](work[rows]) if each in details else {}
             self._add(start[rows], duration[rows], track[rows], name[rows], kind[rows], arguments)
 
-    def add_memory(self, memory: Messages) -> Memory:
+    def add_memory(self, memory: MessageColumns) -> Memory:
         kind, process, thread = map(memory.integers, (Allocation.TYPE, Allocation.PROCESS, Allocation.THREAD))
         places = _coded(memory, Allocation.PLACE)
         numbers = {key: memory.integers(field) for key, field in _MEMORY_ARGUMENTS.items()}
@@ -186,7 +198,7 @@ class _Reader:
             is_reservation=kind >= 2,
         )
         category = self.builder.names(common.MEMORY_TYPES)[kind.clip(0, len(common.MEMORY_TYPES) - 1)]
-        arguments = {"place": places, **numbers}
+        arguments: ArgumentColumns = {"place": places, **numbers}
         self.builder.add_marks(
             table.start, "i", arguments, track=table.track, name=self.builder.name("[memory]"), category=category
         )
@@ -202,7 +214,7 @@ class _Reader:
             start, arguments, track=track, name=name, duration=duration, category=category, kind=Kind.OTHER
         )
 
-    def _names(self, events: Messages, number: int) -> Array:
+    def _names(self, events: MessageColumns, number: int) -> Array:
         names, which = events.single(number).distinct()
         texts = names.texts()
         written = (names.data[first:end].tobytes() for first, end in zip(names.start, names.end, strict=True))
@@ -223,15 +235,15 @@ class _Reader:
         return per_row
 
 
-def _times(events: Messages, start_field: int, end_field: int) -> tuple[Array, Array]:
+def _times(events: MessageColumns, start_field: int, end_field: int) -> tuple[Array, Array]:
     """Starts and durations."""
     start, end = events.integers(start_field), events.integers(end_field)
     has_start, has_end = ((time >= 0) & (time < _LATEST_TIME) for time in (start, end))
     return np.where(has_start, start, UNKNOWN), np.where(has_start & has_end, end - start, -1)
 
 
-def _kernel_arguments(work: Messages) -> dict[str, Any]:
-    kernels = work.repeated(Work.KERNEL)
+def _kernel_arguments(work: MessageColumns) -> dict[str, Any]:
+    kernels = work.repeated(DeviceEvent.KERNEL)
     if not np.array_equal(kernels.owner, np.arange(len(work))):
         return {}
     column = kernels.integers
@@ -250,14 +262,14 @@ def _kernel_arguments(work: Messages) -> dict[str, Any]:
     }
 
 
-def _copy_arguments(work: Messages) -> dict[str, Any]:
-    copies = work.single(Work.COPY)
+def _copy_arguments(work: MessageColumns) -> dict[str, Any]:
+    copies = work.single(DeviceEvent.COPY)
     texts = {"copy kind": Copy.KIND, "source kind": Copy.SOURCE, "destination kind": Copy.DESTINATION}
     return {"bytes": copies.integers(Copy.SIZE, UNKNOWN)} | {key: _coded(copies, field) for key, field in texts.items()}
 
 
-def _memset_arguments(work: Messages) -> dict[str, Any]:
-    memsets = work.single(Work.MEMSET)
+def _memset_arguments(work: MessageColumns) -> dict[str, Any]:
+    memsets = work.single(DeviceEvent.MEMSET)
     return {
         "bytes": memsets.integers(Memset.SIZE, UNKNOWN),
         "value": memsets.integers(Memset.VALUE, UNKNOWN),

@@ -81,11 +81,11 @@ def read(draft: JsonDraft) -> list[tuple[Trace, Links]]:
         draft.turn_into_instants(are_memory)
     classify(draft)
     _find_devices(draft)
-    draft.scratch.let_go()
+    draft.scratch.release_pages()
     draft.memory = memory_of(draft)
-    draft.scratch.let_go()
+    draft.scratch.release_pages()
     capture, links = capture_of(draft), links_of(draft)
-    draft.scratch.let_go()
+    draft.scratch.release_pages()
     return [(draft.finish(capture, devices_of(draft), base_time_of(draft)), links)]
 
 

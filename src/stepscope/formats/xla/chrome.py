@@ -29,7 +29,7 @@ def claims(draft: JsonDraft) -> bool:
 def read(draft: JsonDraft) -> list[tuple[Trace, Links]]:
     count = len(draft.events)
     draft.join_pairs()
-    trace, links = meaning.interpret(Editor(draft), meaning.Profile())
+    trace, links = meaning.interpret(Editor(draft), meaning.XplaneMetadata())
     if count in _EVENT_CAPS and not trace.capture.is_cut:
         trace.capture.last_good_ns = int(np.max(trace.events.start))
         message = say(

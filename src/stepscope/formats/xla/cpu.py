@@ -1,4 +1,4 @@
-"""XLA's CPU backend runs programs behind the caller's back, as a device does, but on threads of the host."""
+"""Treats XLA's CPU backend as a device: it runs programs asynchronously, though on threads of the host."""
 
 import numpy as np
 

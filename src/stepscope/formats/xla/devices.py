@@ -1,4 +1,4 @@
-"""Which of a device's rows is its work. The others tell of the same time, as modules, scopes or source lines."""
+"""Finds which of a device's rows hold its work. The others repeat that time as modules, scopes or source lines."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -27,7 +27,7 @@ class DeviceWork:
     rows: Array = field(default_factory=_none)
     meaning: Array = field(default_factory=_none)  # an index into `meanings`
     module: Array = field(default_factory=_none)  # the event of the XLA module that holds it, or -1
-    meanings: list[hlo.Work] = field(default_factory=list)
+    meanings: list[hlo.WorkMeaning] = field(default_factory=list)
     planes: dict[int, str] = field(default_factory=dict)  # by device; none for the CPU's
 
 
@@ -147,7 +147,7 @@ def _modules_around(editor: Editor, rows: Array) -> Array:
 
 
 def _tell_modules_apart(editor: Editor, work: DeviceWork, chosen: Array) -> None:
-    """Every module has a `fusion.1` of its own, so a name that several use gets its module's too."""
+    """Adds the module to each name that several modules use: every one has its own `fusion.1`."""
     events, names, rows = editor.events, editor.draft.names, work.rows[chosen]
     module, cell = follow(events.name, work.module[chosen], 0), editor.argument(rows, "hlo_module")
     group, examples = hashed_group_numbers(events.name[rows], module, cell)

@@ -35,7 +35,7 @@ _DTYPES = {"pred": "bool", "s": "int", "u": "uint", "f": "float", "bf": "bfloat"
 _OPTIMIZER = r"(^|/)(Adam\w*|SGD|RMSprop|Adagrad|Nadam|adamw?|sgd|rmsprop|optimizer|apply_updates|apply_gradients)/"
 
 
-class Work(NamedTuple):
+class WorkMeaning(NamedTuple):
     name: str
     kind: Kind
     family: Family
@@ -58,13 +58,13 @@ def framework_type(name: str) -> str | None:
 
 
 def phase_of(path: str) -> Phase:
-    """Differentiation leaves its mark in an operator's scopes."""
+    """The training phase, from the scopes that differentiation adds to an operator's path."""
     if re.search(r"transpose\((\w+\()*jvp\(|(^|/)gradient(s|_tape)/", path := path[:_LONGEST]):
         return Phase.BACKWARD
     return Phase.FORWARD if "jvp(" in path else Phase.OPTIMIZER if re.search(_OPTIMIZER, path) else Phase.OTHER
 
 
-def operation(name: str, text: str, category: str, path: str) -> Work:
+def operation(name: str, text: str, category: str, path: str) -> WorkMeaning:
     """One of a row of XLA's operations, on a TPU or the CPU. `text` is its line of HLO, if the trace has that."""
     if " = " in name:
         name, text = name.partition(" = ")[0].removeprefix("%"), name
@@ -78,14 +78,14 @@ def operation(name: str, text: str, category: str, path: str) -> Work:
         is_half = any(re.search(r"-(start|done)\b", word) for word in words)
         facts = {"operation": collective} | ({} if is_half or not opcode else _message(collective, text, opcode))
         arguments = {ARGUMENT_KEYS[meaning]: value for meaning, value in facts.items()}
-        return Work(name, Kind.KERNEL, Family.COMMUNICATION, operator, phase, arguments, is_half=is_half)
+        return WorkMeaning(name, Kind.KERNEL, Family.COMMUNICATION, operator, phase, arguments, is_half=is_half)
     if collective or any(re.fullmatch(_TRANSFER, word) for word in words):
-        return Work(name, Kind.COPY, Family.NONE, operator, phase, {})
+        return WorkMeaning(name, Kind.COPY, Family.NONE, operator, phase, {})
     holds = any(re.fullmatch(_CONTROL_FLOW, word) for word in words)
-    return Work(name, Kind.KERNEL, _family(name, words, operator), operator, phase, {}, holds)
+    return WorkMeaning(name, Kind.KERNEL, _family(name, words, operator), operator, phase, {}, holds)
 
 
-def on_stream(name: str, hlo_op: str, path: str, outer: str, kernel: str, copy: str, memset: str) -> Work:
+def on_stream(name: str, hlo_op: str, path: str, outer: str, kernel: str, copy: str, memset: str) -> WorkMeaning:
     """GPU work. `path` and `outer` come from the annotations around its launch, and the rest are its details."""
     # In place of a path, an operation that only moves a parameter has that parameter's name.
     path = path if "/" in path else "" if outer.startswith("XlaModule") or (hlo_op and "Xla" in outer) else outer
@@ -96,7 +96,7 @@ def on_stream(name: str, hlo_op: str, path: str, outer: str, kernel: str, copy: 
     if is_memset or copy or re.match(r"Memcpy([HDP]2[HDP]|Other)|Copy(Host|Device)To", name):
         size = re.search(r"(?:size|num_bytes):(\d{1,18})", copy or memset)
         arguments = {"bytes": int(size[1])} if size else {}
-        return Work(name, Kind.MEMSET if is_memset else Kind.COPY, Family.NONE, operator, phase, arguments)
+        return WorkMeaning(name, Kind.MEMSET if is_memset else Kind.COPY, Family.NONE, operator, phase, arguments)
     family, facts = family_of(name), _launch_shape(kernel[:500])
     collective = _collective([stem(hlo_op).replace("_", "-")])
     if collective and "fusion" not in name:
@@ -106,7 +106,7 @@ def on_stream(name: str, hlo_op: str, path: str, outer: str, kernel: str, copy: 
         family = Family.CONVOLUTION
     elif family == Family.OTHER or (family == Family.COMMUNICATION and "fusion" in name):
         family = _family(name, ["loop fusion"] if name.startswith("loop_") else [], operator)
-    return Work(name, Kind.KERNEL, family, operator, phase, facts)
+    return WorkMeaning(name, Kind.KERNEL, family, operator, phase, facts)
 
 
 def _operator(path: str) -> str:

@@ -1,4 +1,4 @@
-"""What a profile means, whichever of its two encodings it came in."""
+"""Interprets an XLA profile, read from either protobuf or JSON."""
 
 import json
 import re
@@ -31,8 +31,8 @@ _LATEST_DATE_NS = 4 * 10**18
 
 
 @dataclass(frozen=True)
-class Profile:
-    """What only the protobuf says."""
+class XplaneMetadata:
+    """What the protobuf records and the JSON does not."""
 
     stats: dict[str, dict[str, Any]] = field(default_factory=dict)  # by plane
     host: str | None = None
@@ -43,7 +43,7 @@ def twin_key(path: str) -> str:
     return re.sub(r"\.(xplane\.pb|trace\.json)$", "", bare_name(path))
 
 
-def interpret(editor: Editor, profile: Profile) -> tuple[Trace, Links]:
+def interpret(editor: Editor, profile: XplaneMetadata) -> tuple[Trace, Links]:
     draft = editor.draft
     work = devices.find_work(editor)
     threads = devices.host_events(editor)
@@ -109,7 +109,7 @@ def _mark_device_steps(editor: Editor, *, is_launched: bool) -> None:
             events.kind[rows] = Kind.STEP
 
 
-def _devices(editor: Editor, profile: Profile, work: devices.DeviceWork) -> list[Device]:
+def _devices(editor: Editor, profile: XplaneMetadata, work: devices.DeviceWork) -> list[Device]:
     described = []
     for number in {track.device for track in editor.draft.tracks if track.device is not None}:
         is_cpu = any(track.process == f"{cpu.PLANE}{number}" for track in editor.draft.tracks)
@@ -134,7 +134,7 @@ def _devices(editor: Editor, profile: Profile, work: devices.DeviceWork) -> list
     return described
 
 
-def _why_device_time_is_missing(editor: Editor, profile: Profile, threads: Array) -> str | None:
+def _why_device_time_is_missing(editor: Editor, profile: XplaneMetadata, threads: Array) -> str | None:
     """Planes are written for every device of the machine, used or not, so only the host can tell that one was used."""
     used = r".*:XLA GPU module|GpuExecutable::.*|tpu::System::Execute.*|DoEnqueue\w*Program|TpuExecuteOp"
     used += r"|PjRtStreamExecutorLoadedExecutable::Execute.*"
@@ -146,7 +146,9 @@ def _why_device_time_is_missing(editor: Editor, profile: Profile, threads: Array
     return say("the host gave a device work, but none was recorded") if is_used else None
 
 
-def _caveats(editor: Editor, profile: Profile, work: devices.DeviceWork, inferred_waits: int) -> Iterator[Caveat]:
+def _caveats(
+    editor: Editor, profile: XplaneMetadata, work: devices.DeviceWork, inferred_waits: int
+) -> Iterator[Caveat]:
     for text in list(dict.fromkeys(profile.complaints))[:5]:
         yield Caveat("profiler-message", "warning", say("The profiler reports: {text}", text=text[:500]))
     if len(editor.named(devices.rows_named(editor, ".*"), lambda name: name == "Trace Buffers Dropped")):

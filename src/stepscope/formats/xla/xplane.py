@@ -9,7 +9,7 @@ import numpy as np
 
 from stepscope.formats.builder import Builder
 from stepscope.formats.editing import Editor
-from stepscope.formats.protobuf import FIXED64, VARINT, Messages
+from stepscope.formats.protobuf import FIXED64, VARINT, MessageColumns
 from stepscope.formats.xla import meaning
 from stepscope.model.arrays import UNKNOWN, Array, follow, hashed_group_numbers, latest_match, ranges, sequence_keys
 from stepscope.model.damage import Damage
@@ -51,9 +51,9 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     return [meaning.interpret(editor, profile)]
 
 
-def _decode(content: Content, scratch: Scratch) -> tuple[Editor, meaning.Profile]:
+def _decode(content: Content, scratch: Scratch) -> tuple[Editor, meaning.XplaneMetadata]:
     data = content.whole(_LARGEST_FILE)
-    space = Messages.whole(np.frombuffer(data, np.uint8))
+    space = MessageColumns.whole(np.frombuffer(data, np.uint8))
     if len(space.faults) and _is_text(content.head):
         raise FileError(
             content.path,
@@ -82,7 +82,7 @@ def _decode(content: Content, scratch: Scratch) -> tuple[Editor, meaning.Profile
         plane.name: {draft.names[key]: draft.arguments.value(cell) for key, cell in plane.stats} for plane in decoded
     }
     complaints = space.repeated(_ERRORS).texts() + space.repeated(_WARNINGS).texts()
-    return editor, meaning.Profile(stats, next(iter(space.repeated(_HOSTS).texts()), None), complaints)
+    return editor, meaning.XplaneMetadata(stats, next(iter(space.repeated(_HOSTS).texts()), None), complaints)
 
 
 def _is_text(head: bytes) -> bool:
@@ -93,7 +93,7 @@ def _is_text(head: bytes) -> bool:
 
 
 class _Plane:
-    def __init__(self, editor: Editor, plane: Messages) -> None:
+    def __init__(self, editor: Editor, plane: MessageColumns) -> None:
         self._editor, self._plane = editor, plane
         self.name = plane.single(_NAME).texts()[0]
         entries = plane.repeated(_STAT_METADATA)
@@ -155,7 +155,7 @@ class _Plane:
         shown = editor.names(display or name for display, name in names)
         return entries.integers(_ID), shown, (owner[order], key[order], cell[order])
 
-    def _members(self, stats: Messages) -> tuple[Array, Array, Array]:
+    def _members(self, stats: MessageColumns) -> tuple[Array, Array, Array]:
         """The owner, key and cell of each stat. Those that hold bytes are for other tools, and are left out."""
         editor, cell = self._editor, np.full(len(stats), UNKNOWN)
         for field, wire, dtype in _NUMBERS:
@@ -179,7 +179,7 @@ class _Plane:
         return [self._stat_names.get(number) for number in used.tolist()], np.searchsorted(used, ids)
 
 
-def _times(events: Messages, line_start: Array) -> dict[str, Array]:
+def _times(events: MessageColumns, line_start: Array) -> dict[str, Array]:
     """Starts and ends are rounded, and not durations, so that what nests or abuts in picoseconds still does."""
     offset, length = events.integers(_OFFSET_PS), events.integers(_DURATION_PS)
     whole, part = np.divmod(offset, 1000)

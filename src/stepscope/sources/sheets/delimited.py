@@ -13,14 +13,13 @@ from stepscope.model.errors import FileError
 from stepscope.model.message import say
 from stepscope.sources.content import Content
 from stepscope.sources.encoding import LEGACY_ENCODING, decode
-from stepscope.sources.runs import long_runs
+from stepscope.sources.holes import find_holes
 from stepscope.sources.sheets.sheet import HEADER_WITHIN_ROWS, Cells, Header, Sheet
 
 _MAX_BYTES = 2 << 30
 _MOST_COLUMNS, _MOST_UNEVEN_CELLS = 1024, 30_000_000  # short rows are filled out one by one
 _HEADER_WITHIN_BYTES = 32 << 10
 _SEPARATORS = ",;\t|"
-_RULERS = b"=-_*#" + _SEPARATORS.encode()  # which a sound table may repeat
 _WIDEST_PADDING = 256
 _CONTROLS = bytes(set(range(32)) - set(b"\t\n\r\x1a\x1b"))
 _NOISE = re.compile(b"[%b](?:(?s:.){0,200}?[%b])++|\xff{4,}" % (re.escape(_CONTROLS), re.escape(_CONTROLS)))
@@ -66,7 +65,7 @@ def read(content: Content, header: Header) -> Sheet:
 
 def _without_holes(path: str, text: bytes, header: Header) -> tuple[bytes, list[int]]:
     """Leaves out the lines that a hole touches, since its two ends can make a row that looks whole."""
-    spans = [(start, end) for start, end in long_runs(text) if text[start] not in _RULERS]
+    spans = find_holes(text, harmless=_SEPARATORS.encode())
     padding = {(start, end) for start, end in spans if text[start] == ord(" ") and end - start <= _WIDEST_PADDING}
     if len(padding) > 2:  # a table whose columns are aligned
         spans = [span for span in spans if span not in padding]

@@ -57,7 +57,7 @@ class Numbers:
         return int(number) if number == number.to_integral_value() else float(number)
 
     def microseconds(self, *headings: str) -> Times:
-        """From the digits, since a float cannot hold a date to the nanosecond."""
+        """Parses a column of microseconds from its digits, since a float cannot hold a date to the nanosecond."""
         cells = self._sheet.column(*headings)
         ns, decimals = _plain_microseconds(cells.texts, self._mark)
         for index in np.flatnonzero(ns == UNKNOWN).tolist():

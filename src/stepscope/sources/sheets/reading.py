@@ -1,4 +1,4 @@
-"""One way in for CSV files and workbooks."""
+"""Reads a table from either a CSV file or a workbook."""
 
 from stepscope.model.errors import NotATraceError
 from stepscope.sources.archives import is_tar, is_zip
@@ -8,7 +8,7 @@ from stepscope.sources.sheets.sheet import Header, Sheet
 
 
 def has_table(content: Content, header: Header) -> bool:
-    """Cheap, and false for any other file."""
+    """Whether the file is a table with this header. It reads only the first bytes."""
     if is_zip(content):
         return workbook.has_header(content, header)
     return not is_tar(content) and delimited.has_header(content, header)

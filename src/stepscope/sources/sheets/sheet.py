@@ -29,7 +29,7 @@ class Header:
         return all(keys & set(map(key_of, headings)) for headings in self.columns)
 
     def may_be_in(self, text: bytes) -> bool:
-        """A test cheap enough for every file of a directory."""
+        """Whether `text` may hold this header: a test cheap enough for every file of a directory."""
         text = text.lower()
 
         def is_there(heading: str) -> bool:
@@ -83,7 +83,7 @@ class Sheet:
         return next((self.headings[keys.index(key)] for key in map(key_of, headings) if key in keys), None)
 
     def column(self, *headings: str) -> Cells:
-        """Empty cells if there is no such column."""
+        """The column under one of these headings, or empty cells if there is none."""
         heading = self.heading(*headings)
         return self.columns[self.headings.index(heading)] if heading else Cells(np.zeros(len(self), np.int32), [""])
 

@@ -12,7 +12,7 @@ from stepscope.model.kinds import FIRST_WORK_KIND, Kind
 
 
 @dataclass(frozen=True)
-class Cut:
+class TracePart:
     subject: Subject
     kinds: tuple[Kind, ...] = ()  # none for all
 
@@ -23,7 +23,7 @@ class Cut:
 
     @cached_property
     def events(self) -> Array:
-        """A mask over the events."""
+        """A mask of the events to export."""
         trace, events = self.subject.trace, self.subject.trace.events
         kept = np.ones(len(events), bool)
         if self.subject.step_ranges is not None:
@@ -47,10 +47,10 @@ class Cut:
         return np.where(trace.track_device[track] < 0, on_host, on_device)
 
 
-def distinct_labels(cuts: list[Cut]) -> list[str]:
-    """What to call each trace among the others."""
-    labels = [cut.label for cut in cuts]
+def distinct_labels(trace_parts: list[TracePart]) -> list[str]:
+    """A unique label for each trace."""
+    labels = [trace_part.label for trace_part in trace_parts]
     return [
-        label if labels.count(label) == 1 else f"{label} (trace {cut.subject.trace_id})"
-        for label, cut in zip(labels, cuts, strict=True)
+        label if labels.count(label) == 1 else f"{label} (trace {trace_part.subject.trace_id})"
+        for label, trace_part in zip(labels, trace_parts, strict=True)
     ]
