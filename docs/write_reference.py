@@ -15,9 +15,9 @@ JOINING = """\
 that names them. Each joins to `events` by `trace_id` and `event_id`:
 
 ```sql
-select phase, family, sum(duration_ns) as total_ns
+select phase, name, sum(self_ns) as total_ns
 from events e join phases p on p.trace_id = e.trace_id and p.event_id = e.id
-where kind = 'kernel' group by all order by total_ns desc
+where kind = 'op' group by all order by total_ns desc
 ```"""
 
 
