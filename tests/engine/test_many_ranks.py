@@ -137,7 +137,7 @@ def scheduler(tmp_path_factory):
             yield client, file, workers
 
 
-def test_every_analysis_gives_the_same_answer_on_every_executor(job, tmp_path, scheduler, two_cores, monkeypatch):
+def test_every_analysis_gives_the_same_answer_on_every_executor(job, tmp_path, scheduler, monkeypatch):
     budget = write(tmp_path / "budget.toml", b'version = 1\n[step_time]\nmax = "1 ms"\n')
 
     def answers(executor):
@@ -149,6 +149,7 @@ def test_every_analysis_gives_the_same_answer_on_every_executor(job, tmp_path, s
 
     on_threads = answers(THREADS)
     monkeypatch.setattr(type(THREADS), "map", lambda _, work, tasks: pytest.fail("it ran on threads"))
+    monkeypatch.setattr(threads, "thread_count", lambda: 1)  # starting processes is most of the time here
     assert answers(ProcessExecutor()) == on_threads
     assert answers(DaskExecutor(scheduler[0])) == on_threads
 
