@@ -63,6 +63,6 @@ SPECS = [
         title="Casts take much of the step",
         advice="Keep each tensor in one data type, or convert it once, outside the loop.",
         propose=propose,
-        preconditions=(preconditions.operators,),
+        preconditions=(preconditions.why_no_operators,),
     ),
 ]

@@ -12,7 +12,8 @@ from support import ROOT, annotation, marker, op, write
 
 EXAMPLE = ROOT / "examples/plugin"
 IMPORTS = "from stepscope.model.analysis import *\nfrom stepscope.model.finding import *\n"
-IMPORTS += "from stepscope.model.format import *\n"
+IMPORTS += "from stepscope.model.format import *\nfrom stepscope.model.answer import *\n"
+IMPORTS += "T = Schema.of('t', 'A table.', trace_id=TRACE_ID)\n"
 
 
 @pytest.fixture
@@ -100,7 +101,9 @@ BROKEN = {
     "exit": "raise SystemExit(3)",
     "attribute": "",
     "type": "SPEC = 3",
-    "name": "SPEC = Analysis(name='summary', help='', per_trace=print)",
+    "name": "SPEC = Analysis(name='summary', help='x', tables=[T], per_trace=print)",
+    "option": "SPEC = Analysis(name='a', help='x', tables=[T], per_trace=print, options=(Option('top', ''),))",
+    "tables": "SPEC = Analysis(name='a', help='x', per_trace=print)",
     "code": "SPEC = FindingRule(code='host-sync', title='', advice='', propose=print)",
     "reader": "SPEC = Format('acme', json_readers=('absent_module',))",
     "rule": "SPEC = FindingRule(code='acme', title='', advice='', propose=lambda case: 1 / 0)",
@@ -121,7 +124,12 @@ def test_a_broken_plug_in_gives_one_warning_and_spoils_nothing(site, tmp_path, f
 
 
 def test_an_analysis_that_fails_is_an_error_of_its_own_command_alone(site, tmp_path):
-    install(site, "acme", "acme:SPEC", source="SPEC = Analysis(name='acme', help='', per_trace=lambda subject: 1 / 0)")
+    install(
+        site,
+        "acme",
+        "acme:SPEC",
+        source="SPEC = Analysis(name='acme', help='x', tables=[T], per_trace=lambda subject: 1 / 0)",
+    )
     trace = casting(tmp_path / "t.json")
     done = command("acme", trace)
     assert (done.returncode, done.stderr) == (

@@ -33,7 +33,7 @@ _MEASURES: dict[str, Callable[[Subject, Limit], Iterator[Reading]]] = {
 
 
 def check(load: Callable[[], TraceSet], budget_path: str, junit_path: str | None, language: str = "en") -> Result:
-    """The budget is read first, since a slip in it should not cost a long read."""
+    """Checks the traces that `load` returns. The budget is read first, so that a mistake in it is found at once."""
     if junit_path is not None and not junit_path.lower().endswith(".xml") and os.path.lexists(junit_path):
         raise UsageError(f"{junit_path} exists and is not named .xml, so the JUnit report will not replace it")
     try:
@@ -103,12 +103,12 @@ def _measure(budget: Budget, summary: Answer, subjects: list[Subject], limit: Li
     if limit.section == "sql":
         from stepscope.budget.queries import scalar
 
-        found = [scalar(subjects, limit, budget.document)]
+        found = [scalar(subjects, limit, budget.file)]
     elif limit.section == "forbidden_findings":
         found = list(forbidden_findings(subjects[0], limit, summary))
     else:
         found = list(_MEASURES[limit.section](subjects[0], limit))
-    loss = next(filter(None, map(evidence.whole_file, subjects)), None)
+    loss = next(filter(None, map(evidence.why_file_incomplete, subjects)), None)
     found = found or [Reading(doubt=say("The trace holds nothing to measure this by."))]
     # A loss comes first, since it is the likely cause of whatever else is missing.
     return [replace(each, doubt=loss or each.doubt) for each in found]

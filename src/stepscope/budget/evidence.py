@@ -1,4 +1,4 @@
-"""What a trace can vouch for. Each function gives the reason why it cannot, or None."""
+"""Whether a trace is complete enough to check a limit. A `why_...` function returns the reason it is not, or None."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,12 @@ import numpy as np
 
 from stepscope.analyses.activity import UNRECORDED_COLLECTIVES
 from stepscope.derive.steps import launches_that_run, without_work
-from stepscope.findings.preconditions import allocations, device_time, device_work, has
+from stepscope.findings.preconditions import (
+    has,
+    why_no_allocations,
+    why_no_device_time,
+    why_no_device_work,
+)
 from stepscope.model.arrays import Array
 from stepscope.model.damage import Damage
 from stepscope.model.kinds import Kind, Role
@@ -21,15 +26,15 @@ NOTABLE_SHARE = 0.01
 
 @dataclass(frozen=True)
 class Reading:
-    """One figure, from one worker. With a doubt it never passes."""
+    """One measurement from one worker. If it has a `doubt`, the limit never passes."""
 
     value: int | float | str | None = None
     basis: str = ""  # what it rests on
     doubt: str | None = None
-    is_floor: bool = False  # what is in doubt could only add to it, so a breach of a maximum stands
+    is_lower_bound: bool = False  # what is in doubt could only add to it, so a breach of a maximum stands
 
 
-def whole_file(subject: Subject) -> str | None:
+def why_file_incomplete(subject: Subject) -> str | None:
     trace = subject.trace
     kinds = {kind for kind, _, _ in trace.faults.tally()}
     if trace.capture.is_cut:
@@ -43,7 +48,7 @@ def whole_file(subject: Subject) -> str | None:
     return None
 
 
-def whole_steps(subject: Subject) -> str | None:
+def why_steps_incomplete(subject: Subject) -> str | None:
     steps, typical = subject.trace.steps, subject.typical_steps
     if steps.method == "window" or not len(typical):
         return subject.advised(say("No steps were marked or found"), "steps")
@@ -52,20 +57,20 @@ def whole_steps(subject: Subject) -> str | None:
     return None
 
 
-def true_durations(subject: Subject) -> str | None:
+def why_durations_wrong(subject: Subject) -> str | None:
     steps = subject.trace.steps
     if subject.trace.trust.overlong_excess_ns > NOTABLE_SHARE * (steps.end - steps.start).sum():
         return say("Some kernels have impossible durations: record again.")
     return None
 
 
-def recorded(subject: Subject, feature: str) -> str | None:
+def why_not_recorded(subject: Subject, feature: str) -> str | None:
     trace = subject.trace
     if feature == "steps":
-        return whole_steps(subject)
+        return why_steps_incomplete(subject)
     if feature == "collectives":
-        return UNRECORDED_COLLECTIVES if trace.capture.lacks_collectives else device_time(subject)
-    if check := {"device": device_work, "memory": allocations}.get(feature):
+        return UNRECORDED_COLLECTIVES if trace.capture.lacks_collectives else why_no_device_time(subject)
+    if check := {"device": why_no_device_work, "memory": why_no_allocations}.get(feature):
         return check(subject)
     is_there, lack = {
         "shapes": (trace.capture.has_shapes, say("No input shapes were recorded")),
@@ -91,12 +96,12 @@ def lost_kernels(count: int) -> str | None:
     )
 
 
-def whole_work(subject: Subject) -> str | None:
-    return device_time(subject) or lost_kernels(len(subject.chosen(lost_launches(subject.trace))))
+def why_work_incomplete(subject: Subject) -> str | None:
+    return why_no_device_time(subject) or lost_kernels(len(subject.chosen(lost_launches(subject.trace))))
 
 
-def nameless(trace: Trace, rows: Array) -> Array:
-    """Those whose name the writer lost."""
+def unnamed_events(trace: Trace, rows: Array) -> Array:
+    """Those of `rows` whose name the writer lost."""
     kept: Array = rows[trace.events.name[rows] == (trace.names.find("unknown") if trace.capture.lost_names else -1)]
     return kept
 

@@ -24,7 +24,7 @@ def forbidden_findings(subject: Subject, limit: Limit, summary: Answer) -> Itera
         yield Reading(doubt=say("Findings need a replay, which a trace of this kind does not allow."))
     elif not replays[0]["trusted"]:
         doubt = say("Findings need a replay that can be trusted, but {why}.", why=replays[0]["cause"])
-        yield Reading(doubt=sentences(doubt, preconditions.device_time(subject) or ""))
+        yield Reading(doubt=sentences(doubt, preconditions.why_no_device_time(subject) or ""))
     else:
         searched = say("None in {steps}.", steps=counted(replays[0]["steps"], "step"))
         if limit.target != ANY:

@@ -28,7 +28,17 @@ BUILT_IN = (
     "stragglers",
     "engines",
 )
-_OTHER_NAMES = ("record", "serve", "timeline", "flame", "runs", "api", "static", "assets")  # commands and pages
+_OTHER_NAMES = (
+    "record",
+    "serve",
+    "timeline",
+    "flame",
+    "runs",
+    "waiting",
+    "api",
+    "static",
+    "assets",
+)  # commands and pages
 
 
 @cache

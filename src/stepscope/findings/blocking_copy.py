@@ -35,7 +35,7 @@ RULE = FindingRule(
     advice=say("Use pin_memory=True and .to(device, non_blocking=True), on a second stream to overlap the step."),
     propose=propose,
     preconditions=(
-        preconditions.device_work,
-        preconditions.host_calls,
+        preconditions.why_no_device_work,
+        preconditions.why_no_host_calls,
     ),
 )

@@ -26,7 +26,7 @@ RULE = FindingRule(
     propose=propose,
     preconditions=(
         _unrecorded,
-        preconditions.host_calls,
+        preconditions.why_no_host_calls,
     ),
     is_sporadic=True,
 )

@@ -59,7 +59,7 @@ RULE = FindingRule(
     ),
     propose=propose,
     preconditions=(
-        preconditions.collectives,
-        preconditions.host_calls,
+        preconditions.why_no_collectives,
+        preconditions.why_no_host_calls,
     ),
 )

@@ -23,7 +23,7 @@ RULE = FindingRule(
     propose=propose,
     preconditions=(
         partial(unmarked, Role.GARBAGE_COLLECTION),
-        preconditions.host_calls,
+        preconditions.why_no_host_calls,
     ),
     is_sporadic=True,
     straggler_reason="garbage-collection",

@@ -57,6 +57,6 @@ RULE = FindingRule(
         "less often."
     ),
     propose=propose,
-    preconditions=(preconditions.host_calls,),
+    preconditions=(preconditions.why_no_host_calls,),
     straggler_reason="host-work",
 )

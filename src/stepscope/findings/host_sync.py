@@ -21,7 +21,7 @@ RULE = FindingRule(
     ),
     propose=propose,
     preconditions=(
-        preconditions.device_work,
-        preconditions.host_calls,
+        preconditions.why_no_device_work,
+        preconditions.why_no_host_calls,
     ),
 )

@@ -24,7 +24,7 @@ RULE = FindingRule(
     propose=propose,
     preconditions=(
         partial(unmarked, Role.DATA_LOADING),
-        preconditions.host_calls,
+        preconditions.why_no_host_calls,
     ),
     is_sporadic=True,
     straggler_reason="data-loading",

@@ -44,8 +44,8 @@ RULE = FindingRule(
     ),
     propose=propose,
     preconditions=(
-        preconditions.device_work,
-        preconditions.host_calls,
+        preconditions.why_no_device_work,
+        preconditions.why_no_host_calls,
     ),
     is_residual=True,  # free launches would make up for any other delay on the host
 )

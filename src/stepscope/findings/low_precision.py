@@ -47,7 +47,7 @@ RULE = FindingRule(
     ),
     propose=propose,
     preconditions=(
-        preconditions.device_work,
+        preconditions.why_no_device_work,
         _units_unknown,
     ),
 )

@@ -56,8 +56,8 @@ RULE = FindingRule(
     advice=say("Look for tensors kept across steps, such as losses appended without .detach() or .item()."),
     propose=propose,
     preconditions=(
-        preconditions.allocations,
-        partial(preconditions.whole_steps, "memory-growth", _LEAST_STEPS + 1),
-        preconditions.host_calls,
+        preconditions.why_no_allocations,
+        partial(preconditions.why_too_few_steps, "memory-growth", _LEAST_STEPS + 1),
+        preconditions.why_no_host_calls,
     ),
 )

@@ -37,8 +37,8 @@ RULE = FindingRule(
     propose=propose,
     preconditions=(
         _unrecorded,
-        partial(preconditions.whole_steps, "recompilation", 2),
-        preconditions.host_calls,
+        partial(preconditions.why_too_few_steps, "recompilation", 2),
+        preconditions.why_no_host_calls,
     ),
     is_sporadic=True,
     straggler_reason="compilation",

@@ -22,7 +22,7 @@ RULE = FindingRule(
     title="",  # it names the rank
     advice=say("Compare this rank's `ops` with a peer's, and check its device for throttling."),
     propose=lambda case: None,
-    preconditions=(preconditions.collectives, preconditions.host_calls),
+    preconditions=(preconditions.why_no_collectives, preconditions.why_no_host_calls),
     needs_peers=True,
 )
 

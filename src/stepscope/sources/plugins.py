@@ -14,6 +14,7 @@ from stepscope.model.finding import FindingRule
 from stepscope.model.format import Format
 
 GROUP = "stepscope.plugins"
+_WARNED: dict[str, object] = {}
 _Spec = TypeVar("_Spec", Analysis, FindingRule, Format)
 
 
@@ -37,6 +38,8 @@ def installed() -> list[Plugin]:
             specs = list(value) if type(value) in (list, tuple) else [value]
             if not all(isinstance(spec, Analysis | FindingRule | Format) for spec in specs):
                 raise TypeError(f"{entry.value} is not an Analysis, a FindingRule or a Format, nor a list of them")
+            for analysis in (spec for spec in specs if isinstance(spec, Analysis)):
+                analysis.check()
             plugins.append(Plugin(name, specs))
         except (Exception, SystemExit) as error:
             warn(f"the plug-in {name} was not loaded: {describe(error)}")
@@ -59,13 +62,13 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-@cache
 def warn(message: str) -> None:
     """Once, and not again from each worker process."""
     import logging
     import multiprocessing
 
-    if multiprocessing.parent_process() is None:
+    # `setdefault` is atomic, and several threads can meet the same fault.
+    if _WARNED.setdefault(message, first := object()) is first and multiprocessing.parent_process() is None:
         logging.getLogger("stepscope").warning("stepscope: warning: %s", printable(message))
 
 

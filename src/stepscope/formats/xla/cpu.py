@@ -1,9 +1,10 @@
-"""XLA's CPU backend runs programs behind the caller's back, as a device does, but on threads of the host."""
+"""Treats XLA's CPU backend as a device: it runs programs asynchronously, though on threads of the host."""
 
 import numpy as np
 
 from stepscope import _native
-from stepscope.formats.xla.editor import ROUNDING_NS, Editor, in_order
+from stepscope.formats.editing import Editor
+from stepscope.formats.xla.slices import ROUNDING_NS, in_order
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, ids, latest_match
 from stepscope.model.trace import Track
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from stepscope.formats.builder import Builder
+from stepscope.formats.editing import Editor
+from stepscope.formats.protobuf import FIXED64, VARINT, MessageColumns
 from stepscope.formats.xla import meaning
-from stepscope.formats.xla.editor import LARGEST_CELL, Editor, distinct
-from stepscope.formats.xla.wire import FIXED64, Messages
-from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match, ranges, sequence_keys
+from stepscope.model.arrays import UNKNOWN, Array, follow, hashed_group_numbers, latest_match, ranges, sequence_keys
 from stepscope.model.damage import Damage
 from stepscope.model.errors import FileError
 from stepscope.model.format import Probe
@@ -28,6 +28,7 @@ _LINE_START_NS, _EVENTS, _LINE_DISPLAY_NAME = 3, 4, 11
 _OFFSET_PS, _DURATION_PS, _EVENT_STATS, _OCCURRENCES = 2, 3, 4, 5
 _DISPLAY_NAME, _METADATA_STATS = 4, 5
 _DOUBLE, _UNSIGNED, _SIGNED, _TEXT, _REFERENCE = 2, 3, 4, 5, 7
+_NUMBERS = ((_SIGNED, VARINT, np.int64), (_UNSIGNED, VARINT, np.uint64), (_DOUBLE, FIXED64, np.float64))
 
 # A plane's length, its id and its name. The numbers may be longer than any varint, in a file that was taken for text.
 _NUMBER = rb"[\x80-\xff]{0,30}[\x00-\x7f]"
@@ -50,9 +51,9 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     return [meaning.interpret(editor, profile)]
 
 
-def _decode(content: Content, scratch: Scratch) -> tuple[Editor, meaning.Profile]:
+def _decode(content: Content, scratch: Scratch) -> tuple[Editor, meaning.XplaneMetadata]:
     data = content.whole(_LARGEST_FILE)
-    space = Messages.whole(np.frombuffer(data, np.uint8))
+    space = MessageColumns.whole(np.frombuffer(data, np.uint8))
     if len(space.faults) and _is_text(content.head):
         raise FileError(
             content.path,
@@ -81,7 +82,7 @@ def _decode(content: Content, scratch: Scratch) -> tuple[Editor, meaning.Profile
         plane.name: {draft.names[key]: draft.arguments.value(cell) for key, cell in plane.stats} for plane in decoded
     }
     complaints = space.repeated(_ERRORS).texts() + space.repeated(_WARNINGS).texts()
-    return editor, meaning.Profile(stats, next(iter(space.repeated(_HOSTS).texts()), None), complaints)
+    return editor, meaning.XplaneMetadata(stats, next(iter(space.repeated(_HOSTS).texts()), None), complaints)
 
 
 def _is_text(head: bytes) -> bool:
@@ -92,7 +93,7 @@ def _is_text(head: bytes) -> bool:
 
 
 class _Plane:
-    def __init__(self, editor: Editor, plane: Messages) -> None:
+    def __init__(self, editor: Editor, plane: MessageColumns) -> None:
         self._editor, self._plane = editor, plane
         self.name = plane.single(_NAME).texts()[0]
         entries = plane.repeated(_STAT_METADATA)
@@ -124,7 +125,7 @@ class _Plane:
             hashes, opens = np.zeros(len(events), np.uint64), np.flatnonzero(np.diff(event, prepend=-1))
             if len(opens):
                 hashes[event[opens]] = sequence_keys(np.stack([own_key, own_cell], axis=1).ravel(), 2 * opens)
-            same, examples = distinct(kind, hashes)
+            same, examples = hashed_group_numbers(kind, hashes)
             shared = ranges((np.cumsum(sizes) - sizes)[kind[examples]], sizes[kind[examples]])
             own = examples[same[event]] == event
             shape, first_cell = editor.store(
@@ -154,21 +155,12 @@ class _Plane:
         shown = editor.names(display or name for display, name in names)
         return entries.integers(_ID), shown, (owner[order], key[order], cell[order])
 
-    def _members(self, stats: Messages) -> tuple[Array, Array, Array]:
+    def _members(self, stats: MessageColumns) -> tuple[Array, Array, Array]:
         """The owner, key and cell of each stat. Those that hold bytes are for other tools, and are left out."""
         editor, cell = self._editor, np.full(len(stats), UNKNOWN)
-
-        def pool(rows: Array, values: Array) -> None:
-            kinds = np.unique(values)
-            cell[rows] = editor.cells(kinds.tolist())[np.searchsorted(kinds, values)]
-
-        for field, dtype in ((_SIGNED, np.int64), (_UNSIGNED, np.uint64)):
-            rows, bits = stats.given(field)
-            is_large = (bits <= -LARGEST_CELL) | (bits.view(dtype) >= LARGEST_CELL)
-            cell[rows] = bits * 2
-            pool(rows[is_large], bits.view(dtype)[is_large])
-        rows, bits = stats.given(_DOUBLE, FIXED64)
-        pool(rows, bits.view(np.float64))
+        for field, wire, dtype in _NUMBERS:
+            rows, bits = stats.given(field, wire)
+            cell[rows] = editor.cells(bits.view(dtype), absent=None)
         texts = stats.repeated(_TEXT)
         kinds, which = texts.distinct()
         cell[texts.owner] = editor.cells(kinds.texts())[which]
@@ -187,7 +179,7 @@ class _Plane:
         return [self._stat_names.get(number) for number in used.tolist()], np.searchsorted(used, ids)
 
 
-def _times(events: Messages, line_start: Array) -> dict[str, Array]:
+def _times(events: MessageColumns, line_start: Array) -> dict[str, Array]:
     """Starts and ends are rounded, and not durations, so that what nests or abuts in picoseconds still does."""
     offset, length = events.integers(_OFFSET_PS), events.integers(_DURATION_PS)
     whole, part = np.divmod(offset, 1000)

@@ -1,4 +1,4 @@
-"""Many protobuf messages of one type, as columns."""
+"""The protobuf decoder: many messages of one type, as columns. A reader supplies the field numbers."""
 
 from functools import cached_property
 
@@ -7,10 +7,10 @@ import numpy as np
 from stepscope import _native
 from stepscope.model.arrays import Array
 
-VARINT, FIXED64, BYTES = 0, 1, 2
+VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5  # wire types; a tag is a field's number, times 8, plus one of these
 
 
-class Messages:
+class MessageColumns:
     """Nothing is decoded until a field is asked for. A message is read as far as its last good field."""
 
     def __init__(self, data: Array, start: Array, end: Array, owner: Array, losses: dict[int, int]) -> None:
@@ -19,14 +19,14 @@ class Messages:
         self.losses = losses  # the length of what could not be read, by offset; shared by all messages of a file
 
     @classmethod
-    def whole(cls, data: Array) -> "Messages":
+    def whole(cls, data: Array) -> "MessageColumns":
         return cls(data, np.zeros(1, np.int64), np.full(1, len(data), np.int64), np.zeros(1, np.int32), {})
 
     def __len__(self) -> int:
         return len(self.start)
 
-    def __getitem__(self, rows: Array | slice) -> "Messages":
-        return Messages(self.data, self.start[rows], self.end[rows], self.owner[rows], self.losses)
+    def __getitem__(self, rows: Array | slice) -> "MessageColumns":
+        return MessageColumns(self.data, self.start[rows], self.end[rows], self.owner[rows], self.losses)
 
     @cached_property
     def _fields(self) -> list[Array]:
@@ -58,6 +58,20 @@ class Messages:
         stopped: Array = self._fields[-1][self._fields[-1] != self.end]
         return stopped
 
+    @property
+    def field_start(self) -> Array:
+        """Where each message's tag is, given that this takes one byte."""
+        starts: Array = self.start - 2 - np.searchsorted(128 ** np.arange(1, 9), self.end - self.start, "right")
+        return starts
+
+    def have(self, tags: list[int]) -> Array:
+        """Whether each message has each of these tags once."""
+        owner, tag, *_ = self._fields
+        bit_of_tag = np.zeros(max(tags, default=0) + 2)
+        bit_of_tag[tags] = 2.0 ** np.arange(len(tags))
+        complete: Array = np.bincount(owner, bit_of_tag.take(tag, mode="clip"), len(self)) == bit_of_tag.sum()
+        return complete
+
     def _found(self, number: int, wire: int) -> tuple[Array, Array, Array]:
         owner, tag, value, end, _ = self._fields
         rows = np.flatnonzero(tag == number << 3 | wire)
@@ -67,22 +81,30 @@ class Messages:
         """The messages that have a numeric field, and its bits as int64."""
         return self._found(number, wire)[:2]
 
-    def integers(self, number: int) -> Array:
-        column = np.zeros(len(self), np.int64)
+    def integers(self, number: int, absent: int = 0) -> Array:
+        column = np.full(len(self), absent, np.int64)
         owner, value = self.given(number)
         column[owner] = value
         return column
 
-    def repeated(self, number: int) -> "Messages":
-        owner, size, end = self._found(number, BYTES)
-        return Messages(self.data, end - size, end, owner, self.losses)
+    def floats(self, number: int) -> Array:
+        """A field of 32-bit floats, with NaN where it is absent."""
+        column = np.full(len(self), np.nan)
+        owner, bits = self.given(number, FIXED32)
+        with np.errstate(invalid="ignore"):  # a signalling NaN
+            column[owner] = bits.astype(np.uint32).view(np.float32)
+        return column
 
-    def single(self, number: int) -> "Messages":
+    def repeated(self, number: int) -> "MessageColumns":
+        owner, size, end = self._found(number, BYTES)
+        return MessageColumns(self.data, end - size, end, owner, self.losses)
+
+    def single(self, number: int) -> "MessageColumns":
         """One for each message, empty where it is absent."""
         found = self.repeated(number)
         start, end = np.zeros((2, len(self)), np.int64)
         start[found.owner], end[found.owner] = found.start, found.end
-        return Messages(self.data, start, end, np.arange(len(self)), self.losses)
+        return MessageColumns(self.data, start, end, np.arange(len(self)), self.losses)
 
     def texts(self) -> list[str]:
         view = self.data.data
@@ -93,7 +115,7 @@ class Messages:
                 self.losses[first] = end - first
         return texts
 
-    def distinct(self) -> tuple["Messages", Array]:
+    def distinct(self) -> tuple["MessageColumns", Array]:
         """Those that differ in their bytes, and which of them each one is."""
         first = np.empty(len(self), np.int64)
         _native.first_equal_bytes(self.data, self.start, self.end, first)
