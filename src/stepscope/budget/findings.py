@@ -1,4 +1,4 @@
-"""Forbidden findings. That `summary` gives none proves nothing unless it could have."""
+"""Checks forbidden findings. A finding's absence passes only if the trace holds what its rule needs."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ def forbidden_findings(subject: Subject, limit: Limit, summary: Answer) -> Itera
     forbidden = [each for each in summary.findings if limit.target in (ANY, each.code)]
     if own := [each for each in forbidden if each.trace_id == subject.trace_id]:
         basis = say("{title} [{code}]. {evidence}", title=own[0].title, code=own[0].code, evidence=own[0].evidence)
-        yield Reading(len(own), basis, is_floor=True)
+        yield Reading(len(own), basis, is_lower_bound=True)
         return
     replays = summary["replay"].where(trace_id=subject.trace_id)
     if not replays:
