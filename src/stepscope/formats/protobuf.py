@@ -39,7 +39,7 @@ class MessageColumns:
 
     def _note_filler(self, tag: Array, end: Array) -> None:
         """A run of letters or blanks can decode, as fields that are made of nothing but their own tag."""
-        rows = np.flatnonzero(self.data[end - 1] == tag)
+        rows = np.flatnonzero(self.data.take(end - 1) == tag)
         rows = rows[self.data[end[rows] - 2] == tag[rows]]
         firsts, lasts = rows[np.diff(rows, prepend=-2) > 1], rows[np.diff(rows, append=len(tag) + 1) > 1]
         is_run = lasts - firsts >= 2
@@ -72,14 +72,11 @@ class MessageColumns:
         complete: Array = np.bincount(owner, bit_of_tag.take(tag, mode="clip"), len(self)) == bit_of_tag.sum()
         return complete
 
-    def _found(self, number: int, wire: int) -> tuple[Array, Array, Array]:
-        owner, tag, value, end, _ = self._fields
-        rows = np.flatnonzero(tag == number << 3 | wire)
-        return owner[rows], value[rows], end[rows]
-
     def given(self, number: int, wire: int = VARINT) -> tuple[Array, Array]:
         """The messages that have a numeric field, and its bits as int64."""
-        return self._found(number, wire)[:2]
+        owner, tag, value, *_ = self._fields
+        rows = np.flatnonzero(tag == number << 3 | wire)
+        return owner.take(rows), value.take(rows)
 
     def integers(self, number: int, absent: int = 0) -> Array:
         column = np.full(len(self), absent, np.int64)
@@ -96,7 +93,8 @@ class MessageColumns:
         return column
 
     def repeated(self, number: int) -> "MessageColumns":
-        owner, size, end = self._found(number, BYTES)
+        rows = np.flatnonzero(self._fields[1] == number << 3 | BYTES)
+        owner, _, size, end = (column.take(rows) for column in self._fields[:4])
         return MessageColumns(self.data, end - size, end, owner, self.losses)
 
     def single(self, number: int) -> "MessageColumns":
