@@ -5,12 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.analyses.activity import UNRECORDED_COLLECTIVES
-from stepscope.analyses.subject import Subject
 from stepscope.derive.steps import launches_that_run, without_work
+from stepscope.findings.preconditions import (
+    has,
+    why_no_allocations,
+    why_no_device_time,
+    why_no_device_work,
+)
 from stepscope.model.arrays import Array
 from stepscope.model.damage import Damage
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 from stepscope.model.units import counted
 
@@ -51,21 +57,10 @@ def why_steps_incomplete(subject: Subject) -> str | None:
     return None
 
 
-def too_few_steps(what: str, least: int, count: int) -> str:
-    return say("`{what}` needs {least} whole steps, not {count}: record more.", what=what, least=least, count=count)
-
-
 def why_durations_wrong(subject: Subject) -> str | None:
     steps = subject.trace.steps
     if subject.trace.trust.overlong_excess_ns > NOTABLE_SHARE * (steps.end - steps.start).sum():
         return say("Some kernels have impossible durations: record again.")
-    return None
-
-
-def why_no_device_time(subject: Subject) -> str | None:
-    """None if device time was recorded, or if the job used no device."""
-    if why := subject.trace.capture.missing_device_time:
-        return subject.advised(say("Device time is unknown, as {why}", why=why), "device")
     return None
 
 
@@ -75,26 +70,14 @@ def why_not_recorded(subject: Subject, feature: str) -> str | None:
         return why_steps_incomplete(subject)
     if feature == "collectives":
         return UNRECORDED_COLLECTIVES if trace.capture.lacks_collectives else why_no_device_time(subject)
-    if feature == "device" and (doubt := why_no_device_time(subject)):
-        return doubt
+    if check := {"device": why_no_device_work, "memory": why_no_allocations}.get(feature):
+        return check(subject)
     is_there, lack = {
-        "device": (len(trace.events.work), say("No device activity was recorded")),
-        "memory": (len(trace.memory.start), say("No allocations were recorded")),
         "shapes": (trace.capture.has_shapes, say("No input shapes were recorded")),
         "stacks": (trace.capture.has_stacks or has(trace, Kind.PYTHON), say("No call stacks were recorded")),
         "modules": (len(trace.events.with_role(Role.MODULE)), say("No call of a module was recorded")),
     }[feature]
     return None if is_there else subject.advised(lack, feature)
-
-
-def has(trace: Trace, kind: Kind) -> bool:
-    return bool((trace.events.kind == int(kind)).any())
-
-
-def why_no_operators(subject: Subject) -> str | None:
-    if has(subject.trace, Kind.OP):
-        return None
-    return say("No operators were recorded: turn on the profiler's CPU activity.")
 
 
 def lost_launches(trace: Trace) -> Array:

@@ -66,6 +66,8 @@ class Option(NamedTuple):
 
 # A page never sets this one: which files may be read is for the server to say.
 SOURCE_ROOT = Option("source_root", "where findings may read .py files (default: the working directory)", metavar="DIR")
+_COMMON_FLAGS = {"run", "worker", "rank", "span", "steps", "top", "sort", "search", "table", "format", "lang", "limit"}
+_COMMON_FLAGS |= {"paths", "command", "help", "no_cache", "scheduler", "strict", "page", "part"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +113,13 @@ class Analysis(Output):
     head: "Callable[[Answer, PageContext], Head] | None" = None
     form: str | None = None  # the path of a template that replaces the form made from the options
     reported_from: int | None = 1  # reports and workbooks hold it from this many traces; None for never
+
+    def check(self) -> None:
+        """Raises `ValueError` for a spec that no front could show."""
+        if not (self.name.replace("-", "_").isidentifier() and self.help and self.tables):
+            raise ValueError(f"the analysis {self.name!r} needs a one-word name, help and tables")
+        if taken := _COMMON_FLAGS.intersection(option.name for option in self.options):
+            raise ValueError(f"every command already has the option {min(taken)!r}")
 
     @property
     def page_title(self) -> str:
