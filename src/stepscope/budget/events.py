@@ -153,7 +153,7 @@ def _near_miss(subject: Subject, pattern: str) -> str | None:
 def _instants(subject: Subject) -> Array:
     """The name ids of the instants in the chosen steps."""
     marks, steps = subject.trace.marks, subject.trace.steps
-    kept = ~is_any(marks.phase, *b"stfCM")
+    kept = marks.is_instant()
     if subject.step_ranges is not None and len(steps):
         step = np.searchsorted(steps.end, marks.start, "right").clip(max=len(steps) - 1)
         kept &= subject.chosen_steps[step] & (marks.start >= steps.start[0]) & (marks.start < steps.end[-1])

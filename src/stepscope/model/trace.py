@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stepscope.model.arguments import Arguments
-from stepscope.model.arrays import UNKNOWN, Array, by_pieces, present
+from stepscope.model.arrays import UNKNOWN, Array, by_pieces, is_any, present
 from stepscope.model.damage import Faults
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind
@@ -106,6 +106,10 @@ class Marks:
     start: Array
     shape: Array
     first_cell: Array
+
+    def is_instant(self, rows: int | slice = slice(None)) -> Array:
+        """Whether each is neither a flow point, a counter sample nor metadata."""
+        return ~is_any(self.phase[rows], *b"stfCM")
 
 
 @dataclass

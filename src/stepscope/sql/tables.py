@@ -204,7 +204,7 @@ def _flows(subject: Subject, with_arguments: bool) -> pa.Table:
 
 
 def _instants(subject: Subject, with_arguments: bool) -> pa.Table:
-    return _marks(INSTANTS, subject, np.flatnonzero(~is_any(subject.trace.marks.phase, *b"stfCM")), with_arguments)
+    return _marks(INSTANTS, subject, np.flatnonzero(subject.trace.marks.is_instant()), with_arguments)
 
 
 def _counters(subject: Subject, _: bool) -> pa.Table:

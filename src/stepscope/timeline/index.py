@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from stepscope import _native
-from stepscope.model.arrays import UNKNOWN, Array, is_any
+from stepscope.model.arrays import UNKNOWN, Array
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind
 from stepscope.model.trace import Trace
 
@@ -44,7 +44,7 @@ class SliceIndex:
         ids, first, band = map(np.asarray, placed)
         self._lane = lane.astype(np.min_scalar_type(lane.max(initial=0)))
 
-        instants = np.flatnonzero(~is_any(marks.phase, *b"stfCM") & (marks.start != UNKNOWN))
+        instants = np.flatnonzero(marks.is_instant() & (marks.start != UNKNOWN))
         instants = instants[np.lexsort((marks.start[instants], marks.track[instants]))]
         tracks, first_instant = np.unique(marks.track[instants], return_index=True)
         self.ids = np.concatenate([ids, (len(events) + instants).astype(np.int32)])
@@ -89,7 +89,7 @@ class SliceIndex:
         if 0 <= number < len(events):
             return bool(events.start[number] != UNKNOWN)
         mark = number - len(events)
-        return 0 <= mark < len(marks.start) and marks.start[mark] != UNKNOWN and marks.phase[mark] not in b"stfCM"
+        return 0 <= mark < len(marks.start) and marks.start[mark] != UNKNOWN and bool(marks.is_instant(mark))
 
     def rows_of(self, ids: Array) -> Array:
         is_event = ids < len(self._lane)
