@@ -10,8 +10,8 @@ from stepscope.model.message import say, sentences
 from stepscope.model.subject import Subject
 from stepscope.model.units import duration, percent
 from stepscope.replay.graph import Link
+from stepscope.replay.host_time import HostTime
 from stepscope.replay.ranks import Rank, Ranks, rank_of, sampled
-from stepscope.replay.remedies import HostTime
 
 REPLAY = Schema.of(
     "replay",

@@ -35,7 +35,7 @@ class Ledger:
 
 
 def find_ledgers(trace: Trace, phases: Phases, modules: Modules) -> list[Ledger]:
-    """One for each device that has records, and then the host's."""
+    """The memory records of each device that has any, and then those of the host."""
     events, memory = trace.events, trace.memory
     rows = np.flatnonzero((memory.start != UNKNOWN) & (memory.size != UNKNOWN))
     rows = rows[np.argsort(memory.start[rows], kind="stable")]

@@ -8,25 +8,25 @@ from collections.abc import Sequence
 import numpy as np
 
 from stepscope.derive.collectives import Collectives
-from stepscope.derive.meetings import match
+from stepscope.derive.matching import match_collectives
 from stepscope.model.arrays import Array, follow, sum_by
 from stepscope.model.kinds import Operation
 
 
 class Arrivals:
-    """The calls of all traces, end to end."""
+    """Arrays have one row per collective call, with the calls of all traces concatenated."""
 
     def __init__(self, traces: Sequence[Collectives]) -> None:
-        self.matched = match(traces)
+        self.matched = match_collectives(traces)
         self.trace = np.repeat(np.arange(len(traces)), [len(each) for each in traces])
         self.duration = np.concatenate([each.duration for each in traces])
-        self.meeting = np.concatenate(self.matched.ids)
-        self.is_matched = self.meeting >= 0
+        self.match = np.concatenate(self.matched.ids)
+        self.is_matched = self.match >= 0
 
         rows = np.flatnonzero(self.is_matched)
-        rows = rows[np.lexsort((self.duration[rows], self.meeting[rows]))]
-        # Per meeting: the number of calls, and those with the shortest and the longest duration.
-        self.ranks = np.bincount(self.meeting[rows], minlength=len(self.matched))
+        rows = rows[np.lexsort((self.duration[rows], self.match[rows]))]
+        # Per match: the number of calls, and those with the shortest and the longest duration.
+        self.ranks = np.bincount(self.match[rows], minlength=len(self.matched))
         firsts = np.cumsum(self.ranks) - self.ranks
         self.shortest, self.longest = rows[firsts], rows[firsts + self.ranks - 1]
         self.is_tie = self.duration[rows[firsts + 1]] == self.duration[self.shortest]
@@ -36,24 +36,24 @@ class Arrivals:
         self.is_message = np.concatenate([each.operation >= Operation.SEND for each in traces])
         overlap = self._overlap_on_one_host(traces)
         self.share_a_clock = overlap is not None
-        # Per meeting. A message on the host can outlast its transfer on both sides, if the program works meanwhile.
-        self.meeting_transfer = self.duration[self.shortest]
+        # Per match. A message on the host can outlast its transfer on both sides, if the program works meanwhile.
+        self.match_transfer = self.duration[self.shortest]
         if overlap is not None:
-            is_capped = (self.meeting[self.sends] == self.meeting[self.receives]) & self.is_matched[self.sends]
+            is_capped = (self.match[self.sends] == self.match[self.receives]) & self.is_matched[self.sends]
             is_capped &= (overlap > 0) & (np.concatenate([each.device for each in traces])[self.sends] < 0)
-            np.minimum.at(self.meeting_transfer, self.meeting[self.sends[is_capped]], overlap[is_capped])
+            np.minimum.at(self.match_transfer, self.match[self.sends[is_capped]], overlap[is_capped])
 
-        self.transfer = follow(self.meeting_transfer, self.meeting, 0)
+        self.transfer = follow(self.match_transfer, self.match, 0)
         self.wait = np.where(self.is_matched, self.duration - self.transfer, 0)
-        self.meeting_wait = sum_by(self.meeting[rows], self.wait[rows], len(self.matched))
-        self.is_last = np.zeros(len(self.meeting), bool)
+        self.match_wait = sum_by(self.match[rows], self.wait[rows], len(self.matched))
+        self.is_last = np.zeros(len(self.match), bool)
         self.is_last[self.shortest[~self.is_tie]] = True
-        self.caused = (follow(self.meeting_wait, self.meeting, 0) - self.wait) * self.is_last  # summed over the others
+        self.caused = (follow(self.match_wait, self.match, 0) - self.wait) * self.is_last  # summed over the others
 
         sizes = (np.array([group.size or -1 for group in each.groups], np.int64)[each.group] for each in traces)
         self.group_size = np.concatenate(list(sizes))
         expected = np.where(self.is_message, 2, self.group_size)[self.shortest]
-        # Per meeting: the ranks that were not found, any of which may have come later still; -1 if that is unknown.
+        # Per match: the ranks that were not found, any of which may have come later still; -1 if that is unknown.
         self.missing = np.where(expected < 0, -1, np.maximum(expected - self.ranks, 0))
 
     def _overlap_on_one_host(self, traces: Sequence[Collectives]) -> Array | None:

@@ -1,4 +1,4 @@
-"""One trace's collectives, as columns. `derive.meetings` matches them across traces."""
+"""One trace's collectives, as columns. `derive.matching` matches them across traces."""
 
 from dataclasses import dataclass
 from functools import cache

@@ -10,7 +10,7 @@ from stepscope.model.trace import Trace
 
 
 def assign_families(trace: Trace) -> None:
-    """By the name; where that says nothing, by the reader's hint, and then by an operator that launched it."""
+    """Sets each kernel's family from its name; failing that, from the reader's hint or the launching operator."""
     events, names = trace.events, trace.names
     kernels = events.of_kind(Kind.KERNEL)
     family = _by_name(names, events.name[kernels])

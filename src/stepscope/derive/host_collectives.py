@@ -16,7 +16,7 @@ from stepscope.model.trace import Trace
 
 @dataclass(frozen=True)
 class HostCollectives:
-    """In order of their starts."""
+    """One row per collective or message, sorted by start."""
 
     event: Array
     call: Array  # the operator that asked for it, or -1

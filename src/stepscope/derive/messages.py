@@ -15,7 +15,7 @@ from stepscope.model.trace import Trace
 
 @dataclass(frozen=True)
 class Messages:
-    """In the order of their collectives."""
+    """One row per send or receive, in the order of the collectives that carry them."""
 
     row: Array  # of the trace's collectives
     is_send: Array
@@ -48,7 +48,7 @@ def messages_of(trace: Trace, rank: int | None, event: Array, caller: Array, ope
 
 
 def argument_cells(trace: Trace, rows: Array, key: str) -> Array:
-    """An argument of the kernel, else of its operator."""
+    """An argument's value, from the kernel or else from its operator."""
     cells = trace.arguments.cells_of(trace.events, rows, key)
     operator = trace.events.operator[rows]
     lacking = np.flatnonzero((cells == UNKNOWN) & (operator >= 0))

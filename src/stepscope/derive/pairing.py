@@ -32,7 +32,7 @@ class Evidence(Labelled):
 
 
 @dataclass(frozen=True)
-class Side:
+class CallSequence:
     """One trace's collectives in one group, or between one sender and one receiver."""
 
     trace: int
@@ -46,12 +46,12 @@ class Side:
     origin_ns: int | None
     has_step_numbers: bool
 
-    def take(self, kept: Array) -> "Side":
+    def take(self, kept: Array) -> "CallSequence":
         columns = ("rows", "start", "end", "step", "operation", "size", "sequence")
         return replace(self, **{name: getattr(self, name)[kept] for name in columns})
 
 
-def pair(one: Side, other: Side) -> tuple[Array, Array, Array]:
+def pair(one: CallSequence, other: CallSequence) -> tuple[Array, Array, Array]:
     """Positions in each side, and the evidence for each pair."""
     has_sizes = (one.size >= 0).any() and (other.size >= 0).any()
     kinds = _shared_numbers((one.operation, other.operation), (one.size * has_sizes, other.size * has_sizes))
@@ -97,7 +97,7 @@ def pair(one: Side, other: Side) -> tuple[Array, Array, Array]:
     return np.concatenate([pairs[0] for pairs in found]), np.concatenate([pairs[1] for pairs in found]), how
 
 
-def pair_messages(sent: Side, received: Side) -> tuple[Array, Array, Array]:
+def pair_messages(sent: CallSequence, received: CallSequence) -> tuple[Array, Array, Array]:
     """As `pair`, for sends and their receives. A buffered send need not overlap its receive."""
     has_steps = sent.has_step_numbers and received.has_step_numbers
     if not has_steps and len(sent.rows) == len(received.rows) and (wall := _wall_offset(sent, received)) is not None:
@@ -116,7 +116,7 @@ def _shared_numbers(*columns: Pairs) -> Pairs:
     return numbers[: len(columns[0][0])], numbers[len(columns[0][0]) :]
 
 
-def _step_keys(one: Side, other: Side, kinds: Pairs) -> Pairs:
+def _step_keys(one: CallSequence, other: CallSequence, kinds: Pairs) -> Pairs:
     has_steps = one.has_step_numbers and other.has_step_numbers
     return _shared_numbers(kinds, (one.step, other.step)) if has_steps else kinds
 
@@ -136,13 +136,13 @@ def _in_order(keys: Pairs, usable: Pairs) -> Pairs:
     return ours, theirs
 
 
-def _possible_offsets(one: Side, other: Side, pairs: Pairs) -> Pairs:
+def _possible_offsets(one: CallSequence, other: CallSequence, pairs: Pairs) -> Pairs:
     """How far the other's clock can be ahead, at least and at most, if each pair overlaps."""
     ours, theirs = pairs
     return other.start[theirs] - one.end[ours], other.end[theirs] - one.start[ours]
 
 
-def _offset(one: Side, other: Side, pairs: Pairs) -> int | None:
+def _offset(one: CallSequence, other: CallSequence, pairs: Pairs) -> int | None:
     """The offset that lets most pairs overlap and best aligns their ends. None if no two of them agree on one."""
     if (binding := one.operation[pairs[0]] <= Operation.BARRIER).any():
         pairs = pairs[0][binding], pairs[1][binding]
@@ -156,19 +156,19 @@ def _offset(one: Side, other: Side, pairs: Pairs) -> int | None:
     return int(np.clip(typical, best, high[agree].min()))
 
 
-def _wall_offset(one: Side, other: Side) -> int | None:
+def _wall_offset(one: CallSequence, other: CallSequence) -> int | None:
     if one.origin_ns is None or other.origin_ns is None or abs(one.origin_ns - other.origin_ns) >= 2**62:
         return None
     return one.origin_ns - other.origin_ns
 
 
-def _scatter(one: Side, other: Side, pairs: Pairs) -> float:
+def _scatter(one: CallSequence, other: CallSequence, pairs: Pairs) -> float:
     """How badly the ends of the pairs align, at the best offset."""
     gap = other.end[pairs[1]] - one.end[pairs[0]]
     return float(np.abs(gap - np.median(gap)).mean())
 
 
-def _steps_are_misnumbered(one: Side, other: Side, kinds: Pairs, by_order: Pairs) -> bool:
+def _steps_are_misnumbered(one: CallSequence, other: CallSequence, kinds: Pairs, by_order: Pairs) -> bool:
     """Profilers that start at different turns of a loop number them differently, which the wall clock can show."""
     if (wall := _wall_offset(one, other)) is None:
         return False
@@ -180,7 +180,7 @@ def _steps_are_misnumbered(one: Side, other: Side, kinds: Pairs, by_order: Pairs
     )
 
 
-def _search_offset(one: Side, other: Side, kinds: Pairs, by_order: Pairs) -> int | None:
+def _search_offset(one: CallSequence, other: CallSequence, kinds: Pairs, by_order: Pairs) -> int | None:
     """With no common step, either recording may have begun earlier, and a loop looks alike at any shift.
 
     Only the true shift aligns the ends closely. Where others do as well, the wall clock decides, and then equal counts.
@@ -211,7 +211,7 @@ def _search_offset(one: Side, other: Side, kinds: Pairs, by_order: Pairs) -> int
     return good[0][1] if is_settled else None
 
 
-def _commonest_gap(one: Side, other: Side, keys: Pairs) -> list[int]:
+def _commonest_gap(one: CallSequence, other: CallSequence, keys: Pairs) -> list[int]:
     """The offset that most pairs within a step agree on closely, if several do. Losses do not disturb it."""
     if not (one.has_step_numbers and other.has_step_numbers):
         return []
@@ -222,7 +222,7 @@ def _commonest_gap(one: Side, other: Side, keys: Pairs) -> list[int]:
     return [int(gaps[votes.argmax() + votes.max() // 2])] if votes.max(initial=0) >= 3 else []
 
 
-def _guesses(one: Side, other: Side, kinds: Pairs) -> list[int]:
+def _guesses(one: CallSequence, other: CallSequence, kinds: Pairs) -> list[int]:
     """Offsets at which a few short runs of the other's collectives find the same rhythm in the first's."""
     guesses: list[int] = []
     for probe in np.unique(np.arange(1, 8) * len(other.rows) // 8).tolist():
@@ -237,14 +237,14 @@ def _guesses(one: Side, other: Side, kinds: Pairs) -> list[int]:
     return [*dict.fromkeys(guesses)]
 
 
-def _end_together(one: Side, other: Side, pairs: Pairs, offset: int) -> Array:
+def _end_together(one: CallSequence, other: CallSequence, pairs: Pairs, offset: int) -> Array:
     ours, theirs = pairs
     shorter = np.minimum(one.end[ours] - one.start[ours], other.end[theirs] - other.start[theirs])
     together: Array = np.abs(other.end[theirs] - offset - one.end[ours]) <= shorter // 2
     return together
 
 
-def _by_time(one: Side, other: Side, kinds: Pairs, free: Pairs, offset: int) -> Pairs:
+def _by_time(one: CallSequence, other: CallSequence, kinds: Pairs, free: Pairs, offset: int) -> Pairs:
     """Collectives of one kind that are each other's nearest, and whose ends are close for their length."""
     found = [_NO_PAIRS]
     for kind in np.intersect1d(kinds[0][free[0]], kinds[1][free[1]]).tolist():

@@ -7,6 +7,7 @@ import numpy as np
 from stepscope.derive.nesting import nearest, outermost
 from stepscope.derive.threads import driving_tracks
 from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, max_by
+from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Phase, Role
 from stepscope.model.trace import Trace
 
@@ -57,15 +58,7 @@ def find_phases(trace: Trace) -> Phases:
         leading = driving
     end = np.maximum.accumulate(end)
     start = np.maximum(start, np.concatenate([start[:1], end[:-1]]))
-
-    # On a thread of its own, a slice takes the phase that holds the whole of its outermost ancestor.
-    anchor = np.arange(len(events))
-    if (aside := ~leading[events.track] & (trace.track_device < 0)[events.track]).any():
-        anchor[aside] = nearest(events, np.flatnonzero(aside & (events.parent < 0)))[aside]
-    span = np.searchsorted(start, events.start[anchor], "right") - 1
-    limit = follow(end, span, UNKNOWN)
-    inside = np.where(aside, events.end(anchor) <= limit, events.start < limit) & (events.start != UNKNOWN)
-    of_event = np.where(inside & (events.kind != int(Kind.STEP)), follow(phase, span, 0), Phase.OTHER).astype(np.uint8)
+    of_event = _phase_by_time(trace, leading, start, end, phase)
     # What names its own phase keeps it, and so does all inside it, whatever other threads do meanwhile.
     if not len(named := marked):
         roles = map(int, (Role.DATA_LOADING, Role.BACKWARD, Role.OPTIMIZER, Role.GRADIENT_RESET))
@@ -73,6 +66,25 @@ def find_phases(trace: Trace) -> Phases:
     if len(named):
         own = nearest(events, named)
         of_event[own >= 0] = _PHASE_OF_ROLE[events.role[own[own >= 0]]]
+    _pass_to_device_work(trace, of_event)
+    return Phases(start, end, phase, step, of_event, len(marked) > 0)
+
+
+def _phase_by_time(trace: Trace, leading: Array, start: Array, end: Array, phase: Array) -> Array:
+    """Per event, the phase that it starts in. `leading` masks the tracks that the phases were taken from."""
+    events = trace.events
+    # On a thread of its own, a slice takes the phase that holds the whole of its outermost ancestor.
+    anchor = np.arange(len(events))
+    if (aside := ~leading[events.track] & (trace.track_device < 0)[events.track]).any():
+        anchor[aside] = nearest(events, np.flatnonzero(aside & (events.parent < 0)))[aside]
+    span = np.searchsorted(start, events.start[anchor], "right") - 1
+    limit = follow(end, span, UNKNOWN)
+    inside = np.where(aside, events.end(anchor) <= limit, events.start < limit) & (events.start != UNKNOWN)
+    return np.where(inside & (events.kind != int(Kind.STEP)), follow(phase, span, 0), Phase.OTHER).astype(np.uint8)
+
+
+def _pass_to_device_work(trace: Trace, of_event: Array) -> None:
+    events = trace.events
     of_event[(trace.track_device >= 0)[events.track]] = Phase.OTHER
     work = events.work
     of_event[work] = follow(
@@ -83,70 +95,70 @@ def find_phases(trace: Trace) -> Phases:
         labels = {each.label: each for each in Phase}
         category = events.category[events.operator[compiled]]
         of_event[compiled] = trace.names.classify(category, lambda label: labels.get(label, Phase.OTHER))
-    return Phases(start, end, phase, step, of_event, len(marked) > 0)
 
 
 def _inferred(trace: Trace, driving: Array) -> tuple[Array, Array, Array, Array]:
     """Loading, backward and the optimizer name themselves. Forward runs from the first operator that computes, up to
     the last that a module holds or that the backward pass differentiates."""
     events = trace.events
-    is_driving = driving[events.track]
-    named = _PHASE_OF_ROLE[events.role]
-    is_named = is_driving & (named != Phase.OTHER) & (named != Phase.FORWARD)
-    rows = outermost(events, np.flatnonzero(is_named | (is_driving & (events.kind == int(Kind.OP)))))
-    phase = np.where(is_named[rows], named[rows], Phase.OTHER).astype(np.uint8)
+    is_driving, named = driving[events.track], _PHASE_OF_ROLE[events.role]
+    rows, phase = _top_level_events(trace, is_driving, named)
     start, end, step = events.start[rows], events.end(rows), events.step[rows]
     if not len(rows):
         return start, end, phase, step
+    is_named = phase != Phase.OTHER
+    computes = ~is_named & ~is_any(events.role[rows], int(Role.SETUP), int(Role.PROGRAM))
+    modules = events.covered(np.flatnonzero(is_driving & (named == Phase.FORWARD)))
+    is_forward = _is_forward(trace, rows, modules, computes)
+    _widen_to_modules(start, end, np.flatnonzero(~is_named & modules.contains(start)), modules)
 
+    opens = np.ones(len(rows), bool)
+    opens[1:] = (np.diff(phase) != 0) | (np.diff(step) != 0) | is_any(phase[1:], Phase.DATA_LOADING, Phase.OPTIMIZER)
+    run, count = np.cumsum(opens) - 1, int(opens.sum())
+    may_start, may_end = is_named | is_forward | computes, is_named | is_forward
+    first, last = -max_by(run[may_start], -start[may_start], count), max_by(run[may_end], end[may_end], count)
+    real, phase = last != UNKNOWN, np.where(is_named, phase, Phase.FORWARD).astype(np.uint8)
+    return first[real], last[real], phase[opens][real], step[opens][real]
+
+
+def _top_level_events(trace: Trace, is_driving: Array, named: Array) -> tuple[Array, Array]:
+    """The outermost operators and events that name a phase, in order of time, and that phase or OTHER."""
+    events = trace.events
+    is_named = is_driving & (named != Phase.OTHER) & (named != Phase.FORWARD)
+    rows = outermost(events, np.flatnonzero(is_named | (is_driving & (events.kind == int(Kind.OP)))))
+    phase = np.where(is_named[rows], named[rows], Phase.OTHER).astype(np.uint8)
     # On a thread that only runs the backward pass, old versions leave gradient sums outside any named operator.
-    def share(chosen: Array) -> Array:
-        return np.bincount(events.track[rows[chosen]], minlength=len(trace.tracks))
-
-    is_other = phase == Phase.OTHER
-    only_backward = (share(phase == Phase.BACKWARD) > share(is_other)) & (
-        share(~is_other & (phase != Phase.BACKWARD)) == 0
+    is_backward, is_other = phase == Phase.BACKWARD, phase == Phase.OTHER
+    backward, other, rest = (
+        np.bincount(events.track[rows[chosen]], minlength=len(trace.tracks))
+        for chosen in (is_backward, is_other, ~is_backward & ~is_other)
     )
+    only_backward = (backward > other) & (rest == 0)
     only_backward[events.track[np.append(events.of_kind(Kind.STEP), events.forward[events.forward >= 0])]] = False
     phase[only_backward[events.track[rows]]] = Phase.BACKWARD
-
     # Whatever other threads do while a named event lasts belongs to it.
-    reach = np.maximum.accumulate(np.where(phase != Phase.OTHER, end, UNKNOWN))
-    kept = (phase != Phase.OTHER) | (start >= reach)
-    rows, phase, start, end, step = (column[kept] for column in (rows, phase, start, end, step))
+    reach = np.maximum.accumulate(np.where(phase != Phase.OTHER, events.end(rows), UNKNOWN))
+    kept = (phase != Phase.OTHER) | (events.start[rows] >= reach)
+    return rows[kept], phase[kept]
 
-    computes = (phase == Phase.OTHER) & ~is_any(events.role[rows], int(Role.SETUP), int(Role.PROGRAM))
-    modules = events.covered(np.flatnonzero(is_driving & (named == Phase.FORWARD)))
-    is_forward = modules.contains(start)
+
+def _is_forward(trace: Trace, rows: Array, modules: Intervals, computes: Array) -> Array:
+    """Which of `rows` a module holds, or the backward pass differentiates."""
+    events = trace.events
+    is_forward = modules.contains(events.start[rows])
     is_forward |= np.isin(rows, nearest(events, rows)[events.forward[events.forward >= 0]], kind="table")
     if not is_forward.any():
         # With no such evidence, forward is all that computes, unless it lies between backward and the optimizer.
         landmarks = np.flatnonzero(is_any(events.role[rows], Role.BACKWARD, Role.OPTIMIZER))
         following = np.append(events.role[rows[landmarks]], Role.NONE if len(landmarks) else Role.BACKWARD)
         is_forward = computes & (following[np.searchsorted(landmarks, np.arange(len(rows)))] == Role.BACKWARD)
-    is_forward &= phase == Phase.OTHER
+    return is_forward
 
-    opens = np.ones(len(rows), bool)
-    opens[1:] = (np.diff(phase) != 0) | (np.diff(step) != 0) | is_any(phase[1:], Phase.DATA_LOADING, Phase.OPTIMIZER)
-    run, count = np.cumsum(opens) - 1, int(opens.sum())
-    counts_for_start, counts_for_end = (
-        (phase != Phase.OTHER) | computes | is_forward,
-        (phase != Phase.OTHER) | is_forward,
-    )
-    # A module's own Python, before its first operator and after its last, is part of the forward pass too.
-    held = np.flatnonzero((phase == Phase.OTHER) & modules.contains(start))
+
+def _widen_to_modules(start: Array, end: Array, held: Array, modules: Intervals) -> None:
+    """A module's own Python, before its first operator and after its last, is part of the forward pass too."""
     module = np.searchsorted(modules.start, start[held], "right") - 1
     before = np.concatenate([[UNKNOWN], np.maximum.accumulate(end)[:-1]])
     after = np.append(start[1:], np.iinfo(np.int64).max)
     start[held] = np.clip(before[held], modules.start[module], start[held])
     end[held] = np.maximum(end[held], np.minimum(modules.end[module], after[held]))
-    first = -max_by(run[counts_for_start], -start[counts_for_start], count)
-    last = max_by(run[counts_for_end], end[counts_for_end], count)
-    real = last != UNKNOWN
-    phase = phase[opens]
-    return (
-        first[real],
-        last[real],
-        np.where(phase == Phase.OTHER, Phase.FORWARD, phase).astype(np.uint8)[real],
-        step[opens][real],
-    )

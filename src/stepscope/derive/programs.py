@@ -11,7 +11,7 @@ _LEAST_SHARE = 0.5
 
 
 def program_steps(trace: Trace) -> Steps | None:
-    """By the host's calls if they tell, and else by the runs that a device recorded."""
+    """Finds steps from the host's calls of the program, or else from the runs that a device recorded."""
     events = trace.events
     programs = events.timed(outermost(events, events.with_role(Role.PROGRAM)))
     on_device = trace.track_device[events.track[programs]] >= 0

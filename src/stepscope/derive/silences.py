@@ -18,7 +18,7 @@ _PAUSES = (Role.DATA_LOADING, Role.GARBAGE_COLLECTION, Role.COMPILATION, Role.CP
 
 @dataclass(frozen=True)
 class Silences:
-    """In order of time."""
+    """One row per stretch, sorted by time."""
 
     begin: Array
     end: Array
@@ -36,7 +36,7 @@ class Silences:
 
 @once_per_trace
 def _driving_events(trace: Trace) -> Array:
-    """In order of their starts. Python frames are left out, since a spin can call functions, and so are polls."""
+    """Host events by start, without polls or Python frames, since a spin can call functions."""
     events = trace.events
     counts = ~is_any(events.kind, int(Kind.PYTHON), int(Kind.OTHER)) & (events.role != int(Role.PROFILER))
     counts &= driving_tracks(trace)[events.track] & (events.start != UNKNOWN) & (events.duration >= 0)
@@ -48,12 +48,12 @@ def _driving_events(trace: Trace) -> Array:
 
 @once_per_trace
 def silences_of(trace: Trace) -> Silences:
-    """On the threads that drive the step, outside the loader and other pauses that name themselves."""
+    """The silences of the threads that drive the step, outside the loader and other annotated stalls."""
     return _between(trace, _driving_events(trace))
 
 
 def silences_between_calls(trace: Trace) -> Silences:
-    """The same, but operators and short annotations may run in them, as they do in a loop that reads a tensor."""
+    """Like silences, but they may hold operators and short annotations, as a loop that reads a tensor does."""
     events, rows = trace.events, _driving_events(trace)
     rows = rows[events.kind[rows] != int(Kind.OP)]
     is_short = (events.kind[rows] == int(Kind.ANNOTATION)) & (events.duration[rows] < _LONG_ANNOTATION_NS)

@@ -15,7 +15,7 @@ _SHORTEST_NS = 1_000_000  # an idle device can take nearly this long to wake
 
 @once_per_trace
 def unrecorded_time(trace: Trace) -> dict[int, Intervals]:
-    """By device: launched work was pending and nothing ran, behind work that the file lacks.
+    """Per device, the intervals in which launched work was pending behind work that the file lacks.
 
     That is work from before the recording, until a stream has once started something promptly; and the work of launches
     that have no kernel. Any other delay could as well be the driver's, and stays idle.

@@ -13,8 +13,8 @@ from stepscope.model.source_line import SourceLine
 from stepscope.model.trace import Trace
 from stepscope.model.units import duration, percent
 from stepscope.replay.graph import Change
+from stepscope.replay.host_time import HostTime
 from stepscope.replay.ranks import Rank
-from stepscope.replay.remedies import HostTime
 
 LEAST_SAVING = 0.1  # of the step; every job has something smaller
 _MOST_EVENTS = 20
@@ -58,7 +58,7 @@ class Case:
         return float(time.within(self.trace.steps.start[self.steps], self.trace.steps.end[self.steps]).mean())
 
     def own(self, rows: Array) -> Array:
-        """Those that the typical steps own."""
+        """Those of `rows` that belong to a typical step."""
         kept: Array = rows[np.isin(self.trace.events.step[rows], self.steps)]
         return kept
 

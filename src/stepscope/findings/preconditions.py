@@ -17,7 +17,7 @@ def marks(trace: Trace, role: Role) -> bool:
 
 
 def why_no_device_time(subject: Subject) -> str | None:
-    """Of a job that used a device. One that used none lacks nothing."""
+    """For a job that used a device. One that used none lacks nothing."""
     if why := subject.trace.capture.missing_device_time:
         return subject.advised(say("Device time is unknown, as {why}", why=why), "device")
     return None

@@ -24,7 +24,7 @@ Proposals = dict[str, Candidate]
 
 
 def proposals(case: Case) -> tuple[Proposals, list[str]]:
-    """By code, and a note for each plug-in's rule that failed. Nothing is proposed from figures known to be wrong."""
+    """Candidates by code, and a note for each plug-in's rule that failed. Figures known to be wrong give none."""
     found, failures = {}, list[str]()
     for code, rule in rules().items() if case.step_ns and not case.rank.lacking else ():
         try:
@@ -66,7 +66,7 @@ def findings(ranks: Ranks, proposed: Sequence[Proposals]) -> list[Finding]:
 def _others(
     ranks: Ranks, proposed: Sequence[Proposals], fixes: list[Fix], step: float
 ) -> Iterator[tuple[int, Finding]]:
-    """Each with the time at stake, by which it is ranked even where no saving can be given."""
+    """Each finding with the time at stake, by which it is ranked even where no saving can be given."""
     before, fixed = ranks.typical(ranks.baseline(fixes)), {fix.index for fix in fixes}
     host_fixes: list[Change] = []
     for code in sorted(

@@ -89,7 +89,7 @@ def _clue(trace: Trace, event: int, frame: int, callees: list[str]) -> syntax.Cl
 
 
 def _outermost_operator(trace: Trace, event: int, frame: int) -> int:
-    """The one that the frame itself called: `.to()` runs a copy, which makes a runtime call."""
+    """The event that the frame itself called: `.to()` runs a copy, which makes a runtime call."""
     events, found = trace.events, event
     while (event := int(events.parent[event])) >= 0 and (frame < 0 or events.start[event] >= events.start[frame]):
         if events.kind[event] == Kind.OP:

@@ -32,10 +32,10 @@ def described(rank: Rank, late: Lateness, straggler: Straggler, by_reason: Mappi
     index, cause = straggler.index, by_reason.get(straggler.reason or "")
     title = say("The others wait for {rank}", rank=rank.identity.label)
     evidence = say(
-        "It enters {last:,} of {meetings:,} collectives last, and a peer's waits in them, which may overlap, "
+        "It enters {last:,} of {calls:,} collectives last, and a peer's waits in them, which may overlap, "
         "add up to {time} a step. {why}",
         last=late.times_last[index],
-        meetings=late.meetings[index],
+        calls=late.matched_calls[index],
         time=duration(int(late.caused_ns[index])),
         why=straggler.explanation,
     )

@@ -21,51 +21,51 @@ class Clock:
 
 
 def shared_moments(traces: Sequence[Collectives], arrivals: Arrivals) -> tuple[list[Array], list[Array]]:
-    """Per trace: the meetings that tie its clock to others', and when each happened for it.
+    """Per trace: the matches that tie its clock to others', and when each happened for it.
 
-    Besides collectives that all must enter, these are the meetings of two ranks in which one waited for the other.
+    Besides collectives that all must enter, these are the matches of two ranks in which one waited for the other.
     """
     operation, posted, is_deferred, end = (
         np.concatenate([getattr(each, name) for each in traces])
         for name in ("operation", "posted", "is_deferred", "end")
     )
     shortest, longest = arrivals.duration[arrivals.shortest], arrivals.duration[arrivals.longest]
-    had_a_wait = follow((arrivals.ranks == 2) & (longest > 2 * shortest + _LONG_WAIT_NS), arrivals.meeting, False)
+    had_a_wait = follow((arrivals.ranks == 2) & (longest > 2 * shortest + _LONG_WAIT_NS), arrivals.match, False)
     # That wait may have been work, which one machine's own clock can show.
     had_a_wait &= not arrivals.share_a_clock
     ties = arrivals.by_trace(arrivals.is_matched & ((operation <= Operation.BARRIER) | had_a_wait))
     # A message that was waited for only later released its peer when it was posted.
     moment = np.where(arrivals.is_last & is_deferred, posted, end)
-    meetings, moments = (
+    matches, moments = (
         [own[kept] for own, kept in zip(arrivals.by_trace(column), ties, strict=True)]
-        for column in (arrivals.meeting, moment)
+        for column in (arrivals.match, moment)
     )
-    return meetings, moments
+    return matches, moments
 
 
-def align(meetings: list[Array], ends: list[Array], origins: list[int | None]) -> list[Clock]:
-    """Per trace: the meetings that it took part in, and when each ended for it."""
+def align(matches: list[Array], ends: list[Array], origins: list[int | None]) -> list[Clock]:
+    """Per trace: the matches that it took part in, and when each ended for it."""
     base = next((origin for origin in origins if origin is not None), 0)
     wall = [0 if origin is None else origin - base for origin in origins]
     clocks: dict[int, Clock] = {}
-    ended = np.full(max((int(each.max(initial=-1)) for each in meetings), default=-1) + 1, np.nan)
-    waiting = list(range(len(meetings)))
+    ended = np.full(max((int(each.max(initial=-1)) for each in matches), default=-1) + 1, np.nan)
+    waiting = list(range(len(matches)))
     while waiting:
         # The best connected rank comes next, so that ranks of other groups are reached through those that share one.
-        shared = [np.flatnonzero(~np.isnan(ended[meetings[each]])) for each in waiting]
+        shared = [np.flatnonzero(~np.isnan(ended[matches[each]])) for each in waiting]
         most = max(map(len, shared))
         for index, known in [pair for pair in zip(waiting, shared, strict=True) if len(pair[1]) * 2 >= most][
             : None if most else 1
         ]:
-            clocks[index] = Clock(wall[index], 0 if len(meetings[index]) else None, len(meetings[index]))
+            clocks[index] = Clock(wall[index], 0 if len(matches[index]) else None, len(matches[index]))
             if len(known):
-                offsets = ended[meetings[index][known]] - ends[index][known]
+                offsets = ended[matches[index][known]] - ends[index][known]
                 middle = float(np.median(offsets))
                 error = round(float(np.percentile(np.abs(offsets - middle), 75))) if len(known) > 1 else None
                 # Clocks that already agree within a few times the error are better than the estimate.
                 agrees = origins[index] is not None and abs(middle - wall[index]) <= 3 * (error or 0)
                 clocks[index] = Clock(wall[index] if agrees else round(middle), error, len(known))
-            new = np.isnan(ended[meetings[index]])
-            ended[meetings[index][new]] = ends[index][new] + clocks[index].offset_ns
+            new = np.isnan(ended[matches[index]])
+            ended[matches[index][new]] = ends[index][new] + clocks[index].offset_ns
         waiting = [each for each in waiting if each not in clocks]
-    return [clocks[index] for index in range(len(meetings))]
+    return [clocks[index] for index in range(len(matches))]

@@ -34,6 +34,9 @@ class Link(IntEnum):
     ORDER = 8  # takes no time
 
 
+_Edges = tuple[Array, Array, Array | int, Array | Link]
+
+
 @dataclass(frozen=True)
 class Change:
     """Factors on the durations of one trace. Where several apply, they multiply."""
@@ -94,81 +97,95 @@ class Graph:
 
 def build_graph(trace: Trace, steps: Array, rank: int | None) -> Graph:
     """`steps` are consecutive rows. Work launched before them keeps its recorded start, unless they begin the trace."""
-    events = trace.events
-    driving, collectives = driving_tracks(trace), collectives_of(trace, rank)
-    host_start, host_end = trace.steps.host_start[steps], _host_ends(trace)[steps]
-    begin, end = int(host_start[0]), int(max(host_end.max(), host_start[-1]))
-    waits = waits_between(trace, begin, end)
-    blocked = waits.blocked(waits.rows.certainty >= Certainty.LIKELY)
-    queues = queues_of(trace, waits.rows, begin, end, int(trace.steps.end[steps[-1]]))
-    latencies, awaits = latencies_of(trace, queues), wait_edges(trace, waits.rows, queues)
-    loading = events.with_role(Role.DATA_LOADING)
-    loads = events.covered(loading[driving[events.track[loading]]])
-    launched = np.flatnonzero(queues.call >= 0)
-    moments = np.concatenate(
-        [
-            host_start,
-            host_end,
-            latencies.handed_over[launched],
-            waits.rows.end,
-            loads.start.clip(begin, end),
-            loads.end.clip(begin, end),
+    return _Builder(trace, steps).graph(rank)
+
+
+class _Builder:
+    """Numbers the nodes. Each `_edges` method returns groups of sources, targets, weights and links."""
+
+    def __init__(self, trace: Trace, steps: Array) -> None:
+        self.trace, self.steps, events = trace, steps, trace.events
+        host_start, host_end = trace.steps.host_start[steps], _host_ends(trace)[steps]
+        begin, end = int(host_start[0]), int(max(host_end.max(), host_start[-1]))
+        self.waits = waits = waits_between(trace, begin, end)
+        self.blocked = waits.blocked(waits.rows.certainty >= Certainty.LIKELY)
+        self.queues = queues = queues_of(trace, waits.rows, begin, end, int(trace.steps.end[steps[-1]]))
+        self.latencies, self.awaits = latencies_of(trace, queues), wait_edges(trace, waits.rows, queues)
+        loading = events.with_role(Role.DATA_LOADING)
+        self.loads = events.covered(loading[driving_tracks(trace)[events.track[loading]]])
+        self.launched = np.flatnonzero(queues.call >= 0)
+        load_edges = np.append(self.loads.start, self.loads.end).clip(begin, end)
+        moments = host_start, host_end, self.latencies.handed_over[self.launched], waits.rows.end, load_edges
+        self.moments = distinct(np.concatenate(moments).clip(begin))
+        self.starts = len(self.moments) + np.arange(len(queues))
+        self.ends = self.starts + len(queues)
+        self.step_nodes = len(self.moments) + 2 * len(queues) + np.arange(len(steps) + 1)
+        self.host_step_nodes = self._node_at(np.append(begin, host_end))
+
+    def graph(self, rank: int | None) -> Graph:
+        trace, steps, queues, latencies, done = self.trace, self.steps, self.queues, self.latencies, self._work_ends()
+        groups = [self._host_edges(), self._work_edges(done), *self._latency_edges(), *self._step_edges()]
+        source, target, weight, link = (
+            np.concatenate([np.broadcast_to(group[index], len(group[0])) for group in groups]).astype(dtype)
+            for index, dtype in enumerate((np.int32, np.int32, np.int64, np.uint8))
+        )
+        step_edges = trace.steps.start[steps[:1]], trace.steps.end[steps]
+        recorded = np.concatenate([self.moments, queues.start, done, *step_edges])
+        first_wait = len(self.moments) - 1 + len(queues)
+        first_launch = first_wait + len(self.awaits.waiter)
+        certainty = np.full(len(source), Certainty.CERTAIN, np.uint8)
+        certainty[first_wait:first_launch] = self.awaits.certainty
+        relayed = np.flatnonzero(latencies.relayed[self.launched])
+        since, length = latencies.handed_over[self.launched[relayed]], latencies.relayed[self.launched[relayed]]
+        inputs = queues, self.waits, self.blocked, collectives_of(trace, rank)
+        nodes = self.moments, steps, trace.steps.number[steps], self.host_step_nodes, recorded
+        relays = first_launch + relayed, since, since + length
+        return Graph(*inputs, *nodes, source, target, weight, link, certainty, self.awaits, relays)
+
+    def _node_at(self, times: Array) -> Array:
+        return np.searchsorted(self.moments, times)
+
+    def _work_ends(self) -> Array:
+        """A message that was done when the program came to wait for it took some unknown, shorter time."""
+        waits, queues = self.waits.rows, self.queues
+        unseen = waits.work[(waits.why == Why.MESSAGE) & (waits.end - waits.begin < SHORTEST_NS)]
+        return np.where(np.isin(queues.event, unseen), np.minimum(queues.end, queues.start + SHORTEST_NS), queues.end)
+
+    def _host_edges(self) -> _Edges:
+        nodes = np.arange(len(self.moments))
+        link = np.where(self.loads.contains(self.moments[:-1]), Link.DATA_LOADING, Link.HOST)
+        return nodes[:-1], nodes[1:], _host_time(self.moments, ((self.blocked, 0.0),)), link
+
+    def _work_edges(self, done: Array) -> _Edges:
+        events, queues = self.trace.events, self.queues
+        is_collective = (events.family[queues.event] == int(Family.COMMUNICATION)) | queues.on_host
+        is_copy = events.kind[queues.event] == int(Kind.COPY)
+        link = np.select([is_collective, is_copy], [Link.COMMUNICATION, Link.COPY], Link.COMPUTE)
+        return self.starts, self.ends, done - queues.start, link
+
+    def _latency_edges(self) -> list[_Edges]:
+        """From work to the host that waits for it, from a launch to its work, and from work to the work behind it."""
+        starts, ends, latencies, awaits, launched = self.starts, self.ends, self.latencies, self.awaits, self.launched
+        follows, (before, after) = self.queues.follows, waits_between_queues(self.trace, self.queues, latencies)
+        return [
+            (ends[awaits.awaited], self._node_at(self.waits.rows.end[awaits.waiter]), awaits.latency, Link.RETURN),
+            (self._node_at(latencies.handed_over[launched]), starts[launched], latencies.launch[launched], Link.LAUNCH),
+            (ends[follows - 1], starts[follows], latencies.gap[follows], Link.GAP),
+            (ends[before], starts[after], latencies.gap[after].clip(0), Link.GAP),
         ]
-    )
-    moments = distinct(moments.clip(begin))
-    count, size = len(moments), len(queues)
-    rows, first_step = np.arange(size), len(moments) + 2 * size
-    starts, ends = count + rows, count + size + rows
 
-    def at(times: Array) -> Array:
-        return np.searchsorted(moments, times.clip(begin))
-
-    is_collective = (events.family[queues.event] == int(Family.COMMUNICATION)) | queues.on_host
-    is_copy = events.kind[queues.event] == int(Kind.COPY)
-    follows, (before, after) = queues.follows, waits_between_queues(trace, queues, latencies)
-    place = events.step[queues.event] - steps[0]
-    owned = np.flatnonzero(~queues.on_host & (place >= 0) & (place < len(steps)))
-    earlier = np.flatnonzero(~queues.on_host & (queues.end <= trace.steps.start[steps[0]]))
-    # A message that was done when the program came to wait for it took some unknown, shorter time.
-    messages = waits.rows.take((waits.rows.why == Why.MESSAGE) & (waits.rows.end - waits.rows.begin < SHORTEST_NS))
-    is_unseen = np.isin(queues.event, messages.work)
-    done = np.where(is_unseen, np.minimum(queues.end, queues.start + SHORTEST_NS), queues.end)
-    host_step_nodes = at(np.append(begin, host_end))
-    step_nodes = first_step + np.arange(len(steps) + 1)
-    parts = [
-        (
-            np.arange(count - 1),
-            np.arange(1, count),
-            _host_time(moments, ((blocked, 0.0),)),
-            np.where(loads.contains(moments[:-1]), Link.DATA_LOADING, Link.HOST),
-        ),
-        (
-            starts,
-            ends,
-            done - queues.start,
-            np.where(is_collective, Link.COMMUNICATION, np.where(is_copy, Link.COPY, Link.COMPUTE)),
-        ),
-        (ends[awaits.awaited], at(waits.rows.end[awaits.waiter]), awaits.latency, Link.RETURN),
-        (at(latencies.handed_over[launched]), starts[launched], latencies.launch[launched], Link.LAUNCH),
-        (ends[follows - 1], starts[follows], latencies.gap[follows], Link.GAP),
-        (ends[before], starts[after], latencies.gap[after].clip(0), Link.GAP),
-        (ends[owned], step_nodes[place[owned] + 1], 0, Link.ORDER),
-        (ends[earlier], step_nodes[0], 0, Link.ORDER),
-        (host_step_nodes, step_nodes, 0, Link.ORDER),
-        (step_nodes[:-1], step_nodes[1:], 0, Link.ORDER),
-    ]
-    source, target, weight, link = (
-        np.concatenate([np.broadcast_to(np.asarray(part[index]), len(part[0])) for part in parts]).astype(dtype)
-        for index, dtype in enumerate((np.int32, np.int32, np.int64, np.uint8))
-    )
-    recorded = np.concatenate([moments, queues.start, done, trace.steps.start[steps[:1]], trace.steps.end[steps]])
-    certainty, first_wait = np.full(len(source), Certainty.CERTAIN, np.uint8), count - 1 + size
-    certainty[first_wait : first_wait + len(awaits.waiter)] = awaits.certainty
-    relayed = np.flatnonzero(latencies.relayed[launched])
-    since, length = latencies.handed_over[launched[relayed]], latencies.relayed[launched[relayed]]
-    relays = first_wait + len(awaits.waiter) + relayed, since, since + length
-    places = moments, steps, trace.steps.number[steps], host_step_nodes, recorded
-    return Graph(queues, waits, blocked, collectives, *places, source, target, weight, link, certainty, awaits, relays)
+    def _step_edges(self) -> list[_Edges]:
+        """A step ends when its device work, its host part and the step before it have all ended."""
+        queues, steps, nodes = self.queues, self.steps, self.step_nodes
+        place = self.trace.events.step[queues.event] - steps[0]
+        owned = np.flatnonzero(~queues.on_host & (place >= 0) & (place < len(steps)))
+        earlier = np.flatnonzero(~queues.on_host & (queues.end <= self.trace.steps.start[steps[0]]))
+        return [
+            (self.ends[owned], nodes[place[owned] + 1], 0, Link.ORDER),
+            (self.ends[earlier], nodes[0], 0, Link.ORDER),
+            (self.host_step_nodes, nodes, 0, Link.ORDER),
+            (nodes[:-1], nodes[1:], 0, Link.ORDER),
+        ]
 
 
 def _host_ends(trace: Trace) -> Array:

@@ -12,7 +12,7 @@ from stepscope.derive.waits.table import Certainty, Why
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, max_by
 from stepscope.replay.clocks import align, shared_moments
 from stepscope.replay.graph import Change, Graph, Link
-from stepscope.replay.joins import Calls, MessageJoins, join_collectives, join_messages
+from stepscope.replay.joins import CollectiveJoins, JobCalls, MessageJoins, join_collectives, join_messages
 
 
 @dataclass(frozen=True)
@@ -42,35 +42,41 @@ class Job:
         self.arrivals = arrivals = Arrivals(traces)
         self.clocks = align(*shared_moments(traces, arrivals), [each.origin_ns for each in traces])
         offsets = [clock.offset_ns for clock in self.clocks]
-        self.calls = calls = Calls.of(graphs, self.first_node, self.first_edge, offsets)
-        met, sent = join_collectives(calls, arrivals), join_messages(calls, arrivals)
-
+        self.calls = calls = JobCalls.of(graphs, self.first_node, self.first_edge, offsets)
+        joined, sent = join_collectives(calls, arrivals), join_messages(calls, arrivals)
         recorded = [graph.recorded + offset for graph, offset in zip(graphs, offsets, strict=True)]
-        self.recorded = np.concatenate([*recorded, met.last_arrival])
+        self.recorded = np.concatenate([*recorded, joined.last_arrival])
         self.recorded[calls.end_node[sent.call]] = sent.done
-        barrier, leaving = self.first_node[-1] + met.barrier, met.call[met.waits]
+        self._join_edges(joined, sent)
+        self._not_waits = self._settle_message_waits(sent)
+        self._mark_unjoined(joined, sent)
+
+    def _join_edges(self, joined: CollectiveJoins, sent: MessageJoins) -> None:
+        """The ranks' own edges, then those into each barrier node, out of it, and between the sides of each message."""
+        graphs, calls = self.graphs, self.calls
+        barrier, leaving = self.first_node[-1] + joined.barrier, joined.call[joined.waits]
         shifted = list(zip(graphs, self.first_node, strict=False))
-        sources = calls.start_node[met.call], barrier[met.waits], calls.start_node[sent.started]
+        sources = calls.start_node[joined.call], barrier[joined.waits], calls.start_node[sent.started]
         targets = barrier, calls.end_node[leaving], calls.end_node[sent.ends]
         self.source = np.concatenate([*(each.source + first for each, first in shifted), *sources]).astype(np.int32)
         self.target = np.concatenate([*(each.target + first for each, first in shifted), *targets]).astype(np.int32)
         # The last edges take as long as the transfer of the call that they end.
         self._transfers = calls.edge[np.append(leaving, sent.ends)]
-        self._arriving_rank = calls.rank[met.call]
-        links = np.repeat(np.array([Link.ORDER, Link.COMMUNICATION], np.uint8), [len(met.call), len(self._transfers)])
+        self._arriving_rank = calls.rank[joined.call]
+        links = np.array([Link.ORDER, Link.COMMUNICATION], np.uint8).repeat([len(joined.call), len(self._transfers)])
         self.link = np.concatenate([*(graph.link for graph in graphs), links])
-        sure = np.full(len(met.call) + len(leaving), Certainty.CERTAIN)
+        sure = np.full(len(joined.call) + len(leaving), Certainty.CERTAIN)
         self._certainty = np.concatenate([*(each.certainty for each in graphs), sure, sent.certainty]).astype(np.uint8)
-
         self._weight = np.concatenate([*(graph.weight for graph in graphs), np.zeros(len(links), np.int64)])
-        self._weight[calls.edge[met.call]], self._weight[calls.edge[sent.call]] = met.transfer, sent.transfer
-        self._not_waits = self._settle_message_waits(sent)
+        self._weight[calls.edge[joined.call]], self._weight[calls.edge[sent.call]] = joined.transfer, sent.transfer
 
-        self.is_joined = np.zeros(len(calls.rank), bool)
-        self.is_joined[met.call] = self.is_joined[sent.call] = True
+    def _mark_unjoined(self, joined: CollectiveJoins, sent: MessageJoins) -> None:
+        arrivals = self.arrivals
+        self.is_joined = np.zeros(len(self.calls.rank), bool)
+        self.is_joined[joined.call] = self.is_joined[sent.call] = True
         is_alone = ~arrivals.is_message & (arrivals.group_size == 1)
         # Its duration may hold a wait for a rank whose trace is absent, or that could not be matched.
-        self.lacks_peers = (~self.is_joined | (follow(arrivals.missing, arrivals.meeting, 0) > 0)) & ~is_alone
+        self.lacks_peers = (~self.is_joined | (follow(arrivals.missing, arrivals.match, 0) > 0)) & ~is_alone
         self.is_unmatched = self.lacks_peers & ~self.is_joined & ~arrivals.is_matched
         self.is_unmatched[sent.impossible] = ~self.is_joined[sent.impossible]
 
@@ -93,7 +99,7 @@ class Job:
         return not_waits
 
     def readings(self, changes: Sequence[Change] = ()) -> list[Certainty]:
-        """Those that differ for these changes, the best guess first."""
+        """The readings that give different results for these changes, the best guess first."""
         levels = {
             *np.flatnonzero(np.bincount(self._certainty)).tolist(),
             *(level for graph in self.graphs for level in np.unique(graph.waits.rows.certainty).tolist()),
@@ -104,7 +110,7 @@ class Job:
         return [Certainty.LIKELY, *(reading for level, reading in doubts if level in levels)]
 
     def weights(self, changes: Sequence[Change], absent: Collection[int], reading: Certainty) -> Array:
-        """Nobody waits for the ranks that are `absent`, which count graphs."""
+        """Each edge's duration after the changes. Nobody waits for the `absent`, which are indices of graphs."""
         weight = self._weight.copy()
         for rank, (graph, change) in enumerate(zip(self.graphs, changes or [Change()] * len(self.graphs), strict=True)):
             own = weight[self.first_edge[rank] : self.first_edge[rank + 1]]
@@ -127,7 +133,7 @@ class Job:
         return weight
 
     def _scale_transfers(self, weight: Array, factors: Array, reading: Certainty) -> None:
-        """Without all its ranks, anything from none to all of a call is transfer; likely, as much as its shortest."""
+        """With peers missing, a call's transfer is unknown: at least 0, at most all, likely its kind's shortest."""
         calls, rows = self.calls, np.flatnonzero(self.calls.row >= 0)
         whole = weight[calls.edge[rows]]
         kind, firsts = group_numbers(calls.rank[rows], calls.operation[rows], calls.size[rows])

@@ -17,7 +17,7 @@ _BUFFERED_BYTES = 1 << 20  # NCCL lets a smaller send end before its receive beg
 
 
 @dataclass(frozen=True)
-class Calls:
+class JobCalls:
     """The collectives of all ranks, end to end as in `Arrivals`, with their places in the job's graph."""
 
     rank: Array
@@ -33,7 +33,7 @@ class Calls:
     size: Array
 
     @classmethod
-    def of(cls, graphs: Sequence[Graph], first_node: Array, first_edge: Array, offsets: Sequence[int]) -> "Calls":
+    def of(cls, graphs: Sequence[Graph], first_node: Array, first_edge: Array, offsets: Sequence[int]) -> "JobCalls":
         parts = []
         for rank, (graph, offset) in enumerate(zip(graphs, offsets, strict=True)):
             each, queues = graph.collectives, graph.queues
@@ -56,11 +56,11 @@ class CollectiveJoins:
     transfer: Array
 
 
-def join_collectives(calls: Calls, arrivals: Arrivals) -> CollectiveJoins:
+def join_collectives(calls: JobCalls, arrivals: Arrivals) -> CollectiveJoins:
     call = np.flatnonzero(arrivals.is_matched & ~arrivals.is_message & (calls.row >= 0))
-    meeting = arrivals.meeting[call]
-    call = call[np.bincount(meeting)[meeting] > 1]
-    numbers, barrier = np.unique(arrivals.meeting[call], return_inverse=True)
+    match = arrivals.match[call]
+    call = call[np.bincount(match)[match] > 1]
+    numbers, barrier = np.unique(arrivals.match[call], return_inverse=True)
     last_arrival = max_by(barrier, calls.start[call], len(numbers))
     waits = (calls.operation[call] <= Operation.BARRIER) | (calls.end[call] >= last_arrival[barrier])
     ready = np.where(waits, last_arrival[barrier], calls.start[call])
@@ -80,7 +80,7 @@ class MessageJoins:
     impossible: Array  # calls of matched messages that were received before they were sent
 
 
-def join_messages(calls: Calls, arrivals: Arrivals) -> MessageJoins:
+def join_messages(calls: JobCalls, arrivals: Arrivals) -> MessageJoins:
     send, receive = arrivals.sends, arrivals.receives
     is_replayed = (calls.row[send] >= 0) & (calls.row[receive] >= 0)
     kept = is_replayed & (calls.end[receive] >= calls.start[send] - _CLOCK_ERROR_NS)
@@ -106,7 +106,7 @@ def join_messages(calls: Calls, arrivals: Arrivals) -> MessageJoins:
 
 
 def _transfer_on_the_host(
-    calls: Calls, send: Array, receive: Array, lane: Array, lasted: Array, holds_sender: Array
+    calls: JobCalls, send: Array, receive: Array, lane: Array, lasted: Array, holds_sender: Array
 ) -> Array:
     """The host's side of a message lasts until it is waited for, so each is only a bound on its transfer.
 
@@ -120,7 +120,7 @@ def _transfer_on_the_host(
     return capped
 
 
-def _holds_sender(calls: Calls, send: Array, receive: Array, lane: Array, lanes: int) -> Array:
+def _holds_sender(calls: JobCalls, send: Array, receive: Array, lane: Array, lanes: int) -> Array:
     """Whether each send must wait for its receive to be posted. Those that came first show what their lane does."""
     posted, start, end = calls.start[receive], calls.start[send], calls.end[send]
     was_buffered = end < posted - SHORTEST_NS

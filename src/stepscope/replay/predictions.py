@@ -56,7 +56,7 @@ def savings(ranks: Ranks, changes: Sequence[Change], done: Sequence[Fix]) -> lis
 
 
 def savings_of_fixes(ranks: Ranks, fixes: Sequence[Fix], done: Sequence[Fix] = ()) -> list[Array]:
-    """The same, for more fixes."""
+    """For each reading, what each typical step saves by `fixes`, once those in `done` are made."""
     return [
         ranks.typical(ranks.baseline(done, reading)) - ranks.typical(ranks.baseline([*done, *fixes], reading))
         for reading in ranks.readings()
@@ -73,7 +73,7 @@ def estimate(ranks: Ranks, saved: Sequence[Array]) -> Estimate:
 
 
 def _standard_error(values: Array, unknown: float) -> float:
-    """Times Student's factor for 95%, from a short series in the degrees of freedom."""
+    """The standard error times Student's t for 95%, approximated by a series in the degrees of freedom."""
     if (freedom := len(values) - 1) < 1:
         return unknown
     return float((1.96 + 2.4 / freedom + 3 / freedom**2) * values.std(ddof=1) / np.sqrt(len(values)))

@@ -13,8 +13,8 @@ from stepscope.model.intervals import Intervals
 from stepscope.model.trace import Trace
 from stepscope.replay import trust
 from stepscope.replay.graph import Change, Graph, Link, build_graph
+from stepscope.replay.host_time import HostTime
 from stepscope.replay.job import Job, Outcome
-from stepscope.replay.remedies import HostTime
 from stepscope.replay.steady_state import settled
 from stepscope.replay.workload import Workload, workload_of
 
@@ -34,7 +34,7 @@ LIMITS = {
 
 @dataclass(frozen=True)
 class Rank:
-    """It holds no trace, so many can be kept at once."""
+    """One rank's graph and steps. It holds no trace, so many can be kept at once."""
 
     identity: Identity
     graph: Graph

@@ -33,7 +33,7 @@ REASONS = {
 class Lateness:
     """Per rank. Counts are those of `comms`, and times are per typical step."""
 
-    meetings: Array
+    matched_calls: Array
     times_last: Array
     late_steps: Array  # the share of steps in which it kept others waiting for longer than it waited
     caused_ns: Array  # how long its peers waited for it, on average
@@ -76,7 +76,7 @@ def lateness(ranks: Ranks, chosen: Sequence[Array] | None = None) -> Lateness:
         places.append(np.where((row >= 0) & np.isin(place, rank.typical), place, -1))
     place = np.concatenate(places)
     is_typical = place >= 0
-    caused = arrivals.caused // (follow(arrivals.ranks, arrivals.meeting) - 1).clip(1)
+    caused = arrivals.caused // (follow(arrivals.ranks, arrivals.match) - 1).clip(1)
 
     steps = np.array([len(rank.typical) for rank in ranks.ranks])
     width = int(place.max(initial=0)) + 1
@@ -92,7 +92,7 @@ def lateness(ranks: Ranks, chosen: Sequence[Array] | None = None) -> Lateness:
 
 
 def late_ranks(late: Lateness) -> list[int]:
-    """Those that others wait for in most steps, worst first. One that only waited in another group drops out."""
+    """The ranks that others wait for in most steps, worst first, less those that another group held up."""
     net = late.caused_ns - late.waited_ns
     worst = np.argsort(-net, kind="stable")[: len(net) // 2].tolist()
     return [index for index in worst if net[index] > 0 and late.late_steps[index] >= _LEAST_STEPS]

@@ -13,7 +13,7 @@ from stepscope.model.message import say
 from stepscope.model.trace import Trace
 from stepscope.model.units import duration, percent
 from stepscope.replay.graph import Graph, Link
-from stepscope.replay.remedies import HostTime
+from stepscope.replay.host_time import HostTime
 
 TRUSTED_ERROR = 0.05
 _MOST_LOST_LAUNCHES = 0.2
@@ -74,7 +74,7 @@ def contradiction(trace: Trace, graph: Graph, host: HostTime, steps: Array) -> s
 
 
 def _syncs_every_step(trace: Trace, graph: Graph, steps: Array) -> bool:
-    """Then a recorded call, which waits for the step's own work, is what keeps the two in step."""
+    """Whether a recorded call waits for the step's own work, and so keeps host and device in step."""
     events, waits, edges = trace.events, graph.waits.rows, graph.wait_edges
     step = events.step[graph.queues.event[edges.awaited]]
     is_own = (waits.why[edges.waiter] == Why.SYNC) & (events.step[waits.event[edges.waiter]] == step)

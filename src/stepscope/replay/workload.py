@@ -9,7 +9,7 @@ from stepscope.model.arrays import UNKNOWN, Array, sum_by
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.trace import Trace
 from stepscope.replay.graph import Change, Graph
-from stepscope.replay.remedies import HostTime
+from stepscope.replay.host_time import HostTime
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ def _collectives(subjects: Sequence[Subject]) -> Iterator[Columns]:
         workers = [comms.per_trace(subject).worker for subject in members]
         arrivals = Arrivals([worker.collectives for worker in workers])
         for worker, rows in zip(workers, arrivals.by_trace(np.arange(len(arrivals.trace))), strict=True):
-            own, match, is_matched = worker.collectives, arrivals.meeting[rows], arrivals.is_matched[rows]
+            own, match, is_matched = worker.collectives, arrivals.match[rows], arrivals.is_matched[rows]
             every = {
                 "event_id": _known(own.event),
                 "match_id": _known(match + matches, is_matched),

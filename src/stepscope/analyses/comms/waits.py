@@ -96,12 +96,12 @@ class _Calls(Arrivals):
         self.chosen = np.concatenate([worker.chosen for worker in workers])
         self.exposed = np.concatenate([worker.exposed for worker in workers])
         rows = np.flatnonzero(self.is_matched)
-        self.size[rows] = max_by(self.meeting[rows], self.size[rows], len(self.matched))[self.meeting[rows]]
+        self.size[rows] = max_by(self.match[rows], self.size[rows], len(self.matched))[self.match[rows]]
         # A message that was in flight before the program waited for it took longer than its wait shows.
         self.is_deferred = np.concatenate([each.is_deferred for each in traces])
-        self.is_deferred[rows] = self.is_deferred[self.shortest][self.meeting[rows]]
+        self.is_deferred[rows] = self.is_deferred[self.shortest][self.match[rows]]
         self.operation[self.is_matched & (self.operation == Operation.RECEIVE)] = Operation.SEND
-        self.chosen_meetings = np.unique(self.meeting[self.chosen & self.is_matched])
+        self.chosen_matches = np.unique(self.match[self.chosen & self.is_matched])
 
     def times(self, key: Array, count: int) -> dict[str, list[Any]]:
         """The columns of `_TIMES`, given a key for each chosen call."""
@@ -178,23 +178,23 @@ def _operations(calls: _Calls) -> Table:
 
 
 def _collectives(calls: _Calls, workers: Sequence[Worker]) -> Table:
-    met = calls.chosen_meetings
-    met = met[np.argsort(-calls.meeting_wait[met], kind="stable")]
-    rows = calls.shortest[met]
-    last = np.where(calls.is_tie[met], -1, calls.trace[rows])
+    matches = calls.chosen_matches
+    matches = matches[np.argsort(-calls.match_wait[matches], kind="stable")]
+    rows = calls.shortest[matches]
+    last = np.where(calls.is_tie[matches], -1, calls.trace[rows])
     columns = {
         "step": _known(calls.step[rows]),
         **calls.what(rows),
         "sequence": _known(calls.sequence[rows]),
-        "ranks": calls.ranks[met].tolist(),
-        "missing_ranks": _known(calls.missing[met]),
+        "ranks": calls.ranks[matches].tolist(),
+        "missing_ranks": _known(calls.missing[matches]),
         "transfer_ns": calls.transfer[rows].tolist(),
-        "max_wait_ns": calls.wait[calls.longest[met]].tolist(),
-        "wait_ns": calls.meeting_wait[met].tolist(),
+        "max_wait_ns": calls.wait[calls.longest[matches]].tolist(),
+        "wait_ns": calls.match_wait[matches].tolist(),
         "last_rank": _pick([*(worker.collectives.rank for worker in workers), None], last),
         "last_worker": _pick([*(worker.name for worker in workers), None], last),
         **calls.rates(rows, calls.transfer[rows], calls.is_deferred[rows]),
-        "matched_by": _pick([evidence.label for evidence in Evidence], calls.matched.evidence[met]),
+        "matched_by": _pick([evidence.label for evidence in Evidence], calls.matched.evidence[matches]),
     }
     return Table(COLLECTIVES, columns)
 
@@ -207,7 +207,7 @@ def _notes(calls: _Calls, workers: Sequence[Worker]) -> list[str]:
                 "the job."
             )
         ]
-    notes, met = list[str](), calls.chosen_meetings
+    notes, matches = list[str](), calls.chosen_matches
     evidence = np.array([group.evidence for group in calls.groups])[calls.group]
     unmatched = calls.chosen & ~calls.is_matched
     if unmatched.any():
@@ -234,18 +234,18 @@ def _notes(calls: _Calls, workers: Sequence[Worker]) -> list[str]:
                 why=why,
             )
         )
-    if lacking := np.count_nonzero(calls.missing[met] > 0):
+    if lacking := np.count_nonzero(calls.missing[matches] > 0):
         notes.append(
             say(
                 "{lacking:,} of {matched:,} matched collectives lack ranks (up to {most:,}). Their shortest "
                 "duration may all be waiting for a missing rank, so the transfer is unknown: it is at most that, and "
                 "waiting and bandwidth are lower bounds.",
                 lacking=lacking,
-                matched=len(met),
-                most=calls.missing[met].max(),
+                matched=len(matches),
+                most=calls.missing[matches].max(),
             )
         )
-    if (evidence[calls.shortest[met]] == "assumed").any():
+    if (evidence[calls.shortest[matches]] == "assumed").any():
         notes.append(say("Where no process group was recorded, a collective is assumed to span the whole job."))
     return notes
 

@@ -34,7 +34,7 @@ RANKS = Schema.of(
     "Every rank's waiting, per step.",
     trace_id=TRACE_ID,
     rank=("id", "The rank."),
-    collectives=("count", "Its collectives that met a peer."),
+    collectives=("count", "Its collectives that were matched with a peer."),
     last_share=("share", "The part of them that it entered last, as `comms` counts it."),
     caused_ns=("ns", "A peer's waits in those, added up. They may overlap each other, or compute."),
     waited_ns=("ns", "How long it waited for others."),
@@ -82,8 +82,8 @@ def merge(given: Sequence[_Part | None]) -> Answer:
             "trace_id": rank.identity.trace_id,
             "rank": rank.identity.rank,
             "worker": rank.identity.worker,
-            "collectives": int(late.meetings[index]),
-            "last_share": share_of(int(late.times_last[index]), int(late.meetings[index])),
+            "collectives": int(late.matched_calls[index]),
+            "last_share": share_of(int(late.times_last[index]), int(late.matched_calls[index])),
             "caused_ns": int(late.caused_ns[index]),
             "waited_ns": int(late.waited_ns[index]),
         }
@@ -125,7 +125,7 @@ def merge(given: Sequence[_Part | None]) -> Answer:
 
 def _why_none(ranks: Ranks, late: Lateness) -> str:
     """A rank can be last again and again, and yet cost too little to be a straggler."""
-    share = late.times_last / late.meetings.clip(1)
+    share = late.times_last / late.matched_calls.clip(1)
     often = [index for index in np.argsort(-late.caused_ns).tolist() if share[index] >= _USUALLY]
     if not (indices := often or late_ranks(late)):
         waited = float(late.waited_ns.mean())
@@ -137,7 +137,7 @@ def _why_none(ranks: Ranks, late: Lateness) -> str:
         "There is none, although {rank} is last in {last:,} of {calls:,} collectives, by {time} a step.",
         rank=ranks.ranks[index].identity.label,
         last=late.times_last[index],
-        calls=late.meetings[index],
+        calls=late.matched_calls[index],
         time=duration(int(late.caused_ns[index])),
     )
     if not ranks.are_trusted:

@@ -20,9 +20,9 @@ from stepscope.model.message import say, term
 from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 from stepscope.replay.graph import Change, Link
+from stepscope.replay.host_time import HostTime
 from stepscope.replay.predictions import predict
 from stepscope.replay.ranks import Rank, Ranks, rank_of
-from stepscope.replay.remedies import HostTime
 from stepscope.replay.stragglers import find_stragglers, lateness
 
 PREDICTION = Schema.of(

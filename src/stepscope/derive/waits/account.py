@@ -63,13 +63,13 @@ def waits_of(trace: Trace) -> HostWaits:
 
 
 def _without(silences: Silences, waits: Waits) -> Silences:
-    """Those that the waits found so far do not touch, or take only a small part of."""
+    """The silences that the waits found so far do not touch, or take only a small part of."""
     taken = Intervals.union_of(waits.begin, waits.end).within(silences.begin, silences.end)
     return silences.take(taken <= (silences.end - silences.begin) // 10)
 
 
 def _extended(found: Waits, more: Waits) -> Waits:
-    """With those of `more` that explain time which no wait as sure does."""
+    """Adds those of `more` that cover time which no equally certain wait covers."""
     is_new = np.ones(len(more), bool)
     for certainty in np.unique(more.certainty).tolist():
         rows, surer = more.certainty == certainty, found.take(found.certainty >= certainty)

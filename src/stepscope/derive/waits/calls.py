@@ -30,7 +30,7 @@ def blocking_copies(trace: Trace) -> Array:
 
 
 def waiting_calls(trace: Trace) -> Waits:
-    """On every host thread."""
+    """The waits in runtime calls, on every host thread."""
     events = trace.events
     syncs, copies = events.timed(events.with_role(Role.WAIT)), blocking_copies(trace)
     others = np.flatnonzero((events.duration > _LONG_CALL_NS) & (events.kind == int(Kind.RUNTIME)))

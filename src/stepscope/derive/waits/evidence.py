@@ -33,7 +33,7 @@ class Tracking:
 
     @property
     def _log_odds(self) -> Array:
-        """Of waiting against working, if deviations are Laplace distributed."""
+        """The log odds of waiting against working, if deviations are Laplace distributed."""
         odds: Array = (self.count - 1) * np.log(self.ratio)
         return odds
 

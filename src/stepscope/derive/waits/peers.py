@@ -29,7 +29,7 @@ def waits_in_transfers(trace: Trace, hosted: HostCollectives) -> Waits:
 
 
 def waits_for_collectives(trace: Trace, silences: Silences, hosted: HostCollectives) -> Waits:
-    """For those that run on threads of their own, in the silences that nothing else accounts for."""
+    """Waits for transfers that run on threads of their own, found in otherwise unexplained silences."""
     events = trace.events
     event, call = hosted.event[~hosted.is_inline], hosted.call[~hosted.is_inline]
     if not len(event) or not len(silences := silences.take(_is_between_work(trace, silences))):
@@ -89,7 +89,7 @@ def untimed_waits(trace: Trace, hosted: HostCollectives, found: Waits) -> Waits:
 
 
 def _is_between_work(trace: Trace, silences: Silences) -> Array:
-    """Not the whole of an operator or annotation, unless its name says that it waits."""
+    """A silence that fills an operator or annotation is its work, unless the name says that it waits."""
     events = trace.events
     is_inside = (events.end(silences.before) >= silences.end) & (events.kind[silences.before] != Kind.STEP)
     is_inside &= (silences.after < 0) | (events.kind[silences.before] == Kind.RUNTIME)

@@ -16,7 +16,7 @@ _VISIBLE_NS = 200_000  # a poll can miss work that ended this long before it
 
 
 def polling_loops(trace: Trace) -> Waits:
-    """On every host thread. A loop waited if work ended between its last poll but one, which failed, and its last."""
+    """A loop, on any host thread, waited if work ended between its last failed poll and its final one."""
     events = trace.events
     first, failed, last, polls = _loops(trace)
     begin, end = events.start[first], events.end(last)

@@ -34,7 +34,7 @@ class Certainty(IntEnum):
 
 @dataclass(frozen=True)
 class Waits:
-    """One with no length marks where the host would have waited, had the work been slower."""
+    """One row per wait. One with no length marks where the host would have waited, had the work been slower."""
 
     begin: Array
     end: Array

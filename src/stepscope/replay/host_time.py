@@ -38,7 +38,7 @@ class HostTime:
         return chosen
 
     def of_role(self, role: Role) -> Intervals:
-        """A collection inside the loader is a collection, and so on down `_ROLES`."""
+        """The time in events with this role. Where roles overlap, the first in `_ROLES` gets the time."""
         return self.trace.events.covered(self.events_with(role)) - self._covered(_ROLES[: _ROLES.index(role)])
 
     @cached_property

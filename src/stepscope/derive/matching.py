@@ -8,7 +8,7 @@ import numpy as np
 
 from stepscope.derive.collectives import Collectives
 from stepscope.derive.message_peers import peers_of
-from stepscope.derive.pairing import Side, pair, pair_messages
+from stepscope.derive.pairing import CallSequence, pair, pair_messages
 from stepscope.model.arrays import Array, group_numbers, is_any
 from stepscope.model.kinds import Operation
 
@@ -16,11 +16,11 @@ _MOST_REFERENCES = 8  # bounds the work where hundreds of ranks match nothing
 
 
 @dataclass(frozen=True)
-class Meetings:
-    """A meeting is one collective as two or more traces saw it."""
+class Matches:
+    """A match is one collective as two or more traces saw it."""
 
-    ids: list[Array]  # per trace, each collective's meeting, or -1
-    evidence: Array  # per meeting, the least sure `pairing.Evidence` that it rests on
+    ids: list[Array]  # per trace, each collective's match, or -1
+    evidence: Array  # per match, the least sure `pairing.Evidence` that it rests on
     # Each matched message, as rows of four: the sender's trace and collective, then the receiver's. A batch of messages
     # is one collective, and so can be in several.
     messages: Array
@@ -30,10 +30,10 @@ class Meetings:
         return len(self.evidence)
 
 
-def match(traces: Sequence[Collectives]) -> Meetings:
-    """`traces` are those of one run and span."""
+def match_collectives(traces: Sequence[Collectives]) -> Matches:
+    """Matches the collectives and messages of the traces of one run and span."""
     ids = [np.full(len(each), -1, np.int64) for each in traces]
-    lanes: dict[Hashable, list[Side]] = defaultdict(list)
+    lanes: dict[Hashable, list[CallSequence]] = defaultdict(list)
     ranks = [each.rank for each in traces]
     # Two traces of one rank are not peers, and nothing says which of them ran with the others.
     members = [index for index, rank in enumerate(ranks) if len(ranks) > 1 and (rank is None or ranks.count(rank) == 1)]
@@ -54,17 +54,17 @@ def match(traces: Sequence[Collectives]) -> Meetings:
                 free = (ids[reference.trace][reference.rows[ours]] < 0) & (ids[other.trace][other.rows[theirs]] < 0)
                 least_sure[ours[free]] = np.maximum(least_sure[ours[free]], how[free])
                 joined.append((other.trace, other.rows[theirs[free]], ours[free]))
-            met = np.flatnonzero(least_sure)
+            found_rows = np.flatnonzero(least_sure)
             number = np.cumsum(least_sure > 0) - 1 + count
-            for trace, rows, ours in (*joined, (reference.trace, reference.rows[met], met)):
+            for trace, rows, ours in (*joined, (reference.trace, reference.rows[found_rows], found_rows)):
                 ids[trace][rows] = number[ours]
-            evidence.append(least_sure[met])
-            count += len(met)
+            evidence.append(least_sure[found_rows])
+            count += len(found_rows)
     peers = peers_of(traces)
     messages, how = _match_messages(traces, members, peers)
     for (sender, receiver), rows in _by_pair_of_traces(messages):
         ours, theirs = messages[rows, 1], messages[rows, 3]
-        # A batch meets the first collective that it exchanges with.
+        # A batch is matched with the first collective that it exchanges with.
         free = (ids[sender][ours] < 0) & (ids[receiver][theirs] < 0) & _is_first(ours) & _is_first(theirs)
         ids[sender][ours[free]] = ids[receiver][theirs[free]] = count + np.arange(free.sum())
         evidence.append(how[rows[free]])
@@ -72,15 +72,17 @@ def match(traces: Sequence[Collectives]) -> Meetings:
     has_peer = [
         np.isin(np.arange(len(each)), each.messages.row[own >= 0]) for each, own in zip(traces, peers, strict=True)
     ]
-    return Meetings(ids, np.concatenate(evidence), messages, has_peer)
+    return Matches(ids, np.concatenate(evidence), messages, has_peer)
 
 
-def _side(index: int, each: Collectives, rows: Array, operation: Array, size: Array) -> Side:
+def _side(index: int, each: Collectives, rows: Array, operation: Array, size: Array) -> CallSequence:
     times = each.posted[rows], each.end[rows], each.step[rows]
-    return Side(index, rows, *times, operation, size, each.sequence[rows], each.origin_ns, each.has_step_numbers)
+    return CallSequence(
+        index, rows, *times, operation, size, each.sequence[rows], each.origin_ns, each.has_step_numbers
+    )
 
 
-def _sides(index: int, each: Collectives) -> Iterator[tuple[Hashable, Side]]:
+def _sides(index: int, each: Collectives) -> Iterator[tuple[Hashable, CallSequence]]:
     rows = np.flatnonzero((each.operation != Operation.NONE) & (each.operation < Operation.SEND))
     operation, group, device = each.operation[rows], each.group[rows], each.device[rows]
     same_size = is_any(operation, Operation.ALL_REDUCE, Operation.BROADCAST, Operation.REDUCE)
@@ -94,8 +96,8 @@ def _sides(index: int, each: Collectives) -> Iterator[tuple[Hashable, Side]]:
 
 
 def _match_messages(traces: Sequence[Collectives], members: list[int], peers: list[Array]) -> tuple[Array, Array]:
-    """`Meetings.messages`, and the evidence for each."""
-    sides: dict[tuple[int, int, int, bool], Side] = {}
+    """`Matches.messages`, and the evidence for each."""
+    sides: dict[tuple[int, int, int, bool], CallSequence] = {}
     for index in members:
         each, messages = traces[index], traces[index].messages
         kind = 2 * (each.device[messages.row] >= 0) + messages.is_assumed  # only those alike can match
@@ -118,7 +120,7 @@ def _match_messages(traces: Sequence[Collectives], members: list[int], peers: li
 
 
 def _by_pair_of_traces(messages: Array) -> Iterator[tuple[list[int], Array]]:
-    """Messages of one sender and receiver are together, in lanes."""
+    """Each pair of sender and receiver, with its rows of `messages`, which are adjacent."""
     breaks = np.flatnonzero(np.diff(messages[:, [0, 2]], axis=0).any(axis=1)) + 1
     for rows in np.split(np.arange(len(messages)), breaks) if len(messages) else ():
         yield messages[rows[0], [0, 2]].tolist(), rows
