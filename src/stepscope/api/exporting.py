@@ -67,8 +67,8 @@ def export(
     traces: TraceSet, output: str, form: str | None, kind: str | Iterable[str] | None, time: str | None
 ) -> Result:
     form, kinds = form_of(output, form, time), kinds_of(kind)
-    trace_parts = [TracePart(subject, kinds) for subject in traces.subjects()]
-    recordings = {(trace_part.subject.identity.run, trace_part.subject.identity.span) for trace_part in trace_parts}
+    parts = [TracePart(subject, kinds) for subject in traces.subjects()]
+    recordings = {(part.subject.identity.run, part.subject.identity.span) for part in parts}
     # Parquet's rows say which trace they are from, so nothing is merged there.
     if len(recordings) > 1 and form != "parquet":
         raise UsageError(
@@ -78,10 +78,10 @@ def export(
     notes: list[str] = []
     try:
         if form == "parquet":
-            written = _write_tables(traces, trace_parts, output)
+            written = _write_tables(traces, parts, output)
         else:
             _check_targets(traces, [output])
-            rows, notes = _write_text(_text_writer(trace_parts, form, time or "host"), output)
+            rows, notes = _write_text(_text_writer(parts, form, time or "host"), output)
             written = {output: rows}
         files = [
             {"path": path, "form": form, "rows": rows, "size_bytes": os.path.getsize(path)}
@@ -89,7 +89,7 @@ def export(
         ]
     except OSError as error:
         raise FileError(output, f"cannot write it: {cause_of(error)}") from error
-    if not any(trace_part.events.any() for trace_part in trace_parts):
+    if not any(part.events.any() for part in parts):
         notes.append(say("No event is of the chosen kinds and steps."))
     return Result(traces.with_read_errors(Answer([FILES.table(files)], notes)), "export")
 
@@ -111,10 +111,10 @@ def _check_targets(traces: TraceSet, paths: list[str]) -> None:
 _TextWriter = Callable[[Any], tuple[int, list[str]]]
 
 
-def _text_writer(trace_parts: list[TracePart], form: str, time: str) -> _TextWriter:
+def _text_writer(parts: list[TracePart], form: str, time: str) -> _TextWriter:
     from stepscope.export import chrome, folded
 
-    return partial(chrome.write, trace_parts) if form == "chrome" else partial(folded.write, trace_parts, time=time)
+    return partial(chrome.write, parts) if form == "chrome" else partial(folded.write, parts, time=time)
 
 
 def _write_text(write: _TextWriter, output: str) -> tuple[int, list[str]]:
@@ -129,7 +129,7 @@ def _write_text(write: _TextWriter, output: str) -> tuple[int, list[str]]:
         return outcome
 
 
-def _write_tables(traces: TraceSet, trace_parts: list[TracePart], folder: str) -> dict[str, int]:
+def _write_tables(traces: TraceSet, parts: list[TracePart], folder: str) -> dict[str, int]:
     from stepscope.export import parquet
     from stepscope.sql.tables import TABLES
 
@@ -141,4 +141,4 @@ def _write_tables(traces: TraceSet, trace_parts: list[TracePart], folder: str) -
     # No file takes its name until all are written, so a failure never mixes the tables of two exports.
     names, targets = [*map(os.path.basename, paths)], [*map(os.path.realpath, paths)]
     with new_folder(os.path.realpath(folder), names) if is_new else replacing_together(targets) as files:
-        return {path: parquet.write(trace_parts, paths[path], file) for path, file in zip(paths, files, strict=True)}
+        return {path: parquet.write(parts, paths[path], file) for path, file in zip(paths, files, strict=True)}

@@ -19,16 +19,16 @@ class Flows:
     owner: Array  # the slice that each point is on, or -1
 
 
-def launched(trace_part: TracePart, is_written: Array) -> Array:
+def launched(part: TracePart, is_written: Array) -> Array:
     """The written device work whose launch is written too. Each gets an arrow, which most formats lack."""
-    events = trace_part.subject.trace.events
+    events = part.subject.trace.events
     work: Array = events.work[is_written[events.work] & follow(is_written, events.launch[events.work], False)]
     return work
 
 
-def recorded_flows(trace_part: TracePart, is_written: Array) -> Flows:
+def recorded_flows(part: TracePart, is_written: Array) -> Flows:
     """The producer's own arrows that lie wholly in the exported part, other than those of launches."""
-    trace, marks = trace_part.subject.trace, trace_part.subject.trace.marks
+    trace, marks = part.subject.trace, part.subject.trace.marks
     rows = np.flatnonzero(is_any(marks.phase, *FLOW_PHASES))
     identifier = trace.arguments.cells_of(marks, rows, "id", "id2", scope=Scope.OUTER)
     arrow, examples = group_numbers(marks.category[rows], identifier)
@@ -46,8 +46,6 @@ def recorded_flows(trace_part: TracePart, is_written: Array) -> Flows:
     if not len(rows):
         return Flows(rows, arrow, rows)
     owner = enclosing(trace.events, marks.track[rows], marks.start[rows])
-    inside = np.where(
-        owner >= 0, follow(is_written, owner, False), trace_part.holds(marks.track[rows], marks.start[rows])
-    )
+    inside = np.where(owner >= 0, follow(is_written, owner, False), part.holds(marks.track[rows], marks.start[rows]))
     kept = ~with_any(~inside)
     return Flows(rows[kept], np.unique(arrow[kept], return_inverse=True)[1], owner[kept])

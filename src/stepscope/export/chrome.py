@@ -30,35 +30,33 @@ _LINE_BYTES = 200  # roughly, without the name and the arguments
 _APART_NS = 3600 * 10**9
 
 
-def write(trace_parts: list[TracePart], output: Write) -> tuple[int, list[str]]:
+def write(parts: list[TracePart], output: Write) -> tuple[int, list[str]]:
     """Returns the number of slices, and notes."""
-    trace_parts = sorted(
-        trace_parts, key=lambda trace_part: (trace_part.subject.identity.rank is None, trace_part.subject.identity.rank)
-    )
-    labels = distinct_labels(trace_parts)
-    shifts, notes = _one_clock(trace_parts, labels)
-    rank = trace_parts[0].subject.identity.rank if len(trace_parts) == 1 else None
+    parts = sorted(parts, key=lambda part: (part.subject.identity.rank is None, part.subject.identity.rank))
+    labels = distinct_labels(parts)
+    shifts, notes = _one_clock(parts, labels)
+    rank = parts[0].subject.identity.rank if len(parts) == 1 else None
     output(f'{{"{export_fields.MARK}":{json.dumps({"version": export_fields.VERSION, "rank": rank})},\n'.encode())
     # Every later line starts with its comma.
     output(b'"displayTimeUnit":"ns",\n"traceEvents":[\n{"ph":"M","name":"stepscope","pid":1,"tid":1,"ts":0,"args":{}}')
-    tally, ids, descriptions = _Counts(), count(1), []
-    for trace_part, label, shift in zip(trace_parts, labels, shifts, strict=True):
-        part = _TraceWriter(trace_part, label if len(trace_parts) > 1 else None, shift, ids, tally, output)
-        part.write()
-        descriptions.append(part.description())
+    counts, ids, descriptions = _Counts(), count(1), []
+    for part, label, shift in zip(parts, labels, shifts, strict=True):
+        writer = _TraceWriter(part, label if len(parts) > 1 else None, shift, ids, counts, output)
+        writer.write()
+        descriptions.append(writer.description())
     output(f'\n],\n"{export_fields.TRACES}":[\n{",".join(descriptions)}\n]}}\n'.encode(errors="replace"))
-    if tally.moved:
+    if counts.moved:
         notes.append(
-            say("Moved to extra lanes, so that every lane nests: {slices}.", slices=counted(tally.moved, "slice"))
+            say("Moved to extra lanes, so that every lane nests: {slices}.", slices=counted(counts.moved, "slice"))
         )
-    if tally.untimed:
+    if counts.untimed:
         notes.append(
             say(
                 "Left out for an unknown start or end: {events}. Parquet keeps them.",
-                events=counted(tally.untimed, "event"),
+                events=counted(counts.untimed, "event"),
             )
         )
-    return tally.slices, notes
+    return counts.slices, notes
 
 
 @dataclass
@@ -69,9 +67,9 @@ class _Counts:
     arrows: int = 0
 
 
-def _one_clock(trace_parts: list[TracePart], labels: list[str]) -> tuple[list[int], list[str]]:
+def _one_clock(parts: list[TracePart], labels: list[str]) -> tuple[list[int], list[str]]:
     """The offset to add to each trace's times. Viewers drop negative times, and round large ones."""
-    traces = [trace_part.subject.trace for trace_part in trace_parts]
+    traces = [part.subject.trace for part in parts]
     origins = [trace.capture.origin_ns for trace in traces]
     firsts = []
     for trace in traces:
@@ -80,8 +78,8 @@ def _one_clock(trace_parts: list[TracePart], labels: list[str]) -> tuple[list[in
         firsts.append(min((int(start.min()) for start in known if len(start)), default=0))
     notes: list[str] = []
     if all(origin is None for origin in origins):
-        shifts = [-min(firsts)] * len(trace_parts)
-        if len(trace_parts) > 1:
+        shifts = [-min(firsts)] * len(parts)
+        if len(parts) > 1:
             notes.append(
                 say(
                     "No trace says when it began by the wall clock. Their own times are kept, which line up only "
@@ -98,7 +96,7 @@ def _one_clock(trace_parts: list[TracePart], labels: list[str]) -> tuple[list[in
                     traces=", ".join(unknown),
                 )
             )
-        elif len(trace_parts) > 1:
+        elif len(parts) > 1:
             notes.append(say("The traces are lined up by their wall clocks. Any skew between machines remains."))
     if max(first + shift for first, shift in zip(firsts, shifts, strict=True)) > _APART_NS:
         notes.append(say("The traces begin over an hour apart, so they may not be of one job or one clock."))
@@ -109,25 +107,25 @@ class _TraceWriter:
     """Writes one trace's events."""
 
     def __init__(
-        self, trace_part: TracePart, label: str | None, shift: int, ids: Iterator[int], tally: _Counts, output: Write
+        self, part: TracePart, label: str | None, shift: int, ids: Iterator[int], counts: _Counts, output: Write
     ) -> None:
-        self._cut, self._shift, self._tally, self._output = trace_part, shift, tally, output
-        self._trace = trace = trace_part.subject.trace
+        self._part, self._shift, self._counts, self._output = part, shift, counts, output
+        self._trace = trace = part.subject.trace
         events, marks, memory = trace.events, trace.marks, trace.memory
 
-        rows = events.timed(np.flatnonzero(trace_part.events))
+        rows = events.timed(np.flatnonzero(part.events))
         slices = Slices(events.track, events.start, events.duration, events.kind)[rows]
         lane, order = spread(slices, trace.track_device[slices.track] >= 0)
         self._slices = rows[order]
         self._lane = np.full(len(events), -1, np.int32)
         self._lane[rows] = lane
-        self._flows = arrows.recorded_flows(trace_part, self._lane >= 0)
+        self._flows = arrows.recorded_flows(part, self._lane >= 0)
 
         is_metadata = marks.phase == ord("M")
-        held = trace_part.holds(marks.track, marks.start) & ~is_any(marks.phase, *arrows.FLOW_PHASES) & ~is_metadata
+        held = part.holds(marks.track, marks.start) & ~is_any(marks.phase, *arrows.FLOW_PHASES) & ~is_metadata
         # An end that lost its begin would close some other slice.
         untimed = held & ((marks.start == UNKNOWN) | is_any(marks.phase, *b"BEbe"))
-        self._memory = np.flatnonzero(trace_part.holds(memory.track, memory.start) & (memory.start != UNKNOWN))
+        self._memory = np.flatnonzero(part.holds(memory.track, memory.start) & (memory.start != UNKNOWN))
         held &= ~untimed
         flow_track = marks.track[self._flows.rows]
         homes = np.concatenate([marks.track[held], memory.track[self._memory], flow_track[self._flows.owner < 0]])
@@ -142,9 +140,9 @@ class _TraceWriter:
         self._places = from_texts(Texts.of(f',"pid":{pid},"tid":{tid},"ts":' for pid, tid in places))
         self._names = quoted(trace.names, events.name, events.category, marks.name, marks.category)
         self._classes, self._class = np.unique(_class_of(events, self._slices), return_inverse=True)
-        tally.slices += len(rows)
-        tally.moved += int(np.count_nonzero(lane))
-        tally.untimed += int(np.count_nonzero(trace_part.events)) - len(rows) + int(np.count_nonzero(untimed))
+        counts.slices += len(rows)
+        counts.moved += int(np.count_nonzero(lane))
+        counts.untimed += int(np.count_nonzero(part.events)) - len(rows) + int(np.count_nonzero(untimed))
 
     def write(self) -> None:
         self._output("".join(f",\n{json.dumps(each)}" for each in self._threads.metadata).encode())
@@ -154,8 +152,8 @@ class _TraceWriter:
         self._write_memory()
         self._write_launches()
         flows = self._flows
-        self._write_marks(flows.rows, follow(self._lane, flows.owner, 0), self._tally.arrows + 1 + flows.arrow)
-        self._tally.arrows += int(flows.arrow.max(initial=-1)) + 1
+        self._write_marks(flows.rows, follow(self._lane, flows.owner, 0), self._counts.arrows + 1 + flows.arrow)
+        self._counts.arrows += int(flows.arrow.max(initial=-1)) + 1
 
     def description(self) -> str:
         """What the Chrome format has no place for, as JSON."""
@@ -165,11 +163,11 @@ class _TraceWriter:
             tids.setdefault(track, []).append(tid)
         marked = np.flatnonzero(steps.marker >= 0)
         markers = trace.names.take(trace.events.name[steps.marker[marked]])
-        chosen = np.flatnonzero(self._cut.subject.chosen_steps)
+        chosen = np.flatnonzero(self._part.subject.chosen_steps)
         described = {
             "shift_ns": self._shift,
             "first_step_ns": int(steps.start[chosen[0]]) if len(chosen) else None,
-            "capture": asdict(replace(trace.capture, rank=self._cut.subject.identity.rank, advice={})),
+            "capture": asdict(replace(trace.capture, rank=self._part.subject.identity.rank, advice={})),
             "devices": [asdict(device) for device in trace.devices],
             "tracks": [asdict(trace.tracks[track]) | {"tids": each} for track, each in tids.items()],
             "classes": [
@@ -221,16 +219,16 @@ class _TraceWriter:
 
     def _write_launches(self) -> None:
         events = self._trace.events
-        every = arrows.launched(self._cut, self._lane >= 0)
+        every = arrows.launched(self._part, self._lane >= 0)
         for batch in batches(np.full(len(every), _LINE_BYTES)):
             work = every[batch]
-            identifier = digits(self._tally.arrows + 1 + np.arange(batch.start, batch.stop))
-            parts: list[str | pa.Array] = []
+            identifier = digits(self._counts.arrows + 1 + np.arange(batch.start, batch.stop))
+            pieces: list[str | pa.Array] = []
             for phase, rows in (('"s"', events.launch[work]), ('"f","bp":"e"', work)):
-                parts += [f',\n{{"ph":{phase},"cat":"{export_fields.LAUNCH}","name":"launch","id":', identifier]
-                parts += [*self._place(events.track[rows], self._lane[rows], events.start[rows]), "}"]
-            write_lines(self._output, *parts)
-        self._tally.arrows += len(every)
+                pieces += [f',\n{{"ph":{phase},"cat":"{export_fields.LAUNCH}","name":"launch","id":', identifier]
+                pieces += [*self._place(events.track[rows], self._lane[rows], events.start[rows]), "}"]
+            write_lines(self._output, *pieces)
+        self._counts.arrows += len(every)
 
     def _write_memory(self) -> None:
         """Writes memory totals as counters, which viewers draw as curves."""

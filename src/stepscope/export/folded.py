@@ -19,16 +19,14 @@ from stepscope.model.units import counted, duration
 _MOST_FRAMES = 1000  # each line repeats its ancestors, so a file grows with the square of the depth
 
 
-def write(trace_parts: list[TracePart], output: Write, time: str) -> tuple[int, list[str]]:
+def write(parts: list[TracePart], output: Write, time: str) -> tuple[int, list[str]]:
     """Returns the number of lines, and notes."""
     lines, total, unknown, notes = 0, 0, 0, list[str]()
-    for trace_part, label in zip(trace_parts, distinct_labels(trace_parts), strict=True):
-        trace, events = trace_part.subject.trace, trace_part.subject.trace.events
-        counts, labels = trace_part.events & events_of_side(trace_part.subject, time), FrameLabels(_harmless)
+    for part, label in zip(parts, distinct_labels(parts), strict=True):
+        trace, events = part.subject.trace, part.subject.trace.events
+        counts, labels = part.events & events_of_side(part.subject, time), FrameLabels(_harmless)
         stacks, _ = merged(flattened(tree_of_events(trace, counts, labels), trace, labels, _MOST_FRAMES - 1))
-        lines += _write_stacks(
-            stacks, Texts.of(labels.texts), f"{_harmless(label)};" if len(trace_parts) > 1 else "", output
-        )
+        lines += _write_stacks(stacks, Texts.of(labels.texts), f"{_harmless(label)};" if len(parts) > 1 else "", output)
         total += int(stacks.value.sum())
         unknown += int(np.count_nonzero(counts & (events.duration < 0)))
         if time == "device" and not len(events.work):

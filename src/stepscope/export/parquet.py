@@ -19,7 +19,7 @@ _GROUP_ROWS = 1 << 16
 _TYPES = {"text": pa.large_string(), "json": pa.large_string(), "flag": pa.bool_(), "number": pa.float64()}
 
 
-def write(trace_parts: list[TracePart], table: Schema, file: BinaryIO) -> int:
+def write(parts: list[TracePart], table: Schema, file: BinaryIO) -> int:
     """Returns the number of rows. Types follow the units alone, so the files of any two exports can be joined."""
     schema = pa.schema(
         pa.field(
@@ -33,19 +33,16 @@ def write(trace_parts: list[TracePart], table: Schema, file: BinaryIO) -> int:
     repeating = [column.name for column in table.columns if column.unit == "text"]
     with parquet.ParquetWriter(file, schema, compression="zstd", use_dictionary=repeating) as writer:
         # Events keep all their rows here, so that a row's place is its id; their arguments are added group by group.
-        subjects = [
-            replace(trace_part.subject, step_ranges=None) if table is EVENTS else trace_part.subject
-            for trace_part in trace_parts
-        ]
-        for trace_part, whole in zip(trace_parts, parts_of(table, subjects, table is not EVENTS), strict=True):
-            for group in (_events if table is EVENTS else _others)(trace_part, whole):
+        subjects = [replace(part.subject, step_ranges=None) if table is EVENTS else part.subject for part in parts]
+        for part, whole in zip(parts, parts_of(table, subjects, table is not EVENTS), strict=True):
+            for group in (_events if table is EVENTS else _others)(part, whole):
                 writer.write_table(group.select(schema.names).cast(schema))
                 rows += len(group)
     return rows
 
 
-def _events(trace_part: TracePart, whole: pa.Table) -> Iterator[pa.Table]:
-    trace, kept = trace_part.subject.trace, np.flatnonzero(trace_part.events)
+def _events(part: TracePart, whole: pa.Table) -> Iterator[pa.Table]:
+    trace, kept = part.subject.trace, np.flatnonzero(part.events)
     for first in range(0, len(kept), _GROUP_ROWS):
         rows = kept[first : first + _GROUP_ROWS]
         group = whole.take(from_numbers(rows))
@@ -54,9 +51,9 @@ def _events(trace_part: TracePart, whole: pa.Table) -> Iterator[pa.Table]:
         yield group
 
 
-def _others(trace_part: TracePart, whole: pa.Table) -> Iterator[pa.Table]:
-    if trace_part.subject.step_ranges is not None and "time_ns" in whole.column_names and len(whole):
-        whole = whole.filter(from_numbers(trace_part.holds(_numbers(whole["track_id"]), _numbers(whole["time_ns"]))))
+def _others(part: TracePart, whole: pa.Table) -> Iterator[pa.Table]:
+    if part.subject.step_ranges is not None and "time_ns" in whole.column_names and len(whole):
+        whole = whole.filter(from_numbers(part.holds(_numbers(whole["track_id"]), _numbers(whole["time_ns"]))))
     for first in range(0, len(whole), _GROUP_ROWS):
         yield whole.slice(first, _GROUP_ROWS)
 

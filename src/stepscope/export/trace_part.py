@@ -47,10 +47,10 @@ class TracePart:
         return np.where(trace.track_device[track] < 0, on_host, on_device)
 
 
-def distinct_labels(trace_parts: list[TracePart]) -> list[str]:
+def distinct_labels(parts: list[TracePart]) -> list[str]:
     """A unique label for each trace."""
-    labels = [trace_part.label for trace_part in trace_parts]
+    labels = [part.label for part in parts]
     return [
-        label if labels.count(label) == 1 else f"{label} (trace {trace_part.subject.trace_id})"
-        for label, trace_part in zip(labels, trace_parts, strict=True)
+        label if labels.count(label) == 1 else f"{label} (trace {part.subject.trace_id})"
+        for label, part in zip(labels, parts, strict=True)
     ]

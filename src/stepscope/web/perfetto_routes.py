@@ -22,8 +22,8 @@ _CHUNK_BYTES = 1 << 20
 class _Export(StreamingResponse):
     """The exporter writes into a pipe, so it runs no faster than the client reads, and stops if the client leaves."""
 
-    def __init__(self, trace_parts: list[TracePart], file_name: str) -> None:
-        self._cuts = trace_parts
+    def __init__(self, parts: list[TracePart], file_name: str) -> None:
+        self._cuts = parts
         self._pipe: IO[bytes] | None = None
         headers = {"Content-Disposition": f'attachment; filename="{file_name}"'}
         super().__init__(self._chunks(), media_type="application/json", headers=headers)
