@@ -1,8 +1,9 @@
 """Records real jobs on a CUDA device, before and after a change. `predictions.py` scores them, on any machine."""
 
 import argparse
+import gzip
+import json
 import re
-import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 from cuda_jobs import JOBS, Settings, products
-from cuda_recording import RECORDED_STEPS, TIMED_STEPS, record, save_facts, save_trace
+from torch.profiler import ProfilerActivity, profile, schedule
 
-ROUNDS = 3
+ROUNDS, WARM_STEPS, STEPS = 3, 4, 8
 USUAL, HALF, DOUBLE = Settings(), Settings(rows=4096), Settings(rows=16384)
 
 
@@ -30,7 +31,7 @@ class Pair(NamedTuple):
 def beside(name: str, share: float) -> Pair:
     """Host work that lasts about `share` of the kernels beside it."""
     before = Settings(host_ms=share * products_ms())
-    return Pair(name, "work", "working-beside", before, replace(before, rows=4096))
+    return Pair(name, "host work", "working-beside", before, replace(before, rows=4096))
 
 
 def products_ms() -> float:
@@ -38,10 +39,10 @@ def products_ms() -> float:
     for _ in range(2):
         torch.cuda.synchronize()
         started = time.perf_counter()
-        for _ in range(RECORDED_STEPS):
+        for _ in range(STEPS):
             launch()
         torch.cuda.synchronize()
-    return (time.perf_counter() - started) * 1e3 / RECORDED_STEPS
+    return (time.perf_counter() - started) * 1e3 / STEPS
 
 
 def pairs() -> list[Pair]:
@@ -51,7 +52,7 @@ def pairs() -> list[Pair]:
         *(Pair(job, "sync", job) for job in ("item", "device-sync", "event-sync", "graph", "copy-stream")),
         Pair("copy-stream-sync-events", "sync", "copy-stream", sync_events=True),
         Pair("item-removed", "sync", "item", slow_host, replace(slow_host, syncs=False), no_syncs),
-        *(Pair(job, "copy", job) for job in ("download", "upload")),
+        *(Pair(job, "blocking copy", job) for job in ("download", "upload")),
         *(Pair(job, "polling", job) for job in ("event-polling", "sleepy-polling", "stream-polling")),
         Pair("polling-slower", "polling", "sleepy-polling", after=DOUBLE),
         Pair("polling-removed", "polling", "event-polling", slow_host, replace(slow_host, syncs=False), no_syncs),
@@ -64,31 +65,55 @@ def pairs() -> list[Pair]:
         *(beside(f"working-beside-{share}", share) for share in (0.8, 1.0, 1.1)),
         Pair("no-wait", "none", "no-wait"),
         Pair("no-wait-host-next", "none", "no-wait", slow_host, replace(slow_host, rows=4096)),
-        Pair("full-queue", "queue", "full-queue"),
-        Pair("launch-bound", "work", "launch-bound"),
+        Pair("full-queue", "full queue", "full-queue"),
+        Pair("launch-bound", "host work", "launch-bound"),
         Pair("training-loader", "loader", "training", loading, USUAL, {"without": ["data-loading"]}),
         Pair("training-item", "sync", "training", slow_host, replace(slow_host, syncs=False), no_syncs),
-        Pair("training-host", "work", "training", slow_host, Settings(host_ms=6), half_prepare),
+        Pair("training-host", "host work", "training", slow_host, Settings(host_ms=6), half_prepare),
     ]
 
 
-def matmul_us(trace: dict) -> float:
-    kernels = (each for each in trace["traceEvents"] if each.get("cat") == "kernel")
-    return sum(each["dur"] for each in kernels if re.search("nvjet|gemm", each["name"]))
+def record(pair: Pair, settings: Settings, folder: Path) -> tuple[float, float]:
+    """Returns the mean step by the job's own clock, and the summed time of its matrix products, in nanoseconds."""
+    step, path = JOBS[pair.job](settings), folder / "trace.json"
+    folder.mkdir(parents=True, exist_ok=True)
+    with profile(
+        activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA],
+        schedule=schedule(wait=0, warmup=1, active=STEPS, repeat=1),
+        with_stack=pair.stacks,
+        experimental_config=torch._C._profiler._ExperimentalConfig(enable_cuda_sync_events=pair.sync_events),
+    ) as profiler:
+        for _ in range(WARM_STEPS):
+            step()
+        torch.cuda.synchronize()
+        profiler.step()
+        started = time.perf_counter_ns()
+        for index in range(STEPS):
+            step()
+            if index == STEPS - 1:
+                torch.cuda.synchronize()
+                step_ns = (time.perf_counter_ns() - started) / STEPS
+            profiler.step()
+    profiler.export_chrome_trace(str(path))
+    trace = json.loads(path.read_text())
+    path.unlink()
+    for private in ("host_name", "traceName"):
+        trace.pop(private, None)
+    path.with_suffix(".json.gz").write_bytes(gzip.compress(json.dumps(trace, separators=(",", ":")).encode(), mtime=0))
+    kernels = [each for each in trace["traceEvents"] if each.get("cat") == "kernel"]
+    return step_ns, 1e3 * sum(each["dur"] for each in kernels if re.search("nvjet|gemm", each["name"]))
 
 
 def record_pair(pair: Pair, folder: Path) -> None:
-    steps = {"before": RECORDED_STEPS, "after": TIMED_STEPS}
     for turn in range(ROUNDS):
-        traces, step_ns = {}, {}
-        for side in ("before", "after")[:: 1 if turn % 2 else -1]:  # so that drift favours neither
-            with tempfile.TemporaryDirectory() as scratch:
-                options = {"stacks": pair.stacks, "sync_events": pair.sync_events, "scratch": Path(scratch) / "t.json"}
-                traces[side], step_ns[side] = record(JOBS[pair.job](getattr(pair, side)), steps[side], **options)
-        before, after = (matmul_us(traces[side]) / count for side, count in steps.items())
-        whatif = pair.whatif or {"scale": {"family:matmul": round(after / before, 4)}}
-        save_trace(folder / f"cuda-{pair.name}-{turn}", traces["before"])
-        save_facts(folder / f"cuda-{pair.name}-{turn}", f"cuda-{pair.kind}", whatif, step_ns)
+        place, sides = folder / pair.name / f"round{turn}", ("before", "after")[:: 1 if turn % 2 else -1]
+        measured = {side: record(pair, getattr(pair, side), place / side) for side in sides}
+        whatif = pair.whatif or {"scale": {"family:matmul": round(measured["after"][1] / measured["before"][1], 4)}}
+        facts = {"kind": pair.kind, "whatif": whatif}
+        (place / "pair.json").write_text(json.dumps(facts) + "\n")
+        for side in sides:
+            (place / side / "timing.txt").write_text(json.dumps({"step_ns": round(measured[side][0])}))
+    print(pair.name, facts, flush=True)
 
 
 if __name__ == "__main__":

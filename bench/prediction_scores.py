@@ -53,9 +53,12 @@ class Score(NamedTuple):
 
 
 def recorded_cases(folder: Path) -> list[Case]:
-    """Those that cuda_pairs.py and nccl_pairs.py have left in a folder."""
-    facts = {path.parent: json.loads(path.read_text()) for path in sorted(folder.glob("*/pair.txt"))}
-    return [Case(at.name, each["kind"], at / "before", at / "after", each["whatif"]) for at, each in facts.items()]
+    """The pairs that cuda_pairs.py has left in a folder."""
+    facts = {path.parent: json.loads(path.read_text()) for path in sorted(folder.glob("*/round*/pair.json"))}
+    return [
+        Case(f"cuda-{at.parent.name}-{at.name}", f"cuda-{each['kind']}", at / "before", at / "after", each["whatif"])
+        for at, each in facts.items()
+    ]
 
 
 def score(case: tuple) -> Score:

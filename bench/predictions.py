@@ -57,7 +57,7 @@ def main() -> None:
         if not cases:
             sys.exit(f"No pair's name or kind fits {options.only!r}.")
         on_cuda = {case.name for case in cases if case.kind.startswith("cuda-")}
-        groups = {"emulated": set(emulator.PAIRS), "real, CPU": set(gloo_pairs.PAIRS), "real, GPU": {*on_cuda, RESNET}}
+        groups = {"emulated": set(emulator.PAIRS), "real, CPU": set(gloo_pairs.PAIRS), "real, GPU": on_cuda}
         report(cases, groups)
 
 
