@@ -16,13 +16,14 @@ import pytest
 import synthetic_ascend
 import synthetic_gaudi
 import synthetic_nsight
-from support import ROOT, cli, training, write
+from support import ROOT, cli, kernel, launch, marker, training, write
 from synthetic_jobs import Program, save
 from test_docs import PAGES
 
 import stepscope
 from stepscope.cli.arguments import parse
 from stepscope.engine.registry import plugged_in
+from stepscope.findings.registry import rules
 
 _BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 _GATES = {"check", "--fail-above", "--strict"}  # recorded times decide these, so 1 is no fault of the example
@@ -113,6 +114,16 @@ def run_page(page, request, monkeypatch):
     return module
 
 
+def sorting_job():
+    """Each step waits for a sort of 10 ms."""
+    events = []
+    for step, at in enumerate(range(0, 40_400, 10_100)):
+        events += [marker(step, at, 10_100), launch(2 * step + 1, at + 10)]
+        events += [kernel("radixSortKVInPlace", at + 20, 10_000, 2 * step + 1)]
+        events += [launch(2 * step + 2, at + 30, 10_000, "cudaDeviceSynchronize")]
+    return events
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)
 def test_examples_run(page, inputs, tmp_path, request, monkeypatch):
     monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "clone"))
@@ -123,6 +134,9 @@ def test_examples_run(page, inputs, tmp_path, request, monkeypatch):
         assert row["duration_ns"] == 8000
         stepscope.load("trace.json").report("longest.html")
         assert "<h3>Longest</h3>" in Path("longest.html").read_text(encoding="utf-8")
+        monkeypatch.setitem(rules(), "slow-sort", module.RULE)
+        first = stepscope.load(write(Path("sorting.json"), sorting_job())).summary().findings[0]
+        assert (first["code"], first["saving_ns"]) == ("slow-sort", pytest.approx(9e6, rel=0.02))
     if page.stem == "tutorial":
         medians = "select count(*) from events where kind = 'python' and name like '%): median'"
         counts = [stepscope.load(side).sql(medians).rows()[0].popitem()[1] for side in ("before", "after")]
