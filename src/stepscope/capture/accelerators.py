@@ -40,24 +40,17 @@ class Accelerator:
     kind: str
     module: Any  # torch.cuda, torch.xpu or torch.hpu
 
-    def event(self) -> Any:
-        return self.module.Event(enable_timing=True)
-
-    def synchronize(self) -> None:
-        self.module.synchronize()
-
     def cache_flusher(self) -> Callable[[], object] | None:
-        """Gaudi has memory that its compiler manages, in place of such a cache."""
+        """A function that empties the device's last-level cache; None on Gaudi, which has no such cache."""
         if self.kind == "hpu":
             return None
-        flush: Callable[[], object] = (
-            import_torch().empty(_FLUSH_BYTES, dtype=import_torch().int8, device=self.kind).zero_
-        )
+        torch = import_torch()
+        flush: Callable[[], object] = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device=self.kind).zero_
         return flush
 
     @property
     def sleep(self) -> Callable[[int], None] | None:
-        """Keeps the device busy for some cycles, while the host queues what is to be timed."""
+        """A function that keeps the device busy for some cycles, while the host queues what is to be timed."""
         return getattr(self.module, "_sleep", None)
 
     def graph_of(self, work: Callable[[], object]) -> Callable[[], object] | None:

@@ -78,7 +78,7 @@ class _TorchWatcher:
 
 
 def _summarise(settings: dict[str, Any]) -> None:
-    """In a process of its own, which sees none of the program's state."""
+    """Prints the summary of the new traces, from a fresh process, or says why none was saved."""
     import glob
     import shlex
     import subprocess

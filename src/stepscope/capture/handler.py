@@ -32,7 +32,7 @@ def trace_handler(
 
 
 def save(profiler: Any, folder: str, worker_name: str | None, use_gzip: bool) -> str | None:
-    """Returns the path of whatever was kept."""
+    """Exports and repairs a recording. Returns the saved file, or after a failure the raw one, or None."""
     raw = None
     with signals_deferred():
         try:
@@ -42,24 +42,21 @@ def save(profiler: Any, folder: str, worker_name: str | None, use_gzip: bool) ->
                 raise FileError(raw, "the exporter did not finish; is the disk full?")
             final = raw.removesuffix(".tmp") + ".gz" * use_gzip
             faults = write_repaired(RawExport(raw, profiler), final, refuse_cut=True).faults
-            if lost := [
-                str(kind.label)
-                for kind, *_ in faults.tally()
-                if kind.severity == "lost" and kind != Damage.NOT_AN_EVENT
-            ]:
+            kinds = (kind for kind, *_ in faults.tally() if kind != Damage.NOT_AN_EVENT)
+            if lost := [str(kind.label) for kind in kinds if kind.severity == "lost"]:
                 warn(f"some of the export was past repair ({', '.join(lost)}), so {raw} is kept beside {final}")
             else:
                 os.unlink(raw)
             return final
         except Exception as error:
-            kept = _what_is_left(raw)
+            kept = _surviving_raw_file(raw)
             where = f"The raw export is kept at {kept}, and stepscope can open it" if kept else "Nothing was written"
             warn(f"could not save the trace: {type(error).__name__}: {error}. {where}.")
             return kept
 
 
 def _reserve(folder: str, worker: str) -> str:
-    """Creates the raw file. The exporter can be called only once, so the folder is proved first."""
+    """Creates the empty raw file and returns its path. An export cannot be repeated, so the folder is tested first."""
     try:
         os.makedirs(folder, exist_ok=True)
         return _create(folder, worker)
@@ -89,8 +86,8 @@ def _export(profiler: Any, path: str) -> None:
         profiler.profiler.export_chrome_trace(path)
 
 
-def _what_is_left(raw: str | None) -> str | None:
-    """Kineto writes under a further `.tmp`, and renames at the end."""
+def _surviving_raw_file(raw: str | None) -> str | None:
+    """The raw file that has content, if any; empty ones are removed. Kineto writes under a further `.tmp`."""
     kept = None
     for path in (f"{raw}.tmp", raw) if raw else ():
         with suppress(OSError):

@@ -46,16 +46,12 @@ class profile(ContextDecorator):
         worker_name: str | None = None,
         use_gzip: bool = True,
     ) -> None:
-        counts = {
-            "wait": (wait, 0),
-            "warmup": (warmup, 0),
-            "active": (1 if active is None else active, 1),
-            "repeat": (repeat, 0),
-        }
-        for name, value in {"schedule": schedule, **{name: value for name, (value, _) in counts.items()}}.items():
+        counts = {"wait": wait, "warmup": warmup, "active": 1 if active is None else active, "repeat": repeat}
+        for name, value in {"schedule": schedule, **counts}.items():
             if isinstance(value, tuple):
                 raise UsageError(f"{name} is a tuple: remove the trailing comma where it is assigned")
-        for name, (value, least) in counts.items():
+        for name, value in counts.items():
+            least = 1 if name == "active" else 0
             if type(value) is not int or value < least:
                 raise UsageError(f"{name} must be a whole number from {least}, not {value!r}")
         if schedule is not None and (not callable(schedule) or (wait, warmup, active, repeat) != (0, 0, None, 1)):
@@ -151,7 +147,7 @@ class profile(ContextDecorator):
                 warn("step() was never called, so the whole block was recorded as one step: call it at the end of each")
 
     def _is_on_another_thread(self) -> bool:
-        """torch keeps a recording in the thread that began it, and crashes the process if another one saves it."""
+        """Warns and returns True unless this thread began the recording. In any other, torch would crash."""
         if threading.current_thread() is self._thread:
             return False
         warn("only the thread that started a profile can step it or save it, so this call is ignored")

@@ -69,7 +69,7 @@ def _header(text: mmap.mmap) -> list[Patch]:
 
 
 def _lost_names(text: mmap.mmap, profiler: Any) -> list[Patch]:
-    """Kineto writes `unknown` for a name with anything but printable ASCII. The events in memory still have it."""
+    """Patches for the non-ASCII names that Kineto wrote as `unknown`, from the events still in memory."""
     lost = [(*match.span(), int(match[1] + match[2]), int(match[3] + match[4])) for match in _LOST_NAME.finditer(text)]
     base = re.search(rb'"baseTimeNanoseconds": *(\d+)', text[:CHUNK_BYTES] + text[-CHUNK_BYTES:])
     if not lost or not base:

@@ -28,7 +28,7 @@ class Recorder:
         self._model: Any = None
         self._other_calls = Counter[int]()  # of each other outermost module, since the model's last
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._closing_optimizer = self._model_calls = self._told = 0
+        self._closing_optimizer = self._model_calls = self._announced_paths = 0
         self._thread: threading.Thread | None = None
         self._depths = threading.local()
         self._watch_optimizers()
@@ -52,7 +52,7 @@ class Recorder:
         if recording := self._profile:
             self._profile = None
             recording.stop()
-            self._tell_saved(recording)
+            self._announce_saved(recording)
             if (
                 threading.current_thread() is threading.main_thread()
                 and signal.getsignal(signal.SIGTERM) == self._terminate
@@ -60,7 +60,7 @@ class Recorder:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _watch_optimizers(self) -> None:
-        """torch's own step hooks run inside its annotation of the step, where a profiler must not stop."""
+        """Wraps every optimizer's step. torch's own hooks run inside its annotation, where a profiler must not stop."""
         optimizer_type = self._torch.optim.Optimizer
         annotate = optimizer_type.profile_hook_step
 
@@ -85,7 +85,7 @@ class Recorder:
         optimizer_type.profile_hook_step = staticmethod(annotate_and_count)
 
     def _watch_profilers(self) -> None:
-        """Only one profiler can run, and two leave the program's own empty. So ours saves and makes way."""
+        """Ends our recording when the program starts a profiler of its own, since only one can run."""
         profiler_type = self._torch.autograd.profiler.profile
         prepare = profiler_type._prepare_trace
 
@@ -100,7 +100,7 @@ class Recorder:
         profiler_type._prepare_trace = make_way_and_prepare
 
     def _is_tracing(self) -> bool:
-        """A call that builds a graph is no step, and the profiler's own work would end up in that graph."""
+        """Whether a graph is being compiled or captured. Such a call is no step, and must not run the profiler."""
         torch = self._torch
         return bool(
             torch.compiler.is_compiling()
@@ -134,7 +134,7 @@ class Recorder:
         if self._depths.modules:
             return
         model = self._model and self._model()
-        if model is None or (model is not module and self._displaces(module, model)):
+        if model is None or (model is not module and self._replaces_model(module, model)):
             self._model, model = weakref.ref(module), module
             self._model_calls = 0
         if model is module:
@@ -143,8 +143,8 @@ class Recorder:
             if not self._has_optimizer or self._model_calls > _CALLS_WITHOUT_OPTIMIZER:
                 self._end_step()
 
-    def _displaces(self, module: Any, model: Any) -> bool:
-        """The model is the first outermost module with parameters, which a loss lacks, unless another one loops."""
+    def _replaces_model(self, module: Any, model: Any) -> bool:
+        """Whether `module` is likelier to be the model: it has parameters and `model` has none, or it runs far more."""
         if not _has_parameters(module):
             return False
         self._other_calls[id(module)] += 1
@@ -157,11 +157,8 @@ class Recorder:
             return
         from stepscope.capture.profiler import profile
 
-        self._profile, self._told, self._thread = (
-            profile(self._settings["dir"], **self._settings["profile"]),
-            0,
-            threading.current_thread(),
-        )
+        self._profile = profile(self._settings["dir"], **self._settings["profile"])
+        self._announced_paths, self._thread = 0, threading.current_thread()
         if self._thread is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._terminate)
         if self._thread is not threading.main_thread():
@@ -170,7 +167,7 @@ class Recorder:
         self._profile.start()
 
     def _finish_with(self, thread: Any) -> None:
-        """No other thread can save its recording. `_delete` is the last thing that a thread runs."""
+        """Saves the recording as the thread ends, since no other can. `_delete` is the last thing that it runs."""
 
         def finish_and_delete() -> None:
             try:
@@ -186,14 +183,14 @@ class Recorder:
             self._begin()
         elif threading.current_thread() is self._thread:
             self._profile.step()
-            self._tell_saved(self._profile)
+            self._announce_saved(self._profile)
             if 0 < self._settings["profile"]["repeat"] <= self._profile._saves:
                 self.finish()
 
-    def _tell_saved(self, recording: "profile") -> None:
-        for path in recording.paths[self._told :]:
+    def _announce_saved(self, recording: "profile") -> None:
+        for path in recording.paths[self._announced_paths :]:
             tell(f"{'kept' if path.endswith('.tmp') else 'saved'} {path}")
-        self._told = len(recording.paths)
+        self._announced_paths = len(recording.paths)
 
     def _terminate(self, number: int, _: object) -> None:
         try:
@@ -210,7 +207,7 @@ class Recorder:
         self._depths.modules = 0
 
     def _after_fork(self) -> None:
-        """The child has a copy of the parent's recording, which is not its own to save."""
+        """Drops a forked child's copy of the parent's recording, without saving it."""
         if self._profile:
             self._profile._release()
             self._profile = None

@@ -34,7 +34,7 @@ def stopwatch(work: Callable[[], object], kind: str, *, flush_cache: bool, graph
 
 
 def _warm_up(work: Callable[[], object], wait: Callable[[], None]) -> int:
-    """First calls compile, tune and load. Returns the least time that the host spent in one."""
+    """Calls `work` until it has compiled and tuned itself. Returns the least host time of a call, in nanoseconds."""
     lengths: list[int] = []
     deadline = time.perf_counter_ns() + _WARM_UP_NS
     while len(lengths) < _LEAST_WARM_UPS or time.perf_counter_ns() < deadline:
@@ -68,23 +68,23 @@ def _on_device(work: Callable[[], object], device: Accelerator, flush_cache: boo
         return output
 
     def between_events(timed: Callable[[], object], *before: Callable[[], object]) -> float:
-        start, end = device.event(), device.event()
+        start, end = (device.module.Event(enable_timing=True) for _ in range(2))
         for prepare in before:
             prepare()
         start.record()
         output = timed()
         end.record()
-        device.synchronize()
+        device.module.synchronize()
         del output
         return float(start.elapsed_time(end)) * 1e6
 
-    host_ns = _warm_up(call, device.synchronize)
+    host_ns = _warm_up(call, device.module.synchronize)
     if graph:
         calls = min(max(int(_SAMPLE_NS * 10 / max(between_events(call), 1)), 1), _MOST_CALLS_IN_A_GRAPH)
         replay = device.graph_of(lambda: [work() for _ in range(calls)])
         if not replay:
             raise UsageError(f"this torch cannot capture a graph on {device.kind}")
-        _warm_up(replay, device.synchronize)
+        _warm_up(replay, device.module.synchronize)
         return Stopwatch(
             lambda: between_events(replay) / calls, calls, device.kind, "device events, graph replay, warm cache"
         )
@@ -94,9 +94,5 @@ def _on_device(work: Callable[[], object], device: Accelerator, flush_cache: boo
     if sleep:
         before.append(lambda: sleep(_CYCLES_PER_NS * (2 * host_ns + _SAMPLE_NS)))
     queued = "queued behind a sleep" if sleep else "includes launch time unless graph=True"
-    return Stopwatch(
-        lambda: between_events(call, *before),
-        1,
-        device.kind,
-        f"device events, {queued}, {'cold' if flush else 'warm'} cache",
-    )
+    method = f"device events, {queued}, {'cold' if flush else 'warm'} cache"
+    return Stopwatch(lambda: between_events(call, *before), 1, device.kind, method)

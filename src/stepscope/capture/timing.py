@@ -13,7 +13,7 @@ from stepscope.model.errors import UsageError
 from stepscope.model.units import duration
 
 Work = Callable[[], object]
-Device = Literal["cpu", "cuda", "xpu", "hpu"]
+DeviceKind = Literal["cpu", "cuda", "xpu", "hpu"]
 
 _LEAST_SAMPLES = 10  # a 95% interval for a median needs six
 _MOST_SAMPLES = 10_000
@@ -45,7 +45,7 @@ class Timing:
 def time_kernel(
     fn: Work,
     *,
-    device: Device | None = None,
+    device: DeviceKind | None = None,
     flush_cache: bool = True,
     graph: bool = False,
     precision: float = 0.01,
@@ -55,7 +55,7 @@ def time_kernel(
 def time_kernel(
     fn: Mapping[str, Work],
     *,
-    device: Device | None = None,
+    device: DeviceKind | None = None,
     flush_cache: bool = True,
     graph: bool = False,
     precision: float = 0.01,
@@ -64,7 +64,7 @@ def time_kernel(
 def time_kernel(
     fn: Work | Mapping[str, Work],
     *,
-    device: Device | None = None,
+    device: DeviceKind | None = None,
     flush_cache: bool = True,
     graph: bool = False,
     precision: float = 0.01,

@@ -1,13 +1,13 @@
 """Fills a draft from columns, for readers of anything but Chrome trace JSON."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from stepscope.formats.cells import SCOPE_BITS, ArgumentColumn, CellEncoder
 from stepscope.formats.cells import Coded as Coded
-from stepscope.formats.draft import Draft
+from stepscope.formats.draft import EVENT_TYPES, SHARED_TYPES, Draft
 from stepscope.model.arrays import UNKNOWN, Array, group_numbers
 from stepscope.model.trace import Events, Marks, Track
 from stepscope.sources.scratch import Scratch
@@ -15,22 +15,14 @@ from stepscope.sources.scratch import Scratch
 ArgumentColumns = Mapping[str, ArgumentColumn]
 _Value = Array | int  # a column, or one value for every row
 
-_SHARED = {"track": np.int32, "name": np.int32, "category": np.int32, "start": np.int64}
-_SHARED |= {"shape": np.int32, "first_cell": np.int64}
-EVENT_TYPES = _SHARED | {
-    "duration": np.int64,
-    "offset": np.int64,
-    "kind": np.uint8,
-    "role": np.uint8,
-    "family": np.uint8,
-}
-_MARK_TYPES = _SHARED | {"phase": np.uint8}
+_MARK_TYPES = SHARED_TYPES | {"phase": np.uint8}
 
 
 class Builder(CellEncoder):
     def __init__(self, scratch: Scratch) -> None:
         super().__init__()
         self.tracks: list[Track] = []
+        self.track_ids: dict[Hashable, int] = {}  # by the label and keys given to `tracks_for`
         self._scratch = scratch
         self._events: list[dict[str, Array]] = []
         self._marks: list[dict[str, Array]] = []
@@ -41,6 +33,14 @@ class Builder(CellEncoder):
     def add_track(self, track: Track) -> int:
         self.tracks.append(track)
         return len(self.tracks) - 1
+
+    def tracks_for(self, label: str, make: Callable[..., Track], *keys: Array) -> Array:
+        """Each row's track id. `make(*key)` creates a track when a key is first seen under this `label`."""
+        distinct = Coded.of_rows(lambda *key: (label, *key), *keys)
+        for key in distinct.values:
+            if key not in self.track_ids:
+                self.track_ids[key] = self.add_track(make(*key[1:]))
+        return np.array([self.track_ids[key] for key in distinct.values], np.int32).take(distinct.codes)
 
     def add_events(self, start: Array, arguments: ArgumentColumns | None = None, **columns: _Value) -> Array:
         """`columns` are those of Events: track, name, duration and kind, and any others. Returns the new ids."""
@@ -59,7 +59,7 @@ class Builder(CellEncoder):
             {name: self._joined([part[name] for part in parts], dtype) for name, dtype in types.items()}
             for parts, types in ((self._events, EVENT_TYPES), (self._marks, _MARK_TYPES))
         )
-        return Draft(arguments.keys, arguments, Events(**events), Marks(**marks), self.tracks, self._scratch)
+        return Draft(arguments, Events(**events), Marks(**marks), self.tracks, self._scratch)
 
     def _joined(self, parts: list[Array], dtype: Any) -> Array:
         whole: Array = np.concatenate(
@@ -78,7 +78,7 @@ class Builder(CellEncoder):
         }
 
     def _kept(self, column: Array) -> Array:
-        """Past a size, batches wait in scratch space rather than in memory."""
+        """Returns the column itself, or a copy in a scratch file once the batches so far exceed the memory budget."""
         self._held_bytes += column.nbytes
         if self._held_bytes <= self._scratch.spill_bytes or not column.ndim:
             return column

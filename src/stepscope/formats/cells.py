@@ -1,7 +1,7 @@
 """Encodes names and argument values for a draft. model/arguments.py describes the encoding."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stepscope.model.arguments import Arguments, Scope
-from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.arrays import UNKNOWN, Array, group_numbers
 from stepscope.model.texts import Texts
 
 _LARGEST_INLINE = 10**18  # a larger integer is pooled as text
@@ -22,6 +22,12 @@ class Coded:
 
     codes: Array
     values: Sequence[Any]
+
+    @classmethod
+    def of_rows(cls, value: Callable[..., Any], *columns: Array) -> "Coded":
+        """`value(*row)` for each row of the columns, called once per distinct row."""
+        codes, examples = group_numbers(*columns)
+        return cls(codes, [value(*row) for row in zip(*(column[examples].tolist() for column in columns), strict=True)])
 
 
 # Integers (UNKNOWN for absent), floats (NaN for absent), or JSON values (None for absent).

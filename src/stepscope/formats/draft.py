@@ -1,15 +1,24 @@
 """A trace while its reader is filling it in, and the last steps that every reader shares."""
 
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from stepscope.model.arguments import Arguments
-from stepscope.model.arrays import UNKNOWN, Array, group_numbers, present
+from stepscope.model.arguments import Arguments, as_integer
+from stepscope.model.arrays import UNKNOWN, Array, group_numbers, is_any, present
 from stepscope.model.damage import Damage, Faults
+from stepscope.model.kinds import Kind
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Capture, Device, Events, Marks, Memory, Trace, Track
 from stepscope.sources.scratch import Scratch
+
+LATEST_NS = 4 * 10**18  # later times are garbage, and the sum of two would overflow
+SHARED_TYPES = {"track": np.int32, "name": np.int32, "category": np.int32, "start": np.int64}  # of events and marks
+SHARED_TYPES |= {"shape": np.int32, "first_cell": np.int64}
+EVENT_TYPES = SHARED_TYPES | {"duration": np.int64, "offset": np.int64}
+EVENT_TYPES |= dict.fromkeys(("kind", "role", "family"), np.uint8)
 
 _EPOCH_TIMES_FROM = 10**18  # September 2001. No machine has been up that long, so such a time is a date.
 _LONGER_THAN_ANY_TRACE_NS = 10**15  # 11 days
@@ -22,9 +31,8 @@ class Draft:
     UNPAIRED_DURATION = UNKNOWN + 1  # unknown, and already counted as damage
 
     def __init__(
-        self, names: Texts, arguments: Arguments, events: Events, marks: Marks, tracks: list[Track], scratch: Scratch
+        self, arguments: Arguments, events: Events, marks: Marks, tracks: list[Track], scratch: Scratch
     ) -> None:
-        self.names = names
         self.arguments = arguments
         self.events = events
         self.marks = marks
@@ -35,6 +43,47 @@ class Draft:
         self.header = Texts.of([])
         self.is_cut = False
         self.lost_bytes = 0
+
+    @property
+    def names(self) -> Texts:
+        return self.arguments.keys
+
+    def in_category(self, *categories: str) -> Array:
+        """A mask of the events that have one of these categories."""
+        return is_any(self.events.category, *map(self.names.find, categories))
+
+    def on_tracks(self, is_wanted: Callable[[Track], object]) -> Array:
+        """A mask of the events whose track passes the test."""
+        return np.array([bool(is_wanted(track)) for track in self.tracks], bool).take(self.events.track)
+
+    def has_argument(self, *keys: str) -> bool:
+        """Whether any event or mark has one of these arguments."""
+        return bool(is_any(self.arguments.member_key, *map(self.names.find, keys)).any())
+
+    def correlations(self, key: str) -> Array:
+        """The integer argument `key` of each runtime call and device event, and UNKNOWN for all other events."""
+        rows = np.flatnonzero(self.events.kind >= int(Kind.RUNTIME))
+        correlation = self.scratch.full(len(self.events), UNKNOWN, np.int64)
+        correlation[rows] = self.arguments.integers(self.events, rows, key)
+        return correlation
+
+    def step_numbers(self, pattern: str) -> dict[int, int]:
+        """By name id, the number that the pattern's first group finds in the name of each step marker."""
+        names = present(self.events.name[self.events.of_kind(Kind.STEP)], len(self.names)).tolist()
+        return {name: int(found[1]) for name in names if (found := re.search(pattern, self.names[name]))}
+
+    def add_faults(self, kind: Damage, offsets: Array | list[int] | int) -> None:
+        """Takes the faults' offsets in the file, or only their count."""
+        self.faults = self.faults.plus(kind, np.full(offsets, -1) if isinstance(offsets, int) else offsets)
+
+    def append_events(self, parts: Sequence[Mapping[str, Array | int]]) -> None:
+        """Each part has columns of Events, `start` among them. Others are 0, except that `offset` is -1."""
+        joined = {}
+        for name, dtype in EVENT_TYPES.items():
+            default = -1 if name == "offset" else 0
+            values = (np.broadcast_to(part.get(name, default), np.shape(part["start"])) for part in parts)
+            joined[name] = np.concatenate([getattr(self.events, name), *values], dtype=dtype, casting="unsafe")
+        self.events = Events(**joined)
 
     def put_on_devices(self, rows: Array, device: Array) -> None:
         """Gives events their device. A track that they share with others, by a clash of ids, is split."""
@@ -55,14 +104,13 @@ class Draft:
         events.track[rows] = targets[group]
 
     def finish(self, capture: Capture, devices: list[Device], base_ns: int | None = None) -> Trace:
-        """`base_ns` is the wall clock at the file's time 0, if the file says so. `devices` are those it describes."""
+        """Builds the trace. `base_ns` is the wall clock at the file's time 0, and `devices` are those it describes."""
         self._forget_impossible_times()
         self._forget_impossible_sizes()
-        starts = [table.start for table in (self.events, self.marks, self.memory) if len(table.start)]
         first = _earliest(self.events.start)
         if first is not None and (first >= _EPOCH_TIMES_FROM or base_ns is not None):
-            capture.origin_ns = first + (0 if first >= _EPOCH_TIMES_FROM or base_ns is None else base_ns)
-            for start in starts:
+            capture.origin_ns = first if first >= _EPOCH_TIMES_FROM else first + (base_ns or 0)
+            for start in (table.start for table in (self.events, self.marks, self.memory) if len(table.start)):
                 np.subtract(start, first, out=start, where=start != UNKNOWN)
         capture.lost_bytes += self.lost_bytes
         if self.is_cut:
@@ -75,14 +123,13 @@ class Draft:
         devices = [described.get(number) or Device(number) for number in sorted(n for n in used if n is not None)]
         if capture.missing_device_time and not devices:
             names = {device.name for device in described.values()}
-            devices = (
-                [*described.values()] if len(described) == 1 else [Device(None, *names if len(names) == 1 else ())]
-            )
+            unidentified = Device(None, names.pop() if len(names) == 1 else None)
+            devices = [*described.values()] if len(described) == 1 else [unidentified]
         tables = (self.events, self.marks, self.memory, self.tracks, devices, self.faults, self.header)
         return Trace(capture, self.names, self.arguments, *tables)
 
     def _forget_impossible_times(self) -> None:
-        """A time of zero is a writer's way to say "invalid" when everything else is far from it."""
+        """Marks impossible starts and durations as unknown, and counts them as faults."""
         events = self.events
         bad_start = events.start == UNKNOWN
         typical = int(np.median(events.start[:: len(events) // 1000 + 1])) if len(events) else 0
@@ -90,6 +137,7 @@ class Draft:
         early = np.flatnonzero((events.start <= near_zero) & ~bad_start)
         later = events.start > near_zero
         first = int(np.min(events.start, where=later, initial=np.iinfo(np.int64).max)) if later.any() else 0
+        # Events near zero are invalid if a long gap parts them from the rest, or if no event has a time at all.
         is_far = first >= _CERTAIN_GAP_NS
         if len(early) and first >= _LEAST_GAP_NS and not is_far:
             is_far = first > 10 * (int(events.start.max()) - first) and int(events.end(early).max()) < first // 2
@@ -102,8 +150,8 @@ class Draft:
                 table.start[table.start <= 0] = UNKNOWN if len(table.start) else 0
         events.duration[events.duration > _LONGER_THAN_ANY_TRACE_NS] = -1
         bad_duration = (events.duration < 0) & ~bad_start & (events.duration != self.UNPAIRED_DURATION)
-        self.faults = self.faults.plus(Damage.IMPOSSIBLE_START, events.offset[bad_start])
-        self.faults = self.faults.plus(Damage.IMPOSSIBLE_DURATION, events.offset[bad_duration])
+        self.add_faults(Damage.IMPOSSIBLE_START, events.offset[bad_start])
+        self.add_faults(Damage.IMPOSSIBLE_DURATION, events.offset[bad_duration])
         np.maximum(events.duration, -1, out=events.duration)
 
     def _forget_impossible_sizes(self) -> None:
@@ -111,6 +159,12 @@ class Draft:
             sizes = getattr(self.memory, name)
             if (is_absurd := np.abs(sizes) > _LARGER_THAN_ANY_MEMORY).any():
                 self.memory = replace(self.memory, **{name: np.where(is_absurd, UNKNOWN, sizes)})
+
+
+def as_epoch_ns(value: object) -> int | None:
+    """The value as nanoseconds since 1970, or None if it cannot be that."""
+    number = as_integer(value)
+    return number if number is not None and 0 < number < LATEST_NS else None
 
 
 def _earliest(start: Array) -> int | None:

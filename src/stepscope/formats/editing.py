@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from stepscope.formats.builder import EVENT_TYPES
 from stepscope.formats.cells import SCOPE_BITS, CellEncoder
 from stepscope.formats.draft import Draft
 from stepscope.model.arguments import Scope
@@ -17,7 +16,7 @@ _Value = TypeVar("_Value")
 
 
 class Editor(CellEncoder):
-    """New names and cells reach the draft on `save`, so a draft must have only one editor at a time."""
+    """Edits a draft. New names and cells reach it on `save`, so a draft must have only one editor at a time."""
 
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft.arguments)
@@ -46,7 +45,7 @@ class Editor(CellEncoder):
     def save(self) -> None:
         cells = self.draft.arguments.cells
         self.draft.arguments = self.arguments(np.concatenate([cells, *self._new_cells]) if self._new_cells else cells)
-        self.draft.names, self._new_cells = self.draft.arguments.keys, []
+        self._new_cells = []
 
     def argument(self, rows: Array, *keys: str) -> Array:
         return self.draft.arguments.cells_of(self.events, rows, *keys)
@@ -62,17 +61,12 @@ class Editor(CellEncoder):
         kept: Array = rows[self.draft.names.classify(self.events.name[rows], lambda name: bool(fits(name)), bool)]
         return kept
 
-    def on_tracks(self, tracks: Iterable[int]) -> Array:
-        is_wanted = np.zeros(len(self.draft.tracks), bool)
-        is_wanted[list(tracks)] = True
-        return np.flatnonzero(is_wanted[self.events.track])
-
     def tracks_of(self, rows: Array) -> list[int]:
         tracks: list[int] = present(self.events.track[rows], len(self.draft.tracks)).tolist()
         return tracks
 
     def describe(self, rows: Array, keys: Sequence[str], meaning: Callable[..., _Value]) -> tuple[Array, list[_Value]]:
-        """Calls `meaning(name, *arguments)`, all texts, once per combination. Returns each row's result number too."""
+        """Calls `meaning(name, *arguments)` once per distinct row. Returns each row's index, and the results."""
         group, examples = hashed_group_numbers(self.events.name[rows], *(self.argument(rows, key) for key in keys))
         columns = [self.draft.names.take(self.events.name[rows[examples]])]
         for key in keys:
@@ -123,10 +117,7 @@ class Editor(CellEncoder):
 
     def add_events(self, parts: Sequence[Mapping[str, Array | int]]) -> Array:
         """Each part has columns of Events, `start` among them. Returns the new ids."""
-        first, defaults, joined = len(self.events), {"offset": -1, "shape": self.shape(())}, {}
-        for name, dtype in EVENT_TYPES.items():
-            values = (np.broadcast_to(part.get(name, defaults.get(name, 0)), np.shape(part["start"])) for part in parts)
-            joined[name] = np.concatenate([getattr(self.events, name), *values], dtype=dtype, casting="unsafe")
-        self.draft.events = Events(**joined)
+        first = len(self.events)
+        self.draft.append_events([{"shape": self.shape(()), **part} for part in parts])
         self.save()
         return np.arange(first, len(self.events))

@@ -38,7 +38,7 @@ class MessageColumns:
         return [owner, tag, value, end, stopped]
 
     def _note_filler(self, tag: Array, end: Array) -> None:
-        """A run of letters or blanks can decode, as fields that are made of nothing but their own tag."""
+        """Records runs of one repeated byte as losses: letters or blanks can decode as valid fields."""
         rows = np.flatnonzero(self.data.take(end - 1) == tag)
         rows = rows[self.data[end[rows] - 2] == tag[rows]]
         firsts, lasts = rows[np.diff(rows, prepend=-2) > 1], rows[np.diff(rows, append=len(tag) + 1) > 1]
@@ -73,7 +73,7 @@ class MessageColumns:
         return complete
 
     def given(self, number: int, wire: int = VARINT) -> tuple[Array, Array]:
-        """The messages that have a numeric field, and its bits as int64."""
+        """The rows of the messages that have this numeric field, and its raw values as int64."""
         owner, tag, value, *_ = self._fields
         rows = np.flatnonzero(tag == number << 3 | wire)
         return owner.take(rows), value.take(rows)
@@ -98,7 +98,7 @@ class MessageColumns:
         return MessageColumns(self.data, end - size, end, owner, self.losses)
 
     def single(self, number: int) -> "MessageColumns":
-        """One for each message, empty where it is absent."""
+        """The message in this field of each row, which is empty where the field is absent."""
         found = self.repeated(number)
         start, end = np.zeros((2, len(self)), np.int64)
         start[found.owner], end[found.owner] = found.start, found.end
@@ -114,7 +114,7 @@ class MessageColumns:
         return texts
 
     def distinct(self) -> tuple["MessageColumns", Array]:
-        """Those that differ in their bytes, and which of them each one is."""
+        """The messages that differ in their bytes, and each row's index among them."""
         first = np.empty(len(self), np.int64)
         _native.first_equal_bytes(self.data, self.start, self.end, first)
         is_first = first == np.arange(len(self))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
@@ -26,17 +27,21 @@ def parse_labels(texts: pa.Array) -> tuple[dict[str, Array], Labels]:
     has_fields = compute.not_equal(compute.binary_length(bare), compute.binary_length(texts))
     names = bare.dictionary_encode()
     shapes = compute.fill_null(_field(texts, r", sizes ?= ?(?P<field>\[[\[\]\d, -]*\])"), b"").dictionary_encode()
-    sequence = _field(texts, r", (?:stashed )?seq ?= ?(?P<field>\d{1,17})").cast(pa.large_string()).cast(pa.int64())
     columns = {
         "name": names.indices.to_numpy(),
         "shapes": shapes.indices.to_numpy(),
-        "sequence": compute.fill_null(sequence, int(UNKNOWN)).to_numpy(),
+        "sequence": integers_in(texts, r", (?:stashed )?seq ?= ?(?P<field>\d{1,17})"),
         "has_fields": has_fields.to_numpy(zero_copy_only=False),
     }
     return columns, Labels(
         [name.decode(errors="replace") or "(unnamed)" for name in names.dictionary.to_pylist()],
         [parse_json(text.decode()) if text else None for text in shapes.dictionary.to_pylist()],
     )
+
+
+def integers_in(texts: pa.Array, pattern: str) -> Array:
+    """The number that the pattern's named group finds in each text, or UNKNOWN."""
+    return np.asarray(compute.fill_null(_field(texts, pattern).cast(pa.large_string()).cast(pa.int64()), int(UNKNOWN)))
 
 
 def _field(texts: pa.Array, pattern: str) -> pa.Array:

@@ -1,13 +1,15 @@
-"""What people and libraries mean by the names of their NVTX and ROCTx ranges: operators, phases and steps."""
+"""Finds operators, phases and steps among NVTX and ROCTx ranges, by their names."""
 
 import re
 
 import numpy as np
 
+from stepscope.formats.autograd import forward_operators
 from stepscope.formats.draft import Draft
 from stepscope.knowledge import pytorch_names
 from stepscope.model.arrays import Array, is_any, present
 from stepscope.model.kinds import Kind, Role
+from stepscope.model.trace import Capture, Links
 
 _LONGEST_NAME = 200
 _OPERATOR = (
@@ -38,7 +40,7 @@ _MOST_CANDIDATES = 16
 
 
 def is_operator(name: str, *, has_fields: bool) -> bool:
-    """Under emit_nvtx, `record_function` ranges get the same fields as operators do."""
+    """Whether a range is an operator. `has_fields` is not enough: emit_nvtx gives `record_function` fields too."""
     return name.startswith("aten::") or (has_fields and bool(re.fullmatch(_OPERATOR, name[:_LONGEST_NAME])))
 
 
@@ -57,8 +59,8 @@ def _role_of_range(name: str) -> Role:
     return Role.NONE if role == Role.SETUP else role
 
 
-def interpret(draft: Draft) -> dict[int, int]:
-    """Gives operators and ranges their roles, and finds steps and phases. Returns step numbers by name."""
+def interpret(draft: Draft, capture: Capture) -> Links:
+    """Gives operators and ranges their roles, finds steps and phases, and notes in `capture` what was recorded."""
     events, names = draft.events, draft.names
     for kind, role_of in ((Kind.OP, pytorch_names.role_of_operator), (Kind.ANNOTATION, _role_of_range)):
         rows = events.of_kind(kind)
@@ -66,7 +68,13 @@ def interpret(draft: Draft) -> dict[int, int]:
     markers = _step_markers(draft)
     events.kind[markers], events.role[markers] = Kind.STEP, Role.NONE
     _mark_phases(draft)
-    return {name: _step_number(names[name]) for name in present(events.name[markers], len(names)).tolist()}
+    capture.argument_keys, capture.has_shapes = dict(pytorch_names.ARGUMENT_KEYS), draft.has_argument("Input Dims")
+    capture.launch_evidence = "id" if len(events.of_kind(Kind.RUNTIME)) else None
+    return Links(
+        draft.correlations("correlation"),
+        forward=forward_operators(draft, events.placed(events.of_kind(Kind.OP))),
+        step_numbers={name: _step_number(names[name]) for name in present(events.name[markers], len(names)).tolist()},
+    )
 
 
 def _step_number(name: str) -> int:
@@ -85,7 +93,7 @@ def _outermost(draft: Draft, rows: Array) -> Array:
 
 
 def _step_markers(draft: Draft) -> Array:
-    """A name is not enough: "step" is often the optimizer's, and "batch" the loader's. Steps hold most of the work."""
+    """The ranges that mark steps: named like one, and holding most launches, which an optimizer's "step" does not."""
     events = draft.events
     ranges = events.placed(events.of_kind(Kind.ANNOTATION))
     stems: dict[str, int] = {}
@@ -119,7 +127,7 @@ def _step_markers(draft: Draft) -> Array:
 
 
 def _mark_phases(draft: Draft) -> None:
-    """Ranges become the phases, unless they name too little and operators can tell more."""
+    """Turns ranges such as "forward" into phases, unless they omit a pass that operators can show."""
     events = draft.events
     ranges = events.timed(events.of_kind(Kind.ANNOTATION))
     roles = events.role[ranges]

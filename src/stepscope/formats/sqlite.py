@@ -1,6 +1,7 @@
 """An untrusted SQLite file, read as columns. Nothing is written, to it or beside it."""
 
 import os
+import re
 import sqlite3
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from stepscope.formats.draft import Draft
+from stepscope.formats.draft import LATEST_NS, Draft
 from stepscope.model.arrays import UNKNOWN, Array
 from stepscope.model.errors import FileError, cause_of
 from stepscope.sources.content import Content
@@ -24,8 +25,11 @@ _LONGEST_TEXT = 1 << 15
 _SEPARATOR = 30
 _STEPS_PER_CHECK = 1 << 20
 _STEPS_PER_BYTE = 100  # many times what reading a sound file takes
-_LATEST_NS = 4 * 10**18
 _AGAIN = "copy or export it again"
+_OTHER_DATABASES = (
+    (rb"rocpd_", "a rocpd database of rocprofv3; convert it to a Chrome trace first"),
+    (rb"STRING_IDS|CANN_API|AscendTask", "an Ascend profiler database; open the trace_view.json of the same run"),
+)
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,13 @@ class Batch:
         return pieces.flatten()[:-1]
 
 
+def name_of_other_database(schema: bytes) -> str | None:
+    """What to tell the user, if the names of tables in `schema` are those of a profiler that no format reads."""
+    return next((name for sign, name in _OTHER_DATABASES if re.search(sign, schema)), None)
+
+
 def local_path(content: Content) -> str | None:
-    """Where SQLite can read the file as it lies."""
+    """The file's path if SQLite can open it in place, else None."""
     source = content.source
     is_plain = isinstance(source, LocalSource) and source.is_lasting and content.head and not content.is_compressed
     return source.identity if is_plain else None
@@ -82,7 +91,7 @@ def opened(content: Content, scratch: Scratch) -> Iterator["Database"]:
 
 
 def _copy(content: Content, scratch: Scratch, stack: ExitStack) -> str:
-    """SQLite needs a plain file with a name. Only its owner can read this one."""
+    """Copies the decompressed content to a private temporary file, which `stack` removes. Returns its path."""
 
     def copy_to(folder: str) -> str:
         with ExitStack() as unless_whole:
@@ -104,7 +113,7 @@ def _copy(content: Content, scratch: Scratch, stack: ExitStack) -> str:
 
 
 def _require_whole(content: Content, size: int) -> None:
-    """Tables and their names lie anywhere in the file, so a part of one gives no part of the recording."""
+    """Raises FileError for a cut database. Its tables lie anywhere in the file, so no part of it is usable."""
     header = content.head[:100]
     page = int.from_bytes(header[16:18])
     expected = (65536 if page == 1 else page) * int.from_bytes(header[28:32]) if header[24:28] == header[92:96] else 0
@@ -114,7 +123,7 @@ def _require_whole(content: Content, size: int) -> None:
 
 
 class Database:
-    """Names of tables and columns come from our code, never from the file."""
+    """Reads tables within limits. Table and column names go into SQL, so they must never come from the file."""
 
     def __init__(self, connection: sqlite3.Connection, content: Content, size: int) -> None:
         self.path = content.path
@@ -134,11 +143,11 @@ class Database:
 
     @property
     def tables(self) -> list[str]:
-        """In upper case."""
+        """The names of all tables and views, in upper case."""
         return list(self._is_stored)
 
     def columns(self, table: str) -> set[str]:
-        """In lower case, without computed ones; none if the table is absent."""
+        """The names of a table's stored columns, in lower case; none if the table is absent."""
         if table.upper() not in self._is_stored:
             return set()
         if not self._is_stored[table.upper()]:
@@ -146,7 +155,7 @@ class Database:
         return {_decoded(row[1]).lower() for row in self._connection.execute(f"PRAGMA table_info({table})")}
 
     def batches(self, table: str, numbers: Sequence[str], text: str | None = None) -> Iterator[Batch]:
-        """SQLite joins each column of a batch into one text, so that no row becomes a Python object."""
+        """Yields integer columns, and one of text. SQLite joins each into one string, to spare an object per row."""
         if not (present := self.columns(table)):
             return
         read = ["_rowid_", *(name for name in numbers if name.lower() in present)]
@@ -177,6 +186,11 @@ class Database:
             last, absent = int(rows[-1]), np.broadcast_to(np.int64(UNKNOWN), len(rows))
             yield Batch(dict.fromkeys(numbers, absent) | columns, joined[-1] if text else b"")
 
+    def whole(self, table: str, numbers: Sequence[str]) -> Batch:
+        """All rows of the table as one batch."""
+        batches, empty = list(self.batches(table, numbers)), np.zeros(0, np.int64)
+        return Batch({key: np.concatenate([empty, *(each[key] for each in batches)]) for key in ("_rowid_", *numbers)})
+
     def rows(self, table: str, *names: str, where: str = "1", limit: int = 100_000) -> list[dict[str, Any]]:
         """A small table. Text is decoded, and an absent column is None; `where` may use only the first of `names`."""
         present = self.columns(table)
@@ -196,7 +210,7 @@ class Database:
         ]
 
     def texts_at(self, table: str, column: str, rows: Array) -> dict[int, str]:
-        """By row id."""
+        """The column's text in these rows, by row id."""
         texts: dict[int, str] = {}
         for first in range(0, len(rows), 1000):
             chosen = ",".join(map(str, rows[first : first + 1000].tolist()))
@@ -205,7 +219,7 @@ class Database:
         return texts
 
     def _is_endless(self) -> bool:
-        """Pages that point back to each other can hold more rows than the file has bytes."""
+        """Aborts a query that runs too long for the file's size, as one does whose pages form a loop."""
         self.checks_left -= 1
         return self.checks_left < 0
 
@@ -213,7 +227,7 @@ class Database:
 def times(batch: Batch, *, may_be_open: bool = False) -> dict[str, Array]:
     """The start and duration of each row. With `may_be_open`, a row with no end began and never finished."""
     start, end = (
-        np.where((batch[name] > -_LATEST_NS) & (batch[name] < _LATEST_NS), batch[name], UNKNOWN)
+        np.where((batch[name] > -LATEST_NS) & (batch[name] < LATEST_NS), batch[name], UNKNOWN)
         for name in ("start", "end")
     )
     duration = np.where((start != UNKNOWN) & (end != UNKNOWN), (end - start).clip(min=-1), -1)

@@ -155,7 +155,7 @@ def size_from_arguments(operation: Operation, arguments: Mapping[str, Any]) -> i
 
 
 def size_from_shapes(operation: Operation, name: str, shapes: Any, dtypes: Any, group_size: int | None) -> int | None:
-    """The same, from the inputs of the host event called `name`."""
+    """A collective's bytes as nccl-tests counts them, from the input shapes of the host event called `name`."""
     if isinstance(shapes, dict) and isinstance(dtypes, dict):  # Paddle's, by the name of the input
         lists = [key for key in shapes if isinstance(shapes[key], list) and isinstance(dtypes.get(key), list)]
         shapes, dtypes = ([each for key in lists for each in side[key]] for side in (shapes, dtypes))
@@ -198,7 +198,7 @@ def _everyone(size: int | None) -> tuple[int, ...] | None:
 
 
 def _ranks(value: Any, size: int | None) -> tuple[int, ...] | None:
-    """A list, or its text. Past 30 ranks the text has only the first 29, an ellipsis and the last."""
+    """Parses a list of ranks, or its text. Past 30 ranks the text has the first 29, an ellipsis and the last."""
     if not isinstance(value, str | list):
         return None
     ranks = [int(rank) for rank in re.findall(r"\d{1,9}", str(value))]

@@ -38,11 +38,10 @@ PEAKS = (
 
 
 def peaks_of(device_name: str | None) -> Peaks | None:
-    """A slice of a device has only part of its peak."""
+    """The peaks of the named device; None if it is unknown, or a MIG slice, which has only part of them."""
     name = device_name or ""
-    return (
-        None if "MIG" in name else next((each for each in PEAKS if re.search(each.pattern, name, re.IGNORECASE)), None)
-    )
+    matching = (each for each in PEAKS if re.search(each.pattern, name, re.IGNORECASE))
+    return None if "MIG" in name else next(matching, None)
 
 
 def peak_tflops(peaks: Peaks, dtype: str, width: float | None, on_tensor_cores: bool) -> float | None:

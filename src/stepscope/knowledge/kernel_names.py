@@ -82,7 +82,7 @@ def _family_in(text: str) -> Family:
 
 
 def family_of(name: str) -> Family:
-    """Also fits operators' names. Template arguments mention anything, so they count only if the rest says nothing."""
+    """The family of a kernel or an operator. Template arguments are searched only if the bare name tells nothing."""
     name = name[:_LONGEST_NAME]
     family = _family_in(_without_arguments(name).lower())
     return _family_in(name.lower()) if family == Family.OTHER else family
@@ -132,7 +132,7 @@ def _without_arguments(name: str) -> str:
 
 
 def _short_symbol(name: str) -> str:
-    """For an Itanium symbol, in which each identifier follows its length."""
+    """Shortens a mangled Itanium symbol, in which each identifier follows its length."""
     parts: list[str] = []
     at, scoped = len(name) - len(name[2:].lstrip("NL")), 0
     while match := re.compile(r"\d{1,3}(?=[A-Za-z_])").search(name, at):

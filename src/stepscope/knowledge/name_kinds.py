@@ -16,5 +16,5 @@ _SIGNS = (
 
 
 def likely_kind(pattern: str) -> Kind | None:
-    """`KERNEL` stands for any device work."""
+    """The kind of event that a name or a glob suggests, or None. `KERNEL` stands for any device work."""
     return next((kind for kind, sign in _SIGNS if re.search(sign, pattern)), None)

@@ -93,7 +93,7 @@ _RULES: tuple[tuple[str, Family, Callable[[list[Shape], list[Any]], Cost]], ...]
 )
 
 
-class Work(NamedTuple):
+class OperatorWork(NamedTuple):
     flops: int | None = None
     moved_bytes: int | None = None
     dtype: str | None = None
@@ -103,8 +103,8 @@ def costed_family(name: str) -> Family:
     return next((family for pattern, family, _ in _RULES if re.fullmatch(pattern, name)), Family.NONE)
 
 
-def work_of(name: str, shapes: Any, dtypes: Any, values: Any) -> Work:
-    """The arguments are as recorded. Whatever does not fit the operator's signature is unknown."""
+def work_of(name: str, shapes: Any, dtypes: Any, values: Any) -> OperatorWork:
+    """The FLOPs and bytes of one call, from its recorded arguments; unknown if they do not fit the operator."""
     rule = next(rule for pattern, _, rule in _RULES if re.fullmatch(pattern, name))
     try:
         shapes, dtypes = (
@@ -113,12 +113,12 @@ def work_of(name: str, shapes: Any, dtypes: Any, values: Any) -> Work:
         )
         sizes = [size for shape in shapes for size in shape]
         if any(type(size) is not int or size < 0 for size in sizes):
-            return Work()
+            return OperatorWork()
         cost = rule(shapes, [parse_json(str(value).lower()) for value in values or ()])
         dtype = str(dtypes[cost.operand]) if dtypes else None
     except (TypeError, ValueError, LookupError, ZeroDivisionError):
-        return Work()
+        return OperatorWork()
     if not 0 < cost.flops < 2**62 or not 0 < cost.elements < 2**58:
-        return Work(dtype=dtype)
+        return OperatorWork(dtype=dtype)
     width = width_of(dtype) if dtype else None
-    return Work(int(cost.flops), int(cost.elements * width) if width else None, dtype)
+    return OperatorWork(int(cost.flops), int(cost.elements * width) if width else None, dtype)

@@ -44,13 +44,13 @@ class Frame(NamedTuple):
 
 
 def parse(name: str) -> Frame | None:
-    """None for a frame with no file, such as a built-in or a module's call."""
+    """Parses `file(line): function`. None for a frame with no file, such as a built-in or a module's call."""
     match = re.fullmatch(r"(.+)\((\d{1,9})\): (\S+)", name) if len(name) <= 2000 else None
     return Frame(match[1].replace("\\", "/"), int(match[2]), match[3]) if match else None
 
 
 def is_blocking_frame(name: str) -> bool:
-    """Python's own ways of waiting for another thread."""
+    """Whether the frame is one of Python's own waits for another thread."""
     built_in = r"<built-in method (acquire|acquire_lock|get|poll|join) of (_thread|_queue|_multiprocessing|select)\."
     return bool(re.match(built_in, name) or re.fullmatch(r"threading\.py\(\d+\): (wait|acquire|join)", name))
 
@@ -60,19 +60,19 @@ def is_sleep(name: str) -> bool:
 
 
 def is_installed(file: str) -> bool:
-    """Certainly not the user's: under an interpreter's folders, or generated."""
+    """Whether the file is certainly not the user's: it is under an interpreter's folders, or generated."""
     return file.startswith("<") or bool(_INSTALLED.search(file))
 
 
 def has_library_name(file: str) -> bool:
-    """Probably not the user's, who may yet have a `datasets/` or a `profile.py` of their own."""
+    """Whether the file is named like a library's. The user may still have a `datasets/` or a `profile.py`."""
     top = file.partition("/")[0].removesuffix(".py")
     is_known = _PACKAGES.fullmatch(top) or _MODULES.fullmatch(file) or _CHECKOUTS.search(file)
     return top in sys.stdlib_module_names or bool(is_known)
 
 
 def called_name(name: str) -> str | None:
-    """What the caller of this frame wrote, if the frame tells."""
+    """The name of the function or built-in that runs in this frame, or None."""
     if built_in := re.match(r"<built-in (?:function|method) (\w*)", name):
         return built_in[1]
     return frame.function if (frame := parse(name)) else None

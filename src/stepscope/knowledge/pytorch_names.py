@@ -5,6 +5,26 @@ from collections.abc import Callable
 
 from stepscope.model.kinds import Kind, Role
 
+# The keys under which its profiler records each argument, by meaning.
+ARGUMENT_KEYS = {
+    "shapes": ["Input Dims", "Input dims"],
+    "dtypes": ["Input type"],
+    "values": ["Concrete Inputs"],
+    "stack": ["Call stack"],
+    "correlation": ["correlation"],
+    "stream": ["stream"],
+    "awaited_stream": ["wait_on_stream"],
+    "awaited_call": ["wait_on_cuda_event_record_corr_id"],
+    "kernel": ["kernel"],
+    "grid": ["grid"],
+    "block": ["block"],
+    "registers": ["registers per thread"],
+    "shared_memory": ["shared memory"],
+    "blocks_per_sm": ["blocks per SM"],
+    "occupancy_percent": ["est. achieved occupancy %"],
+    "bytes": ["bytes", "size"],
+}
+
 _COLLECTIVE = r"(nccl|gloo|hccl|xccl|ccl|oneccl_bindings_for_pytorch|mpi|ucc|mccl|cncl|rccl)::?\w+.*"
 _LOADER = r"enumerate\((DataLoader|DataPipe)\)#.*"
 
@@ -55,7 +75,7 @@ role_of_frame = _first_match(_FRAME_ROLES)
 
 
 def kind_on_host(name: str) -> Kind:
-    """Before 2022, and in some ports, annotations have the category of operators."""
+    """Step, annotation or operator, by name. Before 2022, and in some ports, all have the category of operators."""
     if re.fullmatch(r"ProfilerStep#\d{1,18}", name):
         return Kind.STEP
     if re.fullmatch(rf"{_LOADER}|{_COLLECTIVE}|Optimizer\.\w+#.*|Python GC.*|\w*DataParallel\.forward", name):
@@ -64,7 +84,7 @@ def kind_on_host(name: str) -> Kind:
 
 
 def kind_on_mtia(name: str) -> Kind:
-    """MTIA has one category for everything that the device does."""
+    """Copy, sync or kernel, by name. MTIA has one category for everything that the device does."""
     if name.startswith("dma_"):
         return Kind.COPY
     return Kind.SYNC if name in ("event_wait", "event_record") else Kind.KERNEL
@@ -74,10 +94,8 @@ def serving_batch(name: str) -> tuple[str | None, int | None]:
     """The mode and the number of requests that vLLM or SGLang put in the name of an iteration."""
     if counts := re.search(r"context_(\d{1,9})\(.*generation_(\d{1,9})\(", name[:1000]):
         prefill, decode = map(int, counts.groups())
-        return (
-            "mixed" if prefill and decode else "prefill" if prefill else "decode" if decode else None,
-            prefill + decode,
-        )
+        mode = "mixed" if prefill and decode else "prefill" if prefill else "decode" if decode else None
+        return mode, prefill + decode
     step = re.match(r"step\[([A-Z_]+) (?:bs=(\d{1,9}))?", name)
     modes = {"EXTEND": "prefill", "PREFILL": "prefill", "DECODE": "decode", "TARGET_VERIFY": "decode", "MIXED": "mixed"}
     return (modes.get(step[1]), int(step[2]) if step[2] else None) if step else (None, None)
@@ -100,15 +118,15 @@ def is_poll(call: str) -> bool:
 
 
 def waits_for_an_event(call: str) -> bool:
-    """Of synchronising calls, those that wait for the work before some earlier point, not for all of it."""
+    """Whether a synchronising call waits only for the work before a recorded event, and not for all of it."""
     return "Event" in call
 
 
 def names_a_wait(name: str) -> bool:
-    """For an operator, an annotation or a Python frame. A frame's folders do not count."""
+    """Whether the name of an operator, an annotation or a frame, without its folders, says that it waits."""
     return bool(re.search(r"(?<![a-z])(wait|barrier|synchronize)", name[-200:].rpartition(".py(")[2].lower()))
 
 
 def is_anonymous_frame(name: str) -> bool:
-    """Comprehensions, and the wrappers that every call passes through."""
+    """Whether the frame is a comprehension, or a wrapper that every call passes through."""
     return bool(re.search(r": (<(?!module)\w+>|_call_impl|_wrapped_call_impl|decorate_context|wrapper|inner)$", name))

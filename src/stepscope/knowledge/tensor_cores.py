@@ -40,13 +40,8 @@ def could_use_tensor_cores(trace: Trace, kernels: Array) -> Array:
     """Which of these matrix kernels are known to work in plain 32-bit floats, on a device that has faster types."""
     events, arguments = trace.events, trace.arguments
     if any(track.engine for track in trace.tracks):
-        cells, inverse = np.unique(
-            arguments.cells_of(events, kernels, "dataType", "dtype", "Data Type"), return_inverse=True
-        )
-        is_wide = np.array(
-            [arguments.value(cell) in ("float32", "f32", "fp32", "float") for cell in cells.tolist()], bool
-        )
-        return is_wide[inverse]
+        dtypes = arguments.cells_of(events, kernels, "dataType", "dtype", "Data Type")
+        return np.array(arguments.described(dtypes, lambda dtype: dtype in ("float32", "f32", "fp32", "float")), bool)
     if not all(float(device.capability or 0) >= 7 for device in trace.devices):
         return np.zeros(len(kernels), bool)
 

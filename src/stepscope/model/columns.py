@@ -26,5 +26,5 @@ class Computed(Sequence[Any]):
 
 
 def computed(function: Callable[[Any], Any], inputs: Sequence[Any]) -> Sequence[Any]:
-    """`function` must pickle."""
+    """`function` of each input: a list, or for many inputs a lazy sequence. `function` must pickle."""
     return Computed(function, inputs) if len(inputs) > _MOST_EAGER_ROWS else [*map(function, inputs)]

@@ -34,60 +34,40 @@ class Damage(Labelled):
 
     @property
     def severity(self) -> str:
-        return MEANINGS[self][0]
+        return "repaired" if self in _REPAIRED else "lost" if self in _LOST else "suspect"
 
     @property
     def remedy(self) -> str:
-        return MEANINGS[self][1]
+        return (_REPAIRED | _LOST | _SUSPECT)[self]
 
 
-MEANINGS = {
-    Damage.INVALID_UTF8: (
-        "repaired",
-        say("Bytes that are not valid text became U+FFFD; the rest of the string is kept."),
+# What was done about each kind, by severity.
+_REPAIRED = {
+    Damage.INVALID_UTF8: say("Bytes that are not valid text became U+FFFD; the rest of the string is kept."),
+    Damage.CONTROL_CHARACTER: say("A raw control character is kept as part of its string."),
+    Damage.UNESCAPED_QUOTE: say("Quotes that the writer did not escape are kept as part of their string."),
+    Damage.BACKSLASH: say("The string has an illegal escape, so all its backslashes are read literally."),
+    Damage.BAD_VALUE: say("An empty or non-finite value is read as null, and any other bare word as text."),
+    Damage.PUNCTUATION: say("A stray or missing comma, quote or bracket was put right."),
+    Damage.ENCODING: say("The file has a byte-order mark or is not UTF-8, which strict parsers refuse."),
+    Damage.PADDING: say("Zeros follow the end of the trace. Nothing is lost."),
+}
+_LOST = {
+    Damage.TRUNCATED: say("The file stops early. Every complete event before the cut is kept."),
+    Damage.UNREADABLE_TEXT: say("Text past repair was skipped, and reading resumed at the next event or field."),
+    Damage.NOT_AN_EVENT: say("An entry of the event list has no phase, so it is in no table."),
+    Damage.TRAILING_DATA: say("Data follows the end of the trace, and was not read."),
+    Damage.CUT_COMPRESSION: say("The compressed stream stops early, so its checksum could not be checked."),
+    Damage.CORRUPT_COMPRESSION: say("The compressed stream is corrupt. Text is kept up to the first sign of that."),
+    Damage.IMPOSSIBLE_START: say("The start is zero or missing. The event is counted, but has no place in time."),
+    Damage.IMPOSSIBLE_DURATION: say(
+        "The duration is negative, missing or over 11 days, so the event's end is unknown."
     ),
-    Damage.CONTROL_CHARACTER: ("repaired", say("A raw control character is kept as part of its string.")),
-    Damage.UNESCAPED_QUOTE: (
-        "repaired",
-        say("Quotes that the writer did not escape are kept as part of their string."),
-    ),
-    Damage.BACKSLASH: ("repaired", say("The string has an illegal escape, so all its backslashes are read literally.")),
-    Damage.BAD_VALUE: (
-        "repaired",
-        say("An empty or non-finite value is read as null, and any other bare word as text."),
-    ),
-    Damage.PUNCTUATION: ("repaired", say("A stray or missing comma, quote or bracket was put right.")),
-    Damage.ENCODING: ("repaired", say("The file has a byte-order mark or is not UTF-8, which strict parsers refuse.")),
-    Damage.TRUNCATED: ("lost", say("The file stops early. Every complete event before the cut is kept.")),
-    Damage.UNREADABLE_TEXT: (
-        "lost",
-        say("Text past repair was skipped, and reading resumed at the next event or field."),
-    ),
-    Damage.NOT_AN_EVENT: ("lost", say("An entry of the event list has no phase, so it is in no table.")),
-    Damage.TRAILING_DATA: ("lost", say("Data follows the end of the trace, and was not read.")),
-    Damage.PADDING: ("repaired", say("Zeros follow the end of the trace. Nothing is lost.")),
-    Damage.CUT_COMPRESSION: ("lost", say("The compressed stream stops early, so its checksum could not be checked.")),
-    Damage.CORRUPT_COMPRESSION: (
-        "lost",
-        say("The compressed stream is corrupt. Text is kept up to the first sign of that."),
-    ),
-    Damage.IMPOSSIBLE_START: (
-        "lost",
-        say("The start is zero or missing. The event is counted, but has no place in time."),
-    ),
-    Damage.IMPOSSIBLE_DURATION: (
-        "lost",
-        say("The duration is negative, missing or over 11 days, so the event's end is unknown."),
-    ),
-    Damage.UNPAIRED: ("lost", say("A begin has no end, or an end no begin, so the event's duration is unknown.")),
-    Damage.OVERLONG_KERNEL: (
-        "suspect",
-        say("Device work outlasts later work on its own stream. It is kept as recorded."),
-    ),
-    Damage.SKIPPED_ROW: (
-        "lost",
-        say("A row of the table lacks a cell that is needed, or has too many. It was not read."),
-    ),
+    Damage.UNPAIRED: say("A begin has no end, or an end no begin, so the event's duration is unknown."),
+    Damage.SKIPPED_ROW: say("A row of the table lacks a cell that is needed, or has too many. It was not read."),
+}
+_SUSPECT = {
+    Damage.OVERLONG_KERNEL: say("Device work outlasts later work on its own stream. It is kept as recorded."),
 }
 
 

@@ -15,10 +15,8 @@ LINKS = ("ss_launch", "ss_op", "ss_forward")
 FIELDS = (ID, CLASS, *LINKS)
 MEMORY_FIELDS = {"device": "ss_device", "address": "ss_address", "size": "ss_size", "is_reservation": "ss_reserves"}
 
-_REPLACED = 2  # Scope::replaced in native/records.hpp
-
 
 def without_fields(arguments: Arguments, *keys: str) -> Arguments:
     """The same arguments, with these fields of events hidden."""
     hidden = is_any(arguments.member_key, *map(arguments.keys.find, keys)) & (arguments.member_scope == Scope.OUTER)
-    return replace(arguments, member_scope=np.where(hidden, np.uint8(_REPLACED), arguments.member_scope))
+    return replace(arguments, member_scope=np.where(hidden, np.uint8(Scope.REPLACED), arguments.member_scope))

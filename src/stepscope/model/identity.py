@@ -1,4 +1,4 @@
-"""Where a trace stands among others. It depends on paths and neighbours, so it is not cached with the trace."""
+"""A trace's run, worker, span and rank. They depend on paths and other files, so they are not cached."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Sets of instants, for every figure that must not count overlapping work twice."""
+"""Sets of time intervals, for every figure that must not count overlapping work twice."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

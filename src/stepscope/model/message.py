@@ -33,7 +33,7 @@ def term(text: str) -> Term:
 
 
 def joined(separator: str, parts: Iterable[str]) -> Message:
-    """Without the empty parts. The separator is translated too."""
+    """Joins the parts that are not empty into one message. The separator is translated too."""
     parts = [part for part in parts if part]
     return Message.of(separator.join(parts), separator, {PARTS: parts})
 

@@ -1,4 +1,4 @@
-"""What someone may have meant."""
+"""Suggests the valid word that is closest to a misspelt one."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches

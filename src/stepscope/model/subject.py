@@ -55,7 +55,7 @@ class Subject:
 
     @cached_property
     def warm_up(self) -> Array:
-        """Leading steps that are much slower than the median and than every step in the second half."""
+        """A mask of the leading steps that are much slower than the median and than every step in the second half."""
         steps = self.trace.steps
         whole = np.flatnonzero(steps.partial == 0)
         slow = np.zeros(len(steps), bool)

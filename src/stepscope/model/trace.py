@@ -41,9 +41,7 @@ class Events:
     frame: Array = field(default_factory=_no_rows)
     self_time: Array = field(default_factory=_no_rows)
     launch: Array = field(default_factory=_no_rows)
-    operator: Array = field(
-        default_factory=_no_rows
-    )  # of a runtime call or of device work; see `Trace.device_operators`
+    operator: Array = field(default_factory=_no_rows)  # of a runtime call or work; see `Trace.device_operators`
     forward: Array = field(default_factory=_no_rows)
     step: Array = field(default_factory=_no_rows)  # a row of Steps
 
@@ -76,7 +74,7 @@ class Events:
         return known
 
     def end(self, rows: Array) -> Array:
-        """The start stands in for an unknown end."""
+        """The end of each row, or its start where the duration is unknown."""
         ends: Array = self.start[rows] + self.known_duration(rows)
         return ends
 
@@ -169,7 +167,7 @@ class Device:
 
 @dataclass
 class Caveat:
-    """A trust check that only the reader can make."""
+    """A warning or a note about the trace that only its reader can give. `health` lists it among the checks."""
 
     check: str
     level: str  # "warning" or "note"

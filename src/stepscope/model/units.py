@@ -31,7 +31,7 @@ def percent(share: float | None) -> str:
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> Message:
-    """The plural is the key in the catalogues."""
+    """Such as "1 step" or "2,000 steps". The plural is the key in the translation catalogues."""
     plural = plural or noun + "s"
     return Message.of(f"{count:,} {noun if count == 1 else plural}", "{count:,} " + plural, {"count": count})
 

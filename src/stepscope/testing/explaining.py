@@ -17,7 +17,7 @@ _LEAST_LIKENESS = 0.6
 
 
 def explained(mismatch: Mismatch, text: str, total: int, distinct_lines: Iterable[str] = ()) -> str:
-    """With `distinct_lines`, the whole text is searched for something similar, however long it is."""
+    """The text of a failure. With `distinct_lines`, the whole text is searched for a similar line, however long."""
     expectation, previous = mismatch.expectation, mismatch.previous
     parts = [f"{expectation} failed (check {expectation.number} of {total}): {mismatch.reason}"]
     if previous == (0, 0):
@@ -75,7 +75,7 @@ def _most_similar(wanted: str, lines: Iterable[str]) -> tuple[str, Span] | None:
 
 
 def _shown(title: str, text: str, span: Span) -> list[str]:
-    """Of a span over several lines, the last is shown."""
+    """The title, and the span's last line with its underline."""
     start, end = span
     line_start = text.rfind("\n", 0, max(end - 1, start)) + 1
     start = max(start, line_start)

@@ -86,7 +86,7 @@ def _quoted(message: str) -> str:
 
 
 def _highlights(message: str) -> list[_Highlight]:
-    """Read from the bottom up, since the marker is on the last line of a range."""
+    """Every highlight in a message. It is read from the bottom up, since the marker ends a range of lines."""
     lines = message.split("\n")
     underlines = {row: match for row, line in enumerate(lines) if row and (match := _UNDERLINE.fullmatch(line))}
     # Beside real markers, a bare row of tildes that leads to none is only a heading or a rule.
@@ -109,7 +109,7 @@ def _filled_row_before(lines: list[str], row: int) -> int:
 
 
 def _above(line: str, start: int, end: int, in_bytes: bool) -> str:
-    """TorchScript counts bytes, and a terminal counts cells. Either gives way if it does not fit the line."""
+    """The text above an underline. TorchScript counts bytes and a terminal cells; the other is tried if one fails."""
     for read in (_by_bytes, _by_cells) if in_bytes else (_by_cells, _by_bytes):
         if (text := read(line, start, end)) is not None:
             return text.removesuffix("\r")
@@ -132,7 +132,7 @@ def _by_cells(line: str, start: int, end: int) -> str | None:
 
 
 def _index_of_cell(line: str, cell: int) -> int:
-    """The last such index, so that a combining mark stays with its letter."""
+    """The index of the character at a terminal cell; the last such, to keep a combining mark with its letter."""
     return bisect_right(range(len(line) + 1), cell, key=lambda index: _cells(line[:index])) - 1
 
 
@@ -141,7 +141,7 @@ def _cells(text: str) -> int:
 
 
 def _is_cut_from(shown: str, text: str) -> bool:
-    """A long span is shown as its two ends, equally wide, around a "…"."""
+    """Whether `shown` is `text` shortened to its two ends, equally wide, around a "…"."""
     for cut in re.finditer("…", shown):
         head, tail = shown[: cut.start()], shown[cut.end() :]
         narrower, wider = sorted((cell_len(head), cell_len(tail)))

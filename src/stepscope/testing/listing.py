@@ -83,7 +83,7 @@ def _offer(trace: Trace, places: list[str]) -> str:
 
 
 def _ordered(trace: Trace, kept: Array, outermost: bool, order: str) -> Array:
-    """The sorts are stable, so of events that start together, a parent stays before its children."""
+    """The kept events in listing order. Of those that start together, a parent stays before its children."""
     events = trace.events
     rows = events.placed(events.order[kept[events.order]])
     if outermost:

@@ -63,7 +63,7 @@ def _groups(expectations: Sequence[Expectation]) -> Iterator[list[Expectation]]:
 
 
 def _find(expectation: Expectation, text: str, previous: Span) -> tuple[Span, Span]:
-    """Its first match and its last."""
+    """The first and the last span that meet the expectation after `previous`. Raises a Mismatch if there are none."""
     start = previous[1]
     if expectation.verb == "check_next" and not (start := text.find("\n", start) + 1):
         raise Mismatch(expectation, "there is no next line", previous)

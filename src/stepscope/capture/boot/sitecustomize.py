@@ -6,7 +6,7 @@ import os
 import sys
 
 
-def _run_the_one_that_this_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [path for path in sys.path if os.path.abspath(path) != here]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", sys.path)
@@ -15,7 +15,7 @@ def _run_the_one_that_this_hides() -> None:
         spec.loader.exec_module(module)
 
 
-_run_the_one_that_this_hides()
+_run_shadowed_sitecustomize()
 if importlib.util.find_spec("stepscope"):
     from stepscope.capture.attach import attach
 

@@ -28,7 +28,7 @@ _ADVICE = {
 
 
 def sidecars_of(source: Source) -> list[Source]:
-    """The small files that say what the trace does not, such as its rank."""
+    """The JSON files beside a trace that hold its rank, process groups and versions."""
     if bare_name(source.path.rpartition("/")[2]) != TRACE_NAME:
         return []
     path = source.path if source.is_remote else os.path.abspath(source.path)

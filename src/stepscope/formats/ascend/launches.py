@@ -1,4 +1,4 @@
-"""From a task back to the program: its flow to a CANN call, the Dequeue around that, and that one's Enqueue.
+"""Links each device task to its launch: task -> flow -> CANN call -> enclosing Dequeue -> matching Enqueue.
 
 The Enqueue is the launch. It alone is on the operator's thread, and within the step that asked for the work.
 """
@@ -16,12 +16,12 @@ TICKET_KEY = "correlation_id"  # shared by an Enqueue and its Dequeue
 _LEAST_COMPILATION_NS = 5_000_000  # the same call only looks in a cache when the operator is compiled already
 
 
-def classify_calls(draft: JsonDraft, of_cann: Array) -> None:
+def classify_calls(draft: JsonDraft, cann_calls: Array) -> None:
     events, texts = draft.events, draft.names
-    enqueues, dequeues = (np.flatnonzero(events.category == texts.find(each)) for each in ("enqueue", "dequeue"))
-    events.kind[np.concatenate([of_cann, enqueues, dequeues])] = Kind.RUNTIME
-    events.role[of_cann] = texts.classify(events.name[of_cann], names.role_of_call)
-    long = of_cann[events.duration[of_cann] >= _LEAST_COMPILATION_NS]
+    enqueues, dequeues = (np.flatnonzero(draft.in_category(each)) for each in ("enqueue", "dequeue"))
+    events.kind[np.concatenate([cann_calls, enqueues, dequeues])] = Kind.RUNTIME
+    events.role[cann_calls] = texts.classify(events.name[cann_calls], names.role_of_call)
+    long = cann_calls[events.duration[cann_calls] >= _LEAST_COMPILATION_NS]
     events.role[long[texts.classify(events.name[long], names.is_compiler, bool)]] = Role.COMPILATION
     events.role[dequeues] = Role.RELAY
     events.role[events.name == texts.find("empty_tensor")] = Role.SETUP
@@ -39,28 +39,28 @@ def classify_calls(draft: JsonDraft, of_cann: Array) -> None:
         events.kind[inside], events.role[inside] = Kind.RUNTIME, Role.NONE
 
 
-def link(draft: JsonDraft, of_cann: Array, rows: Array, links: Links) -> tuple[Array, Array]:
+def link(draft: JsonDraft, cann_calls: Array, rows: Array, links: Links) -> tuple[Array, Array]:
     """`rows` are the device's tasks. Returns the work that has a launch, and those launches."""
     events, marks, texts = draft.events, draft.marks, draft.names
-    calls = _Calls(draft, of_cann)
+    queue = _TaskQueue(draft, cann_calls)
     issues, issue = _flows_into(draft, "HostToDevice", rows)
-    launch, entry = _find_launches(draft, calls, of_cann, rows, issue)
+    launch, entry = _find_launches(draft, queue, cann_calls, rows, issue)
 
     is_work = events.kind[rows] >= int(Kind.KERNEL)
     is_copy = is_work & (events.kind[rows] != int(Kind.KERNEL))
     is_call = follow(events.kind, launch, 0) == int(Kind.RUNTIME)
     # A call that issued a task which is not in the file has lost its kernel.
-    issuer, issued = calls.at(marks.track[issues], marks.start[issues])
+    issuer, issued = queue.at(marks.track[issues], marks.start[issues])
     if not is_work.any():
-        issuer, issued = np.append(issuer, calls.enqueues), np.append(issued, calls.entries)
+        issuer, issued = np.append(issuer, queue.enqueues), np.append(issued, queue.entries)
     lost = issuer[(issuer >= 0) & ~texts.classify(issued, names.is_bookkeeping, bool) & ~np.isin(issuer, launch)]
-    events.role[calls.enqueues] = texts.classify(calls.entries, names.role_of_call)
+    events.role[queue.enqueues] = texts.classify(queue.entries, names.role_of_call)
     events.role[launch[is_call & is_copy]] = Role.COPY_CALL
     events.role[np.append(lost, launch[is_call & is_work & ~is_copy])] = Role.LAUNCH
     copies = events.kind[rows] == int(Kind.COPY)
     tasks.name_copies(draft, rows[copies], entry[copies])
 
-    # Calls are numbered by time from 1. Work that has none was queued before the recording if it precedes the rest.
+    # Correlation ids number the calls by time, from 1. Unlinked work before all linked work gets 0: queued earlier.
     used = distinct(launch[is_work & is_call])
     links.correlation[used[np.argsort(events.start[used], kind="stable")]] = np.arange(1, len(used) + 1)
     links.correlation[rows[is_work & is_call]] = links.correlation[launch[is_work & is_call]]
@@ -74,57 +74,59 @@ def link(draft: JsonDraft, of_cann: Array, rows: Array, links: Links) -> tuple[A
     return rows[is_linked], launch[is_linked]
 
 
-def _find_launches(draft: JsonDraft, calls: "_Calls", of_cann: Array, rows: Array, issue: Array) -> tuple[Array, Array]:
-    """As `_Calls.at`, for each task. `issue` is the start of its flow."""
-    events, marks, texts = draft.events, draft.marks, draft.names
+def _find_launches(
+    draft: JsonDraft, queue: "_TaskQueue", cann_calls: Array, rows: Array, issue: Array
+) -> tuple[Array, Array]:
+    """Each task's launch, or -1, and the name id of its queue entry. `issue` is the mark that starts its flow."""
+    events, marks = draft.events, draft.marks
     track, time = follow(marks.track, issue), follow(marks.start, issue, UNKNOWN)
     # Not every version draws a flow to every task.
-    connection, own = (draft.arguments.integers(events, each, "connection_id") for each in (rows, of_cann))
-    call = latest_match(own, events.start[of_cann], connection, events.start[rows], or_next=True)
+    connection, own = (draft.arguments.integers(events, each, "connection_id") for each in (rows, cann_calls))
+    call = latest_match(own, events.start[cann_calls], connection, events.start[rows], or_next=True)
     known = (issue < 0) & (call >= 0) & (connection >= 0)
-    track[known], time[known] = events.track[of_cann[call[known]]], events.start[of_cann[call[known]]]
-    launch, entry = calls.at(track, time)
+    track[known], time[known] = events.track[cann_calls[call[known]]], events.start[cann_calls[call[known]]]
+    launch, entry = queue.at(track, time)
 
     # The flow from the operator serves where the chain breaks, as it does at level 0 without the task queue.
     source = _flows_into(draft, "async_npu", rows)[1]
-    ranges = events.placed(np.flatnonzero(events.category == texts.find("cpu_op")))
-    caller = _around(events, ranges, follow(marks.track, source), follow(marks.start, source, UNKNOWN))
-    is_astray = (launch < 0) | ((caller >= 0) & (follow(events.track, launch) != follow(events.track, caller)))
-    launch = np.where(is_astray, caller, launch)
+    ranges = events.placed(np.flatnonzero(draft.in_category("cpu_op")))
+    caller = _enclosing(events, ranges, follow(marks.track, source), follow(marks.start, source, UNKNOWN))
+    is_broken = (launch < 0) | ((caller >= 0) & (follow(events.track, launch) != follow(events.track, caller)))
+    launch = np.where(is_broken, caller, launch)
 
-    _pair_loose_copies(draft, calls, rows, launch, entry)
+    _pair_loose_copies(draft, queue, rows, launch, entry)
     return launch, entry
 
 
-def _pair_loose_copies(draft: JsonDraft, calls: "_Calls", rows: Array, launch: Array, entry: Array) -> None:
-    """Older versions link no copy. Between two linked tasks, as many copies as unused requests for one are paired."""
+def _pair_loose_copies(draft: JsonDraft, queue: "_TaskQueue", rows: Array, launch: Array, entry: Array) -> None:
+    """Fills in `launch` and `entry` for unlinked copies, if as many unused requests lie between linked tasks."""
     events = draft.events
     stream, start = events.track[rows], events.start[rows]
     loose = np.flatnonzero((events.kind[rows] == int(Kind.COPY)) & (launch < 0) & (start != UNKNOWN))
     loose, linked = loose[np.lexsort((start[loose], stream[loose]))], np.flatnonzero(launch >= 0)
-    asking = np.flatnonzero(draft.names.classify(calls.entries, names.is_copy, bool) & ~np.isin(calls.enqueues, launch))
-    asking = asking[np.argsort(events.start[calls.enqueues[asking]], kind="stable")]
+    asking = np.flatnonzero(draft.names.classify(queue.entries, names.is_copy, bool) & ~np.isin(queue.enqueues, launch))
+    asking = asking[np.argsort(events.start[queue.enqueues[asking]], kind="stable")]
 
-    def asked_before_neighbour(sign: int, missing: int) -> Array:
+    def requests_before_neighbour(sign: int, missing: int) -> Array:
         near = latest_match(stream[linked], sign * start[linked], stream[loose], sign * start[loose])
         return np.searchsorted(
-            events.start[calls.enqueues[asking]], follow(events.start[launch[linked]], near, missing)
+            events.start[queue.enqueues[asking]], follow(events.start[launch[linked]], near, missing)
         )
 
-    first, end = asked_before_neighbour(1, UNKNOWN), asked_before_neighbour(-1, np.iinfo(np.int64).max)
+    first, end = requests_before_neighbour(1, UNKNOWN), requests_before_neighbour(-1, np.iinfo(np.int64).max)
     run, leaders = group_numbers(stream[loose], first, end)
     place = np.arange(len(loose)) - leaders[run]
     fits = (np.bincount(run)[run] == end - first) & (place < end - first)
     chosen = asking[(first + place)[fits]]
-    launch[loose[fits]], entry[loose[fits]] = calls.enqueues[chosen], calls.entries[chosen]
+    launch[loose[fits]], entry[loose[fits]] = queue.enqueues[chosen], queue.entries[chosen]
 
 
-class _Calls:
-    def __init__(self, draft: JsonDraft, of_cann: Array) -> None:
+class _TaskQueue:
+    def __init__(self, draft: JsonDraft, cann_calls: Array) -> None:
         events = self._events = draft.events
-        self.enqueues = events.placed(np.flatnonzero(events.category == draft.names.find("enqueue")))
+        self.enqueues = events.placed(np.flatnonzero(draft.in_category("enqueue")))
         self._dequeues = events.placed(events.with_role(Role.RELAY))
-        self._direct = events.placed(of_cann)
+        self._direct = events.placed(cann_calls)
         put, taken = (draft.arguments.cells_of(events, each, TICKET_KEY) for each in (self.enqueues, self._dequeues))
         found = latest_match(put, events.start[self.enqueues], taken, events.start[self._dequeues], or_next=True)
         found[taken == UNKNOWN] = -1
@@ -134,17 +136,17 @@ class _Calls:
         self.entries[found[found >= 0]] = events.name[self._dequeues[found >= 0]]
 
     def at(self, track: Array, time: Array) -> tuple[Array, Array]:
-        """The program's call behind what CANN did at each place, or -1; and the name that says what it was for."""
+        """For each track and time in CANN: the program's call that led to it, or -1, and the name id of its entry."""
         events = self._events
-        dequeue, direct = (_around(events, rows, track, time) for rows in (self._dequeues, self._direct))
+        dequeue, direct = (_enclosing(events, rows, track, time) for rows in (self._dequeues, self._direct))
         # What the queue's own thread does outside any Dequeue was enqueued before the recording began.
         direct[np.isin(track, events.track[self._dequeues])] = -1
         call = np.where(dequeue >= 0, follow(self._enqueue, dequeue), direct)
         return call, follow(events.name, np.where(dequeue >= 0, dequeue, direct), 0)
 
 
-def _around(events: Events, rows: Array, track: Array, time: Array) -> Array:
-    """The last of `rows` to start at each place, if it has not ended; else -1."""
+def _enclosing(events: Events, rows: Array, track: Array, time: Array) -> Array:
+    """For each track and time, the last of `rows` to start there if it is still running, else -1."""
     found = follow(rows, latest_match(events.track[rows], events.start[rows], track, time))
     # A call's start is rounded, and its length is a float.
     is_open = follow(events.start, found, UNKNOWN) + follow(events.duration, found, 0).clip(0) + 1 >= time
@@ -152,7 +154,7 @@ def _around(events: Events, rows: Array, track: Array, time: Array) -> Array:
 
 
 def _flows_into(draft: JsonDraft, category: str, rows: Array) -> tuple[Array, Array]:
-    """The first marks of all flows of a category, and that of the flow which ends at each of `rows`, or -1."""
+    """Returns the start marks of all flows of a category, and that of the flow into each of `rows`, or -1."""
     events, marks = draft.events, draft.marks
     flows = np.flatnonzero((marks.category == draft.names.find(category)) & is_any(marks.phase, *b"sf"))
     starts, ends = flows[marks.phase[flows] == ord("s")], flows[marks.phase[flows] == ord("f")]

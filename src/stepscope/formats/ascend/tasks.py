@@ -1,7 +1,6 @@
-"""The device's side: which of its rows are work, and what each kernel and collective is."""
+"""Classifies the tasks of an Ascend device, and describes its kernels and collectives."""
 
 import re
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,22 +20,15 @@ _EITHER_CORE = "AI_CORE (cube or vector)"
 _PER_RANK = (Operation.ALL_GATHER, Operation.REDUCE_SCATTER, Operation.ALL_TO_ALL, Operation.GATHER, Operation.SCATTER)
 
 
-@dataclass(frozen=True)
-class Tasks:
-    rows: Array  # all that the host can have launched, work or not
-    families: tuple[Array, Array]
-
-
-def interpret(draft: JsonDraft, sidecars: Sidecars) -> Tasks:
+def interpret(draft: JsonDraft, sidecars: Sidecars) -> tuple[Array, tuple[Array, Array]]:
+    """Classifies the device's events. Returns all that the host can have launched, and `Links.families`."""
     events, arguments = draft.events, draft.arguments
-    on_streams, of_hccl = (
-        np.flatnonzero(np.array([track.process_name in wanted for track in draft.tracks], bool)[events.track])
-        for wanted in (names.TASK_PROCESSES, names.COLLECTIVE_PROCESSES)
-    )
+    on_streams = np.flatnonzero(draft.on_tracks(lambda track: track.process_name in names.TASK_PROCESSES))
+    hccl_rows = np.flatnonzero(draft.on_tracks(lambda track: track.process_name in names.COLLECTIVE_PROCESSES))
     # A collective's own tasks are listed twice more: on its planes, and on the streams that ran them.
     is_plane = np.array([(track.name or "").startswith("Plane") for track in draft.tracks], bool)
-    is_part = arguments.cells_of(events, of_hccl, "task type", "notify_id", "notify id") != UNKNOWN
-    whole = of_hccl[~is_part & ~is_plane[events.track[of_hccl]]]
+    is_part = arguments.cells_of(events, hccl_rows, "task type", "notify_id", "notify id") != UNKNOWN
+    whole = hccl_rows[~is_part & ~is_plane[events.track[hccl_rows]]]
 
     task_type = arguments.cells_of(events, on_streams, "Task Type")
     group, examples = group_numbers(events.name[on_streams], task_type)
@@ -60,19 +52,15 @@ def interpret(draft: JsonDraft, sidecars: Sidecars) -> Tasks:
     ]
     Editor(draft).add_arguments(kernels, group, described)
     family = draft.names.classify(events.name[kernels], names.family_of_kernel)
-    sounds_collective = draft.names.classify(events.name[kernels], _sounds_collective, bool)
-    is_known = (family != Family.OTHER) | sounds_collective
-    _describe_collectives(draft, whole, _sizes_of_meshes(draft, whole, of_hccl[is_part]), sidecars)
+    is_misleading = draft.names.classify(events.name[kernels], family_of) == Family.COMMUNICATION
+    is_known = (family != Family.OTHER) | is_misleading
+    _describe_collectives(draft, whole, _sizes_of_meshes(draft, whole, hccl_rows[is_part]), sidecars)
     families = np.append(family[is_known], np.full(len(whole), Family.COMMUNICATION, np.uint8))
-    return Tasks(np.union1d(on_streams[~serves_one], whole), (np.append(kernels[is_known], whole), families))
-
-
-def _sounds_collective(kernel: str) -> bool:
-    return family_of(kernel) == Family.COMMUNICATION
+    return np.union1d(on_streams[~serves_one], whole), (np.append(kernels[is_known], whole), families)
 
 
 def _sizes_of_meshes(draft: JsonDraft, whole: Array, parts: Array) -> dict[int, int]:
-    """The size of a group, by its track, if it is one server's mesh: there each rank exchanges with every other."""
+    """Group sizes by track, for groups within one server (a mesh), where each rank's tasks name every peer."""
     events, arguments, tracks = draft.events, draft.arguments, draft.tracks
 
     def says(rows: Array, key: str, pattern: str) -> Array:

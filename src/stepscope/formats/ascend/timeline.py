@@ -9,7 +9,7 @@ from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.editing import Editor
 from stepscope.formats.pytorch import kineto
 from stepscope.model.arguments import as_integer
-from stepscope.model.arrays import UNKNOWN, Array, is_any, present
+from stepscope.model.arrays import UNKNOWN, Array, present
 from stepscope.model.format import Probe, bare_name
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
@@ -46,33 +46,33 @@ def claims(draft: JsonDraft) -> bool:
     processes = {track.process_name for track in draft.tracks}
     if processes & {*names.TASK_PROCESSES, *names.CALL_PROCESSES}:
         return True
-    if (draft.events.category == draft.names.find("enqueue")).any() and kineto.claims(draft):
+    if draft.in_category("enqueue").any() and kineto.claims(draft):
         return True
     # Operators come first, so a cut file may hold nothing else.
     return not len(draft.header) and _shows_signs(draft.content)
 
 
 def read(draft: JsonDraft) -> list[tuple[Trace, Links]]:
-    beside = sidecars.read(draft.content.source)
+    facts = sidecars.read(draft.content.source)
     draft.join_pairs()
     kineto.classify(draft)
     device_of = _devices_of_tracks(draft)
-    of_cann = _join_threads(draft, device_of)
-    launches.classify_calls(draft, of_cann)
+    cann_calls = _join_threads(draft, device_of)
+    launches.classify_calls(draft, cann_calls)
     editor = Editor(draft)
     editor.rewrite_argument("Input Dims", lambda text: [_shape(part) for part in text.split(";")])
     editor.rewrite_argument("Input type", lambda text: [part.strip() for part in text.split(";")])
 
-    found = tasks.interpret(draft, beside)
+    task_rows, families = tasks.interpret(draft, facts)
     links = kineto.links_of(draft)
-    links.families = found.families
-    work, launch = launches.link(draft, of_cann, found.rows, links)
+    links.families = families
+    work, launch = launches.link(draft, cann_calls, task_rows, links)
     rows = np.flatnonzero(device_of[draft.events.track] >= 0)
     devices = _devices(draft, device_of)
     draft.put_on_devices(rows, device_of[draft.events.track[rows]])
 
-    capture = _capture(draft, beside)
-    if len(work) and not len(of_cann):
+    capture = _capture(draft, facts)
+    if len(work) and not len(cann_calls):
         count = waits.infer(draft, work, launch)
         links.correlation = np.append(links.correlation, np.full(count, UNKNOWN))
         message = say(
@@ -111,11 +111,11 @@ def _devices_of_tracks(draft: JsonDraft) -> Array:
 
 
 def _join_threads(draft: JsonDraft, device_of: Array) -> Array:
-    """CANN's calls, moved to the Python threads that made them: the file lists each thread under both."""
+    """Moves CANN's calls, which the file lists apart, to the Python threads that made them. Returns those calls."""
     events, marks, tracks = draft.events, draft.marks, draft.tracks
     is_cann = np.array([track.process_name in names.CALL_PROCESSES for track in tracks], bool)
-    of_cann = np.flatnonzero(is_cann[events.track])
-    own = is_any(events.category, *map(draft.names.find, ("cpu_op", "enqueue", "dequeue")))
+    cann_calls = np.flatnonzero(is_cann[events.track])
+    own = draft.in_category("cpu_op", "enqueue", "dequeue")
     homes: dict[str, list[int]] = {}
     for index in present(events.track[own], len(tracks)).tolist():
         homes.setdefault(tracks[index].thread, []).append(index)
@@ -127,9 +127,9 @@ def _join_threads(draft: JsonDraft, device_of: Array) -> Array:
             home[index] = same[0] if len(same) == 1 else index
     events.track, marks.track = home[events.track], home[marks.track]
 
-    collects = np.array([track.process_name == "Python GC" for track in tracks], bool)[events.track]
+    collects = draft.on_tracks(lambda track: track.process_name == "Python GC")
     events.kind[collects], events.role[collects] = Kind.ANNOTATION, Role.GARBAGE_COLLECTION
-    return of_cann
+    return cann_calls
 
 
 def _devices(draft: JsonDraft, device_of: Array) -> list[Device]:
@@ -144,18 +144,18 @@ def _devices(draft: JsonDraft, device_of: Array) -> list[Device]:
     return devices
 
 
-def _capture(draft: JsonDraft, beside: sidecars.Sidecars) -> Capture:
+def _capture(draft: JsonDraft, facts: sidecars.Sidecars) -> Capture:
     events, capture = draft.events, kineto.capture_of(draft)
-    has_operators = bool((events.category == draft.names.find("cpu_op")).any())
+    has_operators = bool(draft.in_category("cpu_op").any())
     capture.format, capture.producer = "ascend", (TORCH if has_operators else MSPROF).name
     capture.is_in_time_order = False
     capture.argument_keys |= _ARGUMENT_KEYS
-    capture.versions |= beside.versions | ({"profiler_level": beside.level} if beside.level else {})
-    capture.world_size = beside.world_size
-    capture.rank, capture.rank_source = beside.rank, None if beside.rank is None else "header"
+    capture.versions |= facts.versions | ({"profiler_level": facts.level} if facts.level else {})
+    capture.world_size = facts.world_size
+    capture.rank, capture.rank_source = facts.rank, None if facts.rank is None else "header"
     if len(events.work) and not has_operators and not len(events.of_kind(Kind.RUNTIME)):
         capture.launch_evidence = None
-    for name in beside.unreadable:
+    for name in facts.unreadable:
         message = say("{name} beside the trace cannot be read, so what it says of the job is unknown.", name=name)
         capture.caveats.append(Caveat("unreadable-sidecar", "note", message))
     return capture

@@ -14,7 +14,7 @@ _RETURN_NS = 400_000  # the wake-up, then a copy of the value and the way back t
 
 
 def infer(draft: JsonDraft, work: Array, launch: Array) -> int:
-    """Adds a wait wherever the program was silent until just after a stream had run dry. Returns how many."""
+    """Adds a wait wherever the host recorded nothing until just after a stream finished its work. Returns how many."""
     events = draft.events
     relays = present(events.track[events.with_role(Role.RELAY)], len(draft.tracks))
     is_call = (events.kind <= int(Kind.RUNTIME)) & (events.kind != int(Kind.PYTHON)) & (events.kind != int(Kind.OTHER))
@@ -25,13 +25,13 @@ def infer(draft: JsonDraft, work: Array, launch: Array) -> int:
     quiet = np.flatnonzero(np.diff(edges) >= _LEAST_WAIT_NS)
     start, end = edges[quiet], edges[quiet + 1]
 
-    dry = _when_streams_ran_dry(events, work, launch, start, end)
+    drained = _last_drain_times(events, work, launch, start, end)
     # A pause that the device fills only a small part of is the host's own.
-    is_wait = dry >= np.maximum(start + np.maximum(_LEAST_WAIT_NS, (end - start) // 2), end - _RETURN_NS)
+    is_wait = drained >= np.maximum(start + np.maximum(_LEAST_WAIT_NS, (end - start) // 2), end - _RETURN_NS)
     is_wait &= ~events.covered(events.with_role(Role.DATA_LOADING)).contains(start)
     start, end = start[is_wait], end[is_wait]
     # The wait ends with the work, and what follows is the host's time again.
-    length = np.minimum(dry[is_wait] + 10_000, end) - start
+    length = np.minimum(drained[is_wait] + 10_000, end) - start
     if len(start):
         editor = Editor(draft)
         times = {"track": track[quiet[is_wait] + 1], "start": start + 1, "duration": length - 2}
@@ -39,13 +39,13 @@ def infer(draft: JsonDraft, work: Array, launch: Array) -> int:
     return len(start)
 
 
-def _when_streams_ran_dry(events: Events, work: Array, launch: Array, start: Array, end: Array) -> Array:
-    """The last time before each end at which a stream finished all that it had been given by the start."""
-    dry = np.full(len(start), UNKNOWN)
+def _last_drain_times(events: Events, work: Array, launch: Array, start: Array, end: Array) -> Array:
+    """For each pause, the last time within it at which a stream finished all earlier launches, or UNKNOWN."""
+    drained = np.full(len(start), UNKNOWN)
     for track in np.unique(events.track[work]).tolist():
         own = np.flatnonzero(events.track[work] == track)
         own = own[np.argsort(events.start[launch[own]], kind="stable")]
         given = np.searchsorted(events.start[launch[own]], start, "right") - 1
         done = follow(np.maximum.accumulate(events.end(work[own])), given, UNKNOWN)
-        dry = np.maximum(dry, np.where(done <= end, done, UNKNOWN))
-    return dry
+        drained = np.maximum(drained, np.where(done <= end, done, UNKNOWN))
+    return drained

@@ -22,7 +22,7 @@ _Columns = TypeVar("_Columns", Events, Marks)
 
 
 class JsonDraft(Draft):
-    """Every slice starts as `other`, on a host track per process and thread."""
+    """A draft of a Chrome trace. Every slice starts with the kind `other`, on a host track per process and thread."""
 
     def __init__(self, scan: Scan, scratch: Scratch) -> None:
         columns, self.content = scan.columns, scan.content
@@ -46,7 +46,7 @@ class JsonDraft(Draft):
         )
         lanes = zip(columns["lane.process"].tolist(), columns["lane.thread"].tolist(), strict=True)
         tracks = [Track(_identifier(process, names), _identifier(thread, names)) for process, thread in lanes]
-        super().__init__(names, arguments, events, marks, tracks, scratch)
+        super().__init__(arguments, events, marks, tracks, scratch)
         self.faults = scan.faults
         self.is_cut = scan.is_cut
         self.header = Texts.of(scan.header)
@@ -83,39 +83,29 @@ class JsonDraft(Draft):
 
     def join(self, rows: Array, opens: Array, keys: list[Array], *, first_in_first_out: bool = False) -> None:
         """Pairs marks that have equal keys. An end with no begin stays a mark."""
-        marks, events = self.marks, self.events
+        marks = self.marks
         partner = pair(marks.start[rows], opens, keys, first_in_first_out=first_in_first_out)
         begins, ends = rows[opens], np.where(partner[opens] < 0, -1, rows[partner[opens]])
         self.arguments, shape, first_cell = merge_arguments(self.arguments, marks, begins, ends)
         known = (ends >= 0) & (marks.start[begins] != UNKNOWN)
+        duration = np.where(known, marks.start[ends] - marks.start[begins], self.UNPAIRED_DURATION)
         added = {name: getattr(marks, name)[begins] for name in ("track", "name", "category", "start")}
-        added |= {
-            "duration": np.where(known, marks.start[ends] - marks.start[begins], self.UNPAIRED_DURATION),
-            "shape": shape,
-            "first_cell": first_cell,
-            "offset": self.mark_offset[begins],
-            "kind": np.full(len(begins), Kind.OTHER, np.uint8),
-            "role": np.zeros(len(begins), np.uint8),
-            "family": np.zeros(len(begins), np.uint8),
-        }
-        self.events = Events(**{name: np.concatenate([getattr(events, name), part]) for name, part in added.items()})
-        self.faults = self.faults.plus(Damage.UNPAIRED, self.mark_offset[rows[partner < 0]])
+        added |= {"duration": duration, "shape": shape, "first_cell": first_cell, "offset": self.mark_offset[begins]}
+        self.append_events([{**added, "kind": Kind.OTHER}])
+        self.add_faults(Damage.UNPAIRED, self.mark_offset[rows[partner < 0]])
         kept = np.ones(len(marks.phase), bool)
         kept[rows[opens | (partner >= 0)]] = False
         self.marks, self.mark_offset = _select(marks, kept), self.mark_offset[kept]
 
-    def turn_into_instants(self, chosen: Array) -> None:
-        """For a writer that gives its instants as slices."""
+    def turn_into_instants(self, name: str) -> None:
+        """Turns the slices of this name into marks, for a writer that gives its instants a duration."""
+        if not (chosen := self.events.name == self.names.find(name)).any():
+            return
         moved = _select(self.events, chosen)
         self.events = _select(self.events, ~chosen)
         self.mark_offset = np.concatenate([self.mark_offset, moved.offset])
-        self.marks = Marks(
-            phase=np.concatenate([self.marks.phase, np.full(len(moved), ord("i"), np.uint8)]),
-            **{
-                name: np.concatenate([getattr(self.marks, name), getattr(moved, name)])
-                for name in ("track", *_SHARED_COLUMNS)
-            },
-        )
+        added = vars(moved) | {"phase": np.full(len(moved), ord("i"), np.uint8)}
+        self.marks = Marks(**{key: np.append(column, added[key]) for key, column in vars(self.marks).items()})
 
     def _move_to_async_tracks(self, rows: Array) -> None:
         marks = self.marks

@@ -32,7 +32,7 @@ def looks_like_trace(head: bytes) -> bool:
 
 
 def has_lost_its_start(content: Content) -> bool:
-    """Whether events follow first bytes that are in no format. Only a name or a filler makes it worth the search."""
+    """Whether it is a trace whose first bytes were overwritten. Only .json files and filler bytes are searched."""
     if not _JSON_NAME.search(content.path) and not content.head.startswith((bytes(8), b"\xff" * 8)):
         return False
     text, searched = b"", 0

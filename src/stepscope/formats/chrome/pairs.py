@@ -1,11 +1,10 @@
 """Joins begin and end marks into slices."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from stepscope import _native
-from stepscope.model.arguments import Arguments, Scope
+from stepscope.formats.cells import SCOPE_BITS, CellEncoder, Coded
+from stepscope.model.arguments import Arguments
 from stepscope.model.arrays import Array, group_numbers, ranges
 from stepscope.model.trace import Marks
 
@@ -22,31 +21,24 @@ def pair(start: Array, opens: Array, keys: list[Array], *, first_in_first_out: b
 
 
 def merge_arguments(arguments: Arguments, marks: Marks, begins: Array, ends: Array) -> tuple[Arguments, Array, Array]:
-    """A shape and first cell for each begin that hold its end's arguments too. The end wins a shared key."""
+    """Gives each begin its end's arguments too; the end wins a shared key. Returns the pool, shapes and first cells."""
     shape, first_cell = marks.shape[begins], marks.first_cell[begins]
     sizes = np.diff(arguments.shape_start)
     merged = np.flatnonzero((ends >= 0) & (sizes[marks.shape[ends]] > 0))
     if not len(merged):
         return arguments, shape, first_cell
     halves = np.stack([begins[merged], ends[merged]], axis=1)
-    combination, examples = group_numbers(marks.shape[halves[:, 0]], marks.shape[halves[:, 1]])
+    begin_shape, end_shape = marks.shape[halves].T
 
-    half_shapes = marks.shape[halves[examples]].ravel()
-    members = ranges(arguments.shape_start[half_shapes], sizes[half_shapes])
-    new_sizes = sizes[half_shapes].reshape(-1, 2).sum(axis=1)
-    keys, scopes = arguments.member_key[members], arguments.member_scope[members]
-    _, last = group_numbers(np.repeat(np.arange(len(examples)), new_sizes)[::-1], keys[::-1], scopes[::-1])
-    kept_scopes = np.full(len(members), Scope.REPLACED, np.uint8)
-    kept_scopes[len(members) - 1 - last] = scopes[len(members) - 1 - last]
+    # One new shape for each distinct pair of shapes.
+    encoder = CellEncoder(arguments)
+    encoded = arguments.member_key.astype(np.int64) << SCOPE_BITS | arguments.member_scope
+    members = np.split(encoded, arguments.shape_start[1:-1])
+    joined = Coded.of_rows(lambda begin, end: encoder.shape([*members[begin], *members[end]]), begin_shape, end_shape)
+    shape[merged] = np.array(joined.values)[joined.codes]
 
-    cells = arguments.cells[ranges(marks.first_cell[halves.ravel()], sizes[marks.shape[halves.ravel()]])]
-    shape[merged] = len(sizes) + combination
-    first_cell[merged] = len(arguments.cells) + np.cumsum(new_sizes[combination]) - new_sizes[combination]
-    extended = replace(
-        arguments,
-        cells=np.concatenate([arguments.cells, cells]),
-        shape_start=np.concatenate([arguments.shape_start, arguments.shape_start[-1] + np.cumsum(new_sizes)]),
-        member_key=np.concatenate([arguments.member_key, keys]),
-        member_scope=np.concatenate([arguments.member_scope, kept_scopes]),
-    )
-    return extended, shape, first_cell
+    # Each pair's cells are copied side by side, after all existing ones.
+    new_sizes = sizes[begin_shape] + sizes[end_shape]
+    first_cell[merged] = len(arguments.cells) + np.cumsum(new_sizes) - new_sizes
+    cells = arguments.cells[ranges(marks.first_cell[halves].ravel(), sizes[marks.shape[halves]].ravel())]
+    return encoder.arguments(np.concatenate([arguments.cells, cells])), shape, first_cell

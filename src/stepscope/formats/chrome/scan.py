@@ -47,32 +47,27 @@ def scan(content: Content, scratch: Scratch, open_sink: Callable[[], Sink] | Non
     while True:  # each of the two reasons to start again can arise only once
         try:
             return _scan(content, scratch, open_sink() if open_sink else None, end, seams)
-        except _Corrupt as corrupt:
-            end = corrupt.offset
-        except _Seams as found:
-            seams = found.offsets
+        except _Rescan as again:
+            end, seams = again.end, again.seams
 
 
-class _Corrupt(Exception):
-    def __init__(self, offset: int) -> None:
-        self.offset = offset
+@dataclass
+class _Rescan(Exception):
+    """The whole file showed that part of what was read is damage, so the scan must start again without that part."""
+
+    end: int | None  # the offset at which corrupt compressed data begins
+    seams: list[int]  # the offsets of events that only look whole, since a hole joined two halves
 
 
-class _Seams(Exception):
-    """Some of what was read is the work of holes, which only the whole file could show."""
-
-    def __init__(self, offsets: list[int]) -> None:
-        self.offsets = offsets
-
-
-def _stop_at_corruption(content: Content, faults: Faults) -> None:
-    """A corrupt block inflates to plausible text with wrong numbers, so nothing after its first symptom is used."""
+def _start_of_corruption(content: Content, faults: Faults) -> int | None:
+    """The offset of the first sign of a corrupt compressed block, which inflates to plausible but wrong numbers."""
     flaws = content.flaws
-    if flaws.unverified_from is not None:
-        # A stream that merely ends early may be sound, so it takes a surer sign.
-        kinds = _SIGNS_OF_CORRUPTION[: 2 if flaws.corrupt_from is None else None]
-        if len(signs := faults.offset[np.isin(faults.kind, kinds) & (faults.offset >= flaws.unverified_from)]):
-            raise _Corrupt(int(signs.min()))
+    if flaws.unverified_from is None:
+        return None
+    # A stream that merely ends early may be sound, so it takes a surer sign.
+    kinds = _SIGNS_OF_CORRUPTION[: 2 if flaws.corrupt_from is None else None]
+    signs = faults.offset[np.isin(faults.kind, kinds) & (faults.offset >= flaws.unverified_from)]
+    return int(signs.min()) if len(signs) else None
 
 
 def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None, seams: list[int]) -> Scan:
@@ -80,11 +75,8 @@ def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None
         started.content.report_to(content.progress)
         content, scanner, remaining, size = started.content, started.scanner, started.chunks, started.size
     else:
-        scanner, remaining, size = (
-            _native.Scanner(sink is not None, *name_style(content.head), seams),
-            content.chunks_read_ahead(),
-            0,
-        )
+        scanner = _native.Scanner(sink is not None, *name_style(content.head), seams)
+        remaining, size = content.chunks_read_ahead(), 0
     spools: dict[str, Spool] = defaultdict(lambda: Spool(scratch))
 
     def wanted(batch: dict[str, memoryview]) -> dict[str, memoryview]:
@@ -116,12 +108,12 @@ def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None
     columns |= {name: spools[name].finish(part) for name, part in wanted(scanner.take_batch()).items()}
 
     faults = Faults(*(columns.pop(f"fault.{part}") for part in ("kind", "offset", "length")))
-    if end is None:
-        _stop_at_corruption(content, faults)
+    if end is None and (corrupt_from := _start_of_corruption(content, faults)) is not None:
+        raise _Rescan(corrupt_from, seams)
     if refusal:
         raise refusal
     if not seams and scanner.seams:
-        raise _Seams(scanner.seams)
+        raise _Rescan(end, scanner.seams)
     _refuse_if_no_trace(content, scanner, faults)
     if content.encoding:
         faults = faults.plus(Damage.ENCODING, [0])

@@ -1,4 +1,4 @@
-"""Reads an export, which says in fields of its own what each event was."""
+"""Reads the JSON that `export` writes, whose extra fields record each event's kind and links."""
 
 import json
 import re
@@ -9,76 +9,61 @@ from typing import Any, TypeVar, get_args, get_origin
 import numpy as np
 
 from stepscope.formats.chrome.json_draft import JsonDraft
-from stepscope.formats.draft import Draft
+from stepscope.formats.draft import LATEST_NS, Draft
 from stepscope.formats.exported import FORMAT
+from stepscope.model import export_fields
 from stepscope.model.arguments import Scope, parse_json
 from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match
-from stepscope.model.export_fields import (
-    CLASS,
-    FIELDS,
-    ID,
-    LAUNCH,
-    LINKS,
-    MARK,
-    MEMORY,
-    MEMORY_FIELDS,
-    TRACES,
-    VERSION,
-    without_fields,
-)
 from stepscope.model.format import GENERIC_FORMAT, Probe
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Capture, Device, Events, Links, Marks, Memory, Trace, Track
 from stepscope.sources.content import Content
 
-_LATEST_NS = 4 * 10**18
 _Plain = TypeVar("_Plain")
 
 
 def probe(content: Content) -> Probe | None:
-    found = re.match(rb'\s*\{\s*"%b"\s*:\s*\{[^{}]*?(?:"rank"\s*:\s*(\d{1,9})\s*)?\}' % MARK.encode(), content.head)
-    return (
-        Probe(FORMAT.name, rank=int(found[1]) if found[1] else None, has_several_workers=not found[1])
-        if found
-        else None
-    )
+    opening = rb'\s*\{\s*"%b"\s*:\s*\{[^{}]*?(?:"rank"\s*:\s*(\d{1,9})\s*)?\}' % export_fields.MARK.encode()
+    if not (found := re.match(opening, content.head)):
+        return None
+    return Probe(FORMAT.name, rank=int(found[1]) if found[1] else None, has_several_workers=not found[1])
 
 
 def claims(draft: JsonDraft) -> bool:
-    return (draft.field(MARK, dict) or {}).get("version") == VERSION
+    return (draft.field(export_fields.MARK, dict) or {}).get("version") == export_fields.VERSION
 
 
 def read(draft: JsonDraft) -> list[tuple[Trace, Links]]:
-    """Nothing if the export is so cut or edited that its description does not fit. Other readers then try it."""
+    """Returns no trace if the export was cut or edited so that its description is wrong. Other readers then try."""
     try:
-        return [_read_trace(draft, description) for description in draft.field(TRACES, list) or []]
-    except _Unfit:
+        return [_read_trace(draft, description) for description in draft.field(export_fields.TRACES, list) or []]
+    except _BadDescription:
         return []
 
 
-class _Unfit(Exception):
+class _BadDescription(Exception):
     """The file's description of itself is not what `export` wrote."""
 
 
 def _checked(value: Any, expected: Any) -> Any:
-    """`value` as the annotated type, since a file may hold anything."""
+    """Converts a JSON value to the type `expected`, or raises _BadDescription."""
     origin, inner = get_origin(expected), get_args(expected)
     if isinstance(expected, type) and is_dataclass(expected) and isinstance(value, dict):
         given = {each.name: _checked(value[each.name], each.type) for each in fields(expected) if each.name in value}
         try:
             return expected(**given)
         except TypeError:
-            raise _Unfit from None
+            raise _BadDescription from None
     if origin is types.UnionType:
         return None if value is None else _checked(value, inner[0])
     if origin in (list, tuple) and isinstance(value, list):
         return origin(_checked(each, inner[0]) for each in value)
     if origin is dict and isinstance(value, dict):
         return {key: _checked(each, inner[1]) for key, each in value.items()}
-    if expected is Any or (type(value) is expected and (expected is not int or abs(value) < _LATEST_NS)):
+    if expected is Any or (type(value) is expected and (expected is not int or abs(value) < LATEST_NS)):
         return value
-    raise _Unfit
+    raise _BadDescription
 
 
 def _read_trace(draft: JsonDraft, description: Any) -> tuple[Trace, Links]:
@@ -99,7 +84,7 @@ def _read_trace(draft: JsonDraft, description: Any) -> tuple[Trace, Links]:
     events, links = _events(draft, home, shift, given("classes", list[list[str]]))
     marks, memory = _marks(draft, home, shift)
     if any(tracks[track].device is None for track in np.unique(events.track[events.work]).tolist()):
-        raise _Unfit
+        raise _BadDescription
     numbers = given("steps", dict[str, int])
     markers = np.unique(events.name[events.of_kind(Kind.STEP)]).tolist()
     links.step_numbers = {name: numbers.get(draft.names[name], -1) for name in markers}
@@ -111,7 +96,8 @@ def _read_trace(draft: JsonDraft, description: Any) -> tuple[Trace, Links]:
         if first is not None:
             links.correlation[events.work[events.end(events.work) <= first + (capture.origin_ns or 0)]] = 0
 
-    restored = Draft(draft.names, without_fields(draft.arguments, *FIELDS), events, marks, tracks, draft.scratch)
+    arguments = export_fields.without_fields(draft.arguments, *export_fields.FIELDS)
+    restored = Draft(arguments, events, marks, tracks, draft.scratch)
     restored.memory, restored.faults, restored.lost_bytes = memory, draft.faults, draft.lost_bytes
     header = given("fields", dict[str, str]).items()
     restored.header = Texts.of(f"{json.dumps(key)}: {text}" for key, text in header if parse_json(text) is not None)
@@ -123,7 +109,7 @@ def _read_trace(draft: JsonDraft, description: Any) -> tuple[Trace, Links]:
     return trace, links
 
 
-def _taken(table: _Plain, rows: Array, home: Array, shift: int) -> _Plain:
+def _restored_rows(table: _Plain, rows: Array, home: Array, shift: int) -> _Plain:
     whole = {name: column for name, column in vars(table).items() if name != "work" and len(column)}
     columns = {name: column[rows] for name, column in whole.items()} or dict(vars(table))
     columns["track"] = home[columns["track"]]
@@ -136,17 +122,17 @@ def _events(draft: JsonDraft, home: Array, shift: int, classes: list[list[str]])
         return draft.arguments.integers(draft.events, rows, key, scope=Scope.OUTER)
 
     rows = np.flatnonzero(home[draft.events.track] >= 0)
-    rows = rows[np.argsort(field(ID, rows), kind="stable")]  # the first order settles ties in nesting
-    events, number = _taken(draft.events, rows, home, shift), field(CLASS, rows)
+    rows = rows[np.argsort(field(export_fields.ID, rows), kind="stable")]  # the first order settles ties in nesting
+    events, number = _restored_rows(draft.events, rows, home, shift), field(export_fields.CLASS, rows)
     if ((number < 0) | (number >= len(classes))).any():
-        raise _Unfit
+        raise _BadDescription
     try:
         meanings = [(Kind[kind], Role[role], Family[family]) for kind, role, family in classes]
     except (KeyError, ValueError):
-        raise _Unfit from None
+        raise _BadDescription from None
     events.kind, events.role, events.family = (each[number] for each in np.array(meanings, np.uint8).reshape(-1, 3).T)
 
-    identifier, never = field(ID, rows), np.zeros(len(rows), np.int64)
+    identifier, never = field(export_fields.ID, rows), np.zeros(len(rows), np.int64)
 
     def linked(key: str, sources: Array, target: Array) -> tuple[Array, Array]:
         wanted = field(key, rows[sources])
@@ -156,7 +142,7 @@ def _events(draft: JsonDraft, home: Array, shift: int, classes: list[list[str]])
 
     on_host, every = events.kind < int(Kind.SYNC), np.arange(len(rows))
     kernels = events.of_kind(Kind.KERNEL)
-    launch, operator, forward = LINKS
+    launch, operator, forward = export_fields.LINKS
     return events, Links(
         np.full(len(rows), UNKNOWN),
         operators=linked(operator, every, on_host),
@@ -169,11 +155,12 @@ def _events(draft: JsonDraft, home: Array, shift: int, classes: list[list[str]])
 def _marks(draft: JsonDraft, home: Array, shift: int) -> tuple[Marks, Memory]:
     marks, names, arguments = draft.marks, draft.names, draft.arguments
     own = home[marks.track] >= 0
-    is_memory = marks.category == names.find(MEMORY)
+    is_memory = marks.category == names.find(export_fields.MEMORY)
     rows = np.flatnonzero(own & is_memory)
-    samples = _taken(marks, rows, home, shift)
-    columns = {name: arguments.integers(marks, rows, key, scope=Scope.OUTER) for name, key in MEMORY_FIELDS.items()}
+    samples = _restored_rows(marks, rows, home, shift)
+    keys = export_fields.MEMORY_FIELDS.items()
+    columns = {name: arguments.integers(marks, rows, key, scope=Scope.OUTER) for name, key in keys}
     columns["is_reservation"] = columns["is_reservation"] > 0
     columns |= {name: arguments.integers(marks, rows, name) for name in ("allocated", "reserved")}
-    kept = np.flatnonzero(own & ~is_memory & (marks.category != names.find(LAUNCH)))
-    return _taken(marks, kept, home, shift), Memory(samples.track, samples.start, **columns)
+    kept = np.flatnonzero(own & ~is_memory & (marks.category != names.find(export_fields.LAUNCH)))
+    return _restored_rows(marks, kept, home, shift), Memory(samples.track, samples.start, **columns)

@@ -76,14 +76,14 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     add_marks(of_phase("C"), "C", {key: column for key, column in arguments.items() if key in _SERIES})
 
     draft, capture = builder.draft(), Capture(_FORMAT, SYNAPSE.name)
-    draft.faults = draft.faults.plus(Damage.UNPAIRED, [-1] * (int((partner < 0).sum()) + len(lone_ends)))
+    draft.add_faults(Damage.UNPAIRED, int((partner < 0).sum()) + len(lone_ends))
     tables.record_damage(draft, capture, sheet, is_used, [times])
     links = work.interpret(draft, capture)
     return [(draft.finish(capture, work.describe_cards(draft)), links)]
 
 
 def _add_tracks(builder: Builder, sheet: Sheet, is_used: Array) -> Array:
-    """One per card and engine. Returns each row's."""
+    """Adds a track per card and engine. Returns each row's track id."""
     columns = [sheet.column(heading) for heading in ("Device", "Engine", "Trace Source")]
     rows = np.flatnonzero(is_used)
     group, examples = group_numbers(*(column.codes[rows] for column in columns))

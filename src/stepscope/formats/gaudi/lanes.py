@@ -20,7 +20,7 @@ def argument_per_track(draft: JsonDraft, key: str) -> list[str | None]:
 
 
 def join_pairs(draft: JsonDraft, is_lane: Array) -> None:
-    """An engine is a pipeline, so its work ends in the order in which it began. Host calls nest as usual."""
+    """Joins begins and ends: first in, first out on engines, which are pipelines, and nested on the host."""
 
     def on_lanes() -> Array:
         rows = draft.marks_of("BE")
@@ -54,7 +54,7 @@ def cards_of(draft: JsonDraft, rows: Array) -> Array:
 
 
 def put_on_engines(draft: JsonDraft, rows: Array, cards: Array, engines: Sequence[str | None]) -> None:
-    """`engines` has the family of each track as it is now; one that is shared with the host is split."""
+    """Moves `rows` to device tracks of their cards. `engines` holds the engine family of each present track."""
     before = draft.events.track[rows]
     draft.put_on_devices(rows, cards)
     origin = max_by(draft.events.track[rows], before, len(draft.tracks))

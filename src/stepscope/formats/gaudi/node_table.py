@@ -94,7 +94,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
 
 
 def _overlap_others(start: Array, length: Array) -> Array:
-    """For nodes in order of start."""
+    """A mask of the nodes that overlap another. They must be in order of start."""
     end = start + length
     overlaps = np.zeros(len(start), bool)
     overlaps[1:] = np.maximum.accumulate(end)[:-1] - start[1:] > _ROUNDING_NS
@@ -103,14 +103,14 @@ def _overlap_others(start: Array, length: Array) -> Array:
 
 
 def _union_is_known(start: Array, length: Array, active: Array) -> bool:
-    """Where a node's pauses fall matters only if another node ran during it."""
+    """Whether busy time can be computed: all times are known, and no node that paused overlaps another."""
     if (start == UNKNOWN).any() or (length < 0).any() or (active < 0).any():
         return False
     return not (_overlap_others(start, length) & (length - active > _ROUNDING_NS)).any()
 
 
 def _totals(start: Array, length: Array, active: Array, exposed: Array) -> dict[str, int | None]:
-    """Of one family. Its nodes' exposed times add up only if they ran one after another."""
+    """The busy and exposed time of one engine family. Exposed times add up only if no nodes overlap."""
     if not _union_is_known(start, length, active):
         return {"busy_ns": None, "exposed_ns": None}
     adds_up = (exposed >= 0).all() and not _overlap_others(start, length).any()

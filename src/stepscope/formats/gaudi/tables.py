@@ -18,13 +18,13 @@ _MISSING = ("", "nan", "-nan", "n/a", "#n/a", "[]", "[error]")
 
 
 def twin_key(path: str) -> str:
-    """The analyzer names its tables for the event table that they come from."""
+    """The file's name without its endings, which is equal for an event table and its node tables."""
     name = os.path.basename(path)
     return "gaudi:" + re.sub(r"(?i)(_analyzed_nodes)?(\.(csv|tsv|txt|xlsx))?(\.(gz|zst))?$", "", name, count=1)
 
 
 def argument_columns(sheet: Sheet, numbers: Numbers, known: Iterable[str], without: Iterable[str]) -> dict[str, Coded]:
-    """Every column but those in `without`, in an order and, if `known`, a spelling that no spreadsheet can change."""
+    """The sheet's columns as arguments, sorted, except those in `without`. Headings in `known` get that spelling."""
     spelling, left_out = {key_of(heading): heading for heading in known}, set(map(key_of, without))
     columns = {
         spelling.get(key_of(heading), heading): Coded(cells.codes, numbers.values(cells, _MISSING))
@@ -40,14 +40,10 @@ def rows_of(columns: dict[str, Coded], rows: Array) -> dict[str, Coded]:
 
 def record_damage(draft: Draft, capture: Capture, sheet: Sheet, is_used: Array, times: Iterable[Times]) -> None:
     """Records what the sheet lost, and what had to be assumed about it."""
-    skipped = sheet.skipped_rows + int((sheet.has_data & ~is_used).sum())
-    draft.faults = draft.faults.plus(Damage.SKIPPED_ROW, [-1] * skipped)
-    draft.faults, draft.lost_bytes = (
-        draft.faults.plus(Damage.UNREADABLE_TEXT, [-1] * len(sheet.holes)),
-        sum(sheet.holes),
-    )
-    if sheet.is_cut:
-        draft.is_cut, draft.faults = True, draft.faults.plus(Damage.TRUNCATED, [-1])
+    draft.add_faults(Damage.SKIPPED_ROW, sheet.skipped_rows + int((sheet.has_data & ~is_used).sum()))
+    draft.add_faults(Damage.UNREADABLE_TEXT, len(sheet.holes))
+    draft.add_faults(Damage.TRUNCATED, int(sheet.is_cut))
+    draft.is_cut, draft.lost_bytes = sheet.is_cut, sum(sheet.holes)
     capture.caveats += [Caveat("assumed", "note", remark) for remark in sheet.remarks]
     if (resolution := max(each.resolution_ns for each in times)) > 1:
         message = say(
@@ -55,6 +51,5 @@ def record_damage(draft: Draft, capture: Capture, sheet: Sheet, is_used: Array, 
             "rounded them, every duration may be off by that much.",
             resolution=duration(resolution),
         )
-        capture.caveats.append(
-            Caveat("rounded-times", "warning", message, say("Open the file as the profiler wrote it."))
-        )
+        advice = say("Open the file as the profiler wrote it.")
+        capture.caveats.append(Caveat("rounded-times", "warning", message, advice))

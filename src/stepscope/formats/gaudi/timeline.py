@@ -22,10 +22,8 @@ def probe(content: Content) -> Probe | None:
 
 
 def claims(draft: JsonDraft) -> bool:
-    if any(re.match(_PROCESS, track.process_name or "") for track in draft.tracks):
-        return True
-    host = draft.names.find(_HOST_CATEGORY)
-    return host >= 0 and bool((draft.events.category == host).any())
+    has_process = any(re.match(_PROCESS, track.process_name or "") for track in draft.tracks)
+    return has_process or bool(draft.in_category(_HOST_CATEGORY).any())
 
 
 def read(draft: JsonDraft, format: str = _FORMAT) -> list[tuple[Trace, Links]]:
@@ -33,13 +31,12 @@ def read(draft: JsonDraft, format: str = _FORMAT) -> list[tuple[Trace, Links]]:
     lanes.join_pairs(draft, np.array([engine is not None for engine in engines], bool))
     events, tracks = draft.events, draft.tracks
     engines += [None] * (len(tracks) - len(engines))
-    is_host = np.array([_is_host(track.process_name) for track in tracks], bool)[events.track]
-    is_host |= events.category == draft.names.find(_HOST_CATEGORY)
+    is_host = draft.on_tracks(lambda track: _is_host(track.process_name))
+    is_host |= draft.in_category(_HOST_CATEGORY)
     events.kind[is_host] = Kind.RUNTIME
     rows = np.flatnonzero(np.array([engine is not None for engine in engines], bool)[events.track] & ~is_host)
     lanes.put_on_engines(draft, rows, lanes.cards_of(draft, rows), engines)
-    capture = Capture(format, SYNAPSE.name)
-    capture.is_in_time_order = False
+    capture = Capture(format, SYNAPSE.name, is_in_time_order=False)
     links = work.interpret(draft, capture)
     return [(draft.finish(capture, work.describe_cards(draft)), links)]
 
@@ -49,7 +46,7 @@ def _is_host(process_name: str | None) -> bool:
 
 
 def _engines(draft: JsonDraft) -> list[str | None]:
-    """By the process's name; where a cut took that, by the thread's or the hardware event's."""
+    """Each track's engine family or None, from the name of its process, else of its thread or hardware event."""
     hardware = lanes.argument_per_track(draft, names.HARDWARE_EVENT)
     return [
         None

@@ -23,14 +23,11 @@ def probe(content: Content) -> Probe | None:
 
 
 def claims(draft: JsonDraft) -> bool:
-    def uses(column: Array, text: str) -> bool:
-        return (found := draft.names.find(text)) >= 0 and bool((column == found).any())
-
     return (
         any(_is_synapse(track) or track.process_name in _BRIDGE_PROCESSES for track in draft.tracks)
         or any(_is_hpu_process(draft, track) for track in draft.tracks)
-        or uses(draft.events.category, "hpu_op")
-        or (uses(draft.arguments.member_key, names.HARDWARE_EVENT) and kineto.claims(draft))
+        or bool(draft.in_category("hpu_op").any())
+        or (draft.has_argument(names.HARDWARE_EVENT) and kineto.claims(draft))
         or any(re.search(r"(?i)gaudi|^HL-?\d", device.name or "") for device in kineto.devices_of(draft))
     )
 
@@ -38,8 +35,7 @@ def claims(draft: JsonDraft) -> bool:
 def read(draft: JsonDraft) -> list[tuple[Trace, Links]]:
     engines, is_lane = _find_lanes(draft)
     lanes.join_pairs(draft, is_lane)
-    if (are_memory := draft.events.name == draft.names.find("[memory]")).any():
-        draft.turn_into_instants(are_memory)
+    draft.turn_into_instants("[memory]")
     kineto.classify(draft)
     rows = _engine_events(draft, is_lane)
     _classify_host(draft)
@@ -51,7 +47,9 @@ def read(draft: JsonDraft) -> list[tuple[Trace, Links]]:
     draft.memory = kineto.memory_of(draft)
     capture = kineto.capture_of(draft)
     capture.producer, capture.is_in_time_order = TORCH.name, False
-    links = work.interpret(draft, capture, kineto.links_of(draft))
+    of_pytorch = kineto.links_of(draft)
+    links = work.interpret(draft, capture)
+    links.forward, links.step_numbers = of_pytorch.forward, of_pytorch.step_numbers
     return [(draft.finish(capture, _devices(draft, numbers), kineto.base_time_of(draft)), links)]
 
 
@@ -70,9 +68,9 @@ def _find_lanes(draft: JsonDraft) -> tuple[list[str | None], Array]:
     def tracks_of(chosen: Array) -> Array:
         return np.bincount(events.track[chosen], minlength=len(draft.tracks)) > 0
 
-    has_kernels = tracks_of(is_any(events.category, texts.find("kernel"), texts.find("Kernel")))
+    has_kernels = tracks_of(draft.in_category("kernel", "Kernel"))
     host_categories = ("cpu_op", "Operator", "python_function", "privateuse1_runtime", "Trace")
-    has_calls = tracks_of(is_any(events.category, *map(texts.find, host_categories)))
+    has_calls = tracks_of(draft.in_category(*host_categories))
     has_calls |= tracks_of(texts.classify(events.name, names.is_host_call, bool))
     hardware = lanes.argument_per_track(draft, names.HARDWARE_EVENT)
 
@@ -81,16 +79,15 @@ def _find_lanes(draft: JsonDraft) -> tuple[list[str | None], Array]:
         in_device = track.process == "0" or _is_hpu_process(draft, track)
         by_name = None if _is_synapse(track) else names.engine_in(track.name or "")
         engine = by_name or names.engine_in(hardware[index] or "") or names.engine_of_thread_number(track.thread)
-        looks_like_one = has_kernels[index] or (engine is not None and in_device)
-        is_lane[index] = hardware[index] is not None or (
-            looks_like_one and not (_is_synapse(track) or has_calls[index])
-        )
+        is_host = _is_synapse(track) or has_calls[index]
+        looks_like_engine = has_kernels[index] or (engine is not None and in_device)
+        is_lane[index] = hardware[index] is not None or (looks_like_engine and not is_host)
         engines.append(engine)
     return engines, is_lane
 
 
 def _engine_events(draft: JsonDraft, is_lane: Array) -> Array:
-    """All that is on the lanes, but for a host thread's events where its number clashes with an engine's."""
+    """The events on engines' tracks, except those of a host thread whose id clashes with an engine's."""
     events = draft.events
     rows = np.flatnonzero(np.pad(is_lane, (0, len(draft.tracks) - len(is_lane)))[events.track])
     is_echo = events.category[rows] == draft.names.find("gpu_user_annotation")
@@ -102,16 +99,16 @@ def _engine_events(draft: JsonDraft, is_lane: Array) -> Array:
 
 
 def _classify_host(draft: JsonDraft) -> None:
-    """As if everything were the host's: a call named `memcpy...` has the category of a device's copy."""
+    """Gives events host kinds, since a call named `memcpy...` has a copy's category. Engines are classified later."""
     events = draft.events
-    events.kind[(events.kind > int(Kind.RUNTIME)) | (events.category == draft.names.find("hpu_op"))] = Kind.RUNTIME
+    events.kind[(events.kind > int(Kind.RUNTIME)) | (draft.in_category("hpu_op"))] = Kind.RUNTIME
     rows = np.flatnonzero(is_any(events.kind, int(Kind.OP), int(Kind.ANNOTATION), int(Kind.OTHER)))
     role = draft.names.classify(events.name[rows], names.role_of_bridge_function)
     events.role[rows[role != Role.NONE]] = role[role != Role.NONE]
 
 
 def _devices(draft: JsonDraft, cards: list[int]) -> list[Device]:
-    """The bridge appends its entry to `deviceProperties`, with no id."""
+    """A device per card, described by the entry that the bridge appends to `deviceProperties` without an id."""
     described = [Device(None), *kineto.devices_of(draft)][-1]
     name = described.name or "Intel Gaudi"
     if len(cards) > 1:

@@ -1,7 +1,5 @@
 """What every Gaudi format shares once its lanes are known: kinds, families, and the join to the host."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from stepscope.formats.draft import Draft
@@ -20,12 +18,12 @@ _SUMS = Caveat(
 
 
 def describe_cards(draft: Draft) -> list[Device]:
-    """Synapse's own files do not name the model."""
+    """A device for each card that has a track. Synapse's own files do not name the model."""
     return [Device(card, "Intel Gaudi") for card in {track.device for track in draft.tracks} if card is not None]
 
 
-def interpret(draft: Draft, capture: Capture, links: Links | None = None, *, per_engine: bool = True) -> Links:
-    """For a draft whose engines' tracks have their device, and whose host calls have the kind `runtime`."""
+def interpret(draft: Draft, capture: Capture, *, per_engine: bool = True) -> Links:
+    """Classifies calls and work, and links them. Engines' tracks must have their device, and calls their kind."""
     events = draft.events
     calls = events.of_kind(Kind.RUNTIME)
     events.role[calls] = draft.names.classify(events.name[calls], names.role_of_call)
@@ -45,17 +43,14 @@ def interpret(draft: Draft, capture: Capture, links: Links | None = None, *, per
     if draft.is_cut and not has_work:
         capture.missing_device_time = say("the file is cut before any engine finished its work")
 
-    none = draft.scratch.full(len(events), UNKNOWN, np.int64)
-    links = links or Links(none)
-    return replace(
-        links, correlation=none, operators=Links(none).operators, launches=_launches(draft), families=families
-    )
+    no_correlation = draft.scratch.full(len(events), UNKNOWN, np.int64)
+    return Links(no_correlation, launches=_launches(draft), families=families)
 
 
 def _classify_work(draft: Draft) -> tuple[Array, Array]:
     events, tracks = draft.events, draft.tracks
     engines = list(dict.fromkeys(track.engine for track in tracks))
-    rows = np.flatnonzero(np.array([track.device is not None for track in tracks], bool)[events.track])
+    rows = np.flatnonzero(draft.on_tracks(lambda track: track.device is not None))
     engine = np.array([engines.index(track.engine) for track in tracks], np.int64)[events.track[rows]]
     operation = draft.arguments.cells_of(events, rows, *names.OPERATION)
     group, examples = group_numbers(engine, events.name[rows], operation)
@@ -71,7 +66,7 @@ def _classify_work(draft: Draft) -> tuple[Array, Array]:
 
 
 def _launches(draft: Draft) -> tuple[Array, Array]:
-    """Intel's own rule: work comes from the latest launch of the same recipe. Recipe 0 means none."""
+    """The work, and for each the latest launch of the same recipe, as in Intel's tools. Recipe 0 means none."""
     events = draft.events
 
     def with_recipes(rows: Array) -> tuple[Array, Array]:

@@ -17,7 +17,7 @@ _OPTIONS = {
 NSIGHT = Producer("Nsight Systems", None, _OPTIONS)
 FORMAT = Format(
     "nsight",
-    file_readers=(f"{__name__}.export",),
+    file_readers=(f"{__name__}.reader",),
     producers=(NSIGHT,),
     layout=Layout(
         extensions=("sqlite",),

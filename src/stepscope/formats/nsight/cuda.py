@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from functools import cache
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from stepscope.formats.draft import Draft
 from stepscope.formats.nsight.session import Process, Session
 from stepscope.formats.sqlite import Batch, times
 from stepscope.knowledge.pytorch_names import role_of_call
-from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any, latest_match
+from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, latest_match
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
 from stepscope.model.trace import Caveat, Memory
@@ -42,7 +42,7 @@ _WHOLE_GRAPHS = Caveat(
     say("Record with nsys profile --cuda-graph-trace=node."),
 )
 
-_Described = tuple[Array, ArgumentColumns]  # names, and arguments
+_Described = tuple[Array, dict[str, Array | Coded]]  # names, and arguments
 
 
 def read_work(session: Session) -> None:
@@ -59,17 +59,26 @@ def read_work(session: Session) -> None:
             placed = batch if has_device.all() else batch.take(has_device)
             for process, own in session.split(placed, "globalPid", may_add=True):
                 process.has_work = True
-                _add_on_device(session, process, own, kind, category, describe(session, process, own))
+                names, arguments = describe(session, process, own)
+                if "graphNodeId" in columns:
+                    arguments["graph node id"] = _if_positive(own["graphNodeId"])
+                _add_on_device(session, process, own, kind, category, names, arguments)
 
 
 def _add_on_device(
-    session: Session, process: Process, batch: Batch, kind: Kind, category: str, described: _Described
+    session: Session,
+    process: Process,
+    batch: Batch,
+    kind: Kind,
+    category: str,
+    names: Array,
+    arguments: ArgumentColumns,
 ) -> None:
     stream = _known(batch["streamId"])
     process.builder.add_events(
-        arguments={"correlation": _correlation(batch), "stream": stream, **described[1]},
+        arguments={"correlation": _if_positive(batch["correlationId"]), "stream": stream, **arguments},
         track=session.streams(process, batch["deviceId"], stream.clip(min=-1)),
-        name=described[0],
+        name=names,
         category=process.builder.name(category),
         kind=int(kind),
         **times(batch),
@@ -80,18 +89,13 @@ def _known(ids: Array) -> Array:
     return np.where((ids >= 0) & (ids < _NO_ID), ids, UNKNOWN)
 
 
-def _correlation(batch: Batch) -> Array:
-    return np.where(batch["correlationId"] > 0, batch["correlationId"], UNKNOWN)
+def _if_positive(ids: Array) -> Array:
+    return np.where(ids > 0, ids, UNKNOWN)
 
 
-def _coded(batch: Batch, names: tuple[str, ...], value: Callable[..., Any]) -> Coded:
-    """`value` of each distinct row of some columns."""
-    codes, examples = group_numbers(*(batch[name] for name in names))
-    return Coded(codes, [value(*row) for row in zip(*(batch[name][examples].tolist() for name in names), strict=True)])
-
-
-def _named(process: Process, batch: Batch, names: tuple[str, ...], name: Callable[..., str]) -> Array:
-    coded = _coded(batch, names, name)
+def _name_ids(process: Process, name: Callable[..., str], *columns: Array) -> Array:
+    """The id of `name(*row)` for each row of the columns."""
+    coded = Coded.of_rows(name, *columns)
     return process.builder.names(coded.values).take(coded.codes)
 
 
@@ -99,35 +103,27 @@ def _kernels(session: Session, process: Process, batch: Batch) -> _Described:
     def extent(*sizes: int) -> list[int] | None:
         return list(sizes) if min(sizes) >= 0 else None
 
-    name = np.select(
-        [batch[each] != UNKNOWN for each in _KERNEL_NAMES], [batch[each] for each in _KERNEL_NAMES], UNKNOWN
-    )
+    names, grid, block = ([batch[key] for key in keys] for keys in (_KERNEL_NAMES, _GRID, _BLOCK))
+    name = np.select([each != UNKNOWN for each in names], names, UNKNOWN)
     registers, static, dynamic = (_known(batch[each]) for each in _RESOURCES)
-    processors = {
-        number: session.device(process, number).processors for number in np.unique(batch["deviceId"]).tolist()
-    }
+    processors = cache(lambda number: session.device(process, number).processors)
 
     def blocks_per_processor(device: int, x: int, y: int, z: int) -> float | None:
-        count = processors[device]
+        count = processors(device)
         return round(x * y * z / count, 6) if count and min(x, y, z) > 0 else None
 
     return session.names(process, name), {
-        "grid": _coded(batch, _GRID, extent),
-        "block": _coded(batch, _BLOCK, extent),
+        "grid": Coded.of_rows(extent, *grid),
+        "block": Coded.of_rows(extent, *block),
         "registers per thread": registers,
         "shared memory": np.where((static >= 0) & (dynamic >= 0), static + dynamic, UNKNOWN),
-        "blocks per SM": _coded(batch, ("deviceId", *_GRID), blocks_per_processor),
-        **_graph_node(batch),
+        "blocks per SM": Coded.of_rows(blocks_per_processor, batch["deviceId"], *grid),
     }
-
-
-def _graph_node(batch: Batch) -> dict[str, Array]:
-    return {"graph node id": np.where(batch["graphNodeId"] > 0, batch["graphNodeId"], UNKNOWN)}
 
 
 def _graphs(_: Session, process: Process, batch: Batch) -> _Described:
     process.caveats[_WHOLE_GRAPHS.check] = _WHOLE_GRAPHS
-    return _named(process, batch, ("graphId",), lambda graph: "CUDA graph" + f" {graph}" * (graph >= 0)), {}
+    return _name_ids(process, lambda graph: f"CUDA graph {graph}" if graph >= 0 else "CUDA graph", batch["graphId"]), {}
 
 
 def _copies(_: Session, process: Process, batch: Batch) -> _Described:
@@ -135,18 +131,18 @@ def _copies(_: Session, process: Process, batch: Batch) -> _Described:
         memories = " -> ".join(_MEMORIES.get(end, "Unknown") for end in ends)
         return f"Memcpy {_DIRECTIONS.get(direction, 'Unknown')} ({memories})"
 
-    names = _named(process, batch, ("copyKind", "srcKind", "dstKind"), name)
-    return names, {"bytes": batch["bytes"], **_graph_node(batch)}
+    names = _name_ids(process, name, batch["copyKind"], batch["srcKind"], batch["dstKind"])
+    return names, {"bytes": batch["bytes"]}
 
 
 def _memsets(_: Session, process: Process, batch: Batch) -> _Described:
-    names = _named(process, batch, ("memKind",), lambda memory: f"Memset ({_MEMORIES.get(memory, 'Unknown')})")
-    return names, {"bytes": batch["bytes"], **_graph_node(batch)}
+    names = _name_ids(process, lambda memory: f"Memset ({_MEMORIES.get(memory, 'Unknown')})", batch["memKind"])
+    return names, {"bytes": batch["bytes"]}
 
 
 def read_waits(session: Session) -> None:
-    """A stream that waits for an event waits for the stream on which that event was last recorded."""
-    records = _whole(session, "CUPTI_ACTIVITY_KIND_CUDA_EVENT", ("eventId", "streamId", "correlationId"))
+    """Adds synchronisation events. A wait for a CUDA event names the stream on which it was last recorded."""
+    records = _rows_by_process(session, "CUPTI_ACTIVITY_KIND_CUDA_EVENT", ("eventId", "streamId", "correlationId"))
     for batch in session.database.batches("CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", (*_ON_DEVICE, "syncType", "eventId")):
         for process, waits in session.split(batch, "globalPid", may_add=False):
             # A wait alone does not make a device one of the trace's.
@@ -158,20 +154,14 @@ def read_waits(session: Session) -> None:
                 found[(own["syncType"] != _STREAM_WAIT) | (own["eventId"] == UNKNOWN)] = -1
                 arguments["wait_on_stream"] = follow(record["streamId"], found, UNKNOWN)
                 arguments["wait_on_cuda_event_record_corr_id"] = follow(record["correlationId"], found, UNKNOWN)
-            names = _named(process, own, ("syncType",), lambda number: _SYNCS.get(number, "Unknown Sync"))
-            _add_on_device(session, process, own, Kind.SYNC, "cuda_sync", (names, arguments))
+            names = _name_ids(process, lambda number: _SYNCS.get(number, "Unknown Sync"), own["syncType"])
+            _add_on_device(session, process, own, Kind.SYNC, "cuda_sync", names, arguments)
 
 
-def _whole(session: Session, table: str, columns: tuple[str, ...]) -> dict[int, Batch]:
-    """By process."""
-    parts: dict[int, list[Batch]] = {}
-    for batch in session.database.batches(table, ("globalPid", *columns)):
-        for process, own in session.split(batch, "globalPid", may_add=False):
-            parts.setdefault(process.key, []).append(own)
-    return {
-        key: Batch({name: np.concatenate([part[name] for part in own]) for name in ("_rowid_", *columns)})
-        for key, own in parts.items()
-    }
+def _rows_by_process(session: Session, table: str, columns: tuple[str, ...]) -> dict[int, Batch]:
+    """All rows of a table, by the key of their process."""
+    rows = session.database.whole(table, ("globalPid", *columns))
+    return {process.key: own for process, own in session.split(rows, "globalPid", may_add=False)}
 
 
 def read_calls(session: Session) -> None:
@@ -188,7 +178,7 @@ def read_calls(session: Session) -> None:
                 categories = ("cuda_driver" if re.match("cu[A-Z]", name) else "cuda_runtime" for name in names)
                 error = np.where(own["returnValue"] != 0, own["returnValue"], UNKNOWN)
                 builder.add_events(
-                    arguments={"correlation": _correlation(own), "return value": error},
+                    arguments={"correlation": _if_positive(own["correlationId"]), "return value": error},
                     track=session.threads(process, own["globalTid"]),
                     name=builder.names(names)[inverse],
                     category=builder.names(categories)[inverse],
@@ -200,7 +190,7 @@ def read_calls(session: Session) -> None:
 
 def read_allocations(session: Session) -> dict[int, Batch]:
     columns = ("start", "end", "deviceId", "address", "bytes", "memKind", "memoryOperationType", "correlationId")
-    return _whole(session, "CUDA_GPU_MEMORY_USAGE_EVENTS", columns)
+    return _rows_by_process(session, "CUDA_GPU_MEMORY_USAGE_EVENTS", columns)
 
 
 def memory_of(draft: Draft, correlation: Array, allocations: Batch) -> Memory:

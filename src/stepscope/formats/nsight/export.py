@@ -1,16 +1,13 @@
 """The SQLite export of an Nsight Systems report: one trace for each process that used a GPU."""
 
 import re
-import shlex
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-import numpy as np
-
-from stepscope.formats.draft import Draft
-from stepscope.formats.nsight import NSIGHT, signs
-from stepscope.formats.pytorch import kineto
-from stepscope.model.arrays import UNKNOWN
+from stepscope.formats.draft import Draft, as_epoch_ns
+from stepscope.formats.nsight import NSIGHT, cuda
+from stepscope.formats.nsight.session import Process, Session
+from stepscope.formats.ranges import interpret
+from stepscope.formats.sqlite import Batch, Database, local_path, name_of_other_database, opened, times
 from stepscope.model.damage import Damage
 from stepscope.model.errors import FileError, NotATraceError
 from stepscope.model.format import Probe
@@ -19,10 +16,6 @@ from stepscope.model.message import say
 from stepscope.model.trace import Capture, Caveat, Links, Trace
 from stepscope.sources.content import Content
 from stepscope.sources.scratch import Scratch
-
-if TYPE_CHECKING:
-    from stepscope.formats.nsight.session import Process, Session
-    from stepscope.formats.sqlite import Batch, Database
 
 _FORMAT = "nsight"
 _OWN_TABLES = r"CUPTI_ACTIVITY_KIND_\w+|NVTX_EVENTS|OSRT_API|TARGET_INFO_\w+|ANALYSIS_DETAILS|META_DATA_EXPORT"
@@ -43,20 +36,14 @@ _EVENTS_LOST = Caveat(
 )
 
 
-def probe(content: Content) -> Probe | None:
-    if signs.is_report(content.path, content.head):
-        command = _export_command(content.path.rpartition("/")[2] if content.source.is_remote else content.path)
-        raise NotATraceError(content.path, f"it is an Nsight Systems report; open the file that this writes: {command}")
-    if not content.head.startswith(signs.SQLITE):
-        return None
-    from stepscope.formats.sqlite import local_path, opened
-
+def probe_database(content: Content) -> Probe:
+    """For a SQLite file. Raises NotATraceError if it is no export."""
     found = Probe(_FORMAT, has_several_workers=True)
     # Any other file has to be copied whole before it can be opened, which its first bytes often spare.
     if not local_path(content):
         if re.search(rb"CREATE TABLE StringIds\b", content.head):
             return found
-        if other := signs.name_of_other_database(content.head):
+        if other := name_of_other_database(content.head):
             raise NotATraceError(content.path, f"it is {other}")
     with opened(content, Scratch()) as database:
         _require_export(database)
@@ -67,27 +54,18 @@ def probe(content: Content) -> Probe | None:
     return replace(found, began_s=start / 1e9, ended_s=(start + lengths[0]) / 1e9)
 
 
-def _export_command(report: str) -> str:
-    report = f"./{report}" if report.startswith("-") else report
-    return shlex.join(["nsys", "export", "--type", "sqlite", "--output", signs.export_of(report), report])
-
-
-def _require_export(database: "Database") -> None:
+def _require_export(database: Database) -> None:
     if not any(re.fullmatch(_OWN_TABLES, table) for table in database.tables):
-        other = signs.name_of_other_database(" ".join(database.tables + [t.lower() for t in database.tables]).encode())
+        other = name_of_other_database(" ".join(database.tables + [t.lower() for t in database.tables]).encode())
         raise NotATraceError(database.path, f"it is {other or 'a SQLite database, but no export of Nsight Systems'}")
 
 
-def _session_start(database: "Database") -> int | None:
+def _session_start(database: Database) -> int | None:
     starts = [row["utcEpochNs"] for row in database.rows("TARGET_INFO_SESSION_START_TIME", "utcEpochNs", limit=1)]
-    return starts[0] if starts and type(starts[0]) is int and 0 < starts[0] < 4 * 10**18 else None
+    return as_epoch_ns(starts[0]) if starts and type(starts[0]) is int else None
 
 
 def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
-    from stepscope.formats.nsight import cuda
-    from stepscope.formats.nsight.session import Session
-    from stepscope.formats.sqlite import opened
-
     with opened(content, scratch) as database:
         _require_export(database)
         session = Session(database, scratch)
@@ -98,7 +76,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
         session.processes = working or session.processes
         cuda.read_waits(session)
         if database.columns("NVTX_EVENTS"):
-            from stepscope.formats.nsight.nvtx import read_ranges
+            from stepscope.formats.nsight.nvtx import read_ranges  # it imports Arrow
 
             read_ranges(session)
         _read_other_calls(session)
@@ -111,10 +89,8 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     return [_finish(session, each, capture, allocations.get(each.key), start) for each in processes]
 
 
-def _read_other_calls(session: "Session") -> None:
-    """They wrap or interrupt other events, so they get a lane beside their thread, where they take no one's time."""
-    from stepscope.formats.sqlite import times
-
+def _read_other_calls(session: Session) -> None:
+    """Adds library, OS and profiler calls. They get a track beside their thread, to leave its self times alone."""
     for table, (category, role) in _OTHER_CALLS.items():
         may_add = not session.processes and role != Role.PROFILER
         for batch in session.database.batches(table, ("start", "end", "globalTid", "nameId")):
@@ -130,8 +106,8 @@ def _read_other_calls(session: "Session") -> None:
                 )
 
 
-def _read_notes(session: "Session") -> None:
-    """Ranks from MPI, and the profiler's own doubts. Its words can quote the environment, so they are not passed on."""
+def _read_notes(session: Session) -> None:
+    """Reads MPI ranks and warnings of lost events. A warning can quote the environment, so its text is dropped."""
     for row in session.database.rows("MPI_RANKS", "globalTid", "rank"):
         if (process := session.process_of(row["globalTid"])) and type(row["rank"]) is int and 0 <= row["rank"] < 2**30:
             if row["rank"] != process.rank:
@@ -143,8 +119,8 @@ def _read_notes(session: "Session") -> None:
             process.caveats[_EVENTS_LOST.check] = _EVENTS_LOST
 
 
-def _capture(database: "Database") -> Capture:
-    """What all processes share. Settings lie beside the environment, so each is asked for by name."""
+def _capture(database: Database) -> Capture:
+    """The facts that all processes share. Settings are read by name, since their tables also hold the environment."""
 
     def setting(table: str, name: str) -> str | None:
         rows = database.rows(table, "name", "value", where=f"name = '{name}'", limit=1)
@@ -160,50 +136,38 @@ def _capture(database: "Database") -> Capture:
         host=setting("TARGET_INFO_SYSTEM_ENV", "Hostname"),
         versions={label: version for label, version in versions.items() if version},
         counts_earlier_host_memory=False,
-        argument_keys=dict(kineto.ARGUMENT_KEYS),
     )
 
 
 def _finish(
-    session: "Session", process: "Process", shared: Capture, allocations: "Batch | None", start: int | None
+    session: Session, process: Process, shared: Capture, allocations: Batch | None, start: int | None
 ) -> tuple[Trace, Links]:
-    from stepscope.formats.nsight.cuda import memory_of
-    from stepscope.formats.ranges import interpret
-
     draft = process.builder.draft()
     del process.builder  # its batches are as large as the draft
-    events = draft.events
-    correlation = draft.scratch.full(len(events), UNKNOWN, np.int64)
-    rows = np.flatnonzero(events.kind >= int(Kind.RUNTIME))
-    correlation[rows] = draft.arguments.integers(events, rows, "correlation")
-    links = Links(correlation, step_numbers=interpret(draft))
-    links.forward = kineto.forward_operators(draft, events.placed(events.of_kind(Kind.OP)))
-    if allocations is not None:
-        draft.memory = memory_of(draft, correlation, allocations)
     # A fault has no offset here, or `health` would quote the file. Rows of no process count against each.
-    draft.faults = draft.faults.plus(Damage.UNPAIRED, np.full(process.unpaired, -1))
-    draft.faults = draft.faults.plus(Damage.SKIPPED_ROW, np.full(session.skipped_rows, -1))
+    draft.add_faults(Damage.UNPAIRED, process.unpaired)
+    draft.add_faults(Damage.SKIPPED_ROW, session.skipped_rows)
     capture = replace(
         shared,
         process=f"pid{process.pid}",
         rank=process.rank,
         rank_source=process.rank_source,
         world_size=process.world_size,
-        has_shapes=bool((draft.arguments.member_key == draft.names.find("Input Dims")).any()),
         missing_device_time=_why_device_time_is_missing(draft, process),
-        launch_evidence="id" if (events.kind == int(Kind.RUNTIME)).any() else None,
         caveats=list(process.caveats.values()),
     )
+    links = interpret(draft, capture)
+    if allocations is not None:
+        draft.memory = cuda.memory_of(draft, links.correlation, allocations)
     devices = sorted({track.device for track in draft.tracks if track.device is not None})
     return draft.finish(capture, [session.device(process, number) for number in devices], start), links
 
 
-def _why_device_time_is_missing(draft: Draft, process: "Process") -> str | None:
+def _why_device_time_is_missing(draft: Draft, process: Process) -> str | None:
     events = draft.events
     if len(events.timed(events.of_kind(Kind.KERNEL))):
         return None
     if process.has_launches:
         return say("kernels were launched, but none was recorded")
-    return (
-        say("no device event has a possible time") if len(events.work) > 0 == len(events.timed(events.work)) else None
-    )
+    is_untimed = len(events.work) and not len(events.timed(events.work))
+    return say("no device event has a possible time") if is_untimed else None

@@ -13,7 +13,7 @@ from stepscope.formats.nsight.session import Process, Session
 from stepscope.formats.range_labels import Labels, parse_labels
 from stepscope.formats.ranges import is_operator
 from stepscope.formats.sqlite import Batch, times
-from stepscope.model.arrays import UNKNOWN, Array, group_numbers, is_any
+from stepscope.model.arrays import UNKNOWN, Array, is_any
 from stepscope.model.kinds import Kind
 
 CATEGORY = "nvtx"
@@ -28,18 +28,18 @@ _THREAD_NAME, _DOMAIN_NAME = 39, 75
 
 
 def read_ranges(session: Session) -> None:
-    """The ranges of a process that is no trace go with the first that is, to be seen and not analysed."""
+    """Adds NVTX ranges and marks. Those of a process without a trace go to the first trace, for display only."""
     domains = _read_names(session)
     may_add = not session.processes
     for whole in session.database.batches(_TABLE, _COLUMNS, "text"):
-        batch, labels = _labelled(session, whole)
+        batch, labels = _with_parsed_labels(session, whole)
         batch = batch.take(is_any(batch["eventType"], *_MARKS, *_STACKED, *_FREE, *_LONE_ENDS))
         for process, own in session.split(batch, "globalTid", may_add=may_add):
-            _add(session, process, own, labels, domains, is_guest=False)
+            _add_ranges(session, process, own, labels, domains, is_guest=False)
         is_guest = ~np.isin(session.keys(batch["globalTid"]), [UNKNOWN, *session.processes])
         if is_guest.any():
             host = session.processes[min(session.processes)]
-            _add(session, host, batch.take(is_guest), labels, domains, is_guest=True)
+            _add_ranges(session, host, batch.take(is_guest), labels, domains, is_guest=True)
     _read_communicators(session)
 
 
@@ -60,7 +60,7 @@ def _read_names(session: Session) -> dict[tuple[int, int], str]:
     return domains
 
 
-def _labelled(session: Session, batch: Batch) -> tuple[Batch, Labels]:
+def _with_parsed_labels(session: Session, batch: Batch) -> tuple[Batch, Labels]:
     texts = batch.texts()
     distinct, inverse = np.unique(batch["textId"], return_inverse=True)
     registered = pa.array([(text or "").encode() for text in session.strings.of(distinct)], pa.large_binary())
@@ -69,7 +69,7 @@ def _labelled(session: Session, batch: Batch) -> tuple[Batch, Labels]:
     return Batch(batch.columns | columns), labels
 
 
-def _add(
+def _add_ranges(
     session: Session,
     process: Process,
     batch: Batch,
@@ -82,12 +82,10 @@ def _add(
 
     def described(rows: Batch) -> dict[str, Any]:
         distinct, inverse = np.unique(rows["name"], return_inverse=True)
-        keys = session.keys(rows["globalTid"]), rows["domainId"]
-        domain, examples = group_numbers(*keys)
-        named = [domains.get(key) for key in zip(*(column[examples].tolist() for column in keys), strict=True)]
+        domain = Coded.of_rows(lambda *key: domains.get(key), session.keys(rows["globalTid"]), rows["domainId"])
         arguments = {"Sequence number": rows["sequence"], "Input Dims": Coded(rows["shapes"], labels.shapes)}
         return {
-            "arguments": arguments | {"domain": Coded(domain, named)},
+            "arguments": arguments | {"domain": domain},
             "name": builder.names(labels.names[index] for index in distinct.tolist())[inverse],
             "category": builder.name(CATEGORY),
         }
@@ -101,7 +99,7 @@ def _add(
     if not len(ranges):
         return
     track, timed = session.threads(process, ranges["globalTid"]), times(ranges, may_be_open=True)
-    if (aside := _do_not_nest(ranges, track, **timed)).any():
+    if (aside := _crossing_ranges(ranges, track, **timed)).any():
         track[aside] = session.threads(process, ranges["globalTid"][aside], "ranges", nests=False)
     by_name = np.array([[is_operator(name, has_fields=has) for has in (False, True)] for name in labels.names])
     are_operators = by_name[ranges["name"], ranges["has_fields"].astype(np.int8)] | (ranges["sequence"] >= 0)
@@ -109,8 +107,8 @@ def _add(
     builder.add_events(timed["start"], duration=timed["duration"], track=track, kind=kind, **described(ranges))
 
 
-def _do_not_nest(ranges: Batch, track: Array, start: Array, duration: Array) -> Array:
-    """Ranges made by start and end, rather than push and pop, may cross threads and other ranges."""
+def _crossing_ranges(ranges: Batch, track: Array, start: Array, duration: Array) -> Array:
+    """A mask of the start/end ranges that cross threads or other ranges, as push/pop ranges cannot."""
     is_free, ended_on = is_any(ranges["eventType"], *_FREE), ranges["endGlobalTid"]
     aside: Array = is_free & (((ended_on != UNKNOWN) & (ended_on != ranges["globalTid"])) | (duration < 0))
     end = start + duration.clip(min=0)
@@ -131,7 +129,7 @@ def _sums_within(time: Array, rows: Array, start: Array, end: Array) -> Array:
 
 
 def _read_communicators(session: Session) -> None:
-    """NCCL numbers a process within each communicator. The first of the largest is taken for the whole job's."""
+    """Sets each process's rank and world size from its largest NCCL communicator, if all processes agree."""
     ranks: dict[int, dict[int, list[int]]] = {}
     for row in session.database.rows(_TABLE, "jsonText", "globalTid", where="jsonText LIKE '%No. of ranks%'"):
         size, rank = (

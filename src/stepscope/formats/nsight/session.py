@@ -1,4 +1,4 @@
-"""One export while it is read: its processes, and what it says of the machine."""
+"""The state of reading one export: its processes, their tracks, and the machine's GPUs."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 
 from stepscope.formats.builder import Builder
 from stepscope.formats.sqlite import Batch, Database
-from stepscope.model.arrays import UNKNOWN, Array, group_numbers
+from stepscope.model.arrays import UNKNOWN, Array
 from stepscope.model.errors import FileError
-from stepscope.model.trace import Caveat, Device, Memory, Track
+from stepscope.model.trace import Caveat, Device, Track
 from stepscope.sources.scratch import Scratch
 
 # A global id holds the machine, the process and the thread. Without the thread it is a process's *key*.
@@ -20,7 +20,7 @@ _MOST_TRACKS = 100_000
 _GPU_PROPERTIES = ("chipName", "busLocation", "smCount", "clockRate", "memoryBandwidth", "l2CacheSize")
 
 
-class Strings:
+class StringTable:
     """The table of texts. It also holds the program's environment and output, so only what is asked for is read."""
 
     def __init__(self, database: Database) -> None:
@@ -46,15 +46,13 @@ class Process:
         self.rank: int | None = None
         self.world_size: int | None = None
         self.rank_source: str | None = None
-        self.memory = Memory()
         self.caveats: dict[str, Caveat] = {}
-        self.tracks: dict[tuple[Any, ...], int] = {}
 
 
 class Session:
     def __init__(self, database: Database, scratch: Scratch) -> None:
         self.database = database
-        self.strings = Strings(database)
+        self.strings = StringTable(database)
         self.processes: dict[int, Process] = {}
         self.skipped_rows = 0
         self._scratch = scratch
@@ -96,9 +94,11 @@ class Session:
                 yield self.processes[key], batch.take(rows)
 
     def name_thread(self, global_id: int, name: str) -> None:
-        """Also on the track that it may have already."""
+        """Names a thread, and renames its track if it has one already."""
         self._thread_names[global_id] = name
-        if (process := self.process_of(global_id)) and (track := process.tracks.get(("", global_id))) is not None:
+        if (process := self.process_of(global_id)) and (
+            track := process.builder.track_ids.get(("", global_id))
+        ) is not None:
             process.builder.tracks[track].name = f"{name} {global_id & _ID_MASK}"
 
     def threads(self, process: Process, ids: Array, lane: str = "", *, nests: bool = True) -> Array:
@@ -106,10 +106,9 @@ class Session:
 
         def track(global_id: int) -> Track:
             key, thread = global_id >> _ID_BITS, global_id & _ID_MASK
-            name = f"{self._thread_names.get(global_id, 'thread')} {thread} {lane}".strip()
-            return Track(
-                str(key & _ID_MASK), f"{thread} {lane}".strip(), name, self._process_names.get(key), nests=nests
-            )
+            label = f"{thread} {lane}".strip()
+            name = f"{self._thread_names.get(global_id, 'thread')} {label}".strip()
+            return Track(str(key & _ID_MASK), label, name, self._process_names.get(key), nests=nests)
 
         return self._tracks(process, lane, track, ids)
 
@@ -121,25 +120,20 @@ class Session:
         return self._tracks(process, "stream", track, device, stream)
 
     def _tracks(self, process: Process, lane: str, make: Callable[..., Track], *keys: Array) -> Array:
-        group, examples = group_numbers(*keys)
-        tracks = []
-        for key in zip(*(column[examples].tolist() for column in keys), strict=True):
-            if (lane, *key) not in process.tracks:
-                if len(process.tracks) == _MOST_TRACKS:
-                    raise FileError(
-                        self.database.path, f"past a limit: it has over {_MOST_TRACKS:,} threads or streams"
-                    )
-                process.tracks[lane, *key] = process.builder.add_track(make(*key))
-            tracks.append(process.tracks[lane, *key])
-        return np.array(tracks, np.int32)[group]
+        def make_within_limit(*key: int) -> Track:
+            if len(process.builder.tracks) == _MOST_TRACKS:
+                raise FileError(self.database.path, f"past a limit: it has over {_MOST_TRACKS:,} threads or streams")
+            return make(*key)
 
-    def names(self, process: Process, ids: Array, clean: Callable[[str], str] = str) -> Array:
+        return process.builder.tracks_for(lane, make_within_limit, *keys)
+
+    def names(self, process: Process, ids: Array) -> Array:
         distinct, inverse = np.unique(ids, return_inverse=True)
-        names: Array = process.builder.names(clean(text) if text else "unknown" for text in self.strings.of(distinct))
+        names: Array = process.builder.names(text or "unknown" for text in self.strings.of(distinct))
         return names[inverse]
 
     def device(self, process: Process, number: int) -> Device:
-        """Events carry the process's own number for a GPU, which the table of GPUs does not go by."""
+        """Describes the GPU that the process calls `number`. The table of GPUs numbers them differently."""
         gpus = [gpu for gpu in self._gpus if gpu["id"] == self._gpu_of.get((process.pid, number), object())]
         is_identified = len(gpus) == 1
         if not gpus and len({(gpu["name"], gpu["totalMemory"]) for gpu in self._gpus}) == 1:

@@ -8,10 +8,6 @@ SQLITE = b"SQLite format 3\0"
 
 _REPORT = b"NVIDIA Tegra Profiler Report"
 _REPORT_ENDING = r"\.(nsys-rep|qdrep)\Z"
-_OTHER_DATABASES = (
-    (rb"rocpd_", "a rocpd database of rocprofv3; convert it to a Chrome trace first"),
-    (rb"STRING_IDS|CANN_API|AscendTask", "an Ascend profiler database; open the trace_view.json of the same run"),
-)
 
 
 def is_report(path: str, head: bytes = b"") -> bool:
@@ -25,11 +21,7 @@ def export_of(report: str) -> str:
     return re.sub(_REPORT_ENDING, "", bare_name(report)) + ".sqlite"
 
 
-def name_of_other_database(schema: bytes) -> str | None:
-    return next((name for sign, name in _OTHER_DATABASES if re.search(sign, schema)), None)
-
-
 def may_hold_environment(path: str, head: bytes) -> bool:
-    """A damaged export cannot be told from another database, so every one counts."""
+    """Whether it may be a report or an export. Every SQLite file counts, since a damaged export looks like any."""
     is_named = re.search(r"\.(qdstrm|sqlite(-wal|-journal)?)\Z", bare_name(path))
     return head.startswith(SQLITE) or is_report(path, head) or bool(is_named)

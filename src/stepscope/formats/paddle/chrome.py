@@ -1,12 +1,13 @@
 """Paddle's JSON."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 
 from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.paddle import common, signs
-from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, latest_match
+from stepscope.model.arrays import Array, follow, latest_match
 from stepscope.model.format import Probe
 from stepscope.model.kinds import Kind
 from stepscope.model.trace import Links, Memory, Trace
@@ -44,7 +45,7 @@ def read(draft: JsonDraft) -> list[tuple[Trace, Links]]:
 
 
 def _join_lanes(draft: JsonDraft) -> None:
-    """One thread is shown as two lanes, `7(Python)` and `7(C++)`, which nest into one tree."""
+    """Merges the two tracks of each thread, `7(Python)` and `7(C++)`, whose events nest into one tree."""
     tracks, kept = draft.tracks, dict[tuple[str, str], int]()
     target = np.zeros(len(tracks), np.int32)
     draft.tracks = []
@@ -85,23 +86,8 @@ def _refine_times(draft: JsonDraft) -> tuple[Array, Array] | None:
 
 
 def _memory(draft: JsonDraft) -> Memory:
-    events, marks, names, arguments = draft.events, draft.marks, draft.names, draft.arguments
-    rows = np.flatnonzero(is_any(marks.category, *map(names.find, common.MEMORY_TYPES)))
-    place = arguments.cells_of(marks, rows, "place")
-    device = np.full(len(rows), UNKNOWN)
-    is_text = (place & 1) == 1
-    device[is_text] = arguments.values.classify(place[is_text] >> 1, common.device_of_place, np.int64)
+    events, (rows, memory) = draft.events, common.memory_of(draft)
     # A slice's own memory events follow it in the file, which is surer than their rounded times.
     hosts = np.flatnonzero(events.kind < int(Kind.RUNTIME))
-    owner = latest_match(events.track[hosts], events.offset[hosts], marks.track[rows], draft.mark_offset[rows])
-    return Memory(
-        track=marks.track[rows],
-        start=marks.start[rows],
-        device=device,
-        address=arguments.integers(marks, rows, "addr"),
-        size=arguments.integers(marks, rows, "increase_bytes"),
-        allocated=arguments.integers(marks, rows, "current_allocated"),
-        reserved=arguments.integers(marks, rows, "current_reserved"),
-        is_reservation=is_any(marks.category[rows], *map(names.find, common.MEMORY_TYPES[2:])),
-        owner=follow(hosts, owner),
-    )
+    owner = latest_match(events.track[hosts], events.offset[hosts], memory.track, draft.mark_offset[rows])
+    return replace(memory, owner=follow(hosts, owner))

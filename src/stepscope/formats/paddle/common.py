@@ -10,11 +10,10 @@ from stepscope.formats.device_properties import describe_devices
 from stepscope.formats.draft import Draft
 from stepscope.formats.paddle import PADDLE
 from stepscope.knowledge.pytorch_names import role_of_call
-from stepscope.model.arrays import UNKNOWN, Array, present
+from stepscope.model.arrays import UNKNOWN, Array, is_any
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
-from stepscope.model.texts import Texts
-from stepscope.model.trace import Capture, Links, Trace
+from stepscope.model.trace import Capture, Links, Memory, Trace
 
 # By their number in the protobuf format. The names are the JSON's categories.
 EVENT_TYPES = (
@@ -64,10 +63,30 @@ def twin_key(path: str) -> str:
     return re.sub(r"\.(json|pb)(\.gz|\.zst)?$", "", path.rpartition("/")[2])
 
 
-def device_of_place(place: str) -> int:
+def _device_of_place(place: str) -> int:
     """`Place(gpu:1)` is device 1. `Place(cpu)` and pinned memory are the host's."""
     match = re.search(r":(\d{1,9})\)", place)
     return int(match[1]) if match else -1
+
+
+def memory_of(draft: Draft) -> tuple[Array, Memory]:
+    """The rows of the marks that record memory, and the table made of them."""
+    marks, names, arguments = draft.marks, draft.names, draft.arguments
+    rows = np.flatnonzero(is_any(marks.category, *map(names.find, MEMORY_TYPES)))
+    place = arguments.cells_of(marks, rows, "place")
+    device = np.full(len(rows), UNKNOWN)
+    is_text = (place & 1) == 1
+    device[is_text] = arguments.values.classify(place[is_text] >> 1, _device_of_place, np.int64)
+    return rows, Memory(
+        track=marks.track[rows],
+        start=marks.start[rows],
+        device=device,
+        address=arguments.integers(marks, rows, "addr"),
+        size=arguments.integers(marks, rows, "increase_bytes"),
+        allocated=arguments.integers(marks, rows, "current_allocated"),
+        reserved=arguments.integers(marks, rows, "current_reserved"),
+        is_reservation=is_any(marks.category[rows], *map(names.find, MEMORY_TYPES[2:])),
+    )
 
 
 def classify(draft: Draft) -> None:
@@ -88,19 +107,16 @@ def finish(
     draft: Draft, extra: Mapping[str, Any], devices: list[Any], nesting: tuple[Array, Array] | None = None
 ) -> tuple[Trace, Links]:
     """`extra` holds the names of threads, and the use of the CPU."""
-    events, names, arguments = draft.events, draft.names, draft.arguments
+    events, names = draft.events, draft.names
     for track in draft.tracks:
-        track.name = (
-            f"stream {track.thread}" if track.device is not None else str(extra.get(track.thread) or "") or None
-        )
+        thread_name = str(extra.get(track.thread) or "") or None
+        track.name = thread_name if track.device is None else f"stream {track.thread}"
     launched = (events.role == int(Role.LAUNCH)).any()
     missing = None
-    if not len(events.work) and (launched or (draft.is_cut and devices)):
-        missing = (
-            say("the file is cut before any device record")
-            if draft.is_cut
-            else say("kernels were launched, but none was recorded")
-        )
+    if not len(events.work) and draft.is_cut and (launched or devices):
+        missing = say("the file is cut before any device record")
+    elif not len(events.work) and launched:
+        missing = say("kernels were launched, but none was recorded")
     operators = events.of_kind(Kind.OP)
     capture = Capture(
         "paddle",
@@ -116,23 +132,14 @@ def finish(
         system_cpu_share=_fraction(extra.get("System Cpu Utilization")),
         is_in_time_order=False,  # but breadth first
     )
-    rows = np.flatnonzero(events.kind >= int(Kind.RUNTIME))
-    correlation = np.full(len(events), UNKNOWN)
-    correlation[rows] = arguments.integers(events, rows, "correlation id")
-    links = Links(
-        correlation, step_numbers=_step_numbers(names, events.name[events.of_kind(Kind.STEP)]), nesting_times=nesting
-    )
+    numbers = draft.step_numbers(r"#(\d{1,18})$")
+    links = Links(draft.correlations("correlation id"), step_numbers=numbers, nesting_times=nesting)
     return draft.finish(capture, describe_devices(devices)), links
 
 
 def _any_filled(draft: Draft, rows: Array, key: str) -> bool:
     cells = np.unique(draft.arguments.cells_of(draft.events, rows, key))
     return any(draft.arguments.value(cell) for cell in cells.tolist())
-
-
-def _step_numbers(names: Texts, markers: Array) -> dict[int, int]:
-    found = ((name, re.search(r"#(\d{1,18})$", names[name])) for name in present(markers, len(names)).tolist())
-    return {name: int(match[1]) for name, match in found if match}
 
 
 def _fraction(text: Any) -> float | None:

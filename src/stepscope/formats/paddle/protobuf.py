@@ -10,6 +10,7 @@ import numpy as np
 
 from stepscope.formats.builder import ArgumentColumns, Builder
 from stepscope.formats.cells import Coded
+from stepscope.formats.draft import LATEST_NS
 from stepscope.formats.paddle import common
 from stepscope.formats.paddle.messages import (
     Allocation,
@@ -23,18 +24,17 @@ from stepscope.formats.paddle.messages import (
     Supplement,
 )
 from stepscope.formats.protobuf import MessageColumns
-from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, latest_match
+from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match
 from stepscope.model.damage import Damage
 from stepscope.model.format import Probe
 from stepscope.model.kinds import Kind
 from stepscope.model.texts import Texts
-from stepscope.model.trace import Links, Memory, Trace, Track
+from stepscope.model.trace import Links, Trace, Track
 from stepscope.sources.content import Content
 from stepscope.sources.scratch import Scratch
 
 _OPENING = rb"\x0a\x051\.\d\.\d\x10([\x80-\xff]{0,4}[\x00-\x7f])([\x1a\x22]|\Z)"
 _LARGEST_FILE = 2**31 - 1  # of any protobuf message
-_LATEST_TIME = 4 * 10**18
 _KEY, _VALUE = 1, 2  # the fields of a pair, and of a list of keys with a list of values
 # A device's fields in order of their numbers, named as in the JSON.
 _DEVICE_FIELDS = (
@@ -60,23 +60,24 @@ def probe(content: Content) -> Probe | None:
 
 
 def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
-    profile, reader = ProfileMessages(content.whole(_LARGEST_FILE)), _Reader(scratch)
-    reader.add_hosts(profile.nodes.hosts, profile.nodes.parent, profile.nodes.supplements)
-    reader.add_calls(profile.nodes.calls)
-    reader.add_work(profile.nodes.work)
-    memory = reader.add_memory(profile.nodes.memory)
+    profile, tables = ProfileMessages(content.whole(_LARGEST_FILE)), _ProfileBuilder(scratch)
+    tables.add_hosts(profile.nodes.hosts, profile.nodes.parent, profile.nodes.supplements)
+    tables.add_calls(profile.nodes.calls)
+    tables.add_work(profile.nodes.work)
+    tables.add_memory(profile.nodes.memory)
     extra = dict(zip(profile.extra.single(_KEY).texts(), profile.extra.single(_VALUE).texts(), strict=True))
     devices = _devices(profile.devices)
     header = {"schemaVersion": profile.version, "deviceProperties": devices, "ExtraInfo": extra}
 
-    draft = reader.builder.draft()
-    draft.memory, draft.is_cut, draft.lost_bytes = memory, profile.lost_events, sum(profile.skipped.values())
-    draft.faults = (
-        draft.faults.plus(Damage.CORRUPT_COMPRESSION, [-1] * (content.flaws.corrupt_from is not None))
-        .plus(Damage.UNREADABLE_TEXT, sorted(profile.skipped))
-        .plus(Damage.TRUNCATED, [] if profile.cut_at is None else [profile.cut_at])
-        .plus(Damage.INVALID_UTF8, [-1] * reader.invalid_names)
-    )
+    draft = tables.builder.draft()
+    _, draft.memory = common.memory_of(draft)
+    for total in (draft.memory.allocated, draft.memory.reserved):
+        total[total < 0] = UNKNOWN  # Paddle's unsigned counters wrap when one thread frees what another took
+    draft.is_cut, draft.lost_bytes = profile.lost_events, sum(profile.skipped.values())
+    draft.add_faults(Damage.CORRUPT_COMPRESSION, int(content.flaws.corrupt_from is not None))
+    draft.add_faults(Damage.UNREADABLE_TEXT, sorted(profile.skipped))
+    draft.add_faults(Damage.TRUNCATED, [] if profile.cut_at is None else [profile.cut_at])
+    draft.add_faults(Damage.INVALID_UTF8, tables.invalid_names)
     draft.header = Texts.of(f'"{key}": {json.dumps(value)}' for key, value in header.items())
     common.classify(draft)
     return [common.finish(draft, extra, devices)]
@@ -127,13 +128,12 @@ def _sizes(shapes: MessageColumns) -> list[list[int]]:
     return _grouped(sizes.tolist(), owner, len(shapes))
 
 
-class _Reader:
-    """Arguments take the names that they have in the JSON."""
+class _ProfileBuilder:
+    """Turns decoded messages into events and marks. Arguments get the names that they have in the JSON."""
 
     def __init__(self, scratch: Scratch) -> None:
         self.builder = Builder(scratch)
         self.invalid_names = 0
-        self._tracks: dict[tuple[int, int, bool], int] = {}
 
     def add_hosts(self, hosts: MessageColumns, parent: Array, supplements: MessageColumns) -> None:
         kept = np.flatnonzero(parent >= 0)  # each thread has a placeholder for a root
@@ -157,10 +157,10 @@ class _Reader:
             **{key: Coded(follow(column.codes, supplement), column.values) for key, column in columns.items()},
             "op_id": follow(supplements.integers(Supplement.OP_ID, UNKNOWN), supplement, UNKNOWN),
         }
-        self._add(start, duration, self._track(process, thread), self._names(hosts, Host.NAME)[kept], kind, arguments)
+        self._add(start, duration, self._threads(process, thread), self._names(hosts, Host.NAME)[kept], kind, arguments)
 
     def add_calls(self, calls: MessageColumns) -> None:
-        track = self._track(calls.integers(Call.PROCESS), calls.integers(Call.THREAD))
+        track = self._threads(calls.integers(Call.PROCESS), calls.integers(Call.THREAD))
         arguments = {
             "correlation id": calls.integers(Call.CORRELATION),
             "callback id": calls.integers(Call.CALLBACK, UNKNOWN),
@@ -171,7 +171,7 @@ class _Reader:
     def add_work(self, work: MessageColumns) -> None:
         kind, device, stream = map(work.integers, (DeviceEvent.TYPE, DeviceEvent.DEVICE, DeviceEvent.STREAM))
         (start, duration), name = _times(work, DeviceEvent.START, DeviceEvent.END), self._names(work, DeviceEvent.NAME)
-        track = self._track(device, stream, on_device=True)
+        track = self.builder.tracks_for("stream", _stream_track, device, stream)
         shared = {"device": device, "context": work.integers(DeviceEvent.CONTEXT), "stream": stream}
         shared["correlation id"] = work.integers(DeviceEvent.CORRELATION)
         details = {_KERNEL: _kernel_arguments, _COPY: _copy_arguments, _MEMSET: _memset_arguments}
@@ -181,28 +181,17 @@ class _Reader:
             arguments |= details[each](work[rows]) if each in details else {}
             self._add(start[rows], duration[rows], track[rows], name[rows], kind[rows], arguments)
 
-    def add_memory(self, memory: MessageColumns) -> Memory:
+    def add_memory(self, memory: MessageColumns) -> None:
         kind, process, thread = map(memory.integers, (Allocation.TYPE, Allocation.PROCESS, Allocation.THREAD))
-        places = _coded(memory, Allocation.PLACE)
         numbers = {key: memory.integers(field) for key, field in _MEMORY_ARGUMENTS.items()}
-        allocated, reserved = numbers["current_allocated"], numbers["current_reserved"]
-        table = Memory(
-            self._track(process, thread),
-            memory.integers(Allocation.TIME).clip(0, _LATEST_TIME),
-            np.array([*map(common.device_of_place, places.values[:-1])], np.int64)[places.codes],
-            address=numbers["addr"],
-            size=numbers["increase_bytes"],
-            # Paddle's unsigned counters wrap when one thread frees what another took.
-            allocated=np.where(allocated < 0, UNKNOWN, allocated),
-            reserved=np.where(reserved < 0, UNKNOWN, reserved),
-            is_reservation=kind >= 2,
-        )
-        category = self.builder.names(common.MEMORY_TYPES)[kind.clip(0, len(common.MEMORY_TYPES) - 1)]
-        arguments: ArgumentColumns = {"place": places, **numbers}
         self.builder.add_marks(
-            table.start, "i", arguments, track=table.track, name=self.builder.name("[memory]"), category=category
+            memory.integers(Allocation.TIME).clip(0, LATEST_NS),
+            "i",
+            {"place": _coded(memory, Allocation.PLACE), **numbers},
+            track=self._threads(process, thread),
+            category=self.builder.names(common.MEMORY_TYPES)[kind.clip(0, len(common.MEMORY_TYPES) - 1)],
+            name=self.builder.name("[memory]"),
         )
-        return table
 
     def _add(
         self, start: Array, duration: Array, track: Array, name: Array, kind: Array, arguments: ArgumentColumns
@@ -223,22 +212,18 @@ class _Reader:
         per_row: Array = self.builder.names(texts)[which]
         return per_row
 
-    def _track(self, process: Array, thread: Array, *, on_device: bool = False) -> Array:
-        group, examples = group_numbers(process, thread)
-        tracks = []
-        for owner, lane in zip(process[examples].tolist(), thread[examples].tolist(), strict=True):
-            if (key := (owner, lane, on_device)) not in self._tracks:
-                track = Track(str(owner), str(lane), device=max(owner, 0) if on_device else None, nests=not on_device)
-                self._tracks[key] = self.builder.add_track(track)
-            tracks.append(self._tracks[key])
-        per_row: Array = np.array(tracks, np.int32)[group]
-        return per_row
+    def _threads(self, process: Array, thread: Array) -> Array:
+        return self.builder.tracks_for("thread", lambda pid, tid: Track(str(pid), str(tid)), process, thread)
+
+
+def _stream_track(device: int, stream: int) -> Track:
+    return Track(str(device), str(stream), device=max(device, 0), nests=False)
 
 
 def _times(events: MessageColumns, start_field: int, end_field: int) -> tuple[Array, Array]:
     """Starts and durations."""
     start, end = events.integers(start_field), events.integers(end_field)
-    has_start, has_end = ((time >= 0) & (time < _LATEST_TIME) for time in (start, end))
+    has_start, has_end = ((time >= 0) & (time < LATEST_NS) for time in (start, end))
     return np.where(has_start, start, UNKNOWN), np.where(has_start & has_end, end - start, -1)
 
 

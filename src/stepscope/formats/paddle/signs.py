@@ -10,5 +10,5 @@ def is_json(head: bytes) -> bool:
 
 
 def is_as_written(head: bytes) -> bool:
-    """A file that another program has saved again has proper escapes, and has lost this layout."""
+    """Whether it still has Paddle's own layout. A file that another program saved again has proper escapes."""
     return bool(re.search(rb'\n *\r?\n  \{\r?\n    "name": ', head))

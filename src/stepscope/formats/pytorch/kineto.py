@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from stepscope.formats.autograd import forward_operators
 from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.device_properties import describe_devices
-from stepscope.formats.draft import Draft
+from stepscope.formats.draft import as_epoch_ns
 from stepscope.formats.pytorch import PYTORCH
 from stepscope.knowledge import pytorch_names
-from stepscope.model.arguments import Scope, as_integer
+from stepscope.model.arguments import as_integer
 from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, latest_match, present
 from stepscope.model.format import Probe
 from stepscope.model.kinds import Family, Kind, Role
@@ -36,24 +37,6 @@ _KIND_OF_CATEGORY = {
 _DEVICE_ECHOES = ("gpu_user_annotation", "cuda_profiler_range")
 _LEGACY_HOST, _LEGACY_DEVICE = "CPU functions", "CUDA functions"
 _VERSION_FIELDS = ("torch", "python", "cuda_runtime", "cuda_driver", "cupti", "hip_runtime", "hip_driver", "roctracer")
-ARGUMENT_KEYS = {
-    "shapes": ["Input Dims", "Input dims"],
-    "dtypes": ["Input type"],
-    "values": ["Concrete Inputs"],
-    "stack": ["Call stack"],
-    "correlation": ["correlation"],
-    "stream": ["stream"],
-    "awaited_stream": ["wait_on_stream"],
-    "awaited_call": ["wait_on_cuda_event_record_corr_id"],
-    "kernel": ["kernel"],
-    "grid": ["grid"],
-    "block": ["block"],
-    "registers": ["registers per thread"],
-    "shared_memory": ["shared memory"],
-    "blocks_per_sm": ["blocks per SM"],
-    "occupancy_percent": ["est. achieved occupancy %"],
-    "bytes": ["bytes", "size"],
-}
 
 
 def probe(content: Content) -> Probe | None:
@@ -77,8 +60,7 @@ def claims(draft: JsonDraft) -> bool:
 
 def read(draft: JsonDraft) -> list[tuple[Trace, Links]]:
     draft.join_pairs()
-    if (are_memory := draft.events.name == draft.names.find("[memory]")).any():
-        draft.turn_into_instants(are_memory)
+    draft.turn_into_instants("[memory]")
     classify(draft)
     _find_devices(draft)
     draft.scratch.release_pages()
@@ -102,7 +84,7 @@ def classify(draft: JsonDraft) -> None:
     if legacy := [index for index, track in enumerate(draft.tracks) if track.process == _LEGACY_HOST]:
         events.kind[np.isin(events.track, legacy)] = Kind.OP
 
-    mtia = np.flatnonzero(events.category == names.find("mtia_ccp_events"))
+    mtia = np.flatnonzero(draft.in_category("mtia_ccp_events"))
     events.kind[mtia] = names.classify(events.name[mtia], pytorch_names.kind_on_mtia)
     named = np.flatnonzero(is_any(events.kind, int(Kind.OP), int(Kind.ANNOTATION)))
     by_name = names.classify_by_words(events.name[named], pytorch_names.kind_on_host)
@@ -111,20 +93,20 @@ def classify(draft: JsonDraft) -> None:
     for kind, role_of in ((Kind.RUNTIME, pytorch_names.role_of_call), (Kind.PYTHON, pytorch_names.role_of_frame)):
         rows = events.of_kind(kind)
         events.role[rows] = names.classify_by_words(events.name[rows], role_of)
-    events.role[is_any(events.category, names.find("Trace"), names.find("overhead"))] = Role.PROFILER
+    events.role[draft.in_category("Trace", "overhead")] = Role.PROFILER
 
 
 def _find_devices(draft: JsonDraft) -> None:
-    events, names, tracks = draft.events, draft.names, draft.tracks
+    events, tracks = draft.events, draft.tracks
     process = np.array([_number(track.process) for track in tracks], np.int64)
-    on_device = (events.kind >= int(Kind.SYNC)) | is_any(events.category, *map(names.find, _DEVICE_ECHOES))
+    on_device = (events.kind >= int(Kind.SYNC)) | draft.in_category(*_DEVICE_ECHOES)
 
     # Some versions repeat annotations on a stream under the host's category, and MTIA puts runtime waits there.
     is_stream = np.array([track.process == _LEGACY_DEVICE for track in tracks], bool)
     is_stream[events.track[events.work]] = True
     is_stream[events.track[is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))]] = False
     echoes = is_stream[events.track] & ~on_device
-    calls = np.flatnonzero(events.category == names.find("mtia_runtime"))
+    calls = np.flatnonzero(draft.in_category("mtia_runtime"))
     labelled = np.array([draft.process_labels.get(track.process, "").startswith("MTIA") for track in tracks], bool)
     echoes[calls[labelled[events.track[calls]]]] = True
     events.kind[echoes], events.role[echoes] = Kind.OTHER, Role.NONE
@@ -165,8 +147,7 @@ def devices_of(draft: JsonDraft) -> list[Device]:
 
 
 def base_time_of(draft: JsonDraft) -> int | None:
-    base = as_integer(draft.field("baseTimeNanoseconds", object))
-    return base if base is not None and 0 < base < 4 * 10**18 else None
+    return as_epoch_ns(draft.field("baseTimeNanoseconds", object))
 
 
 def capture_of(draft: JsonDraft) -> Capture:
@@ -182,12 +163,12 @@ def capture_of(draft: JsonDraft) -> Capture:
         world_size=as_integer(distributed.get("world_size")),
         host=draft.field("host_name", str),
         versions={name: str(version) for name, version in versions.items() if version is not None},
-        has_shapes=bool(is_any(draft.arguments.member_key, names.find("Input Dims"), names.find("Input dims")).any()),
-        has_stacks=bool((draft.arguments.member_key == names.find("Call stack")).any()),
+        has_shapes=draft.has_argument("Input Dims", "Input dims"),
+        has_stacks=draft.has_argument("Call stack"),
         counts_earlier_host_memory=False,
         lost_names=int(np.count_nonzero(events.name == names.find("unknown"))),
         missing_device_time=_why_device_time_is_missing(draft),
-        argument_keys=dict(ARGUMENT_KEYS),
+        argument_keys=dict(pytorch_names.ARGUMENT_KEYS),
     )
     capture.rank_source = None if capture.rank is None else "header"
     if capture.rank is None:
@@ -196,7 +177,7 @@ def capture_of(draft: JsonDraft) -> Capture:
 
 
 def _rank_from_collectives(draft: JsonDraft, capture: Capture) -> None:
-    """A collective's own "Rank" counts within its group, so only the default group tells the global rank."""
+    """Sets the rank from collectives of the default group. In any other group, "Rank" is not the global rank."""
     events, arguments = draft.events, draft.arguments
     rows = np.flatnonzero(events.name == draft.names.find("record_param_comms"))
     groups = arguments.cells_of(events, rows, "Process Group Description")
@@ -212,7 +193,7 @@ def _why_device_time_is_missing(draft: JsonDraft) -> str | None:
         return None
     if len(events.work):
         return say("no device event has a possible time")
-    if (events.category == draft.names.find("cuda_profiler_range")).any():
+    if draft.in_category("cuda_profiler_range").any():
         return say("the capture collected hardware counters, which replace kernel times")
     if any(track.process == _LEGACY_DEVICE for track in draft.tracks):
         return say("the legacy exporter records the ranges of operators, not kernels")
@@ -236,36 +217,9 @@ def links_of(draft: JsonDraft) -> Links:
     own = arguments.integers(events, operators, "External id")
     named = latest_match(own, events.start[operators], external[usable], events.start[rows[usable]])
 
-    markers = present(events.name[events.of_kind(Kind.STEP)], len(draft.names)).tolist()
     return Links(
         correlation,
         operators=(rows[usable], follow(operators, named)),
         forward=forward_operators(draft, operators),
-        step_numbers={name: _number(draft.names[name]) for name in markers},
+        step_numbers=draft.step_numbers(r"#(\d+)"),
     )
-
-
-def forward_operators(draft: Draft, operators: Array) -> tuple[Array, Array]:
-    """Backward operators and their forward ones: by sequence number, and then by flows, which are surer."""
-    events, marks, arguments = draft.events, draft.marks, draft.arguments
-    sequence = arguments.integers(events, operators, "Sequence number")
-    numbered, sequence = operators[sequence >= 0], sequence[sequence >= 0]
-    is_backward = (events.role[numbered] == Role.BACKWARD) | (arguments.integers(events, numbered, "Fwd thread id") > 0)
-    backward, forward = numbered[is_backward], numbered[~is_backward]
-    # Several operators can carry one number. The last of them made the autograd node.
-    match = latest_match(sequence[~is_backward], events.start[forward], sequence[is_backward], events.start[backward])
-    partner = follow(forward, match)
-
-    # Each thread counts for itself, so only with several forward threads can a number mislead.
-    if len(present(events.track[forward], len(draft.tracks))) > 1:
-        flows = np.flatnonzero(marks.category == draft.names.find("fwdbwd"))
-        flow_id = arguments.cells_of(marks, flows, "id", scope=Scope.OUTER)
-        at = follow(numbered, latest_match(events.track[numbered], events.start[numbered], *_places(draft, flows)))
-        starts, ends = marks.phase[flows] == ord("s"), (marks.phase[flows] == ord("f")) & (at >= 0)
-        source = latest_match(flow_id[starts], marks.start[flows[starts]], flow_id[ends], marks.start[flows[ends]])
-        return np.concatenate([backward, at[ends]]), np.concatenate([partner, follow(at[starts], source)])
-    return backward, partner
-
-
-def _places(draft: Draft, rows: Array) -> tuple[Array, Array]:
-    return draft.marks.track[rows], draft.marks.start[rows]

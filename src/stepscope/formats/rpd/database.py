@@ -16,7 +16,7 @@ from stepscope.sources.content import Content
 from stepscope.sources.scratch import Scratch
 
 if TYPE_CHECKING:
-    from stepscope.formats.rpd.records import Columns
+    from stepscope.formats.rpd.records import RecordColumns
     from stepscope.formats.sqlite import Database
 
 _SESSION_SHIFT = 32  # each process numbers its rows from a multiple of 2**32
@@ -43,7 +43,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
 
     capture = Capture(FORMAT.name, RPD.name)
     with opened(content, scratch) as database:
-        strings = _Strings(database)
+        strings = _StringTables(database)
         host = _host(database, strings)
         records = Records(strings.texts, host, _device(database, strings, host["id"]))
         for row in database.rows("rocpd_metadata", "tag", "value", where="tag = 'schema_version'", limit=1):
@@ -54,7 +54,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     return traces_of(records, capture, content.path, scratch)
 
 
-class _Strings:
+class _StringTables:
     """Both tables of strings, as one Arrow array whose first text is empty."""
 
     def __init__(self, database: "Database") -> None:
@@ -86,19 +86,18 @@ def _rows_with(keys: Array, wanted: Array) -> Array:
     return np.where(wanted == UNKNOWN, -1, latest_match(keys, keys, wanted, wanted))
 
 
-def _whole(database: "Database", table: str, names: Sequence[str]) -> "Columns":
-    """With `start` among the names, also `duration`."""
-    from stepscope.formats.sqlite import Batch, times
+def _timed_rows(database: "Database", table: str, names: Sequence[str]) -> "RecordColumns":
+    """The named columns, which include `start` and `end`, with `duration` and `offset` added."""
+    from stepscope.formats.sqlite import times
 
-    batches = list(database.batches(table, names))
-    columns = {name: np.concatenate([np.zeros(0, np.int64), *(each[name] for each in batches)]) for name in names}
-    if "start" in names:
-        columns |= times(Batch(columns)) | {"offset": np.full(len(columns["start"]), -1)}
-    return columns
+    batch = database.whole(table, names)
+    return batch.columns | times(batch) | {"offset": np.full(len(batch), -1)}
 
 
-def _host(database: "Database", strings: _Strings) -> "Columns":
-    api = _whole(database, "rocpd_api", ("id", "pid", "tid", "start", "end", "apiName_id", "args_id", "category_id"))
+def _host(database: "Database", strings: _StringTables) -> "RecordColumns":
+    api = _timed_rows(
+        database, "rocpd_api", ("id", "pid", "tid", "start", "end", "apiName_id", "args_id", "category_id")
+    )
     name = strings.places(api["apiName_id"])
     # Schema 3 moved arguments to a table of their own.
     detail = strings.places(api["args_id"], "rocpd_ustring" if database.columns("rocpd_ustring") else "rocpd_string")
@@ -111,19 +110,19 @@ def _host(database: "Database", strings: _Strings) -> "Columns":
     }
 
 
-def _device(database: "Database", strings: _Strings, call_ids: Array) -> "Columns":
-    op = _whole(database, "rocpd_op", ("id", "gpuId", "queueId", "start", "end", "description_id", "opType_id"))
-    links = _whole(database, "rocpd_api_ops", ("api_id", "op_id"))
+def _device(database: "Database", strings: _StringTables, call_ids: Array) -> "RecordColumns":
+    op = _timed_rows(database, "rocpd_op", ("id", "gpuId", "queueId", "start", "end", "description_id", "opType_id"))
+    links = database.whole("rocpd_api_ops", ("api_id", "op_id"))
     call_id = follow(links["api_id"], _rows_with(links["op_id"], op["id"]), UNKNOWN)
     # What a call says of its work fits only if that is one piece, and not a graph or a split copy.
     _, same_call, pieces = np.unique(call_id, return_inverse=True, return_counts=True)
     only_call = np.where(pieces[same_call] == 1, call_id, UNKNOWN)
 
-    def details(subject: str, names: Sequence[str]) -> "Columns":
+    def details(subject: str, names: Sequence[str]) -> "RecordColumns":
         """Schema 1 keeps them by the work's id, and later ones by its call's."""
         is_by_work = bool(database.columns(f"rocpd_{subject}op"))
         owner, ids = ("op", op["id"]) if is_by_work else ("api", only_call)
-        table = _whole(database, f"rocpd_{subject}{owner}", (f"{owner}_ptr_id", *names))
+        table = database.whole(f"rocpd_{subject}{owner}", (f"{owner}_ptr_id", *names))
         rows = _rows_with(table[f"{owner}_ptr_id"], ids)
         return {name: follow(table[name], rows, UNKNOWN) for name in names}
 

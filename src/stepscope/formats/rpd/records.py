@@ -1,17 +1,14 @@
 """Turns rpd's records, from a database or from its Chrome trace, into one trace for each process that used a GPU."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import compute
 
 from stepscope.formats.builder import ArgumentColumns, Builder, Coded
 from stepscope.formats.draft import Draft
-from stepscope.formats.pytorch import kineto
-from stepscope.formats.range_labels import parse_labels
+from stepscope.formats.range_labels import integers_in, parse_labels
 from stepscope.formats.ranges import interpret, is_operator
 from stepscope.knowledge.pytorch_names import role_of_call
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any, latest_match
@@ -22,7 +19,7 @@ from stepscope.model.message import say
 from stepscope.model.trace import Capture, Links, Trace, Track
 from stepscope.sources.scratch import Scratch
 
-Columns = dict[str, Array]
+RecordColumns = dict[str, Array]
 
 _CALL = r"_*(hip|cuda|cu)[A-Z]\w*|hsa_\w+"
 _OVERHEAD = r"\w+(Table|DataSource)::\w+|\w+_(activity|buffer)_callback|BLOCKING"
@@ -36,8 +33,8 @@ class Records:
     """Names, types, details and categories are places in `texts`. Both tables have `start`, `duration` and `offset`."""
 
     texts: pa.Array  # bytes; the first is empty
-    host: Columns  # pid, tid, name, detail, category, is_instant
-    device: Columns  # gpuId, queueId, name, type, call (a row of `host`, or -1); from a database, more
+    host: RecordColumns  # pid, tid, name, detail, category, is_instant
+    device: RecordColumns  # gpuId, queueId, name, type, call (a row of `host`, or -1); from a database, more
     scanned: Draft | None = None  # the JSON that they come from, whose damage they share
 
     def distinct(self, places: Array) -> tuple[list[str], Array]:
@@ -63,7 +60,7 @@ def traces_of(records: Records, capture: Capture, path: str, scratch: Scratch) -
     # A call's place in time serves as its correlation id, which later analyses expect to grow.
     host["correlation"] = np.argsort(np.argsort(host["start"], kind="stable")) + 1
     device["correlation"] = follow(host["correlation"], device["call"], UNKNOWN)
-    skipped = np.full(np.count_nonzero(~has_process) + np.count_nonzero(~has_gpu), -1)
+    skipped = int(np.count_nonzero(~has_process) + np.count_nonzero(~has_gpu))
     traces = []
     for pid in pids:
         builder = Builder(scratch)
@@ -72,16 +69,16 @@ def traces_of(records: Records, capture: Capture, path: str, scratch: Scratch) -
         draft = builder.draft()
         if scanned := records.scanned:
             draft.faults, draft.is_cut, draft.lost_bytes = scanned.faults, scanned.is_cut, scanned.lost_bytes
-        draft.faults = draft.faults.plus(Damage.SKIPPED_ROW, skipped)
+        draft.add_faults(Damage.SKIPPED_ROW, skipped)
         traces.append(_finish(draft, replace(capture, process=f"pid{pid}", caveats=list(capture.caveats))))
     return traces
 
 
-def _take(columns: Columns, chosen: Array) -> Columns:
+def _take(columns: RecordColumns, chosen: Array) -> RecordColumns:
     return {name: column[chosen] for name, column in columns.items()}
 
 
-def _owners(host: Columns, device: Columns) -> Array:
+def _owners(host: RecordColumns, device: RecordColumns) -> Array:
     """The process of each piece of work: its call's, else that of its neighbour on the GPU, else the first."""
     pid, start = follow(host["pid"], device["call"], UNKNOWN), device["start"]
     place = group_numbers(device["gpuId"], device.get("session", device["gpuId"]))[0]
@@ -92,12 +89,6 @@ def _owners(host: Columns, device: Columns) -> Array:
     return pid
 
 
-def _tracks(builder: Builder, make: Callable[..., Track], *keys: Array) -> Array:
-    group, examples = group_numbers(*keys)
-    distinct = zip(*(key[examples].tolist() for key in keys), strict=True)
-    return np.array([builder.add_track(make(*key)) for key in distinct], np.int32)[group]
-
-
 def _kind_on_host(name: str, has_fields: bool) -> Kind:
     if re.fullmatch(_CALL, name):
         return Kind.RUNTIME
@@ -106,7 +97,7 @@ def _kind_on_host(name: str, has_fields: bool) -> Kind:
     return Kind.OP if is_operator(name, has_fields=has_fields) else Kind.ANNOTATION
 
 
-def _add_host(builder: Builder, records: Records, rows: Columns, pid: int) -> None:
+def _add_host(builder: Builder, records: Records, rows: RecordColumns, pid: int) -> None:
     if not len(rows["name"]):
         return
     places, index = np.unique(rows["name"], return_inverse=True)
@@ -115,7 +106,9 @@ def _add_host(builder: Builder, records: Records, rows: Columns, pid: int) -> No
     label = fields["name"]
     kinds = np.array([[_kind_on_host(name, has) for has in (False, True)] for name in labels.names], np.uint8)
     kind = kinds[label, fields["has_fields"].astype(np.int8)]
-    sequence = np.maximum(fields["sequence"], _sequence_numbers(records.texts, rows["detail"]))
+    details, index = np.unique(rows["detail"], return_inverse=True)  # schema 3 gives an operator's arguments as JSON
+    in_details = integers_in(records.texts.take(details), r'"seq": ?(?P<seq>\d{1,17})')[index]
+    sequence = np.maximum(fields["sequence"], in_details)
     categories, index = records.distinct(rows["category"])
     is_operator_row = np.isin(categories, _OPERATOR_CATEGORIES)[index] | (sequence >= 0)
     kind[is_operator_row & (kind == Kind.ANNOTATION)] = Kind.OP
@@ -128,7 +121,7 @@ def _add_host(builder: Builder, records: Records, rows: Columns, pid: int) -> No
 
     columns = {
         "start": rows["start"],
-        "track": _tracks(builder, thread, rows["tid"], is_overhead),
+        "track": builder.tracks_for("thread", thread, rows["tid"], is_overhead),
         "name": builder.names(labels.names)[label],
         "category": builder.names(_CATEGORIES.get(each, "") for each in Kind)[kind],
     }
@@ -145,13 +138,6 @@ def _add_host(builder: Builder, records: Records, rows: Columns, pid: int) -> No
     builder.add_events(arguments=arguments, **_take(columns, is_slice))
 
 
-def _sequence_numbers(texts: pa.Array, details: Array) -> Array:
-    """Schema 3 gives an operator's arguments as JSON."""
-    places, index = np.unique(details, return_inverse=True)
-    found = compute.struct_field(compute.extract_regex(texts.take(places), r'"seq": ?(?P<seq>\d{1,17})'), [0])
-    return np.asarray(compute.fill_null(found.cast(pa.large_string()).cast(pa.int64()), int(UNKNOWN)))[index]
-
-
 def _describe_work(type_name: str, name: str) -> tuple[Kind, str]:
     """Copies are named as PyTorch's profiler names them, so that its traces compare with these."""
     words = type_name[:100].lower().replace("_", "")
@@ -163,7 +149,7 @@ def _describe_work(type_name: str, name: str) -> tuple[Kind, str]:
     return Kind.OTHER if words in ("barrier", "marker") else Kind.KERNEL, name or type_name or "unknown"
 
 
-def _add_device(builder: Builder, records: Records, rows: Columns) -> None:
+def _add_device(builder: Builder, records: Records, rows: RecordColumns) -> None:
     if not len(rows["name"]):
         return
     (types, type_index), (names, name_index) = records.distinct(rows["type"]), records.distinct(rows["name"])
@@ -181,9 +167,8 @@ def _add_device(builder: Builder, records: Records, rows: Columns) -> None:
         return np.where((kind == of_kind) & (column >= 0), column, UNKNOWN)
 
     def extent(prefix: str) -> Coded:
-        axes = np.stack([detail(prefix + axis, Kind.KERNEL) for axis in "XYZ"])
-        codes, firsts = group_numbers(*axes)
-        return Coded(codes, [sizes if min(sizes) > 0 else None for sizes in axes[:, firsts].T.tolist()])
+        axes = (detail(prefix + axis, Kind.KERNEL) for axis in "XYZ")
+        return Coded.of_rows(lambda *sizes: list(sizes) if min(sizes) > 0 else None, *axes)
 
     arguments: ArgumentColumns = {
         "correlation": rows["correlation"],
@@ -195,7 +180,7 @@ def _add_device(builder: Builder, records: Records, rows: Columns) -> None:
     }
     builder.add_events(
         arguments=arguments,
-        track=_tracks(builder, queue, rows["gpuId"], rows["queueId"].clip(min=-1)),
+        track=builder.tracks_for("queue", queue, rows["gpuId"], rows["queueId"].clip(min=-1)),
         name=builder.names(labels)[group],
         category=builder.names(types)[type_index],
         kind=kind,
@@ -204,13 +189,9 @@ def _add_device(builder: Builder, records: Records, rows: Columns) -> None:
 
 
 def _finish(draft: Draft, capture: Capture) -> tuple[Trace, Links]:
-    events = draft.events
-    correlation = draft.arguments.integers(events, np.arange(len(events)), "correlation")
-    links = Links(correlation, step_numbers=interpret(draft))
-    links.forward = kineto.forward_operators(draft, events.placed(events.of_kind(Kind.OP)))
-    capture.argument_keys = dict(kineto.ARGUMENT_KEYS)
-    capture.has_shapes = bool((draft.arguments.member_key == draft.names.find("Input Dims")).any())
-    capture.launch_evidence = "id" if len(events.of_kind(Kind.RUNTIME)) else None
+    events, links = draft.events, interpret(draft, capture)
+    # Barriers and markers have a launch too, though they are no work.
+    links.correlation = draft.arguments.integers(events, np.arange(len(events)), "correlation")
     if len(events.work) and not len(events.timed(events.work)):
         capture.missing_device_time = say("no device event has a possible time")
     elif not len(events.of_kind(Kind.KERNEL)) and is_any(events.role, int(Role.LAUNCH), int(Role.GRAPH_LAUNCH)).any():

@@ -17,14 +17,13 @@ def move_to_devices(editor: Editor, host: Array) -> Array:
     rows = editor.having(host, "hlo_op")
     rows = events.timed(rows[editor.argument(rows, "correlation_id") == UNKNOWN])
     device = editor.integers(rows, "device_ordinal").clip(0, 1 << 20)
-    _await_ends(editor, rows, device, events.placed(editor.named(host, lambda name: name.startswith("end: "))))
+    _extend_to_end_marks(editor, rows, device, events.placed(editor.named(host, lambda name: name.startswith("end: "))))
     _move(editor, rows, device, np.zeros(len(rows), np.int32))
     return rows
 
 
-def spread(editor: Editor, work: Array, device: Array) -> None:
-    """Work that ran beside other work goes to further rows. The first is then the device's queue, whichever threads
-    served it, so that a replay runs its programs one after another."""
+def spread_over_lanes(editor: Editor, work: Array, device: Array) -> None:
+    """Moves overlapping work to further tracks. The first stays the device's queue, which a replay runs in order."""
     events = editor.events
     start, duration, track = events.start[work], events.duration[work], events.track[work]
     order = in_order(events, work, track).astype(np.int32)
@@ -41,10 +40,10 @@ def _move(editor: Editor, rows: Array, device: Array, lane: Array) -> None:
         tracks.append(Track(plane, str(row), name, plane, number, nests=False))
 
 
-def _await_ends(editor: Editor, rows: Array, device: Array, marks: Array) -> None:
-    """An operation that hands its work to a pool returns at once. The thread that finishes it leaves a mark."""
+def _extend_to_end_marks(editor: Editor, rows: Array, device: Array, marks: Array) -> None:
+    """Lengthens operations that hand work to a thread pool, up to the "end: " mark that the pool leaves."""
     events = editor.events
-    chosen, marks = _marked(editor, rows, marks)
+    chosen, marks = _match_end_marks(editor, rows, marks)
     returned, end = events.end(rows[chosen]), events.start[marks]
     # Before it leaves the mark, that thread runs the operations that were waiting for this one.
     lane = (events.track[rows].astype(np.int64) << 32) + device
@@ -54,8 +53,8 @@ def _await_ends(editor: Editor, rows: Array, device: Array, marks: Array) -> Non
     events.duration[rows[chosen]] += np.maximum(end - returned, 0)
 
 
-def _marked(editor: Editor, rows: Array, marks: Array) -> tuple[Array, Array]:
-    """Places in `rows`, and their marks. Without the ids that only the protobuf has, those of a name pair in order."""
+def _match_end_marks(editor: Editor, rows: Array, marks: Array) -> tuple[Array, Array]:
+    """Returns indices into `rows`, and their end marks. The JSON has no ids, so there equal names pair in order."""
     events = editor.events
     if len(numbered := editor.having(marks, "_c")):
         ids = editor.argument(rows, "_p"), events.start[rows], editor.argument(numbered, "_c"), events.start[numbered]

@@ -1,7 +1,7 @@
 """Finds which of a device's rows hold its work. The others repeat that time as modules, scopes or source lines."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,19 +16,15 @@ _PLANE = r"/device:[A-Z_]+:(\d{1,9})( SparseCore)?"
 _STREAM_KEYS = ("hlo_op", "name", "tf_op", "kernel_details", "memcpy_details", "Memset_details")
 
 
-def _none() -> Array:
-    return np.zeros(0, np.int64)
-
-
 @dataclass
 class DeviceWork:
-    """Columns beside `rows`."""
+    """The events that are device work. `meaning` and `module` have one entry for each of `rows`."""
 
-    rows: Array = field(default_factory=_none)
-    meaning: Array = field(default_factory=_none)  # an index into `meanings`
-    module: Array = field(default_factory=_none)  # the event of the XLA module that holds it, or -1
-    meanings: list[hlo.WorkMeaning] = field(default_factory=list)
-    planes: dict[int, str] = field(default_factory=dict)  # by device; none for the CPU's
+    rows: Array
+    meaning: Array  # an index into `meanings`
+    module: Array  # the event of the XLA module that holds it, or -1
+    meanings: list[hlo.WorkMeaning]
+    planes: dict[int, str]  # by device; none for the CPU's
 
 
 def is_host(track: Track) -> bool:
@@ -36,20 +32,18 @@ def is_host(track: Track) -> bool:
 
 
 def host_events(editor: Editor) -> Array:
-    return editor.on_tracks(number for number, track in enumerate(editor.draft.tracks) if is_host(track))
+    return np.flatnonzero(editor.draft.on_tracks(is_host))
 
 
 def rows_named(editor: Editor, pattern: str) -> Array:
-    """The events on devices' rows of such a name."""
-    tracks = enumerate(editor.draft.tracks)
-    return editor.on_tracks(
-        n for n, each in tracks if each.device is not None and re.fullmatch(pattern, each.name or "")
-    )
+    """The events on device tracks whose name matches the pattern."""
+    chosen = editor.draft.on_tracks(lambda track: track.device is not None and re.fullmatch(pattern, track.name or ""))
+    return np.flatnonzero(chosen)
 
 
 def find_work(editor: Editor) -> DeviceWork:
     """Gives tracks their devices, and work its kinds."""
-    work = DeviceWork(planes=_number_devices(editor))
+    planes = _number_devices(editor)
     streams = rows_named(editor, r"Stream\b.*|.*\((Kernel|Compute)\).*")
     other = editor.argument(streams, "memalloc_details", "MemFree_details", "MemoryResidency_details", "marker_payload")
     streams = editor.named(streams[other == UNKNOWN], lambda name: not name.startswith("NVTX:"))
@@ -59,23 +53,23 @@ def find_work(editor: Editor) -> DeviceWork:
     if on_cpu := not len(streams) + len(operations):
         operations = cpu.move_to_devices(editor, host_events(editor))
 
-    group, work.meanings = editor.describe(streams, _STREAM_KEYS, hlo.on_stream)
+    group, of_streams = editor.describe(streams, _STREAM_KEYS, hlo.on_stream)
     own, meanings = editor.describe(operations, ("long_name", "hlo_category", "tf_op"), hlo.operation)
     is_control_flow = np.array([each.may_hold_others for each in meanings], bool)[own]
     lane = device_of(editor, operations) if on_cpu else editor.events.track[operations]
     is_graph = editor.argument(streams, "cuda_graph_exec_id") != UNKNOWN
     is_graph &= editor.argument(streams, "kernel_details") == UNKNOWN
     holds = [
-        _holds_others(editor, streams, device_of(editor, streams), is_graph, any_may=False),
-        _holds_others(editor, operations, lane, is_control_flow, any_may=not on_cpu),
+        _is_container(editor, streams, device_of(editor, streams), is_graph, any_name=False),
+        _is_container(editor, operations, lane, is_control_flow, any_name=not on_cpu),
     ]
     kept = ~np.concatenate(holds)
-    work.rows, work.meaning = np.append(streams, operations)[kept], np.append(group, own + len(work.meanings))[kept]
-    work.meanings += meanings
+    rows, meaning = np.append(streams, operations)[kept], np.append(group, own + len(of_streams))[kept]
+    work = DeviceWork(rows, meaning, np.full(len(rows), -1), of_streams + meanings, planes)
     editor.events.kind[work.rows] = np.array([each.kind for each in work.meanings], np.uint8)[work.meaning]
     _undo_rounding(editor, operations[~holds[1]])
     if on_cpu:
-        cpu.spread(editor, work.rows, device_of(editor, work.rows))
+        cpu.spread_over_lanes(editor, work.rows, device_of(editor, work.rows))
     editor.rename(operations, own, (each.name for each in meanings))
     editor.add_arguments(work.rows, work.meaning, [each.arguments for each in work.meanings])
 
@@ -84,7 +78,7 @@ def find_work(editor: Editor) -> DeviceWork:
     for track in editor.draft.tracks:
         track.device = track.device if track.device in busy else None
     work.module = _modules_around(editor, work.rows)
-    _tell_modules_apart(editor, work, np.flatnonzero(np.flatnonzero(kept) >= len(streams)))
+    _add_module_to_shared_names(editor, work, np.flatnonzero(np.flatnonzero(kept) >= len(streams)))
     return work
 
 
@@ -108,10 +102,10 @@ def _number_devices(editor: Editor) -> dict[int, str]:
     return planes
 
 
-def _holds_others(editor: Editor, rows: Array, lane: Array, is_expected: Array, *, any_may: bool) -> Array:
-    """Control flow holds its body, if that was recorded. With `any_may`, so does whatever is half full of others."""
+def _is_container(editor: Editor, rows: Array, lane: Array, is_control_flow: Array, *, any_name: bool) -> Array:
+    """A mask of the rows that enclose others: control flow, and with `any_name` whatever others fill by half."""
     events, holds = editor.events, np.zeros(len(rows), bool)
-    if not any_may and not is_expected.any():
+    if not any_name and not is_control_flow.any():
         return holds
     order = np.flatnonzero((events.duration[rows] > ROUNDING_NS) & (events.start[rows] != UNKNOWN))
     order = order[in_order(events, rows[order], lane[order])]
@@ -120,12 +114,12 @@ def _holds_others(editor: Editor, rows: Array, lane: Array, is_expected: Array, 
         running, after = np.append(0, np.cumsum(duration)), np.arange(len(part)) + 1
         inside = running[np.maximum(np.searchsorted(start, start + duration - ROUNDING_NS), after)] - running[after]
         next_fits = np.append((start + duration)[1:] <= (start + duration)[:-1] + ROUNDING_NS, False)[: len(part)]
-        holds[part] = np.where(is_expected[part], inside > 0, any_may & next_fits & (2 * inside > duration))
+        holds[part] = np.where(is_control_flow[part], inside > 0, any_name & next_fits & (2 * inside > duration))
     return holds
 
 
 def _undo_rounding(editor: Editor, rows: Array) -> None:
-    """Operations that abut must not overlap by a nanosecond, which would read as compute that hides a collective."""
+    """Trims overlaps that rounding made between operations, which would count as compute hiding a collective."""
     events = editor.events
     rows = events.timed(rows)
     rows = rows[np.lexsort((events.duration[rows], events.start[rows], events.track[rows]))]
@@ -146,7 +140,7 @@ def _modules_around(editor: Editor, rows: Array) -> Array:
     return found
 
 
-def _tell_modules_apart(editor: Editor, work: DeviceWork, chosen: Array) -> None:
+def _add_module_to_shared_names(editor: Editor, work: DeviceWork, chosen: Array) -> None:
     """Adds the module to each name that several modules use: every one has its own `fusion.1`."""
     events, names, rows = editor.events, editor.draft.names, work.rows[chosen]
     module, cell = follow(events.name, work.module[chosen], 0), editor.argument(rows, "hlo_module")

@@ -43,7 +43,7 @@ class WorkMeaning(NamedTuple):
     phase: Phase
     arguments: dict[str, Any]  # worked out from its texts
     may_hold_others: bool = False
-    is_half: bool = False  # the start of an asynchronous collective, or the wait for its end
+    is_async_part: bool = False  # the start of an asynchronous collective, or the wait for its end
 
 
 def stem(name: str) -> str:
@@ -65,7 +65,7 @@ def phase_of(path: str) -> Phase:
 
 
 def operation(name: str, text: str, category: str, path: str) -> WorkMeaning:
-    """One of a row of XLA's operations, on a TPU or the CPU. `text` is its line of HLO, if the trace has that."""
+    """Describes an operation on a TPU or the CPU. `text` is its line of HLO, if the trace has that."""
     if " = " in name:
         name, text = name.partition(" = ")[0].removeprefix("%"), name
     text = text[:_LONGEST]
@@ -75,10 +75,12 @@ def operation(name: str, text: str, category: str, path: str) -> WorkMeaning:
     # Slices of a TPU pod reach each other through their hosts.
     with_host = ("is_host_transfer=true" in text or category.startswith("host")) and "megascale" not in text
     if (collective := _collective(words)) and not with_host:
-        is_half = any(re.search(r"-(start|done)\b", word) for word in words)
-        facts = {"operation": collective} | ({} if is_half or not opcode else _message(collective, text, opcode))
+        is_async_part = any(re.search(r"-(start|done)\b", word) for word in words)
+        facts = {"operation": collective} | ({} if is_async_part or not opcode else _message(collective, text, opcode))
         arguments = {ARGUMENT_KEYS[meaning]: value for meaning, value in facts.items()}
-        return WorkMeaning(name, Kind.KERNEL, Family.COMMUNICATION, operator, phase, arguments, is_half=is_half)
+        return WorkMeaning(
+            name, Kind.KERNEL, Family.COMMUNICATION, operator, phase, arguments, is_async_part=is_async_part
+        )
     if collective or any(re.fullmatch(_TRANSFER, word) for word in words):
         return WorkMeaning(name, Kind.COPY, Family.NONE, operator, phase, {})
     holds = any(re.fullmatch(_CONTROL_FLOW, word) for word in words)
@@ -86,7 +88,7 @@ def operation(name: str, text: str, category: str, path: str) -> WorkMeaning:
 
 
 def on_stream(name: str, hlo_op: str, path: str, outer: str, kernel: str, copy: str, memset: str) -> WorkMeaning:
-    """GPU work. `path` and `outer` come from the annotations around its launch, and the rest are its details."""
+    """Describes work on a GPU stream. `path` and `outer` name the annotations around its launch."""
     # In place of a path, an operation that only moves a parameter has that parameter's name.
     path = path if "/" in path else "" if outer.startswith("XlaModule") or (hlo_op and "Xla" in outer) else outer
     operator, phase = _operator(path) or stem(hlo_op), phase_of(path)
@@ -110,7 +112,7 @@ def on_stream(name: str, hlo_op: str, path: str, outer: str, kernel: str, copy: 
 
 
 def _operator(path: str) -> str:
-    """TensorFlow's operators go by their type, as on the host. JAX's have none, and go by their scopes."""
+    """The operator in a path: its type for TensorFlow, as on the host, or the whole path of scopes for JAX."""
     path = path.partition(";")[0]  # a fusion may list several
     return framework_type(path) or path.rstrip(":")
 

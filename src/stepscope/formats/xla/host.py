@@ -51,12 +51,10 @@ def classify(editor: Editor, host: Array, has_device: bool) -> None:
     events = editor.events
     group, meanings = editor.describe(host, ["long_name"], _meaning)
     events.kind[host], events.role[host] = (np.array([each[at] for each in meanings], np.uint8)[group] for at in (1, 2))
-    calls = editor.having(host, "correlation_id")
-    group_of_host = np.zeros(len(events), np.int64)
-    group_of_host[host] = group
-    renamed = host[editor.argument(host, "correlation_id") == UNKNOWN]
-    editor.rename(renamed, group_of_host[renamed], (name for name, *_ in meanings))
-    editor.add_arguments(renamed, group_of_host[renamed], [arguments for *_, arguments in meanings])
+    is_call = editor.argument(host, "correlation_id") != UNKNOWN
+    calls, others, group = host[is_call], host[~is_call], group[~is_call]
+    editor.rename(others, group, (name for name, *_ in meanings))
+    editor.add_arguments(others, group, [arguments for *_, arguments in meanings])
     events.kind[calls] = Kind.RUNTIME
     events.role[calls] = editor.draft.names.classify(events.name[calls], lambda name: role_of_call(name.split(" (")[0]))
 
@@ -92,7 +90,7 @@ def _meaning(name: str, long_name: str) -> tuple[str, Kind, Role, dict[str, str]
 
 
 def _mark_steps(editor: Editor, host: Array) -> None:
-    """The user's annotations, else the roots of the groups that the profiler made. Each is named `name#number`."""
+    """Marks the user's step annotations, else the profiler's group roots, as steps named `name#number`."""
     rows = editor.having(host, "step_num")
     if not len(rows := rows[editor.integers(rows, "step_num") >= 0]):
         rows = editor.having(host, "step_name")
@@ -108,7 +106,7 @@ def _mark_steps(editor: Editor, host: Array) -> None:
 
 
 def _find_threads_and_annotations(editor: Editor, host: Array) -> None:
-    """On a thread that runs the user's code, what lies outside the framework's calls is the user's own label."""
+    """Flags the threads that a step waits for. On the user's threads, slices outside calls become annotations."""
     events, tracks = editor.events, editor.draft.tracks
     kind, role = events.kind[host], events.role[host]
     leads = host[(kind == int(Kind.STEP)) | (role == int(Role.PROGRAM))]
@@ -116,7 +114,8 @@ def _find_threads_and_annotations(editor: Editor, host: Array) -> None:
     for number in editor.tracks_of(np.append(leads, helps)):
         # The threads of tf.data work ahead. The step waits only for the one that takes a batch from them.
         tracks[number].drives = not re.match(r"tf_data(?!_iterator_get_next)", tracks[number].name or "")
-    rows = editor.on_tracks(editor.tracks_of(np.append(leads, host[kind == int(Kind.PYTHON)])))
+    user_threads = editor.tracks_of(np.append(leads, host[kind == int(Kind.PYTHON)]))
+    rows = np.flatnonzero(np.isin(events.track, user_threads))
     rows = rows[(events.kind[rows] == int(Kind.OTHER)) & (events.role[rows] == int(Role.NONE))]
     rows = editor.named(rows[editor.argument(rows, "_src") == UNKNOWN], lambda name: not re.search(_INTERNAL, name))
     calls = is_any(kind, int(Kind.OP), int(Kind.RUNTIME)) | (role == int(Role.COMPILATION))
@@ -140,18 +139,21 @@ def memory_of(editor: Editor, host: Array) -> Memory:
 
     address, size = editor.integers(rows, "addr"), editor.integers(rows, "allocation_bytes", "requested_bytes")
     frees = events.name[rows] == editor.draft.names.find("MemoryDeallocation")
-    # A TPU's frees have no size. It is what the count of allocated bytes fell by.
-    order = np.argsort(device, kind="stable")
-    earlier = np.full(len(rows), -1)
-    earlier[order[1:]] = np.where(np.diff(device[order]) == 0, order[:-1], -1)
-    before = follow(allocated, earlier, UNKNOWN)
-    fall = np.where((allocated >= 0) & (before >= allocated), before - allocated, UNKNOWN)
+    # A TPU's frees have no size. It is that of the allocation at their address, or else what the total fell by.
     block = hashed_group_numbers(device, address)[0]
-    made = follow(size[~frees], latest_match(block[~frees], start[~frees], block, start), UNKNOWN)
-    size = np.where(frees & (size < 0), np.where(made >= 0, made, fall), size)
+    allocation = follow(size[~frees], latest_match(block[~frees], start[~frees], block, start), UNKNOWN)
+    size = np.where(frees & (size < 0), np.where(allocation >= 0, allocation, _decreases(device, allocated)), size)
     size = np.where(size < 0, UNKNOWN, np.where(frees, -size, size))
     unknown, never = np.full(len(rows), UNKNOWN), np.zeros(len(rows), bool)
     return Memory(events.track[rows], start, device, address, size, allocated, unknown, never)
+
+
+def _decreases(device: Array, allocated: Array) -> Array:
+    """How far each total lies below the one before it on its device; UNKNOWN if it rose."""
+    order, previous = np.argsort(device, kind="stable"), np.full(len(device), -1)
+    previous[order[1:]] = np.where(np.diff(device[order]) == 0, order[:-1], -1)
+    before = follow(allocated, previous, UNKNOWN)
+    return np.where((allocated >= 0) & (before >= allocated), before - allocated, UNKNOWN)
 
 
 def _device_of_allocator(_: str, allocator: str, index: str) -> int:

@@ -40,7 +40,7 @@ def _by_correlation(editor: Editor, calls: Array, work: Array, correlation: Arra
 
 
 def _mark_lost_modules(editor: Editor, host: Array, calls: Array) -> None:
-    """The GPU's tracer drops a kernel's launch along with it. What shows is a run of a module that launched nothing."""
+    """Marks a module's run that launched nothing as a launch without work: the GPU's tracer dropped its records."""
     events = editor.events
     runs = outermost(events, editor.named(host, lambda name: name.endswith(":XLA GPU module")))
     is_recorded = np.isin(runs, enclosing(events, runs, calls))
@@ -52,7 +52,7 @@ def _mark_lost_modules(editor: Editor, host: Array, calls: Array) -> None:
 
 
 def _by_program(editor: Editor, host: Array, rows: Array, module: Array) -> Array:
-    """A TPU or the CPU is given whole programs. The runtime queues each on a thread of its own, maybe much later."""
+    """The launch of each row on a TPU or the CPU: the jitted call of its program, else the event that queued it."""
     events, names = editor.events, editor.draft.names
     device, cell = device_of(editor, rows), editor.argument(rows, "hlo_module")
     owner = np.where(module >= 0, module, rows)
@@ -72,13 +72,13 @@ def _by_program(editor: Editor, host: Array, rows: Array, module: Array) -> Arra
     # Where the queuing of programs was recorded, one without it was queued before the recording.
     is_known = queued >= 0 if (queued >= 0).any() else np.ones(len(queued), bool)
     time = np.where(queued >= 0, events.start[queued], began)
-    call = _calls(editor, host, np.where(is_known, np.array(titles, object), ""), device, time)
+    call = _jitted_calls(editor, host, np.where(is_known, np.array(titles, object), ""), device, time)
     launch: Array = np.where(call >= 0, call, queued)[run]
     return launch
 
 
 def _queued_by(editor: Editor, queuing: Array, runs: Array, device: Array, run_id: Array) -> Array:
-    """By the id of the flow between them, which only the protobuf has; else by run id, which each TPU counts itself."""
+    """The event that queued each run, or -1: by flow id, which only the protobuf has, else by run id and device."""
     ordinal, queued_id = editor.integers(queuing, "device_ordinal"), editor.integers(queuing, "run_id")
     found = np.full(len(runs), -1)
     for usable, offered, wanted in (
@@ -92,8 +92,8 @@ def _queued_by(editor: Editor, queuing: Array, runs: Array, device: Array, run_i
     return found
 
 
-def _calls(editor: Editor, host: Array, titles: Array, device: Array, time: Array) -> Array:
-    """The call of the jitted function that each run is named after. A device runs each call once, and in order."""
+def _jitted_calls(editor: Editor, host: Array, titles: Array, device: Array, time: Array) -> Array:
+    """For each run, the call of the jitted function in its title, or -1. A device runs each call once, in order."""
     events, keys = editor.events, {"": -1}
 
     def key_of(name: str) -> int:
@@ -107,6 +107,7 @@ def _calls(editor: Editor, host: Array, titles: Array, device: Array, time: Arra
     known = {title: key_of(title) for title in set(titles.tolist())}
     wanted = np.array([known[title] for title in titles.tolist()], np.int64)
     place = np.where(wanted >= 0, latest_match(key, events.start[calls], wanted, time), -1)
+    # Where several runs on a device found one call, the earlier runs move back to earlier calls.
     order = np.lexsort((time, wanted, device))
     for part in np.split(order, np.flatnonzero((np.diff(wanted[order]) != 0) | (np.diff(device[order]) != 0)) + 1):
         count = np.arange(len(part))

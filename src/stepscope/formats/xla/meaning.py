@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from stepscope.formats.draft import as_epoch_ns
 from stepscope.formats.editing import Editor
 from stepscope.formats.xla import JAX, TENSORFLOW, XLA, cpu, devices, host, launches, waits
 from stepscope.formats.xla.slices import outermost
 from stepscope.model.arguments import as_integer
-from stepscope.model.arrays import UNKNOWN, Array, present
+from stepscope.model.arrays import UNKNOWN, Array
 from stepscope.model.format import Producer, bare_name
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
@@ -27,7 +28,6 @@ _ARGUMENT_KEYS = {
     "moved_bytes": ["raw_bytes_accessed", "bytes_accessed"],
     "result": ["shape_with_layout"],
 }
-_LATEST_DATE_NS = 4 * 10**18
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,12 @@ def interpret(editor: Editor, profile: XplaneMetadata) -> tuple[Trace, Links]:
     events = editor.events
     is_kernel = events.kind[work.rows] == int(Kind.KERNEL)
     family = np.array([each.family for each in work.meanings], np.uint8)[work.meaning]
-    markers = present(events.name[events.of_kind(Kind.STEP)], len(draft.names)).tolist()
-    numbers = ((name, re.search(r"(?<!\d)\d{1,18}$", draft.names[name][-30:])) for name in markers)
     links = Links(
         np.pad(correlation, (0, len(events) - len(correlation)), constant_values=UNKNOWN),
         operators=operators,
         launches=(work.rows, launch),
         families=(work.rows[is_kernel], family[is_kernel]),
-        step_numbers={name: int(number[0]) for name, number in numbers if number},
+        step_numbers=draft.step_numbers(r"(?<!\d)(\d{1,18})$"),
     )
     stats = {key: value for each in profile.stats.values() for key, value in each.items()}
     capture = Capture(
@@ -82,10 +80,8 @@ def interpret(editor: Editor, profile: XplaneMetadata) -> tuple[Trace, Links]:
     )
     if profile.stats:
         draft.header = Texts.of([f'"planes": {json.dumps(profile.stats)}'])
-    began = as_integer(stats.get("profile_start_time"))
-    return draft.finish(
-        capture, _devices(editor, profile, work), began if 0 < (began or 0) < _LATEST_DATE_NS else None
-    ), links
+    began = as_epoch_ns(stats.get("profile_start_time"))
+    return draft.finish(capture, _devices(editor, profile, work), began), links
 
 
 def _producer(editor: Editor, threads: Array, work: devices.DeviceWork) -> Producer:
@@ -97,7 +93,7 @@ def _producer(editor: Editor, threads: Array, work: devices.DeviceWork) -> Produ
 
 
 def _mark_device_steps(editor: Editor, *, is_launched: bool) -> None:
-    """For a host that marks no steps. A TPU's own row may count every program as a step, however small."""
+    """Uses the device's "Steps" track if the host marks none, unless their lengths show that they are mere programs."""
     events = editor.events
     if not is_launched:
         events.role[devices.rows_named(editor, "XLA Modules")] = Role.PROGRAM
@@ -135,7 +131,7 @@ def _devices(editor: Editor, profile: XplaneMetadata, work: devices.DeviceWork) 
 
 
 def _why_device_time_is_missing(editor: Editor, profile: XplaneMetadata, threads: Array) -> str | None:
-    """Planes are written for every device of the machine, used or not, so only the host can tell that one was used."""
+    """The reason, if the host used a device. Planes do not tell: they are written for unused devices too."""
     used = r".*:XLA GPU module|GpuExecutable::.*|tpu::System::Execute.*|DoEnqueue\w*Program|TpuExecuteOp"
     used += r"|PjRtStreamExecutorLoadedExecutable::Execute.*"
     is_used = len(editor.having(threads, "correlation_id")) or len(editor.named(threads, re.compile(used).fullmatch))
@@ -157,7 +153,7 @@ def _caveats(
     if inferred_waits:
         message = say("Some waits left no event, and are inferred: a thread was silent until the device had finished.")
         yield Caveat("inferred-waits", "note", message)
-    if any(each.is_half for each in work.meanings):
+    if any(each.is_async_part for each in work.meanings):
         message = say(
             "An asynchronous collective counts only while the device starts it or waits for it, so the part that "
             "compute hid is unknown."

@@ -1,4 +1,4 @@
-"""How XLA's slices lie along their tracks, before nesting has been derived."""
+"""Orders slices and finds which enclose which, before `derive` has worked out their nesting."""
 
 import numpy as np
 

@@ -16,7 +16,7 @@ _CLOCK_SLACK_NS = 50_000
 
 
 def add_unrecorded(editor: Editor, work: Array, launch: Array) -> int:
-    """A calling thread waited if it was silent until just after its work ended, or a recorded wait did. Counts them."""
+    """Adds a wait wherever a thread recorded nothing until just after its work, or a wait, ended. Returns how many."""
     events = editor.events
     issued = follow(events.start, launch, UNKNOWN)
     order = np.argsort(issued, kind="stable")
@@ -25,7 +25,7 @@ def add_unrecorded(editor: Editor, work: Array, launch: Array) -> int:
     recorded = recorded[np.argsort(events.end(recorded), kind="stable")]
     parts = []
     for track in editor.tracks_of(events.with_role(Role.PROGRAM)) if (launch >= 0).any() else ():
-        rows = events.timed(editor.on_tracks([track]))
+        rows = events.timed(np.flatnonzero(events.track == track))
         start, end = _silences(editor, rows)
         soonest = end - ((end - start) // 10).clip(*_RESUME_NS)
         done = follow(drained, np.searchsorted(issued, start, "right") - 1, UNKNOWN)
@@ -36,9 +36,8 @@ def add_unrecorded(editor: Editor, work: Array, launch: Array) -> int:
         end = np.where(is_drained, np.minimum(done, end), events.end(other))
         parts.append({"track": track, "start": start[waited], "duration": (end - start)[waited]})
     if count := sum(np.size(part["start"]) for part in parts):
-        shared = {"name": editor.name("(inferred wait)"), "kind": int(Kind.RUNTIME)}
-        added = editor.add_events([part | shared for part in parts])
-        editor.events.role[added] = Role.WAIT
+        shared = {"name": editor.name("(inferred wait)"), "kind": int(Kind.RUNTIME), "role": int(Role.WAIT)}
+        editor.add_events([part | shared for part in parts])
     return count
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepscope.formats.builder import Builder
+from stepscope.formats.draft import LATEST_NS
 from stepscope.formats.editing import Editor
 from stepscope.formats.protobuf import FIXED64, VARINT, MessageColumns
 from stepscope.formats.xla import meaning
@@ -35,7 +36,6 @@ _NUMBER = rb"[\x80-\xff]{0,30}[\x00-\x7f]"
 _OPENING = rb"\x0a%b(\x08%b)?\x12[\x01-\x7f](/(host|device|custom|virtualdevice):|Task Environment|#Chip|Host CPUs)"
 _LARGEST_FILE = 8 << 30
 _MOST_PLANES = 4096
-_LATEST_NS = 4 * 10**18
 _EVENTS_AT_ONCE = 1 << 18
 # These repeat an event's times. Without them, all runs of one operation share one set of arguments.
 _REPEATED_TIMES = ("device_offset_ps", "device_duration_ps")
@@ -47,8 +47,7 @@ def probe(content: Content) -> Probe | None:
 
 
 def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
-    editor, profile = _decode(content, scratch)
-    return [meaning.interpret(editor, profile)]
+    return [meaning.interpret(*_decode(content, scratch))]
 
 
 def _decode(content: Content, scratch: Scratch) -> tuple[Editor, meaning.XplaneMetadata]:
@@ -68,15 +67,16 @@ def _decode(content: Content, scratch: Scratch) -> tuple[Editor, meaning.XplaneM
     editor.add_events([part for plane in decoded for part in plane.events()])
     # What stops the file itself is a cut.
     losses = {at: length for at, length in space.losses.items() if at not in space.faults}
-    draft.faults, draft.lost_bytes = draft.faults.plus(Damage.UNREADABLE_TEXT, sorted(losses)), sum(losses.values())
-    draft.faults = draft.faults.plus(Damage.CORRUPT_COMPRESSION, [-1] * (content.flaws.corrupt_from is not None))
+    draft.lost_bytes = sum(losses.values())
+    draft.add_faults(Damage.UNREADABLE_TEXT, sorted(losses))
+    draft.add_faults(Damage.CORRUPT_COMPRESSION, int(content.flaws.corrupt_from is not None))
     if len(space.faults):
         if not len(draft.events):
             raise FileError(
                 content.path, "it is cut or corrupt before the names of its first events, which follow them"
             )
         rest = data[space.faults[0] :][:40]
-        draft.faults = draft.faults.plus(Damage.TRUNCATED, space.faults)
+        draft.add_faults(Damage.TRUNCATED, space.faults)
         draft.is_cut = rest[0] >> 3 not in (_ERRORS, _WARNINGS, _HOSTS) and b"Task Environment" not in rest
     stats = {
         plane.name: {draft.names[key]: draft.arguments.value(cell) for key, cell in plane.stats} for plane in decoded
@@ -144,7 +144,7 @@ class _Plane:
             }
 
     def _metadata(self) -> tuple[Array, Array, tuple[Array, Array, Array]]:
-        """As in the JSON, an event goes by its display name, and its full name is the argument `long_name`."""
+        """The ids and names of the plane's event types, and their shared stats. A full name becomes `long_name`."""
         editor, entries = self._editor, self._plane.repeated(_EVENT_METADATA)
         metadata = entries.single(_VALUE)
         names = list(zip(metadata.single(_DISPLAY_NAME).texts(), metadata.single(_NAME).texts(), strict=True))
@@ -180,11 +180,11 @@ class _Plane:
 
 
 def _times(events: MessageColumns, line_start: Array) -> dict[str, Array]:
-    """Starts and ends are rounded, and not durations, so that what nests or abuts in picoseconds still does."""
+    """Starts and durations in nanoseconds. Ends are rounded, not durations, so that nesting is preserved."""
     offset, length = events.integers(_OFFSET_PS), events.integers(_DURATION_PS)
     whole, part = np.divmod(offset, 1000)
     late = (part + 500) // 1000
-    start = np.where((line_start > -_LATEST_NS) & (line_start < _LATEST_NS), line_start + whole + late, UNKNOWN)
+    start = np.where((line_start > -LATEST_NS) & (line_start < LATEST_NS), line_start + whole + late, UNKNOWN)
     start[events.given(_OCCURRENCES)[0]] = UNKNOWN  # a total over several runs
     duration = length // 1000 + (length % 1000 + part + 500) // 1000 - late
     return {"start": start, "duration": np.where(length < 0, -1, duration)}

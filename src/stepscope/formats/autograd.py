@@ -1,0 +1,31 @@
+"""Links the backward operators of PyTorch's autograd to their forward ones, whichever profiler recorded them."""
+
+import numpy as np
+
+from stepscope.formats.draft import Draft
+from stepscope.model.arguments import Scope
+from stepscope.model.arrays import Array, follow, latest_match, present
+from stepscope.model.kinds import Role
+
+
+def forward_operators(draft: Draft, operators: Array) -> tuple[Array, Array]:
+    """Backward operators and their forward ones: by sequence number, and then by flows, which are surer."""
+    events, marks, arguments = draft.events, draft.marks, draft.arguments
+    sequence = arguments.integers(events, operators, "Sequence number")
+    numbered, sequence = operators[sequence >= 0], sequence[sequence >= 0]
+    is_backward = (events.role[numbered] == Role.BACKWARD) | (arguments.integers(events, numbered, "Fwd thread id") > 0)
+    backward, forward = numbered[is_backward], numbered[~is_backward]
+    # Several operators can carry one number. The last of them made the autograd node.
+    match = latest_match(sequence[~is_backward], events.start[forward], sequence[is_backward], events.start[backward])
+    partner = follow(forward, match)
+
+    # Each thread counts for itself, so only with several forward threads can a number mislead.
+    if len(present(events.track[forward], len(draft.tracks))) > 1:
+        flows = np.flatnonzero(marks.category == draft.names.find("fwdbwd"))
+        flow_id = arguments.cells_of(marks, flows, "id", scope=Scope.OUTER)
+        under = latest_match(events.track[numbered], events.start[numbered], marks.track[flows], marks.start[flows])
+        at = follow(numbered, under)
+        starts, ends = marks.phase[flows] == ord("s"), (marks.phase[flows] == ord("f")) & (at >= 0)
+        source = latest_match(flow_id[starts], marks.start[flows[starts]], flow_id[ends], marks.start[flows[ends]])
+        return np.concatenate([backward, at[ends]]), np.concatenate([partner, follow(at[starts], source)])
+    return backward, partner
