@@ -55,6 +55,11 @@ class CellEncoder:
     def names(self, texts: Iterable[str]) -> Array:
         return np.array([*map(self.name, texts)], np.int32)
 
+    def names_for(self, name: Callable[..., str], *columns: Array) -> Array:
+        """The id of `name(*row)` for each row of the columns, called once per distinct row."""
+        coded = Coded.of_rows(name, *columns)
+        return self.names(coded.values).take(coded.codes)
+
     def cells(self, column: ArgumentColumn, absent: int | None = UNKNOWN) -> Array:
         """A cell for each value, or UNKNOWN for none. Each row of a two-dimensional array is a list."""
         if isinstance(column, Coded):

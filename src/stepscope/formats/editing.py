@@ -70,9 +70,9 @@ class Editor(CellEncoder):
         group, examples = hashed_group_numbers(self.events.name[rows], *(self.argument(rows, key) for key in keys))
         columns = [self.draft.names.take(self.events.name[rows[examples]])]
         for key in keys:
-            cells, inverse = np.unique(self.argument(rows[examples], key), return_inverse=True)
-            texts = ["" if value is None else str(value) for value in map(self.draft.arguments.value, cells.tolist())]
-            columns.append([texts[index] for index in inverse.tolist()])
+            cells = self.argument(rows[examples], key)
+            texts = self.draft.arguments.described(cells, lambda value: "" if value is None else str(value))
+            columns.append([text or "" for text in texts])
         return group, [meaning(*each) for each in zip(*columns, strict=True)]
 
     def rename(self, rows: Array, group: Array, names: Iterable[str]) -> None:
@@ -98,19 +98,20 @@ class Editor(CellEncoder):
         rows, group = rows[sizes[group] > 0], group[sizes[group] > 0]
         if not len(rows):
             return
+        # One new set of arguments for each distinct pair of an old set and an addition.
         same, examples = hashed_group_numbers(events.shape[rows], events.first_cell[rows], group)
         shape, first_cell, group = events.shape[rows[examples]], events.first_cell[rows[examples]], group[examples]
         old_sizes, owners = np.diff(arguments.shape_start)[shape], np.arange(len(examples))
-        old = ranges(arguments.shape_start[shape], old_sizes)
-        new = ranges((np.cumsum(sizes) - sizes)[group], sizes[group])
+        old_members = ranges(arguments.shape_start[shape], old_sizes)
+        new_members = ranges((np.cumsum(sizes) - sizes)[group], sizes[group])
         new_keys = self.names(key for each in added for key in each)
         new_cells = self.cells(value for each in added for value in each.values())
         shape, first_cell = self.store(
             len(examples),
             np.append(np.repeat(owners, old_sizes), np.repeat(owners, sizes[group])),
-            np.append(arguments.member_key[old], new_keys[new]),
-            np.append(arguments.cells[ranges(first_cell, old_sizes)], new_cells[new]),
-            np.append(arguments.member_scope[old], np.full(len(new), Scope.ARGUMENT, np.uint8)),
+            np.append(arguments.member_key[old_members], new_keys[new_members]),
+            np.append(arguments.cells[ranges(first_cell, old_sizes)], new_cells[new_members]),
+            np.append(arguments.member_scope[old_members], np.full(len(new_members), Scope.ARGUMENT, np.uint8)),
         )
         events.shape[rows], events.first_cell[rows] = shape[same], first_cell[same]
         self.save()

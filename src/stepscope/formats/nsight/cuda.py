@@ -1,7 +1,6 @@
 """CUDA's records: device work, waits, the calls behind them, and allocations."""
 
 import re
-from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -93,12 +92,6 @@ def _if_positive(ids: Array) -> Array:
     return np.where(ids > 0, ids, UNKNOWN)
 
 
-def _name_ids(process: Process, name: Callable[..., str], *columns: Array) -> Array:
-    """The id of `name(*row)` for each row of the columns."""
-    coded = Coded.of_rows(name, *columns)
-    return process.builder.names(coded.values).take(coded.codes)
-
-
 def _kernels(session: Session, process: Process, batch: Batch) -> _Described:
     def extent(*sizes: int) -> list[int] | None:
         return list(sizes) if min(sizes) >= 0 else None
@@ -123,7 +116,7 @@ def _kernels(session: Session, process: Process, batch: Batch) -> _Described:
 
 def _graphs(_: Session, process: Process, batch: Batch) -> _Described:
     process.caveats[_WHOLE_GRAPHS.check] = _WHOLE_GRAPHS
-    return _name_ids(process, lambda graph: f"CUDA graph {graph}" if graph >= 0 else "CUDA graph", batch["graphId"]), {}
+    return process.builder.names_for(lambda graph: "CUDA graph" + f" {graph}" * (graph >= 0), batch["graphId"]), {}
 
 
 def _copies(_: Session, process: Process, batch: Batch) -> _Described:
@@ -131,12 +124,12 @@ def _copies(_: Session, process: Process, batch: Batch) -> _Described:
         memories = " -> ".join(_MEMORIES.get(end, "Unknown") for end in ends)
         return f"Memcpy {_DIRECTIONS.get(direction, 'Unknown')} ({memories})"
 
-    names = _name_ids(process, name, batch["copyKind"], batch["srcKind"], batch["dstKind"])
+    names = process.builder.names_for(name, batch["copyKind"], batch["srcKind"], batch["dstKind"])
     return names, {"bytes": batch["bytes"]}
 
 
 def _memsets(_: Session, process: Process, batch: Batch) -> _Described:
-    names = _name_ids(process, lambda memory: f"Memset ({_MEMORIES.get(memory, 'Unknown')})", batch["memKind"])
+    names = process.builder.names_for(lambda kind: f"Memset ({_MEMORIES.get(kind, 'Unknown')})", batch["memKind"])
     return names, {"bytes": batch["bytes"]}
 
 
@@ -154,7 +147,7 @@ def read_waits(session: Session) -> None:
                 found[(own["syncType"] != _STREAM_WAIT) | (own["eventId"] == UNKNOWN)] = -1
                 arguments["wait_on_stream"] = follow(record["streamId"], found, UNKNOWN)
                 arguments["wait_on_cuda_event_record_corr_id"] = follow(record["correlationId"], found, UNKNOWN)
-            names = _name_ids(process, lambda number: _SYNCS.get(number, "Unknown Sync"), own["syncType"])
+            names = process.builder.names_for(lambda number: _SYNCS.get(number, "Unknown Sync"), own["syncType"])
             _add_on_device(session, process, own, Kind.SYNC, "cuda_sync", names, arguments)
 
 

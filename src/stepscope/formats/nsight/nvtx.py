@@ -47,11 +47,9 @@ def _read_names(session: Session) -> dict[tuple[int, int], str]:
     """Names threads, and returns the names of domains by process and id."""
     wanted = f"eventType IN ({_THREAD_NAME}, {_DOMAIN_NAME})"
     rows = session.database.rows(_TABLE, "eventType", "globalTid", "domainId", "text", "textId", where=wanted)
-    registered = session.strings.of(
-        np.array([row["textId"] if type(row["textId"]) is int else UNKNOWN for row in rows])
-    )
+    text_ids = [row["textId"] if type(row["textId"]) is int else UNKNOWN for row in rows]
     domains = {}
-    for row, text in zip(rows, registered, strict=True):
+    for row, text in zip(rows, session.strings.of(np.array(text_ids)), strict=True):
         if type(thread := row["globalTid"]) is int and (name := str(row["text"] or text or "")):
             if row["eventType"] == _THREAD_NAME:
                 session.name_thread(thread, name)
@@ -81,12 +79,11 @@ def _add_ranges(
     builder, types = process.builder, batch["eventType"]
 
     def described(rows: Batch) -> dict[str, Any]:
-        distinct, inverse = np.unique(rows["name"], return_inverse=True)
         domain = Coded.of_rows(lambda *key: domains.get(key), session.keys(rows["globalTid"]), rows["domainId"])
         arguments = {"Sequence number": rows["sequence"], "Input Dims": Coded(rows["shapes"], labels.shapes)}
         return {
             "arguments": arguments | {"domain": domain},
-            "name": builder.names(labels.names[index] for index in distinct.tolist())[inverse],
+            "name": builder.names_for(labels.names.__getitem__, rows["name"]),
             "category": builder.name(CATEGORY),
         }
 

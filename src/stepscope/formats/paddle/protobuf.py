@@ -196,9 +196,8 @@ class _ProfileBuilder:
     def _add(
         self, start: Array, duration: Array, track: Array, name: Array, kind: Array, arguments: ArgumentColumns
     ) -> None:
-        numbers, inverse = np.unique(kind, return_inverse=True)
         known = dict(enumerate(name for name, *_ in common.EVENT_TYPES))
-        category = self.builder.names(known.get(number, f"type {number}") for number in numbers.tolist())[inverse]
+        category = self.builder.names_for(lambda number: known.get(number, f"type {number}"), kind)
         self.builder.add_events(
             start, arguments, track=track, name=name, duration=duration, category=category, kind=Kind.OTHER
         )
