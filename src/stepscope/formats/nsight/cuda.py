@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from stepscope.formats.builder import ArgumentColumns, Coded
+from stepscope.formats.builder import Coded
 from stepscope.formats.draft import Draft
 from stepscope.formats.nsight.session import Process, Session
 from stepscope.formats.sqlite import Batch, times
@@ -61,18 +61,13 @@ def read_work(session: Session) -> None:
                 names, arguments = describe(session, process, own)
                 if "graphNodeId" in columns:
                     arguments["graph node id"] = _if_positive(own["graphNodeId"])
-                _add_on_device(session, process, own, kind, category, names, arguments)
+                _add_on_device(session, process, own, kind, category, (names, arguments))
 
 
 def _add_on_device(
-    session: Session,
-    process: Process,
-    batch: Batch,
-    kind: Kind,
-    category: str,
-    names: Array,
-    arguments: ArgumentColumns,
+    session: Session, process: Process, batch: Batch, kind: Kind, category: str, described: _Described
 ) -> None:
+    names, arguments = described
     stream = _known(batch["streamId"])
     process.builder.add_events(
         arguments={"correlation": _if_positive(batch["correlationId"]), "stream": stream, **arguments},
@@ -141,14 +136,14 @@ def read_waits(session: Session) -> None:
             # A wait alone does not make a device one of the trace's.
             working = [track.device for track in process.builder.tracks if track.device is not None]
             own = waits.take(np.isin(waits["deviceId"], working))
-            arguments = {}
+            arguments: dict[str, Array | Coded] = {}
             if (record := records.get(process.key)) is not None:
                 found = latest_match(record["eventId"], record["correlationId"], own["eventId"], own["correlationId"])
                 found[(own["syncType"] != _STREAM_WAIT) | (own["eventId"] == UNKNOWN)] = -1
                 arguments["wait_on_stream"] = follow(record["streamId"], found, UNKNOWN)
                 arguments["wait_on_cuda_event_record_corr_id"] = follow(record["correlationId"], found, UNKNOWN)
             names = process.builder.names_for(lambda number: _SYNCS.get(number, "Unknown Sync"), own["syncType"])
-            _add_on_device(session, process, own, Kind.SYNC, "cuda_sync", names, arguments)
+            _add_on_device(session, process, own, Kind.SYNC, "cuda_sync", (names, arguments))
 
 
 def _rows_by_process(session: Session, table: str, columns: tuple[str, ...]) -> dict[int, Batch]:
