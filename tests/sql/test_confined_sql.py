@@ -180,7 +180,7 @@ def test_only_two_queries_run_at_once(run, monkeypatch):
         finish.wait()
         return {"columns": [], "rows": [], "is_cut": False}
 
-    monkeypatch.setattr(sql_confined, "_ask", held)
+    monkeypatch.setattr(sql_confined, "_run_in_child", held)
     threads = [threading.Thread(target=ask, args=(run, "from steps")) for _ in range(2)]
     for thread in threads:
         thread.start()

@@ -20,7 +20,7 @@ UNSIZED_GROUP = say("The size of a group was not recorded. Any rank of it that w
 
 
 def device_layers(trace: Trace, work: Array) -> list[Intervals]:
-    """One layer for each of DEVICE_PARTS but the last, for the work of one device."""
+    """When `work`, all of one device, was computing, communicating, copying or unrecorded; the rest is idle."""
     events = trace.events
     is_copy = events.kind[work] == int(Kind.COPY)
     is_communication = events.family[work] == int(Family.COMMUNICATION)
@@ -29,7 +29,7 @@ def device_layers(trace: Trace, work: Array) -> list[Intervals]:
 
 
 def host_layers(trace: Trace) -> list[Intervals]:
-    """One layer for each of HOST_PARTS but the last."""
+    """When the host was in each of HOST_PARTS, except the last, which is whatever remains."""
     events, waits, hosted = trace.events, waits_of(trace), host_collectives(trace)
     driving = driving_tracks(trace)[events.track]
     # On a GPU job the host's calls only enqueue a collective, as any other operator does its kernel.
@@ -52,7 +52,7 @@ def host_layers(trace: Trace) -> list[Intervals]:
 
 
 def host_work_layers(trace: Trace) -> list[Intervals]:
-    """The layers of DEVICE_PARTS on a host without devices, whose copies are operators like any other."""
+    """The layers of `device_layers` for a trace without devices, where a copy is an operator like any other."""
     *_, operators, communication = host_layers(trace)
     if not trace.capture.classifies_events:
         operators = trace.events.covered(np.flatnonzero(trace.events.parent < 0))

@@ -6,10 +6,11 @@ from itertools import chain
 from operator import add
 from typing import Any
 
-from stepscope.model.answer import Answer, Table
+from stepscope.model.answer import Answer, Row, Table
 
 
 def stacked(tables: Sequence[Table]) -> Table:
+    """The rows of tables with the same columns, one table after another."""
     first = tables[0]
     if len(tables) == 1:
         return first
@@ -17,6 +18,7 @@ def stacked(tables: Sequence[Table]) -> Table:
 
 
 def concatenated(answers: Sequence[Answer]) -> Answer:
+    """One answer with the tables stacked, repeated notes dropped, and findings in order of saving."""
     tables = [stacked(same) for same in zip(*(answer.tables for answer in answers), strict=True)]
     findings = list(merge(*(answer.findings for answer in answers), key=lambda each: -(each.saving_ns or 0)))
     return Answer(tables, [*dict.fromkeys(note for answer in answers for note in answer.notes)], findings)
@@ -25,8 +27,8 @@ def concatenated(answers: Sequence[Answer]) -> Answer:
 def totalled(table: Table, keys: Sequence[str], **joins: Callable[[Any, Any], Any]) -> Table:
     """One row for each distinct `keys`. Counts, times and sizes add up, unless `joins` says how else they combine; any
     other column keeps its first value. A result is unknown only if all its terms are."""
-    telling = [table.columns[key] for key in keys if table.columns[key].count(None) < len(table)]
-    labels = telling[0] if len(telling) == 1 else list(zip(*telling, strict=True)) or [()] * len(table)
+    key_columns = [table.columns[key] for key in keys if table.columns[key].count(None) < len(table)]
+    labels = key_columns[0] if len(key_columns) == 1 else list(zip(*key_columns, strict=True)) or [()] * len(table)
     if len(set(labels)) == len(table):
         return table
     firsts: dict[Any, int] = {}
@@ -38,22 +40,19 @@ def totalled(table: Table, keys: Sequence[str], **joins: Callable[[Any, Any], An
         for first, row in repeats:
             if values[row] is not None:
                 values[first] = values[row] if values[first] is None else join(values[first], values[row])
-    return taken(Table(table.schema, columns), list(firsts.values()))
-
-
-def summed(table: Table, keys: Sequence[str]) -> list[dict[str, Any]]:
-    return totalled(table, keys).rows()
+    return take_rows(Table(table.schema, columns), list(firsts.values()))
 
 
 def largest_first(table: Table, *by: str) -> Table:
-    """Later columns settle ties, and then the order that the rows had."""
+    """Sorted by the columns `by`, descending. The sort is stable, and unknown counts as 0."""
     order = list(range(len(table)))
     for name in reversed(by):
         order.sort(key=[value or 0 for value in table.columns[name]].__getitem__, reverse=True)
-    return taken(table, order)
+    return take_rows(table, order)
 
 
 def ratios(amounts: Sequence[Any], counts: Sequence[Any]) -> list[float | None]:
+    """Each amount over its count; None where the amount is unknown or the count is 0."""
     return [
         amount / count if count and amount is not None else None for amount, count in zip(amounts, counts, strict=True)
     ]
@@ -63,7 +62,7 @@ def means(totals: Sequence[int | None], counts: Sequence[int]) -> list[int | Non
     return [None if mean is None else round(mean) for mean in ratios(totals, counts)]
 
 
-def taken(table: Table, rows: list[int]) -> Table:
+def take_rows(table: Table, rows: list[int]) -> Table:
     def take(column: Sequence[Any]) -> list[Any]:
         is_unknown = len(column) and column[0] is None and column.count(None) == len(column)
         return [None] * len(rows) if is_unknown else [*map(column.__getitem__, rows)]
@@ -71,7 +70,7 @@ def taken(table: Table, rows: list[int]) -> Table:
     return Table(table.schema, {name: take(column) for name, column in table.columns.items()})
 
 
-def ranked(rows: list[dict[str, Any]], by: str, share: str | None = None) -> list[dict[str, Any]]:
+def ranked(rows: list[Row], by: str, share: str | None = None) -> list[Row]:
     """Largest first. With `share`, each row also gets its part of the column's total under that name."""
     if share:
         whole = sum(row[by] or 0 for row in rows)

@@ -9,6 +9,7 @@ import numpy as np
 
 from stepscope.derive.graphs import match_replays, replayed_work
 from stepscope.derive.nesting import subtree_sums
+from stepscope.model.answer import Row
 from stepscope.model.arrays import Array, by_pieces, group_numbers, listed, max_by, present, sum_by
 from stepscope.model.kinds import Kind
 from stepscope.model.message import term
@@ -19,7 +20,7 @@ UNATTRIBUTED = term("(unattributed)")
 
 
 @dataclass(frozen=True)
-class Calls:
+class OperatorCalls:
     """Operator events of one trace: the subject's own, or those of a capture whose graph the subject replayed."""
 
     trace: Trace
@@ -35,7 +36,8 @@ class Calls:
         return None if self.device_self is None else subtree_sums(self.trace.events, self.device_self)
 
 
-def calls_of(subject: Subject) -> Iterator[Calls]:
+def calls_of(subject: Subject) -> Iterator[OperatorCalls]:
+    """The operator calls of each captured graph that the subject replayed, and then the subject's own."""
     trace, events = subject.trace, subject.trace.events
     work = subject.chosen(events.work)
     for replays in (
@@ -47,7 +49,9 @@ def calls_of(subject: Subject) -> Iterator[Calls]:
         holds_work = subtree_sums(captured, np.bincount(operator, minlength=len(captured))) > 0
         rows = np.flatnonzero(holds_work & (captured.kind == int(Kind.OP)))
         device_self = sum_by(operator, events.known_duration(claimed), len(captured))
-        yield Calls(replays.capture, rows, device_self, claimed, operator, len(replays.work), replays.shapes_are_known)
+        yield OperatorCalls(
+            replays.capture, rows, device_self, claimed, operator, len(replays.work), replays.shapes_are_known
+        )
         work = np.setdiff1d(work, claimed, assume_unique=True)
     work = work[events.operator[work] >= 0]
     # Work that is joined to the host by anything less than an id belongs to no operator, which is not the same as none.
@@ -55,7 +59,7 @@ def calls_of(subject: Subject) -> Iterator[Calls]:
     own = sum_by(events.operator[work], events.known_duration(work), len(events)) if is_known else None
     rows = subject.chosen(events.of_kind(Kind.OP if trace.capture.classifies_events else Kind.OTHER))
     rows = np.append(rows, subject.chosen(trace.device_operators))
-    yield Calls(trace, rows, own, work, events.operator[work])
+    yield OperatorCalls(trace, rows, own, work, events.operator[work])
 
 
 def is_own_call(events: Events, rows: Array) -> Array:
@@ -63,17 +67,26 @@ def is_own_call(events: Events, rows: Array) -> Array:
     parent = events.parent[rows]
     own: Array = (parent < 0) | (events.name[parent] != events.name[rows])
     if not own.all():
-        marked = np.zeros(len(events) + 1, bool)
-        marked[parent[~own]] = True
-        siblings = np.sort(events.parent[marked[events.parent]], kind="stable")
-        marked[parent[~own]] = False
-        marked[siblings[1:][siblings[1:] == siblings[:-1]]] = True
-        own |= marked[parent]
+        own |= _has_several_children(events, parent[~own])[parent]
     return own
 
 
-def totals(calls: Calls, keys: Sequence[Array] = ()) -> tuple[dict[str, Sequence[Any]], Array]:
-    """Columns with a row per name and distinct `keys`, which lie beside `calls.rows`; and an example's place there."""
+def _has_several_children(events: Events, parents: Array) -> Array:
+    """A mask over events, true for those of `parents` with two children or more. Index -1 is false."""
+    mask = np.zeros(len(events) + 1, bool)
+    mask[parents] = True
+    parent_of_each_child = np.sort(events.parent[mask[events.parent]], kind="stable")
+    mask[parents] = False
+    is_repeat = parent_of_each_child[1:] == parent_of_each_child[:-1]
+    mask[parent_of_each_child[1:][is_repeat]] = True
+    return mask
+
+
+def operator_totals(calls: OperatorCalls, keys: Sequence[Array] = ()) -> tuple[dict[str, Sequence[Any]], Array]:
+    """Columns of calls and times, with a row per operator name and combination of `keys`.
+
+    Each key has a value per `calls.rows`. Also returns, for each row, the index of one example in `calls.rows`.
+    """
     trace, events, rows = calls.trace, calls.trace.events, calls.rows
     if keys:
         group, examples = group_numbers(events.name[rows], *keys)
@@ -105,11 +118,13 @@ def totals(calls: Calls, keys: Sequence[Array] = ()) -> tuple[dict[str, Sequence
     return columns, examples
 
 
-def unattributed(subject: Subject, every: Sequence[Calls]) -> list[dict[str, Any]]:
+def unattributed(subject: Subject, operator_calls: Sequence[OperatorCalls]) -> list[Row]:
     """One row for the device work that no operator accounts for, so that self times add up to all of it."""
     events = subject.trace.events
     work = subject.chosen(events.work)
-    count = len(work) - sum(len(calls.work) for calls in every)
-    rest = int(events.known_duration(work).sum()) - sum(int(events.known_duration(calls.work).sum()) for calls in every)
+    count = len(work) - sum(len(calls.work) for calls in operator_calls)
+    rest = int(events.known_duration(work).sum()) - sum(
+        int(events.known_duration(calls.work).sum()) for calls in operator_calls
+    )
     row = {"name": UNATTRIBUTED, "calls": count, "host_self_ns": 0, "host_total_ns": 0}
     return [row | {"device_self_ns": rest, "device_total_ns": rest}] if rest else []

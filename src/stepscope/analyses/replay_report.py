@@ -1,4 +1,6 @@
-"""What every answer that rests on the replay says about it: how close it came, and what it had to take as recorded."""
+"""The `replay` table and the notes on its accuracy, shared by all analyses that use the replay."""
+
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -34,7 +36,7 @@ _REPLAYED_EVENTS = 40_000
 
 
 def sampled_rank(subject: Subject) -> tuple[Rank, HostTime] | None:
-    """The graph of as many steps as findings and the trust verdict rest on; None where no replay is possible."""
+    """The replay graph of a sample of typical steps, for findings and trust; None if no replay is possible."""
     trace, typical = subject.trace, subject.typical_steps
     if not len(typical) or not trace.capture.classifies_events:
         return None
@@ -65,7 +67,8 @@ def replay_table(ranks: Ranks) -> Table:
     return REPLAY.table(rows)
 
 
-def warnings(replay: Table) -> list[str]:
+def trust_warnings(replay: Table) -> list[str]:
+    """A note if any row of the `replay` table is not trusted."""
     doubted = replay.where(trusted=False)
     if not doubted:
         return []
@@ -76,7 +79,7 @@ def warnings(replay: Table) -> list[str]:
 
 
 def with_replay_checks(checks: Table, replay: Table) -> Table:
-    """The same verdict as a failed check, so that a trace is not called good beside it."""
+    """`checks` with a warning added for each trace whose replay is not trusted."""
     failed = CHECKS.table(
         {
             "trace_id": row["trace_id"],
@@ -89,20 +92,18 @@ def with_replay_checks(checks: Table, replay: Table) -> Table:
     return stacked([failed, checks])
 
 
-def doubts(ranks: Ranks) -> list[str]:
-    """What widens a range, where that is enough to matter."""
-    notes, step = list[str](), float(ranks.typical(ranks.job.as_recorded.steps).mean())
+def uncertainty_notes(ranks: Ranks) -> Iterator[str]:
+    """Notes on what makes a prediction's range wide: unclear waits, and absent ranks."""
+    step = float(ranks.typical(ranks.job.as_recorded.steps).mean())
     doubtful = 0.0
     for rank in ranks.ranks:
         waits = rank.graph.waits
         doubtful = max(doubtful, waits.blocked(waits.rows.certainty < Certainty.CERTAIN).length / len(rank.graph.steps))
     if doubtful > _NOTABLE_SHARE * step:
-        notes.append(
-            say(
-                "For {time} a step the host may be waiting or working, and the range covers both. More steps, or "
-                "stacks, would tell which.",
-                time=duration(doubtful),
-            )
+        yield say(
+            "For {time} a step the host may be waiting or working, and the range covers both. More steps, or "
+            "stacks, would tell which.",
+            time=duration(doubtful),
         )
     if ranks.share_lacking_peers > _NOTABLE_SHARE:
         unseen = say(
@@ -110,5 +111,4 @@ def doubts(ranks: Ranks) -> list[str]:
             "range covers that.",
             share=percent(ranks.share_lacking_peers),
         )
-        notes.append(sentences(unseen, "" if ranks.has_every_rank else say("Give the traces of all ranks.")))
-    return notes
+        yield sentences(unseen, "" if ranks.has_every_rank else say("Give the traces of all ranks."))

@@ -1,4 +1,4 @@
-"""`ls` and `find`: questions about files, not about what they recorded."""
+"""`ls` and `find`: listing and searching trace files."""
 
 import codecs
 from typing import Any, Unpack
@@ -98,17 +98,9 @@ def list_traces(roots: list[tuple[str | None, str]], selection: Selection, cache
     discovery = discover(roots, cache)
     files = _choose(discovery.with_status("trace", "twin", "error", "skipped"), selection)
     traces = [file for file in files if file.status == "trace"]
-    notes = [
-        say(
-            "{traces} in {runs}.",
-            traces=counted(len(traces), "trace"),
-            runs=counted(len({file.run for file in traces}), "run"),
-        )
-    ]
-    return Result(
-        Answer([FILES.table(map(describe, files))], [*notes, *map(not_read, discovery.errors)]),
-        "ls",
-    )
+    runs = {file.run for file in traces}
+    total = say("{traces} in {runs}.", traces=counted(len(traces), "trace"), runs=counted(len(runs), "run"))
+    return Result(Answer([FILES.table(map(describe, files))], [total, *map(not_read, discovery.errors)]), "ls")
 
 
 def find_traces(

@@ -1,4 +1,4 @@
-"""Log directories watched by a program that lives long."""
+"""`Catalog`: watches directories and loads their traces in the background, for long-running programs."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ from stepscope.api.browsing import FILES, describe
 from stepscope.api.run import Run
 from stepscope.engine.discovered_file import DiscoveredFile
 from stepscope.engine.discovery import Roots, discover, named_roots
-from stepscope.engine.loading import TraceHandle, keeping, load_handles
+from stepscope.engine.loading import TraceHandle, keep_mode, load_handles
 from stepscope.engine.selection import Choices, Selection
 from stepscope.engine.threads import thread_count
 from stepscope.engine.trace_set import TraceSet, graph_captures
@@ -24,7 +24,7 @@ class _Abandoned(Exception):
 
 
 @dataclass
-class _Entry:
+class _WatchedFile:
     file: DiscoveredFile
     state: str = "pending"
     error: str | None = None
@@ -34,6 +34,11 @@ class _Entry:
     @property
     def version(self) -> list[tuple[str, str]]:
         return [(each.source.identity, each.source.stamp) for each in (self.file, *self.file.twins)]
+
+    def row(self) -> dict[str, Any]:
+        progress = 1.0 if self.state == "ready" else min(self.bytes_read / (self.file.source.size or 1), 1.0)
+        is_cut = any(member.is_cut for member in self.members)
+        return describe(self.file) | {"state": self.state, "error": self.error, "partial": is_cut, "progress": progress}
 
 
 class Catalog:
@@ -56,7 +61,7 @@ class Catalog:
         }
         self._changed = threading.Condition()
         self._refreshing = threading.Lock()
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _WatchedFile] = {}
         self._seen: list[DiscoveredFile] = []
         self._errors: list[FileError] = []
         self._is_closed = False
@@ -91,20 +96,7 @@ class Catalog:
         """The columns of `ls`, with `state` (pending, loading, ready or failed), `error`, `progress` and `partial`."""
         blank = dict.fromkeys(column.name for column in FILES.columns)
         with self._changed:
-            rows = [
-                describe(entry.file)
-                | {
-                    "state": entry.state,
-                    "error": entry.error,
-                    "partial": any(member.is_cut for member in entry.members),
-                }
-                | {
-                    "progress": 1.0
-                    if entry.state == "ready"
-                    else min(entry.bytes_read / (entry.file.source.size or 1), 1.0)
-                }
-                for entry in self._entries.values()
-            ]
+            rows = [entry.row() for entry in self._entries.values()]
             failed = {"status": "error", "state": "failed", "partial": False, "progress": 0.0}
             rows += (failed | {"path": error.path, "error": error.cause} for error in self._errors)
         return [blank | row for row in rows]
@@ -144,8 +136,8 @@ class Catalog:
         if self._is_closed:
             raise UsageError("the catalog is closed")
 
-    def _entry(self, file: DiscoveredFile, retry: bool) -> _Entry:
-        entry, old = _Entry(file), self._entries.get(file.source.identity)
+    def _entry(self, file: DiscoveredFile, retry: bool) -> _WatchedFile:
+        entry, old = _WatchedFile(file), self._entries.get(file.source.identity)
         if file.status == "error":
             entry.state, entry.error = "failed", file.reason
         elif old and old.version == entry.version and not (retry and old.state == "failed"):
@@ -156,7 +148,7 @@ class Catalog:
             self._pools[file.source.is_remote or file.source.size > _QUICK_BYTES].submit(self._load, entry)
         return entry
 
-    def _load(self, entry: _Entry) -> None:
+    def _load(self, entry: _WatchedFile) -> None:
         def progress(more_bytes: int) -> None:
             entry.bytes_read += more_bytes
             if self._is_closed or self._entries.get(entry.file.source.identity) is not entry:
@@ -164,7 +156,7 @@ class Catalog:
 
         with self._changed:
             entry.state = "loading"
-            keep = keeping(max(len(self._entries), 2), self._cache)  # from two, a trace is mapped from the cache
+            keep = keep_mode(max(len(self._entries), 2), self._cache)  # from two, a trace is mapped from the cache
         members, error = [], None
         try:
             members = load_handles(entry.file, self._cache, progress, keep)

@@ -1,4 +1,4 @@
-"""Holds each recording to a budget."""
+"""`check`: measures each recording against the limits of a budget."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -76,7 +76,7 @@ def _checked(traces: TraceSet, budget: Budget) -> Answer:
 
 
 def _readings(recording: TraceSet, budget: Budget) -> list[list[tuple[str | None, Reading]]]:
-    """For each limit, by worker."""
+    """For each limit, its readings, each with its worker's name, or None if it is of the whole recording."""
     has_findings = any(limit.section == "forbidden_findings" for limit in budget.limits)
     summary = recording.analyse(ANALYSES["summary"], {}) if has_findings else Answer([])
     names = recording.worker_names()

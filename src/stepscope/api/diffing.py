@@ -12,7 +12,7 @@ from stepscope.model.errors import FileError, UsageError
 
 
 def gate_of(fail_above: str | float | None, allow_inconclusive: bool) -> Gate | None:
-    """Text is a percentage, and a number a share. Text without its sign could be either, and is refused."""
+    """Parses a threshold such as "5%" or 0.05. Text without the percent sign is ambiguous, and is refused."""
     if fail_above is None:
         return None
     if isinstance(fail_above, str):

@@ -9,7 +9,7 @@ from stepscope.render.screen import Cell, Screen
 
 
 def draw_matches(screen: Screen, answer: Answer, top: int | None) -> None:
-    """Paths are never shortened, so that they can be copied."""
+    """One line per file, with its whole path so that it can be copied."""
     for row in answer["matches"].rows(top):
         screen.line(row["path"], (f"  {row['matches']:,} x {row['example'][:80]}" if row["matches"] else "", "dim"))
     screen.notes(answer.notes)
@@ -25,15 +25,9 @@ def draw_listing(screen: Screen, answer: Answer, top: int | None) -> None:
             [joined("", ("  ", say("span"))), say("worker"), say("rank"), say("format"), say("size"), say("file")]
         ]
         for row in (row for row in rows if row["format"]):
-            rank = (
-                "-"
-                if row["rank"] is None
-                else say("{what} ({remark})", what=row["rank"], remark=term(row["rank_source"]))
-            )
+            rank = "-" if row["rank"] is None else _with_remark(row["rank"], term(row["rank_source"]))
             name = row["path"].rpartition("/")[2]
-            file = (
-                (say("{what} ({remark})", what=name, remark=term("twin")), "dim") if row["status"] == "twin" else name
-            )
+            file = (_with_remark(name, term("twin")), "dim") if row["status"] == "twin" else name
             grid.append([str(row["span"]), row["worker"], rank, row["format"], size(row["size_bytes"]), file])
         if len(grid) > 1:
             screen.grid(grid, [True, False, False, False, True, False], cut=screen.is_terminal)
@@ -41,3 +35,7 @@ def draw_listing(screen: Screen, answer: Answer, top: int | None) -> None:
             label = (say("  {status}: ", status=term(row["status"])), "bold red" if row["status"] == "error" else "dim")
             screen.paragraph(label, row["path"].rpartition("/")[2], (f": {row['reason']}", "dim"))
     screen.notes(answer.notes)
+
+
+def _with_remark(what: object, remark: str) -> str:
+    return say("{what} ({remark})", what=what, remark=remark)

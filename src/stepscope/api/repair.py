@@ -51,7 +51,6 @@ def repair_source(source: Source, output: str, progress: Progress | None = None)
     if written.lost_bytes:
         lost = counted(written.lost_bytes, "byte")
         notes.append(say("Events are missing: {bytes} of the input could not be read.", bytes=lost))
-    return Result(
-        Answer([REPAIRED.table(rows)], notes if len(written.faults.kind) else [*notes, say("The input was valid.")]),
-        "repair",
-    )
+    if not len(written.faults.kind):
+        notes.append(say("The input was valid."))
+    return Result(Answer([REPAIRED.table(rows)], notes), "repair")

@@ -185,7 +185,7 @@ def _add_cache(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_input(parser: argparse.ArgumentParser, *, reads: bool = True) -> None:
-    """`reads` says that the command reads whole traces, so that it knows their steps, and can begin at once."""
+    """Paths and selection. `reads` says that the command reads whole traces, and so takes --steps."""
     _add_paths(parser)
     _add_selection(parser, steps=reads)
     parser.set_defaults(reads_traces=reads)

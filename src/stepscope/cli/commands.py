@@ -1,4 +1,4 @@
-"""What each command does with its parsed flags. A slip in them is refused first, so that it costs no long read."""
+"""What each command does with its parsed flags. Flags are checked before any trace is read."""
 
 import sys
 from argparse import Namespace

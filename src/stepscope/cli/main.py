@@ -59,7 +59,7 @@ def _execute(arguments: Sequence[str]) -> int:
 
 
 def _start_reading(options: "Namespace") -> None:
-    """Importing NumPy takes as long as scanning 100 MB, so a lone file that is not in the cache is begun first."""
+    """Starts to scan a single uncached file at once, since importing NumPy takes as long as scanning 100 MB."""
     from stepscope.sources.cache_paths import cache_folder, entry_path
     from stepscope.sources.source import LocalSource
 
@@ -96,7 +96,7 @@ def run() -> NoReturn:
 
 
 def _exit_on_signals() -> None:
-    """Nothing is unwound: outputs appear only whole, children follow their parent, and leftovers are swept later."""
+    """Exits at once on a signal. That is safe: outputs are atomic, and children exit with their parent."""
     # Until ours is in place, the signal waits.
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     from stepscope import _native

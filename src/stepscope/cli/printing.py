@@ -14,7 +14,7 @@ from stepscope.render.messages import localised
 
 
 def warn_of_unread(answer: Answer) -> bool:
-    """Returns whether there was such a file."""
+    """Prints a warning for each file that could not be read, and returns whether there was any."""
     unread = [note for note in answer.notes if note.startswith(NOT_READ)]
     for note in unread:
         print(f"stepscope: warning: {printable(note.removeprefix(NOT_READ))}", file=sys.stderr)

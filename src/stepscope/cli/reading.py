@@ -44,7 +44,7 @@ class Reader:
         return Selection.of(choices)
 
     def load(self, paths: Iterable[str] = (), *, precompute: Any = None, needs: Iterable[str] = ()) -> TraceSet:
-        """`needs` names modules to import during a long scan, which holds no lock on Python."""
+        """Reads the traces. The modules in `needs` are imported meanwhile, since a long scan releases the GIL."""
 
         def start_progress(total_bytes: int) -> ReadProgress:
             if needs and total_bytes > _LONG_READ_BYTES:

@@ -1,4 +1,4 @@
-"""`stepscope record`: becomes the program, so that its signals, streams and exit status are its own."""
+"""`stepscope record`: sets up profiling and execs the program, which keeps its own signals, streams and status."""
 
 import os
 import re

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 PIPE_CLOSED = 141
 
 
-class _Results(io.FileIO):
+class _Stdout(io.FileIO):
     def write(self, data: Any) -> int:
         try:
             while (count := super().write(data)) is None:
@@ -22,9 +22,9 @@ class _Results(io.FileIO):
         return count
 
 
-class _Remarks(_Results):
+class _Stderr(_Stdout):
     def write(self, data: Any) -> int:
-        """A warning that cannot be given is no reason to withhold the result."""
+        """Ignores failures, so that a closed stderr does not stop the command."""
         with suppress(OSError, SystemExit):
             return super().write(data)
         return len(data)
@@ -35,8 +35,8 @@ def take_over() -> None:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
-    sys.stdout = _as_text(_Results(1, "w", closefd=False), sys.stdout, by_line=os.isatty(1))
-    sys.stderr = _as_text(_Remarks(2, "w", closefd=False), sys.stderr, by_line=True)
+    sys.stdout = _as_text(_Stdout(1, "w", closefd=False), sys.stdout, by_line=os.isatty(1))
+    sys.stderr = _as_text(_Stderr(2, "w", closefd=False), sys.stderr, by_line=True)
 
 
 def _as_text(raw: io.FileIO, earlier: TextIO | None, *, by_line: bool) -> TextIO:

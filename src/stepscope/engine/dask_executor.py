@@ -35,7 +35,7 @@ def connected(address: str) -> Iterator[Any]:
 
 
 def _address_in(path: str) -> str:
-    """Dask itself would wait for ever for a misspelt file."""
+    """The address in a scheduler file. Dask itself would wait for ever for a missing file."""
     import json
 
     with open(path, encoding="utf-8") as file:
@@ -53,7 +53,7 @@ class DaskExecutor:
         return source.is_lasting or source.is_remote
 
     def map(self, work: Callable[[TraceTask], _Value], tasks: Sequence[TraceTask]) -> Iterator[_Value]:
-        """Dask runs again whatever a dead worker had."""
+        """Yields the results in order. Dask retries the tasks of a worker that dies."""
         from distributed import KilledWorker
 
         futures, files = [], [task.file.source.identity for task in tasks]
@@ -90,7 +90,7 @@ class DaskExecutor:
 
 
 class _OpaqueCall:
-    """Dask looks inside tuples and dataclasses for tasks, and would rebuild them."""
+    """Hides a call from Dask, which would search tuples and dataclasses for tasks and rebuild them."""
 
     def __init__(self, work: Callable[[TraceTask], Any], task: TraceTask) -> None:
         self.work, self.task = work, task

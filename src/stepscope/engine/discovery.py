@@ -144,6 +144,7 @@ def _run_name(label: tuple[str, bool], listing: Listing, source: Source, produce
 
 
 def _examine(file: DiscoveredFile, is_named: bool, cache: Cache | None) -> None:
+    """Sets the file's status, probe and reason. `is_named` says that the user gave this very file."""
     name = _base_name(file.source)
     if not is_named and (file_names.is_never_trace(name) or file_names.is_companion(_whole_path(file.source))):
         return

@@ -39,7 +39,7 @@ def _match_path_end(patterns: Iterable[str], path: str) -> re.Match[str] | None:
 
 
 def parse(path: str) -> FileName:
-    """`path` is absolute, or else just a name."""
+    """The worker, rank and time stamp in a path, which is absolute or else just a name."""
     layouts = _layouts()
     extensions = "|".join(re.escape(each) for layout in layouts for each in layout.extensions)
     names = [*(each for layout in layouts for each in layout.worker_names), rf"(?P<worker>.+?)(\.({extensions}))*"]
@@ -78,7 +78,7 @@ def might_be_mistaken_for_trace(name: str) -> bool:
 
 
 def is_never_trace(name: str) -> bool:
-    """Spares opening every source file and checkpoint under a directory."""
+    """True for source files, checkpoints and the like, which need not be opened."""
     return bool(re.fullmatch(_NEVER_TRACES, name, re.DOTALL))
 
 

@@ -24,7 +24,7 @@ Keep = Literal["memory", "mapped", "nothing"]
 MOST_FILES_HELD = 64
 
 
-def keeping(files: int, cache: Cache | None) -> Keep:
+def keep_mode(files: int, cache: Cache | None) -> Keep:
     """How to keep the traces of a run that will be analysed more than once."""
     return "memory" if files == 1 or not cache else "mapped" if files <= MOST_FILES_HELD else "nothing"
 
@@ -81,7 +81,7 @@ class TraceHandle:
         return self.file.run, self.worker, self.rank, self.file.span
 
     def answers_to(self, worker: str) -> bool:
-        """A file's name stands for all of its workers."""
+        """Whether that name selects this trace: its worker's, or its file's."""
         return worker in (self.worker, self.file.name.worker)
 
     def subject(self, trace_id: int, cache: Cache | None, steps: Ranges | None) -> Subject:

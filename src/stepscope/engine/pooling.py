@@ -1,7 +1,7 @@
 """Joins the answers of single traces, pooling only what was recorded together."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from stepscope.analyses.merging import concatenated
@@ -20,45 +20,34 @@ def pooled(answers: Sequence[tuple[Identity, Answer]], merge: Callable[[list[Ans
     merged = {key: merge(group) for key, group in groups.items()}
     whole = concatenated([_labelled(answer, *key) for key, answer in merged.items()])
     is_pooled = len(answers) > 1 and not any(answer.needs_all_workers for answer in merged.values())
-    notes: list[str] = []
-    if len(groups) > 1:
-        notes.append(
-            say(
-                "There are {count} recordings here, which are never pooled. Choose one with --run and --span; "
-                "`stepscope ls` lists them.",
-                count=len(groups),
-            )
-        )
-        if not any("worker" in table.columns for table in whole.tables):
-            notes += _legend([identity for identity, _ in answers])
-    elif is_pooled and (
-        names := [table.schema.name for table in whole.tables if len(table) and "trace_id" not in table.columns]
-    ):
-        notes.append(
-            say(
-                "These tables pool all {count} workers: {tables}. Choose some with --worker or --rank.",
-                count=len(answers),
-                tables=joined(", ", names),
-            )
-        )
+    notes = _notes(whole, [identity for identity, _ in answers], len(groups), is_pooled)
     return replace(whole, notes=[*whole.notes, *notes])
 
 
-def _legend(traces: list[Identity]) -> list[str]:
-    """A note that gives each trace id's run, worker and span, for tables that show only the id."""
-    named = [
-        say(
-            "{trace_id} is {run}, {worker}, span {span}",
-            trace_id=each.trace_id,
-            run=each.run,
-            worker=each.worker,
-            span=each.span,
+def _notes(whole: Answer, traces: list[Identity], recordings: int, is_pooled: bool) -> Iterator[str]:
+    names = [table.schema.name for table in whole.tables if len(table) and "trace_id" not in table.columns]
+    if recordings > 1:
+        yield say(
+            "There are {count} recordings here, which are never pooled. Choose one with --run and --span; "
+            "`stepscope ls` lists them.",
+            count=recordings,
         )
-        for each in traces[:_MOST_NAMED]
-    ]
+        if not any("worker" in table.columns for table in whole.tables):
+            yield _legend(traces)
+    elif is_pooled and names:
+        yield say(
+            "These tables pool all {count} workers: {tables}. Choose some with --worker or --rank.",
+            count=len(traces),
+            tables=joined(", ", names),
+        )
+
+
+def _legend(traces: list[Identity]) -> str:
+    """A note that gives each trace id's run, worker and span, for tables that show only the id."""
+    named = [say("{trace_id} is {run}, {worker}, span {span}", **vars(each)) for each in traces[:_MOST_NAMED]]
     if len(traces) > _MOST_NAMED:
         named.append(say("the SQL table `traces` has the rest"))
-    return [say("Trace {legend}.", legend=joined("; ", named))]
+    return say("Trace {legend}.", legend=joined("; ", named))
 
 
 def _labelled(answer: Answer, run: str, span: int) -> Answer:

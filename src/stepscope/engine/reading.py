@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from stepscope.engine.formats import all_formats, plugged_in
+from stepscope.engine.registry import guarded_call
 from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.chrome.opening import has_lost_its_start, looks_like_trace
 from stepscope.formats.chrome.scan import scan
@@ -95,12 +96,7 @@ class _PluginReader(NamedTuple):
         return self._tried("claims", draft)
 
     def read(self, source: Content | JsonDraft, *scratch: Scratch) -> Any:
-        try:
-            return import_module(self.module).read(source, *scratch)
-        except (StepscopeError, MemoryError):
-            raise
-        except Exception as error:
-            raise PluginError(f"the plug-in for {self.format} failed: {plugins.describe(error)}") from error
+        return guarded_call(self.format, import_module(self.module).read, source, *scratch)
 
     def _tried(self, function: str, argument: object) -> Any:
         try:

@@ -28,17 +28,8 @@ BUILT_IN = (
     "stragglers",
     "engines",
 )
-_OTHER_NAMES = (
-    "record",
-    "serve",
-    "timeline",
-    "flame",
-    "runs",
-    "waiting",
-    "api",
-    "static",
-    "assets",
-)  # commands and pages
+# Commands and pages, whose names a plug-in may not take either.
+_OTHER_NAMES = ("record", "serve", "timeline", "flame", "runs", "waiting", "api", "static", "assets")
 
 
 @cache
@@ -49,18 +40,18 @@ def plugged_in() -> dict[str, Analysis]:
 
 
 def _guarded(analysis: Analysis) -> Analysis:
-    """A plug-in's failure becomes a `PluginError` that names it."""
+    merge = analysis.merge and partial(guarded_call, analysis.name, analysis.merge)
+    return replace(analysis, per_trace=partial(guarded_call, analysis.name, analysis.per_trace), merge=merge)
 
-    def guard(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        try:
-            return function(*arguments, **options)
-        except (StepscopeError, MemoryError):
-            raise
-        except Exception as error:
-            raise PluginError(f"the plug-in for {analysis.name} failed: {plugins.describe(error)}") from error
 
-    merge = analysis.merge and partial(guard, analysis.merge)
-    return replace(analysis, per_trace=partial(guard, analysis.per_trace), merge=merge)
+def guarded_call(plugin: str, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """Calls a plug-in's function. Its failure becomes a `PluginError` that names the plug-in."""
+    try:
+        return function(*arguments, **options)
+    except (StepscopeError, MemoryError):
+        raise
+    except Exception as error:
+        raise PluginError(f"the plug-in for {plugin} failed: {plugins.describe(error)}") from error
 
 
 class _Analyses(Mapping[str, Analysis]):

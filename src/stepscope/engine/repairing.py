@@ -1,4 +1,4 @@
-"""Writes what the scanner makes of a damaged JSON trace to a file, as strictly valid JSON."""
+"""Rewrites a damaged JSON trace as strictly valid JSON."""
 
 import os
 from typing import BinaryIO

@@ -49,11 +49,10 @@ class Selection:
     def apply(
         self, items: Sequence[_Item], place_of: Callable[[_Item], Place], *, keep_rankless: bool = False
     ) -> list[_Item]:
-        """Raises a UsageError that lists what there is, if nothing is left."""
+        """The items that match. If none does, raises a UsageError that lists the choices."""
         kept = list(items)
-        for index, (label, wanted) in enumerate(
-            (("run", self.run), ("worker", self.worker), ("rank", self.rank), ("span", self.span))
-        ):
+        for index, label in enumerate(("run", "worker", "rank", "span")):
+            wanted = getattr(self, label)
             if wanted is None or not kept:
                 continue
             values = [place_of(item)[index] for item in kept]
@@ -99,9 +98,8 @@ def _ranges(label: str, numbers: Numbers | None) -> Ranges | None:
     if isinstance(numbers, range) and numbers.step == 1:
         return ((numbers.start, numbers.stop - 1),)
     ranges = []
-    for part in ",".join(
-        map(str, numbers if isinstance(numbers, Iterable) and not isinstance(numbers, str) else [numbers])
-    ).split(","):
+    items = numbers if isinstance(numbers, Iterable) and not isinstance(numbers, str) else [numbers]
+    for part in ",".join(map(str, items)).split(","):
         match = re.fullmatch(r"\s*(\d{1,18})\s*(-\s*(\d{1,18})?)?\s*", part)
         if not match or int(match[3] or _NO_END) < int(match[1]):
             raise UsageError(f"{label} takes numbers and inclusive ranges, such as 3 or 0,2-5 or 5-; not {part!r}")

@@ -37,10 +37,8 @@ def assign_spans(traces: list[DiscoveredFile]) -> None:
 
     launches = [launch for _, group in sorted(groups.items()) for launch in _launches(group)]
     if len(launches) > len(groups):
-        source, groups = (
-            "file name",
-            defaultdict(list, enumerate(sorted(launches, key=lambda each: _time(each[0]) or 0))),
-        )
+        launches.sort(key=lambda each: _time(each[0]) or 0)
+        source, groups = "file name", defaultdict(list, enumerate(launches))
     for number, group in groups.items():
         for file in group:
             for copy in (file, *file.twins):

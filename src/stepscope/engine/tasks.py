@@ -22,7 +22,7 @@ PartialResult = tuple[Identity, Any]
 
 @dataclass(frozen=True)
 class AnalysisByName:
-    """An analysis's step per trace. It is named, so that its module loads only where and when it runs."""
+    """An analysis's `per_trace` with its options, held by name so that it is imported only where it runs."""
 
     name: str
     options: dict[str, Any]

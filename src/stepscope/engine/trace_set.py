@@ -11,7 +11,7 @@ from stepscope.analyses.merging import concatenated
 from stepscope.engine.discovered_file import DiscoveredFile
 from stepscope.engine.discovery import Discovery, discover
 from stepscope.engine.executor import THREADS, Executor, executor_for
-from stepscope.engine.loading import Keep, TraceHandle, keeping
+from stepscope.engine.loading import Keep, TraceHandle, keep_mode
 from stepscope.engine.pooling import pooled
 from stepscope.engine.selection import Place, Ranges, Selection, nothing_matches
 from stepscope.engine.tasks import AnalysisByName, PartialResult, PerTraceFunction, TraceTask
@@ -93,7 +93,7 @@ class TraceSet:
         files = _worth_reading(discovery.with_status("trace"), selection)
         progress = start_progress(sum(file.source.size for file in files)) if start_progress else None
         function = precompute if len(files) > 1 or executor else None
-        keep: Keep = "nothing" if function or executor else keeping(len(files), cache)
+        keep: Keep = "nothing" if function or executor else keep_mode(len(files), cache)
         unread = cls(roots, {}, failures(discovery), cache, selection.steps, graph_captures(discovery.files), executor)
         tasks = [unread._task(number, file, None, function) for number, file in enumerate(files)]
         chosen = executor_for(tasks, executor) if keep == "nothing" else THREADS

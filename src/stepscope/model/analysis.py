@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from stepscope.model.errors import UsageError
 from stepscope.model.message import say
@@ -68,6 +68,14 @@ class Option(NamedTuple):
 SOURCE_ROOT = Option("source_root", "where findings may read .py files (default: the working directory)", metavar="DIR")
 _COMMON_FLAGS = {"run", "worker", "rank", "span", "steps", "top", "sort", "search", "table", "format", "lang", "limit"}
 _COMMON_FLAGS |= {"paths", "command", "help", "no_cache", "scheduler", "strict", "page", "part"}
+_USUAL_PLACES = {
+    "tables": "compute.TABLES",
+    "per_trace": "compute.per_trace",
+    "merge": "compute.merge",
+    "terminal": "terminal.draw",
+    "charts": "page.draw_charts",
+    "head": "page.draw_head",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +121,12 @@ class Analysis(Output):
     head: "Callable[[Answer, PageContext], Head] | None" = None
     form: str | None = None  # the path of a template that replaces the form made from the options
     reported_from: int | None = 1  # reports and workbooks hold it from this many traces; None for never
+
+    @classmethod
+    def in_package(cls, package: str, /, *, has: Iterable[str] = (), **fields: Any) -> Self:
+        """The analysis named after `package`, laid out as `_USUAL_PLACES` says. `has` lists its optional parts."""
+        parts: dict[str, Any] = {part: Lazy(package, _USUAL_PLACES[part]) for part in ("tables", "per_trace", *has)}
+        return cls(name=package.rpartition(".")[2], **parts, **fields)
 
     def check(self) -> None:
         """Raises `ValueError` for a spec that no front could show."""

@@ -8,6 +8,7 @@ from stepscope.model.finding import Finding
 
 # "ns", "bytes" and "count" are integers with a unit; "share" runs from 0 to 1; "id" is an integer that is a name.
 Unit = Literal["ns", "bytes", "count", "id", "share", "number", "text", "flag", "json"]
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,21 @@ class Answer:
     needs_all_workers: bool = False  # it is about the job, and leaving a worker out would change it
     passed: bool | None = None  # of a gate or a budget
 
+    @classmethod
+    def empty(cls, schemas: Iterable[Schema], *notes: str) -> Self:
+        """Tables with no rows, and notes that say why."""
+        return cls([schema.table([]) for schema in schemas], list(notes))
+
     def __getitem__(self, name: str) -> Table:
         return {table.schema.name: table for table in self.tables}[name]
+
+
+def grouped(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
+    """The rows that agree in those columns, in order of first appearance."""
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row.get(key) for key in keys), []).append(row)
+    return list(groups.values())
 
 
 TRACE_ID: tuple[Unit, str] = ("id", "The trace, as in the `traces` table.")

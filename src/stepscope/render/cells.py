@@ -37,14 +37,8 @@ def cell(value: Any, column: Column) -> str:
             return units.percent(value)
         case "count":
             return f"{value:,}"
-        case "number":
-            return (
-                f"{value:,.0f}"
-                if abs(value) >= 1000 and column.description
-                else f"{value:.4g}"
-                if column.description
-                else str(value)
-            )
+        case "number" if column.description:  # a query's column has none, and keeps every digit
+            return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
         case "flag":
             return term("yes") if value else term("no")
     return printable(str(value))

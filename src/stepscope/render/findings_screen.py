@@ -15,14 +15,8 @@ _INDENT = " " * 3
 
 
 def saving_of(finding: Finding) -> str:
-    if not finding.saving_ns:
-        return ""
-    return say(
-        "saves {time} a step ({low} to {high})",
-        time=duration(finding.saving_ns),
-        low=duration(finding.saving_low_ns),
-        high=duration(finding.saving_high_ns),
-    )
+    time, low, high = map(duration, (finding.saving_ns, finding.saving_low_ns, finding.saving_high_ns))
+    return say("saves {time} a step ({low} to {high})", time=time, low=low, high=high) if finding.saving_ns else ""
 
 
 def draw_findings(screen: Screen, findings: Sequence[Finding], *, with_runs: bool = False) -> None:

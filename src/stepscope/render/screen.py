@@ -107,7 +107,7 @@ class Screen:
         return ("█" if self.is_unicode else "#") * round(share * cells)
 
     def padded(self, text: str, width: int) -> str:
-        """For a label that others must line up with. A wide character takes two cells."""
+        """The label translated and padded to `width` cells. A wide character takes two."""
         label: str = in_language(text, self.language)
         return label + " " * (width - cell_len(label))
 
@@ -133,7 +133,7 @@ def _halves(heading: str) -> tuple[str, str]:
 
 
 def draw_first_table(screen: Screen, answer: Answer, top: int | None) -> None:
-    """With no title or notes. Only a terminal gets it cut to size."""
+    """Draws the first table alone, with no title or notes. It is cut to size only on a terminal."""
     screen.table(answer.tables[0], top or (_LONE_TABLE_ROWS if screen.is_terminal else None), cut=screen.is_terminal)
 
 

@@ -28,6 +28,7 @@ _LONGEST_NAME = 31
 _EXACT_BELOW = 10**15  # it keeps 15 digits
 
 _NUMBER_FORMATS = {"ns": "#,##0", "bytes": "#,##0", "count": "#,##0", "id": "0", "share": "0.0%", "number": "General"}
+_SOURCE = ("file", "line", "text")
 _WIDEST_COLUMN = 60
 _PROSE_WIDTH = 100
 
@@ -48,7 +49,7 @@ def write_workbook(file: IO[bytes], answers: Mapping[str, Answer], language: str
 
 
 class _Book:
-    """Cells that hold exactly what they are given, or are counted if they cannot."""
+    """Writes values to cells within Excel's limits, and counts those that it had to cut or store as text."""
 
     def __init__(self, workbook: Any) -> None:
         self.workbook = workbook
@@ -109,20 +110,20 @@ def _width(value: Any) -> int:
 
 
 @dataclass
-class _Entry:
+class _ListedTable:
     analysis: str
     table: Table
-    first: "_Entry | None" = None  # an earlier entry with the same table
+    first: "_ListedTable | None" = None  # an earlier entry with the same table
     sheets: list[tuple[str, int]] = field(default_factory=list)  # each one's name and rows
 
 
-def _entries(answers: Mapping[str, Answer]) -> list[_Entry]:
-    entries: list[_Entry] = []
+def _entries(answers: Mapping[str, Answer]) -> list[_ListedTable]:
+    entries: list[_ListedTable] = []
     for analysis, answer in answers.items():
         for table in filter(len, answer.tables):
             namesakes = (each for each in entries if each.table.schema.name == table.schema.name)
             same = (each for each in namesakes if each.table.columns == table.columns)
-            entries.append(_Entry(analysis, table, next(same, None)))
+            entries.append(_ListedTable(analysis, table, next(same, None)))
     return entries
 
 
@@ -131,7 +132,7 @@ class _Report:
         self._book, self._language = book, language
 
     def write(self, answers: Mapping[str, Answer]) -> None:
-        contents = self._book.sheet(self._said(say("Contents")))
+        contents = self._book.sheet(self._translated(say("Contents")))
         findings: list[Finding] = []
         for answer in answers.values():
             findings += [finding for finding in answer.findings if finding not in findings]
@@ -144,19 +145,22 @@ class _Report:
             title = name if uses[name] == 1 or name == entry.analysis else f"{entry.analysis} {name}"
             for first in range(0, len(entry.table), _MOST_ROWS):
                 sheet, rows = self._book.sheet(title), range(len(entry.table))[first : first + _MOST_ROWS]
-                self._table(sheet, entry.table, rows)
+                columns = entry.table.schema.columns
+                self._grid(sheet, columns, [entry.table.columns[each.name] for each in columns], rows)
                 entry.sheets.append((sheet.name, len(rows)))
-        lines = [("", findings_sheet, len(findings), self._said(say("What to fix, largest saving first.")))]
+        lines = [("", findings_sheet, len(findings), self._translated(say("What to fix, largest saving first.")))]
         for entry in entries:
             lines += [(entry.analysis, *each, entry.table.schema.description) for each in (entry.first or entry).sheets]
         notes: dict[str, list[str]] = {}
         for analysis, answer in answers.items():
             for note in answer.notes:
                 notes.setdefault(note, []).append(analysis)
-        notes |= {self._said(note): [] for note in self._own_notes(any(len(each.sheets) > 1 for each in distinct))}
+        notes |= {
+            self._translated(note): [] for note in self._own_notes(any(len(each.sheets) > 1 for each in distinct))
+        }
         self._contents(contents, lines, notes)
 
-    def _said(self, text: str) -> str:
+    def _translated(self, text: str) -> str:
         return translate(text, self._language)
 
     def _own_notes(self, is_continued: bool) -> Iterable[str]:
@@ -179,14 +183,14 @@ class _Report:
         sheet.hide_gridlines(2)
         for place, width in enumerate((14, _LONGEST_NAME, 12, _PROSE_WIDTH)):
             sheet.set_column(place, place, width)
-        book.row(sheet, 0, [self._said(say("stepscope report"))], [book.style(bold=True, font_size=16)])
+        book.row(sheet, 0, [self._translated(say("stepscope report"))], [book.style(bold=True, font_size=16)])
         headers = (say("Analysis"), say("Sheet"), say("Rows"), say("Description"))
-        book.row(sheet, 2, map(self._said, headers), [book.header] * 4)
+        book.row(sheet, 2, map(self._translated, headers), [book.header] * 4)
         for row, (analysis, name, rows, description) in enumerate(lines, 3):
             book.row(sheet, row, [analysis or None, None, rows, description], [plain, link, count, prose])
             sheet.write_url(row, 1, f"internal:'{name}'!A1", link, name)
         row = len(lines) + 4
-        book.row(sheet, row, [self._said(say("Notes")), "", "", ""], [book.header] * 4)
+        book.row(sheet, row, [self._translated(say("Notes")), "", "", ""], [book.header] * 4)
         for number, (note, analyses) in enumerate(notes.items(), row + 1):
             book.row(sheet, number, [None, ", ".join(analyses) or None, None, note], [prose] * 4)
 
@@ -206,22 +210,12 @@ class _Report:
             Column("saving_low_ns", "ns", say("The low end of that saving's range.")),
             Column("saving_high_ns", "ns", say("The high end.")),
         )
-        values = [
-            [
-                getattr(each.source, column.name.removeprefix("source_"), None)
-                if column.name.startswith("source_")
-                else getattr(each, column.name)
-                for each in findings
-            ]
-            for column in columns
-        ]
-        sheet = self._book.sheet(self._said(say("Findings")))
-        described = [Column(each.name, each.unit, self._said(each.description)) for each in columns]
+        rows = [vars(each) | {f"source_{key}": getattr(each.source, key, None) for key in _SOURCE} for each in findings]
+        values = [[row[column.name] for row in rows] for column in columns]
+        sheet = self._book.sheet(self._translated(say("Findings")))
+        described = [Column(each.name, each.unit, self._translated(each.description)) for each in columns]
         self._grid(sheet, described, values, range(len(findings)), text_wrap=True)
         return str(sheet.name)
-
-    def _table(self, sheet: Any, table: Table, rows: range) -> None:
-        self._grid(sheet, table.schema.columns, [table.columns[each.name] for each in table.schema.columns], rows)
 
     def _grid(
         self, sheet: Any, columns: Sequence[Column], values: Sequence[Sequence[Any]], rows: range, **text_style: Any

@@ -56,9 +56,9 @@ def confined_query(subjects: Sequence[Subject], text: str, limits: Limits | None
             schemas, with_arguments = needs_of(text)
             tables = {}
             for schema, needs_rows in schemas.items():
-                tables[schema.name] = _shelf.descriptor(schema, subjects, needs_rows, with_arguments)
+                tables[schema.name] = _table_files.descriptor(schema, subjects, needs_rows, with_arguments)
                 stack.callback(os.close, tables[schema.name])
-            reply = _ask(text, tables, limits)
+            reply = _run_in_child(text, tables, limits)
     except OSError as error:
         raise UsageError(f"the query could not be started: {cause_of(error)}") from None
     finally:
@@ -73,7 +73,7 @@ def confined_query(subjects: Sequence[Subject], text: str, limits: Limits | None
     return Answer([table], [cut] if reply["is_cut"] else [])
 
 
-class _Shelf:
+class _TableFiles:
     """The latest selection's tables, in unnamed files that a query maps. They are written once for all its queries."""
 
     def __init__(self) -> None:
@@ -83,7 +83,7 @@ class _Shelf:
         self._files: dict[tuple[str, bool, bool], IO[bytes]] = {}
 
     def descriptor(self, schema: Schema, subjects: Sequence[Subject], needs_rows: bool, with_arguments: bool) -> int:
-        """The caller's to close."""
+        """A new file descriptor of the table as an Arrow stream. The caller closes it."""
         # Each subject has its own copy of a trace, so it is known by a column, which the copies share.
         selection = [(id(subject.trace.events.start), subject.identity, subject.step_ranges) for subject in subjects]
         with self._lock:
@@ -99,7 +99,7 @@ class _Shelf:
             return os.dup(self._files[key].fileno())
 
 
-_shelf = _Shelf()
+_table_files = _TableFiles()
 
 
 def _written(table: pa.Table) -> IO[bytes]:
@@ -115,7 +115,8 @@ def _written(table: pa.Table) -> IO[bytes]:
     return file
 
 
-def _ask(text: str, tables: dict[str, int], limits: Limits) -> dict[str, Any]:
+def _run_in_child(text: str, tables: dict[str, int], limits: Limits) -> dict[str, Any]:
+    """Runs the query in a child process, which is killed if it passes the limits, and returns its reply."""
     request = json.dumps({"text": text, "tables": tables, "columns": COLUMNS, **asdict(limits)}).encode()
     environment = {name: os.environ[name] for name in _NEEDED_TO_START if name in os.environ} | {
         "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path if path),
@@ -144,7 +145,7 @@ def _ask(text: str, tables: dict[str, int], limits: Limits) -> dict[str, Any]:
                 process.stdin.flush()
             while True:
                 with suppress(subprocess.TimeoutExpired):
-                    output, complaint = process.communicate(timeout=_WATCH_SECONDS)
+                    output, stderr = process.communicate(timeout=_WATCH_SECONDS)
                     break
                 if time.monotonic() > deadline:
                     raise too_slow
@@ -157,7 +158,7 @@ def _ask(text: str, tables: dict[str, int], limits: Limits) -> dict[str, Any]:
     if process.returncode == -signal.SIGALRM:
         raise too_slow
     if process.returncode:
-        cause = complaint.decode(errors="replace").strip().rpartition("\n")[2][:300] or f"status {process.returncode}"
+        cause = stderr.decode(errors="replace").strip().rpartition("\n")[2][:300] or f"status {process.returncode}"
         raise UsageError(f"the query's process ended without an answer: {cause}")
     reply: dict[str, Any] = json.loads(output)
     return reply

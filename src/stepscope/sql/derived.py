@@ -104,7 +104,7 @@ def _where(is_chosen: Array, columns: Columns) -> Columns:
 
 
 def _collectives(subjects: Sequence[Subject]) -> Iterator[Columns]:
-    """Only the traces of one recording are matched with each other."""
+    """Each trace's columns. Collectives are matched only among the traces of one recording."""
     recordings = defaultdict(list)
     for subject in subjects:
         recordings[subject.identity.run, subject.identity.span].append(subject)
@@ -171,7 +171,7 @@ def _shares_of(stopped: Intervals, waits: Waits) -> Array:
 
 
 def _awaited_work(trace: Trace, waits: Waits) -> Array:
-    """Where a wait names no work: the last to end, on any stream, of what it can have waited for."""
+    """The work that each wait was for. Where none is named: the candidate that ended last, on any stream."""
     work, latest = waits.work.copy(), np.full(len(waits), UNKNOWN)
     for stream in streams_of(trace):
         place = stream.last_done(waits.issued_by, waits.done_by)

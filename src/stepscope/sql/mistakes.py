@@ -9,7 +9,7 @@ from stepscope.model.errors import UsageError
 from stepscope.model.highlight import Span, excerpt
 from stepscope.model.spelling import nearest
 
-Columns = Mapping[str, Sequence[str]]  # by table
+ColumnNames = Mapping[str, Sequence[str]]  # by table
 
 _TOKEN = re.compile(r"""--[^\n]*|/\*.*?\*/|'(?:[^']|'')*'?|"(?:[^"]|"")*"?|\w+|\S""", re.DOTALL)
 _KEYWORDS = (  # noqa: SIM905
@@ -41,7 +41,7 @@ class QueryError(UsageError):
         return f"the query failed{place}: {self.cause}\n{excerpt(self.query, self.span)}"
 
 
-def mistake_in(query: str, error: Exception, columns: Columns) -> QueryError:
+def mistake_in(query: str, error: Exception, columns: ColumnNames) -> QueryError:
     message, details = _unpacked(str(error))
     tokens = [token for token in _TOKEN.finditer(query) if not token[0].startswith(("--", "/*"))]
     at = _token_at(query, tokens, details, message)
@@ -64,7 +64,7 @@ def refusal(query: str, cause: str, name: str) -> QueryError:
 
 
 def _unpacked(text: str) -> tuple[str, dict[str, Any]]:
-    """Asked for JSON, DuckDB gives it for some errors only."""
+    """The message and details of a DuckDB error. Only some errors come as JSON with details."""
     text = re.sub(r"^[\w ]+ Error: ", "", text.strip())
     try:
         details = dict(json.loads(text))
@@ -86,7 +86,7 @@ def _token_at(query: str, tokens: list[re.Match[str]], details: dict[str, Any], 
     return next((index for index in found if f'"{tokens[index][0]}' in message), next(iter(found), None))
 
 
-def _syntax(query: str, tokens: list[re.Match[str]], at: int | None, message: str, columns: Columns) -> QueryError:
+def _syntax(query: str, tokens: list[re.Match[str]], at: int | None, message: str, columns: ColumnNames) -> QueryError:
     if at is None or not tokens:
         return QueryError(query, message)
     known = {*_KEYWORDS, *columns, *(name for names in columns.values() for name in names)}
@@ -116,7 +116,7 @@ def _use_of(name: str, what: str, tokens: list[re.Match[str]], first: int) -> Sp
     return None if best is None else tokens[best].span()
 
 
-def _unknown(what: str, name: str, offered: list[str], tokens: list[re.Match[str]], columns: Columns) -> str:
+def _unknown(what: str, name: str, offered: list[str], tokens: list[re.Match[str]], columns: ColumnNames) -> str:
     words = {token[0].lower().strip('"') for token in tokens}
     valid: Iterable[str] = offered
     more = ""

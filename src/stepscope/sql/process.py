@@ -47,7 +47,7 @@ _ONLY_READS = "only one query that reads, such as a SELECT, is allowed here; `st
 def main() -> None:
     exit_with_parent()
     request = json.load(sys.stdin)
-    _restrain(request["seconds"], request["memory_bytes"])
+    _set_limits(request["seconds"], request["memory_bytes"])
     try:
         reply = _answer(request)
     except (MemoryError, duckdb.OutOfMemoryException):
@@ -62,8 +62,8 @@ def main() -> None:
     sys.stdout.write(json.dumps(reply))
 
 
-def _restrain(seconds: float, memory_bytes: int) -> None:
-    """The server watches time and memory. These hold even if it is busy, or gone."""
+def _set_limits(seconds: float, memory_bytes: int) -> None:
+    """Sets an alarm and resource limits, which hold even if the watching server is busy or gone."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(math.ceil(seconds) + 2)
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: 0}

@@ -33,7 +33,7 @@ def query(subjects: Sequence[Subject], text: str) -> Answer:
 
 
 def _result_of(connection: duckdb.DuckDBPyConnection, text: str) -> pa.Table:
-    """On another thread: DuckDB notices Ctrl-C only between its tasks, and makes a RuntimeError of it."""
+    """Runs the query on another thread, so that Ctrl-C interrupts it promptly."""
 
     def run() -> pa.Table:
         relation = connection.sql(text)

@@ -37,7 +37,7 @@ def as_table(result: pa.Table) -> Table:
 
 
 def _narrowed(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """DuckDB sums integers into 128 bits, which Arrow holds as decimals."""
+    """Casts decimals to int64 or float64 where they fit. DuckDB's sums of integers arrive as decimals."""
     if pa.types.is_decimal(column.type):
         try:
             return column.cast(pa.float64() if column.type.scale else pa.int64())
@@ -53,7 +53,7 @@ def _plain_values(column: pa.ChunkedArray) -> list[Any]:
 
 
 def _plain(value: Any) -> Any:
-    """As strict JSON can hold it."""
+    """The value in a form that strict JSON can hold."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Decimal):

@@ -19,6 +19,8 @@ from stepscope.web.guard import Access, Guard
 from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace
 
+_ROUTE_MODULES = (runs, views, timeline_routes, flame_routes, perfetto_routes)
+
 
 def create_app(workspace: Workspace, access: Access, language: str) -> ASGIApp:
     mimetypes.add_type("text/javascript", ".js")  # some systems' tables say otherwise, and modules would not load
@@ -28,11 +30,7 @@ def create_app(workspace: Workspace, access: Access, language: str) -> ASGIApp:
             route("", partial(_frame, pages[0])),
             *(route(page, partial(_frame, page)) for page in pages),
             route("api/messages", lambda _, query: dict(messages.catalogue(query.language))),
-            *(
-                each
-                for module in (runs, views, timeline_routes, flame_routes, perfetto_routes)
-                for each in module.ROUTES
-            ),
+            *(each for module in _ROUTE_MODULES for each in module.ROUTES),
             Mount("/static", StaticFiles(directory=os.path.join(os.path.dirname(__file__), "static"))),
             Mount("/assets", StaticFiles(directory=ASSETS)),
         ]

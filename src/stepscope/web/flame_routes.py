@@ -1,4 +1,4 @@
-"""What the flame graph's page asks for."""
+"""The flame graph's requests."""
 
 from typing import Any
 

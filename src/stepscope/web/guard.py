@@ -1,4 +1,4 @@
-"""Who may ask, and what a browser may do with the answer."""
+"""Access control: checks of host, origin and token, and security headers."""
 
 import hashlib
 import hmac
@@ -65,14 +65,14 @@ class Guard:
         # A proxy may pass the prefix on or strip it. Every link is relative, so both work.
         if prefix and scope["path"].startswith(prefix + "/"):
             scope = {**scope, "path": scope["path"].removeprefix(prefix)}
-        handler: ASGIApp | None = self._refusal(request, scope["path"]) or self._admission(request)
+        handler: ASGIApp | None = self._check_origin(request, scope["path"]) or self._check_token(request)
         if not handler and prefix and request.scope["path"] == prefix:
             handler = RedirectResponse(
                 f"./{prefix.rpartition('/')[2]}/?{urlencode(request.query_params.multi_items())}"
             )
         await (handler or self._app)(scope, receive, send_guarded)
 
-    def _refusal(self, request: Request, path: str) -> Response | None:
+    def _check_origin(self, request: Request, path: str) -> Response | None:
         authority = request.headers.get("host", "")
         if not self._is_known(host_name(authority)):
             return PlainTextResponse(
@@ -101,7 +101,7 @@ class Guard:
         except ValueError:
             return False
 
-    def _admission(self, request: Request) -> Response | None:
+    def _check_token(self, request: Request) -> Response | None:
         if not (token := self._access.token):
             return None
 
@@ -109,9 +109,8 @@ class Guard:
             return hmac.compare_digest((offered or "").encode(errors="replace"), token.encode())
 
         if is_right(request.query_params.get("token")):
-            if request.headers.get("sec-fetch-mode") != "navigate" and "text/html" not in request.headers.get(
-                "accept", ""
-            ):
+            is_navigation = request.headers.get("sec-fetch-mode") == "navigate"
+            if not is_navigation and "text/html" not in request.headers.get("accept", ""):
                 return None
             # The token moves to a cookie, so that it stays out of the history and of shared links.
             kept = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "token"])

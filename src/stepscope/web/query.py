@@ -44,13 +44,9 @@ class Query:
             raise UsageError(f"{name} must be a whole number, not {text[:40]!r}")
         return int(text)
 
-    @overload
-    def number(self, name: str) -> float | None: ...
-    @overload
-    def number(self, name: str, default: float) -> float: ...
-    def number(self, name: str, default: float | None = None) -> float | None:
+    def number(self, name: str) -> float | None:
         if (text := self.text(name)) is None:
-            return default
+            return None
         try:
             if math.isfinite(value := float(text)):
                 return value

@@ -1,4 +1,4 @@
-"""What there is to look at: the list of files, and the selectors."""
+"""The page that lists runs and files, and the selectors of run, span, worker and step."""
 
 from collections import defaultdict
 from typing import Any
@@ -48,7 +48,7 @@ def draw_runs(workspace: Workspace, query: Query, *, is_waiting: bool) -> Markup
 
 
 def _files_beside(workspace: Workspace, traces: TraceSet, query: Query) -> list[dict[str, Any]]:
-    """Those that belong to the selection, or may."""
+    """The files of the selected run, span and worker, and those whose span is not known yet."""
     run, _, _, span = next(iter(traces.members.values())).place
     return [
         file
@@ -69,7 +69,7 @@ def absent_workers(workspace: Workspace, traces: TraceSet, query: Query, context
 
 
 def _state(workspace: Workspace, query: Query) -> dict[str, Any]:
-    """A page asks this every second."""
+    """The loading state and the selectors, which a page polls every second."""
     workspace.has_looked.wait(0.5)
     files = workspace.catalog.files()
     state = {
@@ -120,7 +120,7 @@ def _selectors(workspace: Workspace, recording: TraceSet, traces: TraceSet, quer
 
 
 def _step_numbers(traces: TraceSet) -> list[int]:
-    """Of the first few workers: a job's ranks take the same steps, and opening a thousand would be slow."""
+    """The step numbers of the first few workers. Ranks take the same steps, and opening all would be slow."""
     try:
         numbers = [traces.subject(number).trace.steps.number for number in list(traces.members)[:8]]
     except StepscopeError:

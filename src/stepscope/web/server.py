@@ -15,7 +15,7 @@ from stepscope.web.workspace import Workspace
 
 
 class Server:
-    """It has its port once it is made, and answers once it runs."""
+    """The web server. The constructor binds the port, and `run` serves requests."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Server:
         self._uvicorn = uvicorn.Server(settings)
 
     def run(self) -> None:
-        """Until `stop`."""
+        """Serves until `stop` is called."""
         try:
             self._uvicorn.run([self._socket])
         finally:

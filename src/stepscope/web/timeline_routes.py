@@ -36,7 +36,7 @@ _SEARCHES_KEPT = 3
 
 
 @dataclass(frozen=True)
-class _Opened:
+class _Timeline:
     index: SliceIndex
     curves: Curves
     search: Callable[[str], Matches]
@@ -50,13 +50,13 @@ def _member(traces: TraceSet, query: Query) -> TraceHandle:
     raise UsageError("that trace is not in this run and span")
 
 
-def _open(workspace: Workspace, query: Query) -> _Opened:
+def _open(workspace: Workspace, query: Query) -> _Timeline:
     traces = workspace.recording(query)
     member = _member(traces, query)
 
-    def build() -> _Opened:
+    def build() -> _Timeline:
         index = SliceIndex(member.subject(0, traces.cache, None).trace)
-        return _Opened(index, Curves(index.trace, index.zero), lru_cache(_SEARCHES_KEPT)(partial(search, index)))
+        return _Timeline(index, Curves(index.trace, index.zero), lru_cache(_SEARCHES_KEPT)(partial(search, index)))
 
     # Kept for its own file, so that it outlasts the arrival of others.
     return workspace.remember(replace(traces, members={0: member}), "timeline", build)

@@ -34,7 +34,7 @@ def trace_key(member: TraceHandle) -> str:
 
 
 def version_of(traces: TraceSet) -> str:
-    """Changes whenever an answer about these traces may."""
+    """A digest of the traces' files and chosen steps, as a cache key for answers about them."""
     files = [
         (number, member.file.source.identity, member.file.source.stamp, member.index, member.place)
         for number, member in traces.members.items()
@@ -79,7 +79,7 @@ class Workspace:
         return self.narrowed(self.recording(query), query)
 
     def narrowed(self, traces: TraceSet, query: Query) -> TraceSet:
-        """To the query's worker and steps."""
+        """The traces of the query's worker, cut to its steps."""
         if (worker := query.text("worker")) is not None:
             # Not a selection, which would read the name as a glob.
             members = {number: member for number, member in traces.members.items() if member.answers_to(worker)}
@@ -89,7 +89,7 @@ class Workspace:
         return traces.select(Selection.of({"steps": query.text("steps")}))
 
     def remember(self, traces: TraceSet, key: Hashable, compute: Callable[[], _Value]) -> _Value:
-        """Those who ask while it is being computed wait for the one result. A failure is not kept."""
+        """The result of `compute`, cached by traces and key. Concurrent callers share it; failures are not cached."""
         key, own = (version_of(traces), key), Future[_Value]()
         with self._lock:
             outcome: Future[_Value] = self._remembered.setdefault(key, own)

@@ -1,15 +1,14 @@
 """How much communication is exposed, how much of it is waiting for a peer, and how fast the rest is."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from stepscope.analyses.activity import UNRECORDED_COLLECTIVES, UNSIZED_GROUP, device_layers, host_layers
 from stepscope.analyses.comms.waits import COLLECTIVES, OPERATIONS, WORKERS, Worker, wait_tables
 from stepscope.derive.collectives import Collectives, collectives_of
-from stepscope.model.answer import TRACE_ID, Answer, Schema
+from stepscope.model.answer import TRACE_ID, Answer, Row, Schema
 from stepscope.model.intervals import Intervals, partition
 from stepscope.model.kinds import Role
 from stepscope.model.message import say
@@ -36,13 +35,13 @@ TABLES = (OVERLAP, WORKERS, OPERATIONS, COLLECTIVES)
 
 
 @dataclass(frozen=True)
-class Part:
+class _CommsPart:
     worker: Worker
-    steps: list[dict[str, Any]]
+    steps: list[Row]
     notes: list[str]
 
 
-def per_trace(subject: Subject) -> Part:
+def per_trace(subject: Subject) -> _CommsPart:
     trace = subject.trace
     found = collectives_of(trace, subject.identity.rank)
     exposed, steps = found.duration.copy(), []
@@ -52,25 +51,19 @@ def per_trace(subject: Subject) -> Part:
         exposed[own] -= compute.within(found.start[own], found.end[own])
         steps += _steps(subject, device, compute, communication)
     chosen = np.isin(found.event, subject.chosen(found.event))
-    return Part(
-        Worker(subject.trace_id, subject.identity.worker, found, chosen, exposed), steps, _notes(subject, found)
+    return _CommsPart(
+        Worker(subject.trace_id, subject.identity.worker, found, chosen, exposed), steps, [*_notes(subject, found)]
     )
 
 
-def merge(parts: Sequence[Part]) -> Answer:
+def merge(parts: Sequence[_CommsPart]) -> Answer:
     waits = wait_tables([part.worker for part in parts])
     steps = [row for part in parts for row in part.steps]
     notes = [*dict.fromkeys(note for part in parts for note in part.notes)]
     silent = [part.worker.name for part in parts if not len(part.worker.collectives)]
     if silent and len(silent) < len(parts):
-        notes.append(
-            say(
-                "{silent} of {workers} workers recorded no collective, such as {example}.",
-                silent=len(silent),
-                workers=len(parts),
-                example=silent[0],
-            )
-        )
+        counts = {"silent": len(silent), "workers": len(parts), "example": silent[0]}
+        notes.append(say("{silent} of {workers} workers recorded no collective, such as {example}.", **counts))
     elif silent and not notes:
         notes.append(
             say("No collective was recorded. Profile steps in which the ranks of a distributed job communicate.")
@@ -88,7 +81,7 @@ def _layers(trace: Trace, found: Collectives) -> list[tuple[int | None, Interval
     return [(device, compute, communication | on_host) for device, (compute, communication, *_) in layers]
 
 
-def _steps(subject: Subject, device: int | None, compute: Intervals, communication: Intervals) -> list[dict[str, Any]]:
+def _steps(subject: Subject, device: int | None, compute: Intervals, communication: Intervals) -> list[Row]:
     steps, chosen = subject.trace.steps, subject.chosen_steps
     start, end = steps.start[chosen], steps.end[chosen]
     columns = (steps.number[chosen], steps.partial[chosen], *partition([compute, communication], start, end))
@@ -113,20 +106,17 @@ def _steps(subject: Subject, device: int | None, compute: Intervals, communicati
     ]
 
 
-def _notes(subject: Subject, found: Collectives) -> list[str]:
-    trace, notes = subject.trace, list[str]()
+def _notes(subject: Subject, found: Collectives) -> Iterator[str]:
+    trace = subject.trace
     capture = trace.capture
     if capture.lacks_collectives:
-        notes.append(UNRECORDED_COLLECTIVES)
+        yield UNRECORDED_COLLECTIVES
     if not trace.work_by_device and (
         capture.missing_device_time or (not len(found) and len(trace.events.with_role(Role.COMMUNICATION)))
     ):
-        notes.append(
-            subject.advised(say("Collectives that run on a device cannot be timed without its records"), "device")
-        )
+        yield subject.advised(say("Collectives that run on a device cannot be timed without its records"), "device")
     if any(group.is_of_unknown_size for group in found.groups):
-        notes.append(UNSIZED_GROUP)
+        yield UNSIZED_GROUP
     if len(found) and (found.size < 0).all() and not capture.has_shapes:
         feature = "messages" if "messages" in capture.options else "shapes"
-        notes.append(subject.lacks(say("The sizes of messages were not recorded, so bandwidth is unknown"), feature))
-    return notes
+        yield subject.lacks(say("The sizes of messages were not recorded, so bandwidth is unknown"), feature)

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from statistics import fmean
 
-from stepscope.model.answer import Answer
+from stepscope.model.answer import Answer, Row, grouped
 from stepscope.render.page import charts
 from stepscope.render.page.charts import Bar
-from stepscope.render.page.context import PageContext, Row
-from stepscope.render.page.figures import Figures, grouped, parts_of, per_owner
+from stepscope.render.page.context import PageContext
+from stepscope.render.page.figures import Figures, parts_of, per_owner
 
 
 def draw_charts(answer: Answer, context: PageContext) -> Figures:

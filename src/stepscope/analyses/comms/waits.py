@@ -1,21 +1,22 @@
 """Waiting against transfer, from the collectives of all the workers of one recording."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from stepscope.analyses.merging import largest_first
 from stepscope.derive.arrivals import Arrivals
 from stepscope.derive.collectives import Collectives
 from stepscope.derive.pairing import Evidence
 from stepscope.knowledge.collectives import Group
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table, Unit
-from stepscope.model.arrays import Array, group_numbers, max_by, sum_by
+from stepscope.model.arrays import Array, group_numbers, listed, max_by, sum_by
 from stepscope.model.kinds import Operation
 from stepscope.model.message import joined, say
 
-_WHAT: dict[str, tuple[Unit, str]] = {
+_IDENTIFYING: dict[str, tuple[Unit, str]] = {
     "group": ("text", "The process group's name, then its ranks; a question mark follows ranks that are assumed."),
     "operation": ("text", "Such as `all-reduce`; a matched send and receive are one `send`."),
     "size_bytes": ("bytes", "The message as nccl-tests counts it; the largest, where ranks differ."),
@@ -46,7 +47,7 @@ WORKERS = Schema.of(
 OPERATIONS = Schema.of(
     "operations",
     "Collectives by group, operation and size, summed over ranks.",
-    **_WHAT,
+    **_IDENTIFYING,
     group_size=("count", "The number of ranks in the group."),
     **_TIMES,
     **_RATES,
@@ -55,7 +56,7 @@ COLLECTIVES = Schema.of(
     "collectives",
     "Each collective that was matched across ranks, longest wait first.",
     step=("id", "The step that issued it, on the rank that was last."),
-    **_WHAT,
+    **_IDENTIFYING,
     sequence=("id", "The sequence number or identifier that the trace gives it."),
     ranks=("count", "The number of ranks that it was found on."),
     missing_ranks=("count", "The number of its other ranks, any of which may have been later still."),
@@ -78,8 +79,8 @@ class Worker:
     exposed: Array
 
 
-class _Calls(Arrivals):
-    """The collectives of all workers, with what describes them."""
+class _JobCollectives(Arrivals):
+    """The collectives of all workers in one set of columns, matched across ranks."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:
         super().__init__(traces := [worker.collectives for worker in workers])
@@ -101,26 +102,26 @@ class _Calls(Arrivals):
         self.is_deferred = np.concatenate([each.is_deferred for each in traces])
         self.is_deferred[rows] = self.is_deferred[self.shortest][self.meeting[rows]]
         self.operation[self.is_matched & (self.operation == Operation.RECEIVE)] = Operation.SEND
-        self.chosen_meetings = np.unique(self.meeting[self.chosen & self.is_matched])
+        self.chosen_matches = np.unique(self.meeting[self.chosen & self.is_matched])
 
     def times(self, key: Array, count: int) -> dict[str, list[Any]]:
-        """The columns of `_TIMES`, given a key for each chosen call."""
+        """The columns of `_TIMES`, summed into `count` groups. `key` gives each chosen call's group."""
 
         def total(values: Array) -> Array:
             return sum_by(key, values[self.chosen], count)
 
-        none_matched = total(self.is_matched) == 0
+        any_matched = total(self.is_matched) > 0
         return {
             "calls": total(self.chosen).tolist(),
             "unmatched_calls": total(~self.is_matched).tolist(),
             "total_ns": total(self.duration).tolist(),
-            "wait_ns": _unless(none_matched, total(self.wait)),
-            "transfer_ns": _unless(none_matched, total(self.transfer)),
+            "wait_ns": listed(total(self.wait), any_matched),
+            "transfer_ns": listed(total(self.transfer), any_matched),
             "unmatched_ns": total(self.duration * ~self.is_matched).tolist(),
             "exposed_ns": total(self.exposed).tolist(),
         }
 
-    def what(self, rows: Array) -> dict[str, list[Any]]:
+    def identifying_columns(self, rows: Array) -> dict[str, list[Any]]:
         return {
             "group": _pick([group.label for group in self.groups], self.group[rows]),
             "operation": _pick([operation.label for operation in Operation], self.operation[rows]),
@@ -134,34 +135,36 @@ class _Calls(Arrivals):
         is_whole = np.isin(operation, (Operation.BROADCAST, Operation.REDUCE, Operation.SEND))
         factor = np.where(is_whole, 1, (ranks - 1) / ranks * np.where(operation == Operation.ALL_REDUCE, 2, 1))
         return {
-            "algorithm_gbps": _unless(unknown, rate),
-            "bus_gbps": _unless(unknown | (~is_whole & (ranks < 0)), rate * factor),
+            "algorithm_gbps": listed(rate, ~unknown),
+            "bus_gbps": listed(rate * factor, ~unknown & (is_whole | (ranks >= 0))),
         }
 
 
 def wait_tables(workers: Sequence[Worker]) -> Answer:
     if not (workers := [worker for worker in workers if len(worker.collectives)]):
-        return Answer([schema.table([]) for schema in (WORKERS, OPERATIONS, COLLECTIVES)])
-    calls = _Calls(workers)
-    return Answer([_workers(calls, workers), _operations(calls), _collectives(calls, workers)], _notes(calls, workers))
+        return Answer.empty((WORKERS, OPERATIONS, COLLECTIVES))
+    calls = _JobCollectives(workers)
+    return Answer(
+        [_workers(calls, workers), _operations(calls), _collectives(calls, workers)], [*_notes(calls, workers)]
+    )
 
 
-def _workers(calls: _Calls, workers: Sequence[Worker]) -> Table:
+def _workers(calls: _JobCollectives, workers: Sequence[Worker]) -> Table:
     worker = calls.trace[calls.chosen]
     times = calls.times(worker, len(workers))
-    none_matched = np.array([wait is None for wait in times["wait_ns"]])
+    any_matched = np.array([wait is not None for wait in times["wait_ns"]])
     columns: dict[str, list[Any]] = {
         "trace_id": [worker.trace_id for worker in workers],
         "worker": [worker.name for worker in workers],
         "rank": [worker.collectives.rank for worker in workers],
         **times,
-        "last_calls": _unless(none_matched, sum_by(worker, calls.is_last[calls.chosen], len(workers))),
-        "caused_wait_ns": _unless(none_matched, sum_by(worker, calls.caused[calls.chosen], len(workers))),
+        "last_calls": listed(sum_by(worker, calls.is_last[calls.chosen], len(workers)), any_matched),
+        "caused_wait_ns": listed(sum_by(worker, calls.caused[calls.chosen], len(workers)), any_matched),
     }
-    return _sorted(WORKERS, columns, "caused_wait_ns")
+    return largest_first(Table(WORKERS, columns), "caused_wait_ns")
 
 
-def _operations(calls: _Calls) -> Table:
+def _operations(calls: _JobCollectives) -> Table:
     chosen = np.flatnonzero(calls.chosen)
     key, firsts = group_numbers(calls.group[chosen], calls.operation[chosen], calls.size[chosen])
     rows = chosen[firsts]
@@ -169,45 +172,43 @@ def _operations(calls: _Calls) -> Table:
         sum_by(key, column[chosen], len(rows)) for column in (calls.is_matched, calls.transfer, calls.is_deferred)
     )
     columns = {
-        **calls.what(rows),
+        **calls.identifying_columns(rows),
         "group_size": _known(calls.group_size[rows]),
         **calls.times(key, len(rows)),
         **calls.rates(rows, transfer / np.maximum(matched, 1), deferred > 0),
     }
-    return _sorted(OPERATIONS, columns, "total_ns")
+    return largest_first(Table(OPERATIONS, columns), "total_ns")
 
 
-def _collectives(calls: _Calls, workers: Sequence[Worker]) -> Table:
-    met = calls.chosen_meetings
-    met = met[np.argsort(-calls.meeting_wait[met], kind="stable")]
-    rows = calls.shortest[met]
-    last = np.where(calls.is_tie[met], -1, calls.trace[rows])
+def _collectives(calls: _JobCollectives, workers: Sequence[Worker]) -> Table:
+    matched = calls.chosen_matches
+    matched = matched[np.argsort(-calls.meeting_wait[matched], kind="stable")]
+    rows = calls.shortest[matched]
+    last = np.where(calls.is_tie[matched], -1, calls.trace[rows])
     columns = {
         "step": _known(calls.step[rows]),
-        **calls.what(rows),
+        **calls.identifying_columns(rows),
         "sequence": _known(calls.sequence[rows]),
-        "ranks": calls.ranks[met].tolist(),
-        "missing_ranks": _known(calls.missing[met]),
+        "ranks": calls.ranks[matched].tolist(),
+        "missing_ranks": _known(calls.missing[matched]),
         "transfer_ns": calls.transfer[rows].tolist(),
-        "max_wait_ns": calls.wait[calls.longest[met]].tolist(),
-        "wait_ns": calls.meeting_wait[met].tolist(),
+        "max_wait_ns": calls.wait[calls.longest[matched]].tolist(),
+        "wait_ns": calls.meeting_wait[matched].tolist(),
         "last_rank": _pick([*(worker.collectives.rank for worker in workers), None], last),
         "last_worker": _pick([*(worker.name for worker in workers), None], last),
         **calls.rates(rows, calls.transfer[rows], calls.is_deferred[rows]),
-        "matched_by": _pick([evidence.label for evidence in Evidence], calls.matched.evidence[met]),
+        "matched_by": _pick([evidence.label for evidence in Evidence], calls.matched.evidence[matched]),
     }
     return Table(COLLECTIVES, columns)
 
 
-def _notes(calls: _Calls, workers: Sequence[Worker]) -> list[str]:
+def _notes(calls: _JobCollectives, workers: Sequence[Worker]) -> Iterator[str]:
     if len(workers) == 1:
-        return [
-            say(
-                "Waiting, transfer and bandwidth are unknown with one rank. Give the traces of several ranks of "
-                "the job."
-            )
-        ]
-    notes, met = list[str](), calls.chosen_meetings
+        yield say(
+            "Waiting, transfer and bandwidth are unknown with one rank. Give the traces of several ranks of the job."
+        )
+        return
+    matched = calls.chosen_matches
     evidence = np.array([group.evidence for group in calls.groups])[calls.group]
     unmatched = calls.chosen & ~calls.is_matched
     if unmatched.any():
@@ -218,51 +219,27 @@ def _notes(calls: _Calls, workers: Sequence[Worker]) -> list[str]:
             say("with no certain counterpart on another rank"): unmatched,
         }
         counts = np.bincount(np.argmax(list(reasons.values()), axis=0)[unmatched], minlength=len(reasons))
+        counted = zip(reasons, counts.tolist(), strict=True)
         why = joined(
-            "; ",
-            (
-                say("{count:,} {reason}", count=count, reason=reason)
-                for reason, count in zip(reasons, counts.tolist(), strict=True)
-                if count
-            ),
+            "; ", (say("{count:,} {reason}", count=count, reason=reason) for reason, count in counted if count)
         )
-        notes.append(
-            say(
-                "{unmatched:,} of {calls:,} calls are unmatched: {why}.",
-                unmatched=unmatched.sum(),
-                calls=calls.chosen.sum(),
-                why=why,
-            )
+        totals = {"unmatched": unmatched.sum(), "calls": calls.chosen.sum()}
+        yield say("{unmatched:,} of {calls:,} calls are unmatched: {why}.", why=why, **totals)
+    if lacking := np.count_nonzero(calls.missing[matched] > 0):
+        yield say(
+            "{lacking:,} of {matched:,} matched collectives lack ranks (up to {most:,}). Their shortest "
+            "duration may all be waiting for a missing rank, so the transfer is unknown: it is at most that, and "
+            "waiting and bandwidth are lower bounds.",
+            lacking=lacking,
+            matched=len(matched),
+            most=calls.missing[matched].max(),
         )
-    if lacking := np.count_nonzero(calls.missing[met] > 0):
-        notes.append(
-            say(
-                "{lacking:,} of {matched:,} matched collectives lack ranks (up to {most:,}). Their shortest "
-                "duration may all be waiting for a missing rank, so the transfer is unknown: it is at most that, and "
-                "waiting and bandwidth are lower bounds.",
-                lacking=lacking,
-                matched=len(met),
-                most=calls.missing[met].max(),
-            )
-        )
-    if (evidence[calls.shortest[met]] == "assumed").any():
-        notes.append(say("Where no process group was recorded, a collective is assumed to span the whole job."))
-    return notes
-
-
-def _sorted(schema: Schema, columns: dict[str, list[Any]], by: str) -> Table:
-    order = sorted(range(len(columns[by])), key=lambda row: -(columns[by][row] or 0))
-    return Table(schema, {name: [values[row] for row in order] for name, values in columns.items()})
-
-
-def _unless(unknown: Array, values: Array) -> list[Any]:
-    held = values.astype(object)
-    held[unknown] = None
-    return list(held)
+    if (evidence[calls.shortest[matched]] == "assumed").any():
+        yield say("Where no process group was recorded, a collective is assumed to span the whole job.")
 
 
 def _known(values: Array) -> list[Any]:
-    return _unless(values < 0, values)
+    return listed(values, values >= 0)
 
 
 def _pick(choices: list[Any], indices: Array) -> list[Any]:

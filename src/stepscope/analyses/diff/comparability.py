@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from stepscope.analyses.diff.profile import View
-from stepscope.analyses.diff.side import Side
+from stepscope.analyses.diff.profile import StepView
+from stepscope.analyses.diff.side import DiffSide
+from stepscope.model.answer import Row
 from stepscope.model.message import say
 
 _SAME_SHAPES_SHARE = 0.9
@@ -13,8 +14,8 @@ _MOST_CHARACTERS = 200
 MUST_AGREE = ("device", "workers", "format", "options", "steps", "shapes")
 
 
-def aspects(before: Side, after: Side, hosts: tuple[View, View]) -> list[dict[str, Any]]:
-    def row(aspect: str, old: Iterable[Any], new: Iterable[Any], *, is_known: bool = True) -> dict[str, Any]:
+def aspects(before: DiffSide, after: DiffSide, hosts: tuple[StepView, StepView]) -> list[Row]:
+    def row(aspect: str, old: Iterable[Any], new: Iterable[Any], *, is_known: bool = True) -> Row:
         texts = [", ".join(str(each) for each in values if each is not None) for values in (old, new)]
         return {"aspect": aspect, "same": texts[0] == texts[1] if is_known else None} | {
             side: text or None for side, text in zip(("before", "after"), texts, strict=True)
@@ -36,8 +37,8 @@ def aspects(before: Side, after: Side, hosts: tuple[View, View]) -> list[dict[st
     ]
 
 
-def _shapes(before: View, after: View) -> dict[str, Any]:
-    """They differ if much of the time went, on both sides, to calls with shapes that the other side never has."""
+def _shapes(before: StepView, after: StepView) -> Row:
+    """The `shapes` row. The sides differ if each spends much time on input shapes that the other never has."""
     seen = [{key[1:3] for key in view.work} for view in (before, after)]
     operators = [{operator for operator, _ in keys} for keys in seen]
     shares, examples = [], []

@@ -1,22 +1,19 @@
-"""From the profiles of two sides to the answer."""
+"""Compares the profiles of two sides, and returns the tables of `diff`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from stepscope.analyses.diff import noise, tables
 from stepscope.analyses.diff.comparability import MUST_AGREE, aspects
 from stepscope.analyses.diff.parts import rounded, split_change
-from stepscope.analyses.diff.profile import Amount, Profile, View
-from stepscope.analyses.diff.side import Side
+from stepscope.analyses.diff.profile import Amount, Profile, StepView
+from stepscope.analyses.diff.side import DiffSide
 from stepscope.knowledge.kernel_names import short_name
-from stepscope.model.answer import Answer
+from stepscope.model.answer import Answer, Row
 from stepscope.model.columns import computed
 from stepscope.model.message import say, term
 from stepscope.model.units import share_of
-
-Row = dict[str, Any]
 
 _NOTHING = Amount()
 
@@ -28,7 +25,7 @@ class Gate:
 
 
 def compare(old: Sequence[Profile], new: Sequence[Profile], gate: Gate | None) -> Answer:
-    sides = before, after = Side(old), Side(new)
+    sides = before, after = DiffSide(old), DiffSide(new)
     on_device = before.has_devices and after.has_devices
     hosts = before.view(on_device=False), after.view(on_device=False)
     views = (before.view(on_device=True), after.view(on_device=True)) if on_device else hosts
@@ -36,7 +33,7 @@ def compare(old: Sequence[Profile], new: Sequence[Profile], gate: Gate | None) -
     direction = -1 if change < 0 else 1
 
     by_shapes = before.records("shapes") and after.records("shapes")
-    by_operator = before.fact("format") == after.fact("format") and all(map(_names_operators, views))
+    by_operator = before.fact("format") == after.fact("format") and all(map(_has_operators, views))
     slower = "slower-kernels" if on_device else "slower-operators"
     parts = rounded(split_change(views, hosts, by_operator=by_operator, by_shapes=by_shapes, slower=slower), change)
     causes = [row | {"cause": term(row["name"])} for row in _moved(views[0].idle, views[1].idle, direction)]
@@ -46,17 +43,19 @@ def compare(old: Sequence[Profile], new: Sequence[Profile], gate: Gate | None) -
 
     doubt = _why_inconclusive(before, after)
     margin = None if doubt else noise.margin(before.step_times, after.step_times)
-    reach = None if margin is None else noise.critical_t(sum(len(s) - 1 for e in sides for s in e.step_times) or 1)
+    critical_t = None if margin is None else noise.critical_t(sum(len(s) - 1 for e in sides for s in e.step_times) or 1)
     checked = aspects(before, after, hosts)
     row: Row = _change(before, after, change, margin, gate) | {
         "main_cause": (causes[0]["cause"] if main == "idle" and causes else term(main)) if change else None,
         "comparable": not any(each.get("same") is False for each in checked if each["aspect"] in MUST_AGREE),
     }
-    operators = _moved(listed[0].operators, listed[1].operators, direction, reach)
+    operators = _moved(listed[0].operators, listed[1].operators, direction, critical_t)
     for each in operators:
         for name, host in zip(("calls_before", "calls_after"), hosts, strict=True):
             each[name] = round(host.operators.get(each["name"], _NOTHING).calls, 3)
-    kernels = tables.KERNELS.table(_moved(before.kernels, after.kernels, direction, reach) if on_device else []).columns
+    kernels = tables.KERNELS.table(
+        _moved(before.kernels, after.kernels, direction, critical_t) if on_device else []
+    ).columns
     modules = _moved(listed[0].modules, listed[1].modules, direction) if all(v.modules for v in listed) else []
     knows_shapes = by_shapes and by_operator
     return Answer(
@@ -79,12 +78,13 @@ def compare(old: Sequence[Profile], new: Sequence[Profile], gate: Gate | None) -
     )
 
 
-def _names_operators(view: View) -> bool:
+def _has_operators(view: StepView) -> bool:
+    """Whether at least half of the work's time is attributed to an operator."""
     owned = sum(amount.time for key, amount in view.work.items() if key[1])
     return owned >= sum(amount.time for amount in view.work.values()) / 2
 
 
-def _why_inconclusive(before: Side, after: Side) -> str | None:
+def _why_inconclusive(before: DiffSide, after: DiffSide) -> str | None:
     if before.has_steps != after.has_steps:
         return say("Steps were found on one side only, so a step is being held against a whole trace.")
     if not all(profile.is_complete for side in (before, after) for profile in side.profiles):
@@ -102,7 +102,7 @@ def _why_inconclusive(before: Side, after: Side) -> str | None:
     )
 
 
-def _change(before: Side, after: Side, change: int, margin: float | None, gate: Gate | None) -> Row:
+def _change(before: DiffSide, after: DiffSide, change: int, margin: float | None, gate: Gate | None) -> Row:
     whole = round(before.mean_ns)
     row: Row = {"before_ns": whole, "after_ns": whole + change, "change_ns": change}
     row |= {"change_share": share_of(change, whole), "threshold_share": gate and gate.threshold}
@@ -119,7 +119,10 @@ def _change(before: Side, after: Side, change: int, margin: float | None, gate: 
     }
 
 
-def _moved(old: dict[str, Amount], new: dict[str, Amount], direction: int, reach: float | None = None) -> list[Row]:
+def _moved(
+    old: dict[str, Amount], new: dict[str, Amount], direction: int, critical_t: float | None = None
+) -> list[Row]:
+    """A row for each name's change, largest in `direction` first. `critical_t` scales its margin of error."""
     rows: list[Row] = []
     for name in old | new:
         before, after = old.get(name, _NOTHING), new.get(name, _NOTHING)
@@ -127,44 +130,34 @@ def _moved(old: dict[str, Amount], new: dict[str, Amount], direction: int, reach
         if any(times) or before.calls != after.calls:
             row = {"name": name, "calls_before": round(before.calls, 3), "calls_after": round(after.calls, 3)}
             row |= {"before_ns": times[0], "after_ns": times[1], "change_ns": times[1] - times[0]}
-            rows.append(row | {"margin_ns": reach and round(reach * math.sqrt(before.variance + after.variance))})
+            rows.append(
+                row | {"margin_ns": critical_t and round(critical_t * math.sqrt(before.variance + after.variance))}
+            )
     return sorted(rows, key=lambda row: -direction * row["change_ns"])
 
 
-def _memory(before: Side, after: Side) -> list[Row]:
+def _memory(before: DiffSide, after: DiffSide) -> list[Row]:
     rows: list[Row] = []
     for place in ("device", "host"):
         for measure in ("allocated", "reserved", "change"):
-            old, new = (
-                max(
-                    (each.peaks[place, measure] for each in side.profiles if (place, measure) in each.peaks),
-                    default=None,
-                )
-                for side in (before, after)
-            )
-            is_told = any(row["measured_on"] == place and row["change_bytes"] is not None for row in rows)
-            if (old or new) and not (measure == "change" and is_told):
+            old, new = before.peak(place, measure), after.peak(place, measure)
+            has_totals = any(row["measured_on"] == place and row["change_bytes"] is not None for row in rows)
+            if (old or new) and not (measure == "change" and has_totals):
                 row = {"measured_on": term(place), "measure": term(measure), "before_bytes": old, "after_bytes": new}
                 rows.append(row | {"change_bytes": None if old is None or new is None else new - old})
     return rows
 
 
-def _notes(before: Side, after: Side, row: Row, knows_shapes: bool, on_device: bool) -> list[str]:
-    notes: list[str] = []
+def _notes(before: DiffSide, after: DiffSide, row: Row, knows_shapes: bool, on_device: bool) -> Iterator[str]:
     if row["passed"] and row["outcome"] == "within-noise" and row["change_share"] > row["threshold_share"]:
-        notes.append(say("The estimate is above the threshold, but noise could explain it. Record more steps or runs."))
+        yield say("The estimate is above the threshold, but noise could explain it. Record more steps or runs.")
     if row["runs_before"] == row["runs_after"] == 1:
-        notes.append(
-            say("One run per side cannot measure run-to-run noise, which is often the larger. Give several of each.")
-        )
+        yield say("One run per side cannot measure run-to-run noise, which is often the larger. Give several of each.")
     if not knows_shapes:
-        notes.append(say("Shapes cannot be matched here, so work whose shapes changed counts as slower or faster."))
+        yield say("Shapes cannot be matched here, so work whose shapes changed counts as slower or faster.")
     if not on_device and (before.has_devices or after.has_devices):
-        notes.append(say("Only one side has device time, so the parts are the host's."))
+        yield say("Only one side has device time, so the parts are the host's.")
     if len(before.profiles) > len(before.recordings):
-        notes.append(say("Figures are means over the workers. If one is slow, the others show it as communication."))
+        yield say("Figures are means over the workers. If one is slow, the others show it as communication.")
     if warnings := sorted({*before.fact("warnings"), *after.fact("warnings")}):
-        notes.append(
-            say("Trust checks failed: {checks}. `stepscope health` has the details.", checks=", ".join(warnings))
-        )
-    return notes
+        yield say("Trust checks failed: {checks}. `stepscope health` has the details.", checks=", ".join(warnings))

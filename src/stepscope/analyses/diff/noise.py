@@ -20,7 +20,7 @@ def critical_t(freedom: float) -> float:
 
 
 def margin(before: Runs, after: Runs) -> float | None:
-    """Half the interval: the wider of what steps show and what runs do. None if there are too few steps."""
+    """Half the 95% interval, from step-to-step or run-to-run noise, whichever is wider; None with too few steps."""
     if min(sum(map(len, side)) for side in (before, after)) < LEAST_STEPS:
         return None
     return max((each for each in (_between_steps(before, after), _between_runs(before, after)) if each), default=0)

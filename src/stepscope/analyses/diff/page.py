@@ -5,10 +5,10 @@ import os
 from markupsafe import Markup
 
 from stepscope.analyses.diff.story import movers, signed, signed_share, story_of
-from stepscope.model.answer import Answer
+from stepscope.model.answer import Answer, Row
 from stepscope.render import messages
 from stepscope.render.page import charts
-from stepscope.render.page.context import PageContext, Row
+from stepscope.render.page.context import PageContext
 from stepscope.render.page.tables import draw_table
 
 _TOP = 10

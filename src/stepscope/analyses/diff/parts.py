@@ -4,15 +4,20 @@ from collections import defaultdict
 from math import isclose
 from operator import itemgetter
 
-from stepscope.analyses.diff.profile import Amount, View, WorkKey, regrouped
+from stepscope.analyses.diff.profile import Amount, StepView, WorkKey, regrouped
 
 _Tally = dict[tuple[str | None, ...], Amount]
 
 
 def split_change(
-    views: tuple[View, View], hosts: tuple[View, View], *, by_operator: bool, by_shapes: bool, slower: str
+    views: tuple[StepView, StepView],
+    hosts: tuple[StepView, StepView],
+    *,
+    by_operator: bool,
+    by_shapes: bool,
+    slower: str,
 ) -> dict[str, float]:
-    """`slower` names the part for the same work taking longer."""
+    """The change in step time, by part. `slower` is the name of the part for the same work taking longer."""
     before, after = views
 
     def key_of(key: WorkKey) -> tuple[str | None, ...]:
@@ -24,7 +29,7 @@ def split_change(
     steady: set[tuple[str | None, ...]] = set()
     on_hosts = [regrouped(host.work, key_of) for host in hosts]
     for depth in (1, 2):
-        old, new = (_cut(tally, depth) for tally in on_hosts)
+        old, new = (_by_key_prefix(tally, depth) for tally in on_hosts)
         steady |= {key for key in old.keys() & new.keys() if isclose(old[key].calls, new[key].calls)}
 
     parts = dict.fromkeys(("added-work", "removed-work", "changed-shapes", slower, "slower-communication"), 0.0)
@@ -43,7 +48,8 @@ def split_change(
     return parts
 
 
-def _cut(tally: _Tally, depth: int) -> _Tally:
+def _by_key_prefix(tally: _Tally, depth: int) -> _Tally:
+    """The tally summed over the first `depth` elements of its keys."""
     return regrouped(tally, itemgetter(slice(depth)))
 
 
@@ -51,7 +57,7 @@ def _changes(old: _Tally, new: _Tally, steady: set[tuple[str | None, ...]], slow
     """Calls pair up by operator, shapes and kernel; those left by operator and shapes; and then by operator."""
     changes: dict[str, float] = defaultdict(float)
     for depth, part in ((3, slower), (2, slower), (1, "changed-shapes")):
-        old, new = _cut(old, depth), _cut(new, depth)
+        old, new = _by_key_prefix(old, depth), _by_key_prefix(new, depth)
         for key in old.keys() & new.keys():
             paired = min(old[key].calls, new[key].calls)
             for tally, sign in ((old, -1), (new, 1)):
@@ -70,12 +76,12 @@ def _changes(old: _Tally, new: _Tally, steady: set[tuple[str | None, ...]], slow
 def _as_exposed(changes: dict[str, float], exposed: float) -> dict[str, float]:
     """Scales the changes in work to the change in exposed time; what is left of that is `lost-overlap`."""
     total = sum(changes.values())
-    felt = min(max(exposed, min(total, 0)), max(total, 0))
-    hidden = total - felt
+    visible = min(max(exposed, min(total, 0)), max(total, 0))
+    hidden = total - visible
     # Hidden growth comes out of the parts that grew, and hidden savings out of those that shrank.
     alike = sum(change for change in changes.values() if change * hidden > 0)
     kept = {part: change * (1 - hidden / alike if change * hidden > 0 else 1) for part, change in changes.items()}
-    return kept | {"lost-overlap": exposed - felt}
+    return kept | {"lost-overlap": exposed - visible}
 
 
 def rounded(parts: dict[str, float], total: int) -> dict[str, int]:

@@ -17,6 +17,7 @@ from stepscope.analyses.operator_totals import is_own_call
 from stepscope.derive.nesting import nearest
 from stepscope.derive.threads import driving_tracks
 from stepscope.knowledge.generated_names import stable_name
+from stepscope.model.answer import Row
 from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any, runs_of, sum_by
 from stepscope.model.identity import Identity
 from stepscope.model.intervals import Intervals, partition
@@ -46,7 +47,7 @@ class Amount(NamedTuple):
 
 
 @dataclass(frozen=True)
-class View:
+class StepView:
     """The step as a device saw it, or as the host did."""
 
     parts: dict[str, Amount]  # DEVICE_PARTS, which add up to the step
@@ -62,8 +63,8 @@ class Profile:
     steps: dict[int, int]  # the typical steps' lengths, by number
     method: str
     is_complete: bool
-    host: View
-    device: View | None
+    host: StepView
+    device: StepView | None
     kernels: dict[str, Amount]
     peaks: dict[tuple[str, str], int]  # by "device" or "host", and by the measure
     facts: dict[str, Any] = field(default_factory=dict)
@@ -181,7 +182,7 @@ class _Tallies:
         return {name: Amount(time=float(part.mean())) for name, part in zip(names, parts, strict=True)}
 
 
-def _device_view(subject: Subject, tallies: _Tallies, by_module: dict[str, Amount]) -> View | None:
+def _device_view(subject: Subject, tallies: _Tallies, by_module: dict[str, Amount]) -> StepView | None:
     trace, events = subject.trace, subject.trace.events
     if not (devices := trace.work_by_device):
         return None
@@ -195,7 +196,7 @@ def _device_view(subject: Subject, tallies: _Tallies, by_module: dict[str, Amoun
         for row in idle.per_trace(subject)["idle"].rows()
     }
     owned = work[events.operator[work] >= 0]
-    return View(
+    return StepView(
         mean_of(splits, [share] * len(splits)),
         tallies.work(work, part, events.operator[work], inside, on_devices=True),
         regrouped(causes, lambda key: str(key[1])),
@@ -204,7 +205,7 @@ def _device_view(subject: Subject, tallies: _Tallies, by_module: dict[str, Amoun
     )
 
 
-def _host_view(trace: Trace, tallies: _Tallies, by_module: dict[str, Amount]) -> View:
+def _host_view(trace: Trace, tallies: _Tallies, by_module: dict[str, Amount]) -> StepView:
     events = trace.events
     driving = driving_tracks(trace)[events.track]
     own_kind = int(Kind.OP if trace.capture.classifies_events else Kind.OTHER)
@@ -232,7 +233,7 @@ def _host_view(trace: Trace, tallies: _Tallies, by_module: dict[str, Amount]) ->
     )
     named = named[events.role[named] != int(Role.PROFILER)]
     compiled = trace.device_operators  # they have calls, but no time on the host
-    return View(
+    return StepView(
         parts,
         tallies.work(rows, in_transfer[rows].astype(int), rows, times, on_devices=False),
         causes,
@@ -242,7 +243,7 @@ def _host_view(trace: Trace, tallies: _Tallies, by_module: dict[str, Amount]) ->
     )
 
 
-def _module_times(rows: list[dict[str, Any]], side: str, steps: int) -> dict[str, Amount]:
+def _module_times(rows: list[Row], side: str, steps: int) -> dict[str, Amount]:
     return {
         row["path"]: Amount(row["calls"] / steps, (own + (row[f"backward_{side}_self_ns"] or 0)) / steps)
         for row in rows

@@ -1,4 +1,4 @@
-"""One side of a comparison: its recordings, each counting equally, as each worker does within one."""
+"""One side of a comparison. Its recordings have equal weight, and so do the workers within one."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,10 +6,10 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from stepscope.analyses.diff.profile import Amount, Profile, View, mean_of
+from stepscope.analyses.diff.profile import Amount, Profile, StepView, mean_of
 
 
-class Side:
+class DiffSide:
     def __init__(self, profiles: Sequence[Profile]) -> None:
         groups = defaultdict(list)
         for profile in profiles:
@@ -27,7 +27,7 @@ class Side:
 
     @cached_property
     def step_times(self) -> list[list[float]]:
-        """Per recording, each step's mean over the workers. They move together, so they are no further samples."""
+        """Per recording, each step's mean over the workers, which are synchronised and so not independent samples."""
         series = []
         for group in self.recordings:
             lengths = defaultdict(list)
@@ -51,9 +51,9 @@ class Side:
     def has_steps(self) -> bool:
         return all(profile.method != "window" for profile in self.profiles)
 
-    def view(self, *, on_device: bool) -> View:
+    def view(self, *, on_device: bool) -> StepView:
         views = [(on_device and profile.device) or profile.host for profile in self.profiles]
-        return View(*(mean_of([vars(view)[name] for view in views], self._weights) for name in vars(views[0])))
+        return StepView(*(mean_of([vars(view)[name] for view in views], self._weights) for name in vars(views[0])))
 
     @property
     def kernels(self) -> dict[str, Amount]:
@@ -64,19 +64,24 @@ class Side:
         values = (profile.facts[name] for profile in self.profiles)
         return sorted({each for value in values for each in (value if isinstance(value, list) else [value])}, key=str)
 
+    def peak(self, place: str, measure: str) -> int | None:
+        peaks = (profile.peaks.get((place, measure)) for profile in self.profiles)
+        return max((peak for peak in peaks if peak is not None), default=None)
+
     def records(self, option: str) -> bool:
+        """Whether every trace was recorded with that profiler option."""
         return all(option in profile.facts["options"] for profile in self.profiles)
 
 
 def _without_helpers(group: list[Profile]) -> list[Profile]:
-    """Without the helpers of a job, such as a server's front end, whose time is no step."""
+    """Drops a job's helper processes, such as a server's front end, which have no steps or no device."""
     group = [profile for profile in group if profile.method != "window"] or group
     group = [profile for profile in group if profile.is_complete] or group
     return [profile for profile in group if profile.device] or group
 
 
 def _jobs(group: list[Profile]) -> list[list[Profile]]:
-    """Files that share a folder, but have no ranks and never communicate, are repeats rather than workers."""
+    """The group as one job; or, if its traces have no ranks and never communicate, as one job each."""
     views = (view for profile in group for view in (profile.host, profile.device) if view)
     is_job = any(each.identity.rank is not None for each in group) or any(
         view.parts["communication"].time for view in views

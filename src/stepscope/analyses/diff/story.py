@@ -2,16 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from stepscope.analyses.diff.comparability import MUST_AGREE
-from stepscope.model.answer import Answer, Table
+from stepscope.model.answer import Answer, Row, Table
 from stepscope.model.message import joined, say, term
 from stepscope.model.units import counted, duration, share_of, size
 
-Row = dict[str, Any]
-
-_WORTH_TELLING = 0.002  # of the step
+_SMALLEST_SHOWN = 0.002  # of the step
 _MOST_CAUSES = 3
 
 
@@ -100,7 +97,7 @@ def _sample(steps: int, runs: int) -> str:
 
 
 def _cause(answer: Answer, row: Row, is_real: bool) -> str | None:
-    if not row["main_cause"] or abs(row["change_ns"]) < _WORTH_TELLING * row["before_ns"]:
+    if not row["main_cause"] or abs(row["change_ns"]) < _SMALLEST_SHOWN * row["before_ns"]:
         return None
     idle = answer["idle_causes"].where(cause=row["main_cause"])
     [part] = idle or answer["parts"].where(part=row["main_cause"])
@@ -125,7 +122,7 @@ def _gate(row: Row) -> str | None:
 def movers(table: Table, step_ns: int, top: int) -> list[Row]:
     """The largest changes beyond their own noise, in the table's order."""
     rows = [
-        row for row in table.rows() if abs(row["change_ns"]) > max(row.get("margin_ns") or 0, _WORTH_TELLING * step_ns)
+        row for row in table.rows() if abs(row["change_ns"]) > max(row.get("margin_ns") or 0, _SMALLEST_SHOWN * step_ns)
     ]
     kept = {id(row) for row in sorted(rows, key=lambda row: -abs(row["change_ns"]))[:top]}
     return [row for row in rows if id(row) in kept]

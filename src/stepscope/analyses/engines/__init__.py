@@ -1,13 +1,11 @@
-from stepscope.model.analysis import Analysis, Lazy, Menu
+from stepscope.model.analysis import Analysis, Menu
 from stepscope.model.message import say
 
-ANALYSIS = Analysis(
-    name="engines",
+ANALYSIS = Analysis.in_package(
+    __name__,
     help="busy, overlapped and exposed time of each family of a device's engines, and of each node",
-    tables=Lazy(__name__, "compute.TABLES"),
-    per_trace=Lazy(__name__, "compute.per_trace"),
+    has=("charts",),
     long_tables=("nodes", "graphs"),
     title=say("Engines"),
     menu=(Menu.RESOURCES, 40),
-    charts=Lazy(__name__, "page.draw_charts"),
 )

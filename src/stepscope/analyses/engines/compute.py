@@ -9,7 +9,7 @@ import numpy as np
 
 from stepscope.analyses.merging import largest_first, ranked, stacked
 from stepscope.derive.nesting import outermost
-from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
+from stepscope.model.answer import TRACE_ID, Answer, Row, Schema, Table
 from stepscope.model.arrays import UNKNOWN, Array, group_numbers, listed, max_by, present, sum_by
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family, Kind, Role
@@ -61,7 +61,6 @@ HOST = Schema.of(
 ).shown_as("Host activity")
 TABLES = (ENGINES, NODES, GRAPHS, HOST)
 
-Row = dict[str, Any]
 
 _CLASSES = (term("compute"), term("communication"), term("copy"))
 _ACTIVITIES = {
@@ -69,7 +68,6 @@ _ACTIVITIES = {
     Role.GRAPH_CUT: say("graph cuts (mark_step)"),
     Role.CPU_FALLBACK: say("CPU fallbacks"),
 }
-_NO_TIME = Intervals(np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
 def per_trace(subject: Subject) -> Answer:
@@ -93,7 +91,7 @@ def per_trace(subject: Subject) -> Answer:
 
 
 def _labels(trace: Trace, work: Array) -> tuple[list[str], Array]:
-    """The engine families, and that of each piece of work."""
+    """The names of the engine families, and each piece of work's index into them."""
     events = trace.events
     cells, inverse = np.unique(trace.cells(work, "engine"), return_inverse=True)
     stated = [str(trace.arguments.value(cell) or "") for cell in cells.tolist()]
@@ -112,7 +110,7 @@ def _families(trace: Trace, device: Device, families: dict[str, Array], where: R
     span = int(whole.end[-1] - whole.start[0]) if len(whole.start) else 0
     engines, nodes = [], []
     for family, rows in families.items():
-        own, others = busy[family], reduce(or_, (busy[other] for other in busy if other != family), _NO_TIME)
+        own, others = busy[family], reduce(or_, (busy[other] for other in busy if other != family), Intervals.none())
         row: Row = {"engine": family}
         if len(own.start):
             row |= _times(own.length, own.length - int(others.within(own.start, own.end).sum()))
@@ -133,7 +131,7 @@ def _times(busy: int | None, exposed: int | None) -> Row:
 
 
 def _unions(trace: Trace, rows: Array, group: Array) -> tuple[Array, Array, Array]:
-    """Disjoint stretches that cover each group's events: their groups, starts and ends."""
+    """The union of each group's events as disjoint intervals: each interval's group, start and end."""
     events = trace.events
     is_timed = (events.start[rows] != UNKNOWN) & (events.duration[rows] >= 0)
     rows, group = rows[is_timed], np.tile(group[is_timed], 2)

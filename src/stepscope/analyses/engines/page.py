@@ -1,10 +1,10 @@
 """The charts of `engines`."""
 
-from stepscope.model.answer import Answer
+from stepscope.model.answer import Answer, Row, grouped
 from stepscope.render.page import charts
 from stepscope.render.page.charts import Bar
-from stepscope.render.page.context import PageContext, Row
-from stepscope.render.page.figures import Figures, grouped, largest, parts_of, per_owner
+from stepscope.render.page.context import PageContext
+from stepscope.render.page.figures import Figures, largest, parts_of, per_owner
 from stepscope.render.page.links import link_of
 
 

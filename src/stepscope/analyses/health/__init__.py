@@ -1,15 +1,12 @@
-from stepscope.model.analysis import Analysis, Lazy, Menu
+from stepscope.model.analysis import Analysis, Menu
 from stepscope.model.message import say
 
-ANALYSIS = Analysis(
-    name="health",
+ANALYSIS = Analysis.in_package(
+    __name__,
     help="every repair with its place in the file, and the trust checks",
-    tables=Lazy(__name__, "compute.TABLES"),
-    per_trace=Lazy(__name__, "compute.per_trace"),
-    merge=Lazy(__name__, "compute.merge"),
+    has=("merge", "terminal"),
     long_tables=("repairs",),
     strict_table="damage",
-    terminal=Lazy(__name__, "terminal.draw"),
     top=3,
     terminal_limit=3,
     title=say("Health"),

@@ -1,8 +1,6 @@
 """The layout of `health`."""
 
-from typing import Any
-
-from stepscope.model.answer import Answer
+from stepscope.model.answer import Answer, Row
 from stepscope.model.highlight import underlined
 from stepscope.model.message import say, term
 from stepscope.model.units import counted
@@ -19,11 +17,8 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
         )
         if index:
             screen.line()
-        verdict = (
-            say("damaged in {places}", places=counted(sum(row["count"] for row in damage), "place"))
-            if damage
-            else say("no damage")
-        )
+        places = counted(sum(row["count"] for row in damage), "place")
+        verdict = say("damaged in {places}", places=places) if damage else say("no damage")
         screen.line(
             (trace["path"], "bold"),
             f" ({trace['worker']})" if len(answer["traces"].where(path=trace["path"])) > 1 else "",
@@ -41,37 +36,15 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     screen.notes(answer.notes)
 
 
-def _draw_damage(screen: Screen, damage: dict[str, Any], repairs: list[dict[str, Any]]) -> None:
+def _draw_damage(screen: Screen, damage: Row, repairs: list[Row]) -> None:
     screen.line()
+    kind = (term(damage["kind"]), "bold")
     severity = (term(damage["severity"]), _SEVERITY_STYLES[damage["severity"]])
-    screen.paragraph(
-        "",
-        (term(damage["kind"]), "bold"),
-        say(" ({count:,}, ", count=damage["count"]),
-        severity,
-        say("). {remedy}", remedy=damage["remedy"]),
-    )
+    screen.paragraph("", kind, say(" ({count:,}, ", **damage), severity, say("). {remedy}", **damage))
     for repair in repairs:
-        screen.line(
-            (
-                say(
-                    "  line {line}, column {column} (byte {offset})",
-                    line=repair["line"],
-                    column=repair["column"],
-                    offset=repair["offset"],
-                ),
-                "dim",
-            )
-        )
+        screen.line((say("  line {line}, column {column} (byte {offset})", **repair), "dim"))
         line, underline = underlined(repair["before"].lstrip(), repair["text"], repair["after"], screen.width - 4)
         screen.line("    ", line)
         screen.line("    ", (underline, "red"))
-    if repairs and damage["count"] > len(repairs):
-        screen.line(
-            (
-                say(
-                    "  {count:,} more: use --top, or --format csv --table repairs", count=damage["count"] - len(repairs)
-                ),
-                "dim",
-            )
-        )
+    if repairs and (more := damage["count"] - len(repairs)) > 0:
+        screen.line((say("  {count:,} more: use --top, or --format csv --table repairs", count=more), "dim"))

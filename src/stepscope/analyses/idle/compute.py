@@ -1,8 +1,8 @@
 """The gaps in which a whole device did nothing, and what the host was doing in them."""
 
+from collections.abc import Iterator
 from itertools import accumulate
 from operator import or_
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from stepscope.derive.threads import driving_tracks
 from stepscope.derive.unrecorded import unrecorded_on
 from stepscope.derive.waits.account import waits_of
 from stepscope.knowledge.kernel_names import short_name
-from stepscope.model.answer import TRACE_ID, Answer, Schema
+from stepscope.model.answer import TRACE_ID, Answer, Row, Schema
 from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, sum_by
 from stepscope.model.intervals import Intervals, partition, partition_nested
 from stepscope.model.kinds import Kind, Role
@@ -74,19 +74,14 @@ def per_trace(subject: Subject) -> Answer:
     whole = subject.chosen_steps & (steps.partial == 0)
     windows = Intervals.union_of(steps.start[whole], steps.end[whole])
     if not trace.work_by_device:
-        return Answer([IDLE.table([]), GAPS.table([])], [subject.lacks(say("No device work was recorded"), "device")])
+        return Answer.empty(TABLES, subject.lacks(say("No device work was recorded"), "device"))
     if not windows.length:
-        return Answer(
-            [IDLE.table([]), GAPS.table([])], [say("Every step is partial, so lost work would read as idle time.")]
-        )
+        return Answer.empty(TABLES, say("Every step is partial, so lost work would read as idle time."))
 
     driving = driving_tracks(trace)
     host, syncs = _host_layers(trace, driving)
-    relaying, compiling = (
-        trace.events.covered(trace.events.with_role(role)) for role in (Role.RELAY, Role.COMPILATION)
-    )
     host, has_frames = [*accumulate(host, or_)], bool((trace.events.kind == int(Kind.PYTHON)).any())
-    causes, gaps, notes = [], list[dict[str, Any]](), list[str]()
+    causes, gaps, notes = [], list[Row](), list[str]()
     for device, work in trace.work_by_device.items():
         unrecorded = unrecorded_on(trace, device)
         idle = windows - (trace.events.covered(work) | unrecorded)
@@ -98,17 +93,7 @@ def per_trace(subject: Subject) -> Answer:
                     device=device,
                 )
             )
-        brief, stalled = _queued(trace, work, idle)
-        # Once work has been launched, nothing that the host does explains why it has not started,
-        # unless a runtime's own thread has yet to pass it on.
-        layers = [stalled - relaying, stalled - (stalled - compiling), stalled, brief]
-        first, compiled, relayed, queued, _ = partition(layers, idle.start, idle.end)
-        left = idle - (stalled | brief)
-        gap = np.searchsorted(idle.start, left.start, "right") - 1
-        *parts, rest = (sum_by(gap, part, len(first)) for part in partition_nested(host, left.start, left.end))
-        parts = [queued, *parts, rest + first]
-        parts[CAUSES.index("compilation")] += compiled
-        parts[CAUSES.index("launch-overhead")] += relayed
+        parts, before_start, outside = _split_by_cause(trace, work, idle, host)
         after_sync = syncs.contains(idle.start - 1)
         key = {"trace_id": subject.trace_id, "device_id": device}
         for cause, part in sorted(zip(CAUSES, parts, strict=True), key=lambda pair: -pair[1].sum()):
@@ -121,17 +106,37 @@ def per_trace(subject: Subject) -> Answer:
                 }
                 causes.append(key | row | {"share": total / idle.length, "step_share": total / windows.length})
         gaps += (key | row for row in _longest(trace, work, idle, np.argmax(parts, axis=0), after_sync))
-        if rest.sum() > idle.length / 10 and not has_frames:
+        if outside > idle.length / 10 and not has_frames:
             notes.append(
                 subject.lacks(say("Long stretches outside operators are unexplained without Python frames"), "stacks")
             )
-        if first.sum() > idle.length / 10:
+        if before_start > idle.length / 10:
             notes.append(say("Some unexplained time is launched work that waited for something that was not recorded."))
     _name_host_work(trace, gaps, driving)
     return Answer([IDLE.table(causes), GAPS.table(gaps)], notes)
 
 
+def _split_by_cause(trace: Trace, work: Array, idle: Intervals, host: list[Intervals]) -> tuple[list[Array], int, int]:
+    """Each gap's time for each of CAUSES; then the unexplained time after a launch, and that outside `host`."""
+    relaying, compiling = (
+        trace.events.covered(trace.events.with_role(role)) for role in (Role.RELAY, Role.COMPILATION)
+    )
+    brief, stalled = _queued(trace, work, idle)
+    # Once work has been launched, nothing that the host does explains why it has not started,
+    # unless a runtime's own thread has yet to pass it on.
+    layers = [stalled - relaying, stalled - (stalled - compiling), stalled, brief]
+    launched, compiled, relayed, queued, _ = partition(layers, idle.start, idle.end)
+    left = idle - (stalled | brief)
+    gap = np.searchsorted(idle.start, left.start, "right") - 1
+    *parts, outside = (sum_by(gap, part, len(queued)) for part in partition_nested(host, left.start, left.end))
+    parts = [queued, *parts, outside + launched]
+    parts[CAUSES.index("compilation")] += compiled
+    parts[CAUSES.index("launch-overhead")] += relayed
+    return parts, int(launched.sum()), int(outside.sum())
+
+
 def _host_layers(trace: Trace, driving: Array) -> tuple[list[Intervals], Intervals]:
+    """When the host was in each of CAUSES[1:-1], and when it was in a blocking sync."""
     events = trace.events
     drives = driving[events.track]
 
@@ -160,41 +165,36 @@ def _host_layers(trace: Trace, driving: Array) -> tuple[list[Intervals], Interva
 
 
 def _queued(trace: Trace, work: Array, idle: Intervals) -> tuple[Intervals, Intervals]:
-    """The idle time after work was launched: where it started promptly, and where it did not."""
+    """Idle time with work launched but not started: the stretches within the device's latency, and longer ones."""
     events = trace.events
     work = work[follow(events.start, events.launch[work], UNKNOWN) != UNKNOWN]
     launched, started = events.end(events.launch[work]), events.start[work]
     waiting = Intervals.union_of(launched[launched < started], started[launched < started])
     queued = idle - (idle - waiting)
     is_brief = queued.end - queued.start <= _DEVICE_LATENCY_NS
-    return Intervals(queued.start[is_brief], queued.end[is_brief]), Intervals(
-        queued.start[~is_brief], queued.end[~is_brief]
-    )
+    brief = Intervals(queued.start[is_brief], queued.end[is_brief])
+    return brief, Intervals(queued.start[~is_brief], queued.end[~is_brief])
 
 
-def _longest(trace: Trace, work: Array, idle: Intervals, cause: Array, after_sync: Array) -> list[dict[str, Any]]:
+def _longest(trace: Trace, work: Array, idle: Intervals, cause: Array, after_sync: Array) -> Iterator[Row]:
     events, steps = trace.events, trace.steps
     chosen = np.argsort(idle.start - idle.end, kind="stable")[:_MOST_GAPS]
     start, end = idle.start[chosen], idle.end[chosen]
     work = work[np.argsort(events.start[work], kind="stable")]
     following = np.searchsorted(events.start[work], end)
-    rows = []
-    for index, gap in enumerate(chosen.tolist()):
-        ended_by = work[following[index] : following[index] + 1]
-        rows.append(
-            {
-                "step": int(steps.number[np.searchsorted(steps.start, start[index], "right") - 1]),
-                "start_ns": int(start[index]),
-                "duration_ns": int(end[index] - start[index]),
-                "cause": CAUSES[cause[gap]],
-                "after_sync": bool(after_sync[gap]),
-                "next_work": short_name(trace.names[events.name[ended_by[0]]]) if len(ended_by) else None,
-            }
-        )
-    return rows
+    for gap, first, last, place in zip(*(each.tolist() for each in (chosen, start, end, following)), strict=True):
+        yield {
+            "step": int(steps.number[np.searchsorted(steps.start, first, "right") - 1]),
+            "start_ns": first,
+            "duration_ns": last - first,
+            "cause": CAUSES[cause[gap]],
+            "after_sync": bool(after_sync[gap]),
+            "next_work": short_name(trace.names[events.name[work[place]]]) if place < len(work) else None,
+        }
 
 
-def _name_host_work(trace: Trace, gaps: list[dict[str, Any]], driving: Array) -> None:
+def _name_host_work(trace: Trace, gaps: list[Row], driving: Array) -> None:
+    """Sets each gap's `host` to the shortest host event that covers its middle half."""
     events, shortest = trace.events, min((gap["duration_ns"] for gap in gaps), default=2**62)
     lasting = np.flatnonzero(driving[events.track] & (events.duration >= shortest // 2))
     lasting = events.placed(

@@ -1,9 +1,9 @@
 """The charts of `idle`."""
 
-from stepscope.model.answer import Answer
+from stepscope.model.answer import Answer, grouped
 from stepscope.render.page.charts import Bar
 from stepscope.render.page.context import PageContext
-from stepscope.render.page.figures import Figures, grouped, per_owner, totals
+from stepscope.render.page.figures import Figures, per_owner, totals
 
 
 def draw_charts(answer: Answer, context: PageContext) -> Figures:

@@ -1,12 +1,10 @@
-from stepscope.model.analysis import Analysis, Lazy, Menu, Option
+from stepscope.model.analysis import Analysis, Menu, Option
 from stepscope.model.message import say
 
-ANALYSIS = Analysis(
-    name="kernels",
+ANALYSIS = Analysis.in_package(
+    __name__,
     help="kernels' times and launch shapes, launch delays, sequences worth fusing, and copies",
-    tables=Lazy(__name__, "compute.TABLES"),
-    per_trace=Lazy(__name__, "compute.per_trace"),
-    merge=Lazy(__name__, "compute.merge"),
+    has=("merge", "charts"),
     options=(
         Option(
             "by",
@@ -20,5 +18,4 @@ ANALYSIS = Analysis(
     long_tables=("kernels", "sequences", "copies"),
     title=say("Kernels"),
     menu=(Menu.TIME, 40),
-    charts=Lazy(__name__, "page.draw_charts"),
 )

@@ -62,7 +62,7 @@ def merge(parts: Sequence[tuple[Table, Answer]], *, by: str = "name") -> Answer:
 
 
 def kernel_sums(subject: Subject, by: str = "name", *, with_averages: bool = True) -> Table:
-    """What `merge_kernels` can add up: each average is still a sum and its weight."""
+    """One trace's kernel table for `merge_kernels`, with each average kept as a sum and a weight."""
     trace, events = subject.trace, subject.trace.events
     kernels = subject.chosen(events.of_kind(Kind.KERNEL))
     operator_names, operator = _operators(subject, kernels) if by in ("operator", "launch") else ([], None)
@@ -100,6 +100,7 @@ def kernel_sums(subject: Subject, by: str = "name", *, with_averages: bool = Tru
 
 
 def _operators(subject: Subject, kernels: Array) -> tuple[list[str], Array]:
+    """Operator names, and each kernel's index into them."""
     numbers: dict[str, int] = {UNATTRIBUTED: 0}
     operator = np.zeros(len(subject.trace.events), np.int32)
     for calls in calls_of(subject):

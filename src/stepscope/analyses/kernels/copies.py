@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stepscope.analyses.merging import ranked, summed
+from stepscope.analyses.merging import ranked, totalled
 from stepscope.model.answer import Schema, Table
 from stepscope.model.arrays import group_numbers, sum_by
 from stepscope.model.kinds import Kind
@@ -39,7 +39,7 @@ def per_trace(subject: Subject) -> Table:
 
 
 def merge(table: Table) -> Table:
-    rows = summed(table, ["name"])
+    rows = totalled(table, ["name"]).rows()
     for row in rows:
         row["gbps"] = row["size_bytes"] / row["sized_ns"] if row["sized_ns"] else None
     return COPIES.table(ranked(rows, "total_ns"))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from stepscope.model.answer import TRACE_ID, Schema, Table
-from stepscope.model.arrays import UNKNOWN, follow
+from stepscope.model.answer import TRACE_ID, Row, Schema, Table
+from stepscope.model.arrays import UNKNOWN, Array, follow
 from stepscope.model.subject import Subject
 
 LAUNCHES = Schema.of(
@@ -23,32 +23,32 @@ LAUNCHES = Schema.of(
 
 
 def per_trace(subject: Subject) -> Table:
-    trace, events = subject.trace, subject.trace.events
+    events = subject.trace.events
     work = events.timed(subject.chosen(events.work))
     work = work[follow(events.start, events.launch[work], UNKNOWN) != UNKNOWN]
     work = work[np.argsort(events.track[work], kind="stable")]
-    siblings = np.bincount(events.launch[work], minlength=len(events))
-    rows = []
-    for queue in np.split(work, np.flatnonzero(np.diff(events.track[work])) + 1) if len(work) else ():
-        track, launch = trace.tracks[events.track[queue[0]]], events.launch[queue]
-        entered = np.sort(events.start[launch])
-        left = np.sort(np.maximum(events.start[queue], events.start[launch]))
-        delay = (events.start[queue] - events.end(launch)).clip(0)
-        length = int(left[-1] - entered[0])
-        rows.append(
-            {
-                "trace_id": subject.trace_id,
-                "device_id": track.device,
-                "stream": track.name or track.thread,
-                "launched": len(queue),
-                "short_kernels": int(
-                    ((events.duration[queue] < events.duration[launch]) & (siblings[launch] == 1)).sum()
-                ),
-                "median_call_ns": round(float(np.median(events.known_duration(launch)))),
-                "median_delay_ns": round(float(np.median(delay))),
-                "max_delay_ns": int(delay.max()),
-                "mean_depth": float((left - entered).sum(dtype=float)) / length if length else None,
-                "max_depth": int((np.arange(1, len(queue) + 1) - np.searchsorted(left, entered, "right")).max()),
-            }
-        )
-    return LAUNCHES.table(rows)
+    work_per_launch = np.bincount(events.launch[work], minlength=len(events))
+    queues = np.split(work, np.flatnonzero(np.diff(events.track[work])) + 1) if len(work) else []
+    return LAUNCHES.table(_queue_row(subject, queue, work_per_launch) for queue in queues)
+
+
+def _queue_row(subject: Subject, queue: Array, work_per_launch: Array) -> Row:
+    events = subject.trace.events
+    track, launch = subject.trace.tracks[events.track[queue[0]]], events.launch[queue]
+    entered = np.sort(events.start[launch])
+    left = np.sort(np.maximum(events.start[queue], events.start[launch]))
+    delay = (events.start[queue] - events.end(launch)).clip(0)
+    length = int(left[-1] - entered[0])
+    is_short = (events.duration[queue] < events.duration[launch]) & (work_per_launch[launch] == 1)
+    return {
+        "trace_id": subject.trace_id,
+        "device_id": track.device,
+        "stream": track.name or track.thread,
+        "launched": len(queue),
+        "short_kernels": int(is_short.sum()),
+        "median_call_ns": round(float(np.median(events.known_duration(launch)))),
+        "median_delay_ns": round(float(np.median(delay))),
+        "max_delay_ns": int(delay.max()),
+        "mean_depth": float((left - entered).sum(dtype=float)) / length if length else None,
+        "max_depth": int((np.arange(1, len(queue) + 1) - np.searchsorted(left, entered, "right")).max()),
+    }

@@ -4,7 +4,7 @@ from itertools import groupby
 
 import numpy as np
 
-from stepscope.analyses.merging import ranked, summed
+from stepscope.analyses.merging import largest_first, totalled
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import Schema, Table
 from stepscope.model.arrays import Array, is_any, max_by, sequence_keys, sum_by
@@ -75,4 +75,4 @@ def _chain(names: Texts, column: Array) -> str | None:
 
 
 def merge(table: Table) -> Table:
-    return SEQUENCES.table(ranked(summed(table, ["operators", "kernels", "length"]), "total_ns"))
+    return largest_first(totalled(table, ["operators", "kernels", "length"]), "total_ns")

@@ -1,5 +1,6 @@
 """How much memory was in use, what filled it at the peak, and whether it grows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -7,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from stepscope.analyses.memory import PAGE_LIMIT, tables
-from stepscope.analyses.merging import concatenated, ranked
+from stepscope.analyses.merging import concatenated, largest_first, ranked
 from stepscope.derive.allocations import Ledger, find_ledgers
 from stepscope.derive.modules import find_modules
 from stepscope.derive.phases import find_phases
 from stepscope.model import units
-from stepscope.model.answer import Answer, Schema, Table
-from stepscope.model.arrays import UNKNOWN, Array, distinct, follow, max_by, sum_by
+from stepscope.model.answer import Answer, Row, Schema, Table
+from stepscope.model.arrays import UNKNOWN, Array, distinct, follow, listed, max_by, sum_by
 from stepscope.model.kinds import Phase, Role
 from stepscope.model.message import say, term
 from stepscope.model.subject import Subject
@@ -26,7 +27,7 @@ _PHASE_LABELS = [phase.label for phase in Phase]
 def per_trace(subject: Subject, limit: int = 0) -> Answer:
     """With `limit`, the long tables keep that many rows per device, which is all that a drawing needs."""
     trace = subject.trace
-    answers = [Answer([schema.table([]) for schema in TABLES[:-1]])]
+    answers = [Answer.empty(TABLES[:-1])]
     if len(trace.memory.start):
         modules = find_modules(trace)
         views = (
@@ -56,19 +57,12 @@ def _stalls(subject: Subject) -> Table:
     rows = events.timed(subject.chosen(events.with_role(Role.ALLOCATION)))
     names, group, calls = np.unique(events.name[rows], return_inverse=True, return_counts=True)
     total, longest = (join(group, events.duration[rows], len(names)).tolist() for join in (sum_by, max_by))
-    columns: list[Any] = [
-        [subject.trace_id] * len(names),
-        subject.trace.names.take(names),
-        calls.tolist(),
-        total,
-        longest,
-    ]
-    table = Table(tables.STALLS, dict(zip((column.name for column in tables.STALLS.columns), columns, strict=True)))
-    return tables.STALLS.table(ranked(table.rows(), "total_ns"))
+    columns = {"name": subject.trace.names.take(names), "calls": calls.tolist(), "total_ns": total, "max_ns": longest}
+    return largest_first(tables.STALLS.filled({"trace_id": [subject.trace_id] * len(names), **columns}), "total_ns")
 
 
 def _known(values: Array) -> list[int | None]:
-    return [None if value == UNKNOWN else value for value in values.tolist()]
+    return listed(values, values != UNKNOWN)
 
 
 @dataclass
@@ -99,39 +93,31 @@ class _DeviceMemory:
         return self.ledger.device is not None or self.subject.trace.capture.counts_earlier_host_memory
 
     def answer(self, limit: int) -> Answer:
-        ledger, notes = self.ledger, list[str]()
-        blocks = self._blocks()
-        if self.level is ledger.change:
-            notes.append(
-                say("This trace has no totals of memory, so only the change since the capture began is known.")
-            )
-        elif not self.counts_everything:
-            notes.append(
-                say("Host memory is counted only since profiling began: what was allocated before is unknown.")
-            )
-        if not self.has_addresses:
-            notes.append(say("This trace has no addresses, so lifetimes and what is alive at the peak are unknown."))
-        if PAGE_LIMIT <= limit < len(self.rows):
-            notes.append(
-                say(
-                    "Lifetimes and the curve are cut to {count} rows, keeping the largest blocks and the peaks. "
-                    "`stepscope memory --format json` gives them all.",
-                    count=f"{limit:,}",
-                )
-            )
-        lists = [self._growth(), self._operators(), self._lifetimes(blocks[: limit or None]), self._curve(limit)]
         peaks, at_peak = self._peak()
-        [peak] = peaks.rows()
-        if peak["allocated_bytes"] is not None and peak["allocated_bytes"] < (peak["captured_bytes"] or 0):
-            notes.append(
-                say("The allocator counted less at the peak than the trace shows alive, so its totals are suspect.")
+        lifetimes = self._lifetimes(self._blocks()[: limit or None])
+        lists = [self._growth(), self._operators(), lifetimes, self._curve(limit)]
+        return Answer([peaks, at_peak, *lists], [*self._notes(peaks.rows()[0], limit)])
+
+    def _notes(self, peak: Row, limit: int) -> Iterator[str]:
+        if self.level is self.ledger.change:
+            yield say("This trace has no totals of memory, so only the change since the capture began is known.")
+        elif not self.counts_everything:
+            yield say("Host memory is counted only since profiling began: what was allocated before is unknown.")
+        if not self.has_addresses:
+            yield say("This trace has no addresses, so lifetimes and what is alive at the peak are unknown.")
+        if PAGE_LIMIT <= limit < len(self.rows):
+            yield say(
+                "Lifetimes and the curve are cut to {count} rows, keeping the largest blocks and the peaks. "
+                "`stepscope memory --format json` gives them all.",
+                count=f"{limit:,}",
             )
-        return Answer([peaks, at_peak, *lists], notes)
+        if peak["allocated_bytes"] is not None and peak["allocated_bytes"] < (peak["captured_bytes"] or 0):
+            yield say("The allocator counted less at the peak than the trace shows alive, so its totals are suspect.")
 
     def _table(self, schema: Schema, **columns: list[Any]) -> Table:
         count = len(next(iter(columns.values())))
         columns |= {"trace_id": [self.subject.trace_id] * count, "device_id": [self.ledger.device] * count}
-        return Table(schema, {column.name: columns[column.name] for column in schema.columns})
+        return schema.filled(columns)
 
     def _names(self, ids: Array, missing: str | None = None) -> list[str | None]:
         used, group = np.unique(ids, return_inverse=True)
@@ -168,7 +154,7 @@ class _DeviceMemory:
         )
         return summary, tables.AT_PEAK.table([] if captured is None else self._alive(alive, earlier))
 
-    def _alive(self, alive: Array, earlier: int | None) -> list[dict[str, Any]]:
+    def _alive(self, alive: Array, earlier: int | None) -> list[Row]:
         ledger, rows = self.ledger, []
         splits: dict[str, tuple[Array, Any]] = {
             "phase": (ledger.phase, lambda keys: [term(str(_PHASE_LABELS[key])) for key in keys]),

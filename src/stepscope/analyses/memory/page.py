@@ -1,10 +1,10 @@
 """The charts of `memory`."""
 
 from stepscope.model import units
-from stepscope.model.answer import Answer, Table
+from stepscope.model.answer import Answer, Row, Table
 from stepscope.render.page import charts
 from stepscope.render.page.charts import Chart
-from stepscope.render.page.context import PageContext, Row
+from stepscope.render.page.context import PageContext
 from stepscope.render.page.figures import Figures, ranking
 
 _MOST_CURVES = 8

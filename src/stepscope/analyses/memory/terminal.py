@@ -1,8 +1,6 @@
 """The layout of `memory`: for each device its peak, a sparkline, what was alive, and the steps."""
 
-from typing import Any
-
-from stepscope.model.answer import Answer, Table
+from stepscope.model.answer import Answer, Row, Table, grouped
 from stepscope.model.message import joined, say, term
 from stepscope.model.units import counted, duration, percent, size
 from stepscope.render.cells import short_path
@@ -39,13 +37,11 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     screen.notes(answer.notes)
 
 
-def _draw_peak(screen: Screen, peak: dict[str, Any]) -> None:
+def _draw_peak(screen: Screen, peak: Row) -> None:
     allocated = peak["allocated_bytes"]
-    amount = (
-        say("{size} above the start", size=size(peak["change_bytes"]))
-        if allocated is None
-        else say("{size} allocated", size=size(allocated))
-    )
+    amount = say("{size} allocated", size=size(allocated))
+    if allocated is None:
+        amount = say("{size} above the start", size=size(peak["change_bytes"]))
     reserved = "" if peak["reserved_bytes"] is None else say(", {size} reserved", size=size(peak["reserved_bytes"]))
     capacity = say(", on a device of {size}", size=size(peak["capacity_bytes"])) if peak["capacity_bytes"] else ""
     screen.paragraph(screen.padded(say("Peak"), _LABEL), (amount, "bold"), reserved, capacity)
@@ -58,7 +54,7 @@ def _draw_peak(screen: Screen, peak: dict[str, Any]) -> None:
     screen.paragraph(screen.padded(say("Reached in"), _LABEL), joined(", ", filter(None, where)))
 
 
-def _draw_curve(screen: Screen, points: list[dict[str, Any]]) -> None:
+def _draw_curve(screen: Screen, points: list[Row]) -> None:
     key = "allocated_bytes" if any(point["allocated_bytes"] is not None for point in points) else "change_bytes"
     known = [(point["time_ns"], point[key]) for point in points if point[key] is not None]
     if len(known) < 2 or not (span := known[-1][0] - known[0][0]):
@@ -78,34 +74,29 @@ def _draw_curve(screen: Screen, points: list[dict[str, Any]]) -> None:
     )
 
 
-def _draw_alive(screen: Screen, rows: list[dict[str, Any]], top: int | None) -> None:
+def _draw_alive(screen: Screen, rows: list[Row], top: int | None) -> None:
     body = []
-    for by in dict.fromkeys(row["by"] for row in rows):
-        split = [row for row in rows if row["by"] == by]
+    for split in grouped(rows, "by"):
+        by = split[0]["by"]
         # What is unknown sorts last, and must not be cut.
         shown = [row for index, row in enumerate(split) if not top or index < top or row["size_bytes"] is None]
         for row in shown:
+            heading = say("by {key}", key=term(by)) if row is split[0] else ""
+            name = short_path(row["name"], screen.width - 50) if by == "module" else row["name"]
+            count = "-" if row["allocations"] is None else f"{row['allocations']:,}"
             body.append(
-                [
-                    say("by {key}", key=term(by)) if row is split[0] else "",
-                    short_path(row["name"], screen.width - 50) if by == "module" else row["name"],
-                    size(row["size_bytes"]),
-                    "-" if row["share"] is None else percent(row["share"]),
-                    "-" if row["allocations"] is None else f"{row['allocations']:,}",
-                ]
+                [heading, name, size(row["size_bytes"]), "-" if row["share"] is None else percent(row["share"]), count]
             )
         if rest := split[top : top + len(split) - len(shown)] if top else []:
             share = percent(sum(row["share"] or 0 for row in rest))
             body.append(["", counted(len(rest), "other"), size(sum(row["size_bytes"] or 0 for row in rest)), share, ""])
     if body:
         screen.line()
-        screen.grid(
-            [[say("Alive at peak"), "", say("size"), say("share"), say("allocations")], *body],
-            [False, False, True, True, True],
-        )
+        headings = [say("Alive at peak"), "", say("size"), say("share"), say("allocations")]
+        screen.grid([headings, *body], [False, False, True, True, True])
 
 
-def _draw_table(screen: Screen, heading: str, table: Table, rows: list[dict[str, Any]], top: int | None) -> None:
+def _draw_table(screen: Screen, heading: str, table: Table, rows: list[Row], top: int | None) -> None:
     if rows:
         screen.line()
         screen.line((heading, "bold"))

@@ -1,12 +1,10 @@
-from stepscope.model.analysis import Analysis, Lazy, Menu, Option
+from stepscope.model.analysis import Analysis, Menu, Option
 from stepscope.model.message import say
 
-ANALYSIS = Analysis(
-    name="modules",
+ANALYSIS = Analysis.in_package(
+    __name__,
     help="the tree of the model's modules, with backward time credited to each",
-    tables=Lazy(__name__, "compute.TABLES"),
-    per_trace=Lazy(__name__, "compute.per_trace"),
-    merge=Lazy(__name__, "compute.merge"),
+    has=("merge", "terminal", "charts"),
     options=(
         Option(
             "depth",
@@ -17,9 +15,7 @@ ANALYSIS = Analysis(
         ),
     ),
     long_tables=("modules",),
-    terminal=Lazy(__name__, "terminal.draw"),
     top=40,
     title=say("Modules"),
     menu=(Menu.TIME, 50),
-    charts=Lazy(__name__, "page.draw_charts"),
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.merging import concatenated, summed
+from stepscope.analyses.merging import concatenated, totalled
 from stepscope.derive.modules import Modules, find_modules
 from stepscope.derive.nesting import nearest
 from stepscope.derive.phases import find_phases
@@ -53,7 +53,7 @@ def per_trace(subject: Subject, depth: int | None = None) -> Answer:
     if not modules.names:
         feature = "modules" if "modules" in trace.capture.options else "stacks"
         note = subject.lacks(say("No call of a module was recorded"), feature)
-        return Answer([schema.table([]) for schema in TABLES], [note])
+        return Answer.empty(TABLES, note)
 
     operators = events.of_kind(Kind.OP)
     outer = follow(nearest(events, operators), events.parent[operators])
@@ -76,14 +76,14 @@ def per_trace(subject: Subject, depth: int | None = None) -> Answer:
 def merge(answers: Sequence[Answer], depth: int | None = None) -> Answer:
     whole = concatenated(answers)
     children = defaultdict(list)
-    for row in summed(whole["modules"], ["path", "depth"]):
+    for row in totalled(whole["modules"], ["path", "depth"]).rows():
         children[row["path"].removesuffix(row["name"]), row["depth"]].append(row)
     ordered, waiting = [], children["", 0][::-1]
     while waiting:
         ordered.append(row := waiting.pop())
         if depth is None or row["depth"] < depth:
             waiting += children[row["path"] + "/", row["depth"] + 1][::-1]
-    return Answer([MODULES.table(ordered), OUTSIDE.table(summed(whole["outside"], ["phase"]))], whole.notes)
+    return Answer([MODULES.table(ordered), totalled(whole["outside"], ["phase"])], whole.notes)
 
 
 def _tree(subject: Subject, modules: Modules, operators: Array, work: Array | None, is_linked: bool) -> Table:
@@ -104,8 +104,7 @@ def _tree(subject: Subject, modules: Modules, operators: Array, work: Array | No
     depths: list[int] = []
     for parent in modules.parent:
         depths.append(0 if parent < 0 else depths[parent] + 1)
-    columns: dict[str, Sequence[Any]] = {column.name: [None] * size for column in MODULES.columns}
-    columns |= {"path": modules.paths, "name": modules.names, "depth": depths}
+    columns: dict[str, Sequence[Any]] = {"path": modules.paths, "name": modules.names, "depth": depths}
     for name, rows in (("calls", subject.chosen(modules.calls)), ("operators", operators)):
         columns[name] = per_node(rows, np.ones(len(rows), np.int64))
     is_chosen = np.isin(modules.holders, subject.chosen(modules.holders))
@@ -116,7 +115,7 @@ def _tree(subject: Subject, modules: Modules, operators: Array, work: Array | No
         for prefix in ("", "backward_") if is_linked else ("",):
             own = per_node(rows, values, backward=bool(prefix))
             columns[f"{prefix}{side}_self_ns"], columns[f"{prefix}{side}_total_ns"] = own, with_submodules(own)
-    return Table(MODULES, columns)
+    return MODULES.filled(columns)
 
 
 def _outside(subject: Subject, modules: Modules, operators: Array, work: Array | None) -> Table:

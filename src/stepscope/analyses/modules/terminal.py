@@ -1,8 +1,6 @@
 """The layout of `modules`: an indented tree."""
 
-from typing import Any
-
-from stepscope.model.answer import Answer
+from stepscope.model.answer import Answer, Row, grouped
 from stepscope.model.message import say
 from stepscope.model.units import duration
 from stepscope.render.cells import TIMES, short_path
@@ -10,12 +8,10 @@ from stepscope.render.screen import Screen
 
 
 def draw(screen: Screen, answer: Answer, top: int | None) -> None:
-    recordings: dict[tuple[str, int], list[dict[str, Any]]] = {}
-    for row in answer["modules"].rows():
-        recordings.setdefault((row["run"], row["span"]), []).append(row)
-    for (run, span), rows in recordings.items():
+    recordings = grouped(answer["modules"].rows(), "run", "span")
+    for rows in recordings:
         if len(recordings) > 1:
-            screen.line((say("{run}, span {span}", run=run, span=span), "bold cyan"))
+            screen.line((say("{run}, span {span}", **rows[0]), "bold cyan"))
         _draw_tree(screen, rows, top or len(rows))
         screen.line()
     if len(outside := answer["outside"]):
@@ -26,23 +22,16 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     screen.notes(answer.notes)
 
 
-def _draw_tree(screen: Screen, rows: list[dict[str, Any]], top: int) -> None:
+def _draw_tree(screen: Screen, rows: list[Row], top: int) -> None:
     is_tree = _is_tree(rows)
     shown = _heaviest(rows, top) if is_tree else rows[:top]
     times = [key for key in TIMES if any(row[key] is not None for row in shown)]
-    body = [
-        [
-            "  " * row["depth"] + row["name"]
-            if is_tree
-            else short_path(row["path"], screen.width - 14 * len(times) - 8),
-            f"{row['calls']:,}",
-            *("-" if row[key] is None else duration(row[key]) for key in times),
-        ]
-        for row in shown
-    ]
-    screen.grid(
-        [[say("module"), say("calls"), *(TIMES[key] for key in times)], *body], [False] + [True] * (len(times) + 1)
-    )
+    grid: list[list[str]] = [[say("module"), say("calls"), *(TIMES[key] for key in times)]]
+    path_width = screen.width - 14 * len(times) - 8
+    for row in shown:
+        name = "  " * row["depth"] + row["name"] if is_tree else short_path(row["path"], path_width)
+        grid.append([name, f"{row['calls']:,}", *("-" if row[key] is None else duration(row[key]) for key in times)])
+    screen.grid(grid, [False] + [True] * (len(times) + 1))
     if hidden := len(rows) - len(shown):
         more = (
             say("{count:,} lighter modules", count=hidden) if is_tree else say("{count:,} more modules", count=hidden)
@@ -50,7 +39,7 @@ def _draw_tree(screen: Screen, rows: list[dict[str, Any]], top: int) -> None:
         screen.line((say("{modules}: use --top, --depth or --search", modules=more), "dim"))
 
 
-def _is_tree(rows: list[dict[str, Any]]) -> bool:
+def _is_tree(rows: list[Row]) -> bool:
     """Whether each row still follows its parent, which sorting and searching can undo."""
     above = [""]
     for row in rows:
@@ -60,7 +49,7 @@ def _is_tree(rows: list[dict[str, Any]]) -> bool:
     return True
 
 
-def _heaviest(rows: list[dict[str, Any]], top: int) -> list[dict[str, Any]]:
+def _heaviest(rows: list[Row], top: int) -> list[Row]:
     """The `top` slowest modules, in order. They form a tree, since a module's time includes its children's."""
 
     def weight(index: int) -> list[int]:

@@ -1,12 +1,10 @@
-from stepscope.model.analysis import Analysis, Lazy, Menu, Option
+from stepscope.model.analysis import Analysis, Menu, Option
 from stepscope.model.message import say
 
-ANALYSIS = Analysis(
-    name="ops",
+ANALYSIS = Analysis.in_package(
+    __name__,
     help="operators' calls and times, and the achieved rates of matmul, convolution and attention",
-    tables=Lazy(__name__, "compute.TABLES"),
-    per_trace=Lazy(__name__, "compute.per_trace"),
-    merge=Lazy(__name__, "compute.merge"),
+    has=("merge", "charts"),
     options=(
         Option(
             "by",
@@ -30,5 +28,4 @@ ANALYSIS = Analysis(
     long_tables=("ops", "roofline", "stages"),
     title=say("Operators"),
     menu=(Menu.TIME, 30),
-    charts=Lazy(__name__, "page.draw_charts"),
 )

@@ -1,13 +1,13 @@
 """Operators: calls, self and total time on the host and the device, and how close the big ones come to the peak."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from stepscope.analyses.merging import concatenated, largest_first, stacked, totalled
-from stepscope.analyses.operator_totals import UNATTRIBUTED, Calls, calls_of, totals, unattributed
+from stepscope.analyses.operator_totals import UNATTRIBUTED, OperatorCalls, calls_of, operator_totals, unattributed
 from stepscope.analyses.ops import roofline
 from stepscope.derive.nesting import subtree_sums
 from stepscope.derive.stacks import frame_paths, stack_text
@@ -50,27 +50,29 @@ def per_trace(
 ) -> Answer:
     if any(peak is not None and not 0 < peak < float("inf") for peak in (peak_tflops, peak_gbps)):
         raise UsageError("a peak must be a number above 0")
-    every = list(calls_of(subject))
-    rates, notes = roofline.per_trace(subject, every, peak_tflops, peak_gbps)
-    capture, table = subject.trace.capture, operator_table(subject, every, by)
-    if by == "stack" and not any(table.columns["stack"]):
-        notes.append(subject.lacks(say("No call stacks were recorded"), "stacks"))
-    if "operators" in capture.options and not any(set(table.columns["name"]) - {UNATTRIBUTED}):
-        notes.append(subject.lacks(say("No operators were recorded"), "operators"))
-    elif not capture.has_shapes and not len(rates) and not any(calls.replays for calls in every):
-        notes.append(subject.lacks(say("No shapes were recorded, so there are no FLOPs"), "shapes"))
-    if any(calls.replays for calls in every):
-        notes.append(
-            say("Kernels replayed from a graph take operators and shapes from its capture, and have no host time.")
-        )
-    elif UNATTRIBUTED in table.columns["name"] and len(subject.trace.events.with_role(Role.GRAPH_LAUNCH)):
-        notes.append(
-            say(
-                "Kernels replayed from a graph have no operator, unless the directory also holds a trace of its "
-                "capture."
-            )
-        )
+    operator_calls = list(calls_of(subject))
+    rates, notes = roofline.per_trace(subject, operator_calls, peak_tflops, peak_gbps)
+    table = operator_table(subject, operator_calls, by)
+    notes += _notes(
+        subject, table, by, has_rates=len(rates) > 0, has_replays=any(calls.replays for calls in operator_calls)
+    )
     return Answer([table, rates, _stages(subject)], notes)
+
+
+def _notes(subject: Subject, table: Table, by: str, *, has_rates: bool, has_replays: bool) -> Iterator[str]:
+    capture = subject.trace.capture
+    if by == "stack" and not any(table.columns["stack"]):
+        yield subject.lacks(say("No call stacks were recorded"), "stacks")
+    if "operators" in capture.options and not any(set(table.columns["name"]) - {UNATTRIBUTED}):
+        yield subject.lacks(say("No operators were recorded"), "operators")
+    elif not capture.has_shapes and not has_rates and not has_replays:
+        yield subject.lacks(say("No shapes were recorded, so there are no FLOPs"), "shapes")
+    if has_replays:
+        yield say("Kernels replayed from a graph take operators and shapes from its capture, and have no host time.")
+    elif UNATTRIBUTED in table.columns["name"] and len(subject.trace.events.with_role(Role.GRAPH_LAUNCH)):
+        yield say(
+            "Kernels replayed from a graph have no operator, unless the directory also holds a trace of its capture."
+        )
 
 
 def merge(answers: Sequence[Answer], **_: Any) -> Answer:
@@ -83,23 +85,25 @@ def merge_operators(table: Table) -> Table:
     return largest_first(totalled(table, ["name", "shapes", "stack"]), "device_self_ns", "host_self_ns")
 
 
-def operator_table(subject: Subject, every: Sequence[Calls], by: str = "name") -> Table:
-    group = {"name": lambda calls: totals(calls)[0], "shapes": _by_shapes, "stack": _by_stack}[by]
-    return stacked([*(OPS.filled(group(calls)) for calls in every), OPS.table(unattributed(subject, every))])
+def operator_table(subject: Subject, operator_calls: Sequence[OperatorCalls], by: str = "name") -> Table:
+    group = {"name": lambda calls: operator_totals(calls)[0], "shapes": _by_shapes, "stack": _by_stack}[by]
+    return stacked(
+        [*(OPS.filled(group(calls)) for calls in operator_calls), OPS.table(unattributed(subject, operator_calls))]
+    )
 
 
-def _by_shapes(calls: Calls) -> dict[str, Sequence[Any]]:
+def _by_shapes(calls: OperatorCalls) -> dict[str, Sequence[Any]]:
     trace = calls.trace
-    columns, examples = totals(calls, [trace.cells(calls.rows, "shapes")])
+    columns, examples = operator_totals(calls, [trace.cells(calls.rows, "shapes")])
     if calls.shapes_are_known:
         columns["shapes"] = trace.arguments.described(trace.cells(calls.rows[examples], "shapes"), json.dumps)
     return columns
 
 
-def _by_stack(calls: Calls) -> dict[str, Sequence[Any]]:
+def _by_stack(calls: OperatorCalls) -> dict[str, Sequence[Any]]:
     trace, events = calls.trace, calls.trace.events
     keys = [follow(frame_paths(events), events.frame[calls.rows]), trace.cells(calls.rows, "stack")]
-    columns, examples = totals(calls, keys)
+    columns, examples = operator_totals(calls, keys)
     stack, firsts = group_numbers(*(key[examples] for key in keys))
     texts = [stack_text(trace, event) for event in calls.rows[examples[firsts]].tolist()]
     return columns | {"stack": [texts[each] for each in stack.tolist()]}
@@ -119,8 +123,7 @@ def _stages(subject: Subject) -> Table:
         "stage": trace.names.take(events.name[rows[examples]]),
         "calls": np.bincount(group).tolist(),
         "host_total_ns": sum_by(group, events.known_duration(rows), len(examples)).tolist(),
-        "device_total_ns": sum_by(group, beneath[rows], len(examples)).tolist()
-        if len(linked)
-        else [None] * len(examples),
     }
-    return Table(STAGES, columns)
+    if len(linked):
+        columns["device_total_ns"] = sum_by(group, beneath[rows], len(examples)).tolist()
+    return STAGES.filled(columns)

@@ -3,18 +3,17 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.merging import ranked
-from stepscope.analyses.operator_totals import Calls
+from stepscope.analyses.merging import ranked, totalled
+from stepscope.analyses.operator_totals import OperatorCalls
 from stepscope.derive.nesting import outermost, subtree_sums
 from stepscope.knowledge.device_peaks import peak_tflops, peaks_of
 from stepscope.knowledge.dtypes import width_of
 from stepscope.knowledge.operator_costs import costed_family, work_of
 from stepscope.knowledge.tensor_cores import tensor_core_verdicts
-from stepscope.model.answer import Schema, Table
+from stepscope.model.answer import Row, Schema, Table
 from stepscope.model.arrays import group_numbers, sum_by
 from stepscope.model.kinds import Family
 from stepscope.model.message import say
@@ -45,11 +44,11 @@ _KEYS = ("name", "shapes", "dtype", "flops", "moved_bytes", "peak_tflops", "peak
 
 
 def per_trace(
-    subject: Subject, every: Sequence[Calls], tflops: float | None, gbps: float | None
+    subject: Subject, operator_calls: Sequence[OperatorCalls], tflops: float | None, gbps: float | None
 ) -> tuple[Table, list[str]]:
     models = {device.name for device in subject.trace.devices}
     peaks = peaks_of(*models) if len(models) == 1 else None
-    rows = [row for calls in every for row in _rows(subject, calls)]
+    rows = [row for calls in operator_calls for row in _rows(subject, calls)]
     for row in rows:
         dtype = row["dtype"] or ""
         row["peak_tflops"] = tflops or (
@@ -72,13 +71,10 @@ def per_trace(
     return ROOFLINE.table(rows), notes
 
 
-def _rows(subject: Subject, calls: Calls) -> list[dict[str, Any]]:
+def _rows(subject: Subject, calls: OperatorCalls) -> list[Row]:
     trace, events, arguments = calls.trace, calls.trace.events, calls.trace.arguments
-    if (
-        not trace.capture.has_shapes
-        or not calls.shapes_are_known
-        or (subject.trace.devices and calls.device_total is None)
-    ):
+    lacks_time = subject.trace.devices and calls.device_total is None
+    if lacks_time or not trace.capture.has_shapes or not calls.shapes_are_known:
         return []
     rows = calls.rows[trace.names.classify_by_words(events.name[calls.rows], costed_family) != Family.NONE]
     time = events.duration if calls.device_total is None else calls.device_total
@@ -96,24 +92,20 @@ def _rows(subject: Subject, calls: Calls) -> list[dict[str, Any]]:
     for index, example in enumerate(examples.tolist()):
         name = trace.names[events.name[rows[example]]]
         shapes, dtypes, values = (arguments.value(column[example]) for column in cells)
+        tensors = [each for each in shapes if each] if isinstance(shapes, list) else shapes
         row = {
             "name": name,
             "family": costed_family(name).label,
+            "shapes": json.dumps(tensors, separators=(",", ":")),
             "calls": int(counts[index]),
             "time_ns": int(times[index]),
+            "on_tensor_cores": bool(on_tensor_cores[index]),
         }
-        row |= {
-            "shapes": json.dumps(
-                [each for each in shapes if each] if isinstance(shapes, list) else shapes, separators=(",", ":")
-            )
-        }
-        result.append(
-            row | work_of(name, shapes, dtypes, values)._asdict() | {"on_tensor_cores": bool(on_tensor_cores[index])}
-        )
+        result.append(row | work_of(name, shapes, dtypes, values)._asdict())
     return result
 
 
-def _recorded_rows(subject: Subject) -> list[dict[str, Any]]:
+def _recorded_rows(subject: Subject) -> list[Row]:
     """Rows from the FLOPs and bytes that a profiler recorded per kernel. Its shapes are those of results."""
     trace, events, arguments = subject.trace, subject.trace.events, subject.trace.arguments
     if "flops" not in trace.capture.argument_keys:
@@ -143,16 +135,12 @@ def _recorded_rows(subject: Subject) -> list[dict[str, Any]]:
 
 
 def merge(table: Table) -> Table:
-    merged: dict[tuple[Any, ...], dict[str, Any]] = {}
-    for row in table.rows():
-        total = merged.setdefault(tuple(row[key] for key in _KEYS), row)
-        if total is not row:
-            total["calls"], total["time_ns"] = total["calls"] + row["calls"], total["time_ns"] + row["time_ns"]
-    for row in merged.values():
+    rows = totalled(table, _KEYS).rows()
+    for row in rows:
         for amount, scale, rate, share in (
             ("flops", 1000, "tflops", "compute_share"),
             ("moved_bytes", 1, "gbps", "bandwidth_share"),
         ):
             row[rate] = row[amount] and row[amount] * row["calls"] / row["time_ns"] / scale
             row[share] = row[rate] and row[f"peak_{rate}"] and row[rate] / row[f"peak_{rate}"]
-    return ROOFLINE.table(ranked(list(merged.values()), "time_ns"))
+    return ROOFLINE.table(ranked(rows, "time_ns"))

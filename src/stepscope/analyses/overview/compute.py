@@ -1,11 +1,9 @@
 """The machine and the software, and how hard each device worked."""
 
-from typing import Any
-
 import numpy as np
 
 from stepscope.knowledge.tensor_cores import tensor_core_verdicts
-from stepscope.model.answer import TRACE_ID, Answer, Schema
+from stepscope.model.answer import TRACE_ID, Answer, Row, Schema
 from stepscope.model.arrays import Array
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family, Kind
@@ -73,7 +71,7 @@ def per_trace(subject: Subject) -> Answer:
     return Answer([UTILISATION.table(rows), ENVIRONMENT.table([environment])], notes)
 
 
-def _figures(trace: Trace, kernels: Array, windows: Intervals, notes: list[str]) -> dict[str, Any]:
+def _figures(trace: Trace, kernels: Array, windows: Intervals, notes: list[str]) -> Row:
     events = trace.events
     start, end = events.start[kernels], events.end(kernels)
     inside = windows.within(start, end)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.merging import stacked, taken
-from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
+from stepscope.analyses.merging import stacked, take_rows
+from stepscope.analyses.replay_report import REPLAY, replay_table, trust_warnings
 from stepscope.derive.modules import find_modules
 from stepscope.derive.nesting import outermost
 from stepscope.derive.unrecorded import unrecorded_time
@@ -88,8 +88,8 @@ class _Labels:
 
 
 @dataclass(frozen=True)
-class _Part:
-    """What labels a path through one rank. It holds no trace, so it can be sent between processes."""
+class _LabelledRank:
+    """One rank's replay graph and labels. It holds no trace, so it can be sent between processes."""
 
     rank: Rank
     chosen_steps: list[int] | None
@@ -100,7 +100,7 @@ class _Part:
     labels: _Labels
 
 
-def per_trace(subject: Subject) -> _Part | None:
+def per_trace(subject: Subject) -> _LabelledRank | None:
     if not len(subject.typical_steps):
         return None
     trace, events = subject.trace, subject.trace.events
@@ -108,7 +108,7 @@ def per_trace(subject: Subject) -> _Part | None:
     operators = outermost(events, host.rows[events.kind[host.rows] == int(Kind.OP)])
     causes = {"unexplained": rank.graph.blocked} | {str(role.label): host.of_role(role) for role in _HOST_ROLES}
     causes["operators"] = events.covered(np.append(operators, host.rows[events.kind[host.rows] == int(Kind.RUNTIME)]))
-    return _Part(
+    return _LabelledRank(
         rank,
         None if subject.step_ranges is None else np.flatnonzero(subject.chosen_steps).tolist(),
         trace.steps.end.copy(),
@@ -130,10 +130,10 @@ def _labels(trace: Trace, rows: Array) -> _Labels:
     return _Labels(rows, name, operator, module, [*trace.names.take(used), *modules.paths])
 
 
-def merge(given: Sequence[_Part | None]) -> Answer:
+def merge(given: Sequence[_LabelledRank | None]) -> Answer:
     parts = [part for part in given if part]
     if not parts:
-        return Answer([schema.table([]) for schema in TABLES], [say("Nothing in the trace has a place in time.")])
+        return Answer.empty(TABLES, say("Nothing in the trace has a place in time."))
     ranks = Ranks([part.rank for part in parts])
     job, lengths = ranks.job, ranks.job.as_recorded.steps
     leader = max(range(len(parts)), key=lambda index: np.median(lengths[index][parts[index].rank.typical]))
@@ -156,7 +156,7 @@ def merge(given: Sequence[_Part | None]) -> Answer:
     segments = defaultdict[str, Sequence[Any]](list)
     if pieces:
         joined = stacked(pieces)
-        segments.update(taken(joined, np.argsort(joined.columns["at"], kind="stable").tolist()).columns)
+        segments.update(take_rows(joined, np.argsort(joined.columns["at"], kind="stable").tolist()).columns)
 
     whole = int((end - start).sum())
 
@@ -192,10 +192,13 @@ def merge(given: Sequence[_Part | None]) -> Answer:
                 time=duration(unseen),
             )
         )
-    return Answer(tables, [*notes, *warnings(replay)], needs_all_workers=True)
+    return Answer(tables, [*notes, *trust_warnings(replay)], needs_all_workers=True)
 
 
-def _segments(ranks: Ranks, index: int, part: _Part, edges: Array, start: Array, end: Array) -> dict[str, list[Any]]:
+def _segments(
+    ranks: Ranks, index: int, part: _LabelledRank, edges: Array, start: Array, end: Array
+) -> dict[str, list[Any]]:
+    """The columns of `segments` for the edges of the path that lie on the rank `index`."""
     job, graph, labels = ranks.job, part.rank.graph, part.labels
     link = np.where(edges < 0, Link.ORDER, ranks.job.link[edges])
     is_host = np.isin(link, (Link.HOST, Link.DATA_LOADING))
@@ -233,7 +236,7 @@ def _bracketed(cause: str) -> Term:
     return Term.of(f"({cause})", "({cause})", {"cause": term(cause)})
 
 
-def _host_pieces(part: _Part, start: Array, end: Array) -> tuple[Array, Array, Array, Array]:
+def _host_pieces(part: _LabelledRank, start: Array, end: Array) -> tuple[Array, Array, Array, Array]:
     """The host's stretches of the path, cut wherever the operator or the cause changes."""
     on_path, causes = Intervals.union_of(start, end), part.host_causes
     operators, operator_start, operator_end = part.operators

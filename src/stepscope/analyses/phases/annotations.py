@@ -31,18 +31,16 @@ def annotation_table(subject: Subject) -> Table:
     rows = rows[events.role[rows] == int(Role.NONE)]  # those with a role are the framework's
     name, length = events.name[rows], events.duration[rows]
     used = present(name, size)
-    is_attributed = len(rows) and trace.work_by_device and trace.capture.launch_evidence == "id"
-    unknown = [None] * len(used)
     columns = {
         "name": trace.names.take(used),
         "calls": np.bincount(name, minlength=size)[used].tolist(),
         "host_total_ns": sum_by(name, length, size)[used].tolist(),
-        "host_mean_ns": unknown,
         "host_min_ns": (-max_by(name, -length, size)[used]).tolist(),
         "host_max_ns": max_by(name, length, size)[used].tolist(),
-        "device_total_ns": sum_by(name, _launched(trace, rows), size)[used].tolist() if is_attributed else unknown,
     }
-    return Table(ANNOTATIONS, columns)
+    if len(rows) and trace.work_by_device and trace.capture.launch_evidence == "id":
+        columns["device_total_ns"] = sum_by(name, _launched(trace, rows), size)[used].tolist()
+    return ANNOTATIONS.filled(columns)
 
 
 def merge_annotations(table: Table) -> Table:
@@ -52,6 +50,7 @@ def merge_annotations(table: Table) -> Table:
 
 
 def _launched(trace: Trace, rows: Array) -> Array:
+    """For each annotation in `rows`, the summed duration of the device work launched during it."""
     events = trace.events
     origin = np.where(events.launch[events.work] >= 0, events.launch[events.work], events.operator[events.work])
     origin, length = origin[origin >= 0], events.known_duration(events.work[origin >= 0])

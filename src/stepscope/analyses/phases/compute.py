@@ -1,14 +1,13 @@
 """Data loading, forward, backward and optimizer: in total, per step and by type of event."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from stepscope.analyses.merging import concatenated, ranked, summed
+from stepscope.analyses.merging import concatenated, ranked, totalled
 from stepscope.analyses.phases.annotations import ANNOTATIONS, annotation_table, merge_annotations
 from stepscope.derive.phases import Phases, find_phases, host_windows
-from stepscope.model.answer import TRACE_ID, Answer, Schema, Table, Unit
+from stepscope.model.answer import TRACE_ID, Answer, Row, Schema, Table, Unit
 from stepscope.model.arrays import Array, follow, is_any, present
 from stepscope.model.intervals import Intervals, covered_by
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind, Phase, Role
@@ -98,12 +97,12 @@ def per_trace(subject: Subject) -> Answer:
         if len(host) or len(device)
     )
     cells = _event_phases(subject, phases, stretches)
-    return Answer([totals, host, device, cells, annotation_table(subject)], _notes(subject, phases))
+    return Answer([totals, host, device, cells, annotation_table(subject)], [*_notes(subject, phases)])
 
 
 def merge(answers: Sequence[Answer]) -> Answer:
     whole = concatenated(answers)
-    totals = summed(whole["phases"], ["phase"])
+    totals = totalled(whole["phases"], ["phase"]).rows()
     for side in ("host", "device"):
         everything = sum(row[f"{side}_ns"] or 0 for row in totals)
         # A worker that recorded nothing on this side must not lower the mean.
@@ -112,9 +111,9 @@ def merge(answers: Sequence[Answer]) -> Answer:
             row[f"{side}_share"] = share_of(time := row[f"{side}_ns"], everything)
             row[f"{side}_per_step_ns"] = None if time is None else round(time / steps)
 
-    cells = summed(whole["event_phases"], ["category", "kind", "phase"])
+    cells = totalled(whole["event_phases"], ["category", "kind", "phase"]).rows()
     part_of = {phase.label: part for phase, part in zip(Phase, _PARTS, strict=True)}
-    types: dict[tuple[str, str], dict[str, Any]] = {}
+    types: dict[tuple[str, str], Row] = {}
     for cell in cells:
         empty = {"category": cell["category"], "kind": cell["kind"], **dict.fromkeys(["calls", "total_ns", *_PARTS], 0)}
         row = types.setdefault((cell["category"], cell["kind"]), empty)
@@ -199,38 +198,31 @@ def _event_phases(subject: Subject, phases: Phases, stretches: list[Intervals]) 
     )
 
 
-def _notes(subject: Subject, phases: Phases) -> list[str]:
+def _notes(subject: Subject, phases: Phases) -> Iterator[str]:
     trace = subject.trace
-    events, capture, notes = trace.events, trace.capture, list[str]()
+    events, capture = trace.events, trace.capture
     if (phases.of_event[events.work] != Phase.OTHER).any() and len(trace.device_operators):
-        notes.append(say("Device work takes its phase from its operator's scopes, and a fusion has those of one part."))
+        yield say("Device work takes its phase from its operator's scopes, and a fusion has those of one part.")
     elif not len(phases.start):
-        notes.append(say("This trace has no operators or marks that tell phases apart, so all of its time is `other`."))
+        yield say("This trace has no operators or marks that tell phases apart, so all of its time is `other`.")
     elif not phases.are_marked:
-        notes.append(say("The trace does not mark the forward pass, so it was worked out from operators."))
+        yield say("The trace does not mark the forward pass, so it was worked out from operators.")
     if trace.steps.method == "window" and "steps" in capture.options:
-        notes.append(
-            say("No steps were found, so the whole trace is taken as one: {option}.", option=capture.options["steps"])
-        )
+        yield say("No steps were found, so the whole trace is taken as one: {option}.", option=capture.options["steps"])
     if capture.missing_device_time:
-        notes.append(say("Device time is unknown: {why}.", why=capture.missing_device_time))
+        yield say("Device time is unknown: {why}.", why=capture.missing_device_time)
     elif len(events.work) and capture.launch_evidence != "id":
-        notes.append(say("Device time by phase is unknown: nothing ties this device's work to single operators."))
+        yield say("Device time by phase is unknown: nothing ties this device's work to single operators.")
     elif subject.step_ranges is None and len(stray := events.work[events.step[events.work] < 0]):
         time = duration(int(events.known_duration(stray).sum()))
-        notes.append(
-            say(
-                "Left out, as launched in no step: {events} lasting {time}.",
-                events=counted(len(stray), "device event"),
-                time=time,
-            )
+        yield say(
+            "Left out, as launched in no step: {events} lasting {time}.",
+            events=counted(len(stray), "device event"),
+            time=time,
         )
     if partial := int(trace.steps.partial[subject.chosen_steps].sum()):
-        notes.append(
-            say("These figures include {steps}. Choose others with --steps.", steps=counted(partial, "partial step"))
-        )
+        yield say("These figures include {steps}. Choose others with --steps.", steps=counted(partial, "partial step"))
     if slow := int(subject.warm_up[subject.chosen_steps].sum()):
-        notes.append(
-            say("These figures include {steps}. Choose others with --steps.", steps=counted(slow, "slow warm-up step"))
+        yield say(
+            "These figures include {steps}. Choose others with --steps.", steps=counted(slow, "slow warm-up step")
         )
-    return notes

@@ -1,14 +1,12 @@
-from stepscope.model.analysis import Analysis, Lazy, Menu
+from stepscope.model.analysis import Analysis, Menu
 from stepscope.model.message import say
 
-ANALYSIS = Analysis(
-    name="steps",
+ANALYSIS = Analysis.in_package(
+    __name__,
     help="each step split into compute, communication, copies and idle time",
-    tables=Lazy(__name__, "compute.TABLES"),
-    per_trace=Lazy(__name__, "compute.per_trace"),
+    has=("charts",),
     long_tables=("steps",),
     top=20,
     title=say("Steps"),
     menu=(Menu.TIME, 10),
-    charts=Lazy(__name__, "page.draw_charts"),
 )

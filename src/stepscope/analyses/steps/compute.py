@@ -1,5 +1,7 @@
 """Each step's time, split so that the parts add up to it."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -86,10 +88,7 @@ def per_trace(subject: Subject) -> Answer:
         }
         for name, values in (shared | parts | {key: [value] * len(chosen) for key, value in same.items()}).items():
             columns[name] += values
-    notes = _notes(subject)
-    if trace.capture.lacks_collectives:
-        notes.append(sentences(UNRECORDED_COLLECTIVES, say("It reads as 0 here, and its time is in compute and idle.")))
-    return Answer([Table(STEPS, columns), _statistics(subject, batches)], notes)
+    return Answer([Table(STEPS, columns), _statistics(subject, batches)], [*_notes(subject)])
 
 
 def _batches(trace: Trace) -> dict[int, tuple[str | None, int | None]]:
@@ -118,25 +117,22 @@ def _statistics(subject: Subject, batches: dict[int, tuple[str | None, int | Non
         row = {"trace_id": subject.trace_id, "rank": subject.identity.rank, "mode": mode, "steps": len(length)}
         row |= {"median_ns": round(float(np.median(length))), "mean_ns": round(float(length.mean()))}
         row |= {"min_ns": int(length[0]), "max_ns": int(length[-1])}
-        tails = (
-            (percent, -(-len(length) * percent // 100) - 1)
-            for percent, least in ((90, 10), (99, 100))
-            if len(length) >= least
-        )
-        rows.append(row | {f"p{percent}_ns": int(length[index]) for percent, index in tails})
+        for percentile, least_steps in ((90, 10), (99, 100)):
+            if len(length) >= least_steps:
+                row[f"p{percentile}_ns"] = int(length[math.ceil(len(length) * percentile / 100) - 1])
+        rows.append(row)
     return STATISTICS.table(rows)
 
 
-def _notes(subject: Subject) -> list[str]:
-    trace, notes = subject.trace, []
+def _notes(subject: Subject) -> Iterator[str]:
+    trace = subject.trace
     if trace.steps.method == "window":
-        notes.append(subject.lacks(say("No steps were marked or found, so the whole trace is one window"), "steps"))
+        yield subject.lacks(say("No steps were marked or found, so the whole trace is one window"), "steps")
     elif trace.steps.method == "repetition":
-        notes.append(say("Steps are inferred from repetition, since the trace has no markers."))
+        yield say("Steps are inferred from repetition, since the trace has no markers.")
     if trace.capture.missing_device_time:
-        notes.append(
-            say("Device time is unknown, as {why}; the parts are the host's.", why=trace.capture.missing_device_time)
-        )
+        yield say("Device time is unknown, as {why}; the parts are the host's.", why=trace.capture.missing_device_time)
     if len(trace.events.with_role(Role.ITERATION)):
-        notes.append(say("Time that requests spend queued is not in a trace; a pause between batches counts as idle."))
-    return notes
+        yield say("Time that requests spend queued is not in a trace; a pause between batches counts as idle.")
+    if trace.capture.lacks_collectives:
+        yield sentences(UNRECORDED_COLLECTIVES, say("It reads as 0 here, and its time is in compute and idle."))

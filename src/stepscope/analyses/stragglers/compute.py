@@ -1,12 +1,12 @@
 """Which rank the others wait for, how often, at what cost, and why."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from stepscope.analyses.activity import UNSIZED_GROUP
-from stepscope.analyses.replay_report import REPLAY, replay_table, warnings
+from stepscope.analyses.replay_report import REPLAY, replay_table, trust_warnings
 from stepscope.model.answer import TRACE_ID, Answer, Schema
 from stepscope.model.arrays import Array
 from stepscope.model.message import say, sentences, term
@@ -50,14 +50,14 @@ _USUALLY = 0.75
 _NO_GAIN = 0.02  # of its lateness
 
 
-class _Part(NamedTuple):
+class _RankSample(NamedTuple):
     rank: Rank
     steps_left_out: int
     chosen: Array  # a mask over its collectives
 
 
-def per_trace(subject: Subject) -> _Part | None:
-    """Steps that were asked for are all replayed."""
+def per_trace(subject: Subject) -> _RankSample | None:
+    """The rank's replay graph: of all the chosen steps or, if none were chosen, of a sample."""
     if not len(typical := subject.typical_steps):
         return None
     kept = typical if subject.step_ranges else sampled(subject.trace, typical, _REPLAYED_EVENTS)
@@ -65,17 +65,17 @@ def per_trace(subject: Subject) -> _Part | None:
     steps = None if is_whole else np.arange(kept[0], kept[-1] + 1)
     rank = rank_of(subject.trace, subject.identity, kept, steps)[0]
     events = rank.graph.collectives.event
-    return _Part(rank, len(typical) - len(kept), np.isin(events, subject.chosen(events)))
+    return _RankSample(rank, len(typical) - len(kept), np.isin(events, subject.chosen(events)))
 
 
-def merge(given: Sequence[_Part | None]) -> Answer:
+def merge(given: Sequence[_RankSample | None]) -> Answer:
     parts = [part for part in given if part]
     members = [part.rank for part in parts]
     if len(members) < 2 or not (ranks := Ranks(members)).job.is_joined.any():
         unknown = say(
             "Stragglers are unknown: that takes the traces of at least two ranks, with collectives in common."
         )
-        return Answer([schema.table([]) for schema in TABLES], [unknown])
+        return Answer.empty(TABLES, unknown)
     late = lateness(ranks, [part.chosen for part in parts])
     rows = [
         {
@@ -94,37 +94,38 @@ def merge(given: Sequence[_Part | None]) -> Answer:
         say("{rank} is a straggler. {why}", rank=members[each.index].identity.label, why=each.explanation)
         for each in found[:_MOST_NOTED]
     ]
-    notes = notes or [_why_none(ranks, late)]
-    groups = [group for rank in members for group in rank.graph.collectives.groups]
-    if (largest := max(group.size or 0 for group in groups)) > len(members):
-        notes.append(
-            say(
-                "A group has {size:,} ranks, and only {given:,} were given: the others may be later.",
-                size=largest,
-                given=len(members),
-            )
-        )
-    elif any(group.is_of_unknown_size for group in groups):
-        notes.append(UNSIZED_GROUP)
-    if shortened := next((part.rank for part in parts if part.steps_left_out), None):
-        first, last = shortened.numbers[[0, -1]].tolist()
-        notes.append(
-            say(
-                "This rests on steps {first} to {last}. Choose steps to replay others, or more.", first=first, last=last
-            )
-        )
-    if min(len(rank.typical) for rank in members) < 3:
-        notes.append(say("With under three steps, chance cannot be ruled out."))
     table = STRAGGLERS.table(
         rows[each.index] | vars(each) | dict(zip(_COSTS, each.cost if ranks.are_trusted else (), strict=False))
         for each in found
     )
     worst_first = RANKS.table(rows[index] for index in np.argsort(-late.caused_ns, kind="stable"))
-    return Answer([table, worst_first, replay], [*notes, *warnings(replay)])
+    return Answer(
+        [table, worst_first, replay], [*(notes or [_why_none(ranks, late)]), *_caveats(parts), *trust_warnings(replay)]
+    )
+
+
+def _caveats(parts: Sequence[_RankSample]) -> Iterator[str]:
+    ranks = [part.rank for part in parts]
+    groups = [group for rank in ranks for group in rank.graph.collectives.groups]
+    if (size := max(group.size or 0 for group in groups)) > (given := len(ranks)):
+        yield say(
+            "A group has {size:,} ranks, and only {given:,} were given: the others may be later.",
+            size=size,
+            given=given,
+        )
+    elif any(group.is_of_unknown_size for group in groups):
+        yield UNSIZED_GROUP
+    if shortened := next((part.rank for part in parts if part.steps_left_out), None):
+        first, last = shortened.numbers[[0, -1]].tolist()
+        yield say(
+            "This rests on steps {first} to {last}. Choose steps to replay others, or more.", first=first, last=last
+        )
+    if min(len(rank.typical) for rank in ranks) < 3:
+        yield say("With under three steps, chance cannot be ruled out.")
 
 
 def _why_none(ranks: Ranks, late: Lateness) -> str:
-    """A rank can be last again and again, and yet cost too little to be a straggler."""
+    """A note on why there is no straggler, even if one rank is often last."""
     share = late.times_last / late.meetings.clip(1)
     often = [index for index in np.argsort(-late.caused_ns).tolist() if share[index] >= _USUALLY]
     if not (indices := often or late_ranks(late)):

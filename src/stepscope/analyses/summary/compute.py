@@ -13,7 +13,14 @@ from stepscope.analyses.kernels import compute as kernels
 from stepscope.analyses.merging import concatenated
 from stepscope.analyses.operator_totals import calls_of
 from stepscope.analyses.ops import compute as ops
-from stepscope.analyses.replay_report import REPLAY, doubts, replay_table, sampled_rank, warnings, with_replay_checks
+from stepscope.analyses.replay_report import (
+    REPLAY,
+    replay_table,
+    sampled_rank,
+    trust_warnings,
+    uncertainty_notes,
+    with_replay_checks,
+)
 from stepscope.analyses.summary.devices import DEVICES, device_table
 from stepscope.findings.candidate import Case
 from stepscope.findings.ranking import Proposals, findings, proposals
@@ -51,13 +58,13 @@ TABLES = (DEVICES, STEP_TIME, BREAKDOWN, kernels.KERNELS, ops.OPS, CHECKS, DAMAG
 
 
 @dataclass(frozen=True)
-class _Part:
+class _SummaryPart:
     answer: Answer
     kernels: Table
     replayed: tuple[Rank, Proposals, list[str]] | None
 
 
-def per_trace(subject: Subject, *, source_root: str | None = None) -> _Part:
+def per_trace(subject: Subject, *, source_root: str | None = None) -> _SummaryPart:
     tables = [
         device_table(subject),
         _step_time(subject),
@@ -65,7 +72,9 @@ def per_trace(subject: Subject, *, source_root: str | None = None) -> _Part:
         ops.operator_table(subject, list(calls_of(subject))),
     ]
     tables += [check_table(subject), damage_table(subject), trace_table(subject)]
-    return _Part(Answer(tables), kernels.kernel_sums(subject, with_averages=False), _replayed(subject, source_root))
+    return _SummaryPart(
+        Answer(tables), kernels.kernel_sums(subject, with_averages=False), _replayed(subject, source_root)
+    )
 
 
 def _replayed(subject: Subject, source_root: str | None) -> tuple[Rank, Proposals, list[str]] | None:
@@ -73,7 +82,7 @@ def _replayed(subject: Subject, source_root: str | None) -> tuple[Rank, Proposal
     return replayed and (replayed[0], *proposals(Case(subject.trace, *replayed, source_root)))
 
 
-def merge(parts: Sequence[_Part], **_: Any) -> Answer:
+def merge(parts: Sequence[_SummaryPart], **_: Any) -> Answer:
     whole = concatenated([part.answer for part in parts])
     pooled = {
         "kernels": kernels.merge_kernels([part.kernels for part in parts]),
@@ -85,10 +94,10 @@ def merge(parts: Sequence[_Part], **_: Any) -> Answer:
         ranks = Ranks([rank for rank, _, _ in replayed])
         pooled["replay"], found = replay_table(ranks), findings(ranks, [each for _, each, _ in replayed])
         pooled["checks"] = with_replay_checks(whole["checks"], pooled["replay"])
-        notes = doubts(ranks) if any(each.saving_ns for each in found) else []
+        notes = [*uncertainty_notes(ranks)] if any(each.saving_ns for each in found) else []
         notes += dict.fromkeys(failure for _, _, failures in replayed for failure in failures)
     tables = [pooled[schema.name] if schema.name in pooled else whole[schema.name] for schema in TABLES]
-    return Answer(tables, [*warnings(pooled["replay"]), *notes], found)
+    return Answer(tables, [*trust_warnings(pooled["replay"]), *notes], found)
 
 
 def _step_time(subject: Subject) -> Table:

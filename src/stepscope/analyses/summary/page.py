@@ -7,14 +7,14 @@ from statistics import median
 
 from markupsafe import Markup
 
-from stepscope.analyses.summary.terminal import verdict_of
+from stepscope.analyses.summary.terminal import checks_by_name, verdict_of
 from stepscope.model import units
-from stepscope.model.answer import Answer
+from stepscope.model.answer import Answer, Row, grouped
 from stepscope.render import messages
 from stepscope.render.page import charts
 from stepscope.render.page.charts import Bar
-from stepscope.render.page.context import Head, PageContext, Row
-from stepscope.render.page.figures import Figures, family_of, grouped, per_owner, ranking
+from stepscope.render.page.context import Head, PageContext
+from stepscope.render.page.figures import Figures, family_of, per_owner, ranking
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,8 @@ def draw_head(answer: Answer, context: PageContext) -> Head:
 
 
 def _verdict(answer: Answer, context: PageContext) -> Markup:
-    checks: dict[str, list[Row]] = {}
-    for check in sorted(answer["checks"].rows(), key=lambda check: check["level"] != "warning"):
-        if check["level"] != "missing":
-            checks.setdefault(check["check"], []).append(check)
-    warnings = [same for same in checks.values() if same[0]["level"] == "warning"]
+    checks = checks_by_name(answer)
+    warnings = [same for same in checks if same[0]["level"] == "warning"]
     replay = answer["replay"]
     return context.render(
         os.path.join(os.path.dirname(__file__), "head.html"),
@@ -44,7 +41,7 @@ def _verdict(answer: Answer, context: PageContext) -> Markup:
         findings=answer.findings,
         was_searched=len(replay) > 0 and all(replay.columns["trusted"]),
         warnings=warnings,
-        remarks=[same for same in checks.values() if same[0]["level"] != "warning"],
+        remarks=[same for same in checks if same[0]["level"] != "warning"],
     )
 
 

@@ -4,20 +4,17 @@ import math
 import os
 from collections import Counter
 from statistics import median
-from typing import Any
 
 from rich.text import Text
 
 from stepscope.knowledge.kernel_names import short_name
-from stepscope.model.answer import Answer
+from stepscope.model.answer import Answer, Row, grouped
 from stepscope.model.format import GENERIC_FORMAT
 from stepscope.model.message import capitalised, joined, say, term
 from stepscope.model.units import counted, duration, percent
 from stepscope.render.cells import TIMES
 from stepscope.render.findings_screen import draw_findings
 from stepscope.render.screen import LEVEL_STYLES, Cell, Screen
-
-Row = dict[str, Any]
 
 _MOST_CHECKS = 4
 _USUAL_TOP, _TOP_BELOW_FINDINGS = 5, 3
@@ -71,11 +68,8 @@ def _draw_subject(screen: Screen, answer: Answer, traces: list[Row]) -> None:
         facts.append(say("{workers} of {world}", workers=workers, world=world) if world else workers)
     devices = Counter(device["name"] or say("unnamed device") for device in answer["devices"].rows())
     facts += [name if count == 1 else f"{count} x {name}" for name, count in devices.items()]
-    if (
-        not devices
-        and first["format"] != GENERIC_FORMAT
-        and not answer["checks"].where(check="cut-file", level="warning")
-    ):
+    is_cut = answer["checks"].where(check="cut-file", level="warning")
+    if not devices and not is_cut and first["format"] != GENERIC_FORMAT:
         facts.append(say("CPU only"))
     longest = max((trace["duration_ns"] for trace in traces if trace["duration_ns"] is not None), default=None)
     events = counted(sum(trace["events"] for trace in traces), "event")
@@ -86,24 +80,25 @@ def _draw_subject(screen: Screen, answer: Answer, traces: list[Row]) -> None:
     screen.paragraph(_label(screen), joined(", ", facts))
 
 
+def checks_by_name(answer: Answer) -> list[list[Row]]:
+    """The rows of each check that failed or left a note, warnings first."""
+    checks = (check for check in answer["checks"].rows() if check["level"] != "missing")
+    return grouped(sorted(checks, key=lambda check: check["level"] != "warning"), "check")
+
+
 def _draw_trust(screen: Screen, answer: Answer, trace_count: int) -> None:
-    checks = [check for check in answer["checks"].rows() if check["level"] != "missing"]
-    warned = any(check["level"] == "warning" for check in checks)
+    checks = checks_by_name(answer)
+    warned = answer["checks"].where(level="warning")
     verdict = (say("Read with care."), "bold yellow") if warned else (say("Good: no check failed."), "green")
     screen.paragraph(
         _label(screen, say("Trust")), verdict, (say(" `stepscope health` has the details.") if checks else "", "dim")
     )
-    by_name: dict[str, list[Row]] = {}
-    for check in sorted(checks, key=lambda check: check["level"] != "warning"):
-        by_name.setdefault(check["check"], []).append(check)
-    for first, *others in list(by_name.values())[:_MOST_CHECKS]:
-        where = (
-            say(" ({count} of {trace_count} workers)", count=len(others) + 1, trace_count=trace_count)
-            if trace_count > 1
-            else ""
-        )
+    for same in checks[:_MOST_CHECKS]:
+        first, where = same[0], say(" ({count} of {trace_count} workers)", count=len(same), trace_count=trace_count)
         mark = "! " if first["level"] == "warning" else "- "
-        screen.paragraph((" " * 7 + mark, LEVEL_STYLES[first["level"]]), first["message"], (where, "dim"))
+        screen.paragraph(
+            (" " * 7 + mark, LEVEL_STYLES[first["level"]]), first["message"], (where if trace_count > 1 else "", "dim")
+        )
 
 
 def _draw_step(screen: Screen, answer: Answer) -> None:
@@ -128,11 +123,8 @@ def _draw_step(screen: Screen, answer: Answer) -> None:
         )
         remarks = [say("{steps} set aside", steps=aside)] if aside and step["complete"] else []
         remarks += [] if step["complete"] else [say("every step is partial, so the real one may be longer")]
-        remarks += (
-            [say("inferred from the repetition of {name}", name=short_name(step["anchor"])[:60])]
-            if step["anchor"]
-            else []
-        )
+        if step["anchor"]:
+            remarks.append(say("inferred from the repetition of {name}", name=short_name(step["anchor"])[:60]))
         remarks += [say("the slowest worker")] if len(rows) > 1 else []
         screen.paragraph(
             _label(screen, say("Step")),
@@ -149,12 +141,11 @@ def _draw_step(screen: Screen, answer: Answer) -> None:
 
 
 def verdict_of(breakdown: list[Row]) -> str:
+    """One sentence on what limits the step, from the rows of `breakdown`."""
+
     def typical(on_device: bool) -> dict[str, float]:
-        rows = [row for row in breakdown if (row["device_id"] is not None) == on_device]
-        return {
-            part: median(row["share"] for row in rows if row["part"] == part)
-            for part in {row["part"]: 0 for row in rows}
-        }
+        rows = (row for row in breakdown if (row["device_id"] is not None) == on_device)
+        return {same[0]["part"]: median(row["share"] for row in same) for same in grouped(rows, "part")}
 
     device, host = typical(True), typical(False)
     busiest = max(host, key=host.__getitem__, default=None)
@@ -188,9 +179,7 @@ def verdict_of(breakdown: list[Row]) -> str:
 
 
 def _draw_breakdown(screen: Screen, answer: Answer) -> None:
-    sides: dict[int | None, list[Row]] = {}
-    for row in answer["breakdown"].rows():
-        sides.setdefault(row["device_id"], []).append(row)
+    sides = {rows[0]["device_id"]: rows for rows in grouped(answer["breakdown"].rows(), "device_id")}
     if len(sides) > 3:
         screen.line()
         _draw_workers(screen, answer, answer["traces"].rows(), with_runs=False)
@@ -229,10 +218,9 @@ def _draw_workers(screen: Screen, answer: Answer, traces: list[Row], *, with_run
         }
         for device, side in (sides or {None: {}}).items():
             names = [trace["run"], str(trace["span"])] if with_runs else []
+            worker = say("{worker} device {device}", worker=trace["worker"], device=device)
             names += [
-                say("{worker} device {device}", worker=trace["worker"], device=device)
-                if len(sides) > 1
-                else trace["worker"],
+                worker if len(sides) > 1 else trace["worker"],
                 "-" if trace["rank"] is None else str(trace["rank"]),
             ]
             shown = duration(length) if step and step["method"] != "window" else "-"
@@ -252,21 +240,12 @@ def _draw_workers(screen: Screen, answer: Answer, traces: list[Row], *, with_run
 
 def _draw_kernels(screen: Screen, answer: Answer, top: int | None) -> None:
     if rows := answer["kernels"].rows(top):
-        body = (
-            [
-                row["short_name"],
-                row["family"] and term(row["family"]),
-                f"{row['calls']:,}",
-                duration(row["total_ns"]),
-                percent(row["share"]),
-            ]
-            for row in rows
-        )
+        grid: list[list[str]] = [[say("Top kernels, in total"), say("family"), say("calls"), say("time"), say("share")]]
+        for row in rows:
+            figures = [f"{row['calls']:,}", duration(row["total_ns"]), percent(row["share"])]
+            grid.append([row["short_name"], row["family"] and term(row["family"]), *figures])
         screen.line()
-        screen.grid(
-            [[say("Top kernels, in total"), say("family"), say("calls"), say("time"), say("share")], *body],
-            [False, False, True, True, True],
-        )
+        screen.grid(grid, [False, False, True, True, True])
 
 
 def _draw_operators(screen: Screen, answer: Answer, top: int | None) -> None:

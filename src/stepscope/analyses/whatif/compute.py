@@ -5,14 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import translate
-from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.replay_report import REPLAY, doubts, replay_table, warnings
+from stepscope.analyses.replay_report import REPLAY, replay_table, trust_warnings, uncertainty_notes
 from stepscope.derive.waits.table import SYNCS, Why
 from stepscope.knowledge.kernel_names import short_name
-from stepscope.model.answer import TRACE_ID, Answer, Schema
+from stepscope.model.answer import TRACE_ID, Answer, Row, Schema
 from stepscope.model.arrays import Array, present
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Family, Kind, Role
@@ -63,7 +62,7 @@ Names = Iterable[str] | str | None
 
 
 @dataclass(frozen=True)
-class _Part:
+class _ChangedRank:
     rank: Rank
     change: Change
     set_aside: dict[int, str | None]  # for each chosen step's row
@@ -73,7 +72,7 @@ class _Part:
 
 def per_trace(
     subject: Subject, *, scale: Scales = None, without: Names = None, bandwidth: float | None = None
-) -> _Part | None:
+) -> _ChangedRank | None:
     trace, scales, removed = subject.trace, _scales(scale), _removed(without)
     if bandwidth is not None and not 1 / _LARGEST_FACTOR <= bandwidth <= _LARGEST_FACTOR:
         raise UsageError(f"bandwidth is a factor above 0, such as 2 for twice the speed; not {bandwidth}")
@@ -106,7 +105,7 @@ def per_trace(
     }
     lacking = any(pattern not in matched for pattern, _ in scales)
     names = trace.names.take(present(trace.events.name, len(trace.names))[:5000]) if lacking else []
-    return _Part(rank, change, set_aside, matched, names)
+    return _ChangedRank(rank, change, set_aside, matched, names)
 
 
 def _scales(scale: Scales) -> list[tuple[str, float]]:
@@ -114,11 +113,8 @@ def _scales(scale: Scales) -> list[tuple[str, float]]:
     scales = []
     for text in texts:
         pattern, _, number = text.rpartition("=")
-        if (
-            not pattern
-            or not re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)(e-?\d\d?)?\s*", number)
-            or float(number) > _LARGEST_FACTOR
-        ):
+        is_number = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)(e-?\d\d?)?\s*", number)
+        if not pattern or not is_number or float(number) > _LARGEST_FACTOR:
             raise UsageError(f"a scale is PATTERN=FACTOR, such as 'aten::mm=0.5' for half the time; not {text!r}")
         scales.append((pattern, float(number)))
     return scales
@@ -136,15 +132,12 @@ def _removed(without: Names) -> list[str]:
 
 
 def _matching(trace: Trace, pattern: str) -> Array:
+    """A mask of the events that fit a glob on names, or `family:NAME`."""
     events = trace.events
     if pattern.startswith("family:"):
-        families = {family.label: int(family) for family in Family if family} | {
-            "normalization": int(Family.NORMALISATION)
-        }
-        if (family := families.get(pattern.removeprefix("family:"))) is None:
-            raise UsageError(
-                f"{pattern} is no family; choose from {', '.join(str(each.label) for each in Family if each)}"
-            )
+        families = {str(family.label): int(family) for family in Family if family}
+        if (family := families.get(pattern.removeprefix("family:").replace("normalization", "normalisation"))) is None:
+            raise UsageError(f"{pattern} is no family; choose from {', '.join(families)}")
         is_member: Array = events.family == family
         return is_member
     glob = re.compile(translate(pattern))
@@ -169,21 +162,19 @@ def _removal(name: str, rank: Rank, host: HostTime) -> Change:
 
 
 def merge(
-    given: Sequence[_Part | None], *, scale: Scales = None, without: Names = None, bandwidth: float | None = None
+    given: Sequence[_ChangedRank | None], *, scale: Scales = None, without: Names = None, bandwidth: float | None = None
 ) -> Answer:
     parts = [part for part in given if part]
     if not parts:
-        return Answer([schema.table([]) for schema in TABLES], [say("Nothing in the trace has a place in time.")])
+        return Answer.empty(TABLES, say("Nothing in the trace has a place in time."))
     matched = set().union(*(part.matched for part in parts))
     for pattern, _ in _scales(scale):
         if pattern not in matched:
-            names = [name for part in parts[:1] for name in part.names]
-            near = [name for name in names if pattern.strip("*").lower() in name.lower()] or get_close_matches(
-                pattern, names, 1
-            )
-            raise UsageError(
-                f"{pattern!r} matches no event" + "".join(f"; did you mean {short_name(name)!r}?" for name in near[:1])
-            )
+            names = parts[0].names
+            near = [name for name in names if pattern.strip("*").lower() in name.lower()]
+            near = near or get_close_matches(pattern, names, 1)
+            hint = f"; did you mean {short_name(near[0])!r}?" if near else ""
+            raise UsageError(f"{pattern!r} matches no event{hint}")
 
     ranks, removed = Ranks([part.rank for part in parts]), _removed(without)
     fixes = [each.fix for each in find_stragglers(ranks, lateness(ranks))] if "stragglers" in removed else []
@@ -207,7 +198,7 @@ def merge(
         for row, why in part.set_aside.items()
     ]
     replay = replay_table(ranks)
-    verdict: dict[str, Any] = {name: round(float(ranks.typical(steps).mean())) for name, steps in columns.items()}
+    verdict: Row = {name: round(float(ranks.typical(steps).mean())) for name, steps in columns.items()}
     verdict |= {"trusted": ranks.are_trusted, "replay_error": max(replay.columns["error"])}
     is_transfer_known = not bandwidth or ranks.share_lacking_peers <= _MOST_WITH_ABSENT_PEERS
     if ranks.are_trusted and is_transfer_known and verdict["predicted_ns"]:
@@ -223,6 +214,6 @@ def merge(
     ]
     if bandwidth and "--bandwidth" not in matched:
         notes.append(say("The trace has no collectives for bandwidth to change."))
-    notes += doubts(ranks)
+    notes += uncertainty_notes(ranks)
     tables = [PREDICTION.table(rows), VERDICT.table([verdict]), replay]
-    return Answer(tables, [*warnings(replay), *notes], needs_all_workers=True)
+    return Answer(tables, [*trust_warnings(replay), *notes], needs_all_workers=True)

@@ -1,8 +1,6 @@
 """The layout of `whatif`: the verdict first."""
 
-from typing import Any
-
-from stepscope.model.answer import Answer
+from stepscope.model.answer import Answer, Row
 from stepscope.model.message import say, term
 from stepscope.model.units import duration, percent
 from stepscope.render.screen import Screen
@@ -10,7 +8,7 @@ from stepscope.render.screen import Screen
 _LABEL = 11
 
 
-def _prediction(row: dict[str, Any]) -> list[str | tuple[str, str]]:
+def _prediction(row: Row) -> list[str | tuple[str, str]]:
     if not row["trusted"]:
         return [
             (say("unknown: the replay of this trace is not trusted, so neither are the figures below"), "bold yellow")

@@ -30,7 +30,6 @@ ENUMERATED = {
     "mode",
     "next_limit",
     "part",
-} | {
     "phase",
     "rank_source",
     "reason",
@@ -54,7 +53,7 @@ def language_of(spelling: str) -> str:
 
 
 def chosen_language(flag: str | None) -> str:
-    """For a command. Never the system's locale: scripts depend on output that does not change with the machine."""
+    """The language from --lang or STEPSCOPE_LANG. The locale is ignored, so output is the same on any machine."""
     if flag is not None:
         return language_of(flag)
     try:
@@ -76,7 +75,7 @@ def catalogue(language: str) -> Mapping[str, str]:
 
 
 def translate(text: str, language: str) -> str:
-    """For our own words only: a plain string is looked up whole, so a name from a trace must not come here."""
+    """Translates a `Message` or a catalogue key. Never pass a name from a trace, which might equal a key."""
     if language == "en":
         return text
     if not isinstance(text, Message):
@@ -94,13 +93,8 @@ def in_language(value: Any, language: str) -> Any:
     return translate(value, language) if isinstance(value, Message) else value
 
 
-def label(text: str, language: str) -> str:
-    """One enumerated value, such as a phase or a cause of idle time."""
-    return translate(text, language)
-
-
 def heading(column: Column, language: str) -> str:
-    """A column without a description is a query's, and so was named by the user."""
+    """A column's translated heading. A query's columns have no description, and keep the user's names."""
     english = cells.heading(column)
     return catalogue(language).get(HEADING + column.name, english) if column.description else english
 
@@ -114,13 +108,13 @@ def shown(value: Any, column: Column, language: str) -> str:
     if language == "en":
         return cells.cell(value, column)
     if isinstance(value, str) and column.description and column.name in ENUMERATED:
-        value = label(value, language)
+        value = translate(value, language)
     text: str = in_language(cells.cell(in_language(value, language), column), language)
     return text
 
 
 def localised(answer: Answer, language: str) -> Answer:
-    """With its prose translated. Keys, codes, names and enumerated values stay as they are."""
+    """The answer with its prose translated. Keys, codes, names and enumerated values stay as they are."""
     if language == "en":
         return answer
 

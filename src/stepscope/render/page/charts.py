@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import ClassVar
 
@@ -12,7 +12,7 @@ from stepscope.model import units
 
 Parts = Mapping[str, float]  # by label, which also picks the colour
 Tick = tuple[float, str]
-Link = Callable[[int], str | None]
+StepLink = Callable[[int], str | None]
 
 _MOST_COLUMNS = 120
 _MOST_HEAT_ROWS = 48
@@ -20,7 +20,7 @@ _CURVE_BUCKETS = 600
 _X_TICKS = 12
 
 
-@dataclass(frozen=True)
+@dataclass
 class Box:
     x: float
     y: float
@@ -98,20 +98,14 @@ def diverging(chart: Bars | None, leftward: str) -> Bars | None:
     if chart:
         boxes = [box for _, own, _ in chart.rows for box in own]
         left, right = (max((b.width for b in boxes if (b.colour == leftward) == side), default=0) for side in (1, 0))
-        for _, own, _ in chart.rows:
-            own[:] = [
-                replace(
-                    box,
-                    x=(left - box.width * (box.colour == leftward)) / (left + right),
-                    width=box.width / (left + right),
-                )
-                for box in own
-            ]
+        for box in boxes:
+            box.x = (left - box.width * (box.colour == leftward)) / (left + right)
+            box.width /= left + right
         chart.legend = {}
     return chart
 
 
-def columns(title: str, steps: Mapping[int, Parts], words: Callable[[str], str], link: Link) -> Plot | None:
+def columns(title: str, steps: Mapping[int, Parts], words: Callable[[str], str], link: StepLink) -> Plot | None:
     """A stack per step, or the mean of neighbouring steps where there are too many."""
     groups = _grouped(sorted(steps), _MOST_COLUMNS)
     labels = list(dict.fromkeys(part for parts in steps.values() for part in parts))
@@ -168,7 +162,7 @@ def curve(
     series: Mapping[str, tuple[str, Sequence[int | None]]],
     window: tuple[int, int],
 ) -> Plot | None:
-    """Levels that hold until the next sample. Each bucket keeps its extremes, so no peak is lost."""
+    """A step chart of each series within `window`. Each bucket keeps its extremes, so no peak is lost."""
     first, length = window[0], max(window[1] - window[0], 1)
     x_all = (np.asarray(times, np.int64) - first) / length
     edges = np.linspace(0, 1, _CURVE_BUCKETS + 1)
@@ -209,7 +203,7 @@ def curve(
 def _axis(
     highest: float, show: Callable[[float], str], base: int = 1000, lowest: float = 0
 ) -> tuple[float, list[Tick]]:
-    """Round ends around the values: the length between them, and each tick's place from the top."""
+    """Rounds the range outwards to whole ticks. Returns its length, and each tick's place from the top."""
     length = highest - lowest
     unit = base ** max(math.floor(math.log(length, base)), 0)
     power = unit * 10.0 ** math.floor(math.log10(length / unit / 5))

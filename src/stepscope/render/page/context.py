@@ -11,10 +11,10 @@ import jinja2
 from markupsafe import Markup, escape
 
 from stepscope.model import units
+from stepscope.model.answer import Row
 from stepscope.model.display import printable
 from stepscope.render import messages
 
-Row = dict[str, Any]
 ASSETS = os.path.join(os.path.dirname(__file__), "assets")
 
 
@@ -32,7 +32,7 @@ class PageContext:
         return translated.format_map(values) if values else translated
 
     def label(self, value: str) -> str:
-        return self.words.get(value) or messages.label(value, self.language)
+        return self.words.get(value) or messages.translate(value, self.language)
 
     def with_words(self, words: Mapping[str, str]) -> "PageContext":
         """For a chart whose legend calls some colours something else."""

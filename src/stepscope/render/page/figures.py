@@ -1,17 +1,17 @@
 """The usual charts of an answer's tables: rankings, totals, and stacks per step or per worker and device."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from heapq import nlargest
 
 import numpy as np
 
 from stepscope.model import units
-from stepscope.model.answer import Table
+from stepscope.model.answer import Row, Table
 from stepscope.render.page import charts
 from stepscope.render.page.charts import Bar, Chart
-from stepscope.render.page.context import PageContext, Row
+from stepscope.render.page.context import PageContext
 from stepscope.render.page.links import link_of
 
 Figures = Iterator[Chart | None]
@@ -23,14 +23,6 @@ _MOST_OWNERS = 16
 def parts_of(row: Row, parts: dict[str, str]) -> dict[str, float]:
     """A row's known values, by the label that `parts` gives each column."""
     return {part: row[column] for column, part in parts.items() if row[column] is not None}
-
-
-def grouped(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
-    """The rows that agree in those columns, in order of first appearance."""
-    groups = defaultdict(list)
-    for row in rows:
-        groups[tuple(row.get(key) for key in keys)].append(row)
-    return list(groups.values())
 
 
 def largest(table: Table, values: Sequence[float | None]) -> list[Row]:

@@ -1,7 +1,7 @@
 """From a table's row to its events in the timeline."""
 
-from stepscope.model.answer import Schema
-from stepscope.render.page.context import PageContext, Row
+from stepscope.model.answer import Row, Schema
+from stepscope.render.page.context import PageContext
 
 _AROUND_NS = 500_000
 

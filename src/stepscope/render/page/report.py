@@ -2,8 +2,8 @@
 
 import base64
 import hashlib
-import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from markupsafe import Markup
 
@@ -17,28 +17,17 @@ Chapter = tuple[str, Sequence[Section]]
 def draw_report(chapters: Sequence[Chapter], notes: Sequence[str], language: str) -> str:
     style, script = _joined("theme.css", "page.css"), _joined("theme.js", "tips.js", "report.js")
     policy = f"default-src 'none'; style-src '{_hash(style)}'; script-src '{_hash(script)}'; img-src data:; "
+    policy += "base-uri 'none'; form-action 'none'"
+    content = {"title": chapters[0][0], "chapters": chapters, "notes": notes, "version": __version__}
     return (
         PageContext(language)
-        .render(
-            "report.html",
-            title=chapters[0][0],
-            chapters=chapters,
-            notes=notes,
-            version=__version__,
-            style=style,
-            script=script,
-            policy=Markup(policy + "base-uri 'none'; form-action 'none'"),
-        )
+        .render("report.html", **content, style=style, script=script, policy=Markup(policy))
         .lstrip()
     )
 
 
 def _joined(*names: str) -> Markup:
-    texts = []
-    for name in names:
-        with open(os.path.join(ASSETS, name), encoding="utf-8") as file:
-            texts.append(file.read())
-    return Markup("\n".join(texts))
+    return Markup("\n".join(Path(ASSETS, name).read_text(encoding="utf-8") for name in names))
 
 
 def _hash(text: str) -> str:

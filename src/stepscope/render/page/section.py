@@ -14,7 +14,7 @@ DrawCharts = Callable[[Answer, PageContext], Iterable[Chart | None]]
 
 
 def draw_section(analysis: Analysis, answer: Answer, context: PageContext, form: Markup | None = None) -> Markup:
-    """`answer` is in the context's language."""
+    """The analysis's heading, charts and tables. `answer` is already in the context's language."""
     head = analysis.head(answer, context) if analysis.head else Head()
     tables = [table for table in answer.tables if len(table) and table.schema.name not in head.omitted_tables]
     about = context.t(analysis.help)

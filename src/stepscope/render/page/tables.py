@@ -5,10 +5,10 @@ from typing import Any
 
 from markupsafe import Markup
 
-from stepscope.model.answer import Column, Schema, Table
+from stepscope.model.answer import Column, Row, Schema, Table
 from stepscope.render import cells, messages
 from stepscope.render.ordering import reordered
-from stepscope.render.page.context import PageContext, Row
+from stepscope.render.page.context import PageContext
 from stepscope.render.page.links import link_of
 
 _PAGE_ROWS = 20
@@ -21,7 +21,7 @@ _PROSE = {"message", "advice", "remedy", "reason"}
 
 
 @dataclass(frozen=True)
-class Cell:
+class TableCell:
     text: str
     style: str = ""
     tip: str | None = None
@@ -99,7 +99,7 @@ def _heading(column: Column, sort: str | None, context: PageContext) -> dict[str
     }
 
 
-def _cells(schema: Schema, row: Row, columns: list[Column], context: PageContext, is_tree: bool) -> list[Cell]:
+def _cells(schema: Schema, row: Row, columns: list[Column], context: PageContext, is_tree: bool) -> list[TableCell]:
     linked, link = link_of(schema, row, context)
     if linked == "start_ns" and not any(column.name == linked for column in columns):
         linked = next((name for name in ("duration_ns", "size_bytes") if name in row), linked)
@@ -107,25 +107,20 @@ def _cells(schema: Schema, row: Row, columns: list[Column], context: PageContext
     for column in columns:
         name, value = column.name, row[column.name]
         if _is_worker(column):
-            drawn.append(Cell(context.workers.get(value, str(value))))
+            drawn.append(TableCell(context.workers.get(value, str(value))))
             continue
         text = messages.shown(value, column, context.language)[:_CELL_CHARACTERS]
         if name == "device_id" and value is None and column.description and not schema.of_devices:
             text = context.t("Host")
         if cells.is_numeric(column):
-            drawn.append(Cell(text, "number", link=link if name == linked else None, order=value))
+            drawn.append(TableCell(text, "number", link=link if name == linked else None, order=value))
             continue
         full = {"short_name": row.get("name"), "name": row.get("path") if is_tree else None}.get(name) or text
         is_ours, is_indented = bool(column.description), is_tree and name == "name"
-        drawn.append(
-            Cell(
-                "   " * min(row["depth"], 12) + text if is_indented else text,
-                "indented" if is_indented else "prose" if is_ours and name in _PROSE and value else "",
-                full[:_CELL_CHARACTERS]
-                if full != text or (len(text) > _FITS_CHARACTERS and name not in _PROSE)
-                else None,
-                link if name == linked else None,
-                value if is_ours and name in _COLOURED and schema.coloured else None,
-            )
-        )
+        style = "indented" if is_indented else "prose" if is_ours and name in _PROSE and value else ""
+        needs_tip = full != text or (len(text) > _FITS_CHARACTERS and name not in _PROSE)
+        tip = full[:_CELL_CHARACTERS] if needs_tip else None
+        colour = value if is_ours and name in _COLOURED and schema.coloured else None
+        text = "   " * min(row["depth"], 12) + text if is_indented else text
+        drawn.append(TableCell(text, style, tip, link if name == linked else None, colour))
     return drawn
