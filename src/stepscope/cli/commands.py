@@ -60,9 +60,8 @@ def _analysis(options: Namespace, reader: Reader) -> Answer:
 
 
 def _sql(options: Namespace, reader: Reader) -> Answer:
-    return _cut(
-        Run(reader.load(needs=_modules_after_reading(options, "stepscope.sql.query"))).sql(options.query), options
-    )
+    traces = reader.load(needs=_modules_after_reading(options, "stepscope.sql.query"))
+    return _cut(Run(traces).sql(options.query), options)
 
 
 def _check(options: Namespace, reader: Reader) -> Answer:

@@ -73,12 +73,10 @@ def record(options: Namespace) -> int:
     from stepscope.capture import attach, gaudi, notices
 
     folder, command = os.path.abspath(options.output), _command(options)
-    if not options.active or (options.on_signal and options.repeat != 1):
-        raise UsageError(
-            "--active must be at least 1"
-            if not options.active
-            else "--on-signal records once for each signal: leave out --repeat"
-        )
+    if not options.active:
+        raise UsageError("--active must be at least 1")
+    if options.on_signal and options.repeat != 1:
+        raise UsageError("--on-signal records once for each signal: leave out --repeat")
     if not options.gaudi and (given := [name for name in _GAUDI_ONLY if getattr(options, name)]):
         raise UsageError(f"--{given[0].replace('_', '-')} needs --gaudi gaudi2 or --gaudi gaudi3")
     cycle = {

@@ -87,17 +87,15 @@ def discover(
             _examine(file, is_named, cache)
 
     list(in_parallel(lambda pair: examine(*pair), [*files.values()], _PROBING_THREADS))
-    _skip_converted_files([file for file, _ in files.values()])
+    found = [file for file, _ in files.values()]
+    _skip_converted_files(found)
     runs = defaultdict(list)
-    for file, _ in files.values():
-        if file.status == "trace":
-            runs[file.run].append(file)
-    for traces in runs.values():
-        _pair_twins(traces)
-        assign_spans([file for file in traces if file.status == "trace"])
-    run_order = {label: index for index, label in reversed(list(enumerate(file.run for file, _ in files.values())))}
-    ordered = sorted((file for file, _ in files.values()), key=lambda file: (run_order[file.run], *_sort_key(file)))
-    return Discovery(ordered, errors)
+    for file in found:
+        runs[file.run].append(file)
+    for run in runs.values():
+        _pair_twins([file for file in run if file.status == "trace"])
+        assign_spans([file for file in run if file.status == "trace"])
+    return Discovery([file for run in runs.values() for file in sorted(run, key=_sort_key)], errors)
 
 
 def _sort_key(file: DiscoveredFile) -> tuple[int, bool, int, str, str]:
@@ -132,11 +130,10 @@ def _labels(listings: list[tuple[str | None, Listing]]) -> list[tuple[str, bool]
 
 def _run_name(label: tuple[str, bool], listing: Listing, source: Source, producers_folders: int) -> str:
     folder = source.path.rpartition("/")[0]
-    inner = (
-        folder[len(listing.base) :].strip("/")
-        if source.is_remote
-        else os.path.relpath(folder or ".", listing.base or ".")
-    )
+    if source.is_remote:
+        inner = folder[len(listing.base) :].strip("/")
+    else:
+        inner = os.path.relpath(folder or ".", listing.base or ".")
     inner = "/".join(inner.split("/")[: -producers_folders or None])
     if listing.is_one_file or inner in ("", "."):
         return label[0]

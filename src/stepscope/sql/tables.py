@@ -211,14 +211,8 @@ def _counters(subject: Subject, _: bool) -> pa.Table:
     trace = subject.trace
     rows, keys, cells = trace.arguments.members(trace.marks, np.flatnonzero(trace.marks.phase == ord("C")))
     value = trace.arguments.as_floats(cells)
-    return _marks(
-        COUNTERS,
-        subject,
-        rows,
-        False,
-        series=_lookup(keys, trace.names),
-        value=from_numbers(value, ~np.isfinite(value)),
-    )
+    more = {"series": _lookup(keys, trace.names), "value": from_numbers(value, ~np.isfinite(value))}
+    return _marks(COUNTERS, subject, rows, with_arguments=False, **more)
 
 
 def _memory(subject: Subject, _: bool) -> pa.Table:

@@ -43,16 +43,7 @@ def signed_share(share: float | None) -> str:
 def story_of(answer: Answer, top: int) -> Story:
     [row] = answer["change"].rows()
     checked = [each for each in answer["comparability"].rows() if each["aspect"] in (*MUST_AGREE, "versions")]
-    differences: list[str] = [
-        say(
-            "{aspect}: {before} before; {after} after",
-            aspect=each["aspect"],
-            before=each["before"] or term("none"),
-            after=each["after"] or term("none"),
-        )
-        for each in checked
-        if each["same"] is False
-    ]
+    differences = [_difference(each) for each in checked if each["same"] is False]
     unknown = [each["aspect"] for each in checked if each["same"] is None and each["aspect"] in MUST_AGREE]
     comparability = say("Not like for like, so the change may not be the code's.")
     if row["comparable"]:
@@ -77,6 +68,11 @@ def story_of(answer: Answer, top: int) -> Story:
         {"slower": "bad", "faster": "good", "inconclusive": "warning"}.get(row["outcome"], ""),
         [grid for grid in _grids(answer, row, top) if grid.rows],
     )
+
+
+def _difference(row: Row) -> str:
+    before, after = (row[side] or term("none") for side in ("before", "after"))
+    return say("{aspect}: {before} before; {after} after", aspect=row["aspect"], before=before, after=after)
 
 
 def _certainty(row: Row) -> str:
@@ -143,24 +139,18 @@ def _grids(answer: Answer, change: Row, top: int) -> list[Grid]:
         "moved_modules": say("Modules, self time"),
     }
     for name, title in titles.items():
-        rows = [
-            [
-                row.get("short_name") or row["name"],
-                " -> ".join(dict.fromkeys(f"{round(row[key], 2):,.12g}" for key in ("calls_before", "calls_after"))),
-                duration(row["before_ns"]),
-                duration(row["after_ns"]),
-                signed(row["change_ns"]),
-            ]
-            for row in movers(answer[name], step, top)
-        ]
+        rows = [_mover_cells(row) for row in movers(answer[name], step, top)]
         grids.append(Grid([title, say("calls a step"), term("before"), term("after"), term("change")], rows, True))
-    peaks = [
-        [
-            joined(", ", [row["measured_on"], row["measure"]]),
-            size(row["before_bytes"]),
-            size(row["after_bytes"]),
-            signed(row["change_bytes"], size),
-        ]
-        for row in answer["peak_memory"].rows()
-    ]
+    peaks = [_peak_cells(row) for row in answer["peak_memory"].rows()]
     return [*grids, Grid([say("Peak memory"), term("before"), term("after"), term("change")], peaks, False)]
+
+
+def _mover_cells(row: Row) -> list[str]:
+    calls = " -> ".join(dict.fromkeys(f"{round(row[key], 2):,.12g}" for key in ("calls_before", "calls_after")))
+    times = [duration(row["before_ns"]), duration(row["after_ns"]), signed(row["change_ns"])]
+    return [row.get("short_name") or row["name"], calls, *times]
+
+
+def _peak_cells(row: Row) -> list[str]:
+    sizes = [size(row["before_bytes"]), size(row["after_bytes"]), signed(row["change_bytes"], size)]
+    return [joined(", ", [row["measured_on"], row["measure"]]), *sizes]

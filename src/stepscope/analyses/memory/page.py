@@ -47,12 +47,8 @@ def _memory_curve(table: Table, peak: Row, name: str, context: PageContext) -> C
     asked = [context.state(f"{name}.{edge}") or "" for edge in ("from", "to")]
     is_zoomed = all(edge.removeprefix("-").isdecimal() and len(edge) < 20 for edge in asked)
     first, last = (min(max(int(edge), times[0]), times[-1]) for edge in asked) if is_zoomed else (times[0], times[-1])
-    chart = charts.curve(
-        context.t("Memory over time ({side})", side=context.owner(peak)),
-        times,
-        series,
-        (first, last),
-    )
+    title = context.t("Memory over time ({side})", side=context.owner(peak))
+    chart = charts.curve(title, times, series, (first, last))
     if chart:
         chart.x_title = context.t("time from {start} after the first record", start=units.duration(first - times[0]))
         chart.x_title = chart.x_title if first > times[0] else context.t("time from the first record")

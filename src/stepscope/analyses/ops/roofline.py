@@ -46,6 +46,11 @@ _KEYS = ("name", "shapes", "dtype", "flops", "moved_bytes", "peak_tflops", "peak
 def per_trace(
     subject: Subject, operator_calls: Sequence[OperatorCalls], tflops: float | None, gbps: float | None
 ) -> tuple[Table, list[str]]:
+    if recorded := _recorded_rows(subject):
+        device = subject.trace.devices[0]
+        stated = {"peak_tflops": tflops or device.peak_tflops, "peak_gbps": gbps or device.peak_gbps}
+        note = say("FLOPs and bytes are the compiler's estimates, and bytes include traffic that stays on the chip.")
+        return ROOFLINE.table(row | stated for row in recorded), [note]
     models = {device.name for device in subject.trace.devices}
     peaks = peaks_of(*models) if len(models) == 1 else None
     rows = [row for calls in operator_calls for row in _rows(subject, calls)]
@@ -55,20 +60,12 @@ def per_trace(
             peaks and peak_tflops(peaks, dtype, width_of(dtype), row.pop("on_tensor_cores"))
         )
         row["peak_gbps"] = gbps or (peaks and peaks.gb_per_s)
-    notes: list[str] = []
-    if recorded := _recorded_rows(subject):
-        device = subject.trace.devices[0]
-        stated = {"peak_tflops": tflops or device.peak_tflops, "peak_gbps": gbps or device.peak_gbps}
-        note = say("FLOPs and bytes are the compiler's estimates, and bytes include traffic that stays on the chip.")
-        return ROOFLINE.table(row | stated for row in recorded), [note]
-    if rows and not (tflops and gbps):
-        assumed = (
-            say("Peaks are the maker's for the {model}", model=peaks.model)
-            if peaks
-            else say("No peaks are known for this device")
-        )
-        notes.append(say("{assumed}; --peak-tflops and --peak-gbps set your own.", assumed=assumed))
-    return ROOFLINE.table(rows), notes
+    if not rows or (tflops and gbps):
+        return ROOFLINE.table(rows), []
+    assumed = say("No peaks are known for this device")
+    if peaks:
+        assumed = say("Peaks are the maker's for the {model}", model=peaks.model)
+    return ROOFLINE.table(rows), [say("{assumed}; --peak-tflops and --peak-gbps set your own.", assumed=assumed)]
 
 
 def _rows(subject: Subject, calls: OperatorCalls) -> list[Row]:

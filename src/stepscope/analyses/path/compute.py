@@ -144,23 +144,10 @@ def merge(given: Sequence[_LabelledRank | None]) -> Answer:
     nodes, numbers = job.step_nodes(leader), parts[leader].rank.numbers
     paths = [job.critical_path(job.as_recorded, nodes[step], nodes[step + 1]) for step in steps]
     edges, start, end = (np.concatenate(column) for column in zip(*paths, strict=True))
-    on_rank = np.searchsorted(job.first_node, job.target[edges], "right") - 1
-    on_rank[(edges < 0) | (on_rank >= len(parts))] = leader
-    pieces = []
-    for index in np.unique(on_rank).tolist():
-        own, offset = on_rank == index, job.clocks[index].offset_ns
-        found = _segments(ranks, index, parts[index], edges[own], start[own] - offset, end[own] - offset)
-        at = np.array(found["start_ns"], np.int64) + offset
-        step = numbers[np.searchsorted(job.recorded[nodes], at, "right") - 1]
-        pieces.append(Table(SEGMENTS, found | {"step": step.tolist(), "at": at.tolist(), "part": [index] * len(at)}))
-    segments = defaultdict[str, Sequence[Any]](list)
-    if pieces:
-        joined = stacked(pieces)
-        segments.update(take_rows(joined, np.argsort(joined.columns["at"], kind="stable").tolist()).columns)
-
+    segments = _ordered_segments(ranks, parts, leader, edges, start, end)
     whole = int((end - start).sum())
 
-    def grouped(key: str) -> dict[str, list[Any]]:
+    def time_by(key: str) -> dict[str, list[Any]]:
         totals = Counter[Any]()
         for label, length in zip(segments[key], segments["duration_ns"], strict=True):
             totals[_ELSE if label is None else label] += length
@@ -168,31 +155,47 @@ def merge(given: Sequence[_LabelledRank | None]) -> Answer:
         times = [totals[name] for name in names]
         return {key: names, "name": names, "time_ns": times, "share": [time / whole for time in times]}
 
-    by_part = grouped("part")
+    by_part = time_by("part")
     identities = [parts[index].rank.identity for index in by_part["part"]]
     tables = [
-        CAUSES.filled(grouped("cause")),
-        OPERATORS.filled(grouped("operator")),
-        MODULES.filled(grouped("module")) if any(segments["module"]) else MODULES.table([]),
+        CAUSES.filled(time_by("cause")),
+        OPERATORS.filled(time_by("operator")),
+        MODULES.filled(time_by("module")) if any(segments["module"]) else MODULES.table([]),
         RANKS.filled(by_part | {key: [getattr(each, key) for each in identities] for key in ("worker", "rank")}),
         SEGMENTS.filled(segments),
         replay := replay_table(ranks),
     ]
-    which = (
-        say("step {step}, the median one; --steps chooses others", step=numbers[median])
-        if chosen is None
-        else say("the chosen steps")
-    )
+    which = say("the chosen steps")
+    if chosen is None:
+        which = say("step {step}, the median one; --steps chooses others", step=numbers[median])
     whose = say("It ends on {rank}.", rank=parts[leader].rank.identity.label) if len(parts) > 1 else ""
     notes = [sentences(say("This is the {time} of {which}.", time=duration(whole), which=which), whose)]
     if len(parts) > 1 and (unseen := int((end - start)[edges < 0].sum())):
+        time = duration(unseen)
         notes.append(
-            say(
-                "Of the unexplained time, {time} is a wait for a rank whose trace had not yet begun.",
-                time=duration(unseen),
-            )
+            say("Of the unexplained time, {time} is a wait for a rank whose trace had not yet begun.", time=time)
         )
     return Answer(tables, [*notes, *trust_warnings(replay)], needs_all_workers=True)
+
+
+def _ordered_segments(
+    ranks: Ranks, parts: Sequence[_LabelledRank], leader: int, edges: Array, start: Array, end: Array
+) -> dict[str, Sequence[Any]]:
+    """The segments of all ranks as columns, in order on the job's clock. Steps are those of the rank `leader`."""
+    job, pieces = ranks.job, []
+    step_starts = job.recorded[job.step_nodes(leader)]
+    on_rank = np.searchsorted(job.first_node, job.target[edges], "right") - 1
+    on_rank[(edges < 0) | (on_rank >= len(parts))] = leader
+    for index in np.unique(on_rank).tolist():
+        own, offset = on_rank == index, job.clocks[index].offset_ns
+        found = _segments(ranks, index, parts[index], edges[own], start[own] - offset, end[own] - offset)
+        at = np.array(found["start_ns"], np.int64) + offset
+        step = parts[leader].rank.numbers[np.searchsorted(step_starts, at, "right") - 1]
+        pieces.append(Table(SEGMENTS, found | {"step": step.tolist(), "at": at.tolist(), "part": [index] * len(at)}))
+    if not pieces:
+        return defaultdict(list)
+    joined = stacked(pieces)
+    return dict(take_rows(joined, np.argsort(joined.columns["at"], kind="stable").tolist()).columns)
 
 
 def _segments(

@@ -79,9 +79,7 @@ def merge(given: Sequence[_RankSample | None]) -> Answer:
     late = lateness(ranks, [part.chosen for part in parts])
     rows = [
         {
-            "trace_id": rank.identity.trace_id,
-            "rank": rank.identity.rank,
-            "worker": rank.identity.worker,
+            **vars(rank.identity),
             "collectives": int(late.meetings[index]),
             "last_share": share_of(int(late.times_last[index]), int(late.meetings[index])),
             "caused_ns": int(late.caused_ns[index]),

@@ -161,6 +161,14 @@ def _removal(name: str, rank: Rank, host: HostTime) -> Change:
     return Change(host=((host.dispatch, 0),)) if name == "launch-overhead" else Change()
 
 
+def _no_match(pattern: str, names: list[str]) -> UsageError:
+    near = [name for name in names if pattern.strip("*").lower() in name.lower()] or get_close_matches(
+        pattern, names, 1
+    )
+    hint = f"; did you mean {short_name(near[0])!r}?" if near else ""
+    return UsageError(f"{pattern!r} matches no event{hint}")
+
+
 def merge(
     given: Sequence[_ChangedRank | None], *, scale: Scales = None, without: Names = None, bandwidth: float | None = None
 ) -> Answer:
@@ -168,13 +176,8 @@ def merge(
     if not parts:
         return Answer.empty(TABLES, say("Nothing in the trace has a place in time."))
     matched = set().union(*(part.matched for part in parts))
-    for pattern, _ in _scales(scale):
-        if pattern not in matched:
-            names = parts[0].names
-            near = [name for name in names if pattern.strip("*").lower() in name.lower()]
-            near = near or get_close_matches(pattern, names, 1)
-            hint = f"; did you mean {short_name(near[0])!r}?" if near else ""
-            raise UsageError(f"{pattern!r} matches no event{hint}")
+    if unmatched := [pattern for pattern, _ in _scales(scale) if pattern not in matched]:
+        raise _no_match(unmatched[0], parts[0].names)
 
     ranks, removed = Ranks([part.rank for part in parts]), _removed(without)
     fixes = [each.fix for each in find_stragglers(ranks, lateness(ranks))] if "stragglers" in removed else []
@@ -186,17 +189,11 @@ def merge(
         "predicted_low_ns": prediction.low,
         "predicted_high_ns": prediction.high,
     }
-    rows = [
-        {
-            "trace_id": part.rank.identity.trace_id,
-            "rank": part.rank.identity.rank,
-            "step": int(part.rank.numbers[row]),
-            "set_aside": why,
-        }
-        | {name: int(steps[index][row]) for name, steps in columns.items()}
-        for index, part in enumerate(parts)
-        for row, why in part.set_aside.items()
-    ]
+    rows = []
+    for index, part in enumerate(parts):
+        for row, why in part.set_aside.items():
+            lengths = {name: int(steps[index][row]) for name, steps in columns.items()}
+            rows.append(vars(part.rank.identity) | {"step": int(part.rank.numbers[row]), "set_aside": why} | lengths)
     replay = replay_table(ranks)
     verdict: Row = {name: round(float(ranks.typical(steps).mean())) for name, steps in columns.items()}
     verdict |= {"trusted": ranks.are_trusted, "replay_error": max(replay.columns["error"])}
