@@ -97,12 +97,12 @@ class _JobCollectives(Arrivals):
         self.chosen = np.concatenate([worker.chosen for worker in workers])
         self.exposed = np.concatenate([worker.exposed for worker in workers])
         rows = np.flatnonzero(self.is_matched)
-        self.size[rows] = max_by(self.meeting[rows], self.size[rows], len(self.matched))[self.meeting[rows]]
+        self.size[rows] = max_by(self.match[rows], self.size[rows], len(self.matched))[self.match[rows]]
         # A message that was in flight before the program waited for it took longer than its wait shows.
         self.is_deferred = np.concatenate([each.is_deferred for each in traces])
-        self.is_deferred[rows] = self.is_deferred[self.shortest][self.meeting[rows]]
+        self.is_deferred[rows] = self.is_deferred[self.shortest][self.match[rows]]
         self.operation[self.is_matched & (self.operation == Operation.RECEIVE)] = Operation.SEND
-        self.chosen_matches = np.unique(self.meeting[self.chosen & self.is_matched])
+        self.chosen_matches = np.unique(self.match[self.chosen & self.is_matched])
 
     def times(self, key: Array, count: int) -> dict[str, list[Any]]:
         """The columns of `_TIMES`, summed into `count` groups. `key` gives each chosen call's group."""
@@ -181,23 +181,23 @@ def _operations(calls: _JobCollectives) -> Table:
 
 
 def _collectives(calls: _JobCollectives, workers: Sequence[Worker]) -> Table:
-    matched = calls.chosen_matches
-    matched = matched[np.argsort(-calls.meeting_wait[matched], kind="stable")]
-    rows = calls.shortest[matched]
-    last = np.where(calls.is_tie[matched], -1, calls.trace[rows])
+    matches = calls.chosen_matches
+    matches = matches[np.argsort(-calls.match_wait[matches], kind="stable")]
+    rows = calls.shortest[matches]
+    last = np.where(calls.is_tie[matches], -1, calls.trace[rows])
     columns = {
         "step": _known(calls.step[rows]),
         **calls.identifying_columns(rows),
         "sequence": _known(calls.sequence[rows]),
-        "ranks": calls.ranks[matched].tolist(),
-        "missing_ranks": _known(calls.missing[matched]),
+        "ranks": calls.ranks[matches].tolist(),
+        "missing_ranks": _known(calls.missing[matches]),
         "transfer_ns": calls.transfer[rows].tolist(),
-        "max_wait_ns": calls.wait[calls.longest[matched]].tolist(),
-        "wait_ns": calls.meeting_wait[matched].tolist(),
+        "max_wait_ns": calls.wait[calls.longest[matches]].tolist(),
+        "wait_ns": calls.match_wait[matches].tolist(),
         "last_rank": _pick([*(worker.collectives.rank for worker in workers), None], last),
         "last_worker": _pick([*(worker.name for worker in workers), None], last),
         **calls.rates(rows, calls.transfer[rows], calls.is_deferred[rows]),
-        "matched_by": _pick([evidence.label for evidence in Evidence], calls.matched.evidence[matched]),
+        "matched_by": _pick([evidence.label for evidence in Evidence], calls.matched.evidence[matches]),
     }
     return Table(COLLECTIVES, columns)
 
@@ -208,7 +208,7 @@ def _notes(calls: _JobCollectives, workers: Sequence[Worker]) -> Iterator[str]:
             "Waiting, transfer and bandwidth are unknown with one rank. Give the traces of several ranks of the job."
         )
         return
-    matched = calls.chosen_matches
+    matches = calls.chosen_matches
     evidence = np.array([group.evidence for group in calls.groups])[calls.group]
     unmatched = calls.chosen & ~calls.is_matched
     if unmatched.any():
@@ -225,16 +225,16 @@ def _notes(calls: _JobCollectives, workers: Sequence[Worker]) -> Iterator[str]:
         )
         totals = {"unmatched": unmatched.sum(), "calls": calls.chosen.sum()}
         yield say("{unmatched:,} of {calls:,} calls are unmatched: {why}.", why=why, **totals)
-    if lacking := np.count_nonzero(calls.missing[matched] > 0):
+    if lacking := np.count_nonzero(calls.missing[matches] > 0):
         yield say(
             "{lacking:,} of {matched:,} matched collectives lack ranks (up to {most:,}). Their shortest "
             "duration may all be waiting for a missing rank, so the transfer is unknown: it is at most that, and "
             "waiting and bandwidth are lower bounds.",
             lacking=lacking,
-            matched=len(matched),
-            most=calls.missing[matched].max(),
+            matched=len(matches),
+            most=calls.missing[matches].max(),
         )
-    if (evidence[calls.shortest[matched]] == "assumed").any():
+    if (evidence[calls.shortest[matches]] == "assumed").any():
         yield say("Where no process group was recorded, a collective is assumed to span the whole job.")
 
 
