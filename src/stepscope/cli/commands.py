@@ -1,4 +1,4 @@
-"""What each command does with its parsed flags. A slip in them is refused first, so that it costs no long read."""
+"""What each command does with its parsed flags. Flags are checked before any trace is read."""
 
 import sys
 from argparse import Namespace
@@ -60,9 +60,8 @@ def _analysis(options: Namespace, reader: Reader) -> Answer:
 
 
 def _sql(options: Namespace, reader: Reader) -> Answer:
-    return _cut(
-        Run(reader.load(needs=_modules_after_reading(options, "stepscope.sql.query"))).sql(options.query), options
-    )
+    traces = reader.load(needs=_modules_after_reading(options, "stepscope.sql.query"))
+    return _cut(Run(traces).sql(options.query), options)
 
 
 def _check(options: Namespace, reader: Reader) -> Answer:
