@@ -44,7 +44,10 @@ def _notes(whole: Answer, traces: list[Identity], recordings: int, is_pooled: bo
 
 def _legend(traces: list[Identity]) -> str:
     """A note that gives each trace id's run, worker and span, for tables that show only the id."""
-    named = [say("{trace_id} is {run}, {worker}, span {span}", **vars(each)) for each in traces[:_MOST_NAMED]]
+    named = []
+    for each in traces[:_MOST_NAMED]:
+        place = {"run": each.run, "worker": each.worker, "span": each.span}
+        named.append(say("{trace_id} is {run}, {worker}, span {span}", trace_id=each.trace_id, **place))
     if len(traces) > _MOST_NAMED:
         named.append(say("the SQL table `traces` has the rest"))
     return say("Trace {legend}.", legend=joined("; ", named))

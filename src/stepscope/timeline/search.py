@@ -10,14 +10,14 @@ from stepscope.timeline.index import SliceIndex
 
 
 @dataclass(frozen=True)
-class Matches:
+class SearchResult:
     names: Array  # a mask over the trace's names
     ids: Array  # in order of time
     starts: Array
     longest: int  # a place in `ids`; slices whose whole name is the text come first
 
 
-def search(index: SliceIndex, text: str) -> Matches:
+def search(index: SliceIndex, text: str) -> SearchResult:
     wanted = text.encode(errors="replace")
     names = _containing(index.trace.names, wanted)
     at = np.flatnonzero(names[index.column("name", index.ids)])
@@ -26,7 +26,7 @@ def search(index: SliceIndex, text: str) -> Matches:
     lengths = index.lengths(ids)
     if (is_whole := np.diff(index.trace.names.offsets)[index.column("name", ids)] == len(wanted)).any():
         lengths[~is_whole] = -1
-    return Matches(names, ids, index.starts[at], int(np.argmax(lengths)) if len(ids) else 0)
+    return SearchResult(names, ids, index.starts[at], int(np.argmax(lengths)) if len(ids) else 0)
 
 
 def _containing(names: Texts, wanted: bytes) -> Array:

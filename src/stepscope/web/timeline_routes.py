@@ -20,7 +20,7 @@ from stepscope.timeline.curves import Curves
 from stepscope.timeline.details import MOST_LISTED, details
 from stepscope.timeline.index import FARTHEST, SliceIndex
 from stepscope.timeline.layout import activity, layout
-from stepscope.timeline.search import Matches, search
+from stepscope.timeline.search import SearchResult, search
 from stepscope.timeline.slices import places
 from stepscope.timeline.totals import totals
 from stepscope.timeline.viewport import viewport
@@ -39,7 +39,7 @@ _SEARCHES_KEPT = 3
 class _Timeline:
     index: SliceIndex
     curves: Curves
-    search: Callable[[str], Matches]
+    search: Callable[[str], SearchResult]
 
 
 def _member(traces: TraceSet, query: Query) -> TraceHandle:
