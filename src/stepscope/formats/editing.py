@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from stepscope.formats.builder import EVENT_TYPES
 from stepscope.formats.cells import SCOPE_BITS, CellEncoder
 from stepscope.formats.draft import Draft
 from stepscope.model.arguments import Scope
@@ -17,7 +16,7 @@ _Value = TypeVar("_Value")
 
 
 class Editor(CellEncoder):
-    """New names and cells reach the draft on `save`, so a draft must have only one editor at a time."""
+    """Edits a draft. New names and cells reach it on `save`, so a draft must have only one editor at a time."""
 
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft.arguments)
@@ -46,7 +45,7 @@ class Editor(CellEncoder):
     def save(self) -> None:
         cells = self.draft.arguments.cells
         self.draft.arguments = self.arguments(np.concatenate([cells, *self._new_cells]) if self._new_cells else cells)
-        self.draft.names, self._new_cells = self.draft.arguments.keys, []
+        self._new_cells = []
 
     def argument(self, rows: Array, *keys: str) -> Array:
         return self.draft.arguments.cells_of(self.events, rows, *keys)
@@ -62,23 +61,18 @@ class Editor(CellEncoder):
         kept: Array = rows[self.draft.names.classify(self.events.name[rows], lambda name: bool(fits(name)), bool)]
         return kept
 
-    def on_tracks(self, tracks: Iterable[int]) -> Array:
-        is_wanted = np.zeros(len(self.draft.tracks), bool)
-        is_wanted[list(tracks)] = True
-        return np.flatnonzero(is_wanted[self.events.track])
-
     def tracks_of(self, rows: Array) -> list[int]:
         tracks: list[int] = present(self.events.track[rows], len(self.draft.tracks)).tolist()
         return tracks
 
     def describe(self, rows: Array, keys: Sequence[str], meaning: Callable[..., _Value]) -> tuple[Array, list[_Value]]:
-        """Calls `meaning(name, *arguments)`, all texts, once per combination. Returns each row's result number too."""
+        """Calls `meaning(name, *arguments)` once per distinct row. Returns each row's index, and the results."""
         group, examples = hashed_group_numbers(self.events.name[rows], *(self.argument(rows, key) for key in keys))
         columns = [self.draft.names.take(self.events.name[rows[examples]])]
         for key in keys:
-            cells, inverse = np.unique(self.argument(rows[examples], key), return_inverse=True)
-            texts = ["" if value is None else str(value) for value in map(self.draft.arguments.value, cells.tolist())]
-            columns.append([texts[index] for index in inverse.tolist()])
+            cells = self.argument(rows[examples], key)
+            texts = self.draft.arguments.described(cells, lambda value: "" if value is None else str(value))
+            columns.append([text or "" for text in texts])
         return group, [meaning(*each) for each in zip(*columns, strict=True)]
 
     def rename(self, rows: Array, group: Array, names: Iterable[str]) -> None:
@@ -104,29 +98,27 @@ class Editor(CellEncoder):
         rows, group = rows[sizes[group] > 0], group[sizes[group] > 0]
         if not len(rows):
             return
+        # One new set of arguments for each distinct pair of an old set and an addition.
         same, examples = hashed_group_numbers(events.shape[rows], events.first_cell[rows], group)
         shape, first_cell, group = events.shape[rows[examples]], events.first_cell[rows[examples]], group[examples]
         old_sizes, owners = np.diff(arguments.shape_start)[shape], np.arange(len(examples))
-        old = ranges(arguments.shape_start[shape], old_sizes)
-        new = ranges((np.cumsum(sizes) - sizes)[group], sizes[group])
+        old_members = ranges(arguments.shape_start[shape], old_sizes)
+        new_members = ranges((np.cumsum(sizes) - sizes)[group], sizes[group])
         new_keys = self.names(key for each in added for key in each)
         new_cells = self.cells(value for each in added for value in each.values())
         shape, first_cell = self.store(
             len(examples),
             np.append(np.repeat(owners, old_sizes), np.repeat(owners, sizes[group])),
-            np.append(arguments.member_key[old], new_keys[new]),
-            np.append(arguments.cells[ranges(first_cell, old_sizes)], new_cells[new]),
-            np.append(arguments.member_scope[old], np.full(len(new), Scope.ARGUMENT, np.uint8)),
+            np.append(arguments.member_key[old_members], new_keys[new_members]),
+            np.append(arguments.cells[ranges(first_cell, old_sizes)], new_cells[new_members]),
+            np.append(arguments.member_scope[old_members], np.full(len(new_members), Scope.ARGUMENT, np.uint8)),
         )
         events.shape[rows], events.first_cell[rows] = shape[same], first_cell[same]
         self.save()
 
     def add_events(self, parts: Sequence[Mapping[str, Array | int]]) -> Array:
         """Each part has columns of Events, `start` among them. Returns the new ids."""
-        first, defaults, joined = len(self.events), {"offset": -1, "shape": self.shape(())}, {}
-        for name, dtype in EVENT_TYPES.items():
-            values = (np.broadcast_to(part.get(name, defaults.get(name, 0)), np.shape(part["start"])) for part in parts)
-            joined[name] = np.concatenate([getattr(self.events, name), *values], dtype=dtype, casting="unsafe")
-        self.draft.events = Events(**joined)
+        first = len(self.events)
+        self.draft.append_events([{"shape": self.shape(()), **part} for part in parts])
         self.save()
         return np.arange(first, len(self.events))

@@ -20,7 +20,7 @@ from stepscope.timeline.curves import Curves
 from stepscope.timeline.details import MOST_LISTED, details
 from stepscope.timeline.index import FARTHEST, SliceIndex
 from stepscope.timeline.layout import activity, layout
-from stepscope.timeline.search import Matches, search
+from stepscope.timeline.search import SearchResult, search
 from stepscope.timeline.slices import places
 from stepscope.timeline.totals import totals
 from stepscope.timeline.viewport import viewport
@@ -36,10 +36,10 @@ _SEARCHES_KEPT = 3
 
 
 @dataclass(frozen=True)
-class _Opened:
+class _Timeline:
     index: SliceIndex
     curves: Curves
-    search: Callable[[str], Matches]
+    search: Callable[[str], SearchResult]
 
 
 def _member(traces: TraceSet, query: Query) -> TraceHandle:
@@ -50,13 +50,13 @@ def _member(traces: TraceSet, query: Query) -> TraceHandle:
     raise UsageError("that trace is not in this run and span")
 
 
-def _open(workspace: Workspace, query: Query) -> _Opened:
+def _open(workspace: Workspace, query: Query) -> _Timeline:
     traces = workspace.recording(query)
     member = _member(traces, query)
 
-    def build() -> _Opened:
+    def build() -> _Timeline:
         index = SliceIndex(member.subject(0, traces.cache, None).trace)
-        return _Opened(index, Curves(index.trace, index.zero), lru_cache(_SEARCHES_KEPT)(partial(search, index)))
+        return _Timeline(index, Curves(index.trace, index.zero), lru_cache(_SEARCHES_KEPT)(partial(search, index)))
 
     # Kept for its own file, so that it outlasts the arrival of others.
     return workspace.remember(replace(traces, members={0: member}), "timeline", build)

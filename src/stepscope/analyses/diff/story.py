@@ -2,16 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from stepscope.analyses.diff.comparability import MUST_AGREE
-from stepscope.model.answer import Answer, Table
+from stepscope.model.answer import Answer, Row, Table
 from stepscope.model.message import joined, say, term
 from stepscope.model.units import counted, duration, share_of, size
 
-Row = dict[str, Any]
-
-_WORTH_TELLING = 0.002  # of the step
+_SMALLEST_SHOWN = 0.002  # of the step
 _MOST_CAUSES = 3
 
 
@@ -46,16 +43,7 @@ def signed_share(share: float | None) -> str:
 def story_of(answer: Answer, top: int) -> Story:
     [row] = answer["change"].rows()
     checked = [each for each in answer["comparability"].rows() if each["aspect"] in (*MUST_AGREE, "versions")]
-    differences: list[str] = [
-        say(
-            "{aspect}: {before} before; {after} after",
-            aspect=each["aspect"],
-            before=each["before"] or term("none"),
-            after=each["after"] or term("none"),
-        )
-        for each in checked
-        if each["same"] is False
-    ]
+    differences = [_difference(each) for each in checked if each["same"] is False]
     unknown = [each["aspect"] for each in checked if each["same"] is None and each["aspect"] in MUST_AGREE]
     comparability = say("Not like for like, so the change may not be the code's.")
     if row["comparable"]:
@@ -82,6 +70,11 @@ def story_of(answer: Answer, top: int) -> Story:
     )
 
 
+def _difference(row: Row) -> str:
+    before, after = (row[side] or term("none") for side in ("before", "after"))
+    return say("{aspect}: {before} before; {after} after", aspect=row["aspect"], before=before, after=after)
+
+
 def _certainty(row: Row) -> str:
     if row["outcome"] == "inconclusive":
         return say("Inconclusive: there is no interval.")
@@ -100,7 +93,7 @@ def _sample(steps: int, runs: int) -> str:
 
 
 def _cause(answer: Answer, row: Row, is_real: bool) -> str | None:
-    if not row["main_cause"] or abs(row["change_ns"]) < _WORTH_TELLING * row["before_ns"]:
+    if not row["main_cause"] or abs(row["change_ns"]) < _SMALLEST_SHOWN * row["before_ns"]:
         return None
     idle = answer["idle_causes"].where(cause=row["main_cause"])
     [part] = idle or answer["parts"].where(part=row["main_cause"])
@@ -125,7 +118,7 @@ def _gate(row: Row) -> str | None:
 def movers(table: Table, step_ns: int, top: int) -> list[Row]:
     """The largest changes beyond their own noise, in the table's order."""
     rows = [
-        row for row in table.rows() if abs(row["change_ns"]) > max(row.get("margin_ns") or 0, _WORTH_TELLING * step_ns)
+        row for row in table.rows() if abs(row["change_ns"]) > max(row.get("margin_ns") or 0, _SMALLEST_SHOWN * step_ns)
     ]
     kept = {id(row) for row in sorted(rows, key=lambda row: -abs(row["change_ns"]))[:top]}
     return [row for row in rows if id(row) in kept]
@@ -146,24 +139,18 @@ def _grids(answer: Answer, change: Row, top: int) -> list[Grid]:
         "moved_modules": say("Modules, self time"),
     }
     for name, title in titles.items():
-        rows = [
-            [
-                row.get("short_name") or row["name"],
-                " -> ".join(dict.fromkeys(f"{round(row[key], 2):,.12g}" for key in ("calls_before", "calls_after"))),
-                duration(row["before_ns"]),
-                duration(row["after_ns"]),
-                signed(row["change_ns"]),
-            ]
-            for row in movers(answer[name], step, top)
-        ]
+        rows = [_mover_cells(row) for row in movers(answer[name], step, top)]
         grids.append(Grid([title, say("calls a step"), term("before"), term("after"), term("change")], rows, True))
-    peaks = [
-        [
-            joined(", ", [row["measured_on"], row["measure"]]),
-            size(row["before_bytes"]),
-            size(row["after_bytes"]),
-            signed(row["change_bytes"], size),
-        ]
-        for row in answer["peak_memory"].rows()
-    ]
+    peaks = [_peak_cells(row) for row in answer["peak_memory"].rows()]
     return [*grids, Grid([say("Peak memory"), term("before"), term("after"), term("change")], peaks, False)]
+
+
+def _mover_cells(row: Row) -> list[str]:
+    calls = " -> ".join(dict.fromkeys(f"{round(row[key], 2):,.12g}" for key in ("calls_before", "calls_after")))
+    times = [duration(row["before_ns"]), duration(row["after_ns"]), signed(row["change_ns"])]
+    return [row.get("short_name") or row["name"], calls, *times]
+
+
+def _peak_cells(row: Row) -> list[str]:
+    sizes = [size(row["before_bytes"]), size(row["after_bytes"]), signed(row["change_bytes"], size)]
+    return [joined(", ", [row["measured_on"], row["measure"]]), *sizes]
