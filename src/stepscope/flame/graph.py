@@ -25,7 +25,7 @@ _LONGEST_SEARCH = 200  # it goes in an address
 
 
 @dataclass(frozen=True)
-class _Calls:
+class _CallTree:
     """A tree whose nodes each stand for some calls, and remember the longest."""
 
     tree: StackTree
@@ -40,7 +40,7 @@ class _Calls:
         return type(self)(tree, sum_by(stack, self.count, size), self.longest[first])
 
 
-def _calls_of(subject: Subject, place: int, counts: Array, labels: FrameLabels, with_frames: bool) -> _Calls:
+def _calls_of(subject: Subject, place: int, counts: Array, labels: FrameLabels, with_frames: bool) -> _CallTree:
     """Only the events that count, and those above them."""
     events = subject.trace.events
     tree = tree_of_events(subject.trace, counts, labels, with_frames=with_frames)
@@ -51,10 +51,10 @@ def _calls_of(subject: Subject, place: int, counts: Array, labels: FrameLabels, 
     longest = [follow(events.duration, event), np.full(len(kept), place), event]
     longest += [follow(events.kind, event, Kind.OTHER), follow(events.family, event, Family.NONE)]
     tree = StackTree(follow(number, tree.parent[kept]), tree.depth[kept], tree.label[kept], tree.value[kept])
-    return _Calls(tree, (event >= 0).astype(np.int64), np.stack(longest, axis=1)).merged()
+    return _CallTree(tree, (event >= 0).astype(np.int64), np.stack(longest, axis=1)).merged()
 
 
-def _under_one_root(parts: list[_Calls]) -> _Calls:
+def _under_one_root(parts: list[_CallTree]) -> _CallTree:
     def column(at_root: Any, columns: list[Array]) -> Array:
         return np.concatenate([np.array([at_root]), *columns])
 
@@ -68,7 +68,7 @@ def _under_one_root(parts: list[_Calls]) -> _Calls:
         column(0, [tree.value for tree in trees]),
     )
     longest = column([-1, 0, -1, Kind.OTHER, Family.NONE], [part.longest for part in parts])
-    calls = _Calls(tree, column(0, [part.count for part in parts]), longest)
+    calls = _CallTree(tree, column(0, [part.count for part in parts]), longest)
     return calls.merged() if len(parts) > 1 else calls
 
 
