@@ -11,7 +11,7 @@ from stepscope.model.damage import Damage
 from stepscope.model.message import say
 from stepscope.model.trace import Capture, Caveat
 from stepscope.model.units import duration
-from stepscope.sources.sheets.numbers import Numbers, Times
+from stepscope.sources.sheets.numbers import Numbers, ParsedTimes
 from stepscope.sources.sheets.sheet import Sheet, key_of
 
 _MISSING = ("", "nan", "-nan", "n/a", "#n/a", "[]", "[error]")
@@ -38,7 +38,7 @@ def rows_of(columns: dict[str, Coded], rows: Array) -> dict[str, Coded]:
     return {key: Coded(column.codes[rows], column.values) for key, column in columns.items()}
 
 
-def record_damage(draft: Draft, capture: Capture, sheet: Sheet, is_used: Array, times: Iterable[Times]) -> None:
+def record_damage(draft: Draft, capture: Capture, sheet: Sheet, is_used: Array, times: Iterable[ParsedTimes]) -> None:
     """Records what the sheet lost, and what had to be assumed about it."""
     draft.add_faults(Damage.SKIPPED_ROW, sheet.skipped_rows + int((sheet.has_data & ~is_used).sum()))
     draft.add_faults(Damage.UNREADABLE_TEXT, len(sheet.holes))
@@ -47,7 +47,7 @@ def record_damage(draft: Draft, capture: Capture, sheet: Sheet, is_used: Array, 
     capture.caveats += [Caveat("assumed", "note", remark) for remark in sheet.remarks]
     if (resolution := max(each.resolution_ns for each in times)) > 1:
         message = say(
-            "Times are given only to {resolution}, and the profiler writes nanoseconds. If a spreadsheet "
+            "ParsedTimes are given only to {resolution}, and the profiler writes nanoseconds. If a spreadsheet "
             "rounded them, every duration may be off by that much.",
             resolution=duration(resolution),
         )

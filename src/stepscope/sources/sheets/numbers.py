@@ -28,7 +28,7 @@ _ADVICE = "open the file as the profiler wrote it"
 
 
 @dataclass(frozen=True)
-class Times:
+class ParsedTimes:
     ns: Array  # UNKNOWN where the cell holds no number
     resolution_ns: int  # the worth of the finest digit in the column
 
@@ -56,7 +56,7 @@ class Numbers:
             return text
         return int(number) if number == number.to_integral_value() else float(number)
 
-    def microseconds(self, *headings: str) -> Times:
+    def microseconds(self, *headings: str) -> ParsedTimes:
         """Parses a column of microseconds from its digits, since a float cannot hold a date to the nanosecond."""
         cells = self._sheet.column(*headings)
         ns, decimals = _plain_microseconds(cells.texts, self._mark)
@@ -72,7 +72,7 @@ class Numbers:
                 f"a spreadsheet rounded the column {self._sheet.heading(*headings)!r} to values such as "
                 f"{cells.texts[known[0]]}, so its times are lost; {_ADVICE}",
             )
-        return Times(cells.each(ns), 10 ** max(3 - finest, 0))
+        return ParsedTimes(cells.each(ns), 10 ** max(3 - finest, 0))
 
 
 def _plain(text: str) -> str:
