@@ -7,7 +7,7 @@ from stepscope.derive.silences import silences_of
 from stepscope.derive.threads import driving_tracks
 from stepscope.derive.unrecorded import unrecorded_on
 from stepscope.derive.waits.account import waits_of
-from stepscope.model.arrays import Array, is_any
+from stepscope.model.arrays import Ids, is_any
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import say
@@ -19,7 +19,7 @@ UNRECORDED_COLLECTIVES = say("Communication is unknown: this job has peers, but 
 UNSIZED_GROUP = say("The size of a group was not recorded. Any rank of it that was not given may be later than these.")
 
 
-def device_layers(trace: Trace, work: Array) -> list[Intervals]:
+def device_layers(trace: Trace, work: Ids) -> list[Intervals]:
     """When `work`, all of one device, was computing, communicating, copying or unrecorded; the rest is idle."""
     events = trace.events
     is_copy = events.kind[work] == int(Kind.COPY)

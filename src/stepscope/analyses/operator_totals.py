@@ -10,7 +10,7 @@ import numpy as np
 from stepscope.derive.graphs import match_replays, replayed_work
 from stepscope.derive.nesting import subtree_sums
 from stepscope.model.answer import Row
-from stepscope.model.arrays import Array, by_pieces, group_numbers, listed, max_by, present, sum_by
+from stepscope.model.arrays import Array, Ids, Mask, Times, by_pieces, group_numbers, listed, max_by, present, sum_by
 from stepscope.model.kinds import Kind
 from stepscope.model.message import term
 from stepscope.model.subject import Subject
@@ -24,15 +24,15 @@ class OperatorCalls:
     """Operator events of one trace: the subject's own, or those of a capture whose graph the subject replayed."""
 
     trace: Trace
-    rows: Array
-    device_self: Array | None  # per event of `trace`; None if no device time is known
-    work: Array  # the subject's device work that these account for
-    work_operator: Array  # the operator in `trace` of each
+    rows: Ids
+    device_self: Times | None  # per event of `trace`; None if no device time is known
+    work: Ids  # the subject's device work that these account for
+    work_operator: Ids  # the operator in `trace` of each
     replays: int | None = None
     shapes_are_known: bool = True
 
     @cached_property
-    def device_total(self) -> Array | None:
+    def device_total(self) -> Times | None:
         return None if self.device_self is None else subtree_sums(self.trace.events, self.device_self)
 
 
@@ -62,16 +62,16 @@ def calls_of(subject: Subject) -> Iterator[OperatorCalls]:
     yield OperatorCalls(trace, rows, own, work, events.operator[work])
 
 
-def is_own_call(events: Events, rows: Array) -> Array:
+def is_own_call(events: Events, rows: Ids) -> Mask:
     """False for an only child with its parent's name: one overload of an operator calling another."""
     parent = events.parent[rows]
-    own: Array = (parent < 0) | (events.name[parent] != events.name[rows])
+    own: Mask = (parent < 0) | (events.name[parent] != events.name[rows])
     if not own.all():
         own |= _has_several_children(events, parent[~own])[parent]
     return own
 
 
-def _has_several_children(events: Events, parents: Array) -> Array:
+def _has_several_children(events: Events, parents: Ids) -> Mask:
     """A mask over events, true for those of `parents` with two children or more. Index -1 is false."""
     mask = np.zeros(len(events) + 1, bool)
     mask[parents] = True

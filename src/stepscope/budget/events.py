@@ -15,7 +15,7 @@ from stepscope.budget.times import over_steps
 from stepscope.findings import preconditions
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.knowledge.name_kinds import likely_kind
-from stepscope.model.arrays import UNKNOWN, Array, is_any, present
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Mask, is_any, present
 from stepscope.model.kinds import Kind
 from stepscope.model.message import joined, say, sentences
 from stepscope.model.spelling import nearest
@@ -31,7 +31,7 @@ class Unmatched(Reading):
     """A reading for a name that this worker never has. It counts as 0 only if another worker has the name."""
 
 
-def _names_match(trace: Trace, names: Array, pattern: str, *, shortened: bool = False) -> Array:
+def _names_match(trace: Trace, names: Ids, pattern: str, *, shortened: bool = False) -> Mask:
     glob = re.compile(translate(pattern))
     return trace.names.classify(
         names, lambda name: any(each == pattern or glob.match(each) for each in _spellings(name, shortened)), bool
@@ -42,16 +42,16 @@ def _spellings(name: str, shortened: bool) -> tuple[str, ...]:
     return (name, short_name(name)) if shortened else (name,)
 
 
-def _matching(trace: Trace, rows: Array, pattern: str) -> Array:
+def _matching(trace: Trace, rows: Ids, pattern: str) -> Ids:
     """Those of `rows` whose name fits the glob `pattern`. A kernel's short name is tried too."""
     names, is_kernel = trace.events.name[rows], trace.events.kind[rows] == int(Kind.KERNEL)
     fits = _names_match(trace, names, pattern)
     fits[is_kernel] = _names_match(trace, names[is_kernel], pattern, shortened=True)
-    kept: Array = rows[fits]
+    kept: Ids = rows[fits]
     return kept
 
 
-def _nearest(trace: Trace, rows: Array, pattern: str, least: float, *, shortened: bool = False) -> str:
+def _nearest(trace: Trace, rows: Ids, pattern: str, least: float, *, shortened: bool = False) -> str:
     names = trace.names.take(present(trace.events.name[rows], len(trace.names))[:_MOST_COMPARED])
     word = pattern.strip("*")
     spellings = [each for name in names for each in _spellings(name, shortened)]
@@ -82,7 +82,7 @@ def calls(subject: Subject, limit: Limit) -> Iterator[Reading]:
         return
     found = found if of_kernels else found[is_own_call(events, found)]
 
-    def per_step(rows: Array) -> Array:
+    def per_step(rows: Ids) -> Array:
         step = events.step[rows]
         return np.bincount(step[step >= 0], minlength=len(trace.steps))[typical]
 

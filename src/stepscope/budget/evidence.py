@@ -12,7 +12,7 @@ from stepscope.findings.preconditions import (
     why_no_device_time,
     why_no_device_work,
 )
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Ids
 from stepscope.model.damage import Damage
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
@@ -80,7 +80,7 @@ def why_not_recorded(subject: Subject, feature: str) -> str | None:
     return None if is_there else subject.advised(lack, feature)
 
 
-def lost_launches(trace: Trace) -> Array:
+def lost_launches(trace: Trace) -> Ids:
     """Launches whose work is not in the file."""
     if trace.capture.launch_evidence != "id" or not trace.trust.launches_without_work:
         return np.zeros(0, np.int64)
@@ -100,9 +100,9 @@ def why_work_incomplete(subject: Subject) -> str | None:
     return why_no_device_time(subject) or lost_kernels(len(subject.chosen(lost_launches(subject.trace))))
 
 
-def unnamed_events(trace: Trace, rows: Array) -> Array:
+def unnamed_events(trace: Trace, rows: Ids) -> Ids:
     """Those of `rows` whose name the writer lost."""
-    kept: Array = rows[trace.events.name[rows] == (trace.names.find("unknown") if trace.capture.lost_names else -1)]
+    kept: Ids = rows[trace.events.name[rows] == (trace.names.find("unknown") if trace.capture.lost_names else -1)]
     return kept
 
 

@@ -8,7 +8,7 @@ from stepscope import _native
 from stepscope.derive.modules import Modules
 from stepscope.derive.nesting import enclosing, nearest, outermost
 from stepscope.derive.phases import Phases, host_windows
-from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers
+from stepscope.model.arrays import UNKNOWN, Array, Codes, Ids, Integers, Mask, Times, follow, group_numbers
 from stepscope.model.kinds import Kind, Phase, Role
 from stepscope.model.trace import Trace
 
@@ -18,20 +18,20 @@ class Ledger:
     """The records of one device. A column that names a record holds its row here, and -1 for none."""
 
     device: int | None  # None for the host
-    time: Array
-    address: Array
-    size: Array  # negative for a free
-    is_reservation: Array
-    allocated: Array  # the producer's counters after the record, or UNKNOWN
-    reserved: Array
-    change: Array  # the sum of allocations and frees so far
-    partner: Array  # an allocation's free, and a free's allocation
-    gone_by: Array  # the first record at which an allocation is known to be gone; past the end if there is none
-    operator: Array  # a name id, or -1
-    frame: Array  # the name id of the innermost Python frame, or -1
-    module: Array  # a node, or -1
-    phase: Array
-    step: Array  # a row of Steps, or -1
+    time: Times
+    address: Integers
+    size: Integers  # negative for a free
+    is_reservation: Mask
+    allocated: Integers  # the producer's counters after the record, or UNKNOWN
+    reserved: Integers
+    change: Integers  # the sum of allocations and frees so far
+    partner: Ids  # an allocation's free, and a free's allocation
+    gone_by: Integers  # the first record at which an allocation is known to be gone; past the end if there is none
+    operator: Ids  # a name id, or -1
+    frame: Ids  # the name id of the innermost Python frame, or -1
+    module: Ids  # a node, or -1
+    phase: Codes
+    step: Ids  # a row of Steps, or -1
 
 
 def find_ledgers(trace: Trace, phases: Phases, modules: Modules) -> list[Ledger]:
@@ -57,10 +57,9 @@ def find_ledgers(trace: Trace, phases: Phases, modules: Modules) -> list[Ledger]
     ledgers = []
     for number in sorted(np.unique(device).tolist(), key=lambda number: (number < 0, number)):
         own = np.flatnonzero(device == number)
-        address, size, is_reservation, allocated, reserved = (
-            column[rows[own]]
-            for column in (memory.address, memory.size, memory.is_reservation, memory.allocated, memory.reserved)
-        )
+        columns = memory.address, memory.size, memory.allocated, memory.reserved
+        address, size, allocated, reserved = (column[rows[own]] for column in columns)
+        is_reservation = memory.is_reservation[rows[own]]
         partner, gone_by = _pair(address, size, is_reservation)
         if number < 0 and (is_apart := (size > 0) & (allocated == 0) & (reserved == size) & ~is_reservation).any():
             allocated, reserved = _with_uncounted(allocated, size, partner, is_apart), np.zeros_like(reserved)
@@ -96,12 +95,12 @@ def _with_uncounted(allocated: Array, size: Array, partner: Array, is_apart: Arr
     return np.where(counted < 0, UNKNOWN, counted + np.cumsum(size * is_apart))
 
 
-def _window(start: Array, end: Array, time: Array) -> Array:
+def _window(start: Times, end: Times, time: Times) -> Integers:
     latest = np.searchsorted(start, time, "right") - 1
     return np.where(time < follow(end, latest, UNKNOWN), latest, -1)
 
 
-def _pair(address: Array, size: Array, is_reservation: Array) -> tuple[Array, Array]:
+def _pair(address: Integers, size: Integers, is_reservation: Mask) -> tuple[Ids, Ids]:
     rows = np.flatnonzero((address != UNKNOWN) & (size != 0))
     place = group_numbers(is_reservation[rows], address[rows])[0]
     order = np.argsort(place, kind="stable")

@@ -9,7 +9,7 @@ import numpy as np
 
 from stepscope.derive.collectives import Collectives
 from stepscope.derive.matching import match_collectives
-from stepscope.model.arrays import Array, follow, sum_by
+from stepscope.model.arrays import Array, Times, follow, sum_by
 from stepscope.model.kinds import Operation
 
 
@@ -56,7 +56,7 @@ class Arrivals:
         # Per match: the ranks that were not found, any of which may have come later still; -1 if that is unknown.
         self.missing = np.where(expected < 0, -1, np.maximum(expected - self.ranks, 0))
 
-    def _overlap_on_one_host(self, traces: Sequence[Collectives]) -> Array | None:
+    def _overlap_on_one_host(self, traces: Sequence[Collectives]) -> Times | None:
         """How long each message's two sides were both under way, if the traces name one host and fit its clock."""
         origins = [each.origin_ns for each in traces if each.origin_ns is not None and each.host]
         if len(origins) < len(traces) or len({each.host for each in traces}) > 1:
@@ -66,7 +66,7 @@ class Arrivals:
         if (end[self.receives] < posted[self.sends]).any():
             return None
         both = np.stack([self.sends, self.receives])
-        overlap: Array = end[both].min(axis=0) - posted[both].max(axis=0)
+        overlap: Times = end[both].min(axis=0) - posted[both].max(axis=0)
         return overlap
 
     def by_trace(self, values: Array) -> list[Array]:

@@ -10,7 +10,7 @@ from stepscope.derive.messages import Messages, argument_cells, messages_of
 from stepscope.derive.nesting import nearest
 from stepscope.knowledge import collectives as producers
 from stepscope.knowledge.collectives import Group
-from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, group_numbers
 from stepscope.model.kinds import Family, Operation, Role
 from stepscope.model.trace import Trace
 
@@ -19,17 +19,17 @@ from stepscope.model.trace import Trace
 class Collectives:
     """In the order of issue, without those that have no place in time. A number that is not known is -1."""
 
-    event: Array  # the kernel, or the host event where the host does the transfer
-    device: Array  # -1 for the host
-    start: Array  # on the trace's own clock
-    duration: Array
-    posted: Array  # before its start, for a message on the host
-    is_deferred: Array  # such a message, which the program came back to after other work
-    step: Array  # the number of the step that issued it
-    operation: Array
-    group: Array  # an index into `groups`
-    sequence: Array  # equal on all ranks of the group; it need not grow
-    size: Array  # bytes, as nccl-tests counts them
+    event: Ids  # the kernel, or the host event where the host does the transfer
+    device: Ids  # -1 for the host
+    start: Times  # on the trace's own clock
+    duration: Times
+    posted: Times  # before its start, for a message on the host
+    is_deferred: Mask  # such a message, which the program came back to after other work
+    step: Ids  # the number of the step that issued it
+    operation: Integers
+    group: Ids  # an index into `groups`
+    sequence: Integers  # equal on all ranks of the group; it need not grow
+    size: Integers  # bytes, as nccl-tests counts them
     groups: list[Group]
     messages: Messages
     rank: int | None
@@ -42,8 +42,8 @@ class Collectives:
         return len(self.event)
 
     @property
-    def end(self) -> Array:
-        ends: Array = self.start + self.duration
+    def end(self) -> Times:
+        ends: Times = self.start + self.duration
         return ends
 
 
@@ -80,7 +80,7 @@ def collectives_of(trace: Trace, rank: int | None = None) -> Collectives:
     )
 
 
-def _find(trace: Trace) -> tuple[Array, Array, Array, Array]:
+def _find(trace: Trace) -> tuple[Ids, Ids, Times, Times]:
     """Each collective's event, the host event that best describes it, its start, and when it was posted."""
     events, hosted = trace.events, host_collectives(trace)
     kernels = events.timed(events.work[events.family[events.work] == int(Family.COMMUNICATION)])
@@ -98,7 +98,7 @@ def _find(trace: Trace) -> tuple[Array, Array, Array, Array]:
     return rows[order], np.concatenate([call, on_host])[order], start, posted
 
 
-def _sequence(trace: Trace, rows: Array) -> Array:
+def _sequence(trace: Trace, rows: Ids) -> Integers:
     cells = argument_cells(trace, rows, producers.SEQUENCE_KEY)
     cells = np.where(cells == UNKNOWN, argument_cells(trace, rows, producers.IDENTIFIER_KEY), cells)
     numbers = np.where(cells < 0, -1, cells >> 1)
@@ -112,7 +112,7 @@ def _folded(text: str) -> int:
     return int(digits) % 2**63 if digits.isdecimal() and len(digits) <= 20 else -1
 
 
-def _describe(trace: Trace, rows: Array, call: Array) -> tuple[Array, Array, Array, list[Group]]:
+def _describe(trace: Trace, rows: Ids, call: Ids) -> tuple[Integers, Ids, Integers, list[Group]]:
     """Operation, group and size. Collectives repeat, so each distinct description is read once."""
     events, value, operation_of = trace.events, cache(trace.arguments.value), cache(producers.operation_of)
     recorded = {meaning: argument_cells(trace, rows, key) for meaning, key in producers.ARGUMENT_KEYS.items()}

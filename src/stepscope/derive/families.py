@@ -3,7 +3,7 @@
 import numpy as np
 
 from stepscope.knowledge.kernel_names import families_of
-from stepscope.model.arrays import Array, max_by
+from stepscope.model.arrays import Codes, Integers, max_by
 from stepscope.model.kinds import Family, Kind
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Trace
@@ -24,8 +24,8 @@ def assign_families(trace: Trace) -> None:
     events.family[kernels] = family
 
 
-def _by_name(names: Texts, column: Array) -> Array:
+def _by_name(names: Texts, column: Integers) -> Codes:
     numbers: dict[str, int] = {}
     number = names.classify_by_words(column, lambda name: numbers.setdefault(name, len(numbers)), np.int32)
-    family: Array = np.array(families_of(list(numbers)), np.uint8)[number]
+    family: Codes = np.array(families_of(list(numbers)), np.uint8)[number]
     return family

@@ -6,19 +6,19 @@ from typing import Self
 import numpy as np
 
 from stepscope import _native
-from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.arrays import UNKNOWN, Codes, Ids, Integers, Times
 
 
 @dataclass(frozen=True)
 class Forest:
-    order: Array  # by lane and start, parents first
-    parent: Array
-    depth: Array
+    order: Ids  # by lane and start, parents first
+    parent: Ids
+    depth: Integers
     # Where a slice begins that starts inside this one and ends after it; else UNKNOWN.
-    crossed_at: Array
+    crossed_at: Integers
 
     @classmethod
-    def of(cls, lane: Array, start: Array, duration: Array, kind: Array) -> Self:
+    def of(cls, lane: Ids, start: Times, duration: Times, kind: Codes) -> Self:
         """Of slices with equal times, the lower kind is outside, and then the earlier one."""
         count = len(lane)
         order, parent, depth, frame = (np.empty(count, np.int32) for _ in range(4))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepscope.model.arrays import UNKNOWN, Array, is_any, sequence_keys
+from stepscope.model.arrays import UNKNOWN, Ids, is_any, sequence_keys
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
 
@@ -15,33 +15,33 @@ class Replays:
     """Launches of one graph, and the calls that built it."""
 
     capture: Trace
-    calls: Array  # in `capture`
-    work: Array  # in the replaying trace: a row per launch, a column per call
+    calls: Ids  # in `capture`
+    work: Ids  # in the replaying trace: a row per launch, a column per call
     shapes_are_known: bool  # false if captures with other shapes fit as well
 
 
 @dataclass(frozen=True)
 class _Graph:
     trace: Trace
-    calls: Array
+    calls: Ids
     kernels: list[str] | None  # the runtime does not always record which kernel a call launched
 
-    def values(self, meaning: str, rows: Array) -> list[object]:
+    def values(self, meaning: str, rows: Ids) -> list[object]:
         return [self.trace.arguments.value(cell) for cell in self.trace.cells(rows, meaning).tolist()]
 
     @property
-    def operators(self) -> Array:
-        found: Array = self.trace.events.operator[self.calls]
+    def operators(self) -> Ids:
+        found: Ids = self.trace.events.operator[self.calls]
         return found[found >= 0]
 
 
-def replayed_work(trace: Trace, rows: Array) -> Array:
+def replayed_work(trace: Trace, rows: Ids) -> Ids:
     events = trace.events
     launch = events.launch[rows]
     return events.timed(rows[(launch >= 0) & (events.role[launch] == int(Role.GRAPH_LAUNCH))])
 
 
-def match_replays(trace: Trace, work: Array, captures: Iterable[Trace]) -> Iterator[Replays]:
+def match_replays(trace: Trace, work: Ids, captures: Iterable[Trace]) -> Iterator[Replays]:
     events = trace.events
     graphs = [graph for capture in captures for graph in _graphs(capture)]
     if not graphs:
@@ -91,7 +91,7 @@ def _graphs(trace: Trace) -> Iterator[_Graph]:
             )
 
 
-def _order(trace: Trace, work: Array, graph: _Graph) -> Array | None:
+def _order(trace: Trace, work: Ids, graph: _Graph) -> Ids | None:
     """For each of one launch's work, its call in the graph; None if the graph is not the one that was launched."""
     events = trace.events
     is_kernel, is_launch = (

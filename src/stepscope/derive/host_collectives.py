@@ -9,7 +9,7 @@ from stepscope.derive.nesting import outermost
 from stepscope.derive.silences import quiet_since
 from stepscope.derive.threads import driving_tracks
 from stepscope.knowledge import collectives as producers
-from stepscope.model.arrays import Array, follow, max_by
+from stepscope.model.arrays import Ids, Mask, Times, follow, max_by
 from stepscope.model.kinds import Kind, Operation, Role
 from stepscope.model.trace import Trace
 
@@ -18,14 +18,14 @@ from stepscope.model.trace import Trace
 class HostCollectives:
     """One row per collective or message, sorted by start."""
 
-    event: Array
-    call: Array  # the operator that asked for it, or -1
-    is_inline: Array  # it is on a thread that drives the step
-    is_message: Array  # a send or a receive
+    event: Ids
+    call: Ids  # the operator that asked for it, or -1
+    is_inline: Mask  # it is on a thread that drives the step
+    is_message: Mask  # a send or a receive
     # A message's event lasts from its posting until the program has waited for it, whatever it did in between. That of
     # a collective on device tensors begins with a wait for the device.
-    blocked_from: Array
-    posted: Array  # a message can be on its way before its own event starts, from that of its call
+    blocked_from: Times
+    posted: Times  # a message can be on its way before its own event starts, from that of its call
 
 
 @once_per_trace
@@ -67,7 +67,7 @@ def host_collectives(trace: Trace) -> HostCollectives:
     return HostCollectives(event, call, is_inline, is_message[order], blocked_from, posted)
 
 
-def _callers(trace: Trace, calls: Array, starts: Array) -> Array:
+def _callers(trace: Trace, calls: Ids, starts: Times) -> Ids:
     """The last call before each start. Where every call has one start, they pair in order, as the queue runs them."""
     events = trace.events
     calls = calls[~np.isin(calls, events.parent[calls])]

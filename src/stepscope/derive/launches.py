@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.derive.memo import once_per_trace
-from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match
+from stepscope.model.arrays import UNKNOWN, Ids, Times, follow, latest_match
 from stepscope.model.kinds import FIRST_WORK_KIND, Role
 from stepscope.model.trace import Trace
 
@@ -17,17 +17,17 @@ _MOST_STREAMS = 24
 class Stream:
     """One stream's work, in order. Both times only grow, so they can be searched."""
 
-    event: Array
-    issued: Array  # the start of its launch; work without one was issued no later than what follows it
-    done: Array  # when it and all before it had ended
+    event: Ids
+    issued: Times  # the start of its launch; work without one was issued no later than what follows it
+    done: Times  # when it and all before it had ended
 
-    def last_issued(self, times: Array) -> Array:
+    def last_issued(self, times: Times) -> Ids:
         """The position of the last work launched before each time, or -1."""
         return np.searchsorted(self.issued, times) - 1
 
-    def last_done(self, issued_by: Array, done_by: Array) -> Array:
+    def last_done(self, issued_by: Times, done_by: Times) -> Ids:
         """The position of the last work that was launched before one time and had ended by another, or -1."""
-        done: Array = np.searchsorted(self.done, done_by + CLOCK_SLACK_NS, "right") - 1
+        done: Ids = np.searchsorted(self.done, done_by + CLOCK_SLACK_NS, "right") - 1
         return np.minimum(self.last_issued(issued_by), done, out=done)
 
 
@@ -46,7 +46,7 @@ def streams_of(trace: Trace) -> list[Stream]:
     return streams
 
 
-def passed_on(trace: Trace, calls: Array) -> Array:
+def passed_on(trace: Trace, calls: Ids) -> Times:
     """When a runtime's own thread had passed each launch on to the device; UNKNOWN where none had to."""
     events = trace.events
     relays = events.timed(events.with_role(Role.RELAY))

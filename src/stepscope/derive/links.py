@@ -3,7 +3,7 @@
 import numpy as np
 
 from stepscope.derive.nesting import nearest
-from stepscope.model.arrays import UNKNOWN, Array, distinct, follow, latest_match, present
+from stepscope.model.arrays import UNKNOWN, Ids, distinct, follow, latest_match, present
 from stepscope.model.kinds import Kind
 from stepscope.model.trace import Links, Trace
 from stepscope.sources.scratch import Scratch
@@ -36,10 +36,10 @@ def link(trace: Trace, links: Links, scratch: Scratch) -> None:
     events.forward[backward[forward >= 0]] = forward[forward >= 0]
 
 
-def _launches(trace: Trace, links: Links, calls: Array, work: Array) -> Array:
+def _launches(trace: Trace, links: Links, calls: Ids, work: Ids) -> Ids:
     events = trace.events
 
-    def match(among: Array) -> Array:
+    def match(among: Ids) -> Ids:
         """Of calls that share an id, such as a driver call inside a runtime call, the latest wins."""
         found = latest_match(
             links.correlation[among], events.start[among], links.correlation[work], events.start[work], or_next=True

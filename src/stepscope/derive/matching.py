@@ -9,7 +9,7 @@ import numpy as np
 from stepscope.derive.collectives import Collectives
 from stepscope.derive.message_peers import peers_of
 from stepscope.derive.pairing import CallSequence, pair, pair_messages
-from stepscope.model.arrays import Array, group_numbers, is_any
+from stepscope.model.arrays import Array, Codes, Ids, Integers, Mask, group_numbers, is_any
 from stepscope.model.kinds import Operation
 
 _MOST_REFERENCES = 8  # bounds the work where hundreds of ranks match nothing
@@ -19,12 +19,12 @@ _MOST_REFERENCES = 8  # bounds the work where hundreds of ranks match nothing
 class Matches:
     """A match is one collective as two or more traces saw it."""
 
-    ids: list[Array]  # per trace, each collective's match, or -1
-    evidence: Array  # per match, the least sure `pairing.Evidence` that it rests on
+    ids: list[Ids]  # per trace, each collective's match, or -1
+    evidence: Codes  # per match, the least sure `pairing.Evidence` that it rests on
     # Each matched message, as rows of four: the sender's trace and collective, then the receiver's. A batch of messages
     # is one collective, and so can be in several.
-    messages: Array
-    has_peer: list[Array]  # per trace and collective: for sends and receives, whether the other rank is known
+    messages: Ids
+    has_peer: list[Mask]  # per trace and collective: for sends and receives, whether the other rank is known
 
     def __len__(self) -> int:
         return len(self.evidence)
@@ -61,13 +61,13 @@ def match_collectives(traces: Sequence[Collectives]) -> Matches:
             evidence.append(least_sure[found_rows])
             count += len(found_rows)
     peers = peers_of(traces)
-    messages, how = _match_messages(traces, members, peers)
+    messages, message_evidence = _match_messages(traces, members, peers)
     for (sender, receiver), rows in _by_pair_of_traces(messages):
         ours, theirs = messages[rows, 1], messages[rows, 3]
         # A batch is matched with the first collective that it exchanges with.
         free = (ids[sender][ours] < 0) & (ids[receiver][theirs] < 0) & _is_first(ours) & _is_first(theirs)
         ids[sender][ours[free]] = ids[receiver][theirs[free]] = count + np.arange(free.sum())
-        evidence.append(how[rows[free]])
+        evidence.append(message_evidence[rows[free]])
         count += int(free.sum())
     has_peer = [
         np.isin(np.arange(len(each)), each.messages.row[own >= 0]) for each, own in zip(traces, peers, strict=True)
@@ -75,7 +75,7 @@ def match_collectives(traces: Sequence[Collectives]) -> Matches:
     return Matches(ids, np.concatenate(evidence), messages, has_peer)
 
 
-def _side(index: int, each: Collectives, rows: Array, operation: Array, size: Array) -> CallSequence:
+def _side(index: int, each: Collectives, rows: Ids, operation: Integers, size: Integers) -> CallSequence:
     times = each.posted[rows], each.end[rows], each.step[rows]
     return CallSequence(
         index, rows, *times, operation, size, each.sequence[rows], each.origin_ns, each.has_step_numbers
@@ -95,7 +95,7 @@ def _sides(index: int, each: Collectives) -> Iterator[tuple[Hashable, CallSequen
             yield (members.name, members.ranks, device[first] >= 0), whole.take(inside)
 
 
-def _match_messages(traces: Sequence[Collectives], members: list[int], peers: list[Array]) -> tuple[Array, Array]:
+def _match_messages(traces: Sequence[Collectives], members: list[int], peers: list[Ids]) -> tuple[Ids, Codes]:
     """`Matches.messages`, and the evidence for each."""
     sides: dict[tuple[int, int, int, bool], CallSequence] = {}
     for index in members:
@@ -119,12 +119,12 @@ def _match_messages(traces: Sequence[Collectives], members: list[int], peers: li
     return np.concatenate(pairs), np.concatenate(evidence)
 
 
-def _by_pair_of_traces(messages: Array) -> Iterator[tuple[list[int], Array]]:
+def _by_pair_of_traces(messages: Ids) -> Iterator[tuple[list[int], Array]]:
     """Each pair of sender and receiver, with its rows of `messages`, which are adjacent."""
     breaks = np.flatnonzero(np.diff(messages[:, [0, 2]], axis=0).any(axis=1)) + 1
     for rows in np.split(np.arange(len(messages)), breaks) if len(messages) else ():
         yield messages[rows[0], [0, 2]].tolist(), rows
 
 
-def _is_first(values: Array) -> Array:
+def _is_first(values: Integers) -> Mask:
     return np.isin(np.arange(len(values)), np.unique(values, return_index=True)[1])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.derive.collectives import Collectives
-from stepscope.model.arrays import Array, group_numbers
+from stepscope.model.arrays import Array, Ids, Integers, Mask, Times, group_numbers
 
 _MOST_COMPARED = 1_000  # sends or receives of one step, which are compared each with each
 _MOST_STEPS = 256
@@ -16,7 +16,7 @@ _ROUNDS = 6
 _NEVER = np.iinfo(np.int64).max
 
 
-def peers_of(traces: Sequence[Collectives]) -> list[Array]:
+def peers_of(traces: Sequence[Collectives]) -> list[Ids]:
     """Per trace, each message's peer, or -1."""
     peers = _by_counterparts(traces)
     if any((each < 0).any() for each in peers) and len(traces) > 1:
@@ -24,7 +24,7 @@ def peers_of(traces: Sequence[Collectives]) -> list[Array]:
     return peers
 
 
-def _by_counterparts(traces: Sequence[Collectives]) -> list[Array]:
+def _by_counterparts(traces: Sequence[Collectives]) -> list[Ids]:
     """Of the ranks that a send may be to, only one that may receive from the sender can be; and the other way round."""
     counts = Counter[tuple[int | None, bool, int]]()
     for each in traces:
@@ -52,16 +52,16 @@ def _by_counterparts(traces: Sequence[Collectives]) -> list[Array]:
 class _Timed(NamedTuple):
     """The messages of all ranks, on the wall clock."""
 
-    rank: Array
+    rank: Ids
     is_send: Array
     is_assumed: Array
-    start: Array
-    end: Array
-    step: Array
-    peer: Array
+    start: Times
+    end: Times
+    step: Ids
+    peer: Ids
 
 
-def _by_timing(traces: Sequence[Collectives], peers: list[Array]) -> list[Array]:
+def _by_timing(traces: Sequence[Collectives], peers: list[Ids]) -> list[Ids]:
     """With more of `peers` filled in. That needs every rank, since an absent one could be the true peer."""
     ranks = [each.rank for each in traces]
     origins = [(each.origin_ns or 0) - (traces[0].origin_ns or 0) for each in traces]
@@ -82,7 +82,7 @@ def _by_timing(traces: Sequence[Collectives], peers: list[Array]) -> list[Array]
     return np.split(timed.peer, np.cumsum([len(each) for each in peers])[:-1])
 
 
-def _pair_in_time(timed: _Timed, sends: Array, receives: Array) -> None:
+def _pair_in_time(timed: _Timed, sends: Ids, receives: Ids) -> None:
     """Fills in `timed.peer`. The matrices have a row for each receive and a column for each send.
 
     A receive that waited ends just after its send starts, and a send that waited ends with its receive. The rest only
@@ -115,16 +115,16 @@ def _pair_in_time(timed: _Timed, sends: Array, receives: Array) -> None:
             peer[own[is_forced]] = highest[is_forced]
 
 
-def _mutually_nearest(distance: Array, allowed: Array) -> tuple[Array, Array]:
+def _mutually_nearest(distance: Integers, allowed: Mask) -> tuple[Ids, Ids]:
     near = np.where(allowed, distance, _NEVER)
     rows, columns = np.arange(len(near)), near.argmin(axis=1)
     is_mutual = allowed[rows, columns] & (near.argmin(axis=0)[columns] == rows)
     return rows[is_mutual], columns[is_mutual]
 
 
-def _have_talked(timed: _Timed, one: Array, other: Array) -> Array:
-    def pair_of(first: Array, second: Array) -> Array:
-        key: Array = (np.minimum(first, second) << 32) + np.maximum(first, second)
+def _have_talked(timed: _Timed, one: Integers, other: Integers) -> Mask:
+    def pair_of(first: Integers, second: Integers) -> Ids:
+        key: Ids = (np.minimum(first, second) << 32) + np.maximum(first, second)
         return key
 
     return np.isin(pair_of(one, other), pair_of(timed.rank, timed.peer)[timed.peer >= 0])

@@ -8,7 +8,7 @@ import numpy as np
 from stepscope.knowledge import collectives as producers
 from stepscope.knowledge.collectives import Group
 from stepscope.model.arguments import as_integer
-from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, follow, group_numbers, is_any
 from stepscope.model.kinds import Kind, Operation, Role
 from stepscope.model.trace import Trace
 
@@ -17,11 +17,11 @@ from stepscope.model.trace import Trace
 class Messages:
     """One row per send or receive, in the order of the collectives that carry them."""
 
-    row: Array  # of the trace's collectives
-    is_send: Array
-    is_assumed: Array  # its batch does not list its members, and is taken for one send and one receive with one peer
-    size: Array  # -1 if unknown
-    choice: Array  # an index into `peers`
+    row: Ids  # of the trace's collectives
+    is_send: Mask
+    is_assumed: Mask  # its batch does not list its members, and is taken for one send and one receive with one peer
+    size: Integers  # -1 if unknown
+    choice: Integers  # an index into `peers`
     # The ranks that it may be to or from; none if it may be any. Libraries record a peer's place in its group, and not
     # always the group.
     peers: list[tuple[int, ...]]
@@ -30,7 +30,9 @@ class Messages:
         return len(self.row)
 
 
-def messages_of(trace: Trace, rank: int | None, event: Array, caller: Array, operation: Array, size: Array) -> Messages:
+def messages_of(
+    trace: Trace, rank: int | None, event: Ids, caller: Ids, operation: Integers, size: Integers
+) -> Messages:
     """The arrays are columns of the trace's collectives. `caller` is the host event that may name the peer, or -1."""
     single = np.flatnonzero(is_any(operation, Operation.SEND, Operation.RECEIVE))
     batches = np.flatnonzero(operation == Operation.SEND_RECEIVE)
@@ -47,7 +49,7 @@ def messages_of(trace: Trace, rank: int | None, event: Array, caller: Array, ope
     return Messages(row[order], is_send[order], order >= len(row) - len(assumed), sizes[order], choice[order], peers)
 
 
-def argument_cells(trace: Trace, rows: Array, key: str) -> Array:
+def argument_cells(trace: Trace, rows: Ids, key: str) -> Integers:
     """An argument's value, from the kernel or else from its operator."""
     cells = trace.arguments.cells_of(trace.events, rows, key)
     operator = trace.events.operator[rows]
@@ -56,7 +58,7 @@ def argument_cells(trace: Trace, rows: Array, key: str) -> Array:
     return cells
 
 
-def _members_of_batches(trace: Trace, batches: Array, singles: Array) -> tuple[Array, Array, Array]:
+def _members_of_batches(trace: Trace, batches: Ids, singles: Ids) -> tuple[Ids, Ids, Ids]:
     """The operators that describe a send or a receive and launch nothing; which of the two; and the next batch."""
     events, none = trace.events, np.zeros(0, int)
     launched = follow(events.start, events.launch[batches], UNKNOWN)
@@ -74,8 +76,8 @@ def _members_of_batches(trace: Trace, batches: Array, singles: Array) -> tuple[A
 
 
 def _describe(
-    trace: Trace, rank: int | None, described_by: Array, named_by: Array, is_send: Array
-) -> tuple[Array, Array, list[tuple[int, ...]]]:
+    trace: Trace, rank: int | None, described_by: Ids, named_by: Ids, is_send: Mask
+) -> tuple[Integers, Integers, list[tuple[int, ...]]]:
     """Sizes and possible peers. Messages repeat, so each distinct description is read once."""
     events, value = trace.events, cache(trace.arguments.value)
     recorded = {meaning: argument_cells(trace, described_by, key) for meaning, key in producers.ARGUMENT_KEYS.items()}

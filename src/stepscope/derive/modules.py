@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.derive.nesting import enclosing, nearest, outermost
-from stepscope.model.arrays import Array, distinct, follow, group_numbers, ids, sum_by
+from stepscope.model.arrays import Ids, Mask, Times, distinct, follow, group_numbers, ids, sum_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Events, Trace
 
@@ -19,11 +19,11 @@ class Modules:
     names: list[str]
     paths: list[str]
     parent: list[int]  # -1 for a root
-    of_event: Array  # a node, or -1; device work has that of its launch
-    is_backward: Array  # per event: it is part of the backward pass, as a recomputed call is
-    calls: Array  # the events that are calls of modules
-    holders: Array  # those and the backward operators: between them they hold all of the modules' host time
-    self_time: Array  # of each holder, outside the holders within it
+    of_event: Ids  # a node, or -1; device work has that of its launch
+    is_backward: Mask  # per event: it is part of the backward pass, as a recomputed call is
+    calls: Ids  # the events that are calls of modules
+    holders: Ids  # those and the backward operators: between them they hold all of the modules' host time
+    self_time: Times  # of each holder, outside the holders within it
 
 
 def find_modules(trace: Trace) -> Modules:
@@ -75,7 +75,7 @@ def find_modules(trace: Trace) -> Modules:
     return Modules(tree.names, tree.paths, tree.parent, of_event, is_backward, calls, holders, self_time)
 
 
-def _inner(events: Events, call: Array, backward: Array) -> Array:
+def _inner(events: Events, call: Ids, backward: Ids) -> Ids:
     """Of a call and a backward operator that hold the same event, the one inside the other. Either may be -1."""
     inner = np.maximum(call, backward)
     both = np.flatnonzero((call >= 0) & (backward >= 0))
@@ -91,7 +91,7 @@ class _Tree:
         self._by_place: dict[tuple[int, str], int] = {}
         self._by_name: dict[str, int] = {}
 
-    def grow(self, trace: Trace, calls: Array, caller: Array, node: Array, is_rerun: bool) -> None:
+    def grow(self, trace: Trace, calls: Ids, caller: Ids, node: Ids, is_rerun: bool) -> None:
         """Gives each call its node, one level at a time. Siblings are numbered in the order of their first calls."""
         events = trace.events
         order = np.argsort(events.start[calls], kind="stable")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from stepscope import _native
-from stepscope.model.arrays import Array, follow, sum_by
+from stepscope.model.arrays import Array, Ids, Integers, Times, follow, sum_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Events, Links, Trace
 from stepscope.sources.scratch import Scratch
@@ -52,7 +52,7 @@ def _writes_children_first(events: Events) -> bool:
     return bool(parent_follows.sum() > child_follows.sum())
 
 
-def nearest(events: Events, rows: Array) -> Array:
+def nearest(events: Events, rows: Ids) -> Ids:
     """For every event, the innermost of `rows` that is it or contains it, else -1."""
     found = np.full(len(events), -1, np.int32)
     found[rows] = rows
@@ -60,17 +60,17 @@ def nearest(events: Events, rows: Array) -> Array:
     return found
 
 
-def outermost(events: Events, rows: Array) -> Array:
+def outermost(events: Events, rows: Ids) -> Ids:
     """Those of `rows` that no other of them contains, in order of time."""
     rows = events.placed(rows)
     if len(rows):
         parent = events.parent[rows]
         rows = rows[(parent < 0) | (nearest(events, rows)[parent] < 0)]
-    ordered: Array = rows[np.argsort(events.start[rows], kind="stable")]
+    ordered: Ids = rows[np.argsort(events.start[rows], kind="stable")]
     return ordered
 
 
-def enclosing(events: Events, track: Array, time: Array, *, frames: bool = False) -> Array:
+def enclosing(events: Events, track: Ids, time: Times, *, frames: bool = False) -> Ids:
     """The innermost event, or with `frames` the innermost Python frame, on each track at each time; else -1."""
     on_track = np.zeros(max(events.track.max(initial=0), track.max(initial=0)) + 1, bool)
     on_track[track] = True
@@ -97,7 +97,7 @@ def enclosing(events: Events, track: Array, time: Array, *, frames: bool = False
     return follow(rows, parent[len(rows) :])
 
 
-def subtree_sums(events: Events, values: Array) -> Array:
+def subtree_sums(events: Events, values: Array) -> Integers:
     totals = values.astype(np.int64)
     _native.add_to_ancestors(events.order, events.parent, totals)
     return totals

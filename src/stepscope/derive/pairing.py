@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stepscope.model.arrays import Array, group_numbers
+from stepscope.model.arrays import Array, Ids, Integers, Mask, Times, group_numbers
 from stepscope.model.kinds import Labelled, Operation
 
 _CLOCK_ERROR_NS = 5_000
@@ -36,13 +36,13 @@ class CallSequence:
     """One trace's collectives in one group, or between one sender and one receiver."""
 
     trace: int
-    rows: Array
-    start: Array
-    end: Array
-    step: Array
-    operation: Array
-    size: Array  # only where all ranks must agree on it
-    sequence: Array
+    rows: Ids
+    start: Times
+    end: Times
+    step: Ids
+    operation: Integers
+    size: Integers  # only where all ranks must agree on it
+    sequence: Integers
     origin_ns: int | None
     has_step_numbers: bool
 
@@ -51,7 +51,7 @@ class CallSequence:
         return replace(self, **{name: getattr(self, name)[kept] for name in columns})
 
 
-def pair(one: CallSequence, other: CallSequence) -> tuple[Array, Array, Array]:
+def pair(one: CallSequence, other: CallSequence) -> tuple[Ids, Ids, Integers]:
     """Positions in each side, and the evidence for each pair."""
     has_sizes = (one.size >= 0).any() and (other.size >= 0).any()
     kinds = _shared_numbers((one.operation, other.operation), (one.size * has_sizes, other.size * has_sizes))
@@ -97,7 +97,7 @@ def pair(one: CallSequence, other: CallSequence) -> tuple[Array, Array, Array]:
     return np.concatenate([pairs[0] for pairs in found]), np.concatenate([pairs[1] for pairs in found]), how
 
 
-def pair_messages(sent: CallSequence, received: CallSequence) -> tuple[Array, Array, Array]:
+def pair_messages(sent: CallSequence, received: CallSequence) -> tuple[Ids, Ids, Integers]:
     """As `pair`, for sends and their receives. A buffered send need not overlap its receive."""
     has_steps = sent.has_step_numbers and received.has_step_numbers
     if not has_steps and len(sent.rows) == len(received.rows) and (wall := _wall_offset(sent, received)) is not None:
@@ -237,10 +237,10 @@ def _guesses(one: CallSequence, other: CallSequence, kinds: Pairs) -> list[int]:
     return [*dict.fromkeys(guesses)]
 
 
-def _end_together(one: CallSequence, other: CallSequence, pairs: Pairs, offset: int) -> Array:
+def _end_together(one: CallSequence, other: CallSequence, pairs: Pairs, offset: int) -> Mask:
     ours, theirs = pairs
     shorter = np.minimum(one.end[ours] - one.start[ours], other.end[theirs] - other.start[theirs])
-    together: Array = np.abs(other.end[theirs] - offset - one.end[ours]) <= shorter // 2
+    together: Mask = np.abs(other.end[theirs] - offset - one.end[ours]) <= shorter // 2
     return together
 
 
@@ -258,8 +258,8 @@ def _by_time(one: CallSequence, other: CallSequence, kinds: Pairs, free: Pairs, 
     return ours[close], theirs[close]
 
 
-def _nearest(times: Array, wanted: Array) -> Array:
+def _nearest(times: Times, wanted: Times) -> Ids:
     order = np.argsort(times, kind="stable")
     ordered = times[order]
-    nearest: Array = order[np.searchsorted(ordered[:-1] + np.diff(ordered) // 2, wanted)]
+    nearest: Ids = order[np.searchsorted(ordered[:-1] + np.diff(ordered) // 2, wanted)]
     return nearest

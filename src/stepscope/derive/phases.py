@@ -6,7 +6,7 @@ import numpy as np
 
 from stepscope.derive.nesting import nearest, outermost
 from stepscope.derive.threads import driving_tracks
-from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, max_by
+from stepscope.model.arrays import UNKNOWN, Codes, Ids, Mask, Times, follow, is_any, max_by
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Phase, Role
 from stepscope.model.trace import Trace
@@ -22,15 +22,15 @@ _PHASE_OF_ROLE[[Role.OPTIMIZER, Role.GRADIENT_RESET]] = Phase.OPTIMIZER
 class Phases:
     """Stretches of host time, in order and without overlap, and the phase of every event."""
 
-    start: Array
-    end: Array
-    phase: Array
-    step: Array  # a row of Steps, or -1
-    of_event: Array  # device work has the phase of its launch
+    start: Times
+    end: Times
+    phase: Codes
+    step: Ids  # a row of Steps, or -1
+    of_event: Codes  # device work has the phase of its launch
     are_marked: bool
 
 
-def host_windows(trace: Trace) -> tuple[Array, Array]:
+def host_windows(trace: Trace) -> tuple[Times, Times]:
     """Where each step starts and ends on the host. One with no end there lasts as long as the step, or to the next."""
     steps = trace.steps
     start = steps.host_start.astype(np.int64)
@@ -70,7 +70,7 @@ def find_phases(trace: Trace) -> Phases:
     return Phases(start, end, phase, step, of_event, len(marked) > 0)
 
 
-def _phase_by_time(trace: Trace, leading: Array, start: Array, end: Array, phase: Array) -> Array:
+def _phase_by_time(trace: Trace, leading: Mask, start: Times, end: Times, phase: Codes) -> Codes:
     """Per event, the phase that it starts in. `leading` masks the tracks that the phases were taken from."""
     events = trace.events
     # On a thread of its own, a slice takes the phase that holds the whole of its outermost ancestor.
@@ -83,7 +83,7 @@ def _phase_by_time(trace: Trace, leading: Array, start: Array, end: Array, phase
     return np.where(inside & (events.kind != int(Kind.STEP)), follow(phase, span, 0), Phase.OTHER).astype(np.uint8)
 
 
-def _pass_to_device_work(trace: Trace, of_event: Array) -> None:
+def _pass_to_device_work(trace: Trace, of_event: Codes) -> None:
     events = trace.events
     of_event[(trace.track_device >= 0)[events.track]] = Phase.OTHER
     work = events.work
@@ -97,7 +97,7 @@ def _pass_to_device_work(trace: Trace, of_event: Array) -> None:
         of_event[compiled] = trace.names.classify(category, lambda label: labels.get(label, Phase.OTHER))
 
 
-def _inferred(trace: Trace, driving: Array) -> tuple[Array, Array, Array, Array]:
+def _inferred(trace: Trace, driving: Mask) -> tuple[Times, Times, Codes, Ids]:
     """Loading, backward and the optimizer name themselves. Forward runs from the first operator that computes, up to
     the last that a module holds or that the backward pass differentiates."""
     events = trace.events
@@ -121,7 +121,7 @@ def _inferred(trace: Trace, driving: Array) -> tuple[Array, Array, Array, Array]
     return first[real], last[real], phase[opens][real], step[opens][real]
 
 
-def _top_level_events(trace: Trace, is_driving: Array, named: Array) -> tuple[Array, Array]:
+def _top_level_events(trace: Trace, is_driving: Mask, named: Codes) -> tuple[Ids, Codes]:
     """The outermost operators and events that name a phase, in order of time, and that phase or OTHER."""
     events = trace.events
     is_named = is_driving & (named != Phase.OTHER) & (named != Phase.FORWARD)
@@ -142,7 +142,7 @@ def _top_level_events(trace: Trace, is_driving: Array, named: Array) -> tuple[Ar
     return rows[kept], phase[kept]
 
 
-def _is_forward(trace: Trace, rows: Array, modules: Intervals, computes: Array) -> Array:
+def _is_forward(trace: Trace, rows: Ids, modules: Intervals, computes: Mask) -> Mask:
     """Which of `rows` a module holds, or the backward pass differentiates."""
     events = trace.events
     is_forward = modules.contains(events.start[rows])
@@ -155,7 +155,7 @@ def _is_forward(trace: Trace, rows: Array, modules: Intervals, computes: Array) 
     return is_forward
 
 
-def _widen_to_modules(start: Array, end: Array, held: Array, modules: Intervals) -> None:
+def _widen_to_modules(start: Times, end: Times, held: Ids, modules: Intervals) -> None:
     """A module's own Python, before its first operator and after its last, is part of the forward pass too."""
     module = np.searchsorted(modules.start, start[held], "right") - 1
     before = np.concatenate([[UNKNOWN], np.maximum.accumulate(end)[:-1]])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from stepscope.derive.nesting import outermost
-from stepscope.model.arrays import UNKNOWN, Array, follow, ids, sum_by
+from stepscope.model.arrays import UNKNOWN, Ids, Times, follow, ids, sum_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Steps, Trace
 
@@ -18,7 +18,7 @@ def program_steps(trace: Trace) -> Steps | None:
     return _steps(trace, programs[~on_device]) or _steps(trace, programs[on_device])
 
 
-def _steps(trace: Trace, programs: Array) -> Steps | None:
+def _steps(trace: Trace, programs: Ids) -> Steps | None:
     events = trace.events
     if len(programs) < 2:
         return None
@@ -47,7 +47,7 @@ def _steps(trace: Trace, programs: Array) -> Steps | None:
     )
 
 
-def _launched_time(trace: Trace, programs: Array) -> Array:
+def _launched_time(trace: Trace, programs: Ids) -> Times:
     """A program's launches may come from other threads than its caller's."""
     events = trace.events
     launched = follow(events.start, events.launch[events.work], UNKNOWN)

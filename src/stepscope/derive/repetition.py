@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepscope.derive.nesting import outermost
-from stepscope.model.arrays import Array, group_numbers, ids, is_any, sum_by
+from stepscope.model.arrays import Array, Ids, Mask, Times, group_numbers, ids, is_any, sum_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Steps, Trace
 
@@ -42,7 +42,7 @@ def infer_steps(trace: Trace) -> Steps | None:
     return None
 
 
-def _are_layers(trace: Trace, edges: Array) -> bool:
+def _are_layers(trace: Trace, edges: Times) -> bool:
     """Every step passes through every layer. So where ranges name layers, steps cannot each have their own."""
     events = trace.events
     rows = events.placed(events.of_kind(Kind.ANNOTATION))
@@ -70,10 +70,10 @@ class _Sequence:
         scrambled = (self.name.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
         self._running = np.cumsum(np.append(np.uint64(0), scrambled ^ scrambled >> np.uint64(29)))
 
-    def alike(self, cuts: Array) -> Array:
+    def alike(self, cuts: Times) -> Mask:
         """Which of the stretches between `cuts` have the commonest content."""
         _, kinds, counts = np.unique(np.diff(self._running[cuts]), return_inverse=True, return_counts=True)
-        common: Array = kinds == np.flatnonzero(counts == counts.max())[-1]
+        common: Mask = kinds == np.flatnonzero(counts == counts.max())[-1]
         return common
 
     def only_setup_before(self, first: int, last: int) -> bool:
@@ -81,11 +81,11 @@ class _Sequence:
         return not (foreign & ~self.is_setup[:first]).any()
 
 
-def _candidates(trace: Trace, sequence: _Sequence, activity: Array) -> Iterator[tuple[int, Array]]:
+def _candidates(trace: Trace, sequence: _Sequence, activity: Ids) -> Iterator[tuple[int, Array]]:
     """An event that stands for each guess, and the times that it would cut the trace at. The surest come first."""
     events = trace.events
 
-    def from_starts(rows: Array) -> tuple[int, Array]:
+    def from_starts(rows: Ids) -> tuple[int, Times]:
         """The last step takes the activity that follows it, up to the length of the longest other."""
         starts = events.start[rows]
         reach = starts[-1] + np.diff(starts).max()
@@ -111,19 +111,19 @@ def _candidates(trace: Trace, sequence: _Sequence, activity: Array) -> Iterator[
         yield from _periods(sequence, least_alike)
 
 
-def _on_busiest_track(trace: Trace, rows: Array) -> Array:
+def _on_busiest_track(trace: Trace, rows: Ids) -> Ids:
     track = trace.events.track[rows]
     return rows[track == np.bincount(track).argmax()] if len(rows) else rows
 
 
-def _longest_name(trace: Trace, rows: Array) -> Array:
+def _longest_name(trace: Trace, rows: Ids) -> Ids:
     events, rows = trace.events, _on_busiest_track(trace, rows)
     totals = sum_by(events.name[rows], events.known_duration(rows), len(trace.names))
-    chosen: Array = rows[events.name[rows] == totals.argmax()]
+    chosen: Ids = rows[events.name[rows] == totals.argmax()]
     return chosen
 
 
-def _last_optimizer(trace: Trace, sequence: _Sequence) -> Array:
+def _last_optimizer(trace: Trace, sequence: _Sequence) -> Ids:
     """The optimizer step that closes each iteration, of which there may be several in one."""
     events = trace.events
     rows = _on_busiest_track(trace, outermost(events, events.with_role(Role.OPTIMIZER)))

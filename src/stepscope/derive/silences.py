@@ -7,7 +7,7 @@ import numpy as np
 
 from stepscope.derive.memo import once_per_trace
 from stepscope.derive.threads import driving_tracks, polls_of
-from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, Times, follow, group_numbers, is_any
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
 
@@ -20,12 +20,12 @@ _PAUSES = (Role.DATA_LOADING, Role.GARBAGE_COLLECTION, Role.COMPILATION, Role.CP
 class Silences:
     """One row per stretch, sorted by time."""
 
-    begin: Array
-    end: Array
-    before: Array  # the last event to start before it
-    after: Array  # the event whose start ends it; -1 if the end of one does
-    site: Array  # equal for silences at the same place in the program, as far as the events around them tell
-    entry: Array  # the same, by the event before them alone
+    begin: Times
+    end: Times
+    before: Ids  # the last event to start before it
+    after: Ids  # the event whose start ends it; -1 if the end of one does
+    site: Ids  # equal for silences at the same place in the program, as far as the events around them tell
+    entry: Integers  # the same, by the event before them alone
 
     def __len__(self) -> int:
         return len(self.begin)
@@ -35,14 +35,14 @@ class Silences:
 
 
 @once_per_trace
-def _driving_events(trace: Trace) -> Array:
+def _driving_events(trace: Trace) -> Ids:
     """Host events by start, without polls or Python frames, since a spin can call functions."""
     events = trace.events
     counts = ~is_any(events.kind, int(Kind.PYTHON), int(Kind.OTHER)) & (events.role != int(Role.PROFILER))
     counts &= driving_tracks(trace)[events.track] & (events.start != UNKNOWN) & (events.duration >= 0)
     counts[polls_of(trace)] = False
     rows = events.order[counts[events.order]]
-    ordered: Array = rows[np.argsort(events.start[rows], kind="stable")]
+    ordered: Ids = rows[np.argsort(events.start[rows], kind="stable")]
     return ordered
 
 
@@ -60,7 +60,7 @@ def silences_between_calls(trace: Trace) -> Silences:
     return _between(trace, rows[~is_short])
 
 
-def _between(trace: Trace, rows: Array) -> Silences:
+def _between(trace: Trace, rows: Ids) -> Silences:
     events = trace.events
     start = events.start[rows]
     edges = np.concatenate([start, start + events.duration[rows]])
@@ -84,19 +84,19 @@ def _between(trace: Trace, rows: Array) -> Silences:
 
 
 @once_per_trace
-def _frame_edges(trace: Trace) -> Array:
+def _frame_edges(trace: Trace) -> Times:
     events, frames = trace.events, _driving_frames(trace)
     edges = np.concatenate([events.start[frames], events.end(frames), [UNKNOWN, np.iinfo(np.int64).max]])
     edges.sort()
     return edges
 
 
-def _driving_frames(trace: Trace) -> Array:
+def _driving_frames(trace: Trace) -> Ids:
     frames = trace.events.of_kind(Kind.PYTHON)
     return trace.events.timed(frames[driving_tracks(trace)[trace.events.track[frames]]])
 
 
-def within_frames(trace: Trace, begin: Array, end: Array, times: Array) -> tuple[Array, Array]:
+def within_frames(trace: Trace, begin: Times, end: Times, times: Times) -> tuple[Times, Times]:
     """The part of each stretch, around a time in it, in which no Python function starts or returns either."""
     if not len(times):
         return begin, end
@@ -105,7 +105,7 @@ def within_frames(trace: Trace, begin: Array, end: Array, times: Array) -> tuple
     return np.maximum(begin, edges[place - 1]), np.minimum(end, edges[place])
 
 
-def frames_spanning(trace: Trace, begin: Array, end: Array) -> Array:
+def frames_spanning(trace: Trace, begin: Times, end: Times) -> Ids:
     """The Python frame that lasts exactly as long as each stretch, or -1."""
     events = trace.events
     frames = _driving_frames(trace) if len(begin) else np.zeros(0, int)
@@ -115,7 +115,7 @@ def frames_spanning(trace: Trace, begin: Array, end: Array) -> Array:
     return np.where((found >= 0) & (events.start[found] == begin) & (events.end(found) == end), found, -1)
 
 
-def quiet_since(trace: Trace, times: Array) -> Array:
+def quiet_since(trace: Trace, times: Times) -> Times:
     """The last moment before each time at which a thread that drives the step started or ended anything."""
     if not len(times):
         return times

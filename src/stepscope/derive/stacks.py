@@ -4,14 +4,14 @@ import re
 
 import numpy as np
 
-from stepscope.model.arrays import Array, follow, group_numbers
+from stepscope.model.arrays import Ids, follow, group_numbers
 from stepscope.model.kinds import Kind
 from stepscope.model.trace import Events, Trace
 
 _MOST_FRAMES = 1000  # as Python allows by default; the texts of ever longer stacks would grow with the square
 
 
-def frame_paths(events: Events) -> Array:
+def frame_paths(events: Events) -> Ids:
     """Per frame, a number that it shares with the frames that have the same names all the way up."""
     frames = events.of_kind(Kind.PYTHON)
     frames = frames[np.argsort(events.depth[frames], kind="stable")]

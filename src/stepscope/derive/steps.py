@@ -4,7 +4,20 @@ import numpy as np
 
 from stepscope.derive.programs import program_steps
 from stepscope.derive.repetition import infer_steps
-from stepscope.model.arrays import UNKNOWN, Array, follow, ids, is_any, max_by, pieces, sum_by
+from stepscope.model.arrays import (
+    UNKNOWN,
+    Array,
+    Ids,
+    Integers,
+    Mask,
+    Times,
+    follow,
+    ids,
+    is_any,
+    max_by,
+    pieces,
+    sum_by,
+)
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Events, Links, Steps, Trace
 from stepscope.sources.scratch import Scratch
@@ -62,7 +75,7 @@ def _one_window(events: Events) -> Steps | None:
     return None
 
 
-def _host_limit(trace: Trace) -> Array:
+def _host_limit(trace: Trace) -> Times:
     """Where each step ends on the host. A marker with no end lasts until the next, or the last host event."""
     events, steps = trace.events, trace.steps
     if (steps.host_end != UNKNOWN).all():
@@ -94,7 +107,7 @@ def _assign_events(trace: Trace) -> None:
         events.step[events.operator[named]] = events.step[named]
 
 
-def _end_of_earlier_work(trace: Trace, links: Links, work: Array) -> int:
+def _end_of_earlier_work(trace: Trace, links: Links, work: Ids) -> int:
     """When the device finished what it had been given before the first step."""
     events, steps = trace.events, trace.steps
     own = work[events.step[work] == 0]
@@ -113,12 +126,12 @@ def _end_of_earlier_work(trace: Trace, links: Links, work: Array) -> int:
     return int(events.end(unowned[is_earlier]).max(initial=UNKNOWN))
 
 
-def _per_step(trace: Trace, rows: Array) -> Array:
+def _per_step(trace: Trace, rows: Ids) -> Integers:
     step = trace.events.step[rows]
     return sum_by(np.maximum(step, 0), step >= 0, len(trace.steps))
 
 
-def _incomplete(trace: Trace) -> Array:
+def _incomplete(trace: Trace) -> Mask:
     """Steps that lost their kernels, and steps at the edges that the recording caught only part of."""
     events, steps = trace.events, trace.steps
     partial = np.zeros(len(steps), bool)
@@ -141,7 +154,7 @@ def _incomplete(trace: Trace) -> Array:
     return partial
 
 
-def _cut_off(trace: Trace) -> Array:
+def _cut_off(trace: Trace) -> Mask:
     """In a cut file, a step is whole only if the last records that survive come after it."""
     capture, events, steps = trace.capture, trace.events, trace.steps
     if not capture.is_cut and capture.last_good_ns is not None:
@@ -168,16 +181,16 @@ def _cut_off(trace: Trace) -> Array:
     return after
 
 
-def launches_that_run(events: Events) -> Array:
+def launches_that_run(events: Events) -> Ids:
     """Kernel and graph launches, but for those that were only being captured into a graph."""
     launches = np.flatnonzero(is_any(events.role, int(Role.LAUNCH), int(Role.GRAPH_LAUNCH)))
     begins, ends = (np.sort(events.start[events.with_role(role)]) for role in (Role.CAPTURE_BEGIN, Role.CAPTURE_END))
     start = events.start[launches]
-    running: Array = launches[np.searchsorted(begins, start) <= np.searchsorted(ends, start)]
+    running: Ids = launches[np.searchsorted(begins, start) <= np.searchsorted(ends, start)]
     return running
 
 
-def without_work(events: Events, launches: Array, work: Array) -> Array:
+def without_work(events: Events, launches: Ids, work: Ids) -> Ids:
     """Those of `launches` that none of `work` came from, directly or through a driver call inside or around."""
     used = events.launch[work]
     used = used[used >= 0]
@@ -185,5 +198,5 @@ def without_work(events: Events, launches: Array, work: Array) -> Array:
     has_work[used] = True
     inside_used = has_work[events.parent[launches]]
     has_work[events.parent[used]] = True
-    idle: Array = launches[~has_work[launches] & ~inside_used]
+    idle: Ids = launches[~has_work[launches] & ~inside_used]
     return idle

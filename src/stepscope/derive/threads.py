@@ -4,20 +4,20 @@ import numpy as np
 
 from stepscope.derive.memo import once_per_trace
 from stepscope.knowledge.pytorch_names import is_poll
-from stepscope.model.arrays import Array, is_any, sum_by
+from stepscope.model.arrays import Ids, Mask, is_any, sum_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
 
 
 @once_per_trace
-def polls_of(trace: Trace) -> Array:
+def polls_of(trace: Trace) -> Ids:
     events = trace.events
     calls = np.flatnonzero((events.kind == int(Kind.RUNTIME)) & (events.role == int(Role.NONE)))
     return events.timed(calls[trace.names.classify_by_words(events.name[calls], is_poll, bool)])
 
 
 @once_per_trace
-def driving_tracks(trace: Trace) -> Array:
+def driving_tracks(trace: Trace) -> Mask:
     """A mask of the host threads that the step waits for: those that mark it, and the backward pass's."""
     events, steps, count = trace.events, trace.steps, len(trace.tracks)
     if (stated := np.array([track.drives for track in trace.tracks], bool)).any():
@@ -44,5 +44,5 @@ def driving_tracks(trace: Trace) -> Array:
     works = sum_by(events.track, is_operator | is_launch | (events.role == int(Role.COPY_CALL)), count) > 0
     helps = sum_by(events.track, is_any(events.role, int(Role.WAIT), int(Role.COMMUNICATION)), count) > 0
     helps[events.track[polls_of(trace)]] = True
-    chosen: Array = is_programs & (driving | works | ~helps | ~works.any())
+    chosen: Mask = is_programs & (driving | works | ~helps | ~works.any())
     return chosen

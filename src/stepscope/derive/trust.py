@@ -3,7 +3,7 @@
 import numpy as np
 
 from stepscope.derive.steps import launches_that_run, without_work
-from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.arrays import UNKNOWN, Ids, Times
 from stepscope.model.damage import Damage
 from stepscope.model.trace import Events, Links, Trace
 
@@ -33,7 +33,7 @@ def measure_trust(trace: Trace, links: Links) -> None:
     trace.faults = trace.faults.plus(Damage.OVERLONG_KERNEL, events.offset[rows[queued]])
 
 
-def overlong_work(events: Events) -> tuple[Array, Array]:
+def overlong_work(events: Events) -> tuple[Ids, Times]:
     """Device work that lasts until the next on its stream has ended, and by how much it passes that one's start."""
     is_work = np.zeros(len(events), bool)
     is_work[events.timed(events.work)] = True

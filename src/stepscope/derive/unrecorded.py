@@ -5,7 +5,7 @@ import numpy as np
 from stepscope.derive.launches import Stream, passed_on, streams_of
 from stepscope.derive.memo import once_per_trace
 from stepscope.derive.steps import launches_that_run, without_work
-from stepscope.model.arrays import UNKNOWN, Array, follow
+from stepscope.model.arrays import UNKNOWN, Integers, follow
 from stepscope.model.intervals import Intervals
 from stepscope.model.trace import Trace
 
@@ -44,7 +44,7 @@ def unrecorded_on(trace: Trace, device: int) -> Intervals:
     return unrecorded_time(trace).get(device, Intervals.none())
 
 
-def _behind_missing_work(trace: Trace, stream: Stream, lost: Array) -> Intervals:
+def _behind_missing_work(trace: Trace, stream: Stream, lost: Integers) -> Intervals:
     events, launch = trace.events, trace.events.launch[stream.event]
     start = events.start[stream.event]
     launched = np.where(follow(events.start, launch, UNKNOWN) == UNKNOWN, UNKNOWN, events.end(launch))

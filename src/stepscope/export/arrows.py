@@ -7,34 +7,34 @@ import numpy as np
 from stepscope.derive.nesting import enclosing
 from stepscope.export.trace_part import TracePart
 from stepscope.model.arguments import Scope
-from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, follow, group_numbers, is_any
 
 FLOW_PHASES = b"stf"
 
 
 @dataclass(frozen=True)
 class Flows:
-    rows: Array  # of marks
-    arrow: Array  # numbered from 0
-    owner: Array  # the slice that each point is on, or -1
+    rows: Ids  # of marks
+    arrow: Integers  # numbered from 0
+    owner: Ids  # the slice that each point is on, or -1
 
 
-def launched(part: TracePart, is_written: Array) -> Array:
+def launched(part: TracePart, is_written: Mask) -> Ids:
     """The written device work whose launch is written too. Each gets an arrow, which most formats lack."""
     events = part.subject.trace.events
-    work: Array = events.work[is_written[events.work] & follow(is_written, events.launch[events.work], False)]
+    work: Ids = events.work[is_written[events.work] & follow(is_written, events.launch[events.work], False)]
     return work
 
 
-def recorded_flows(part: TracePart, is_written: Array) -> Flows:
+def recorded_flows(part: TracePart, is_written: Mask) -> Flows:
     """The producer's own arrows that lie wholly in the exported part, other than those of launches."""
     trace, marks = part.subject.trace, part.subject.trace.marks
     rows = np.flatnonzero(is_any(marks.phase, *FLOW_PHASES))
     identifier = trace.arguments.cells_of(marks, rows, "id", "id2", scope=Scope.OUTER)
     arrow, examples = group_numbers(marks.category[rows], identifier)
 
-    def with_any(points: Array) -> Array:
-        found: Array = np.bincount(arrow[points], minlength=len(examples))[arrow] > 0
+    def with_any(points: Mask) -> Mask:
+        found: Mask = np.bincount(arrow[points], minlength=len(examples))[arrow] > 0
         return found
 
     kept = with_any(marks.phase[rows] == ord("s")) & with_any(marks.phase[rows] != ord("s"))

@@ -17,7 +17,7 @@ from stepscope.export.threads import Threads
 from stepscope.export.trace_part import TracePart, distinct_labels
 from stepscope.model import export_fields
 from stepscope.model.arguments import Scope, header_fields
-from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, present
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, is_any, present
 from stepscope.model.arrow import from_texts
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import say
@@ -203,7 +203,7 @@ class _TraceWriter:
                 *self._tail(events, rows, "dur", *export_fields.FIELDS),
             )
 
-    def _write_marks(self, every: Array, lane: Array, arrow: Array | None) -> None:
+    def _write_marks(self, every: Ids, lane: Ids, arrow: Integers | None) -> None:
         marks = self._trace.marks
         phases = from_texts(Texts.of(json.dumps(chr(code) if code else "?") for code in range(256)))
         for batch in batches(self._sizes(marks, every)):
@@ -259,20 +259,20 @@ class _TraceWriter:
                 "}}",
             )
 
-    def _sizes(self, table: Events | Marks, rows: Array) -> Array:
+    def _sizes(self, table: Events | Marks, rows: Ids) -> Integers:
         lengths = np.diff(self._trace.names.offsets)[table.name[rows]]
-        sizes: Array = _LINE_BYTES + lengths + 40 * np.diff(self._trace.arguments.shape_start)[table.shape[rows]]
+        sizes: Integers = _LINE_BYTES + lengths + 40 * np.diff(self._trace.arguments.shape_start)[table.shape[rows]]
         return sizes
 
-    def _head(self, table: Events | Marks, rows: Array, lane: Array) -> list[str | pa.Array]:
+    def _head(self, table: Events | Marks, rows: Ids, lane: Ids) -> list[str | pa.Array]:
         names = [',"cat":', pick(self._names, table.category[rows]), ',"name":', pick(self._names, table.name[rows])]
         return [*names, *self._place(table.track[rows], lane, table.start[rows])]
 
-    def _place(self, track: Array, lane: Array | int, start: Array) -> list[pa.Array]:
+    def _place(self, track: Ids, lane: Ids | int, start: Times) -> list[pa.Array]:
         time = np.maximum(start, -self._shift) + self._shift  # only metadata can be earlier, or without a time
         return [pick(self._places, self._threads.place(track, lane)), microseconds(time)]
 
-    def _tail(self, table: Events | Marks, rows: Array, *replaced: str) -> list[str | pa.Array]:
+    def _tail(self, table: Events | Marks, rows: Ids, *replaced: str) -> list[str | pa.Array]:
         """The fields that stepscope has no column for, and the arguments."""
         arguments = export_fields.without_fields(self._trace.arguments, "args", *replaced)
         fields = arguments.as_json(table, rows, Scope.OUTER)
@@ -285,12 +285,12 @@ class _TraceWriter:
         ]
 
     @staticmethod
-    def _field(key: str, values: Array, absent: Array) -> pa.Array:
+    def _field(key: str, values: Integers, absent: Mask) -> pa.Array:
         return concatenated(f',"{key}":', digits(values, absent))
 
 
-def _class_of(events: Events, rows: Array) -> Array:
-    code: Array = events.kind[rows].astype(np.int32) << 16 | events.role[rows].astype(np.int32) << 8
+def _class_of(events: Events, rows: Ids) -> Integers:
+    code: Integers = events.kind[rows].astype(np.int32) << 16 | events.role[rows].astype(np.int32) << 8
     return code | events.family[rows]
 
 

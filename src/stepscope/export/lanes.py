@@ -6,7 +6,7 @@ import numpy as np
 
 from stepscope import _native
 from stepscope.derive.forest import Forest
-from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.arrays import UNKNOWN, Array, Codes, Ids, Mask, Times
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind
 
 _NESTING_LANES = 2  # past these, a lane holds one slice at a time, which always succeeds
@@ -15,19 +15,19 @@ _DEEPEST = 250  # Perfetto has dropped slices from a depth of 255
 
 @dataclass(frozen=True)
 class Slices:
-    track: Array
-    start: Array
-    duration: Array
-    kind: Array
+    track: Ids
+    start: Times
+    duration: Times
+    kind: Codes
 
     def __getitem__(self, rows: Array) -> "Slices":
         return Slices(self.track[rows], self.start[rows], self.duration[rows], self.kind[rows])
 
-    def forest(self, lane: Array) -> Forest:
+    def forest(self, lane: Ids) -> Forest:
         return Forest.of(lane, self.start, self.duration, self.kind)
 
 
-def spread(slices: Slices, on_device: Array) -> tuple[Array, Array]:
+def spread(slices: Slices, on_device: Mask) -> tuple[Ids, Ids]:
     """Each slice's lane, 0 for its track's own; and an order to write them in, parents first."""
     lane = np.zeros(len(slices.track), np.int32)
     # One kernel within another's time is concurrent with it, not a part of it.
@@ -57,15 +57,15 @@ def spread(slices: Slices, on_device: Array) -> tuple[Array, Array]:
     return lane, forest.order
 
 
-def _starts_inside(slices: Slices) -> Array:
+def _starts_inside(slices: Slices) -> Mask:
     """A mask of the later slice of each crossing pair, found by nesting with time reversed."""
     back = slices[np.arange(len(slices.track))[::-1]]
     forest = Forest.of(back.track, -(back.start + back.duration), back.duration, back.kind)
-    later: Array = forest.crossed_at[::-1] != UNKNOWN
+    later: Mask = forest.crossed_at[::-1] != UNKNOWN
     return later
 
 
-def _disjoint_lanes(slices: Slices) -> Array:
+def _disjoint_lanes(slices: Slices) -> Ids:
     """Each slice's lane, using the fewest in which none overlap. After a pause, a track starts again from lane 0."""
     lane = np.zeros(len(slices.track), np.int32)
     rows = np.flatnonzero(slices.duration > 0)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as compute
 
-from stepscope.model.arrays import Array, present
+from stepscope.model.arrays import Array, Integers, Mask, Times, present
 from stepscope.model.arrow import from_numbers, from_texts
 from stepscope.model.texts import Texts
 
@@ -16,7 +16,7 @@ Write = Callable[[memoryview | bytes], object]
 _BATCH_BYTES = 8 << 20
 
 
-def batches(sizes: Array) -> Iterator[slice]:
+def batches(sizes: Integers) -> Iterator[slice]:
     """Runs of rows with a few megabytes of text each, given a rough size for every row."""
     total = np.cumsum(sizes, dtype=np.int64)
     first = 0
@@ -45,11 +45,11 @@ def write_lines(write: Write, *parts: str | pa.Array) -> None:
     write(memoryview(data)[bounds[lines.offset] : bounds[lines.offset + len(lines)]])
 
 
-def digits(numbers: Array, unknown: Array | None = None) -> pa.Array:
+def digits(numbers: Integers, unknown: Mask | None = None) -> pa.Array:
     return from_numbers(numbers, unknown).cast(pa.large_string())
 
 
-def microseconds(ns: Array) -> pa.Array:
+def microseconds(ns: Times) -> pa.Array:
     """Nanoseconds, none negative, as exact decimal microseconds."""
     return compute.binary_replace_slice(compute.ascii_lpad(digits(ns), 4, "0"), -3, -3, ".")
 
@@ -58,7 +58,7 @@ def pick(texts: pa.Array, rows: Array) -> pa.Array:
     return texts.take(from_numbers(rows))
 
 
-def quoted(pool: Texts, *columns: Array) -> pa.Array:
+def quoted(pool: Texts, *columns: Integers) -> pa.Array:
     """The pool as JSON strings, of which only those that the columns use are filled in."""
     texts = [""] * len(pool)
     used = present(np.concatenate(columns), len(pool))

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Ids
 from stepscope.model.trace import Trace, Track
 
 
 class Threads:
     """One for each lane of each track. Viewers want integers, and take equal ids for one thread."""
 
-    def __init__(self, trace: Trace, track: Array, lane: Array, ids: Iterator[int], label: str | None) -> None:
+    def __init__(self, trace: Trace, track: Ids, lane: Ids, ids: Iterator[int], label: str | None) -> None:
         self._keys = np.unique(_key(track, lane))
         self.pid, self.tid, self.track = [0] * len(self._keys), [0] * len(self._keys), (self._keys >> 32).tolist()
         self.metadata: list[dict[str, Any]] = []
@@ -31,7 +31,7 @@ class Threads:
                     name = _thread_name(tracks[place]) + (f" (lane {number + 1})" if number else "")
                     self._describe("thread", name, pid, self.tid[place])
 
-    def place(self, track: Array, lane: Array | int = 0) -> Array:
+    def place(self, track: Ids, lane: Ids | int = 0) -> Ids:
         """Indices into `pid` and `tid`."""
         return np.searchsorted(self._keys, _key(track, lane))
 
@@ -42,8 +42,8 @@ class Threads:
             )
 
 
-def _key(track: Array, lane: Array | int) -> Array:
-    key: Array = track.astype(np.int64) << 32 | lane
+def _key(track: Ids, lane: Ids | int) -> Ids:
+    key: Ids = track.astype(np.int64) << 32 | lane
     return key
 
 

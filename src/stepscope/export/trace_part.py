@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from stepscope.model.arrays import UNKNOWN, Array, is_any
+from stepscope.model.arrays import UNKNOWN, Ids, Mask, Times, is_any
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind
 from stepscope.model.subject import Subject
@@ -22,7 +22,7 @@ class TracePart:
         return identity.worker if identity.rank is None else f"rank {identity.rank}"
 
     @cached_property
-    def events(self) -> Array:
+    def events(self) -> Mask:
         """A mask of the events to export."""
         trace, events = self.subject.trace, self.subject.trace.events
         kept = np.ones(len(events), bool)
@@ -33,7 +33,7 @@ class TracePart:
             kept[self.subject.chosen(np.arange(len(events)))] = True
         return kept & is_any(events.kind, *map(int, self.kinds)) if self.kinds else kept
 
-    def holds(self, track: Array, time: Array) -> Array:
+    def holds(self, track: Ids, time: Times) -> Mask:
         """Which points lie in the chosen steps. The host is often steps ahead of the device, so each has its own."""
         trace, steps = self.subject.trace, self.subject.trace.steps
         chosen = self.subject.chosen_steps

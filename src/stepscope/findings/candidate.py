@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Ids
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind
 from stepscope.model.message import say, sentences
@@ -42,8 +42,8 @@ class Case:
     source_root: str | None
 
     @cached_property
-    def steps(self) -> Array:
-        rows: Array = self.rank.graph.steps[self.rank.typical]
+    def steps(self) -> Ids:
+        rows: Ids = self.rank.graph.steps[self.rank.typical]
         return rows
 
     @cached_property
@@ -57,9 +57,9 @@ class Case:
     def per_step(self, time: Intervals) -> float:
         return float(time.within(self.trace.steps.start[self.steps], self.trace.steps.end[self.steps]).mean())
 
-    def own(self, rows: Array) -> Array:
+    def own(self, rows: Ids) -> Ids:
         """Those of `rows` that belong to a typical step."""
-        kept: Array = rows[np.isin(self.trace.events.step[rows], self.steps)]
+        kept: Ids = rows[np.isin(self.trace.events.step[rows], self.steps)]
         return kept
 
     def matters(self, amount_ns: float) -> bool:
@@ -68,7 +68,7 @@ class Case:
     def portion(self, amount_ns: float) -> str:
         return say("{time} a step ({share})", time=duration(amount_ns), share=percent(amount_ns / self.step_ns))
 
-    def times(self, rows: Array) -> str:
+    def times(self, rows: Ids) -> str:
         count = len(rows) / len(self.steps)
         if count == 1:
             return say("once a step")
@@ -79,7 +79,7 @@ class Case:
         evidence: str,
         change: Change | None,
         amount_ns: float,
-        events: Array,
+        events: Ids,
         *,
         where: int | None = None,
         title: str = "",

@@ -9,7 +9,7 @@ import numpy as np
 from stepscope.findings import exposed_communication, straggler
 from stepscope.findings.candidate import LEAST_SAVING, Candidate, Case
 from stepscope.findings.registry import rules
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Floats
 from stepscope.model.finding import Finding
 from stepscope.model.message import say
 from stepscope.replay.graph import Change
@@ -109,7 +109,7 @@ def _alike(proposed: Sequence[Proposals], code: str, fixed: set[int]) -> list[li
 class _Trial(NamedTuple):
     having: list[int]
     changes: list[Change]
-    saved: list[Array]  # empty if the fix would not save time
+    saved: list[Floats]  # empty if the fix would not save time
 
 
 def _trial(ranks: Ranks, proposed: Sequence[Proposals], code: str, having: list[int], fixes: list[Fix]) -> _Trial:
@@ -123,7 +123,7 @@ def _added(first: list[Change], second: list[Change]) -> list[Change]:
     return [one + other for one, other in zip(first, second, strict=True)] if first else second
 
 
-def _is_worth_saying(saving: Array, after: Array, step: float, is_sporadic: bool) -> bool:
+def _is_worth_saying(saving: Floats, after: Floats, step: float, is_sporadic: bool) -> bool:
     """The noise is what still varies from step to step once the fix is made."""
     noise = 2 * float(after.std(ddof=1)) / np.sqrt(len(after)) if len(after) > 2 else 0
     usual = saving.mean() if is_sporadic else min(saving.mean(), np.median(saving))

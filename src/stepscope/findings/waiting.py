@@ -5,7 +5,7 @@ import numpy as np
 from stepscope.derive.nesting import nearest, outermost
 from stepscope.derive.waits.table import Certainty, Waits, Why
 from stepscope.findings.candidate import Candidate, Case
-from stepscope.model.arrays import Array, sum_by
+from stepscope.model.arrays import Ids, sum_by
 from stepscope.model.kinds import Kind
 from stepscope.model.message import say
 from stepscope.replay.graph import Change
@@ -34,7 +34,7 @@ def waiting(case: Case, whys: tuple[Why, ...]) -> Candidate | None:
     return case.candidate(evidence, Change(without_waits=whys), amount, own.event, where=int(callers[worst]))
 
 
-def _callers(case: Case, waits: Waits) -> tuple[Array, int]:
+def _callers(case: Case, waits: Waits) -> tuple[Ids, int]:
     """Each wait's outermost operator, which is what the user wrote; and the longest wait of the costliest name."""
     events, rows, length = case.trace.events, case.host.rows, waits.end - waits.begin
     around = nearest(events, outermost(events, rows[events.kind[rows] == int(Kind.OP)]))[waits.event]

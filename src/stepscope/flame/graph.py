@@ -11,7 +11,7 @@ import numpy as np
 from stepscope import _native
 from stepscope.derive.stacks import without_address
 from stepscope.flame.stack_tree import FrameLabels, StackTree, events_of_side, merged, tree_of_events
-from stepscope.model.arrays import Array, follow, max_by, sum_by
+from stepscope.model.arrays import Array, Ids, Integers, Mask, follow, max_by, sum_by
 from stepscope.model.kinds import Family, Kind
 from stepscope.model.message import say
 from stepscope.model.subject import Subject
@@ -40,7 +40,7 @@ class _CallTree:
         return type(self)(tree, sum_by(stack, self.count, size), self.longest[first])
 
 
-def _calls_of(subject: Subject, place: int, counts: Array, labels: FrameLabels, with_frames: bool) -> _CallTree:
+def _calls_of(subject: Subject, place: int, counts: Mask, labels: FrameLabels, with_frames: bool) -> _CallTree:
     """Only the events that count, and those above them."""
     events = subject.trace.events
     tree = tree_of_events(subject.trace, counts, labels, with_frames=with_frames)
@@ -55,7 +55,7 @@ def _calls_of(subject: Subject, place: int, counts: Array, labels: FrameLabels, 
 
 
 def _under_one_root(parts: list[_CallTree]) -> _CallTree:
-    def column(at_root: Any, columns: list[Array]) -> Array:
+    def column(at_root: Any, columns: list[Integers]) -> Integers:
         return np.concatenate([np.array([at_root]), *columns])
 
     trees = [part.tree for part in parts]
@@ -72,14 +72,14 @@ def _under_one_root(parts: list[_CallTree]) -> _CallTree:
     return calls.merged() if len(parts) > 1 else calls
 
 
-def _subtree_sums(tree: StackTree, values: Array) -> Array:
+def _subtree_sums(tree: StackTree, values: Array) -> Integers:
     totals = values.astype(np.int64)
     order = np.argsort(tree.depth, kind="stable").astype(np.int32)
     _native.add_to_ancestors(order, tree.parent.astype(np.int32), totals)
     return totals
 
 
-def _path_sums(parent: Array, values: Array) -> Array:
+def _path_sums(parent: Ids, values: Array) -> Array:
     """Each node's value plus its ancestors'. Each pass doubles the reach, so depth costs little."""
     sums, above = values.copy(), parent.copy()
     while len(rows := np.flatnonzero(above >= 0)):
@@ -174,15 +174,15 @@ class FlameGraph:
         same = sum(1 for _ in takewhile(bool, map(str.__eq__, label[:_LONGEST_SEARCH], name)))
         return subjects[place], event, label[:same]
 
-    def _matches(self, search: str) -> Array:
+    def _matches(self, search: str) -> Mask:
         if not search:
             return np.zeros(len(self.total), bool)
         wanted = search.casefold()
-        is_match: Array = np.array([wanted in text.casefold() for text in self._texts])[self._tree.label]
+        is_match: Mask = np.array([wanted in text.casefold() for text in self._texts])[self._tree.label]
         is_match[ROOT] = False
         return is_match
 
-    def _matched(self, is_match: Array, inside: Array) -> int:
+    def _matched(self, is_match: Mask, inside: Mask) -> int:
         """Time under a match counts once, however matches nest, and even where it is too narrow to draw."""
         is_covered = _path_sums(self._tree.parent, (is_match & inside).astype(np.int64)) > 0
         return int(self._tree.value[is_covered].sum())
@@ -196,9 +196,9 @@ class FlameGraph:
         path = np.array(nodes[::-1], np.int64)
         return [list(each) for each in zip(self._keys(path), self._names(self._tree.label[path]), strict=True)]
 
-    def _keys(self, nodes: Array) -> list[str]:
+    def _keys(self, nodes: Ids) -> list[str]:
         return [f"{key:016x}" for key in self._key[nodes].tolist()]
 
-    def _names(self, labels: Array) -> list[str]:
+    def _names(self, labels: Integers) -> list[str]:
         texts = (self._texts[label] for label in labels.tolist())
         return [text if len(text) <= _LONGEST_NAME else text[:_LONGEST_NAME] + "…" for text in texts]

@@ -8,7 +8,7 @@ import numpy as np
 
 from stepscope import _native
 from stepscope.derive.forest import Forest
-from stepscope.model.arrays import UNKNOWN, Array, follow, sum_by
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, follow, sum_by
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind, Role
 from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
@@ -21,10 +21,10 @@ DEEPER = "(deeper)"
 class StackTree:
     """A tree of events, or of distinct stacks. `label` indexes the frames' texts, and `value` is self time."""
 
-    parent: Array
-    depth: Array
-    label: Array
-    value: Array
+    parent: Ids
+    depth: Integers
+    label: Integers
+    value: Integers
 
 
 class FrameLabels:
@@ -38,7 +38,7 @@ class FrameLabels:
     def texts(self) -> list[str]:
         return list(self._numbers)
 
-    def of_events(self, trace: Trace) -> Array:
+    def of_events(self, trace: Trace) -> Ids:
         label = trace.names.classify(trace.events.name, self.number, np.int64)
         # With its number, each step would make a tower of its own.
         markers = trace.events.of_kind(Kind.STEP)
@@ -51,7 +51,7 @@ class FrameLabels:
         return self._numbers.setdefault(self._spell(name), len(self._numbers))
 
 
-def events_of_side(subject: Subject, side: str) -> Array:
+def events_of_side(subject: Subject, side: str) -> Mask:
     """A mask of the chosen steps' events whose time is `host` or `device` time."""
     trace, events = subject.trace, subject.trace.events
     is_work = events.kind >= int(FIRST_WORK_KIND)
@@ -61,7 +61,7 @@ def events_of_side(subject: Subject, side: str) -> Array:
     return counts
 
 
-def tree_of_events(trace: Trace, counts: Array, labels: FrameLabels, *, with_frames: bool = True) -> StackTree:
+def tree_of_events(trace: Trace, counts: Mask, labels: FrameLabels, *, with_frames: bool = True) -> StackTree:
     """One node per event, and a last one for the work that has neither launch nor operator."""
     events, count = trace.events, len(trace.events)
     parent, depth, value = np.append(events.parent, -1), np.append(events.depth, 0), np.append(events.self_time, 0)
@@ -77,7 +77,7 @@ def tree_of_events(trace: Trace, counts: Array, labels: FrameLabels, *, with_fra
     return StackTree(parent, depth, np.append(labels.of_events(trace), 0), value)
 
 
-def _depths(parent: Array) -> Array:
+def _depths(parent: Ids) -> Integers:
     """Recomputes each node's depth. Nodes in or under a cycle become roots, in `parent` too."""
     depth, above = (parent >= 0).astype(np.int64), parent.copy()
     for _ in range(len(parent).bit_length()):
@@ -98,7 +98,7 @@ def flattened(tree: StackTree, trace: Trace, labels: FrameLabels, deepest: int) 
     return StackTree(np.where(is_deep, anchor, tree.parent), tree.depth.clip(max=deepest + 1), label, tree.value)
 
 
-def _nest_python_frames(trace: Trace, parent: Array, depth: Array, value: Array) -> None:
+def _nest_python_frames(trace: Trace, parent: Ids, depth: Integers, value: Integers) -> None:
     """Merges the tree of Python frames into that of other events, by time. Changes the three columns in place."""
     events = trace.events
     is_framed = np.zeros(len(trace.tracks), bool)
@@ -117,12 +117,12 @@ def _nest_python_frames(trace: Trace, parent: Array, depth: Array, value: Array)
         depth[loose[level]] = depth[parent[loose[level]]] + 1
 
 
-def _levels(depth: Array) -> list[Array]:
+def _levels(depth: Integers) -> list[Integers]:
     order = np.argsort(depth, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(depth[order])) + 1)
 
 
-def merged(tree: StackTree) -> tuple[StackTree, Array]:
+def merged(tree: StackTree) -> tuple[StackTree, Integers]:
     """One node per distinct stack, in order of depth; and the stack of each of the tree's nodes."""
     labels = int(tree.label.max(initial=0)) + 1
     stack, keys, known = np.full(len(tree.depth), -1), [], 0

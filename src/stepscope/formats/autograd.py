@@ -4,11 +4,11 @@ import numpy as np
 
 from stepscope.formats.draft import Draft
 from stepscope.model.arguments import Scope
-from stepscope.model.arrays import Array, follow, latest_match, present
+from stepscope.model.arrays import Ids, follow, latest_match, present
 from stepscope.model.kinds import Role
 
 
-def forward_operators(draft: Draft, operators: Array) -> tuple[Array, Array]:
+def forward_operators(draft: Draft, operators: Ids) -> tuple[Ids, Ids]:
     """Backward operators and their forward ones: by sequence number, and then by flows, which are surer."""
     events, marks, arguments = draft.events, draft.marks, draft.arguments
     sequence = arguments.integers(events, operators, "Sequence number")

@@ -8,7 +8,7 @@ import numpy as np
 from stepscope.formats.cells import SCOPE_BITS, ArgumentColumn, CellEncoder
 from stepscope.formats.cells import Coded as Coded
 from stepscope.formats.draft import EVENT_TYPES, SHARED_TYPES, Draft
-from stepscope.model.arrays import UNKNOWN, Array, group_numbers
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Times, group_numbers
 from stepscope.model.trace import Events, Marks, Track
 from stepscope.sources.scratch import Scratch
 
@@ -42,14 +42,14 @@ class Builder(CellEncoder):
                 self.track_ids[key] = self.add_track(make(*key[1:]))
         return np.array([self.track_ids[key] for key in distinct.values], np.int32).take(distinct.codes)
 
-    def add_events(self, start: Array, arguments: ArgumentColumns | None = None, **columns: _Value) -> Array:
+    def add_events(self, start: Times, arguments: ArgumentColumns | None = None, **columns: _Value) -> Ids:
         """`columns` are those of Events: track, name, duration and kind, and any others. Returns the new ids."""
         first = sum(len(part["start"]) for part in self._events)
         defaults = {"category": 0, "offset": -1, "role": 0, "family": 0}
         self._events.append(self._part(EVENT_TYPES, start, arguments, defaults | columns))
         return np.arange(first, first + len(start))
 
-    def add_marks(self, start: Array, phase: str, arguments: ArgumentColumns | None = None, **columns: _Value) -> None:
+    def add_marks(self, start: Times, phase: str, arguments: ArgumentColumns | None = None, **columns: _Value) -> None:
         """`columns` are those of Marks: track and name, and perhaps category."""
         self._marks.append(self._part(_MARK_TYPES, start, arguments, {"category": 0, "phase": ord(phase)} | columns))
 
@@ -68,7 +68,7 @@ class Builder(CellEncoder):
         return whole
 
     def _part(
-        self, types: Mapping[str, Any], start: Array, arguments: ArgumentColumns | None, columns: Mapping[str, _Value]
+        self, types: Mapping[str, Any], start: Times, arguments: ArgumentColumns | None, columns: Mapping[str, _Value]
     ) -> dict[str, Array]:
         shape, first_cell = self._add_arguments(len(start), arguments or {})
         values = {**columns, "start": start, "shape": shape, "first_cell": first_cell}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stepscope.model.arguments import Arguments, Scope
-from stepscope.model.arrays import UNKNOWN, Array, group_numbers
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, group_numbers
 from stepscope.model.texts import Texts
 
 _LARGEST_INLINE = 10**18  # a larger integer is pooled as text
@@ -20,7 +20,7 @@ SCOPE_BITS = 2  # a member of a shape is its key's id, shifted by this, plus its
 class Coded:
     """A column of few distinct JSON values: each row is an index into them."""
 
-    codes: Array
+    codes: Integers
     values: Sequence[Any]
 
     @classmethod
@@ -52,7 +52,7 @@ class CellEncoder:
     def name(self, text: str) -> int:
         return self._names.setdefault(text, len(self._names) + self._repeated_names)
 
-    def names(self, texts: Iterable[str]) -> Array:
+    def names(self, texts: Iterable[str]) -> Ids:
         return np.array([*map(self.name, texts)], np.int32)
 
     def names_for(self, name: Callable[..., str], *columns: Array) -> Array:
@@ -60,7 +60,7 @@ class CellEncoder:
         coded = Coded.of_rows(name, *columns)
         return self.names(coded.values).take(coded.codes)
 
-    def cells(self, column: ArgumentColumn, absent: int | None = UNKNOWN) -> Array:
+    def cells(self, column: ArgumentColumn, absent: int | None = UNKNOWN) -> Integers:
         """A cell for each value, or UNKNOWN for none. Each row of a two-dimensional array is a list."""
         if isinstance(column, Coded):
             return self.cells(column.values).take(column.codes)
@@ -91,7 +91,7 @@ class CellEncoder:
         """The id of a list of members; see SCOPE_BITS."""
         return self._shapes.setdefault(tuple(members), self._first_shape + len(self._shapes))
 
-    def arguments(self, cells: Array) -> Arguments:
+    def arguments(self, cells: Integers) -> Arguments:
         """`cells`, with every name, value and shape so far. The names are its `keys`."""
         old = self._base
         shapes = [*islice(self._shapes, len(old.shape_start) - 1 - self._first_shape, None)]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from stepscope.model.arguments import Arguments, as_integer
-from stepscope.model.arrays import UNKNOWN, Array, group_numbers, is_any, present
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Times, group_numbers, is_any, present
 from stepscope.model.damage import Damage, Faults
 from stepscope.model.kinds import Kind
 from stepscope.model.texts import Texts
@@ -85,7 +85,7 @@ class Draft:
             joined[name] = np.concatenate([getattr(self.events, name), *values], dtype=dtype, casting="unsafe")
         self.events = Events(**joined)
 
-    def put_on_devices(self, rows: Array, device: Array) -> None:
+    def put_on_devices(self, rows: Ids, device: Ids) -> None:
         """Gives events their device. A track that they share with others, by a clash of ids, is split."""
         events = self.events
         old = events.track[rows]
@@ -167,6 +167,6 @@ def as_epoch_ns(value: object) -> int | None:
     return number if number is not None and 0 < number < LATEST_NS else None
 
 
-def _earliest(start: Array) -> int | None:
+def _earliest(start: Times) -> int | None:
     known = start != UNKNOWN
     return int(np.min(start, where=known, initial=np.iinfo(np.int64).max)) if known.any() else None

@@ -9,7 +9,17 @@ import numpy as np
 from stepscope.formats.cells import SCOPE_BITS, CellEncoder
 from stepscope.formats.draft import Draft
 from stepscope.model.arguments import Scope
-from stepscope.model.arrays import UNKNOWN, Array, hashed_group_numbers, present, ranges, sequence_keys
+from stepscope.model.arrays import (
+    UNKNOWN,
+    Array,
+    Codes,
+    Ids,
+    Integers,
+    hashed_group_numbers,
+    present,
+    ranges,
+    sequence_keys,
+)
 from stepscope.model.trace import Events
 
 _Value = TypeVar("_Value")
@@ -27,7 +37,9 @@ class Editor(CellEncoder):
     def events(self) -> Events:
         return self.draft.events
 
-    def store(self, count: int, owner: Array, key: Array, cell: Array, scope: Array | int = 0) -> tuple[Array, Array]:
+    def store(
+        self, count: int, owner: Ids, key: Ids, cell: Integers, scope: Codes | int = 0
+    ) -> tuple[Integers, Integers]:
         """Adds `count` sets of arguments, given a row for each member. Returns each set's shape and first cell."""
         order = np.flatnonzero(cell != UNKNOWN)
         order = order[np.argsort(owner[order], kind="stable")]
@@ -47,25 +59,25 @@ class Editor(CellEncoder):
         self.draft.arguments = self.arguments(np.concatenate([cells, *self._new_cells]) if self._new_cells else cells)
         self._new_cells = []
 
-    def argument(self, rows: Array, *keys: str) -> Array:
+    def argument(self, rows: Ids, *keys: str) -> Integers:
         return self.draft.arguments.cells_of(self.events, rows, *keys)
 
-    def integers(self, rows: Array, *keys: str) -> Array:
+    def integers(self, rows: Ids, *keys: str) -> Integers:
         return self.draft.arguments.integers(self.events, rows, *keys)
 
-    def having(self, rows: Array, *keys: str) -> Array:
-        kept: Array = rows[self.argument(rows, *keys) != UNKNOWN]
+    def having(self, rows: Ids, *keys: str) -> Ids:
+        kept: Ids = rows[self.argument(rows, *keys) != UNKNOWN]
         return kept
 
-    def named(self, rows: Array, fits: Callable[[str], Any]) -> Array:
-        kept: Array = rows[self.draft.names.classify(self.events.name[rows], lambda name: bool(fits(name)), bool)]
+    def named(self, rows: Ids, fits: Callable[[str], Any]) -> Ids:
+        kept: Ids = rows[self.draft.names.classify(self.events.name[rows], lambda name: bool(fits(name)), bool)]
         return kept
 
-    def tracks_of(self, rows: Array) -> list[int]:
+    def tracks_of(self, rows: Ids) -> list[int]:
         tracks: list[int] = present(self.events.track[rows], len(self.draft.tracks)).tolist()
         return tracks
 
-    def describe(self, rows: Array, keys: Sequence[str], meaning: Callable[..., _Value]) -> tuple[Array, list[_Value]]:
+    def describe(self, rows: Ids, keys: Sequence[str], meaning: Callable[..., _Value]) -> tuple[Ids, list[_Value]]:
         """Calls `meaning(name, *arguments)` once per distinct row. Returns each row's index, and the results."""
         group, examples = hashed_group_numbers(self.events.name[rows], *(self.argument(rows, key) for key in keys))
         columns = [self.draft.names.take(self.events.name[rows[examples]])]
@@ -75,7 +87,7 @@ class Editor(CellEncoder):
             columns.append([text or "" for text in texts])
         return group, [meaning(*each) for each in zip(*columns, strict=True)]
 
-    def rename(self, rows: Array, group: Array, names: Iterable[str]) -> None:
+    def rename(self, rows: Ids, group: Ids, names: Iterable[str]) -> None:
         self.events.name[rows] = self.names(names)[group]
         self.save()
 
@@ -91,7 +103,7 @@ class Editor(CellEncoder):
             self.draft.arguments.cells[places] = np.where(new == UNKNOWN, old, new)[inverse]
             self.save()
 
-    def add_arguments(self, rows: Array, group: Array, added: Sequence[Mapping[str, Any]]) -> None:
+    def add_arguments(self, rows: Ids, group: Ids, added: Sequence[Mapping[str, Any]]) -> None:
         """Gives `rows[i]` the arguments `added[group[i]]`. Rows that shared their cells go on sharing them."""
         events, arguments = self.events, self.draft.arguments
         sizes = np.array([len(each) for each in added], np.int64)
@@ -116,7 +128,7 @@ class Editor(CellEncoder):
         events.shape[rows], events.first_cell[rows] = shape[same], first_cell[same]
         self.save()
 
-    def add_events(self, parts: Sequence[Mapping[str, Array | int]]) -> Array:
+    def add_events(self, parts: Sequence[Mapping[str, Integers | int]]) -> Ids:
         """Each part has columns of Events, `start` among them. Returns the new ids."""
         first = len(self.events)
         self.draft.append_events([{"shape": self.shape(()), **part} for part in parts])

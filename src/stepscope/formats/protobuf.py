@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from stepscope import _native
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Array, Floats, Ids, Integers, Mask
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5  # wire types; a tag is a field's number, times 8, plus one of these
 
@@ -13,7 +13,7 @@ VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5  # wire types; a tag is a field's n
 class MessageColumns:
     """Nothing is decoded until a field is asked for. A message is read as far as its last good field."""
 
-    def __init__(self, data: Array, start: Array, end: Array, owner: Array, losses: dict[int, int]) -> None:
+    def __init__(self, data: Array, start: Integers, end: Integers, owner: Ids, losses: dict[int, int]) -> None:
         self.data, self.start, self.end = data, start, end
         self.owner = owner  # the message that holds each
         self.losses = losses  # the length of what could not be read, by offset; shared by all messages of a file
@@ -29,7 +29,7 @@ class MessageColumns:
         return MessageColumns(self.data, self.start[rows], self.end[rows], self.owner[rows], self.losses)
 
     @cached_property
-    def _fields(self) -> list[Array]:
+    def _fields(self) -> list[Integers]:
         stopped = np.empty(len(self), np.int64)
         owner, tag, value, end = map(np.asarray, _native.protobuf_fields(self.data, self.start, self.end, stopped))
         broken = stopped != self.end
@@ -37,7 +37,7 @@ class MessageColumns:
         self._note_filler(tag, end)
         return [owner, tag, value, end, stopped]
 
-    def _note_filler(self, tag: Array, end: Array) -> None:
+    def _note_filler(self, tag: Integers, end: Integers) -> None:
         """Records runs of one repeated byte as losses: letters or blanks can decode as valid fields."""
         rows = np.flatnonzero(self.data.take(end - 1) == tag)
         rows = rows[self.data[end[rows] - 2] == tag[rows]]
@@ -48,43 +48,43 @@ class MessageColumns:
                 self.losses[first] = last - first
 
     @property
-    def are_whole(self) -> Array:
-        whole: Array = self._fields[-1] == self.end
+    def are_whole(self) -> Mask:
+        whole: Mask = self._fields[-1] == self.end
         return whole
 
     @property
-    def faults(self) -> Array:
+    def faults(self) -> Integers:
         """The offsets at which messages stopped making sense."""
-        stopped: Array = self._fields[-1][self._fields[-1] != self.end]
+        stopped: Integers = self._fields[-1][self._fields[-1] != self.end]
         return stopped
 
     @property
-    def field_start(self) -> Array:
+    def field_start(self) -> Integers:
         """Where each message's tag is, given that this takes one byte."""
-        starts: Array = self.start - 2 - np.searchsorted(128 ** np.arange(1, 9), self.end - self.start, "right")
+        starts: Integers = self.start - 2 - np.searchsorted(128 ** np.arange(1, 9), self.end - self.start, "right")
         return starts
 
-    def have(self, tags: list[int]) -> Array:
+    def have(self, tags: list[int]) -> Mask:
         """Whether each message has each of these tags once."""
         owner, tag, *_ = self._fields
         bit_of_tag = np.zeros(max(tags, default=0) + 2)
         bit_of_tag[tags] = 2.0 ** np.arange(len(tags))
-        complete: Array = np.bincount(owner, bit_of_tag.take(tag, mode="clip"), len(self)) == bit_of_tag.sum()
+        complete: Mask = np.bincount(owner, bit_of_tag.take(tag, mode="clip"), len(self)) == bit_of_tag.sum()
         return complete
 
-    def given(self, number: int, wire: int = VARINT) -> tuple[Array, Array]:
+    def given(self, number: int, wire: int = VARINT) -> tuple[Integers, Integers]:
         """The rows of the messages that have this numeric field, and its raw values as int64."""
         owner, tag, value, *_ = self._fields
         rows = np.flatnonzero(tag == number << 3 | wire)
         return owner.take(rows), value.take(rows)
 
-    def integers(self, number: int, absent: int = 0) -> Array:
+    def integers(self, number: int, absent: int = 0) -> Integers:
         column = np.full(len(self), absent, np.int64)
         owner, value = self.given(number)
         column[owner] = value
         return column
 
-    def floats(self, number: int) -> Array:
+    def floats(self, number: int) -> Floats:
         """A field of 32-bit floats, with NaN where it is absent."""
         column = np.full(len(self), np.nan)
         owner, bits = self.given(number, FIXED32)
@@ -113,7 +113,7 @@ class MessageColumns:
                 self.losses[first] = end - first
         return texts
 
-    def distinct(self) -> tuple["MessageColumns", Array]:
+    def distinct(self) -> tuple["MessageColumns", Integers]:
         """The messages that differ in their bytes, and each row's index among them."""
         first = np.empty(len(self), np.int64)
         _native.first_equal_bytes(self.data, self.start, self.end, first)

@@ -7,7 +7,7 @@ import numpy as np
 from stepscope.formats.autograd import forward_operators
 from stepscope.formats.draft import Draft
 from stepscope.knowledge import pytorch_names
-from stepscope.model.arrays import Array, is_any, present
+from stepscope.model.arrays import Ids, Integers, is_any, present
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Capture, Links
 
@@ -82,17 +82,17 @@ def _step_number(name: str) -> int:
     return int(number[1]) if number else -1
 
 
-def _outermost(draft: Draft, rows: Array) -> Array:
+def _outermost(draft: Draft, rows: Ids) -> Ids:
     """In order of time, those of one thread's ranges that begin after every earlier one has ended."""
     events = draft.events
     rows = rows[np.lexsort((-events.duration[rows], events.start[rows]))]
     is_outside = np.ones(len(rows), bool)
     is_outside[1:] = events.start[rows[1:]] >= np.maximum.accumulate(events.end(rows))[:-1]
-    kept: Array = rows[is_outside]
+    kept: Ids = rows[is_outside]
     return kept
 
 
-def _step_markers(draft: Draft) -> Array:
+def _step_markers(draft: Draft) -> Integers:
     """The ranges that mark steps: named like one, and holding most launches, which an optimizer's "step" does not."""
     events = draft.events
     ranges = events.placed(events.of_kind(Kind.ANNOTATION))

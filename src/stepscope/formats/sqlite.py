@@ -13,7 +13,7 @@ from urllib.parse import quote
 import numpy as np
 
 from stepscope.formats.draft import LATEST_NS, Draft
-from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, Times
 from stepscope.model.errors import FileError, cause_of
 from stepscope.sources.content import Content
 from stepscope.sources.scratch import Scratch
@@ -209,7 +209,7 @@ class Database:
             for row in found
         ]
 
-    def texts_at(self, table: str, column: str, rows: Array) -> dict[int, str]:
+    def texts_at(self, table: str, column: str, rows: Ids) -> dict[int, str]:
         """The column's text in these rows, by row id."""
         texts: dict[int, str] = {}
         for first in range(0, len(rows), 1000):
@@ -224,7 +224,7 @@ class Database:
         return self.checks_left < 0
 
 
-def times(batch: Batch, *, may_be_open: bool = False) -> dict[str, Array]:
+def times(batch: Batch, *, may_be_open: bool = False) -> dict[str, Times]:
     """The start and duration of each row. With `may_be_open`, a row with no end began and never finished."""
     start, end = (
         np.where((batch[name] > -LATEST_NS) & (batch[name] < LATEST_NS), batch[name], UNKNOWN)
@@ -236,7 +236,7 @@ def times(batch: Batch, *, may_be_open: bool = False) -> dict[str, Array]:
     return {"start": start, "duration": duration}
 
 
-def _numbers(joined: bytes) -> Array:
+def _numbers(joined: bytes) -> Integers:
     if not joined.strip(b"x,"):
         return np.broadcast_to(np.int64(UNKNOWN), len(joined) // 2 + 1)
     return np.fromstring(joined.replace(b"x", b"%d" % UNKNOWN), np.int64, sep=",")

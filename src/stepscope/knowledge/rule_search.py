@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Integers, Mask
 from stepscope.model.texts import Texts
 
 MANY_NAMES = 5_000  # from here on, importing Arrow pays
 _LOOKAROUND = re.compile(r"\(\?<?[!=](?:[^()]|\([^()]*\))*\)")
 
 
-def first_found(patterns: Sequence[str], names: Sequence[str]) -> Array:
+def first_found(patterns: Sequence[str], names: Sequence[str]) -> Integers:
     """Per name, that pattern's index, or else the number of patterns.
 
     Arrow's automata rule out most names many times faster than Python would. They know no lookarounds, and only ASCII
@@ -23,7 +23,7 @@ def first_found(patterns: Sequence[str], names: Sequence[str]) -> Array:
 
     from stepscope.model.arrow import from_texts
 
-    def mask(flags: pa.Array) -> Array:
+    def mask(flags: pa.Array) -> Mask:
         return np.unpackbits(np.frombuffer(flags.buffers()[1], np.uint8), count=len(flags), bitorder="little") > 0
 
     texts, found = from_texts(Texts.of(names)), np.full(len(names), len(patterns))

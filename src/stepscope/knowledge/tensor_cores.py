@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from stepscope.knowledge.rule_search import MANY_NAMES, first_found
-from stepscope.model.arrays import Array, present
+from stepscope.model.arrays import Ids, Integers, Mask, present
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Trace
 
@@ -27,16 +27,18 @@ def uses_tensor_cores(name: str) -> bool | None:
     return next((verdict for rule, verdict in _RULES if re.search(rule, name)), None)
 
 
-def tensor_core_verdicts(names: Texts, column: Array) -> Array:
+def tensor_core_verdicts(names: Texts, column: Integers) -> Integers:
     """`uses_tensor_cores` of each name in `column`, as 1, 0, or -1 for None."""
     if len(used := present(column, len(names))) < MANY_NAMES:
         return names.classify(column, lambda name: {True: 1, False: 0, None: -1}[uses_tensor_cores(name)], np.int8)
     found = first_found([rule for rule, _ in _RULES], [name[:_LONGEST_NAME].lower() for name in names.take(used)])
-    verdicts: Array = np.array([*(verdict for _, verdict in _RULES), -1], np.int8)[found][np.searchsorted(used, column)]
+    verdicts: Integers = np.array([*(verdict for _, verdict in _RULES), -1], np.int8)[found][
+        np.searchsorted(used, column)
+    ]
     return verdicts
 
 
-def could_use_tensor_cores(trace: Trace, kernels: Array) -> Array:
+def could_use_tensor_cores(trace: Trace, kernels: Ids) -> Mask:
     """Which of these matrix kernels are known to work in plain 32-bit floats, on a device that has faster types."""
     events, arguments = trace.events, trace.arguments
     if any(track.engine for track in trace.tracks):
@@ -48,6 +50,6 @@ def could_use_tensor_cores(trace: Trace, kernels: Array) -> Array:
     def is_single_precision(name: str) -> bool:
         return not re.search("gemv|dgemm|[zc]gemm|double|half|bfloat|splitk", name.lower())
 
-    is_plain: Array = tensor_core_verdicts(trace.names, events.name[kernels]) == 0
+    is_plain: Mask = tensor_core_verdicts(trace.names, events.name[kernels]) == 0
     is_plain[is_plain] = trace.names.classify_by_words(events.name[kernels[is_plain]], is_single_precision, bool)
     return is_plain

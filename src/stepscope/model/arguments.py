@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from stepscope import _native
-from stepscope.model.arrays import UNKNOWN, Array, by_pieces, ranges
+from stepscope.model.arrays import UNKNOWN, Array, Codes, Floats, Ids, Integers, by_pieces, ranges
 from stepscope.model.texts import Texts
 
 _DEEPEST = 100
@@ -74,14 +74,14 @@ def as_integer(value: Any) -> int | None:
 
 @dataclass(frozen=True)
 class Arguments:
-    cells: Array
-    shape_start: Array
-    member_key: Array
-    member_scope: Array
+    cells: Integers
+    shape_start: Integers
+    member_key: Ids
+    member_scope: Codes
     keys: Texts
     values: Texts
 
-    def cells_of(self, events: HasArguments, rows: Array, *keys: str, scope: Scope = Scope.ARGUMENT) -> Array:
+    def cells_of(self, events: HasArguments, rows: Ids, *keys: str, scope: Scope = Scope.ARGUMENT) -> Integers:
         """Each row's cell for the first of `keys` that it has, else UNKNOWN. Equal cells hold equal values."""
         slot_of_shape = np.full(len(self.shape_start), -1, np.int32)
         for key in reversed(keys):
@@ -91,15 +91,15 @@ class Arguments:
         if slot_of_shape.max() < 0 or not len(self.cells):
             return np.full(len(rows), UNKNOWN, np.int64)
 
-        def cells_in(piece: slice) -> Array:
+        def cells_in(piece: slice) -> Integers:
             slots = slot_of_shape.take(events.shape.take(rows[piece]))
-            found: Array = self.cells.take(events.first_cell.take(rows[piece]) + slots, mode="clip")
+            found: Integers = self.cells.take(events.first_cell.take(rows[piece]) + slots, mode="clip")
             found[slots < 0] = UNKNOWN
             return found
 
         return by_pieces(len(rows), np.int64, cells_in)
 
-    def integers(self, events: HasArguments, rows: Array, *keys: str, scope: Scope = Scope.ARGUMENT) -> Array:
+    def integers(self, events: HasArguments, rows: Ids, *keys: str, scope: Scope = Scope.ARGUMENT) -> Integers:
         """The value of the first of `keys` that each row has; UNKNOWN where there is none, or it is no integer."""
         numbers = self.cells_of(events, rows, *keys, scope=scope)
         texts = np.flatnonzero((numbers.astype(np.uint8) & 1).view(bool))
@@ -112,7 +112,7 @@ class Arguments:
             numbers[texts] = self.values.classify(numbers[texts], _integer_or_unknown, np.int64)
         return numbers
 
-    def as_floats(self, cells: Array, unit: str = "") -> Array:
+    def as_floats(self, cells: Integers, unit: str = "") -> Floats:
         """NaN for a cell that is absent or holds no number. In a string, `unit` may follow the number."""
         if (cells & 1).all():
             return self.values.floats(cells >> 1, unit)
@@ -121,7 +121,7 @@ class Arguments:
             numbers[texts] = self.values.floats(cells[texts] >> 1, unit)
         return numbers
 
-    def members(self, events: HasArguments, rows: Array) -> tuple[Array, Array, Array]:
+    def members(self, events: HasArguments, rows: Ids) -> tuple[Integers, Ids, Integers]:
         """Every argument of `rows`, as three columns: its row, its key and its cell."""
         shape = events.shape[rows]
         sizes = np.diff(self.shape_start)[shape]
@@ -135,7 +135,7 @@ class Arguments:
             return None
         return parse_json(self.values[cell >> 1]) if cell & 1 else int(cell) >> 1
 
-    def described(self, cells: Array, describe: Callable[[Any], Any]) -> list[Any]:
+    def described(self, cells: Integers, describe: Callable[[Any], Any]) -> list[Any]:
         """`describe` of each cell's value, called once per distinct one; None where there is no cell."""
         distinct, place = np.unique(cells, return_inverse=True)
         texts = iter(self.values.take(distinct[distinct & 1 == 1] >> 1))
@@ -145,7 +145,7 @@ class Arguments:
         ]
         return [*map(found.__getitem__, place.tolist())]
 
-    def as_json(self, events: HasArguments, rows: Array | slice, scope: Scope = Scope.ARGUMENT) -> Texts:
+    def as_json(self, events: HasArguments, rows: Ids | slice, scope: Scope = Scope.ARGUMENT) -> Texts:
         """One JSON object per row, with every value as it was written."""
         offsets, data = _native.objects_as_text(
             events.shape[rows],

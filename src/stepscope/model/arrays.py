@@ -8,7 +8,13 @@ from numpy.typing import NDArray
 
 from stepscope import _native
 
-Array = NDArray[Any]
+Ids = NDArray[np.signedinteger[Any]]  # rows of a table, or numbers of names and groups; -1 for none
+Times = NDArray[np.int64]  # instants and durations, in nanoseconds
+Mask = NDArray[np.bool_]
+Codes = NDArray[np.uint8]  # the values of an enum
+Integers = NDArray[np.signedinteger[Any]]  # counts, sizes and other numbers
+Floats = NDArray[np.floating[Any]]
+Array = NDArray[Any]  # for code that takes more than one of the above
 
 # Any other negative number is a possible start. Durations and ids are unknown whenever they are negative.
 UNKNOWN = np.iinfo(np.int64).min

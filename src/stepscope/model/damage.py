@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Codes, Integers
 from stepscope.model.kinds import Labelled
 from stepscope.model.message import say
 
@@ -75,15 +75,15 @@ _SUSPECT = {
 class Faults:
     """One row per repair or loss. Offsets count bytes of the decompressed UTF-8 text, and are -1 if unknown."""
 
-    kind: Array
-    offset: Array
-    length: Array
+    kind: Codes
+    offset: Integers
+    length: Integers
 
     @classmethod
     def none(cls) -> Self:
         return cls(np.zeros(0, np.uint8), np.zeros(0, np.int64), np.zeros(0, np.int64))
 
-    def plus(self, kind: Damage, offsets: Array | list[int]) -> "Faults":
+    def plus(self, kind: Damage, offsets: Integers | list[int]) -> "Faults":
         """Adds faults that have a place but no extent."""
         count = len(offsets)
         if not count:

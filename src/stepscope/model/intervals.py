@@ -9,22 +9,22 @@ from typing import Self
 
 import numpy as np
 
-from stepscope.model.arrays import Array, sum_by
+from stepscope.model.arrays import Ids, Mask, Times, sum_by
 
 
 @dataclass(frozen=True)
 class Intervals:
     """Disjoint half-open intervals, in order."""
 
-    start: Array
-    end: Array
+    start: Times
+    end: Times
 
     @classmethod
     def none(cls) -> Self:
         return cls(np.zeros(0, np.int64), np.zeros(0, np.int64))
 
     @classmethod
-    def union_of(cls, start: Array, end: Array) -> Self:
+    def union_of(cls, start: Times, end: Times) -> Self:
         if len(start) < 2:
             return cls(start, end)
         order = np.argsort(start, kind="stable")
@@ -47,30 +47,30 @@ class Intervals:
     def length(self) -> int:
         return int((self.end - self.start).sum())
 
-    def within(self, start: Array, end: Array) -> Array:
+    def within(self, start: Times, end: Times) -> Times:
         """The length covered inside each of the given windows."""
-        covered: Array = self.before(end) - self.before(start)
+        covered: Times = self.before(end) - self.before(start)
         return covered
 
-    def contains(self, times: Array) -> Array:
-        inside: Array = np.searchsorted(self.start, times, "right") > np.searchsorted(self.end, times, "right")
+    def contains(self, times: Times) -> Mask:
+        inside: Mask = np.searchsorted(self.start, times, "right") > np.searchsorted(self.end, times, "right")
         return inside
 
-    def before(self, times: Array) -> Array:
+    def before(self, times: Times) -> Times:
         """The length covered up to each time."""
         if not len(self.start):
             return np.zeros(len(times), np.int64)
         times = np.maximum(times, self.start[0])
         last = np.searchsorted(self.start, times, "right") - 1
-        covered: Array = self._through[last] - np.maximum(self.end[last] - times, 0)
+        covered: Times = self._through[last] - np.maximum(self.end[last] - times, 0)
         return covered
 
     @cached_property
-    def _through(self) -> Array:
+    def _through(self) -> Times:
         return np.cumsum(self.end - self.start)
 
 
-def covered_by(group: Array, start: Array, end: Array, size: int) -> Array:
+def covered_by(group: Ids, start: Times, end: Times, size: int) -> Times:
     """The length of the union of each group's intervals."""
     # Sorting starts and ends apart keeps what is covered, and leaves no interval inside another.
     group = group.astype(np.min_scalar_type(size))
@@ -79,12 +79,12 @@ def covered_by(group: Array, start: Array, end: Array, size: int) -> Array:
     return sum_by(group, end - start, size)
 
 
-def partition(layers: list[Intervals], start: Array, end: Array) -> list[Array]:
+def partition(layers: list[Intervals], start: Times, end: Times) -> list[Times]:
     """Splits windows among layers, giving each instant to the first that covers it. The last part is the rest."""
     return partition_nested(accumulate(layers, or_), start, end)
 
 
-def partition_nested(unions: Iterable[Intervals], start: Array, end: Array) -> list[Array]:
+def partition_nested(unions: Iterable[Intervals], start: Times, end: Times) -> list[Times]:
     """`partition`, for layers that each hold all those before them."""
     parts, taken = [], np.zeros(len(start), np.int64)
     for so_far in unions:

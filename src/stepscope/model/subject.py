@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from stepscope.model.arrays import Array, follow
+from stepscope.model.arrays import Array, Ids, Mask, follow
 from stepscope.model.identity import Identity
 from stepscope.model.message import say
 from stepscope.model.trace import Trace
@@ -38,7 +38,7 @@ class Subject:
         return say("{what}: {option}.", what=what, option=option) if option else say("{phrase}.", phrase=what)
 
     @cached_property
-    def chosen_steps(self) -> Array:
+    def chosen_steps(self) -> Mask:
         """A mask over the trace's steps."""
         number = self.trace.steps.number
         chosen = np.full(len(number), self.step_ranges is None)
@@ -46,7 +46,7 @@ class Subject:
             chosen |= (number >= first) & (number <= last)
         return chosen
 
-    def chosen(self, rows: Array) -> Array:
+    def chosen(self, rows: Ids) -> Ids:
         """Those of `rows` that the chosen steps own. With no choice of steps, that is all of them."""
         if self.step_ranges is None:
             return rows
@@ -54,7 +54,7 @@ class Subject:
         return kept
 
     @cached_property
-    def warm_up(self) -> Array:
+    def warm_up(self) -> Mask:
         """A mask of the leading steps that are much slower than the median and than every step in the second half."""
         steps = self.trace.steps
         whole = np.flatnonzero(steps.partial == 0)
@@ -67,7 +67,7 @@ class Subject:
         return slow
 
     @cached_property
-    def typical_steps(self) -> Array:
+    def typical_steps(self) -> Ids:
         """The chosen steps that averages rest on: without partial and warm-up steps, unless there are no others."""
         whole = self.chosen_steps & (self.trace.steps.partial == 0)
         for candidates in (whole & ~self.warm_up, whole):

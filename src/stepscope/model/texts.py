@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from stepscope import _native
-from stepscope.model.arrays import Array, present
+from stepscope.model.arrays import Array, Floats, Ids, Integers, present
 
 _MANY = 10_000
 
@@ -17,7 +17,7 @@ _MANY = 10_000
 class Texts:
     """UTF-8, end to end, as in Arrow's large strings. Text 0 is empty."""
 
-    offsets: Array
+    offsets: Integers
     data: Array
 
     @classmethod
@@ -53,13 +53,13 @@ class Texts:
             candidates = candidates[self.data[self.offsets[candidates] + position] == byte]
         return int(candidates[0]) if len(candidates) else -1
 
-    def floats(self, indices: Array, unit: str = "") -> Array:
+    def floats(self, indices: Ids, unit: str = "") -> Floats:
         """Each text as a JSON number, quoted or not; NaN if it is none."""
         numbers = np.empty(len(indices))
         _native.texts_as_floats(self.offsets, self.data, indices.astype(np.int64), unit, numbers)
         return numbers
 
-    def classify(self, column: Array, classifier: Callable[[str], int], dtype: Any = np.uint8) -> Array:
+    def classify(self, column: Integers, classifier: Callable[[str], int], dtype: Any = np.uint8) -> Array:
         """`classifier` of each text in `column`, which is called once per distinct text."""
         used = present(column, len(self))
         classes = np.zeros(len(self), dtype)
@@ -67,7 +67,7 @@ class Texts:
         per_row: Array = classes[column]
         return per_row
 
-    def classify_by_words(self, column: Array, classifier: Callable[[str], int], dtype: Any = np.uint8) -> Array:
+    def classify_by_words(self, column: Integers, classifier: Callable[[str], int], dtype: Any = np.uint8) -> Array:
         """For a classifier that reads no number of three or more digits, beyond its length and first digit.
 
         Names that only such a number tells apart, as a program's made-up ones often are, then share one call.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stepscope.model.arguments import Arguments
-from stepscope.model.arrays import UNKNOWN, Array, by_pieces, is_any, present
+from stepscope.model.arrays import UNKNOWN, Array, Codes, Floats, Ids, Integers, Mask, Times, by_pieces, is_any, present
 from stepscope.model.damage import Faults
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind
@@ -22,73 +22,73 @@ def _no_rows() -> Array:
 class Events:
     """Everything with a duration, as columns. An event's id is its row. Times are nanoseconds."""
 
-    track: Array
-    name: Array
-    category: Array
-    start: Array  # UNKNOWN if missing or impossible
-    duration: Array  # negative if unknown
-    shape: Array
-    first_cell: Array
-    offset: Array  # in the file's text, or -1
-    kind: Array
-    role: Array
-    family: Array
+    track: Ids
+    name: Ids
+    category: Ids
+    start: Times  # UNKNOWN if missing or impossible
+    duration: Times  # negative if unknown
+    shape: Ids
+    first_cell: Integers
+    offset: Integers  # in the file's text, or -1
+    kind: Codes
+    role: Codes
+    family: Codes
 
     # Filled by `derive`. Each that names an event is -1 for none.
-    order: Array = field(default_factory=_no_rows)  # ids by track and start, parents first
-    parent: Array = field(default_factory=_no_rows)
-    depth: Array = field(default_factory=_no_rows)
-    frame: Array = field(default_factory=_no_rows)
-    self_time: Array = field(default_factory=_no_rows)
-    launch: Array = field(default_factory=_no_rows)
-    operator: Array = field(default_factory=_no_rows)  # of a runtime call or work; see `Trace.device_operators`
-    forward: Array = field(default_factory=_no_rows)
-    step: Array = field(default_factory=_no_rows)  # a row of Steps
+    order: Ids = field(default_factory=_no_rows)  # ids by track and start, parents first
+    parent: Ids = field(default_factory=_no_rows)
+    depth: Integers = field(default_factory=_no_rows)
+    frame: Ids = field(default_factory=_no_rows)
+    self_time: Times = field(default_factory=_no_rows)
+    launch: Ids = field(default_factory=_no_rows)
+    operator: Ids = field(default_factory=_no_rows)  # of a runtime call or work; see `Trace.device_operators`
+    forward: Ids = field(default_factory=_no_rows)
+    step: Ids = field(default_factory=_no_rows)  # a row of Steps
 
     def __len__(self) -> int:
         return len(self.track)
 
-    def of_kind(self, kind: Kind) -> Array:
+    def of_kind(self, kind: Kind) -> Ids:
         return np.flatnonzero(self.kind == int(kind))
 
-    def with_role(self, role: int) -> Array:
+    def with_role(self, role: int) -> Ids:
         return np.flatnonzero(self.role == int(role))
 
     @cached_property
-    def work(self) -> Array:
+    def work(self) -> Ids:
         """The ids of kernels, copies and memsets."""
         return np.flatnonzero(self.kind >= int(FIRST_WORK_KIND))
 
-    def placed(self, rows: Array) -> Array:
+    def placed(self, rows: Ids) -> Ids:
         """Those of `rows` whose start is known."""
-        kept: Array = rows[self.start[rows] != UNKNOWN]
+        kept: Ids = rows[self.start[rows] != UNKNOWN]
         return kept
 
-    def timed(self, rows: Array) -> Array:
+    def timed(self, rows: Ids) -> Ids:
         """Those of `rows` whose start and end are both known."""
-        kept: Array = rows[(self.start[rows] != UNKNOWN) & (self.duration[rows] >= 0)]
+        kept: Ids = rows[(self.start[rows] != UNKNOWN) & (self.duration[rows] >= 0)]
         return kept
 
-    def known_duration(self, rows: Array) -> Array:
-        known: Array = np.maximum(self.duration[rows], 0)
+    def known_duration(self, rows: Ids) -> Times:
+        known: Times = np.maximum(self.duration[rows], 0)
         return known
 
-    def end(self, rows: Array) -> Array:
+    def end(self, rows: Ids) -> Times:
         """The end of each row, or its start where the duration is unknown."""
-        ends: Array = self.start[rows] + self.known_duration(rows)
+        ends: Times = self.start[rows] + self.known_duration(rows)
         return ends
 
-    def touching(self, begin: int, end: int) -> Array:
+    def touching(self, begin: int, end: int) -> Mask:
         """A mask of the events that have an instant from `begin` to `end`, both included."""
 
-        def touches(piece: slice) -> Array:
+        def touches(piece: slice) -> Mask:
             start = self.start[piece]
-            found: Array = (start <= end) & (start + np.maximum(self.duration[piece], 0) >= begin)
+            found: Mask = (start <= end) & (start + np.maximum(self.duration[piece], 0) >= begin)
             return found
 
         return by_pieces(len(self), bool, touches)
 
-    def covered(self, rows: Array) -> Intervals:
+    def covered(self, rows: Ids) -> Intervals:
         rows = self.timed(rows)
         return Intervals.union_of(self.start[rows], self.end(rows))
 
@@ -97,15 +97,15 @@ class Events:
 class Marks:
     """Everything without a duration: flow points, counter samples, instants. `phase` is the Chrome format's letter."""
 
-    phase: Array
-    track: Array
-    name: Array
-    category: Array
-    start: Array
-    shape: Array
-    first_cell: Array
+    phase: Codes
+    track: Ids
+    name: Ids
+    category: Ids
+    start: Times
+    shape: Ids
+    first_cell: Integers
 
-    def is_instant(self, rows: int | slice = slice(None)) -> Array:
+    def is_instant(self, rows: int | slice = slice(None)) -> Mask:
         """Whether each is neither a flow point, a counter sample nor metadata."""
         return ~is_any(self.phase[rows], *b"stfCM")
 
@@ -114,26 +114,26 @@ class Marks:
 class Memory:
     """Allocations and frees. Any number but `track` may be UNKNOWN."""
 
-    track: Array = field(default_factory=_no_rows)
-    start: Array = field(default_factory=_no_rows)
-    device: Array = field(default_factory=_no_rows)  # -1 for host memory
-    address: Array = field(default_factory=_no_rows)
-    size: Array = field(default_factory=_no_rows)  # negative for a free
-    allocated: Array = field(default_factory=_no_rows)
-    reserved: Array = field(default_factory=_no_rows)
-    is_reservation: Array = field(default_factory=_no_rows)  # the allocator's own dealings with the system
-    owner: Array = field(default_factory=_no_rows)  # the innermost event around it; left empty, `derive` finds it
+    track: Ids = field(default_factory=_no_rows)
+    start: Times = field(default_factory=_no_rows)
+    device: Ids = field(default_factory=_no_rows)  # -1 for host memory
+    address: Integers = field(default_factory=_no_rows)
+    size: Integers = field(default_factory=_no_rows)  # negative for a free
+    allocated: Integers = field(default_factory=_no_rows)
+    reserved: Integers = field(default_factory=_no_rows)
+    is_reservation: Mask = field(default_factory=_no_rows)  # the allocator's own dealings with the system
+    owner: Ids = field(default_factory=_no_rows)  # the innermost event around it; left empty, `derive` finds it
 
 
 @dataclass
 class Steps:
-    number: Array = field(default_factory=_no_rows)
-    start: Array = field(default_factory=_no_rows)
-    end: Array = field(default_factory=_no_rows)
-    host_start: Array = field(default_factory=_no_rows)
-    host_end: Array = field(default_factory=_no_rows)  # UNKNOWN if the marker has no end
-    marker: Array = field(default_factory=_no_rows)  # an event, or -1 if the step is inferred
-    partial: Array = field(default_factory=_no_rows)
+    number: Integers = field(default_factory=_no_rows)
+    start: Times = field(default_factory=_no_rows)
+    end: Times = field(default_factory=_no_rows)
+    host_start: Times = field(default_factory=_no_rows)
+    host_end: Times = field(default_factory=_no_rows)  # UNKNOWN if the marker has no end
+    marker: Ids = field(default_factory=_no_rows)  # an event, or -1 if the step is inferred
+    partial: Mask = field(default_factory=_no_rows)
     method: str = "window"  # or "markers" or "repetition"
     anchor: str | None = None  # the event whose repetition gave inferred steps
     are_on_device: bool = False  # their "host" times are a device's, so work belongs to the step that it ran in
@@ -249,17 +249,17 @@ class Trace:
     steps: Steps = field(default_factory=Steps)
     trust: Trust = field(default_factory=Trust)
 
-    def cells(self, rows: Array, meaning: str) -> Array:
+    def cells(self, rows: Ids, meaning: str) -> Integers:
         """The argument that has this meaning for the trace's producer; see `Arguments.cells_of`."""
         return self.arguments.cells_of(self.events, rows, *self.capture.argument_keys.get(meaning, ()))
 
-    def launch_figures(self, kernels: Array, meaning: str) -> Array:
+    def launch_figures(self, kernels: Ids, meaning: str) -> Floats:
         """`blocks_per_sm` or `occupancy_percent`. NaN where it is absent, or no launch could have it."""
         values = self.arguments.as_floats(self.cells(kernels, meaning))
         return np.where((values >= 0) & (values <= (100 if meaning == "occupancy_percent" else 2**63)), values, np.nan)
 
     @cached_property
-    def track_device(self) -> Array:
+    def track_device(self) -> Ids:
         """Each track's device, or -1 for the host."""
         return np.array([-1 if track.device is None else track.device for track in self.tracks], np.int64)
 
@@ -268,16 +268,16 @@ class Trace:
         return {device.id: device for device in self.devices if device.id is not None}
 
     @cached_property
-    def device_operators(self) -> Array:
+    def device_operators(self) -> Ids:
         """The operators of compiled programs. They never run on the host, so each is a range over its work, on a track
         of the device. Its category is the label of its phase, if that is known."""
         named = self.events.operator[self.events.work]
         operators = present(named[named >= 0], len(self.events))
-        kept: Array = operators[self.track_device[self.events.track[operators]] >= 0]
+        kept: Ids = operators[self.track_device[self.events.track[operators]] >= 0]
         return kept
 
     @cached_property
-    def work_by_device(self) -> dict[int, Array]:
+    def work_by_device(self) -> dict[int, Ids]:
         """The ids of each device's work that has a place in time."""
         work = self.events.timed(self.events.work)
         device = self.track_device[self.events.track[work]]
@@ -290,14 +290,14 @@ class Trace:
 class Links:
     """A producer's own evidence of what belongs together. `derive` turns it into columns, and it is not stored."""
 
-    correlation: Array  # per event: shared by a launch and its device work, and growing with time; UNKNOWN if none
+    correlation: Ids  # per event: shared by a launch and its device work, and growing with time; UNKNOWN if none
     # Each a pair of columns: events, and the operators that the producer names for them.
-    operators: tuple[Array, Array] = field(default_factory=lambda: (_no_rows(), _no_rows()))
-    forward: tuple[Array, Array] = field(default_factory=lambda: (_no_rows(), _no_rows()))
+    operators: tuple[Ids, Ids] = field(default_factory=lambda: (_no_rows(), _no_rows()))
+    forward: tuple[Ids, Ids] = field(default_factory=lambda: (_no_rows(), _no_rows()))
     # Device work and its launch, where no correlation ties them. Such work gets no operator.
-    launches: tuple[Array, Array] = field(default_factory=lambda: (_no_rows(), _no_rows()))
+    launches: tuple[Ids, Ids] = field(default_factory=lambda: (_no_rows(), _no_rows()))
     # Kernels and their family, where the producer knows better than their names.
-    families: tuple[Array, Array] = field(default_factory=lambda: (_no_rows(), _no_rows()))
+    families: tuple[Ids, Codes] = field(default_factory=lambda: (_no_rows(), _no_rows()))
     step_numbers: dict[int, int] = field(default_factory=dict)  # by the marker's name id
     # Starts and durations to nest by, where rounding has made the events' own inconsistent with each other.
-    nesting_times: tuple[Array, Array] | None = None
+    nesting_times: tuple[Times, Times] | None = None

@@ -7,7 +7,7 @@ import numpy as np
 
 from stepscope.derive.arrivals import Arrivals
 from stepscope.derive.collectives import Collectives
-from stepscope.model.arrays import Array, follow
+from stepscope.model.arrays import Ids, Times, follow
 from stepscope.model.kinds import Operation
 
 _LONG_WAIT_NS = 100_000
@@ -20,7 +20,7 @@ class Clock:
     collectives: int
 
 
-def shared_moments(traces: Sequence[Collectives], arrivals: Arrivals) -> tuple[list[Array], list[Array]]:
+def shared_moments(traces: Sequence[Collectives], arrivals: Arrivals) -> tuple[list[Ids], list[Times]]:
     """Per trace: the matches that tie its clock to others', and when each happened for it.
 
     Besides collectives that all must enter, these are the matches of two ranks in which one waited for the other.
@@ -43,7 +43,7 @@ def shared_moments(traces: Sequence[Collectives], arrivals: Arrivals) -> tuple[l
     return matches, moments
 
 
-def align(matches: list[Array], ends: list[Array], origins: list[int | None]) -> list[Clock]:
+def align(matches: list[Ids], ends: list[Times], origins: list[int | None]) -> list[Clock]:
     """Per trace: the matches that it took part in, and when each ended for it."""
     base = next((origin for origin in origins if origin is not None), 0)
     wall = [0 if origin is None else origin - base for origin in origins]

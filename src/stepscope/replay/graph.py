@@ -14,7 +14,7 @@ from stepscope.derive.silences import SHORTEST_NS
 from stepscope.derive.threads import driving_tracks
 from stepscope.derive.waits.account import HostWaits
 from stepscope.derive.waits.table import Certainty, Why
-from stepscope.model.arrays import UNKNOWN, Array, distinct, is_any
+from stepscope.model.arrays import UNKNOWN, Array, Codes, Ids, Integers, Mask, Times, distinct, is_any
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.trace import Trace
@@ -42,7 +42,7 @@ class Change:
     """Factors on the durations of one trace. Where several apply, they multiply."""
 
     host: tuple[tuple[Intervals, float], ...] = ()
-    work: tuple[tuple[Array, float], ...] = ()  # masks over the rows of Queues
+    work: tuple[tuple[Mask, float], ...] = ()  # masks over the rows of Queues
     without_waits: tuple[Why, ...] = ()
     transfer: float = 1  # on the part of each collective or message that is not waiting for a peer
 
@@ -59,43 +59,43 @@ class Graph:
     waits: HostWaits
     blocked: Intervals  # when the host waited, by the best guess
     collectives: Collectives
-    moments: Array
-    steps: Array  # rows of the trace's steps
-    numbers: Array  # of those steps
-    host_step_nodes: Array  # the moments at which the host begins the first step and ends each
-    recorded: Array  # per node
-    source: Array
-    target: Array
-    weight: Array
-    link: Array
-    certainty: Array
+    moments: Times
+    steps: Ids  # rows of the trace's steps
+    numbers: Integers  # of those steps
+    host_step_nodes: Ids  # the moments at which the host begins the first step and ends each
+    recorded: Times  # per node
+    source: Ids
+    target: Ids
+    weight: Times
+    link: Codes
+    certainty: Codes
     wait_edges: WaitEdges = field(repr=False)
-    relays: tuple[Array, Array, Array] = field(repr=False)  # launch edges with host time in them, its start and end
+    relays: tuple[Ids, Times, Times] = field(repr=False)  # launch edges with host time in them, its start and end
 
-    def wait_edge(self, rows: Array) -> Array:
+    def wait_edge(self, rows: Ids) -> Ids:
         return len(self.moments) - 1 + len(self.queues) + rows
 
-    def work_edge(self, rows: Array) -> Array:
+    def work_edge(self, rows: Ids) -> Ids:
         return len(self.moments) - 1 + rows
 
     @property
-    def step_nodes(self) -> Array:
+    def step_nodes(self) -> Ids:
         return np.arange(len(self.recorded) - len(self.steps) - 1, len(self.recorded))
 
-    def host_weights(self, change: Change, waited: Array) -> Array:
+    def host_weights(self, change: Change, waited: Mask) -> Times:
         """`waited` is a mask over the waits; the others count as work."""
         return _host_time(self.moments, ((self.waits.blocked(waited), 0.0), *change.host))
 
-    def relay_savings(self, change: Change) -> Array:
+    def relay_savings(self, change: Change) -> Times:
         """What a change of the host's time takes off each of `relays`."""
         _, start, end = self.relays
         moments = distinct(np.append(start, end))
         saved = np.append(0, np.cumsum(np.diff(moments) - _host_time(moments, change.host)))
-        savings: Array = saved[np.searchsorted(moments, end)] - saved[np.searchsorted(moments, start)]
+        savings: Times = saved[np.searchsorted(moments, end)] - saved[np.searchsorted(moments, start)]
         return savings
 
 
-def build_graph(trace: Trace, steps: Array, rank: int | None) -> Graph:
+def build_graph(trace: Trace, steps: Ids, rank: int | None) -> Graph:
     """`steps` are consecutive rows. Work launched before them keeps its recorded start, unless they begin the trace."""
     return _Builder(trace, steps).graph(rank)
 
@@ -103,7 +103,7 @@ def build_graph(trace: Trace, steps: Array, rank: int | None) -> Graph:
 class _Builder:
     """Numbers the nodes. Each `_edges` method returns groups of sources, targets, weights and links."""
 
-    def __init__(self, trace: Trace, steps: Array) -> None:
+    def __init__(self, trace: Trace, steps: Ids) -> None:
         self.trace, self.steps, events = trace, steps, trace.events
         host_start, host_end = trace.steps.host_start[steps], _host_ends(trace)[steps]
         begin, end = int(host_start[0]), int(max(host_end.max(), host_start[-1]))
@@ -142,10 +142,10 @@ class _Builder:
         relays = first_launch + relayed, since, since + length
         return Graph(*inputs, *nodes, source, target, weight, link, certainty, self.awaits, relays)
 
-    def _node_at(self, times: Array) -> Array:
+    def _node_at(self, times: Times) -> Ids:
         return np.searchsorted(self.moments, times)
 
-    def _work_ends(self) -> Array:
+    def _work_ends(self) -> Times:
         """A message that was done when the program came to wait for it took some unknown, shorter time."""
         waits, queues = self.waits.rows, self.queues
         unseen = waits.work[(waits.why == Why.MESSAGE) & (waits.end - waits.begin < SHORTEST_NS)]
@@ -156,7 +156,7 @@ class _Builder:
         link = np.where(self.loads.contains(self.moments[:-1]), Link.DATA_LOADING, Link.HOST)
         return nodes[:-1], nodes[1:], _host_time(self.moments, ((self.blocked, 0.0),)), link
 
-    def _work_edges(self, done: Array) -> _Edges:
+    def _work_edges(self, done: Times) -> _Edges:
         events, queues = self.trace.events, self.queues
         is_collective = (events.family[queues.event] == int(Family.COMMUNICATION)) | queues.on_host
         is_copy = events.kind[queues.event] == int(Kind.COPY)
@@ -188,7 +188,7 @@ class _Builder:
         ]
 
 
-def _host_ends(trace: Trace) -> Array:
+def _host_ends(trace: Trace) -> Times:
     events, steps = trace.events, trace.steps
     if (steps.host_end != UNKNOWN).all():
         return steps.host_end
@@ -198,7 +198,7 @@ def _host_ends(trace: Trace) -> Array:
     return np.where(steps.host_end == UNKNOWN, np.append(steps.host_start[1:], last), steps.host_end)
 
 
-def _host_time(moments: Array, layers: tuple[tuple[Intervals, float], ...]) -> Array:
+def _host_time(moments: Times, layers: tuple[tuple[Intervals, float], ...]) -> Times:
     """The time from each moment to the next, with each layer's factor applied where it covers."""
     edges = np.concatenate([moments, *(side for intervals, _ in layers for side in (intervals.start, intervals.end))])
     edges = np.sort(edges.clip(moments[0], moments[-1]), kind="stable")

@@ -6,7 +6,7 @@ import numpy as np
 
 from stepscope.derive.host_collectives import host_collectives
 from stepscope.derive.threads import driving_tracks, polls_of
-from stepscope.model.arrays import Array, group_numbers, sum_by
+from stepscope.model.arrays import Ids, group_numbers, sum_by
 from stepscope.model.intervals import Intervals, covered_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
@@ -25,7 +25,7 @@ class HostTime:
         self.whole = Intervals(graph.moments[:1], graph.moments[-1:])
 
     @cached_property
-    def rows(self) -> Array:
+    def rows(self) -> Ids:
         """The events of the driving threads that overlap the graph's steps, and pauses that hold up those threads."""
         events = self.trace.events
         counts = driving_tracks(self.trace)[events.track] | (events.role == int(Role.GARBAGE_COLLECTION))
@@ -33,8 +33,8 @@ class HostTime:
         counts[compilations[np.isin(events.track[compilations], events.track[events.with_role(Role.RELAY)])]] = True
         return events.timed(np.flatnonzero(counts & events.touching(self.whole.start[0], self.whole.end[0])))
 
-    def events_with(self, role: Role) -> Array:
-        chosen: Array = self.rows[self.trace.events.role[self.rows] == int(role)]
+    def events_with(self, role: Role) -> Ids:
+        chosen: Ids = self.rows[self.trace.events.role[self.rows] == int(role)]
         return chosen
 
     def of_role(self, role: Role) -> Intervals:

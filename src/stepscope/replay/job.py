@@ -9,7 +9,7 @@ import numpy as np
 from stepscope import _native
 from stepscope.derive.arrivals import Arrivals
 from stepscope.derive.waits.table import Certainty, Why
-from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, max_by
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Mask, Times, follow, group_numbers, max_by
 from stepscope.replay.clocks import align, shared_moments
 from stepscope.replay.graph import Change, Graph, Link
 from stepscope.replay.joins import CollectiveJoins, JobCalls, MessageJoins, join_collectives, join_messages
@@ -17,18 +17,18 @@ from stepscope.replay.joins import CollectiveJoins, JobCalls, MessageJoins, join
 
 @dataclass(frozen=True)
 class Outcome:
-    steps: list[Array]  # per rank, the length of each step
-    time: Array
-    weight: Array
-    last_edge: Array
+    steps: list[Times]  # per rank, the length of each step
+    time: Times
+    weight: Times
+    last_edge: Ids
 
 
 @dataclass(frozen=True)
 class Start:
     """Per rank: how much later than recorded it starts, and how much further its host is then ahead of its device."""
 
-    delay: Array
-    lead: Array
+    delay: Times
+    lead: Times
 
 
 class Job:
@@ -80,7 +80,7 @@ class Job:
         self.is_unmatched = self.lacks_peers & ~self.is_joined & ~arrivals.is_matched
         self.is_unmatched[sent.impossible] = ~self.is_joined[sent.impossible]
 
-    def _settle_message_waits(self, sent: MessageJoins) -> list[Array]:
+    def _settle_message_waits(self, sent: MessageJoins) -> list[Mask]:
         """A silence before the end of a message was work if the peer shows that the message had long been done."""
         not_waits = []
         for rank, graph in enumerate(self.graphs):
@@ -109,7 +109,7 @@ class Job:
         doubts = ((Certainty.LIKELY, Certainty.CERTAIN), (Certainty.POSSIBLE, Certainty.POSSIBLE))
         return [Certainty.LIKELY, *(reading for level, reading in doubts if level in levels)]
 
-    def weights(self, changes: Sequence[Change], absent: Collection[int], reading: Certainty) -> Array:
+    def weights(self, changes: Sequence[Change], absent: Collection[int], reading: Certainty) -> Times:
         """Each edge's duration after the changes. Nobody waits for the `absent`, which are indices of graphs."""
         weight = self._weight.copy()
         for rank, (graph, change) in enumerate(zip(self.graphs, changes or [Change()] * len(self.graphs), strict=True)):
@@ -132,7 +132,7 @@ class Job:
         weight[self._certainty < reading] = UNKNOWN
         return weight
 
-    def _scale_transfers(self, weight: Array, factors: Array, reading: Certainty) -> None:
+    def _scale_transfers(self, weight: Times, factors: Array, reading: Certainty) -> None:
         """With peers missing, a call's transfer is unknown: at least 0, at most all, likely its kind's shortest."""
         calls, rows = self.calls, np.flatnonzero(self.calls.row >= 0)
         whole = weight[calls.edge[rows]]
@@ -142,7 +142,7 @@ class Job:
         transfer = np.where(self.lacks_peers[rows], guess, whole)
         weight[calls.edge[rows]] = whole + (transfer * (factors[calls.rank[rows]] - 1)).round()
 
-    def simulate(self, weight: Array, start: Start | None = None) -> Outcome:
+    def simulate(self, weight: Times, start: Start | None = None) -> Outcome:
         time, last_edge = np.full(len(self.recorded), UNKNOWN), np.empty(len(self.recorded), np.int32)
         recorded = self.recorded if start is None else self._started(start, time)
         _native.longest_paths(self.source, self.target, weight, recorded, time, last_edge)
@@ -150,7 +150,7 @@ class Job:
             [np.diff(time[self.step_nodes(rank)]) for rank in range(len(self.graphs))], time, weight, last_edge
         )
 
-    def _started(self, start: Start, earliest: Array) -> Array:
+    def _started(self, start: Start, earliest: Times) -> Times:
         """The times of the nodes that wait for nothing. Fills in `earliest`, so that a host can start ahead."""
         recorded = self.recorded.copy()
         for rank, graph in enumerate(self.graphs):
@@ -181,11 +181,11 @@ class Job:
             last_edge,
         )
 
-    def step_nodes(self, rank: int) -> Array:
-        nodes: Array = self.first_node[rank] + self.graphs[rank].step_nodes
+    def step_nodes(self, rank: int) -> Ids:
+        nodes: Ids = self.first_node[rank] + self.graphs[rank].step_nodes
         return nodes
 
-    def critical_path(self, outcome: Outcome, first_node: int, last_node: int) -> tuple[Array, Array, Array]:
+    def critical_path(self, outcome: Outcome, first_node: int, last_node: int) -> tuple[Ids, Times, Times]:
         """Its edges in order, with their starts and ends, which tile the time between the two nodes.
 
         Where it runs into work that kept its recorded start, the time before that has the edge -1.

@@ -8,7 +8,7 @@ import numpy as np
 from stepscope.derive.arrivals import Arrivals
 from stepscope.derive.silences import SHORTEST_NS
 from stepscope.derive.waits.table import Certainty
-from stepscope.model.arrays import Array, follow, group_numbers, max_by, median_by
+from stepscope.model.arrays import Ids, Integers, Mask, Times, follow, group_numbers, max_by, median_by
 from stepscope.model.kinds import Operation
 from stepscope.replay.graph import Graph
 
@@ -20,20 +20,20 @@ _BUFFERED_BYTES = 1 << 20  # NCCL lets a smaller send end before its receive beg
 class JobCalls:
     """The collectives of all ranks, end to end as in `Arrivals`, with their places in the job's graph."""
 
-    rank: Array
-    row: Array  # of its graph's queues; -1 if it lies outside the replayed steps
-    start_node: Array
-    end_node: Array
-    edge: Array
-    start: Array  # on the job's clock
-    end: Array
-    blocked_from: Array
-    on_host: Array
-    operation: Array
-    size: Array
+    rank: Ids
+    row: Ids  # of its graph's queues; -1 if it lies outside the replayed steps
+    start_node: Ids
+    end_node: Ids
+    edge: Ids
+    start: Times  # on the job's clock
+    end: Times
+    blocked_from: Times
+    on_host: Mask
+    operation: Integers
+    size: Integers
 
     @classmethod
-    def of(cls, graphs: Sequence[Graph], first_node: Array, first_edge: Array, offsets: Sequence[int]) -> "JobCalls":
+    def of(cls, graphs: Sequence[Graph], first_node: Ids, first_edge: Ids, offsets: Sequence[int]) -> "JobCalls":
         parts = []
         for rank, (graph, offset) in enumerate(zip(graphs, offsets, strict=True)):
             each, queues = graph.collectives, graph.queues
@@ -49,11 +49,11 @@ class JobCalls:
 class CollectiveJoins:
     """Each matched collective gets a node for the moment at which the last rank arrives."""
 
-    call: Array
-    barrier: Array  # its node, from 0
-    last_arrival: Array  # per node
-    waits: Array  # false where it ended before that moment, as the root of a broadcast can
-    transfer: Array
+    call: Ids
+    barrier: Ids  # its node, from 0
+    last_arrival: Times  # per node
+    waits: Mask  # false where it ended before that moment, as the root of a broadcast can
+    transfer: Times
 
 
 def join_collectives(calls: JobCalls, arrivals: Arrivals) -> CollectiveJoins:
@@ -70,14 +70,14 @@ def join_collectives(calls: JobCalls, arrivals: Arrivals) -> CollectiveJoins:
 @dataclass(frozen=True)
 class MessageJoins:
     # Edges: a call cannot end until its counterpart has started.
-    started: Array
-    ends: Array
-    certainty: Array
+    started: Ids
+    ends: Ids
+    certainty: Integers
     # The calls in those, each once.
-    call: Array
-    transfer: Array
-    done: Array  # before its recorded end, if the host came back to it late
-    impossible: Array  # calls of matched messages that were received before they were sent
+    call: Ids
+    transfer: Times
+    done: Times  # before its recorded end, if the host came back to it late
+    impossible: Ids  # calls of matched messages that were received before they were sent
 
 
 def join_messages(calls: JobCalls, arrivals: Arrivals) -> MessageJoins:
@@ -106,8 +106,8 @@ def join_messages(calls: JobCalls, arrivals: Arrivals) -> MessageJoins:
 
 
 def _transfer_on_the_host(
-    calls: JobCalls, send: Array, receive: Array, lane: Array, lasted: Array, holds_sender: Array
-) -> Array:
+    calls: JobCalls, send: Ids, receive: Ids, lane: Ids, lasted: Times, holds_sender: Integers
+) -> Times:
     """The host's side of a message lasts until it is waited for, so each is only a bound on its transfer.
 
     `lasted` has two rows: how long the receives, and the sends, went on once they could be done.
@@ -116,11 +116,11 @@ def _transfer_on_the_host(
     blocked = np.maximum(*((calls.end - calls.blocked_from)[side] for side in (send, receive)))
     transfer = np.where(blocked < transfer // 4, blocked, transfer)
     usual = median_by(lane, transfer, int(lane.max(initial=-1)) + 1)[lane]
-    capped: Array = np.where(calls.size[send] >= 0, np.minimum(transfer, 2 * usual), transfer)
+    capped: Times = np.where(calls.size[send] >= 0, np.minimum(transfer, 2 * usual), transfer)
     return capped
 
 
-def _holds_sender(calls: JobCalls, send: Array, receive: Array, lane: Array, lanes: int) -> Array:
+def _holds_sender(calls: JobCalls, send: Ids, receive: Ids, lane: Ids, lanes: int) -> Integers:
     """Whether each send must wait for its receive to be posted. Those that came first show what their lane does."""
     posted, start, end = calls.start[receive], calls.start[send], calls.end[send]
     was_buffered = end < posted - SHORTEST_NS

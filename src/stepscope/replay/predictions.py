@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Floats, Times
 from stepscope.replay.graph import Change
 from stepscope.replay.job import Outcome
 from stepscope.replay.ranks import Fix, Ranks
@@ -30,9 +30,9 @@ class Estimate(NamedTuple):
 class Prediction:
     outcome: Outcome
     # Per rank, each step.
-    steps: list[Array]
-    low: list[Array]
-    high: list[Array]
+    steps: list[Times]
+    low: list[Times]
+    high: list[Times]
 
 
 def predict(ranks: Ranks, changes: Sequence[Change], fixes: Sequence[Fix] = ()) -> Prediction:
@@ -47,7 +47,7 @@ def predict(ranks: Ranks, changes: Sequence[Change], fixes: Sequence[Fix] = ()) 
     return Prediction(outcome, steps, [(each - below).clip(0) for each in steps], [each + above for each in steps])
 
 
-def savings(ranks: Ranks, changes: Sequence[Change], done: Sequence[Fix]) -> list[Array]:
+def savings(ranks: Ranks, changes: Sequence[Change], done: Sequence[Fix]) -> list[Floats]:
     """For each reading, the best guess first: what each typical step saves, once the fixes in `done` are made."""
     return [
         ranks.typical(ranks.baseline(done, reading)) - ranks.typical(ranks.replay(changes, done, reading)[1])
@@ -55,7 +55,7 @@ def savings(ranks: Ranks, changes: Sequence[Change], done: Sequence[Fix]) -> lis
     ]
 
 
-def savings_of_fixes(ranks: Ranks, fixes: Sequence[Fix], done: Sequence[Fix] = ()) -> list[Array]:
+def savings_of_fixes(ranks: Ranks, fixes: Sequence[Fix], done: Sequence[Fix] = ()) -> list[Floats]:
     """For each reading, what each typical step saves by `fixes`, once those in `done` are made."""
     return [
         ranks.typical(ranks.baseline(done, reading)) - ranks.typical(ranks.baseline([*done, *fixes], reading))
@@ -63,7 +63,7 @@ def savings_of_fixes(ranks: Ranks, fixes: Sequence[Fix], done: Sequence[Fix] = (
     ]
 
 
-def estimate(ranks: Ranks, saved: Sequence[Array]) -> Estimate:
+def estimate(ranks: Ranks, saved: Sequence[Floats]) -> Estimate:
     """The mean of the first of `savings`, and its range."""
     means, step = [float(each.mean()) for each in saved], float(ranks.typical(ranks.job.unchanged.steps).mean())
     noise = _standard_error(saved[0], _LONE_STEP_NOISE * step)
@@ -72,7 +72,7 @@ def estimate(ranks: Ranks, saved: Sequence[Array]) -> Estimate:
     return Estimate(value, min(max(round(step - longest), 0), value), max(round(step - max(shortest, 0)), value))
 
 
-def _standard_error(values: Array, unknown: float) -> float:
+def _standard_error(values: Floats, unknown: float) -> float:
     """The standard error times Student's t for 95%, approximated by a series in the degrees of freedom."""
     if (freedom := len(values) - 1) < 1:
         return unknown

@@ -11,7 +11,7 @@ from stepscope.derive.host_collectives import host_collectives
 from stepscope.derive.launches import passed_on
 from stepscope.derive.waits.calls import blocking_copies
 from stepscope.derive.waits.table import Certainty, Waits, Why
-from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, latest_match
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.trace import Trace
 
@@ -27,41 +27,41 @@ _MOST_STREAMS = 24
 class Queues:
     """One row per piece of work, by queue and then in order."""
 
-    event: Array
-    queue: Array
-    start: Array
-    end: Array
-    on_host: Array  # a collective, send or receive that a host thread performs
-    call: Array  # the host event that launched it; -1 if it keeps its recorded start
-    issued: Array  # the start of that call, else its own
-    blocks: Array  # its call returns only when it is done
+    event: Ids
+    queue: Ids
+    start: Times
+    end: Times
+    on_host: Mask  # a collective, send or receive that a host thread performs
+    call: Ids  # the host event that launched it; -1 if it keeps its recorded start
+    issued: Times  # the start of that call, else its own
+    blocks: Mask  # its call returns only when it is done
 
     def __len__(self) -> int:
         return len(self.event)
 
     @property
-    def follows(self) -> Array:
+    def follows(self) -> Ids:
         """The rows that wait for the row before them."""
         return np.flatnonzero((np.diff(self.queue) == 0) & (self.call[1:] >= 0)) + 1
 
     @property
-    def first_launched(self) -> Array:
+    def first_launched(self) -> Ids:
         """The first row of each device's queue that has a launch."""
         rows = np.flatnonzero((self.call >= 0) & ~self.on_host)
-        firsts: Array = rows[np.unique(self.queue[rows], return_index=True)[1]]
+        firsts: Ids = rows[np.unique(self.queue[rows], return_index=True)[1]]
         return firsts
 
-    def rows_of(self, events: Array) -> Array:
+    def rows_of(self, events: Ids) -> Ids:
         """The row of each event, or -1."""
         order = np.argsort(self.event)
         rows = follow(order, np.searchsorted(self.event[order], events, "right") - 1)
         return np.where(follow(self.event, rows) == events, rows, -1)
 
-    def issued_by(self, rows: Array) -> Array:
+    def issued_by(self, rows: Ids) -> Times:
         """For the rows of one queue, in order. Work with no launch was issued no later than what follows it."""
         return np.minimum.accumulate(self.issued[rows][::-1])[::-1]
 
-    def by_queue(self) -> list[Array]:
+    def by_queue(self) -> list[Ids]:
         """The rows of each of the busiest device queues."""
         rows = np.flatnonzero(~self.on_host)
         queues = np.split(rows, np.flatnonzero(np.diff(self.queue[rows])) + 1) if len(rows) else []
@@ -96,10 +96,10 @@ def queues_of(trace: Trace, waits: Waits, begin: int, end: int, last: int) -> Qu
 
 @dataclass(frozen=True)
 class Latencies:
-    handed_over: Array  # per row: the moment of its call, on the host, from which it may start
-    launch: Array  # per row: from then to its start, on an idle queue
-    gap: Array  # per row: from the end of the work before it to its start, when it was already waiting
-    relayed: Array  # per row: the part of `launch` that a runtime's own thread took to pass it on
+    handed_over: Times  # per row: the moment of its call, on the host, from which it may start
+    launch: Times  # per row: from then to its start, on an idle queue
+    gap: Times  # per row: from the end of the work before it to its start, when it was already waiting
+    relayed: Times  # per row: the part of `launch` that a runtime's own thread took to pass it on
 
 
 def latencies_of(trace: Trace, queues: Queues) -> Latencies:
@@ -150,7 +150,7 @@ def latencies_of(trace: Trace, queues: Queues) -> Latencies:
     return Latencies(handed_over, latency.clip(0), gap, np.minimum(relayed, latency.clip(0)))
 
 
-def _medians(keys: Array, values: Array) -> tuple[Array, Array]:
+def _medians(keys: Ids, values: Times) -> tuple[Ids, Times]:
     """The keys that have enough samples, in order, and the median of each."""
     values = values[np.lexsort((values, keys))]
     keys, counts = np.unique(keys, return_counts=True)
@@ -159,7 +159,7 @@ def _medians(keys: Array, values: Array) -> tuple[Array, Array]:
     return keys[is_enough], medians[is_enough]
 
 
-def waits_between_queues(trace: Trace, queues: Queues, latencies: Latencies) -> tuple[Array, Array]:
+def waits_between_queues(trace: Trace, queues: Queues, latencies: Latencies) -> tuple[Ids, Ids]:
     """Pairs of rows on different queues, of which the second waits for the first."""
     events, follows = trace.events, queues.follows
     ready = latencies.handed_over + latencies.launch
@@ -198,11 +198,11 @@ def waits_between_queues(trace: Trace, queues: Queues, latencies: Latencies) -> 
     return first, second
 
 
-def _recorded_waits(trace: Trace, queues: Queues) -> tuple[Array, Array]:
+def _recorded_waits(trace: Trace, queues: Queues) -> tuple[Ids, Ids]:
     """A record says: from this call on, this stream waits for what that stream had been given by that call."""
     events = trace.events
 
-    def numbers(rows: Array, meaning: str) -> Array:
+    def numbers(rows: Ids, meaning: str) -> Integers:
         return trace.arguments.integers(events, rows, *trace.capture.argument_keys.get(meaning, ()))
 
     records = events.of_kind(Kind.SYNC)

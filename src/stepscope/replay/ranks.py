@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from stepscope.derive.waits.table import Certainty
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Array, Floats, Ids, Integers, Times
 from stepscope.model.identity import Identity
 from stepscope.model.intervals import Intervals
 from stepscope.model.trace import Trace
@@ -38,14 +38,14 @@ class Rank:
 
     identity: Identity
     graph: Graph
-    typical: Array  # the places among the graph's steps that averages rest on
+    typical: Ids  # the places among the graph's steps that averages rest on
     workload: Workload
     lacking: str | None  # what its trace lacks for a replay
     contradiction: str | None
     suspect: Intervals | None  # given a contradiction, the host time that may hide a wait
 
     @property
-    def numbers(self) -> Array:
+    def numbers(self) -> Integers:
         return self.graph.numbers
 
 
@@ -57,7 +57,7 @@ class Fix:
     change: Change | None = None
 
 
-def sampled(trace: Trace, typical: Array, events: int) -> Array:
+def sampled(trace: Trace, typical: Ids, events: int) -> Ids:
     """Steps in a row that hold about so many events, and fewer in a large job, whose graphs must all fit at once."""
     events = min(events, _EVENTS_OF_A_JOB // max(trace.capture.world_size or 1, 1))
     # A power of two, from the middle of all steps, so that ranks with nearly the same trace choose the same ones.
@@ -69,7 +69,7 @@ def sampled(trace: Trace, typical: Array, events: int) -> Array:
     return typical[first : first + count]
 
 
-def rank_of(trace: Trace, identity: Identity, typical: Array, steps: Array | None = None) -> tuple[Rank, HostTime]:
+def rank_of(trace: Trace, identity: Identity, typical: Ids, steps: Ids | None = None) -> tuple[Rank, HostTime]:
     """`typical` are rows of the trace's steps, and `steps` the consecutive rows to replay: by default, all."""
     steps = np.arange(len(trace.steps)) if steps is None else steps
     graph = build_graph(trace, steps, identity.rank)
@@ -90,7 +90,7 @@ class Ranks:
         has_suspects = any(rank.suspect for rank in self.ranks)
         return [*dict.fromkeys(self.job.readings(changes) + [Certainty.POSSIBLE] * has_suspects)]
 
-    def baseline(self, fixes: Sequence[Fix], reading: Certainty = Certainty.LIKELY) -> list[Array]:
+    def baseline(self, fixes: Sequence[Fix], reading: Certainty = Certainty.LIKELY) -> list[Times]:
         """Each rank's steps with no other change."""
         if not fixes and reading == Certainty.LIKELY:
             return self.job.unchanged.steps
@@ -100,7 +100,7 @@ class Ranks:
 
     def replay(
         self, changes: Sequence[Change], fixes: Sequence[Fix] = (), reading: Certainty = Certainty.LIKELY
-    ) -> tuple[Outcome, list[Array]]:
+    ) -> tuple[Outcome, list[Ids]]:
         """A rank that nobody waits for any more has been made as fast as its peers, so it gets their steps."""
         changes = list(changes) or [Change()] * len(self.ranks)
         for fix in fixes:
@@ -123,12 +123,12 @@ class Ranks:
             steps[index] = np.array([max(theirs.get(number, [length])) for number, length in own], np.int64)
         return outcome, steps
 
-    def typical(self, steps: list[Array]) -> Array:
+    def typical(self, steps: list[Times]) -> Floats:
         """One length per typical step number: the mean over the ranks."""
         numbers = np.concatenate([rank.numbers[rank.typical] for rank in self.ranks])
         lengths = np.concatenate([each[rank.typical] for rank, each in zip(self.ranks, steps, strict=True)])
         place = np.unique(numbers, return_inverse=True)[1]
-        means: Array = np.bincount(place, lengths) / np.bincount(place)
+        means: Floats = np.bincount(place, lengths) / np.bincount(place)
         return means
 
     def error(self, index: int) -> float:
@@ -160,13 +160,13 @@ class Ranks:
             for index, rank in enumerate(self.ranks)
         ]
 
-    def _excess_by_link(self, index: int) -> Array:
+    def _excess_by_link(self, index: int) -> Floats:
         edges, start, end = self._path(self.job.as_recorded, index)
         edges, excess = edges[edges >= 0], (end - start - self.job.unchanged.weight[edges])[edges >= 0]
         return np.bincount(self.job.link[edges], excess, len(Link)) / len(self.ranks[index].typical)
 
     @cached_property
-    def _unmatched_calls(self) -> Array:
+    def _unmatched_calls(self) -> Ids:
         job = self.job
         return np.flatnonzero(job.is_unmatched & (job.calls.row >= 0))
 
@@ -177,7 +177,7 @@ class Ranks:
         slowest = max(range(len(self.ranks)), key=lambda index: self.job.unchanged.steps[index].mean())
         return self._share_in(calls, slowest)
 
-    def _share_in(self, calls: Array, index: int) -> float:
+    def _share_in(self, calls: Ids, index: int) -> float:
         if not len(calls):
             return 0
         edges, start, end = self._path(self.job.unchanged, index)
@@ -195,6 +195,6 @@ class Ranks:
                 totals[LIMITS[Link(link)]] = totals.get(LIMITS[Link(link)], 0) + length / int((end - start).sum())
         return dict(sorted(totals.items(), key=lambda pair: -pair[1]))
 
-    def _path(self, outcome: Outcome, index: int) -> tuple[Array, Array, Array]:
+    def _path(self, outcome: Outcome, index: int) -> tuple[Integers, Integers, Integers]:
         nodes, typical = self.job.step_nodes(index), self.ranks[index].typical
         return self.job.critical_path(outcome, nodes[typical[0]], nodes[typical[-1] + 1])

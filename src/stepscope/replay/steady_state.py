@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Times
 from stepscope.replay.job import Job, Outcome, Start
 
 _NEGLIGIBLE = 0.002  # of the replayed time
@@ -37,14 +37,14 @@ def settled(job: Job, outcome: Outcome, late_steps: list[int], absent: Collectio
     return job.simulate(outcome.weight, Start(delay, lead))
 
 
-def _state(job: Job, time: Array, steps: list[int]) -> tuple[Array, Array]:
+def _state(job: Job, time: Times, steps: list[int]) -> tuple[Times, Times]:
     """How far each host is ahead of its device when a step starts, and when that is."""
     starts = time[[job.step_nodes(rank)[step] for rank, step in enumerate(steps)]]
     hosts = time[[job.first_node[rank] + job.graphs[rank].host_step_nodes[step] for rank, step in enumerate(steps)]]
     return starts - hosts, starts
 
 
-def _moved(first: Array, old: Array, new: Array) -> Array:
+def _moved(first: Times, old: Times, new: Times) -> Times:
     """The first state, moved as the change moved the late one, but never past it."""
-    moved: Array = np.clip(first + new - old, np.minimum(first, new), np.maximum(first, new))
+    moved: Times = np.clip(first + new - old, np.minimum(first, new), np.maximum(first, new))
     return moved

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from stepscope.model.arrays import Array, follow, sum_by
+from stepscope.model.arrays import Floats, Integers, Mask, Times, follow, sum_by
 from stepscope.model.message import say, sentences
 from stepscope.model.units import duration
 from stepscope.replay.graph import Change
@@ -33,11 +33,11 @@ REASONS = {
 class Lateness:
     """Per rank. Counts are those of `comms`, and times are per typical step."""
 
-    matched_calls: Array
-    times_last: Array
-    late_steps: Array  # the share of steps in which it kept others waiting for longer than it waited
-    caused_ns: Array  # how long its peers waited for it, on average
-    waited_ns: Array
+    matched_calls: Integers
+    times_last: Integers
+    late_steps: Floats  # the share of steps in which it kept others waiting for longer than it waited
+    caused_ns: Times  # how long its peers waited for it, on average
+    waited_ns: Times
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Straggler:
         return sentences(why, shared if others else "")
 
 
-def lateness(ranks: Ranks, chosen: Sequence[Array] | None = None) -> Lateness:
+def lateness(ranks: Ranks, chosen: Sequence[Mask] | None = None) -> Lateness:
     """`chosen` masks each rank's collectives for the counts; by default all count."""
     arrivals, calls, count = ranks.job.arrivals, ranks.job.calls, len(ranks.ranks)
     places = []
@@ -141,7 +141,7 @@ def _cut_to_peers(ranks: Ranks, index: int, late: list[int]) -> Change:
     return change
 
 
-def _own_and_peers(ranks: Ranks, index: int, late: list[int], values: list[Array]) -> tuple[float, float]:
+def _own_and_peers(ranks: Ranks, index: int, late: list[int], values: list[Integers]) -> tuple[float, float]:
     means = [float(each[rank.typical].mean()) for rank, each in zip(ranks.ranks, values, strict=True)]
     return means[index], float(np.median(np.delete(means, late)))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from stepscope.derive.unrecorded import unrecorded_time
 from stepscope.derive.waits.table import Certainty, Why
-from stepscope.model.arrays import Array, max_by
+from stepscope.model.arrays import Array, Ids, Times, max_by
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family
 from stepscope.model.message import say
@@ -23,7 +23,7 @@ _LEAST_SILENT = 0.1
 _MOST_UNJOINED = 0.1
 
 
-def what_is_lacking(trace: Trace, graph: Graph, steps: Array) -> str | None:
+def what_is_lacking(trace: Trace, graph: Graph, steps: Ids) -> str | None:
     """What the trace lacks for a replay of these steps, however close that comes."""
     capture, trust = trace.capture, trace.trust
     start, end = trace.steps.start[steps], trace.steps.end[steps]
@@ -48,7 +48,7 @@ def what_is_lacking(trace: Trace, graph: Graph, steps: Array) -> str | None:
     return None
 
 
-def contradiction(trace: Trace, graph: Graph, host: HostTime, steps: Array) -> str | None:
+def contradiction(trace: Trace, graph: Graph, host: HostTime, steps: Ids) -> str | None:
     """A host and a device that are both busy throughout keep step because one waits for the other, seldom by chance."""
     events, start, end = trace.events, trace.steps.start[steps], trace.steps.end[steps]
     whole = max(int((end - start).sum()), 1)
@@ -73,7 +73,7 @@ def contradiction(trace: Trace, graph: Graph, host: HostTime, steps: Array) -> s
     )
 
 
-def _syncs_every_step(trace: Trace, graph: Graph, steps: Array) -> bool:
+def _syncs_every_step(trace: Trace, graph: Graph, steps: Ids) -> bool:
     """Whether a recorded call waits for the step's own work, and so keeps host and device in step."""
     events, waits, edges = trace.events, graph.waits.rows, graph.wait_edges
     step = events.step[graph.queues.event[edges.awaited]]
@@ -84,7 +84,7 @@ def _syncs_every_step(trace: Trace, graph: Graph, steps: Array) -> bool:
     return bool(np.isin(steps, step[is_own]).mean() > 0.75)
 
 
-def _last_work(trace: Trace, graph: Graph) -> Array:
+def _last_work(trace: Trace, graph: Graph) -> Times:
     """When each step's work ended, and in the last place that of no step."""
     count = len(trace.steps) + 1
     return max_by(trace.events.step[graph.queues.event] % count, graph.queues.end, count)

@@ -8,7 +8,7 @@ from stepscope.derive.launches import streams_of
 from stepscope.derive.waits.account import HostWaits, waits_of
 from stepscope.derive.waits.table import Certainty, Waits, Why
 from stepscope.knowledge.pytorch_names import waits_for_an_event
-from stepscope.model.arrays import UNKNOWN, Array, max_by
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, Times, max_by
 from stepscope.model.intervals import Intervals
 from stepscope.model.trace import Trace
 from stepscope.replay.queues import SLACK_NS, Queues
@@ -19,10 +19,10 @@ _RETURN_NS = 500_000  # a waiting call returns within this of the work's end
 
 @dataclass(frozen=True)
 class WaitEdges:
-    waiter: Array  # a row of the waits
-    awaited: Array  # a row of Queues
-    latency: Array  # from the end of the work to the end of the wait
-    certainty: Array
+    waiter: Ids  # a row of the waits
+    awaited: Ids  # a row of Queues
+    latency: Times  # from the end of the work to the end of the wait
+    certainty: Integers
 
 
 def waits_between(trace: Trace, begin: int, end: int) -> HostWaits:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepscope.model.arrays import UNKNOWN, Array, sum_by
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, Mask, Times, sum_by
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.trace import Trace
 from stepscope.replay.graph import Change, Graph
@@ -16,10 +16,10 @@ from stepscope.replay.host_time import HostTime
 class Workload:
     """Times, calls and elements have a value per step of the graph."""
 
-    times: dict[str, Array]
-    calls: Array
-    elements: Array | None  # in the inputs of its operators, if shapes were recorded
-    is_matrix_work: Array  # a mask over the graph's queues
+    times: dict[str, Times]
+    calls: Integers
+    elements: Integers | None  # in the inputs of its operators, if shapes were recorded
+    is_matrix_work: Mask  # a mask over the graph's queues
     removals: dict[str, Change]  # the change that removes all of each of `times`
 
 
@@ -40,7 +40,7 @@ def workload_of(trace: Trace, graph: Graph, host: HostTime) -> Workload:
         "compute": events.covered(computing) if len(work) else events.covered(computing) - (loading | graph.blocked),
     }
 
-    def per_step(rows: Array, values: Array) -> Array:
+    def per_step(rows: Ids, values: Array) -> Integers:
         place = events.step[rows] - graph.steps[0]
         inside = (place >= 0) & (place < count)
         return sum_by(place[inside], values[inside], count)

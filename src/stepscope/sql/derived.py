@@ -19,7 +19,7 @@ from stepscope.derive.phases import find_phases, host_windows
 from stepscope.derive.waits.account import waits_of
 from stepscope.derive.waits.table import Certainty, Waits, Why
 from stepscope.model.answer import TRACE_ID, Schema
-from stepscope.model.arrays import UNKNOWN, Array, follow
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, Mask, follow
 from stepscope.model.arrow import from_numbers, from_texts
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import FIRST_WORK_KIND, Operation, Phase
@@ -87,7 +87,7 @@ MODULES = Schema.of(
 )
 
 
-def _known(column: Array, is_known: Array | bool = True) -> pa.Array:
+def _known(column: Integers, is_known: Mask | bool = True) -> pa.Array:
     return from_numbers(column.astype(np.int64), ~((column >= 0) & is_known))
 
 
@@ -99,7 +99,7 @@ def _picked(choices: Iterable[str | None], codes: Array) -> pa.Array:
     return pa.DictionaryArray.from_arrays(indices, from_texts(Texts.of(text or "" for text in texts)))
 
 
-def _where(is_chosen: Array, columns: Columns) -> Columns:
+def _where(is_chosen: Mask, columns: Columns) -> Columns:
     return {name: column.filter(from_numbers(is_chosen)) for name, column in columns.items()}
 
 
@@ -164,13 +164,13 @@ def _waits(subject: Subject) -> Columns:
     return _where(follow(subject.chosen_steps, step, subject.step_ranges is None), every)
 
 
-def _shares_of(stopped: Intervals, waits: Waits) -> Array:
+def _shares_of(stopped: Intervals, waits: Waits) -> Integers:
     """Splits the time among waits that are in order of start. Each instant goes to the first that holds it."""
     taken_until = np.append(UNKNOWN, np.maximum.accumulate(waits.end))[:-1]
     return stopped.within(np.clip(taken_until, waits.begin, waits.end), waits.end)
 
 
-def _awaited_work(trace: Trace, waits: Waits) -> Array:
+def _awaited_work(trace: Trace, waits: Waits) -> Ids:
     """The work that each wait was for. Where none is named: the candidate that ended last, on any stream."""
     work, latest = waits.work.copy(), np.full(len(waits), UNKNOWN)
     for stream in streams_of(trace):
@@ -181,7 +181,7 @@ def _awaited_work(trace: Trace, waits: Waits) -> Array:
     return work
 
 
-def _attributable(subject: Subject) -> Array:
+def _attributable(subject: Subject) -> Integers:
     """The chosen steps' host events, and their device work if it is tied to single launches."""
     trace, events = subject.trace, subject.trace.events
     is_tied = (events.kind >= int(FIRST_WORK_KIND)) & (trace.capture.launch_evidence == "id")

@@ -10,7 +10,7 @@ import pyarrow as pa
 from stepscope.analyses.inventory import DAMAGE, TRACES, damage_table, trace_table
 from stepscope.model.answer import TRACE_ID, Schema, Table
 from stepscope.model.arguments import Scope, header_fields
-from stepscope.model.arrays import UNKNOWN, Array, follow, is_any
+from stepscope.model.arrays import UNKNOWN, Array, Codes, Ids, Integers, Mask, follow, is_any
 from stepscope.model.arrow import from_numbers, from_texts, to_arrow
 from stepscope.model.kinds import Family, Kind, Labelled, Role
 from stepscope.model.subject import Subject
@@ -125,19 +125,19 @@ def _assemble(schema: Schema, subject: Subject, count: int, columns: dict[str, A
     return pa.table({column.name: columns[column.name] for column in schema.columns if column.name in columns})
 
 
-def _ids(column: Array) -> pa.Array:
+def _ids(column: Integers) -> pa.Array:
     return from_numbers(column, column < 0)
 
 
-def _times(column: Array) -> pa.Array:
+def _times(column: Integers) -> pa.Array:
     return from_numbers(column, column == UNKNOWN)
 
 
-def _lookup(column: Array, texts: Texts, unknown: Array | None = None) -> pa.Array:
+def _lookup(column: Array, texts: Texts, unknown: Mask | None = None) -> pa.Array:
     return pa.DictionaryArray.from_arrays(from_numbers(column.astype(np.int32, copy=False), unknown), from_texts(texts))
 
 
-def _labels(column: Array, labels: type[Labelled]) -> pa.Array:
+def _labels(column: Codes, labels: type[Labelled]) -> pa.Array:
     unknown = None if labels(0).label else column == 0
     return _lookup(column, Texts.of(label.label or "" for label in labels), unknown)
 
@@ -171,7 +171,7 @@ def _events(subject: Subject, with_arguments: bool) -> pa.Table:
     return table if subject.step_ranges is None else table.take(from_numbers(subject.chosen(np.arange(len(events)))))
 
 
-def _marks(schema: Schema, subject: Subject, rows: Array, with_arguments: bool, **more: pa.Array) -> pa.Table:
+def _marks(schema: Schema, subject: Subject, rows: Ids, with_arguments: bool, **more: pa.Array) -> pa.Table:
     trace, marks = subject.trace, subject.trace.marks
     columns = {
         "track_id": from_numbers(marks.track[rows]),
@@ -186,7 +186,7 @@ def _marks(schema: Schema, subject: Subject, rows: Array, with_arguments: bool, 
     return _assemble(schema, subject, len(rows), columns | more)
 
 
-def _cell_texts(subject: Subject, cells: Array) -> pa.Array:
+def _cell_texts(subject: Subject, cells: Integers) -> pa.Array:
     """Cells as text, strings without their quotes."""
     import pyarrow.compute as compute
 

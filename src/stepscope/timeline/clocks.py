@@ -7,7 +7,7 @@ import numpy as np
 
 from stepscope.derive.arrivals import Arrivals
 from stepscope.derive.collectives import Collectives
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Ids
 from stepscope.replay.clocks import align, shared_moments
 
 
@@ -34,7 +34,7 @@ def clocks(traces: Sequence[Collectives]) -> list[dict[str, Any]]:
     ]
 
 
-def _connected(matched: list[Array], count: int) -> list[bool]:
+def _connected(matched: list[Ids], count: int) -> list[bool]:
     """Whether each trace is linked, through shared collectives, to the first trace that has any."""
     reached, connected = np.zeros(count, bool), [False] * len(matched)
     reached[next((each for each in matched if len(each)), [])] = True

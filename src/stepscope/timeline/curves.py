@@ -8,7 +8,7 @@ from stepscope import _native
 from stepscope.derive.allocations import find_ledgers
 from stepscope.derive.modules import find_modules
 from stepscope.derive.phases import find_phases
-from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers
+from stepscope.model.arrays import UNKNOWN, Array, Floats, Times, follow, group_numbers
 from stepscope.model.trace import Trace
 
 
@@ -17,8 +17,8 @@ class Curve:
     meaning: str  # "allocated", "reserved", "change" or "counter"
     name: str | None  # of a counter
     device: int | None
-    time: Array  # in order
-    value: Array
+    time: Times  # in order
+    value: Floats
 
 
 class Curves:
@@ -27,7 +27,7 @@ class Curves:
         self._zero = zero
         self._pyramids: dict[int, _native.Pyramid] = {}
 
-    def buckets(self, number: int, edges: Array) -> tuple[Array, Array]:
+    def buckets(self, number: int, edges: Times) -> tuple[Array, Array]:
         """Each bucket's highest level and its level at the end; NaN before the first sample."""
         curve = self.curves[number]
         if number not in self._pyramids:

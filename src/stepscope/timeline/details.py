@@ -6,7 +6,7 @@ import numpy as np
 
 from stepscope.derive.stacks import frames_around
 from stepscope.model.arguments import HasArguments, parse_json
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Ids
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind
 from stepscope.model.trace import Trace
 from stepscope.timeline.index import SliceIndex
@@ -60,7 +60,7 @@ def details(index: SliceIndex, number: int) -> dict[str, Any]:
     }
 
 
-def _chain(parent: Array, first: int) -> list[int]:
+def _chain(parent: Ids, first: int) -> list[int]:
     """The event `first` and its ancestors, innermost first."""
     chain: list[int] = []
     while first >= 0 and len(chain) < MOST_LISTED:
@@ -78,7 +78,7 @@ def _with_stack(trace: Trace, callers: list[int]) -> int:
     return callers[int(np.argmax(trace.cells(np.array(callers), "stack") >= 0))]
 
 
-def _launched(index: SliceIndex, number: int) -> Array:
+def _launched(index: SliceIndex, number: int) -> Ids:
     """The device work whose launch is this event or lies within it, in order of time."""
     events = index.trace.events
     work = events.work[events.launch[events.work] >= 0]
@@ -88,11 +88,11 @@ def _launched(index: SliceIndex, number: int) -> Array:
     if events.kind[number] != Kind.PYTHON:
         inside &= events.depth[call] > events.depth[number]
     work = events.placed(work[inside | (call == number)])
-    ordered: Array = work[np.argsort(events.start[work], kind="stable")]
+    ordered: Ids = work[np.argsort(events.start[work], kind="stable")]
     return ordered
 
 
-def _arguments(trace: Trace, table: HasArguments, row: Array) -> list[tuple[str, str]]:
+def _arguments(trace: Trace, table: HasArguments, row: Ids) -> list[tuple[str, str]]:
     """Values go as text: a browser would round a 64-bit integer."""
     _, keys, cells = trace.arguments.members(table, row)
 

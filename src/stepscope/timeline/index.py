@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from stepscope import _native
-from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.arrays import UNKNOWN, Array, Floats, Ids, Integers, Mask, Times
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind
 from stepscope.model.trace import Trace
 
@@ -25,12 +25,12 @@ _STRAY_SHARE = 0.005
 class Buckets:
     """Row after row: the slice that enters from the left, if any, and then one for each bucket in which some start."""
 
-    sizes: Array  # per row
-    slice: Array  # the bucket's longest
-    start: Array
-    duration: Array
-    count: Array
-    covered: Array  # the time within the bucket of the slices that start in it
+    sizes: Integers  # per row
+    slice: Ids  # the bucket's longest
+    start: Times
+    duration: Times
+    count: Integers
+    covered: Floats  # the time within the bucket of the slices that start in it
 
 
 class SliceIndex:
@@ -63,13 +63,13 @@ class SliceIndex:
         self.starts -= self.zero
         self.body_end = min(body_end - self.zero, FARTHEST)
 
-    def is_aside(self, rows: Array | slice) -> Array:
+    def is_aside(self, rows: Ids | slice) -> Mask:
         events = self.trace.events
         kind, on_device = events.kind[rows], (self.trace.track_device >= 0)[events.track[rows]]
-        aside: Array = (kind == int(Kind.PYTHON)) | (on_device & (kind < int(FIRST_WORK_KIND)))
+        aside: Mask = (kind == int(Kind.PYTHON)) | (on_device & (kind < int(FIRST_WORK_KIND)))
         return aside
 
-    def column(self, name: str, ids: Array, of_instants: int | None = None) -> Array:
+    def column(self, name: str, ids: Ids, of_instants: int | None = None) -> Array:
         """A column that events and marks share; or one of the events', with a fixed value for instants."""
         events = self.trace.events
         own: Array = getattr(events, name)
@@ -80,8 +80,8 @@ class SliceIndex:
         values[instants] = getattr(self.trace.marks, name)[marks] if of_instants is None else of_instants
         return values
 
-    def lengths(self, ids: Array) -> Array:
-        known: Array = np.maximum(self.column("duration", ids, 0), 0)
+    def lengths(self, ids: Ids) -> Times:
+        known: Times = np.maximum(self.column("duration", ids, 0), 0)
         return known
 
     def is_drawn(self, number: int) -> bool:
@@ -91,12 +91,12 @@ class SliceIndex:
         mark = number - len(events)
         return 0 <= mark < len(marks.start) and marks.start[mark] != UNKNOWN and bool(marks.is_instant(mark))
 
-    def rows_of(self, ids: Array) -> Array:
+    def rows_of(self, ids: Ids) -> Ids:
         is_event = ids < len(self._lane)
         part, lane = np.full(len(ids), INSTANTS), np.zeros(len(ids), np.int64)
         part[is_event], lane[is_event] = self.is_aside(ids[is_event]), self._lane[ids[is_event]]
         band = np.searchsorted(self.bands, self.column("track", ids) * len(PARTS) + part)
-        rows: Array = self.band_first_row[band] + lane
+        rows: Ids = self.band_first_row[band] + lane
         return rows
 
     def neighbours(self, number: int) -> tuple[int, int]:
@@ -109,7 +109,7 @@ class SliceIndex:
         return int(self.ids[at - 1]) if at > first else -1, int(self.ids[at + 1]) if at + 1 < end else -1
 
     @cached_property
-    def row_time(self) -> Array:
+    def row_time(self) -> Floats:
         return self._longest_and_total(self.row_first[:-1], self.row_first[1:])[1]
 
     @cached_property
@@ -120,7 +120,7 @@ class SliceIndex:
         end = int((self.starts[lasts] + self.lengths(self.ids[lasts])).max(initial=self.body_end))
         return max(begin, -FARTHEST), min(end, FARTHEST)
 
-    def buckets(self, rows: Array, edges: Array) -> Buckets:
+    def buckets(self, rows: Ids, edges: Times) -> Buckets:
         bounds = np.zeros((len(rows), len(edges) + 1), np.int64)
         for line, first, end in zip(bounds, self.row_first[rows], self.row_first[rows + 1], strict=True):
             _native.count_before(self.starts[first:end], edges, line[1:])
@@ -145,12 +145,12 @@ class SliceIndex:
         sizes = np.bincount(row, minlength=len(rows))
         return Buckets(sizes, self.ids[place], self.starts[place], length, count, covered)
 
-    def sample(self) -> tuple[Array, Array]:
+    def sample(self) -> tuple[Times, Integers]:
         """The starts and ends of slices from all over the trace."""
         every = max(len(self.ids) // _SAMPLE, 1)
         return self.starts[::every], self.starts[::every] + self.lengths(self.ids[::every])
 
-    def _longest_and_total(self, firsts: Array, ends: Array) -> tuple[Array, Array]:
+    def _longest_and_total(self, firsts: Ids, ends: Times) -> tuple[Integers, Floats]:
         places, totals = np.empty(len(firsts), np.int64), np.empty(len(firsts))
         self._pyramid.over(firsts, ends, places, totals)
         return places, totals

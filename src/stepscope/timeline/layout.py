@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Times
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace, Track
@@ -51,7 +51,7 @@ def layout(index: SliceIndex, curves: Curves, subject: Subject) -> dict[str, Any
     }
 
 
-def activity(index: SliceIndex, edges: Array) -> dict[str, list[float]]:
+def activity(index: SliceIndex, edges: Times) -> dict[str, list[float]]:
     """Per bucket: the share of it in which any device works, and how many host events start in it."""
     events = index.trace.events
     busy = events.covered(events.work).within(edges[:-1] + index.zero, edges[1:] + index.zero) / np.diff(edges)

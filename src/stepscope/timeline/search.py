@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Array, Ids, Times
 from stepscope.model.texts import Texts
 from stepscope.timeline.index import SliceIndex
 
 
 @dataclass(frozen=True)
 class SearchResult:
-    names: Array  # a mask over the trace's names
-    ids: Array  # in order of time
-    starts: Array
+    names: Ids  # a mask over the trace's names
+    ids: Ids  # in order of time
+    starts: Times
     longest: int  # a place in `ids`; slices whose whole name is the text come first
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Ids
 from stepscope.model.kinds import Family, Kind
 from stepscope.timeline.index import SliceIndex
 
@@ -13,12 +13,12 @@ LABELS = [*(kind.label for kind in Kind), "instant", *(family.label for family i
 _INSTANT = len(Kind)
 
 
-def label_numbers(index: SliceIndex, ids: Array) -> Array:
+def label_numbers(index: SliceIndex, ids: Ids) -> Array:
     kind, family = index.column("kind", ids, _INSTANT), index.column("family", ids, 0)
     return np.where((kind == int(Kind.KERNEL)) & (family > 0), _INSTANT + 1 + family, kind).astype(np.uint8)
 
 
-def places(index: SliceIndex, ids: Array | list[int]) -> list[dict[str, Any]]:
+def places(index: SliceIndex, ids: Ids | list[int]) -> list[dict[str, Any]]:
     """The id, name, colour label, row and times of each slice. All of `ids` must be drawn slices."""
     ids = np.asarray(ids, np.int64)
     columns = {

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from stepscope import _native
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Integers
 from stepscope.timeline.index import ASIDE, MAIN, PARTS, SliceIndex
 from stepscope.timeline.slices import places
 
 
-def totals(index: SliceIndex, bands: Array, begin: int, end: int, most: int) -> dict[str, Any]:
+def totals(index: SliceIndex, bands: Integers, begin: int, end: int, most: int) -> dict[str, Any]:
     """Slices are cut to the range. A call inside another of its name adds to `calls` and `self`, but not to `total`."""
     trace, events = index.trace, index.trace.events
     on_device = trace.track_device >= 0

@@ -7,7 +7,7 @@ import json
 
 import numpy as np
 
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Array, Ids, Times
 from stepscope.timeline.curves import Curves
 from stepscope.timeline.index import SliceIndex
 from stepscope.timeline.slices import LABELS, label_numbers
@@ -16,7 +16,7 @@ _LONGEST_LABEL = 300
 
 
 def viewport(
-    index: SliceIndex, curves: Curves, rows: Array, lines: list[int], edges: Array, found: Array | None
+    index: SliceIndex, curves: Curves, rows: Ids, lines: list[int], edges: Times, found: Array | None
 ) -> bytes:
     """`lines` are the numbers of curves, and `found` tells which names a search has matched."""
     buckets = index.buckets(rows, edges)

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from stepscope.engine.loading import TraceHandle
 from stepscope.engine.registry import ANALYSES
 from stepscope.engine.trace_set import TraceSet
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Integers, Times
 from stepscope.model.errors import UsageError
 from stepscope.model.subject import Subject
 from stepscope.render.messages import localised, translate
@@ -69,14 +69,14 @@ def _within(query: Query, name: str, lowest: int, highest: int) -> int:
     return value
 
 
-def _numbers(query: Query, name: str, most: int, below: int = 2**31) -> Array:
+def _numbers(query: Query, name: str, most: int, below: int = 2**31) -> Integers:
     parts = text.split(",") if (text := query.text(name)) else []
     if len(parts) > most or not all(re.fullmatch("[0-9]{1,10}", part) and int(part) < below for part in parts):
         raise UsageError(f"{name} must be at most {most} whole numbers below {below}, with commas between them")
     return np.array(parts, np.int64)
 
 
-def _edges(query: Query) -> Array:
+def _edges(query: Query) -> Times:
     begin, count = _within(query, "from", -2 * FARTHEST, FARTHEST), _within(query, "buckets", 1, _MOST_BUCKETS)
     width = _within(query, "bucket", 1, min(2 * FARTHEST - begin, 3 * FARTHEST) // count)
     return begin + width * np.arange(count + 1)

@@ -12,7 +12,7 @@ from stepscope.derive.collectives import Collectives
 from stepscope.derive.pairing import Evidence
 from stepscope.knowledge.collectives import Group
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table, Unit
-from stepscope.model.arrays import Array, group_numbers, listed, max_by, sum_by
+from stepscope.model.arrays import Array, Integers, Mask, Times, group_numbers, listed, max_by, sum_by
 from stepscope.model.kinds import Operation
 from stepscope.model.message import joined, say
 
@@ -75,8 +75,8 @@ class Worker:
     trace_id: int
     name: str
     collectives: Collectives  # all of them, since those of other steps help to match the chosen ones
-    chosen: Array
-    exposed: Array
+    chosen: Mask
+    exposed: Times
 
 
 class _JobCollectives(Arrivals):
@@ -238,7 +238,7 @@ def _notes(calls: _JobCollectives, workers: Sequence[Worker]) -> Iterator[str]:
         yield say("Where no process group was recorded, a collective is assumed to span the whole job.")
 
 
-def _known(values: Array) -> list[Any]:
+def _known(values: Integers) -> list[Any]:
     return listed(values, values >= 0)
 
 

@@ -18,7 +18,18 @@ from stepscope.derive.nesting import nearest
 from stepscope.derive.threads import driving_tracks
 from stepscope.knowledge.generated_names import stable_name
 from stepscope.model.answer import Row
-from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any, runs_of, sum_by
+from stepscope.model.arrays import (
+    UNKNOWN,
+    Ids,
+    Integers,
+    Mask,
+    Times,
+    follow,
+    group_numbers,
+    is_any,
+    runs_of,
+    sum_by,
+)
 from stepscope.model.identity import Identity
 from stepscope.model.intervals import Intervals, partition
 from stepscope.model.kinds import Family, Kind, Role
@@ -121,28 +132,28 @@ class _Tallies:
     """Sums over the typical steps. Several devices count as their mean, as several workers do."""
 
     trace: Trace
-    start: Array
-    end: Array
+    start: Times
+    end: Times
     stable_name: Callable[[str], str] = field(default_factory=lambda: cache(stable_name))
 
     def _divisor(self, on_devices: bool) -> int:
         return len(self.start) * (max(len(self.trace.work_by_device), 1) if on_devices else 1)
 
-    def _stable(self, names: Array) -> tuple[Array, list[str]]:
+    def _stable(self, names: Ids) -> tuple[Ids, list[str]]:
         numbers: dict[str, int] = {}
         ids = self.trace.names.classify(
             names, lambda name: numbers.setdefault(self.stable_name(name), len(numbers)), np.int64
         )
         return ids, list(numbers)
 
-    def step_of(self, rows: Array) -> Array:
+    def step_of(self, rows: Ids) -> Ids:
         start = self.trace.events.start[rows]
-        step: Array = np.searchsorted(self.start, start, "right") - 1
+        step: Ids = np.searchsorted(self.start, start, "right") - 1
         step[start >= self.end[step]] = -1
         return step
 
     def by_name(
-        self, rows: Array, names: Array, times: Array, calls: Array | None = None, *, on_devices: bool = False
+        self, rows: Ids, names: Ids, times: Times, calls: Mask | None = None, *, on_devices: bool = False
     ) -> dict[str, Amount]:
         step = self.step_of(rows)
         kept, count, divisor = step >= 0, len(self.start), self._divisor(on_devices)
@@ -155,14 +166,13 @@ class _Tallies:
         return dict(zip(texts, map(Amount, called.tolist(), mean.tolist(), spread.tolist()), strict=True))
 
     def work(
-        self, rows: Array, part: Array, operator: Array, times: Array, *, on_devices: bool
+        self, rows: Ids, part: Integers, operator: Ids, times: Times, *, on_devices: bool
     ) -> dict[WorkKey, Amount]:
         """`times` are already cut to the steps."""
         trace, events, divisor = self.trace, self.trace.events, self._divisor(on_devices)
         is_inside = self.step_of(rows) >= 0
-        rows, part, operator, times, is_inside = (
-            each[is_inside | (times > 0)] for each in (rows, part, operator, times, is_inside)
-        )
+        kept = is_inside | (times > 0)
+        rows, part, operator, times, is_inside = rows[kept], part[kept], operator[kept], times[kept], is_inside[kept]
         name, names = self._stable(events.name[rows])
         owner, owners = self._stable(follow(events.name, operator, 0))
         shapes = np.where(operator >= 0, trace.cells(operator, "shapes"), UNKNOWN)

@@ -10,7 +10,7 @@ import numpy as np
 from stepscope.analyses.merging import largest_first, ranked, stacked
 from stepscope.derive.nesting import outermost
 from stepscope.model.answer import TRACE_ID, Answer, Row, Schema, Table
-from stepscope.model.arrays import UNKNOWN, Array, group_numbers, listed, max_by, present, sum_by
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, Times, group_numbers, listed, max_by, present, sum_by
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import joined, say, sentences, term
@@ -90,7 +90,7 @@ def per_trace(subject: Subject) -> Answer:
     return Answer([ENGINES.table(engines), stacked(nodes), GRAPHS.table(graphs), host], [*_notes(subject, host)])
 
 
-def _labels(trace: Trace, work: Array) -> tuple[list[str], Array]:
+def _labels(trace: Trace, work: Ids) -> tuple[list[str], Integers]:
     """The names of the engine families, and each piece of work's index into them."""
     events = trace.events
     cells, inverse = np.unique(trace.cells(work, "engine"), return_inverse=True)
@@ -104,7 +104,7 @@ def _labels(trace: Trace, work: Array) -> tuple[list[str], Array]:
     return labels, np.select([named >= 0, is_communication, is_copy], [named, 1, 2], 0)
 
 
-def _families(trace: Trace, device: Device, families: dict[str, Array], where: Row) -> tuple[list[Row], Table]:
+def _families(trace: Trace, device: Device, families: dict[str, Ids], where: Row) -> tuple[list[Row], Table]:
     busy = {family: trace.events.covered(rows) for family, rows in families.items()}
     whole = reduce(or_, busy.values())
     span = int(whole.end[-1] - whole.start[0]) if len(whole.start) else 0
@@ -130,7 +130,7 @@ def _times(busy: int | None, exposed: int | None) -> Row:
     return {"busy_ns": busy, "overlapped_ns": overlapped, "exposed_ns": exposed}
 
 
-def _unions(trace: Trace, rows: Array, group: Array) -> tuple[Array, Array, Array]:
+def _unions(trace: Trace, rows: Ids, group: Ids) -> tuple[Ids, Times, Times]:
     """The union of each group's events as disjoint intervals: each interval's group, start and end."""
     events = trace.events
     is_timed = (events.start[rows] != UNKNOWN) & (events.duration[rows] >= 0)
@@ -142,7 +142,7 @@ def _unions(trace: Trace, rows: Array, group: Array) -> tuple[Array, Array, Arra
     return group[order[running]], time[order[running]], time[order[running + 1]]
 
 
-def _nodes(trace: Trace, rows: Array, others: Intervals, where: Row) -> Table:
+def _nodes(trace: Trace, rows: Ids, others: Intervals, where: Row) -> Table:
     events = trace.events
     node, operation = trace.cells(rows, "node"), trace.cells(rows, "operation")
     group, examples = group_numbers(events.name[rows], node)
@@ -172,10 +172,10 @@ def _nodes(trace: Trace, rows: Array, others: Intervals, where: Row) -> Table:
     return NODES.filled(columns | {key: [value] * size for key, value in where.items()})
 
 
-def _graphs(subject: Subject, work: Array) -> Iterator[Row]:
+def _graphs(subject: Subject, work: Ids) -> Iterator[Row]:
     trace, events = subject.trace, subject.trace.events
 
-    def with_graphs(rows: Array) -> tuple[Array, Array]:
+    def with_graphs(rows: Ids) -> tuple[Ids, Integers]:
         graph = trace.arguments.integers(events, rows, *trace.capture.argument_keys.get("graph", ()))
         return rows[graph > 0], graph[graph > 0]
 

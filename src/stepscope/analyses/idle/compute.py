@@ -12,7 +12,7 @@ from stepscope.derive.unrecorded import unrecorded_on
 from stepscope.derive.waits.account import waits_of
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import TRACE_ID, Answer, Row, Schema
-from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, sum_by
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, is_any, sum_by
 from stepscope.model.intervals import Intervals, partition, partition_nested
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
@@ -116,7 +116,7 @@ def per_trace(subject: Subject) -> Answer:
     return Answer([IDLE.table(causes), GAPS.table(gaps)], notes)
 
 
-def _split_by_cause(trace: Trace, work: Array, idle: Intervals, host: list[Intervals]) -> tuple[list[Array], int, int]:
+def _split_by_cause(trace: Trace, work: Ids, idle: Intervals, host: list[Intervals]) -> tuple[list[Times], int, int]:
     """Each gap's time for each of CAUSES; then the unexplained time after a launch, and that outside `host`."""
     relaying, compiling = (
         trace.events.covered(trace.events.with_role(role)) for role in (Role.RELAY, Role.COMPILATION)
@@ -135,7 +135,7 @@ def _split_by_cause(trace: Trace, work: Array, idle: Intervals, host: list[Inter
     return parts, int(launched.sum()), int(outside.sum())
 
 
-def _host_layers(trace: Trace, driving: Array) -> tuple[list[Intervals], Intervals]:
+def _host_layers(trace: Trace, driving: Mask) -> tuple[list[Intervals], Intervals]:
     """When the host was in each of CAUSES[1:-1], and when it was in a blocking sync."""
     events = trace.events
     drives = driving[events.track]
@@ -164,7 +164,7 @@ def _host_layers(trace: Trace, driving: Array) -> tuple[list[Intervals], Interva
     return layers, syncs
 
 
-def _queued(trace: Trace, work: Array, idle: Intervals) -> tuple[Intervals, Intervals]:
+def _queued(trace: Trace, work: Ids, idle: Intervals) -> tuple[Intervals, Intervals]:
     """Idle time with work launched but not started: the stretches within the device's latency, and longer ones."""
     events = trace.events
     work = work[follow(events.start, events.launch[work], UNKNOWN) != UNKNOWN]
@@ -176,7 +176,7 @@ def _queued(trace: Trace, work: Array, idle: Intervals) -> tuple[Intervals, Inte
     return brief, Intervals(queued.start[~is_brief], queued.end[~is_brief])
 
 
-def _longest(trace: Trace, work: Array, idle: Intervals, cause: Array, after_sync: Array) -> Iterator[Row]:
+def _longest(trace: Trace, work: Ids, idle: Intervals, cause: Integers, after_sync: Mask) -> Iterator[Row]:
     events, steps = trace.events, trace.steps
     chosen = np.argsort(idle.start - idle.end, kind="stable")[:_MOST_GAPS]
     start, end = idle.start[chosen], idle.end[chosen]
@@ -193,7 +193,7 @@ def _longest(trace: Trace, work: Array, idle: Intervals, cause: Array, after_syn
         }
 
 
-def _name_host_work(trace: Trace, gaps: list[Row], driving: Array) -> None:
+def _name_host_work(trace: Trace, gaps: list[Row], driving: Mask) -> None:
     """Sets each gap's `host` to the shortest host event that covers its middle half."""
     events, shortest = trace.events, min((gap["duration_ns"] for gap in gaps), default=2**62)
     lasting = np.flatnonzero(driving[events.track] & (events.duration >= shortest // 2))

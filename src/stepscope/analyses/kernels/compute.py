@@ -14,7 +14,7 @@ from stepscope.knowledge.kernel_names import short_name
 from stepscope.knowledge.tensor_cores import uses_tensor_cores
 from stepscope.model.answer import Answer, Schema, Table
 from stepscope.model.arguments import as_integer
-from stepscope.model.arrays import Array, group_numbers, listed, max_by, sum_by
+from stepscope.model.arrays import Ids, group_numbers, listed, max_by, sum_by
 from stepscope.model.columns import computed
 from stepscope.model.kinds import Family, Kind
 from stepscope.model.message import say, term
@@ -99,7 +99,7 @@ def kernel_sums(subject: Subject, by: str = "name", *, with_averages: bool = Tru
     return Table(KERNELS, {**KERNELS.filled(columns).columns, **terms})
 
 
-def _operators(subject: Subject, kernels: Array) -> tuple[list[str], Array]:
+def _operators(subject: Subject, kernels: Ids) -> tuple[list[str], Ids]:
     """Operator names, and each kernel's index into them."""
     numbers: dict[str, int] = {UNATTRIBUTED: 0}
     operator = np.zeros(len(subject.trace.events), np.int32)

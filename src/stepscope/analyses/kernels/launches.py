@@ -3,7 +3,7 @@
 import numpy as np
 
 from stepscope.model.answer import TRACE_ID, Row, Schema, Table
-from stepscope.model.arrays import UNKNOWN, Array, follow
+from stepscope.model.arrays import UNKNOWN, Array, Ids, follow
 from stepscope.model.subject import Subject
 
 LAUNCHES = Schema.of(
@@ -32,7 +32,7 @@ def per_trace(subject: Subject) -> Table:
     return LAUNCHES.table(_queue_row(subject, queue, work_per_launch) for queue in queues)
 
 
-def _queue_row(subject: Subject, queue: Array, work_per_launch: Array) -> Row:
+def _queue_row(subject: Subject, queue: Ids, work_per_launch: Array) -> Row:
     events = subject.trace.events
     track, launch = subject.trace.tracks[events.track[queue[0]]], events.launch[queue]
     entered = np.sort(events.start[launch])

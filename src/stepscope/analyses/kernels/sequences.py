@@ -7,7 +7,7 @@ import numpy as np
 from stepscope.analyses.merging import largest_first, totalled
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import Schema, Table
-from stepscope.model.arrays import Array, is_any, max_by, sequence_keys, sum_by
+from stepscope.model.arrays import Integers, is_any, max_by, sequence_keys, sum_by
 from stepscope.model.kinds import Family
 from stepscope.model.subject import Subject
 from stepscope.model.texts import Texts
@@ -69,7 +69,7 @@ def per_trace(subject: Subject) -> Table:
     return SEQUENCES.table(rows)
 
 
-def _chain(names: Texts, column: Array) -> str | None:
+def _chain(names: Texts, column: Integers) -> str | None:
     runs = ((short_name(names[name]), len(list(same))) for name, same in groupby(column.tolist()))
     return " > ".join(name if count == 1 else f"{name} x{count}" for name, count in runs) or None
 

@@ -14,7 +14,7 @@ from stepscope.derive.modules import find_modules
 from stepscope.derive.phases import find_phases
 from stepscope.model import units
 from stepscope.model.answer import Answer, Row, Schema, Table
-from stepscope.model.arrays import UNKNOWN, Array, distinct, follow, listed, max_by, sum_by
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, distinct, follow, listed, max_by, sum_by
 from stepscope.model.kinds import Phase, Role
 from stepscope.model.message import say, term
 from stepscope.model.subject import Subject
@@ -61,7 +61,7 @@ def _stalls(subject: Subject) -> Table:
     return largest_first(tables.STALLS.filled({"trace_id": [subject.trace_id] * len(names), **columns}), "total_ns")
 
 
-def _known(values: Array) -> list[int | None]:
+def _known(values: Integers) -> list[int | None]:
     return listed(values, values != UNKNOWN)
 
 
@@ -74,13 +74,13 @@ class _DeviceMemory:
     paths: list[str]
 
     @cached_property
-    def rows(self) -> Array:
+    def rows(self) -> Ids:
         if self.subject.step_ranges is None:
             return np.arange(len(self.ledger.time))
         return np.flatnonzero(follow(self.subject.chosen_steps, self.ledger.step, False))
 
     @cached_property
-    def level(self) -> Array:
+    def level(self) -> Integers:
         """Bytes in use at each record, or the change since the start where totals were not recorded."""
         return self.ledger.allocated if (self.ledger.allocated[self.rows] != UNKNOWN).any() else self.ledger.change
 
@@ -119,12 +119,12 @@ class _DeviceMemory:
         columns |= {"trace_id": [self.subject.trace_id] * count, "device_id": [self.ledger.device] * count}
         return schema.filled(columns)
 
-    def _names(self, ids: Array, missing: str | None = None) -> list[str | None]:
+    def _names(self, ids: Ids, missing: str | None = None) -> list[str | None]:
         used, group = np.unique(ids, return_inverse=True)
         names = [missing if each < 0 else self.subject.trace.names[each] for each in used.tolist()]
         return [names[each] for each in group.tolist()]
 
-    def _modules(self, nodes: Array, missing: str | None = None) -> list[str | None]:
+    def _modules(self, nodes: Ids, missing: str | None = None) -> list[str | None]:
         return [missing if node < 0 else self.paths[node] for node in nodes.tolist()]
 
     def _peak(self) -> tuple[Table, Table]:
@@ -154,7 +154,7 @@ class _DeviceMemory:
         )
         return summary, tables.AT_PEAK.table([] if captured is None else self._alive(alive, earlier))
 
-    def _alive(self, alive: Array, earlier: int | None) -> list[Row]:
+    def _alive(self, alive: Ids, earlier: int | None) -> list[Row]:
         ledger, rows = self.ledger, []
         splits: dict[str, tuple[Array, Any]] = {
             "phase": (ledger.phase, lambda keys: [term(str(_PHASE_LABELS[key])) for key in keys]),
@@ -217,15 +217,15 @@ class _DeviceMemory:
             mean_lifetime_ns=[round(time / count) if count else None for time, count in lives],
         )
 
-    def _blocks(self) -> Array:
+    def _blocks(self) -> Ids:
         """Allocations, and the frees of those that came before the capture, largest first."""
         ledger, rows = self.ledger, self.rows
         size = ledger.size[rows]
         rows = rows[(ledger.address[rows] != UNKNOWN) & ((size > 0) | ((size < 0) & (ledger.partner[rows] < 0)))]
-        ordered: Array = rows[np.argsort(-np.abs(ledger.size[rows]), kind="stable")]
+        ordered: Ids = rows[np.argsort(-np.abs(ledger.size[rows]), kind="stable")]
         return ordered
 
-    def _lifetimes(self, rows: Array) -> Table:
+    def _lifetimes(self, rows: Ids) -> Table:
         ledger = self.ledger
         made, freed = np.where(ledger.size[rows] > 0, [rows, ledger.partner[rows]], [ledger.partner[rows], rows])
         life = np.where(ledger.partner[rows] >= 0, ledger.time[freed] - ledger.time[made], UNKNOWN)

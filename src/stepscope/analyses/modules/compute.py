@@ -11,7 +11,7 @@ from stepscope.derive.modules import Modules, find_modules
 from stepscope.derive.nesting import nearest
 from stepscope.derive.phases import find_phases
 from stepscope.model.answer import Answer, Schema, Table
-from stepscope.model.arrays import Array, follow, sum_by
+from stepscope.model.arrays import Ids, Integers, follow, sum_by
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Kind, Phase, Role
 from stepscope.model.message import say
@@ -86,10 +86,10 @@ def merge(answers: Sequence[Answer], depth: int | None = None) -> Answer:
     return Answer([MODULES.table(ordered), totalled(whole["outside"], ["phase"])], whole.notes)
 
 
-def _tree(subject: Subject, modules: Modules, operators: Array, work: Array | None, is_linked: bool) -> Table:
+def _tree(subject: Subject, modules: Modules, operators: Ids, work: Ids | None, is_linked: bool) -> Table:
     events, size = subject.trace.events, len(modules.names)
 
-    def per_node(rows: Array, values: Array, backward: bool = False) -> list[int]:
+    def per_node(rows: Ids, values: Integers, backward: bool = False) -> list[int]:
         kept = (modules.of_event[rows] >= 0) & (modules.is_backward[rows] == backward)
         sums: list[int] = sum_by(modules.of_event[rows[kept]], values[kept], size).tolist()
         return sums
@@ -118,10 +118,10 @@ def _tree(subject: Subject, modules: Modules, operators: Array, work: Array | No
     return MODULES.filled(columns)
 
 
-def _outside(subject: Subject, modules: Modules, operators: Array, work: Array | None) -> Table:
+def _outside(subject: Subject, modules: Modules, operators: Ids, work: Ids | None) -> Table:
     events, phase = subject.trace.events, find_phases(subject.trace).of_event
 
-    def per_phase(rows: Array) -> tuple[list[int], list[int]]:
+    def per_phase(rows: Ids) -> tuple[list[int], list[int]]:
         rows = rows[modules.of_event[rows] < 0]
         counts = np.bincount(phase[rows], minlength=len(Phase))
         return counts.tolist(), sum_by(phase[rows], events.known_duration(rows), len(Phase)).tolist()

@@ -4,7 +4,7 @@ import numpy as np
 
 from stepscope.knowledge.tensor_cores import tensor_core_verdicts
 from stepscope.model.answer import TRACE_ID, Answer, Row, Schema
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Ids
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family, Kind
 from stepscope.model.message import say
@@ -71,7 +71,7 @@ def per_trace(subject: Subject) -> Answer:
     return Answer([UTILISATION.table(rows), ENVIRONMENT.table([environment])], notes)
 
 
-def _figures(trace: Trace, kernels: Array, windows: Intervals, notes: list[str]) -> Row:
+def _figures(trace: Trace, kernels: Ids, windows: Intervals, notes: list[str]) -> Row:
     events = trace.events
     start, end = events.start[kernels], events.end(kernels)
     inside = windows.within(start, end)

@@ -14,7 +14,7 @@ from stepscope.derive.modules import find_modules
 from stepscope.derive.nesting import outermost
 from stepscope.derive.unrecorded import unrecorded_time
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
-from stepscope.model.arrays import Array, distinct, follow, listed
+from stepscope.model.arrays import Array, Ids, Integers, Times, distinct, follow, listed
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import Term, say, sentences, term
@@ -77,13 +77,13 @@ _UNEXPLAINED_FROM_NS = 100_000  # beyond the latency estimated; anything less is
 class _Labels:
     """The names of the events that a path can run through: device work and outermost operators."""
 
-    rows: Array  # sorted, from -1 for no event
-    name: Array  # per row: an index into `texts`, or -1; likewise `operator` and `module`
-    operator: Array
-    module: Array
+    rows: Ids  # sorted, from -1 for no event
+    name: Ids  # per row: an index into `texts`, or -1; likewise `operator` and `module`
+    operator: Ids
+    module: Ids
     texts: list[str]
 
-    def of(self, column: Array, rows: Array) -> list[str | None]:
+    def of(self, column: Integers, rows: Ids) -> list[str | None]:
         return [self.texts[at] if at >= 0 else None for at in column[np.searchsorted(self.rows, rows)].tolist()]
 
 
@@ -93,7 +93,7 @@ class _LabelledRank:
 
     rank: Rank
     chosen_steps: list[int] | None
-    step_ends: Array
+    step_ends: Times
     unrecorded: list[Intervals]
     host_causes: dict[str, Intervals]  # where they overlap, the first counts
     operators: tuple[Array, Array, Array]  # the rows, starts and ends of the host's outermost operators
@@ -119,7 +119,7 @@ def per_trace(subject: Subject) -> _LabelledRank | None:
     )
 
 
-def _labels(trace: Trace, rows: Array) -> _Labels:
+def _labels(trace: Trace, rows: Ids) -> _Labels:
     events, modules = trace.events, find_modules(trace)
     operators = np.where(follow(events.kind, rows, 0) == int(Kind.OP), rows, follow(events.operator, rows))
     names = np.stack([follow(events.name, rows), follow(events.name, operators)])
@@ -179,7 +179,7 @@ def merge(given: Sequence[_LabelledRank | None]) -> Answer:
 
 
 def _ordered_segments(
-    ranks: Ranks, parts: Sequence[_LabelledRank], leader: int, edges: Array, start: Array, end: Array
+    ranks: Ranks, parts: Sequence[_LabelledRank], leader: int, edges: Ids, start: Times, end: Times
 ) -> dict[str, Sequence[Any]]:
     """The segments of all ranks as columns, in order on the job's clock. Steps are those of the rank `leader`."""
     job, pieces = ranks.job, []
@@ -199,7 +199,7 @@ def _ordered_segments(
 
 
 def _segments(
-    ranks: Ranks, index: int, part: _LabelledRank, edges: Array, start: Array, end: Array
+    ranks: Ranks, index: int, part: _LabelledRank, edges: Ids, start: Times, end: Times
 ) -> dict[str, list[Any]]:
     """The columns of `segments` for the edges of the path that lie on the rank `index`."""
     job, graph, labels = ranks.job, part.rank.graph, part.labels
@@ -239,7 +239,7 @@ def _bracketed(cause: str) -> Term:
     return Term.of(f"({cause})", "({cause})", {"cause": term(cause)})
 
 
-def _host_pieces(part: _LabelledRank, start: Array, end: Array) -> tuple[Array, Array, Array, Array]:
+def _host_pieces(part: _LabelledRank, start: Times, end: Times) -> tuple[Times, Times, Array, Ids]:
     """The host's stretches of the path, cut wherever the operator or the cause changes."""
     on_path, causes = Intervals.union_of(start, end), part.host_causes
     operators, operator_start, operator_end = part.operators

@@ -6,7 +6,7 @@ from stepscope.analyses.merging import largest_first, means, totalled
 from stepscope.derive.nesting import subtree_sums
 from stepscope.derive.threads import driving_tracks
 from stepscope.model.answer import Schema, Table
-from stepscope.model.arrays import Array, max_by, present, sum_by
+from stepscope.model.arrays import Ids, Times, max_by, present, sum_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
@@ -49,7 +49,7 @@ def merge_annotations(table: Table) -> Table:
     return largest_first(Table(ANNOTATIONS, columns), "host_total_ns")
 
 
-def _launched(trace: Trace, rows: Array) -> Array:
+def _launched(trace: Trace, rows: Ids) -> Times:
     """For each annotation in `rows`, the summed duration of the device work launched during it."""
     events = trace.events
     origin = np.where(events.launch[events.work] >= 0, events.launch[events.work], events.operator[events.work])
@@ -64,5 +64,5 @@ def _launched(trace: Trace, rows: Array) -> Array:
     aside = aside[np.argsort(events.start[origin[aside]], kind="stable")]
     times, through = events.start[origin[aside]], np.concatenate([[0], np.cumsum(length[aside])])
     meanwhile = through[np.searchsorted(times, events.end(rows))] - through[np.searchsorted(times, events.start[rows])]
-    total: Array = inside + meanwhile * (driving_tracks(trace) & ~backward)[events.track[rows]]
+    total: Times = inside + meanwhile * (driving_tracks(trace) & ~backward)[events.track[rows]]
     return total

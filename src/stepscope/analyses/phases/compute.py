@@ -8,7 +8,7 @@ from stepscope.analyses.merging import concatenated, ranked, totalled
 from stepscope.analyses.phases.annotations import ANNOTATIONS, annotation_table, merge_annotations
 from stepscope.derive.phases import Phases, find_phases, host_windows
 from stepscope.model.answer import TRACE_ID, Answer, Row, Schema, Table, Unit
-from stepscope.model.arrays import Array, follow, is_any, present
+from stepscope.model.arrays import Ids, Integers, Times, follow, is_any, present
 from stepscope.model.intervals import Intervals, covered_by
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind, Phase, Role
 from stepscope.model.message import say
@@ -127,12 +127,12 @@ def merge(answers: Sequence[Answer]) -> Answer:
     return Answer([*tables, merge_annotations(whole["annotations"])], whole.notes)
 
 
-def _in_steps(subject: Subject, rows: Array) -> Array:
-    kept: Array = rows[follow(subject.chosen_steps, subject.trace.events.step[rows], False)]
+def _in_steps(subject: Subject, rows: Ids) -> Ids:
+    kept: Ids = rows[follow(subject.chosen_steps, subject.trace.events.step[rows], False)]
     return kept
 
 
-def _split(stretches: list[Intervals], start: Array, end: Array) -> list[Array]:
+def _split(stretches: list[Intervals], start: Times, end: Times) -> list[Times]:
     parts = [each.within(start, end) for each in stretches]
     return [*parts, end - start - sum(parts)]
 
@@ -163,7 +163,7 @@ def _device_steps(subject: Subject, phases: Phases) -> Table:
     return _table(DEVICE_STEPS, [np.concatenate(column) for column in zip(*blocks, strict=True)])
 
 
-def _table(schema: Schema, columns: list[Array]) -> Table:
+def _table(schema: Schema, columns: list[Integers]) -> Table:
     return Table(schema, {key.name: values.tolist() for key, values in zip(schema.columns, columns, strict=True)})
 
 

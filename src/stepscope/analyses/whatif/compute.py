@@ -12,7 +12,7 @@ from stepscope.analyses.replay_report import REPLAY, replay_table, trust_warning
 from stepscope.derive.waits.table import SYNCS, Why
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import TRACE_ID, Answer, Row, Schema
-from stepscope.model.arrays import Array, present
+from stepscope.model.arrays import Mask, present
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import say, term
@@ -131,14 +131,14 @@ def _removed(without: Names) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _matching(trace: Trace, pattern: str) -> Array:
+def _matching(trace: Trace, pattern: str) -> Mask:
     """A mask of the events that fit a glob on names, or `family:NAME`."""
     events = trace.events
     if pattern.startswith("family:"):
         families = {str(family.label): int(family) for family in Family if family}
         if (family := families.get(pattern.removeprefix("family:").replace("normalization", "normalisation"))) is None:
             raise UsageError(f"{pattern} is no family; choose from {', '.join(families)}")
-        is_member: Array = events.family == family
+        is_member: Mask = events.family == family
         return is_member
     glob = re.compile(translate(pattern))
     is_match = trace.names.classify(events.name, lambda name: name == pattern or bool(glob.match(name)), bool)

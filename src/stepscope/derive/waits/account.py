@@ -15,7 +15,7 @@ from stepscope.derive.waits.peers import untimed_waits, waits_for_collectives, w
 from stepscope.derive.waits.polling import polling_loops
 from stepscope.derive.waits.silent import waits_for_threads, waits_for_work
 from stepscope.derive.waits.table import Certainty, Waits, Why
-from stepscope.model.arrays import Array, follow, sum_by
+from stepscope.model.arrays import Mask, follow, sum_by
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind
 from stepscope.model.trace import Trace
@@ -28,7 +28,7 @@ class HostWaits:
     rows: Waits
     others_working: Intervals  # one driving thread was in an operator while another waited
 
-    def blocked(self, chosen: Array) -> Intervals:
+    def blocked(self, chosen: Mask) -> Intervals:
         """When those waits stopped the host. Its threads share one timeline, which stands still only if none works."""
         chosen = chosen & (self.rows.end > self.rows.begin)
         waiting = Intervals.union_of(self.rows.begin[chosen], self.rows.end[chosen])

@@ -6,7 +6,7 @@ from stepscope.derive.launches import streams_of
 from stepscope.derive.memo import once_per_trace
 from stepscope.derive.waits.table import Waits, Why
 from stepscope.knowledge.pytorch_names import is_synchronous_call, is_upload, touches_pageable_memory
-from stepscope.model.arrays import Array, max_by
+from stepscope.model.arrays import Ids, Integers, max_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
 
@@ -16,7 +16,7 @@ _FULL_QUEUE = 200
 
 
 @once_per_trace
-def blocking_copies(trace: Trace) -> Array:
+def blocking_copies(trace: Trace) -> Ids:
     """The copies that can hold their caller, and whose call had not returned when they began."""
     events, names = trace.events, trace.names
     copies = events.timed(events.of_kind(Kind.COPY))
@@ -25,7 +25,7 @@ def blocking_copies(trace: Trace) -> Array:
     can_block = names.classify(events.name[copies], touches_pageable_memory, bool)
     can_block |= names.classify(events.name[launch], is_synchronous_call, bool)
     can_block &= (events.role[launch] == int(Role.COPY_CALL)) & (events.duration[launch] >= 0)
-    blocking: Array = copies[can_block & (events.end(launch) > events.start[copies])]
+    blocking: Ids = copies[can_block & (events.end(launch) > events.start[copies])]
     return blocking
 
 
@@ -49,7 +49,7 @@ def waiting_calls(trace: Trace) -> Waits:
     )
 
 
-def _sync_or_upload(trace: Trace, calls: Array) -> Array:
+def _sync_or_upload(trace: Trace, calls: Ids) -> Integers:
     """An operator that copies to the device and then waits does so for that copy, even if the copying call returned."""
     events = trace.events
     copies = events.of_kind(Kind.COPY)
@@ -59,7 +59,7 @@ def _sync_or_upload(trace: Trace, calls: Array) -> Array:
     return np.where(in_operator | np.isin(calls, events.launch[uploads]), Why.UPLOAD, Why.SYNC)
 
 
-def _stalled_calls(trace: Trace, calls: Array) -> Waits:
+def _stalled_calls(trace: Trace, calls: Ids) -> Waits:
     """Calls that were far slower than their kind while the queue was full, or until it had just emptied."""
     events = trace.events
     if not len(calls):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.derive.waits.table import Certainty
-from stepscope.model.arrays import Array, max_by, median_by
+from stepscope.model.arrays import Array, Floats, Ids, Integers, Mask, Times, max_by, median_by
 
 USUAL_SHARE = 0.7  # of a site's time must be in stretches that end after the same work
 _RESOLUTION_NS = 500
@@ -27,31 +27,31 @@ class Tracking:
     """For each stretch, what all those of its site show."""
 
     count: Array
-    ratio: Array  # how many times more their lengths vary than their lags
-    length: Array  # the median
-    lag: Array  # the median
+    ratio: Floats  # how many times more their lengths vary than their lags
+    length: Times  # the median
+    lag: Times  # the median
 
     @property
-    def _log_odds(self) -> Array:
+    def _log_odds(self) -> Floats:
         """The log odds of waiting against working, if deviations are Laplace distributed."""
-        odds: Array = (self.count - 1) * np.log(self.ratio)
+        odds: Floats = (self.count - 1) * np.log(self.ratio)
         return odds
 
-    def favours_waiting(self, odds: float, ratio: float) -> Array:
-        favours: Array = (self._log_odds >= np.log(odds)) & (self.ratio >= ratio) & (self.count >= 3)
+    def favours_waiting(self, odds: float, ratio: float) -> Mask:
+        favours: Mask = (self._log_odds >= np.log(odds)) & (self.ratio >= ratio) & (self.count >= 3)
         return favours
 
     @property
-    def follows(self) -> Array:
+    def follows(self) -> Mask:
         return self.favours_waiting(_ODDS_TO_FOLLOW, 2)
 
     @property
-    def refutes(self) -> Array:
-        refuted: Array = self._log_odds <= -np.log(_ODDS_TO_REFUTE)
+    def refutes(self) -> Mask:
+        refuted: Mask = self._log_odds <= -np.log(_ODDS_TO_REFUTE)
         return refuted
 
 
-def tracking(site: Array, length: Array, lag: Array) -> Tracking:
+def tracking(site: Ids, length: Times, lag: Times) -> Tracking:
     """`site` numbers groups from 0, and `lag` runs from the end of the work to the end of the stretch."""
     count = np.bincount(site)
     usual_length, usual_lag = (median_by(site, each, len(count))[site] for each in (length, lag))
@@ -67,7 +67,7 @@ def tracking(site: Array, length: Array, lag: Array) -> Tracking:
     return Tracking(kept[site], (spreads[0] / spreads[1])[site], usual_length, usual_lag)
 
 
-def certainty_of(fit: Tracking, window: Array, unseen_work: Array) -> Array:
+def certainty_of(fit: Tracking, window: Times, unseen_work: Floats) -> Integers:
     """`window` is the time within which host work, ending at random, would also have seemed to wait for that work.
 
     `unseen_work` is the share of a stretch that may be work after a wait, with nothing to show where that began.

@@ -11,7 +11,7 @@ from stepscope.derive.waits.evidence import tracking
 from stepscope.derive.waits.table import Certainty, Waits, Why
 from stepscope.knowledge.python_frames import is_sleep
 from stepscope.knowledge.pytorch_names import names_a_wait
-from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, max_by
+from stepscope.model.arrays import UNKNOWN, Ids, Mask, Times, follow, group_numbers, max_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
 
@@ -88,23 +88,23 @@ def untimed_waits(trace: Trace, hosted: HostCollectives, found: Waits) -> Waits:
     return inside.take(is_inside) + at_latest.take(done <= latest) + at_once.take(~is_inside & (needed_by == _NEVER))
 
 
-def _is_between_work(trace: Trace, silences: Silences) -> Array:
+def _is_between_work(trace: Trace, silences: Silences) -> Mask:
     """A silence that fills an operator or annotation is its work, unless the name says that it waits."""
     events = trace.events
     is_inside = (events.end(silences.before) >= silences.end) & (events.kind[silences.before] != Kind.STEP)
     is_inside &= (silences.after < 0) | (events.kind[silences.before] == Kind.RUNTIME)
-    between: Array = ~is_inside | _is_in_named_wait(trace, silences)
+    between: Mask = ~is_inside | _is_in_named_wait(trace, silences)
     return between
 
 
-def _is_in_named_wait(trace: Trace, silences: Silences) -> Array:
+def _is_in_named_wait(trace: Trace, silences: Silences) -> Mask:
     events, around = trace.events, silences.before
     is_named = trace.names.classify(events.name[around], names_a_wait, bool) & (events.kind[around] != Kind.RUNTIME)
-    inside: Array = (events.end(around) >= silences.end) & (is_named | (events.role[around] == Role.COMMUNICATION))
+    inside: Mask = (events.end(around) >= silences.end) & (is_named | (events.role[around] == Role.COMMUNICATION))
     return inside
 
 
-def _needed_by(trace: Trace, calls: Array) -> Array:
+def _needed_by(trace: Trace, calls: Ids) -> Times:
     """A collective that the backward pass starts holds gradients, and so ends before the optimizer's step begins."""
     events = trace.events
     if not len(calls):
@@ -115,7 +115,7 @@ def _needed_by(trace: Trace, calls: Array) -> Array:
     return np.where(in_backward, np.append(updates, _NEVER)[np.searchsorted(updates, events.start[calls])], _NEVER)
 
 
-def _overrun_silences(silences: Silences, is_free: Array, issued: Array, done: Array, needed_by: Array) -> Array:
+def _overrun_silences(silences: Silences, is_free: Mask, issued: Times, done: Times, needed_by: Times) -> Ids:
     """The longest silence that ended before each collective seems to, and yet waited for it; else -1.
 
     A collective's thread wakes the waiting one before it records its own end, and on a busy machine long before.

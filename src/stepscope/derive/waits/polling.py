@@ -7,7 +7,7 @@ from stepscope.derive.silences import SHORTEST_NS
 from stepscope.derive.threads import polls_of
 from stepscope.derive.waits.evidence import USUAL_SHARE, tracking
 from stepscope.derive.waits.table import Certainty, Waits, Why
-from stepscope.model.arrays import UNKNOWN, Array, group_numbers, is_any
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, group_numbers, is_any
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
 
@@ -43,7 +43,7 @@ def polling_loops(trace: Trace) -> Waits:
     return waits.take(certainty > Certainty.NO)
 
 
-def _loops(trace: Trace) -> tuple[Array, Array, Array, Array]:
+def _loops(trace: Trace) -> tuple[Ids, Ids, Ids, Integers]:
     """The first poll, the last but one, the last and their number, for each run that no other work interrupts."""
     events, polls = trace.events, polls_of(trace)
     if not len(polls):

@@ -9,7 +9,7 @@ from stepscope.derive.silences import SHORTEST_NS, Silences, frames_spanning, wi
 from stepscope.derive.waits.evidence import USUAL_SHARE, certainty_of, tracking
 from stepscope.derive.waits.table import Certainty, Waits, Why
 from stepscope.knowledge.python_frames import is_blocking_frame, is_sleep
-from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, max_by, median_by, sum_by
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Mask, Times, follow, group_numbers, max_by, median_by, sum_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
 
@@ -20,10 +20,10 @@ _NEVER = np.iinfo(np.int64).max
 class _Causes:
     """For each silence, something that ended in it, and so may have ended it."""
 
-    row: Array  # -1 for none
-    done: Array  # when it ended
+    row: Ids  # -1 for none
+    done: Times  # when it ended
     key: Array  # equal for the same thing in another step
-    next_done: Array  # when the next such thing ended
+    next_done: Times  # when the next such thing ended
 
 
 def waits_for_threads(trace: Trace, silences: Silences, theirs: Waits) -> Waits:
@@ -103,7 +103,7 @@ def _judged(trace: Trace, silences: Silences, causes: _Causes, why: Why) -> Wait
     return Waits.of(begin, done, why, event, certainty=certainty, work=causes.row[rows]).take(certainty > Certainty.NO)
 
 
-def _narrowed(trace: Trace, begin: Array, end: Array, done: Array) -> tuple[Array, Array, Array]:
+def _narrowed(trace: Trace, begin: Times, end: Times, done: Times) -> tuple[Times, Times, Ids]:
     """Where Python frames show that most of a silence was other code, the part around `done`, and the frame that is it.
 
     A short part is one turn of a loop, and the whole loop is the wait.
@@ -115,7 +115,7 @@ def _narrowed(trace: Trace, begin: Array, end: Array, done: Array) -> tuple[Arra
     return np.where(is_part, first, begin), np.where(is_part, last, end), np.where(is_part, frame, -1)
 
 
-def _by_turn(trace: Trace, silences: Silences) -> Array:
+def _by_turn(trace: Trace, silences: Silences) -> Ids:
     """Sites that tell a step's first silence at one place from its second, and so on."""
     step = np.searchsorted(trace.steps.host_start, silences.begin, "right")
     group, firsts = group_numbers(silences.site, step)
@@ -126,10 +126,10 @@ def _by_turn(trace: Trace, silences: Silences) -> Array:
     return group_numbers(silences.site, turn)[0]
 
 
-def _precedes_a_sync(trace: Trace, times: Array) -> Array:
+def _precedes_a_sync(trace: Trace, times: Times) -> Mask:
     events = trace.events
     syncs = np.sort(events.start[events.timed(events.with_role(Role.WAIT))])
     launches = np.sort(events.start[events.timed(events.with_role(Role.LAUNCH))]) if len(syncs) else syncs
     next_sync, next_launch = (np.append(each, _NEVER)[np.searchsorted(each, times)] for each in (syncs, launches))
-    precedes: Array = (next_sync < next_launch) & (next_sync < times + 10 * SHORTEST_NS)
+    precedes: Mask = (next_sync < next_launch) & (next_sync < times + 10 * SHORTEST_NS)
     return precedes

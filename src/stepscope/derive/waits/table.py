@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, Times
 
 
 class Why(IntEnum):
@@ -36,27 +36,27 @@ class Certainty(IntEnum):
 class Waits:
     """One row per wait. One with no length marks where the host would have waited, had the work been slower."""
 
-    begin: Array
-    end: Array
-    why: Array
-    certainty: Array
-    event: Array  # the call that waited; else an event beside the wait, on its thread
-    work: Array  # the device work or collective that it waited for; -1 if that is only known by the next two
-    issued_by: Array  # on each stream, it waited for the last work that was launched before this
-    done_by: Array  # and had ended by this
+    begin: Times
+    end: Times
+    why: Integers
+    certainty: Integers
+    event: Ids  # the call that waited; else an event beside the wait, on its thread
+    work: Ids  # the device work or collective that it waited for; -1 if that is only known by the next two
+    issued_by: Times  # on each stream, it waited for the last work that was launched before this
+    done_by: Times  # and had ended by this
 
     @classmethod
     def of(
         cls,
-        begin: Array,
-        end: Array,
-        why: Array | int,
-        event: Array,
+        begin: Times,
+        end: Times,
+        why: Integers | int,
+        event: Ids,
         *,
-        certainty: Array | int = Certainty.CERTAIN,
-        work: Array | int = -1,
-        issued_by: Array | int = UNKNOWN,
-        done_by: Array | int = UNKNOWN,
+        certainty: Integers | int = Certainty.CERTAIN,
+        work: Ids | int = -1,
+        issued_by: Times | int = UNKNOWN,
+        done_by: Times | int = UNKNOWN,
     ) -> Self:
         columns = (begin, end, why, certainty, event, work, issued_by, done_by)
         return cls(*(np.broadcast_to(np.asarray(each, np.int64), len(begin)) for each in columns))

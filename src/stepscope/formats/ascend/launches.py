@@ -8,7 +8,19 @@ import numpy as np
 from stepscope.formats.ascend import names, tasks
 from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.model.arguments import Scope
-from stepscope.model.arrays import UNKNOWN, Array, distinct, follow, group_numbers, is_any, latest_match, present
+from stepscope.model.arrays import (
+    UNKNOWN,
+    Array,
+    Ids,
+    Integers,
+    Times,
+    distinct,
+    follow,
+    group_numbers,
+    is_any,
+    latest_match,
+    present,
+)
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Events, Links
 
@@ -39,7 +51,7 @@ def classify_calls(draft: JsonDraft, cann_calls: Array) -> None:
         events.kind[inside], events.role[inside] = Kind.RUNTIME, Role.NONE
 
 
-def link(draft: JsonDraft, cann_calls: Array, rows: Array, links: Links) -> tuple[Array, Array]:
+def link(draft: JsonDraft, cann_calls: Array, rows: Ids, links: Links) -> tuple[Ids, Ids]:
     """`rows` are the device's tasks. Returns the work that has a launch, and those launches."""
     events, marks, texts = draft.events, draft.marks, draft.names
     queue = _TaskQueue(draft, cann_calls)
@@ -75,8 +87,8 @@ def link(draft: JsonDraft, cann_calls: Array, rows: Array, links: Links) -> tupl
 
 
 def _find_launches(
-    draft: JsonDraft, queue: "_TaskQueue", cann_calls: Array, rows: Array, issue: Array
-) -> tuple[Array, Array]:
+    draft: JsonDraft, queue: "_TaskQueue", cann_calls: Array, rows: Ids, issue: Integers
+) -> tuple[Ids, Integers]:
     """Each task's launch, or -1, and the name id of its queue entry. `issue` is the mark that starts its flow."""
     events, marks = draft.events, draft.marks
     track, time = follow(marks.track, issue), follow(marks.start, issue, UNKNOWN)
@@ -98,7 +110,7 @@ def _find_launches(
     return launch, entry
 
 
-def _pair_loose_copies(draft: JsonDraft, queue: "_TaskQueue", rows: Array, launch: Array, entry: Array) -> None:
+def _pair_loose_copies(draft: JsonDraft, queue: "_TaskQueue", rows: Ids, launch: Ids, entry: Integers) -> None:
     """Fills in `launch` and `entry` for unlinked copies, if as many unused requests lie between linked tasks."""
     events = draft.events
     stream, start = events.track[rows], events.start[rows]
@@ -135,7 +147,7 @@ class _TaskQueue:
         self.entries = events.name[self.enqueues]  # what each is for, which older versions say only on the Dequeue
         self.entries[found[found >= 0]] = events.name[self._dequeues[found >= 0]]
 
-    def at(self, track: Array, time: Array) -> tuple[Array, Array]:
+    def at(self, track: Ids, time: Times) -> tuple[Array, Array]:
         """For each track and time in CANN: the program's call that led to it, or -1, and the name id of its entry."""
         events = self._events
         dequeue, direct = (_enclosing(events, rows, track, time) for rows in (self._dequeues, self._direct))
@@ -145,7 +157,7 @@ class _TaskQueue:
         return call, follow(events.name, np.where(dequeue >= 0, dequeue, direct), 0)
 
 
-def _enclosing(events: Events, rows: Array, track: Array, time: Array) -> Array:
+def _enclosing(events: Events, rows: Ids, track: Ids, time: Times) -> Ids:
     """For each track and time, the last of `rows` to start there if it is still running, else -1."""
     found = follow(rows, latest_match(events.track[rows], events.start[rows], track, time))
     # A call's start is rounded, and its length is a float.
@@ -153,7 +165,7 @@ def _enclosing(events: Events, rows: Array, track: Array, time: Array) -> Array:
     return np.where(is_open & (time != UNKNOWN), found, -1)
 
 
-def _flows_into(draft: JsonDraft, category: str, rows: Array) -> tuple[Array, Array]:
+def _flows_into(draft: JsonDraft, category: str, rows: Ids) -> tuple[Times, Ids]:
     """Returns the start marks of all flows of a category, and that of the flow into each of `rows`, or -1."""
     events, marks = draft.events, draft.marks
     flows = np.flatnonzero((marks.category == draft.names.find(category)) & is_any(marks.phase, *b"sf"))

@@ -12,7 +12,7 @@ from stepscope.formats.editing import Editor
 from stepscope.knowledge import collectives
 from stepscope.knowledge.kernel_names import family_of
 from stepscope.model.arguments import as_integer
-from stepscope.model.arrays import UNKNOWN, Array, group_numbers, present
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, Mask, group_numbers, present
 from stepscope.model.kinds import Family, Kind, Operation
 
 ENGINE_KEY, TYPE_KEY = "Engine", "OP Type"
@@ -59,11 +59,11 @@ def interpret(draft: JsonDraft, sidecars: Sidecars) -> tuple[Array, tuple[Array,
     return np.union1d(on_streams[~serves_one], whole), (np.append(kernels[is_known], whole), families)
 
 
-def _sizes_of_meshes(draft: JsonDraft, whole: Array, parts: Array) -> dict[int, int]:
+def _sizes_of_meshes(draft: JsonDraft, whole: Integers, parts: Integers) -> dict[int, int]:
     """Group sizes by track, for groups within one server (a mesh), where each rank's tasks name every peer."""
     events, arguments, tracks = draft.events, draft.arguments, draft.tracks
 
-    def says(rows: Array, key: str, pattern: str) -> Array:
+    def says(rows: Ids, key: str, pattern: str) -> Mask:
         cells = arguments.cells_of(events, rows, key)
         return arguments.values.classify(np.where(cells & 1, cells >> 1, 0), lambda text: pattern in text, bool)
 
@@ -82,7 +82,7 @@ def _sizes_of_meshes(draft: JsonDraft, whole: Array, parts: Array) -> dict[int, 
     return sizes
 
 
-def _describe_collectives(draft: JsonDraft, rows: Array, meshes: dict[int, int], sidecars: Sidecars) -> None:
+def _describe_collectives(draft: JsonDraft, rows: Ids, meshes: dict[int, int], sidecars: Sidecars) -> None:
     """Adds the arguments that PyTorch gives a collective. Each has a name of its own, and is renamed for its type."""
     if not len(rows):
         return
@@ -129,7 +129,7 @@ def _elements(word: str, count: int | None, group_size: int | None) -> int | Non
     return count
 
 
-def name_copies(draft: JsonDraft, copies: Array, asked: Array) -> None:
+def name_copies(draft: JsonDraft, copies: Ids, asked: Integers) -> None:
     """Puts the direction in the name. `asked` is the name of each copy's entry in the task queue."""
     events, arguments = draft.events, draft.arguments
     direction = draft.names.classify(asked, names.direction_in)

@@ -9,7 +9,7 @@ from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.editing import Editor
 from stepscope.formats.pytorch import kineto
 from stepscope.model.arguments import as_integer
-from stepscope.model.arrays import UNKNOWN, Array, present
+from stepscope.model.arrays import UNKNOWN, Ids, present
 from stepscope.model.format import Probe, bare_name
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
@@ -88,7 +88,7 @@ def _shape(text: str) -> list[int]:
     return [] if None in sizes else [size or 0 for size in sizes]
 
 
-def _devices_of_tracks(draft: JsonDraft) -> Array:
+def _devices_of_tracks(draft: JsonDraft) -> Ids:
     """Each track's device, or -1. Recent versions label it; before that it was packed into the process id."""
     tracks, labels = draft.tracks, draft.process_labels
     threads = {as_integer(track.thread) for track in tracks if not labels.get(track.process, "").startswith("NPU")}
@@ -110,7 +110,7 @@ def _devices_of_tracks(draft: JsonDraft) -> Array:
     return np.array([number(track.process) if on else -1 for track, on in zip(tracks, on_device, strict=True)], int)
 
 
-def _join_threads(draft: JsonDraft, device_of: Array) -> Array:
+def _join_threads(draft: JsonDraft, device_of: Ids) -> Ids:
     """Moves CANN's calls, which the file lists apart, to the Python threads that made them. Returns those calls."""
     events, marks, tracks = draft.events, draft.marks, draft.tracks
     is_cann = np.array([track.process_name in names.CALL_PROCESSES for track in tracks], bool)
@@ -132,7 +132,7 @@ def _join_threads(draft: JsonDraft, device_of: Array) -> Array:
     return cann_calls
 
 
-def _devices(draft: JsonDraft, device_of: Array) -> list[Device]:
+def _devices(draft: JsonDraft, device_of: Ids) -> list[Device]:
     marks = draft.marks
     rows = np.flatnonzero(marks.name == draft.names.find("APP/HBM"))
     kibibytes = draft.arguments.as_floats(draft.arguments.cells_of(marks, rows, "KB"))

@@ -4,7 +4,7 @@ import numpy as np
 
 from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.editing import Editor
-from stepscope.model.arrays import UNKNOWN, Array, follow, present
+from stepscope.model.arrays import UNKNOWN, Ids, Times, follow, present
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Events
 
@@ -13,7 +13,7 @@ _LEAST_WAIT_NS = 100_000
 _RETURN_NS = 400_000  # the wake-up, then a copy of the value and the way back to the next operator
 
 
-def infer(draft: JsonDraft, work: Array, launch: Array) -> int:
+def infer(draft: JsonDraft, work: Ids, launch: Ids) -> int:
     """Adds a wait wherever the host recorded nothing until just after a stream finished its work. Returns how many."""
     events = draft.events
     relays = present(events.track[events.with_role(Role.RELAY)], len(draft.tracks))
@@ -39,7 +39,7 @@ def infer(draft: JsonDraft, work: Array, launch: Array) -> int:
     return len(start)
 
 
-def _last_drain_times(events: Events, work: Array, launch: Array, start: Array, end: Array) -> Array:
+def _last_drain_times(events: Events, work: Ids, launch: Ids, start: Times, end: Times) -> Times:
     """For each pause, the last time within it at which a stream finished all earlier launches, or UNKNOWN."""
     drained = np.full(len(start), UNKNOWN)
     for track in np.unique(events.track[work]).tolist():

@@ -9,7 +9,7 @@ from stepscope.formats.chrome.pairs import merge_arguments, pair
 from stepscope.formats.chrome.scan import Scan
 from stepscope.formats.draft import Draft
 from stepscope.model.arguments import Arguments, Scope, header_fields, parse_json
-from stepscope.model.arrays import UNKNOWN, Array, group_numbers, is_any, present
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Mask, group_numbers, is_any, present
 from stepscope.model.damage import Damage
 from stepscope.model.kinds import Kind
 from stepscope.model.texts import Texts
@@ -63,7 +63,7 @@ class JsonDraft(Draft):
         value = parse_json(self._fields.get(key, "null"))
         return value if isinstance(value, expected) else None
 
-    def marks_of(self, phases: str) -> Array:
+    def marks_of(self, phases: str) -> Ids:
         return np.flatnonzero(is_any(self.marks.phase, *phases.encode()))
 
     def join_pairs(self) -> None:
@@ -81,7 +81,7 @@ class JsonDraft(Draft):
             self._move_to_async_tracks(rows)
             self.join(rows, opens, keys)
 
-    def join(self, rows: Array, opens: Array, keys: list[Array], *, first_in_first_out: bool = False) -> None:
+    def join(self, rows: Ids, opens: Mask, keys: list[Ids], *, first_in_first_out: bool = False) -> None:
         """Pairs marks that have equal keys. An end with no begin stays a mark."""
         marks = self.marks
         partner = pair(marks.start[rows], opens, keys, first_in_first_out=first_in_first_out)
@@ -142,6 +142,6 @@ def _identifier(cell: int, names: Texts) -> str:
     return names[cell >> 1] if cell & 1 else str(cell >> 1)
 
 
-def _select(table: _Columns, chosen: Array) -> _Columns:
+def _select(table: _Columns, chosen: Mask) -> _Columns:
     columns = {each.name: getattr(table, each.name) for each in fields(table)}
     return type(table)(**{name: column[chosen] for name, column in columns.items() if len(column) == len(chosen)})

@@ -5,11 +5,11 @@ import numpy as np
 from stepscope import _native
 from stepscope.formats.cells import SCOPE_BITS, CellEncoder, Coded
 from stepscope.model.arguments import Arguments
-from stepscope.model.arrays import Array, group_numbers, ranges
+from stepscope.model.arrays import Ids, Integers, Mask, Times, group_numbers, ranges
 from stepscope.model.trace import Marks
 
 
-def pair(start: Array, opens: Array, keys: list[Array], *, first_in_first_out: bool = False) -> Array:
+def pair(start: Times, opens: Mask, keys: list[Ids], *, first_in_first_out: bool = False) -> Integers:
     """Each mark's partner among those with equal keys, or -1. Equal times keep the order of the file."""
     group, _ = group_numbers(*keys)
     order = np.lexsort((start, group))
@@ -20,7 +20,9 @@ def pair(start: Array, opens: Array, keys: list[Array], *, first_in_first_out: b
     return partner
 
 
-def merge_arguments(arguments: Arguments, marks: Marks, begins: Array, ends: Array) -> tuple[Arguments, Array, Array]:
+def merge_arguments(
+    arguments: Arguments, marks: Marks, begins: Integers, ends: Integers
+) -> tuple[Arguments, Ids, Integers]:
     """Gives each begin its end's arguments too; the end wins a shared key. Returns the pool, shapes and first cells."""
     shape, first_cell = marks.shape[begins], marks.first_cell[begins]
     sizes = np.diff(arguments.shape_start)

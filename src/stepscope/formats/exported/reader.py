@@ -13,7 +13,7 @@ from stepscope.formats.draft import LATEST_NS, Draft
 from stepscope.formats.exported import FORMAT
 from stepscope.model import export_fields
 from stepscope.model.arguments import Scope, parse_json
-from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, Mask, follow, latest_match
 from stepscope.model.format import GENERIC_FORMAT, Probe
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.texts import Texts
@@ -117,8 +117,8 @@ def _restored_rows(table: _Plain, rows: Array, home: Array, shift: int) -> _Plai
     return type(table)(**columns)
 
 
-def _events(draft: JsonDraft, home: Array, shift: int, classes: list[list[str]]) -> tuple[Events, Links]:
-    def field(key: str, rows: Array) -> Array:
+def _events(draft: JsonDraft, home: Integers, shift: int, classes: list[list[str]]) -> tuple[Events, Links]:
+    def field(key: str, rows: Ids) -> Integers:
         return draft.arguments.integers(draft.events, rows, key, scope=Scope.OUTER)
 
     rows = np.flatnonzero(home[draft.events.track] >= 0)
@@ -134,7 +134,7 @@ def _events(draft: JsonDraft, home: Array, shift: int, classes: list[list[str]])
 
     identifier, never = field(export_fields.ID, rows), np.zeros(len(rows), np.int64)
 
-    def linked(key: str, sources: Array, target: Array) -> tuple[Array, Array]:
+    def linked(key: str, sources: Ids, target: Mask) -> tuple[Ids, Ids]:
         wanted = field(key, rows[sources])
         found = latest_match(identifier, never, wanted, never[sources])
         kept = (wanted != UNKNOWN) & follow(target, found, False)
@@ -152,7 +152,7 @@ def _events(draft: JsonDraft, home: Array, shift: int, classes: list[list[str]])
     )
 
 
-def _marks(draft: JsonDraft, home: Array, shift: int) -> tuple[Marks, Memory]:
+def _marks(draft: JsonDraft, home: Integers, shift: int) -> tuple[Marks, Memory]:
     marks, names, arguments = draft.marks, draft.names, draft.arguments
     own = home[marks.track] >= 0
     is_memory = marks.category == names.find(export_fields.MEMORY)
@@ -160,7 +160,8 @@ def _marks(draft: JsonDraft, home: Array, shift: int) -> tuple[Marks, Memory]:
     samples = _restored_rows(marks, rows, home, shift)
     keys = export_fields.MEMORY_FIELDS.items()
     columns = {name: arguments.integers(marks, rows, key, scope=Scope.OUTER) for name, key in keys}
-    columns["is_reservation"] = columns["is_reservation"] > 0
+    is_reservation = columns.pop("is_reservation") > 0
     columns |= {name: arguments.integers(marks, rows, name) for name in ("allocated", "reserved")}
     kept = np.flatnonzero(own & ~is_memory & (marks.category != names.find(export_fields.LAUNCH)))
-    return _restored_rows(marks, kept, home, shift), Memory(samples.track, samples.start, **columns)
+    memory = Memory(samples.track, samples.start, is_reservation=is_reservation, **columns)
+    return _restored_rows(marks, kept, home, shift), memory

@@ -6,7 +6,7 @@ from stepscope.formats.builder import Builder, Coded
 from stepscope.formats.chrome.pairs import pair
 from stepscope.formats.draft import Draft
 from stepscope.formats.gaudi import SYNAPSE, names, tables, work
-from stepscope.model.arrays import UNKNOWN, Array, group_numbers
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, group_numbers
 from stepscope.model.damage import Damage
 from stepscope.model.format import Probe
 from stepscope.model.kinds import Kind
@@ -48,11 +48,11 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     shared = {"name": name.each(builder.names(name.texts)), "track": _add_tracks(builder, sheet, is_used)}
     arguments = tables.argument_columns(sheet, numbers, _KNOWN, without=("Name", "Engine", "Event type", _TIME))
 
-    def add_marks(rows: Array, letter: str, columns: dict[str, Coded]) -> None:
+    def add_marks(rows: Ids, letter: str, columns: dict[str, Coded]) -> None:
         own = {key: column[rows] for key, column in shared.items()}
         builder.add_marks(times.ns[rows], letter, tables.rows_of(columns, rows), **own)
 
-    def of_phase(letter: str) -> Array:
+    def of_phase(letter: str) -> Ids:
         return np.flatnonzero(is_used & (phase == ord(letter)))
 
     is_signal = name.each([names.is_bookkeeping(text) for text in name.texts]).astype(bool)
@@ -82,7 +82,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     return [(draft.finish(capture, work.describe_cards(draft)), links)]
 
 
-def _add_tracks(builder: Builder, sheet: Sheet, is_used: Array) -> Array:
+def _add_tracks(builder: Builder, sheet: Sheet, is_used: Mask) -> Ids:
     """Adds a track per card and engine. Returns each row's track id."""
     columns = [sheet.column(heading) for heading in ("Device", "Engine", "Trace Source")]
     rows = np.flatnonzero(is_used)
@@ -103,7 +103,7 @@ def _add_tracks(builder: Builder, sheet: Sheet, is_used: Array) -> Array:
     return track_of_row
 
 
-def _ends_of(begins: Array, ends: Array, time: Array, track: Array, context: Array, on_device: Array) -> Array:
+def _ends_of(begins: Ids, ends: Ids, time: Times, track: Ids, context: Integers, on_device: Mask) -> Ids:
     """Each begin's end, or -1: first in, first out on an engine, and nested on the host."""
     end_of = np.full(len(time), -1)
     opens = np.zeros(len(time), bool)
@@ -117,7 +117,7 @@ def _ends_of(begins: Array, ends: Array, time: Array, track: Array, context: Arr
     return end_of[begins]
 
 
-def _add_from_ends(own: dict[str, Coded], key: str, column: Coded, ends: Array) -> None:
+def _add_from_ends(own: dict[str, Coded], key: str, column: Coded, ends: Times) -> None:
     """What an end says differently from its begin is kept, as `KEY (end)`."""
     differs = (ends >= 0) & (column.codes[ends] != own[key].codes)
     if differs.any():

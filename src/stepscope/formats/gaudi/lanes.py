@@ -7,7 +7,7 @@ import numpy as np
 from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.gaudi import names
 from stepscope.model.arguments import Scope
-from stepscope.model.arrays import UNKNOWN, Array, max_by
+from stepscope.model.arrays import UNKNOWN, Ids, Mask, max_by
 
 
 def argument_per_track(draft: JsonDraft, key: str) -> list[str | None]:
@@ -19,12 +19,12 @@ def argument_per_track(draft: JsonDraft, key: str) -> list[str | None]:
     return [str(value) if (value := draft.arguments.value(cell)) not in (None, "") else None for cell in cells]
 
 
-def join_pairs(draft: JsonDraft, is_lane: Array) -> None:
+def join_pairs(draft: JsonDraft, is_lane: Mask) -> None:
     """Joins begins and ends: first in, first out on engines, which are pipelines, and nested on the host."""
 
-    def on_lanes() -> Array:
+    def on_lanes() -> Ids:
         rows = draft.marks_of("BE")
-        kept: Array = rows[is_lane[draft.marks.track[rows]]]
+        kept: Ids = rows[is_lane[draft.marks.track[rows]]]
         return kept
 
     marks, rows = draft.marks, on_lanes()
@@ -36,7 +36,7 @@ def join_pairs(draft: JsonDraft, is_lane: Array) -> None:
     draft.join_pairs()
 
 
-def cards_of(draft: JsonDraft, rows: Array) -> Array:
+def cards_of(draft: JsonDraft, rows: Ids) -> Ids:
     """The card of each row: from its own arguments, else its track or process, else the only card there is, else 0."""
 
     def number(text: object) -> int:
@@ -53,7 +53,7 @@ def cards_of(draft: JsonDraft, rows: Array) -> Array:
     return np.where(card < 0, known[0] if len(known) == 1 else 0, card)
 
 
-def put_on_engines(draft: JsonDraft, rows: Array, cards: Array, engines: Sequence[str | None]) -> None:
+def put_on_engines(draft: JsonDraft, rows: Ids, cards: Ids, engines: Sequence[str | None]) -> None:
     """Moves `rows` to device tracks of their cards. `engines` holds the engine family of each present track."""
     before = draft.events.track[rows]
     draft.put_on_devices(rows, cards)

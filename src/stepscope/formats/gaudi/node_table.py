@@ -11,7 +11,7 @@ import numpy as np
 from stepscope.formats.builder import Builder
 from stepscope.formats.draft import Draft
 from stepscope.formats.gaudi import SYNAPSE, names, tables, work
-from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.arrays import UNKNOWN, Mask, Times
 from stepscope.model.format import Probe
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind
@@ -93,7 +93,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     return [(trace, links)]
 
 
-def _overlap_others(start: Array, length: Array) -> Array:
+def _overlap_others(start: Times, length: Times) -> Mask:
     """A mask of the nodes that overlap another. They must be in order of start."""
     end = start + length
     overlaps = np.zeros(len(start), bool)
@@ -102,14 +102,14 @@ def _overlap_others(start: Array, length: Array) -> Array:
     return overlaps
 
 
-def _union_is_known(start: Array, length: Array, active: Array) -> bool:
+def _union_is_known(start: Times, length: Times, active: Times) -> bool:
     """Whether busy time can be computed: all times are known, and no node that paused overlaps another."""
     if (start == UNKNOWN).any() or (length < 0).any() or (active < 0).any():
         return False
     return not (_overlap_others(start, length) & (length - active > _ROUNDING_NS)).any()
 
 
-def _totals(start: Array, length: Array, active: Array, exposed: Array) -> dict[str, int | None]:
+def _totals(start: Times, length: Times, active: Times, exposed: Times) -> dict[str, int | None]:
     """The busy and exposed time of one engine family. Exposed times add up only if no nodes overlap."""
     if not _union_is_known(start, length, active):
         return {"busy_ns": None, "exposed_ns": None}

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from stepscope.formats.builder import Coded
 from stepscope.formats.draft import Draft
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Ids, Mask
 from stepscope.model.damage import Damage
 from stepscope.model.message import say
 from stepscope.model.trace import Capture, Caveat
@@ -34,11 +34,11 @@ def argument_columns(sheet: Sheet, numbers: Numbers, known: Iterable[str], witho
     return {key: column for key, column in sorted(columns.items()) if any(v is not None for v in column.values)}
 
 
-def rows_of(columns: dict[str, Coded], rows: Array) -> dict[str, Coded]:
+def rows_of(columns: dict[str, Coded], rows: Ids) -> dict[str, Coded]:
     return {key: Coded(column.codes[rows], column.values) for key, column in columns.items()}
 
 
-def record_damage(draft: Draft, capture: Capture, sheet: Sheet, is_used: Array, times: Iterable[ParsedTimes]) -> None:
+def record_damage(draft: Draft, capture: Capture, sheet: Sheet, is_used: Mask, times: Iterable[ParsedTimes]) -> None:
     """Records what the sheet lost, and what had to be assumed about it."""
     draft.add_faults(Damage.SKIPPED_ROW, sheet.skipped_rows + int((sheet.has_data & ~is_used).sum()))
     draft.add_faults(Damage.UNREADABLE_TEXT, len(sheet.holes))

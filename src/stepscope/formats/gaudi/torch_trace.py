@@ -7,7 +7,7 @@ import numpy as np
 from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.gaudi import TORCH, lanes, names, work
 from stepscope.formats.pytorch import kineto
-from stepscope.model.arrays import UNKNOWN, Array, is_any
+from stepscope.model.arrays import UNKNOWN, Ids, Mask, is_any
 from stepscope.model.format import Probe
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Device, Links, Trace, Track
@@ -61,11 +61,11 @@ def _is_hpu_process(draft: JsonDraft, track: Track) -> bool:
     return "/device:HPU" in f"{track.process_name} {draft.process_labels.get(track.process)}"
 
 
-def _find_lanes(draft: JsonDraft) -> tuple[list[str | None], Array]:
+def _find_lanes(draft: JsonDraft) -> tuple[list[str | None], Mask]:
     """Each track's engine family, and whether it is an engine's. Neither a category nor a process id tells."""
     events, texts = draft.events, draft.names
 
-    def tracks_of(chosen: Array) -> Array:
+    def tracks_of(chosen: Mask) -> Mask:
         return np.bincount(events.track[chosen], minlength=len(draft.tracks)) > 0
 
     has_kernels = tracks_of(draft.in_category("kernel", "Kernel"))
@@ -86,7 +86,7 @@ def _find_lanes(draft: JsonDraft) -> tuple[list[str | None], Array]:
     return engines, is_lane
 
 
-def _engine_events(draft: JsonDraft, is_lane: Array) -> Array:
+def _engine_events(draft: JsonDraft, is_lane: Mask) -> Ids:
     """The events on engines' tracks, except those of a host thread whose id clashes with an engine's."""
     events = draft.events
     rows = np.flatnonzero(np.pad(is_lane, (0, len(draft.tracks) - len(is_lane)))[events.track])
@@ -94,7 +94,7 @@ def _engine_events(draft: JsonDraft, is_lane: Array) -> Array:
     is_host = (events.kind[rows] < int(Kind.RUNTIME)) & (events.kind[rows] != int(Kind.OTHER))
     is_host |= draft.names.classify(events.name[rows], names.is_host_call, bool)
     is_host &= draft.arguments.cells_of(events, rows, names.HARDWARE_EVENT) == UNKNOWN
-    kept: Array = rows[~is_host & ~is_echo]
+    kept: Ids = rows[~is_host & ~is_echo]
     return kept
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from stepscope.formats.draft import Draft
 from stepscope.formats.gaudi import names
-from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, is_any, latest_match
+from stepscope.model.arrays import UNKNOWN, Codes, Ids, follow, group_numbers, is_any, latest_match
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import say
 from stepscope.model.trace import Capture, Caveat, Device, Links
@@ -47,7 +47,7 @@ def interpret(draft: Draft, capture: Capture, *, per_engine: bool = True) -> Lin
     return Links(no_correlation, launches=_launches(draft), families=families)
 
 
-def _classify_work(draft: Draft) -> tuple[Array, Array]:
+def _classify_work(draft: Draft) -> tuple[Ids, Codes]:
     events, tracks = draft.events, draft.tracks
     engines = list(dict.fromkeys(track.engine for track in tracks))
     rows = np.flatnonzero(draft.on_tracks(lambda track: track.device is not None))
@@ -65,11 +65,11 @@ def _classify_work(draft: Draft) -> tuple[Array, Array]:
     return rows[is_kernel], families[group][is_kernel]
 
 
-def _launches(draft: Draft) -> tuple[Array, Array]:
+def _launches(draft: Draft) -> tuple[Ids, Ids]:
     """The work, and for each the latest launch of the same recipe, as in Intel's tools. Recipe 0 means none."""
     events = draft.events
 
-    def with_recipes(rows: Array) -> tuple[Array, Array]:
+    def with_recipes(rows: Ids) -> tuple[Ids, Ids]:
         rows = events.placed(rows)
         recipe = draft.arguments.integers(events, rows, *names.RECIPE)
         return rows[recipe > 0], recipe[recipe > 0]

@@ -10,7 +10,7 @@ from stepscope.formats.draft import Draft
 from stepscope.formats.nsight.session import Process, Session
 from stepscope.formats.sqlite import Batch, times
 from stepscope.knowledge.pytorch_names import role_of_call
-from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, latest_match
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, follow, is_any, latest_match
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
 from stepscope.model.trace import Caveat, Memory
@@ -79,7 +79,7 @@ def _add_on_device(
     )
 
 
-def _known(ids: Array) -> Array:
+def _known(ids: Ids) -> Integers:
     return np.where((ids >= 0) & (ids < _NO_ID), ids, UNKNOWN)
 
 

@@ -13,7 +13,7 @@ from stepscope.formats.nsight.session import Process, Session
 from stepscope.formats.range_labels import Labels, parse_labels
 from stepscope.formats.ranges import is_operator
 from stepscope.formats.sqlite import Batch, times
-from stepscope.model.arrays import UNKNOWN, Array, is_any
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Times, is_any
 from stepscope.model.kinds import Kind
 
 CATEGORY = "nvtx"
@@ -104,7 +104,7 @@ def _add_ranges(
     builder.add_events(timed["start"], duration=timed["duration"], track=track, kind=kind, **described(ranges))
 
 
-def _crossing_ranges(ranges: Batch, track: Array, start: Array, duration: Array) -> Array:
+def _crossing_ranges(ranges: Batch, track: Ids, start: Times, duration: Times) -> Array:
     """A mask of the start/end ranges that cross threads or other ranges, as push/pop ranges cannot."""
     is_free, ended_on = is_any(ranges["eventType"], *_FREE), ranges["endGlobalTid"]
     aside: Array = is_free & (((ended_on != UNKNOWN) & (ended_on != ranges["globalTid"])) | (duration < 0))
@@ -118,7 +118,7 @@ def _crossing_ranges(ranges: Batch, track: Array, start: Array, duration: Array)
     return aside
 
 
-def _sums_within(time: Array, rows: Array, start: Array, end: Array) -> Array:
+def _sums_within(time: Times, rows: Ids, start: Times, end: Times) -> Array:
     order = np.argsort(time, kind="stable")
     totals = np.append(0, np.cumsum((rows[order] + 1) ** 2))
     sums: Array = totals[np.searchsorted(time[order], end)] - totals[np.searchsorted(time[order], start)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from stepscope.formats.builder import Builder
 from stepscope.formats.sqlite import Batch, Database
-from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.arrays import UNKNOWN, Array, Ids
 from stepscope.model.errors import FileError
 from stepscope.model.trace import Caveat, Device, Track
 from stepscope.sources.scratch import Scratch
@@ -73,7 +73,7 @@ class Session:
             for row in database.rows("TARGET_INFO_CUDA_DEVICE", "gpuId", "cudaId", "pid")
         }
 
-    def keys(self, ids: Array) -> Array:
+    def keys(self, ids: Ids) -> Ids:
         if self._is_one_process:
             return np.zeros(len(ids), np.int64)
         return np.where(ids == UNKNOWN, UNKNOWN, ids >> _ID_BITS)
@@ -101,7 +101,7 @@ class Session:
         ) is not None:
             process.builder.tracks[track].name = f"{name} {global_id & _ID_MASK}"
 
-    def threads(self, process: Process, ids: Array, lane: str = "", *, nests: bool = True) -> Array:
+    def threads(self, process: Process, ids: Ids, lane: str = "", *, nests: bool = True) -> Ids:
         """The track of each thread, or with `lane` a further one beside it."""
 
         def track(global_id: int) -> Track:
@@ -112,14 +112,14 @@ class Session:
 
         return self._tracks(process, lane, track, ids)
 
-    def streams(self, process: Process, device: Array, stream: Array) -> Array:
+    def streams(self, process: Process, device: Ids, stream: Ids) -> Ids:
         def track(number: int, own: int) -> Track:
             name = f"stream {own}" if own >= 0 else "no stream"
             return Track(f"GPU {number}", str(own), name, f"GPU {number}", number, nests=False)
 
         return self._tracks(process, "stream", track, device, stream)
 
-    def _tracks(self, process: Process, lane: str, make: Callable[..., Track], *keys: Array) -> Array:
+    def _tracks(self, process: Process, lane: str, make: Callable[..., Track], *keys: Ids) -> Ids:
         def make_within_limit(*key: int) -> Track:
             if len(process.builder.tracks) == _MOST_TRACKS:
                 raise FileError(self.database.path, f"past a limit: it has over {_MOST_TRACKS:,} threads or streams")
@@ -127,9 +127,9 @@ class Session:
 
         return process.builder.tracks_for(lane, make_within_limit, *keys)
 
-    def names(self, process: Process, ids: Array) -> Array:
+    def names(self, process: Process, ids: Ids) -> Ids:
         distinct, inverse = np.unique(ids, return_inverse=True)
-        names: Array = process.builder.names(text or "unknown" for text in self.strings.of(distinct))
+        names: Ids = process.builder.names(text or "unknown" for text in self.strings.of(distinct))
         return names[inverse]
 
     def device(self, process: Process, number: int) -> Device:

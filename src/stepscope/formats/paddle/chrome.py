@@ -7,7 +7,7 @@ import numpy as np
 
 from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.paddle import common, signs
-from stepscope.model.arrays import Array, follow, latest_match
+from stepscope.model.arrays import Times, follow, latest_match
 from stepscope.model.format import Probe
 from stepscope.model.kinds import Kind
 from stepscope.model.trace import Links, Memory, Trace
@@ -57,7 +57,7 @@ def _join_lanes(draft: JsonDraft) -> None:
     draft.events.track, draft.marks.track = target[draft.events.track], target[draft.marks.track]
 
 
-def _refine_times(draft: JsonDraft) -> tuple[Array, Array] | None:
+def _refine_times(draft: JsonDraft) -> tuple[Times, Times] | None:
     """`ts` is rounded down to microseconds. The times in the arguments are finer, but drift, being 32-bit floats.
 
     Together they give better starts. Their rounding keeps order, so those times alone tell what is inside what.
@@ -65,12 +65,12 @@ def _refine_times(draft: JsonDraft) -> tuple[Array, Array] | None:
     events, arguments = draft.events, draft.arguments
     rows = np.arange(len(events))
 
-    def nanoseconds(key: str) -> Array | None:
+    def nanoseconds(key: str) -> Times | None:
         times = arguments.as_floats(arguments.cells_of(events, rows, key), unit=" us")
         if not -1e12 < times.min() <= times.max() < 1e12:
             return None
         times *= 1000
-        rounded: Array = np.rint(times, out=times).astype(np.int64)
+        rounded: Times = np.rint(times, out=times).astype(np.int64)
         return rounded
 
     if not len(events) or events.start.min() <= 0:

@@ -10,7 +10,7 @@ from stepscope.formats.device_properties import describe_devices
 from stepscope.formats.draft import Draft
 from stepscope.formats.paddle import PADDLE
 from stepscope.knowledge.pytorch_names import role_of_call
-from stepscope.model.arrays import UNKNOWN, Array, is_any
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Times, is_any
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
 from stepscope.model.trace import Capture, Links, Memory, Trace
@@ -104,7 +104,7 @@ def _role_of_operator(name: str) -> Role:
 
 
 def finish(
-    draft: Draft, extra: Mapping[str, Any], devices: list[Any], nesting: tuple[Array, Array] | None = None
+    draft: Draft, extra: Mapping[str, Any], devices: list[Any], nesting: tuple[Times, Times] | None = None
 ) -> tuple[Trace, Links]:
     """`extra` holds the names of threads, and the use of the CPU."""
     events, names = draft.events, draft.names
@@ -137,7 +137,7 @@ def finish(
     return draft.finish(capture, describe_devices(devices)), links
 
 
-def _any_filled(draft: Draft, rows: Array, key: str) -> bool:
+def _any_filled(draft: Draft, rows: Ids, key: str) -> bool:
     cells = np.unique(draft.arguments.cells_of(draft.events, rows, key))
     return any(draft.arguments.value(cell) for cell in cells.tolist())
 

@@ -6,7 +6,7 @@ from enum import IntEnum
 import numpy as np
 
 from stepscope.formats.protobuf import BYTES, VARINT, MessageColumns
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Ids, Mask
 from stepscope.sources.holes import find_holes
 
 # Each message's fields, in order of their numbers, from 1.
@@ -54,10 +54,10 @@ class Nodes:
             details = self.work.repeated(number)
             self._checked(details, node_of_work[details.owner], required)
 
-    def _unwrapped(self, wrappers: MessageColumns, node: Array, required: list[int]) -> MessageColumns:
+    def _unwrapped(self, wrappers: MessageColumns, node: Ids, required: list[int]) -> MessageColumns:
         return self._checked(self._checked(wrappers, node, []).single(Wrapper.EVENT), node, required)
 
-    def _checked(self, messages: MessageColumns, node: Array, required: list[int]) -> MessageColumns:
+    def _checked(self, messages: MessageColumns, node: Ids, required: list[int]) -> MessageColumns:
         self.are_intact[node[~(messages.are_whole & messages.have(required))]] = False
         return messages
 
@@ -109,7 +109,7 @@ class ProfileMessages:
             nodes.are_intact &= (messages.end <= start) | (messages.field_start >= end)
         return nodes if nodes.are_intact.all() else Nodes(self._kept(messages, nodes.are_intact))
 
-    def _kept(self, messages: MessageColumns, is_kept: Array) -> MessageColumns:
+    def _kept(self, messages: MessageColumns, is_kept: Mask) -> MessageColumns:
         lost = messages[~is_kept]
         self.skipped |= zip(lost.field_start.tolist(), (lost.end - lost.field_start).tolist(), strict=True)
         return messages[is_kept]

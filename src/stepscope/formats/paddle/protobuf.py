@@ -24,7 +24,7 @@ from stepscope.formats.paddle.messages import (
     Supplement,
 )
 from stepscope.formats.protobuf import MessageColumns
-from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Times, follow, latest_match
 from stepscope.model.damage import Damage
 from stepscope.model.format import Probe
 from stepscope.model.kinds import Kind
@@ -106,7 +106,7 @@ def _coded(
     return Coded(codes, [*decode(values), None])
 
 
-def _grouped(values: list[Any], owner: Array, count: int) -> list[list[Any]]:
+def _grouped(values: list[Any], owner: Ids, count: int) -> list[list[Any]]:
     """A list of its values for each of `count` owners."""
     return [values[first:end] for first, end in pairwise(np.searchsorted(owner, np.arange(count + 1)).tolist())]
 
@@ -135,7 +135,7 @@ class _ProfileBuilder:
         self.builder = Builder(scratch)
         self.invalid_names = 0
 
-    def add_hosts(self, hosts: MessageColumns, parent: Array, supplements: MessageColumns) -> None:
+    def add_hosts(self, hosts: MessageColumns, parent: Ids, supplements: MessageColumns) -> None:
         kept = np.flatnonzero(parent >= 0)  # each thread has a placeholder for a root
         process, thread, kind = (hosts.integers(field)[kept] for field in (Host.PROCESS, Host.THREAD, Host.TYPE))
         start, duration = (column[kept] for column in _times(hosts, Host.START, Host.END))
@@ -194,7 +194,7 @@ class _ProfileBuilder:
         )
 
     def _add(
-        self, start: Array, duration: Array, track: Array, name: Array, kind: Array, arguments: ArgumentColumns
+        self, start: Times, duration: Times, track: Ids, name: Ids, kind: Array, arguments: ArgumentColumns
     ) -> None:
         known = dict(enumerate(name for name, *_ in common.EVENT_TYPES))
         category = self.builder.names_for(lambda number: known.get(number, f"type {number}"), kind)
@@ -219,7 +219,7 @@ def _stream_track(device: int, stream: int) -> Track:
     return Track(str(device), str(stream), device=max(device, 0), nests=False)
 
 
-def _times(events: MessageColumns, start_field: int, end_field: int) -> tuple[Array, Array]:
+def _times(events: MessageColumns, start_field: int, end_field: int) -> tuple[Times, Times]:
     """Starts and durations."""
     start, end = events.integers(start_field), events.integers(end_field)
     has_start, has_end = ((time >= 0) & (time < LATEST_NS) for time in (start, end))

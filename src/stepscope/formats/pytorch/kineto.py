@@ -12,7 +12,7 @@ from stepscope.formats.draft import as_epoch_ns
 from stepscope.formats.pytorch import PYTORCH
 from stepscope.knowledge import pytorch_names
 from stepscope.model.arguments import as_integer
-from stepscope.model.arrays import UNKNOWN, Array, follow, is_any, latest_match, present
+from stepscope.model.arrays import UNKNOWN, Integers, follow, is_any, latest_match, present
 from stepscope.model.format import Probe
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import say
@@ -127,7 +127,7 @@ def memory_of(draft: JsonDraft) -> Memory:
     marks = draft.marks
     rows = np.flatnonzero(marks.name == draft.names.find("[memory]"))
 
-    def column(key: str) -> Array:
+    def column(key: str) -> Integers:
         return draft.arguments.integers(marks, rows, key)
 
     return Memory(

@@ -5,13 +5,13 @@ import numpy as np
 from stepscope import _native
 from stepscope.formats.editing import Editor
 from stepscope.formats.xla.slices import ROUNDING_NS, in_order
-from stepscope.model.arrays import UNKNOWN, Array, follow, group_numbers, ids, latest_match
+from stepscope.model.arrays import UNKNOWN, Array, Ids, follow, group_numbers, ids, latest_match
 from stepscope.model.trace import Track
 
 PLANE = "/device:CPU:"
 
 
-def move_to_devices(editor: Editor, host: Array) -> Array:
+def move_to_devices(editor: Editor, host: Ids) -> Ids:
     """Gives each CPU device a track, and returns the operations that were moved there."""
     events = editor.events
     rows = editor.having(host, "hlo_op")
@@ -22,7 +22,7 @@ def move_to_devices(editor: Editor, host: Array) -> Array:
     return rows
 
 
-def spread_over_lanes(editor: Editor, work: Array, device: Array) -> None:
+def spread_over_lanes(editor: Editor, work: Ids, device: Ids) -> None:
     """Moves overlapping work to further tracks. The first stays the device's queue, which a replay runs in order."""
     events = editor.events
     start, duration, track = events.start[work], events.duration[work], events.track[work]
@@ -32,7 +32,7 @@ def spread_over_lanes(editor: Editor, work: Array, device: Array) -> None:
     _move(editor, work[lane > 0], device[lane > 0], lane[lane > 0])
 
 
-def _move(editor: Editor, rows: Array, device: Array, lane: Array) -> None:
+def _move(editor: Editor, rows: Ids, device: Ids, lane: Ids) -> None:
     tracks, (group, examples) = editor.draft.tracks, group_numbers(device, lane)
     editor.events.track[rows] = len(tracks) + group
     for number, row in zip(device[examples].tolist(), lane[examples].tolist(), strict=True):
@@ -40,7 +40,7 @@ def _move(editor: Editor, rows: Array, device: Array, lane: Array) -> None:
         tracks.append(Track(plane, str(row), name, plane, number, nests=False))
 
 
-def _extend_to_end_marks(editor: Editor, rows: Array, device: Array, marks: Array) -> None:
+def _extend_to_end_marks(editor: Editor, rows: Ids, device: Ids, marks: Array) -> None:
     """Lengthens operations that hand work to a thread pool, up to the "end: " mark that the pool leaves."""
     events = editor.events
     chosen, marks = _match_end_marks(editor, rows, marks)
@@ -53,7 +53,7 @@ def _extend_to_end_marks(editor: Editor, rows: Array, device: Array, marks: Arra
     events.duration[rows[chosen]] += np.maximum(end - returned, 0)
 
 
-def _match_end_marks(editor: Editor, rows: Array, marks: Array) -> tuple[Array, Array]:
+def _match_end_marks(editor: Editor, rows: Ids, marks: Array) -> tuple[Array, Array]:
     """Returns indices into `rows`, and their end marks. The JSON has no ids, so there equal names pair in order."""
     events = editor.events
     if len(numbered := editor.having(marks, "_c")):

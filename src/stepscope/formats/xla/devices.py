@@ -8,7 +8,7 @@ import numpy as np
 from stepscope.formats.editing import Editor
 from stepscope.formats.xla import cpu, hlo
 from stepscope.formats.xla.slices import ROUNDING_NS, enclosing, in_order, outermost
-from stepscope.model.arrays import UNKNOWN, Array, follow, hashed_group_numbers
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, follow, hashed_group_numbers
 from stepscope.model.kinds import Kind, Phase
 from stepscope.model.trace import Track
 
@@ -20,7 +20,7 @@ _STREAM_KEYS = ("hlo_op", "name", "tf_op", "kernel_details", "memcpy_details", "
 class DeviceWork:
     """The events that are device work. `meaning` and `module` have one entry for each of `rows`."""
 
-    rows: Array
+    rows: Ids
     meaning: Array  # an index into `meanings`
     module: Array  # the event of the XLA module that holds it, or -1
     meanings: list[hlo.WorkMeaning]
@@ -31,11 +31,11 @@ def is_host(track: Track) -> bool:
     return not re.search(r"/(device|virtualdevice):|#Chip", track.process_name or "")
 
 
-def host_events(editor: Editor) -> Array:
+def host_events(editor: Editor) -> Ids:
     return np.flatnonzero(editor.draft.on_tracks(is_host))
 
 
-def rows_named(editor: Editor, pattern: str) -> Array:
+def rows_named(editor: Editor, pattern: str) -> Ids:
     """The events on device tracks whose name matches the pattern."""
     chosen = editor.draft.on_tracks(lambda track: track.device is not None and re.fullmatch(pattern, track.name or ""))
     return np.flatnonzero(chosen)
@@ -82,9 +82,9 @@ def find_work(editor: Editor) -> DeviceWork:
     return work
 
 
-def device_of(editor: Editor, rows: Array) -> Array:
+def device_of(editor: Editor, rows: Ids) -> Ids:
     numbers = [-1 if track.device is None else track.device for track in editor.draft.tracks]
-    devices: Array = np.array(numbers, np.int64)[editor.events.track[rows]]
+    devices: Ids = np.array(numbers, np.int64)[editor.events.track[rows]]
     return devices
 
 
@@ -102,7 +102,7 @@ def _number_devices(editor: Editor) -> dict[int, str]:
     return planes
 
 
-def _is_container(editor: Editor, rows: Array, lane: Array, is_control_flow: Array, *, any_name: bool) -> Array:
+def _is_container(editor: Editor, rows: Ids, lane: Array, is_control_flow: Array, *, any_name: bool) -> Array:
     """A mask of the rows that enclose others: control flow, and with `any_name` whatever others fill by half."""
     events, holds = editor.events, np.zeros(len(rows), bool)
     if not any_name and not is_control_flow.any():
@@ -118,7 +118,7 @@ def _is_container(editor: Editor, rows: Array, lane: Array, is_control_flow: Arr
     return holds
 
 
-def _undo_rounding(editor: Editor, rows: Array) -> None:
+def _undo_rounding(editor: Editor, rows: Ids) -> None:
     """Trims overlaps that rounding made between operations, which would count as compute hiding a collective."""
     events = editor.events
     rows = events.timed(rows)
@@ -127,7 +127,7 @@ def _undo_rounding(editor: Editor, rows: Array) -> None:
     events.duration[rows[:-1]] -= excess * ((excess > 0) & (excess <= ROUNDING_NS) & (np.diff(events.track[rows]) == 0))
 
 
-def _modules_around(editor: Editor, rows: Array) -> Array:
+def _modules_around(editor: Editor, rows: Ids) -> Integers:
     events = editor.events
     modules = events.timed(rows_named(editor, "XLA Modules"))
     modules = modules[np.argsort(events.start[modules], kind="stable")]
@@ -155,7 +155,7 @@ def _add_module_to_shared_names(editor: Editor, work: DeviceWork, chosen: Array)
     editor.rename(rows, group, (f"{name} [{user}]" if user and len(users[name]) > 1 else name for name, user in pairs))
 
 
-def add_operators(editor: Editor, work: DeviceWork, launch: Array) -> tuple[Array, Array]:
+def add_operators(editor: Editor, work: DeviceWork, launch: Ids) -> tuple[Ids, Ids]:
     """A row on each device for the operators that its work names: they ran when the program was traced, not now.
 
     Returns the work and its operators. Work that the host launched inside an operator of that name has no need of one.

@@ -8,7 +8,7 @@ from stepscope.formats.editing import Editor
 from stepscope.formats.xla import hlo
 from stepscope.formats.xla.slices import enclosing, outermost
 from stepscope.knowledge.pytorch_names import role_of_call
-from stepscope.model.arrays import UNKNOWN, Array, follow, hashed_group_numbers, is_any, latest_match
+from stepscope.model.arrays import UNKNOWN, Array, Ids, follow, hashed_group_numbers, is_any, latest_match
 from stepscope.model.kinds import Kind, Phase, Role
 from stepscope.model.trace import Memory
 
@@ -47,7 +47,7 @@ _ROLE_OF_PHASE = {Phase.BACKWARD: Role.BACKWARD, Phase.OPTIMIZER: Role.OPTIMIZER
 _LEAST_WAIT_NS = 100_000
 
 
-def classify(editor: Editor, host: Array, has_device: bool) -> None:
+def classify(editor: Editor, host: Ids, has_device: bool) -> None:
     events = editor.events
     group, meanings = editor.describe(host, ["long_name"], _meaning)
     events.kind[host], events.role[host] = (np.array([each[at] for each in meanings], np.uint8)[group] for at in (1, 2))
@@ -89,7 +89,7 @@ def _meaning(name: str, long_name: str) -> tuple[str, Kind, Role, dict[str, str]
     return name, kind, role, {}
 
 
-def _mark_steps(editor: Editor, host: Array) -> None:
+def _mark_steps(editor: Editor, host: Ids) -> None:
     """Marks the user's step annotations, else the profiler's group roots, as steps named `name#number`."""
     rows = editor.having(host, "step_num")
     if not len(rows := rows[editor.integers(rows, "step_num") >= 0]):
@@ -105,7 +105,7 @@ def _mark_steps(editor: Editor, host: Array) -> None:
     editor.events.kind[rows], editor.events.role[rows] = Kind.STEP, Role.NONE
 
 
-def _find_threads_and_annotations(editor: Editor, host: Array) -> None:
+def _find_threads_and_annotations(editor: Editor, host: Ids) -> None:
     """Flags the threads that a step waits for. On the user's threads, slices outside calls become annotations."""
     events, tracks = editor.events, editor.draft.tracks
     kind, role = events.kind[host], events.role[host]
@@ -122,7 +122,7 @@ def _find_threads_and_annotations(editor: Editor, host: Array) -> None:
     events.kind[rows[enclosing(events, outermost(events, host[calls]), rows) < 0]] = Kind.ANNOTATION
 
 
-def memory_of(editor: Editor, host: Array) -> Memory:
+def memory_of(editor: Editor, host: Ids) -> Memory:
     events = editor.events
     rows = events.placed(editor.named(host, lambda name: name in ("MemoryAllocation", "MemoryDeallocation")))
     rows = rows[np.argsort(events.start[rows], kind="stable")]

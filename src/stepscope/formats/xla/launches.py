@@ -8,11 +8,11 @@ from stepscope.formats.editing import Editor
 from stepscope.formats.xla.devices import DeviceWork, device_of
 from stepscope.formats.xla.host import PROGRAM
 from stepscope.formats.xla.slices import enclosing, outermost
-from stepscope.model.arrays import UNKNOWN, Array, follow, hashed_group_numbers, is_any, latest_match, max_by
+from stepscope.model.arrays import UNKNOWN, Array, Ids, follow, hashed_group_numbers, is_any, latest_match, max_by
 from stepscope.model.kinds import Kind, Role
 
 
-def launches_of(editor: Editor, host: Array, work: DeviceWork) -> tuple[Array, Array]:
+def launches_of(editor: Editor, host: Ids, work: DeviceWork) -> tuple[Ids, Ids]:
     """The launch of each of `work.rows`, or -1; and every event's correlation id."""
     events = editor.events
     calls = editor.having(host, "correlation_id")
@@ -27,7 +27,7 @@ def launches_of(editor: Editor, host: Array, work: DeviceWork) -> tuple[Array, A
     return launch, correlation
 
 
-def _by_correlation(editor: Editor, calls: Array, work: Array, correlation: Array) -> Array:
+def _by_correlation(editor: Editor, calls: Ids, work: Ids, correlation: Ids) -> Ids:
     events = editor.events
     found = latest_match(correlation[calls], events.start[calls], correlation[work], events.start[work], or_next=True)
     launch = follow(calls, found)
@@ -39,7 +39,7 @@ def _by_correlation(editor: Editor, calls: Array, work: Array, correlation: Arra
     return launch
 
 
-def _mark_lost_modules(editor: Editor, host: Array, calls: Array) -> None:
+def _mark_lost_modules(editor: Editor, host: Ids, calls: Ids) -> None:
     """Marks a module's run that launched nothing as a launch without work: the GPU's tracer dropped its records."""
     events = editor.events
     runs = outermost(events, editor.named(host, lambda name: name.endswith(":XLA GPU module")))
@@ -51,7 +51,7 @@ def _mark_lost_modules(editor: Editor, host: Array, calls: Array) -> None:
     events.kind[lost], events.role[lost] = Kind.RUNTIME, Role.LAUNCH
 
 
-def _by_program(editor: Editor, host: Array, rows: Array, module: Array) -> Array:
+def _by_program(editor: Editor, host: Ids, rows: Ids, module: Ids) -> Ids:
     """The launch of each row on a TPU or the CPU: the jitted call of its program, else the event that queued it."""
     events, names = editor.events, editor.draft.names
     device, cell = device_of(editor, rows), editor.argument(rows, "hlo_module")
@@ -73,11 +73,11 @@ def _by_program(editor: Editor, host: Array, rows: Array, module: Array) -> Arra
     is_known = queued >= 0 if (queued >= 0).any() else np.ones(len(queued), bool)
     time = np.where(queued >= 0, events.start[queued], began)
     call = _jitted_calls(editor, host, np.where(is_known, np.array(titles, object), ""), device, time)
-    launch: Array = np.where(call >= 0, call, queued)[run]
+    launch: Ids = np.where(call >= 0, call, queued)[run]
     return launch
 
 
-def _queued_by(editor: Editor, queuing: Array, runs: Array, device: Array, run_id: Array) -> Array:
+def _queued_by(editor: Editor, queuing: Ids, runs: Ids, device: Ids, run_id: Ids) -> Ids:
     """The event that queued each run, or -1: by flow id, which only the protobuf has, else by run id and device."""
     ordinal, queued_id = editor.integers(queuing, "device_ordinal"), editor.integers(queuing, "run_id")
     found = np.full(len(runs), -1)
@@ -92,7 +92,7 @@ def _queued_by(editor: Editor, queuing: Array, runs: Array, device: Array, run_i
     return found
 
 
-def _jitted_calls(editor: Editor, host: Array, titles: Array, device: Array, time: Array) -> Array:
+def _jitted_calls(editor: Editor, host: Ids, titles: Array, device: Array, time: Array) -> Array:
     """For each run, the call of the jitted function in its title, or -1. A device runs each call once, in order."""
     events, keys = editor.events, {"": -1}
 

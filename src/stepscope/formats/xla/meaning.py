@@ -13,7 +13,7 @@ from stepscope.formats.editing import Editor
 from stepscope.formats.xla import JAX, TENSORFLOW, XLA, cpu, devices, host, launches, waits
 from stepscope.formats.xla.slices import outermost
 from stepscope.model.arguments import as_integer
-from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.arrays import UNKNOWN, Ids
 from stepscope.model.format import Producer, bare_name
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
@@ -84,7 +84,7 @@ def interpret(editor: Editor, profile: XplaneMetadata) -> tuple[Trace, Links]:
     return draft.finish(capture, _devices(editor, profile, work), began), links
 
 
-def _producer(editor: Editor, threads: Array, work: devices.DeviceWork) -> Producer:
+def _producer(editor: Editor, threads: Ids, work: devices.DeviceWork) -> Producer:
     if len(editor.named(threads, lambda name: re.fullmatch(host.PROGRAM, name))):
         return JAX
     if len(editor.named(threads, lambda name: re.match("Eager(Local)?Execute|ExecutorState::|SessionRun|TFE_", name))):
@@ -130,7 +130,7 @@ def _devices(editor: Editor, profile: XplaneMetadata, work: devices.DeviceWork) 
     return described
 
 
-def _why_device_time_is_missing(editor: Editor, profile: XplaneMetadata, threads: Array) -> str | None:
+def _why_device_time_is_missing(editor: Editor, profile: XplaneMetadata, threads: Ids) -> str | None:
     """The reason, if the host used a device. Planes do not tell: they are written for unused devices too."""
     used = r".*:XLA GPU module|GpuExecutable::.*|tpu::System::Execute.*|DoEnqueue\w*Program|TpuExecuteOp"
     used += r"|PjRtStreamExecutorLoadedExecutable::Execute.*"

@@ -6,7 +6,7 @@ Unnoticed, they would pass for Python that is slow, and no faster kernel would s
 import numpy as np
 
 from stepscope.formats.editing import Editor
-from stepscope.model.arrays import UNKNOWN, Array, distinct, follow
+from stepscope.model.arrays import UNKNOWN, Ids, Times, distinct, follow
 from stepscope.model.kinds import Kind, Role
 
 _SHORTEST_NS = 1_000_000
@@ -15,7 +15,7 @@ _RESUME_NS = (200_000, 5_000_000)
 _CLOCK_SLACK_NS = 50_000
 
 
-def add_unrecorded(editor: Editor, work: Array, launch: Array) -> int:
+def add_unrecorded(editor: Editor, work: Ids, launch: Ids) -> int:
     """Adds a wait wherever a thread recorded nothing until just after its work, or a wait, ended. Returns how many."""
     events = editor.events
     issued = follow(events.start, launch, UNKNOWN)
@@ -41,7 +41,7 @@ def add_unrecorded(editor: Editor, work: Array, launch: Array) -> int:
     return count
 
 
-def _silences(editor: Editor, rows: Array) -> tuple[Array, Array]:
+def _silences(editor: Editor, rows: Ids) -> tuple[Times, Times]:
     """Long stretches of a thread in which nothing starts or ends, outside the framework's calls and any sleep."""
     events = editor.events
     edges = distinct(np.append(events.start[rows], events.end(rows)))

@@ -12,7 +12,17 @@ from stepscope.formats.draft import LATEST_NS
 from stepscope.formats.editing import Editor
 from stepscope.formats.protobuf import FIXED64, VARINT, MessageColumns
 from stepscope.formats.xla import meaning
-from stepscope.model.arrays import UNKNOWN, Array, follow, hashed_group_numbers, latest_match, ranges, sequence_keys
+from stepscope.model.arrays import (
+    UNKNOWN,
+    Ids,
+    Integers,
+    Times,
+    follow,
+    hashed_group_numbers,
+    latest_match,
+    ranges,
+    sequence_keys,
+)
 from stepscope.model.damage import Damage
 from stepscope.model.errors import FileError
 from stepscope.model.format import Probe
@@ -143,7 +153,7 @@ class _Plane:
                 "kind": Kind.OTHER,
             }
 
-    def _metadata(self) -> tuple[Array, Array, tuple[Array, Array, Array]]:
+    def _metadata(self) -> tuple[Integers, Integers, tuple[Integers, Integers, Integers]]:
         """The ids and names of the plane's event types, and their shared stats. A full name becomes `long_name`."""
         editor, entries = self._editor, self._plane.repeated(_EVENT_METADATA)
         metadata = entries.single(_VALUE)
@@ -155,7 +165,7 @@ class _Plane:
         shown = editor.names(display or name for display, name in names)
         return entries.integers(_ID), shown, (owner[order], key[order], cell[order])
 
-    def _members(self, stats: MessageColumns) -> tuple[Array, Array, Array]:
+    def _members(self, stats: MessageColumns) -> tuple[Ids, Ids, Integers]:
         """The owner, key and cell of each stat. Those that hold bytes are for other tools, and are left out."""
         editor, cell = self._editor, np.full(len(stats), UNKNOWN)
         for field, wire, dtype in _NUMBERS:
@@ -174,12 +184,12 @@ class _Plane:
         kept = (cell != UNKNOWN) & (key >= 0)
         return stats.owner[kept], key[kept], cell[kept]
 
-    def _stat_names_of(self, ids: Array) -> tuple[list[str | None], Array]:
+    def _stat_names_of(self, ids: Ids) -> tuple[list[str | None], Integers]:
         used = np.unique(ids)
         return [self._stat_names.get(number) for number in used.tolist()], np.searchsorted(used, ids)
 
 
-def _times(events: MessageColumns, line_start: Array) -> dict[str, Array]:
+def _times(events: MessageColumns, line_start: Integers) -> dict[str, Times]:
     """Starts and durations in nanoseconds. Ends are rounded, not durations, so that nesting is preserved."""
     offset, length = events.integers(_OFFSET_PS), events.integers(_DURATION_PS)
     whole, part = np.divmod(offset, 1000)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.model.arrays import UNKNOWN, Array
+from stepscope.model.arrays import UNKNOWN, Array, Integers, Times
 from stepscope.model.errors import FileError
 from stepscope.sources.sheets.sheet import Cells, Sheet
 
@@ -79,7 +79,7 @@ def _plain(text: str) -> str:
     return _SPACES.sub("", text.translate(_TO_ASCII).removeprefix("'"))
 
 
-def _plain_microseconds(texts: list[str], mark: str) -> tuple[Array, Array]:
+def _plain_microseconds(texts: list[str], mark: str) -> tuple[Times, Integers]:
     """Nanoseconds and the count of decimals, for texts that are only digits and the mark. Nearly all are."""
     import pyarrow as pa
     import pyarrow.compute as compute

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from stepscope.model.arrays import Array
+from stepscope.model.arrays import Array, Integers, Mask
 
 HEADER_WITHIN_ROWS = 50
 
@@ -43,7 +43,7 @@ class Header:
 class Cells:
     """One column. Most repeat a few texts, so each row is an index into the distinct ones."""
 
-    codes: Array
+    codes: Integers
     texts: list[str]
 
     @classmethod
@@ -51,13 +51,13 @@ class Cells:
         pool: dict[str, int] = {}
         return cls(np.array([pool.setdefault(text.strip(), len(pool)) for text in texts], np.int32), list(pool))
 
-    def each(self, values: Sequence[object] | Array) -> Array:
+    def each(self, values: Sequence[object] | Integers) -> Array:
         """Spreads one value per distinct text over the rows."""
         spread: Array = np.asarray(values)[self.codes] if len(values) else np.zeros(0, np.int64)
         return spread
 
-    def where(self, text: str) -> Array:
-        found: Array = self.codes == (self.texts.index(text) if text in self.texts else -1)
+    def where(self, text: str) -> Mask:
+        found: Mask = self.codes == (self.texts.index(text) if text in self.texts else -1)
         return found
 
 
@@ -88,7 +88,7 @@ class Sheet:
         return self.columns[self.headings.index(heading)] if heading else Cells(np.zeros(len(self), np.int32), [""])
 
     @cached_property
-    def has_data(self) -> Array:
+    def has_data(self) -> Mask:
         """False for blank rows, and for the header where it is repeated."""
         is_blank, is_header = np.ones(len(self), bool), np.ones(len(self), bool)
         for heading, column in zip(self.headings, self.columns, strict=True):
