@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.model.arrays import Ids
+from stepscope.model.arrays import Array, Ids
 from stepscope.model.kinds import Family, Kind
 from stepscope.timeline.index import SliceIndex
 
