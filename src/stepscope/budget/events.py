@@ -47,8 +47,7 @@ def _matching(trace: Trace, rows: Ids, pattern: str) -> Ids:
     names, is_kernel = trace.events.name[rows], trace.events.kind[rows] == int(Kind.KERNEL)
     fits = _names_match(trace, names, pattern)
     fits[is_kernel] = _names_match(trace, names[is_kernel], pattern, shortened=True)
-    kept: Ids = rows[fits]
-    return kept
+    return rows[fits]
 
 
 def _nearest(trace: Trace, rows: Ids, pattern: str, least: float, *, shortened: bool = False) -> str:
@@ -157,8 +156,7 @@ def _instants(subject: Subject) -> Array:
     if subject.step_ranges is not None and len(steps):
         step = np.searchsorted(steps.end, marks.start, "right").clip(max=len(steps) - 1)
         kept &= subject.chosen_steps[step] & (marks.start >= steps.start[0]) & (marks.start < steps.end[-1])
-    names: Array = marks.name[kept]
-    return names
+    return marks.name[kept]
 
 
 def _unrecorded(subject: Subject, kind: Kind) -> str | None:

@@ -43,8 +43,7 @@ class Collectives:
 
     @property
     def end(self) -> Times:
-        ends: Times = self.start + self.duration
-        return ends
+        return self.start + self.duration
 
 
 def collectives_of(trace: Trace, rank: int | None = None) -> Collectives:

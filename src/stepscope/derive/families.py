@@ -27,5 +27,4 @@ def assign_families(trace: Trace) -> None:
 def _by_name(names: Texts, column: Integers) -> Codes:
     numbers: dict[str, int] = {}
     number = names.classify_by_words(column, lambda name: numbers.setdefault(name, len(numbers)), np.int32)
-    family: Codes = np.array(families_of(list(numbers)), np.uint8)[number]
-    return family
+    return np.array(families_of(list(numbers)), np.uint8)[number]

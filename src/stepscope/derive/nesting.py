@@ -66,8 +66,7 @@ def outermost(events: Events, rows: Ids) -> Ids:
     if len(rows):
         parent = events.parent[rows]
         rows = rows[(parent < 0) | (nearest(events, rows)[parent] < 0)]
-    ordered: Ids = rows[np.argsort(events.start[rows], kind="stable")]
-    return ordered
+    return rows[np.argsort(events.start[rows], kind="stable")]
 
 
 def enclosing(events: Events, track: Ids, time: Times, *, frames: bool = False) -> Ids:

@@ -261,5 +261,4 @@ def _by_time(one: CallSequence, other: CallSequence, kinds: Pairs, free: Pairs, 
 def _nearest(times: Times, wanted: Times) -> Ids:
     order = np.argsort(times, kind="stable")
     ordered = times[order]
-    nearest: Ids = order[np.searchsorted(ordered[:-1] + np.diff(ordered) // 2, wanted)]
-    return nearest
+    return order[np.searchsorted(ordered[:-1] + np.diff(ordered) // 2, wanted)]

@@ -177,8 +177,7 @@ def _cut_off(trace: Trace) -> Mask:
     has_work[events.operator[events.work]] = True
     usual = operators[np.isin(events.name[operators], events.name[operators[has_work[operators]]])]
     bare = _per_step(trace, usual[~has_work[usual]]) > 0.1 * _per_step(trace, usual)
-    after: Array = (_host_limit(trace) > horizon) | bare
-    return after
+    return (_host_limit(trace) > horizon) | bare
 
 
 def launches_that_run(events: Events) -> Ids:
@@ -186,8 +185,7 @@ def launches_that_run(events: Events) -> Ids:
     launches = np.flatnonzero(is_any(events.role, int(Role.LAUNCH), int(Role.GRAPH_LAUNCH)))
     begins, ends = (np.sort(events.start[events.with_role(role)]) for role in (Role.CAPTURE_BEGIN, Role.CAPTURE_END))
     start = events.start[launches]
-    running: Ids = launches[np.searchsorted(begins, start) <= np.searchsorted(ends, start)]
-    return running
+    return launches[np.searchsorted(begins, start) <= np.searchsorted(ends, start)]
 
 
 def without_work(events: Events, launches: Ids, work: Ids) -> Ids:
@@ -198,5 +196,4 @@ def without_work(events: Events, launches: Ids, work: Ids) -> Ids:
     has_work[used] = True
     inside_used = has_work[events.parent[launches]]
     has_work[events.parent[used]] = True
-    idle: Ids = launches[~has_work[launches] & ~inside_used]
-    return idle
+    return launches[~has_work[launches] & ~inside_used]

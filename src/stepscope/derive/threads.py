@@ -44,5 +44,4 @@ def driving_tracks(trace: Trace) -> Mask:
     works = sum_by(events.track, is_operator | is_launch | (events.role == int(Role.COPY_CALL)), count) > 0
     helps = sum_by(events.track, is_any(events.role, int(Role.WAIT), int(Role.COMMUNICATION)), count) > 0
     helps[events.track[polls_of(trace)]] = True
-    chosen: Mask = is_programs & (driving | works | ~helps | ~works.any())
-    return chosen
+    return is_programs & (driving | works | ~helps | ~works.any())

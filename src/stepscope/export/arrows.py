@@ -22,8 +22,7 @@ class Flows:
 def launched(part: TracePart, is_written: Mask) -> Ids:
     """The written device work whose launch is written too. Each gets an arrow, which most formats lack."""
     events = part.subject.trace.events
-    work: Ids = events.work[is_written[events.work] & follow(is_written, events.launch[events.work], False)]
-    return work
+    return events.work[is_written[events.work] & follow(is_written, events.launch[events.work], False)]
 
 
 def recorded_flows(part: TracePart, is_written: Mask) -> Flows:
@@ -34,8 +33,7 @@ def recorded_flows(part: TracePart, is_written: Mask) -> Flows:
     arrow, examples = group_numbers(marks.category[rows], identifier)
 
     def with_any(points: Mask) -> Mask:
-        found: Mask = np.bincount(arrow[points], minlength=len(examples))[arrow] > 0
-        return found
+        return np.bincount(arrow[points], minlength=len(examples))[arrow] > 0
 
     kept = with_any(marks.phase[rows] == ord("s")) & with_any(marks.phase[rows] != ord("s"))
     kept &= ~with_any(marks.start[rows] == UNKNOWN)

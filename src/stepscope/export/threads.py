@@ -43,8 +43,7 @@ class Threads:
 
 
 def _key(track: Ids, lane: Ids | int) -> Ids:
-    key: Ids = track.astype(np.int64) << 32 | lane
-    return key
+    return track.astype(np.int64) << 32 | lane
 
 
 def _natural(text: str) -> tuple[bool, int, str]:

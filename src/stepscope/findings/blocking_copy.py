@@ -10,23 +10,22 @@ from stepscope.findings.candidate import Candidate, Case
 from stepscope.findings.waiting import waiting
 from stepscope.model.finding import FindingRule
 from stepscope.model.kinds import Kind
-from stepscope.model.message import say, sentences
+from stepscope.model.message import say
 from stepscope.model.units import duration
 from stepscope.replay.graph import Change
 
 
 def propose(case: Case) -> Candidate | None:
-    if not (candidate := waiting(case, (Why.UPLOAD,))):
-        return None
     # Fixed, the copy runs on a stream of its own, beside the previous step.
     events, queues, waits = case.trace.events, case.rank.graph.queues, case.rank.graph.waits.rows
-    calls = waits.event[waits.why == Why.UPLOAD]
+    if not len(calls := waits.event[waits.why == Why.UPLOAD]):
+        return None
     operators = events.operator[calls][events.operator[calls] >= 0]
     copies = (events.kind[queues.event] == int(Kind.COPY)) & np.isin(events.operator[queues.event], operators)
     copies |= queues.blocks & np.isin(queues.call, calls)
     copying = duration(case.per_step(events.covered(queues.event[copies])))
-    evidence = sentences(candidate.evidence, say("The copies themselves take {time}.", time=copying))
-    return replace(candidate, evidence=evidence, change=Change(work=((copies, 0),), without_waits=(Why.UPLOAD,)))
+    candidate = waiting(case, (Why.UPLOAD,), say("The copies themselves take {time}.", time=copying))
+    return candidate and replace(candidate, change=Change(work=((copies, 0),), without_waits=(Why.UPLOAD,)))
 
 
 RULE = FindingRule(

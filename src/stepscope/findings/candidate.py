@@ -43,8 +43,7 @@ class Case:
 
     @cached_property
     def steps(self) -> Ids:
-        rows: Ids = self.rank.graph.steps[self.rank.typical]
-        return rows
+        return self.rank.graph.steps[self.rank.typical]
 
     @cached_property
     def step_ns(self) -> float:
@@ -59,8 +58,7 @@ class Case:
 
     def own(self, rows: Ids) -> Ids:
         """Those of `rows` that belong to a typical step."""
-        kept: Ids = rows[np.isin(self.trace.events.step[rows], self.steps)]
-        return kept
+        return rows[np.isin(self.trace.events.step[rows], self.steps)]
 
     def matters(self, amount_ns: float) -> bool:
         return amount_ns > LEAST_SAVING * self.step_ns

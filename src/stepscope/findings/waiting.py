@@ -7,7 +7,7 @@ from stepscope.derive.waits.table import Certainty, Waits, Why
 from stepscope.findings.candidate import Candidate, Case
 from stepscope.model.arrays import Ids, sum_by
 from stepscope.model.kinds import Kind
-from stepscope.model.message import say
+from stepscope.model.message import say, sentences
 from stepscope.replay.graph import Change
 
 _INFERRED = {
@@ -17,8 +17,8 @@ _INFERRED = {
 }
 
 
-def waiting(case: Case, whys: tuple[Why, ...]) -> Candidate | None:
-    """Proposes to remove the waits of these kinds."""
+def waiting(case: Case, whys: tuple[Why, ...], *more: str) -> Candidate | None:
+    """Proposes to remove the waits of these kinds. `more` are further sentences of evidence."""
     events, graph, waits = case.trace.events, case.rank.graph, case.rank.graph.waits.rows
     is_chosen = np.isin(waits.why, whys) & (waits.certainty >= Certainty.LIKELY)
     step = np.searchsorted(case.trace.steps.host_start, waits.begin, "right") - 1
@@ -31,7 +31,8 @@ def waiting(case: Case, whys: tuple[Why, ...]) -> Candidate | None:
         name=_INFERRED.get(Why(own.why[worst])) or case.trace.names[events.name[callers[worst]]],
         portion=case.portion(amount),
     )
-    return case.candidate(evidence, Change(without_waits=whys), amount, own.event, where=int(callers[worst]))
+    change = Change(without_waits=whys)
+    return case.candidate(sentences(evidence, *more), change, amount, own.event, where=int(callers[worst]))
 
 
 def _callers(case: Case, waits: Waits) -> tuple[Ids, int]:

@@ -62,10 +62,7 @@ class Builder(CellEncoder):
         return Draft(arguments, Events(**events), Marks(**marks), self.tracks, self._scratch)
 
     def _joined(self, parts: list[Array], dtype: Any) -> Array:
-        whole: Array = np.concatenate(
-            [np.zeros(0, dtype), *parts], out=self._scratch.empty(sum(map(len, parts)), dtype)
-        )
-        return whole
+        return np.concatenate([np.zeros(0, dtype), *parts], out=self._scratch.empty(sum(map(len, parts)), dtype))
 
     def _part(
         self, types: Mapping[str, Any], start: Times, arguments: ArgumentColumns | None, columns: Mapping[str, _Value]

@@ -70,8 +70,7 @@ class Editor(CellEncoder):
         return kept
 
     def named(self, rows: Ids, fits: Callable[[str], Any]) -> Ids:
-        kept: Ids = rows[self.draft.names.classify(self.events.name[rows], lambda name: bool(fits(name)), bool)]
-        return kept
+        return rows[self.draft.names.classify(self.events.name[rows], lambda name: bool(fits(name)), bool)]
 
     def tracks_of(self, rows: Ids) -> list[int]:
         tracks: list[int] = present(self.events.track[rows], len(self.draft.tracks)).tolist()

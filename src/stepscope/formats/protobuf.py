@@ -61,8 +61,7 @@ class MessageColumns:
     @property
     def field_start(self) -> Integers:
         """Where each message's tag is, given that this takes one byte."""
-        starts: Integers = self.start - 2 - np.searchsorted(128 ** np.arange(1, 9), self.end - self.start, "right")
-        return starts
+        return self.start - 2 - np.searchsorted(128 ** np.arange(1, 9), self.end - self.start, "right")
 
     def have(self, tags: list[int]) -> Mask:
         """Whether each message has each of these tags once."""

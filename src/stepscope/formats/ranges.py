@@ -88,8 +88,7 @@ def _outermost(draft: Draft, rows: Ids) -> Ids:
     rows = rows[np.lexsort((-events.duration[rows], events.start[rows]))]
     is_outside = np.ones(len(rows), bool)
     is_outside[1:] = events.start[rows[1:]] >= np.maximum.accumulate(events.end(rows))[:-1]
-    kept: Ids = rows[is_outside]
-    return kept
+    return rows[is_outside]
 
 
 def _step_markers(draft: Draft) -> Integers:

@@ -32,10 +32,7 @@ def tensor_core_verdicts(names: Texts, column: Integers) -> Integers:
     if len(used := present(column, len(names))) < MANY_NAMES:
         return names.classify(column, lambda name: {True: 1, False: 0, None: -1}[uses_tensor_cores(name)], np.int8)
     found = first_found([rule for rule, _ in _RULES], [name[:_LONGEST_NAME].lower() for name in names.take(used)])
-    verdicts: Integers = np.array([*(verdict for _, verdict in _RULES), -1], np.int8)[found][
-        np.searchsorted(used, column)
-    ]
-    return verdicts
+    return np.array([*(verdict for _, verdict in _RULES), -1], np.int8)[found][np.searchsorted(used, column)]
 
 
 def could_use_tensor_cores(trace: Trace, kernels: Ids) -> Mask:

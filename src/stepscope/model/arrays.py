@@ -77,8 +77,7 @@ def max_by(group: Array, values: Array, size: int) -> Array:
 def median_by(group: Array, values: Array, size: int) -> Array:
     """The lower median of each group, all of which have a value."""
     counts = np.bincount(group, minlength=size)
-    medians: Array = values[np.lexsort((values, group))][np.cumsum(counts) - counts + (counts - 1) // 2]
-    return medians
+    return values[np.lexsort((values, group))][np.cumsum(counts) - counts + (counts - 1) // 2]
 
 
 def present(values: Array, size: int) -> Array:
@@ -164,8 +163,7 @@ def sequence_keys(values: Array, firsts: Array) -> Array:
     position = np.arange(len(values)) - np.repeat(firsts, np.diff(firsts, append=len(values)))
     mixed = (values.astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15) ^ position.astype(np.uint64) << np.uint64(32)
     mixed = (mixed ^ mixed >> np.uint64(31)) * np.uint64(0xD1B54A32D192ED03)
-    keys: Array = np.add.reduceat(mixed ^ mixed >> np.uint64(29), firsts)
-    return keys
+    return np.add.reduceat(mixed ^ mixed >> np.uint64(29), firsts)
 
 
 def runs_of(numbers: Array) -> tuple[tuple[int, int], ...]:

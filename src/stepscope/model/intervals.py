@@ -49,12 +49,10 @@ class Intervals:
 
     def within(self, start: Times, end: Times) -> Times:
         """The length covered inside each of the given windows."""
-        covered: Times = self.before(end) - self.before(start)
-        return covered
+        return self.before(end) - self.before(start)
 
     def contains(self, times: Times) -> Mask:
-        inside: Mask = np.searchsorted(self.start, times, "right") > np.searchsorted(self.end, times, "right")
-        return inside
+        return np.searchsorted(self.start, times, "right") > np.searchsorted(self.end, times, "right")
 
     def before(self, times: Times) -> Times:
         """The length covered up to each time."""

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from stepscope.model.arrays import Array, Ids, Mask, follow
+from stepscope.model.arrays import Ids, Mask, follow
 from stepscope.model.identity import Identity
 from stepscope.model.message import say
 from stepscope.model.trace import Trace
@@ -50,8 +50,7 @@ class Subject:
         """Those of `rows` that the chosen steps own. With no choice of steps, that is all of them."""
         if self.step_ranges is None:
             return rows
-        kept: Array = rows[follow(self.chosen_steps, self.trace.events.step[rows], False)]
-        return kept
+        return rows[follow(self.chosen_steps, self.trace.events.step[rows], False)]
 
     @cached_property
     def warm_up(self) -> Mask:

@@ -64,8 +64,7 @@ class Texts:
         used = present(column, len(self))
         classes = np.zeros(len(self), dtype)
         classes[used] = [classifier(text) for text in self.take(used)]
-        per_row: Array = classes[column]
-        return per_row
+        return classes[column]
 
     def classify_by_words(self, column: Integers, classifier: Callable[[str], int], dtype: Any = np.uint8) -> Array:
         """For a classifier that reads no number of three or more digits, beyond its length and first digit.

@@ -70,21 +70,18 @@ class Events:
         return kept
 
     def known_duration(self, rows: Ids) -> Times:
-        known: Times = np.maximum(self.duration[rows], 0)
-        return known
+        return np.maximum(self.duration[rows], 0)
 
     def end(self, rows: Ids) -> Times:
         """The end of each row, or its start where the duration is unknown."""
-        ends: Times = self.start[rows] + self.known_duration(rows)
-        return ends
+        return self.start[rows] + self.known_duration(rows)
 
     def touching(self, begin: int, end: int) -> Mask:
         """A mask of the events that have an instant from `begin` to `end`, both included."""
 
         def touches(piece: slice) -> Mask:
             start = self.start[piece]
-            found: Mask = (start <= end) & (start + np.maximum(self.duration[piece], 0) >= begin)
-            return found
+            return (start <= end) & (start + np.maximum(self.duration[piece], 0) >= begin)
 
         return by_pieces(len(self), bool, touches)
 
@@ -273,8 +270,7 @@ class Trace:
         of the device. Its category is the label of its phase, if that is known."""
         named = self.events.operator[self.events.work]
         operators = present(named[named >= 0], len(self.events))
-        kept: Ids = operators[self.track_device[self.events.track[operators]] >= 0]
-        return kept
+        return operators[self.track_device[self.events.track[operators]] >= 0]
 
     @cached_property
     def work_by_device(self) -> dict[int, Ids]:

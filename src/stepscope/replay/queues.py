@@ -48,8 +48,7 @@ class Queues:
     def first_launched(self) -> Ids:
         """The first row of each device's queue that has a launch."""
         rows = np.flatnonzero((self.call >= 0) & ~self.on_host)
-        firsts: Ids = rows[np.unique(self.queue[rows], return_index=True)[1]]
-        return firsts
+        return rows[np.unique(self.queue[rows], return_index=True)[1]]
 
     def rows_of(self, events: Ids) -> Ids:
         """The row of each event, or -1."""

@@ -128,8 +128,7 @@ class Ranks:
         numbers = np.concatenate([rank.numbers[rank.typical] for rank in self.ranks])
         lengths = np.concatenate([each[rank.typical] for rank, each in zip(self.ranks, steps, strict=True)])
         place = np.unique(numbers, return_inverse=True)[1]
-        means: Floats = np.bincount(place, lengths) / np.bincount(place)
-        return means
+        return np.bincount(place, lengths) / np.bincount(place)
 
     def error(self, index: int) -> float:
         """The mean absolute error of a rank's replayed steps."""

@@ -46,5 +46,4 @@ def _state(job: Job, time: Times, steps: list[int]) -> tuple[Times, Times]:
 
 def _moved(first: Times, old: Times, new: Times) -> Times:
     """The first state, moved as the change moved the late one, but never past it."""
-    moved: Times = np.clip(first + new - old, np.minimum(first, new), np.maximum(first, new))
-    return moved
+    return np.clip(first + new - old, np.minimum(first, new), np.maximum(first, new))

@@ -91,8 +91,7 @@ def _ordered(trace: Trace, kept: Array, outermost: bool, order: str) -> Array:
     start = events.start[rows]
     launch = events.launch[rows] if order == "launch" else np.full(len(rows), -1)
     follows_launch = (launch >= 0) & (events.start[launch] != UNKNOWN)
-    ordered: Array = rows[np.lexsort((start, follows_launch, np.where(follows_launch, events.start[launch], start)))]
-    return ordered
+    return rows[np.lexsort((start, follows_launch, np.where(follows_launch, events.start[launch], start)))]
 
 
 def _lines(trace: Trace, rows: Array, places: list[str]) -> tuple[Array, list[str]]:

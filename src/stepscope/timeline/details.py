@@ -88,8 +88,7 @@ def _launched(index: SliceIndex, number: int) -> Ids:
     if events.kind[number] != Kind.PYTHON:
         inside &= events.depth[call] > events.depth[number]
     work = events.placed(work[inside | (call == number)])
-    ordered: Ids = work[np.argsort(events.start[work], kind="stable")]
-    return ordered
+    return work[np.argsort(events.start[work], kind="stable")]
 
 
 def _arguments(trace: Trace, table: HasArguments, row: Ids) -> list[tuple[str, str]]:

@@ -81,8 +81,7 @@ class SliceIndex:
         return values
 
     def lengths(self, ids: Ids) -> Times:
-        known: Times = np.maximum(self.column("duration", ids, 0), 0)
-        return known
+        return np.maximum(self.column("duration", ids, 0), 0)
 
     def is_drawn(self, number: int) -> bool:
         events, marks = self.trace.events, self.trace.marks

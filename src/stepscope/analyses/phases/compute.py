@@ -128,8 +128,7 @@ def merge(answers: Sequence[Answer]) -> Answer:
 
 
 def _in_steps(subject: Subject, rows: Ids) -> Ids:
-    kept: Ids = rows[follow(subject.chosen_steps, subject.trace.events.step[rows], False)]
-    return kept
+    return rows[follow(subject.chosen_steps, subject.trace.events.step[rows], False)]
 
 
 def _split(stretches: list[Intervals], start: Times, end: Times) -> list[Times]:

@@ -25,8 +25,7 @@ def blocking_copies(trace: Trace) -> Ids:
     can_block = names.classify(events.name[copies], touches_pageable_memory, bool)
     can_block |= names.classify(events.name[launch], is_synchronous_call, bool)
     can_block &= (events.role[launch] == int(Role.COPY_CALL)) & (events.duration[launch] >= 0)
-    blocking: Ids = copies[can_block & (events.end(launch) > events.start[copies])]
-    return blocking
+    return copies[can_block & (events.end(launch) > events.start[copies])]
 
 
 def waiting_calls(trace: Trace) -> Waits:

@@ -24,8 +24,7 @@ def join_pairs(draft: JsonDraft, is_lane: Mask) -> None:
 
     def on_lanes() -> Ids:
         rows = draft.marks_of("BE")
-        kept: Ids = rows[is_lane[draft.marks.track[rows]]]
-        return kept
+        return rows[is_lane[draft.marks.track[rows]]]
 
     marks, rows = draft.marks, on_lanes()
     if len(rows):

@@ -70,8 +70,7 @@ def _refine_times(draft: JsonDraft) -> tuple[Times, Times] | None:
         if not -1e12 < times.min() <= times.max() < 1e12:
             return None
         times *= 1000
-        rounded: Times = np.rint(times, out=times).astype(np.int64)
-        return rounded
+        return np.rint(times, out=times).astype(np.int64)
 
     if not len(events) or events.start.min() <= 0:
         return None

@@ -208,8 +208,7 @@ class _ProfileBuilder:
         written = (names.data[first:end].tobytes() for first, end in zip(names.start, names.end, strict=True))
         is_invalid = np.array([text.encode() != raw for text, raw in zip(texts, written, strict=True)], bool)
         self.invalid_names += int(is_invalid[which].sum())
-        per_row: Array = self.builder.names(texts)[which]
-        return per_row
+        return self.builder.names(texts)[which]
 
     def _threads(self, process: Array, thread: Array) -> Array:
         return self.builder.tracks_for("thread", lambda pid, tid: Track(str(pid), str(tid)), process, thread)

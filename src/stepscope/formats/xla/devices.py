@@ -84,8 +84,7 @@ def find_work(editor: Editor) -> DeviceWork:
 
 def device_of(editor: Editor, rows: Ids) -> Ids:
     numbers = [-1 if track.device is None else track.device for track in editor.draft.tracks]
-    devices: Ids = np.array(numbers, np.int64)[editor.events.track[rows]]
-    return devices
+    return np.array(numbers, np.int64)[editor.events.track[rows]]
 
 
 def _number_devices(editor: Editor) -> dict[int, str]:

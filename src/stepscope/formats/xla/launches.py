@@ -73,8 +73,7 @@ def _by_program(editor: Editor, host: Ids, rows: Ids, module: Ids) -> Ids:
     is_known = queued >= 0 if (queued >= 0).any() else np.ones(len(queued), bool)
     time = np.where(queued >= 0, events.start[queued], began)
     call = _jitted_calls(editor, host, np.where(is_known, np.array(titles, object), ""), device, time)
-    launch: Ids = np.where(call >= 0, call, queued)[run]
-    return launch
+    return np.where(call >= 0, call, queued)[run]
 
 
 def _queued_by(editor: Editor, queuing: Ids, runs: Ids, device: Ids, run_id: Ids) -> Ids:

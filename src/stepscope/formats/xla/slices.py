@@ -19,8 +19,7 @@ def outermost(events: Events, rows: Ids) -> Ids:
     rows = rows[in_order(events, rows, events.track[rows])]
     parts = np.split(rows, np.flatnonzero(np.diff(events.track[rows])) + 1)
     reached = [np.append(UNKNOWN, np.maximum.accumulate(events.end(part)))[:-1] for part in parts]
-    kept: Ids = rows[events.start[rows] >= np.concatenate(reached)]
-    return kept
+    return rows[events.start[rows] >= np.concatenate(reached)]
 
 
 def enclosing(events: Events, outer: Ids, rows: Ids) -> Ids:

@@ -53,8 +53,7 @@ class Cells:
 
     def each(self, values: Sequence[object] | Integers) -> Array:
         """Spreads one value per distinct text over the rows."""
-        spread: Array = np.asarray(values)[self.codes] if len(values) else np.zeros(0, np.int64)
-        return spread
+        return np.asarray(values)[self.codes] if len(values) else np.zeros(0, np.int64)
 
     def where(self, text: str) -> Mask:
         found: Mask = self.codes == (self.texts.index(text) if text in self.texts else -1)
