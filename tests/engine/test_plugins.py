@@ -106,6 +106,10 @@ BROKEN = {
     "tables": "SPEC = Analysis(name='a', help='x', per_trace=print)",
     "code": "SPEC = FindingRule(code='host-sync', title='', advice='', propose=print)",
     "reader": "SPEC = Format('acme', json_readers=('absent_module',))",
+    "readers": "SPEC = Format('acme', file_readers='acme.reader')",
+    "producers": "SPEC = Format('acme', producers=Producer('Acme'))",
+    "glob": "SPEC = Format('acme', layout=Layout(trace_names=('*.acme',)))",
+    "group": "SPEC = Format('acme', layout=Layout(worker_names=('.*',)))",
     "rule": "SPEC = FindingRule(code='acme', title='', advice='', propose=lambda case: 1 / 0)",
 }
 
@@ -123,18 +127,32 @@ def test_a_broken_plug_in_gives_one_warning_and_spoils_nothing(site, tmp_path, f
     assert ("layer" if fault == "name" else "frequent-casts") in done.stdout
 
 
-def test_an_analysis_that_fails_is_an_error_of_its_own_command_alone(site, tmp_path):
-    install(
-        site,
-        "acme",
-        "acme:SPEC",
-        source="SPEC = Analysis(name='acme', help='x', tables=[T], per_trace=lambda subject: 1 / 0)",
-    )
+@pytest.mark.parametrize(
+    ("per_trace", "why"),
+    [("1 / 0", "ZeroDivisionError: division by zero"), ("None", "TypeError: it returned NoneType, not an Answer")],
+)
+def test_an_analysis_that_fails_is_an_error_of_its_own_command_alone(site, tmp_path, per_trace, why):
+    source = f"SPEC = Analysis(name='acme', help='x', tables=[T], per_trace=lambda subject: {per_trace})"
+    install(site, "acme", "acme:SPEC", source=source)
     trace = casting(tmp_path / "t.json")
     done = command("acme", trace)
-    assert (done.returncode, done.stderr) == (
-        2,
-        "stepscope: the plug-in for acme failed: ZeroDivisionError: division by zero\n",
-    )
+    assert (done.returncode, done.stderr) == (2, f"stepscope: the plug-in for acme failed: {why}\n")
     done = command("report", trace, "-o", tmp_path / "r.html")
     assert (done.returncode, done.stderr.count("warning: ")) == (0, 1)
+
+
+@pytest.mark.parametrize("part", ["charts=lambda *_: (1 / 0 for _ in 'a')", "head=lambda *_: 1 / 0"])
+def test_a_section_that_cannot_be_drawn_is_left_out_of_a_report(site, tmp_path, part):
+    source = f"SPEC = Analysis(name='acme', help='x', tables=[T], per_trace=lambda subject: Answer([]), {part})"
+    install(site, "acme", "acme:SPEC", source=source)
+    done = command("report", casting(tmp_path / "t.json"), "-o", tmp_path / "r.html")
+    assert (done.returncode, done.stderr.count("warning: "), "ZeroDivisionError" in done.stderr) == (0, 1, True)
+
+
+@pytest.mark.parametrize("code", ["acme", "any"])
+def test_a_budget_does_not_pass_on_a_rule_that_failed(site, tmp_path, code):
+    install(site, "acme", "acme:SPEC", source=BROKEN["rule"])
+    budget = write(tmp_path / "b.toml", f'version = 1\n[forbidden_findings]\ncodes = ["{code}"]\n'.encode())
+    done = command("check", casting(tmp_path / "t.json"), "--budget", budget)
+    assert done.returncode
+    assert all(text in done.stdout for text in ("unmeasured", "ZeroDivisionError"))

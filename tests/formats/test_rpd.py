@@ -160,6 +160,12 @@ def test_rows_still_in_the_write_ahead_log_are_warned_of_until_it_is_emptied(tmp
     assert "events-lost" not in checks(stepscope.load(path))
 
 
+@pytest.mark.parametrize("table", ["select apiName_id from rocpd_api", "select opType_id from rocpd_op"])
+def test_names_that_the_table_of_strings_lacks_are_warned_of(tmp_path, table):
+    path = changed(tmp_path, f"delete from rocpd_string where id in ({table} limit 1)")
+    assert checks(stepscope.load(path))["events-lost"]["level"] == "warning"
+
+
 @pytest.mark.corpus
 def test_totals_are_those_of_the_databases_own_views():
     with closing(sqlite3.connect(f"file:{REAL}?immutable=1", uri=True)) as database:

@@ -24,6 +24,9 @@ import stepscope
 from stepscope.cli.arguments import parse
 from stepscope.engine.registry import plugged_in
 from stepscope.findings.registry import rules
+from stepscope.sources.content import Content
+from stepscope.sources.scratch import Scratch
+from stepscope.sources.source import LocalSource
 
 _BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 _GATES = {"check", "--fail-above", "--strict"}  # recorded times decide these, so 1 is no fault of the example
@@ -134,6 +137,9 @@ def test_examples_run(page, inputs, tmp_path, request, monkeypatch):
         assert row["duration_ns"] == 8000
         stepscope.load("trace.json").report("longest.html")
         assert "<h3>Longest</h3>" in Path("longest.html").read_text(encoding="utf-8")
+        content = Content(LocalSource(str(write(Path("w.acme"), b"ACME\nmm 0 5\nadd 7 2\n"))))
+        [(trace, _)] = module.read(content, Scratch())
+        assert (module.probe(content).format, trace.events.duration.tolist()) == ("acme", [5, 2])
         monkeypatch.setitem(rules(), "slow-sort", module.RULE)
         first = stepscope.load(write(Path("sorting.json"), sorting_job())).summary().findings[0]
         assert (first["code"], first["saving_ns"]) == ("slow-sort", pytest.approx(9e6, rel=0.02))

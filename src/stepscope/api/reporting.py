@@ -86,10 +86,13 @@ def write_report(file: BinaryIO, traces: TraceSet, form: str, language: str, sou
     for (run, span), own in recordings.items():
         context = PageContext(language, own.worker_names())
         answers = _answers(replace(own, errors=[]), language, source_root)
-        sections = [
-            (name, context.t(ANALYSES[name].page_title), draw_section(ANALYSES[name], answer, context))
-            for name, answer in answers.items()
-        ]
+        sections = []
+        for name, answer in answers.items():
+            analysis = ANALYSES[name]
+            try:
+                sections.append((name, context.t(analysis.page_title), draw_section(analysis, answer, context)))
+            except PluginError as error:
+                plugins.warn(str(error))
         has_spans = sum(other == run for other, _ in recordings) > 1
         chapters.append((context.t("{run}, span {span}", run=run, span=span) if has_spans else run, sections))
     unread = messages.localised(traces.with_read_errors(Answer([])), language).notes

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from stepscope.budget.evidence import Reading
 from stepscope.budget.format import ANY, Limit
 from stepscope.findings import preconditions
+from stepscope.findings.ranking import failure_of
 from stepscope.findings.registry import rules
 from stepscope.model.answer import Answer
 from stepscope.model.message import joined, say, sentences
@@ -20,7 +21,10 @@ def forbidden_findings(subject: Subject, limit: Limit, summary: Answer) -> Itera
         yield Reading(len(own), basis, is_lower_bound=True)
         return
     replays = summary["replay"].where(trace_id=subject.trace_id)
-    if not replays:
+    failures = (failure_of(code, summary.notes) for code in rules() if limit.target in (ANY, code))
+    if failure := next(filter(None, failures), None):
+        yield Reading(doubt=failure)
+    elif not replays:
         yield Reading(doubt=say("Findings need a replay, which a trace of this kind does not allow."))
     elif not replays[0]["trusted"]:
         doubt = say("Findings need a replay that can be trusted, but {why}.", why=replays[0]["cause"])

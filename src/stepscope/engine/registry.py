@@ -40,8 +40,28 @@ def plugged_in() -> dict[str, Analysis]:
 
 
 def _guarded(analysis: Analysis) -> Analysis:
-    merge = analysis.merge and partial(guarded_call, analysis.name, analysis.merge)
-    return replace(analysis, per_trace=partial(guarded_call, analysis.name, analysis.per_trace), merge=merge)
+    """The same analysis, whose functions fail with a `PluginError`."""
+    functions = {name: getattr(analysis, name) for name in ("per_trace", "merge", "terminal", "head", "charts")}
+    answering = "merge" if analysis.merge else "per_trace"
+    functions[answering] = partial(_answer_of, functions[answering])
+    if charts := analysis.charts:
+        functions["charts"] = partial(_list_of, charts)  # a generator fails only when it is read
+    guarded: dict[str, Any] = {
+        name: partial(guarded_call, analysis.name, function) for name, function in functions.items() if function
+    }
+    return replace(analysis, **guarded)
+
+
+def _answer_of(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    from stepscope.model.answer import Answer
+
+    if not isinstance(answer := function(*arguments, **options), Answer):
+        raise TypeError(f"it returned {type(answer).__name__}, not an Answer")
+    return answer
+
+
+def _list_of(function: Callable[..., Any], /, *arguments: Any) -> list[Any]:
+    return list(function(*arguments))
 
 
 def guarded_call(plugin: str, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:

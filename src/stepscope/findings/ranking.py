@@ -34,11 +34,17 @@ def proposals(case: Case) -> tuple[Proposals, list[str]]:
         except Exception as error:
             if not any(rule in plugin.specs for plugin in plugins.installed()):
                 raise
-            why = plugins.describe(error)
-            failures.append(
-                say("Warning: a plug-in's rule for {code} failed, and was left out: {why}", code=code, why=why)
-            )
+            failures.append(_failure(code, plugins.describe(error)))
     return found, failures
+
+
+def _failure(code: str, why: str) -> str:
+    return say("Warning: a plug-in's rule for {code} failed, and was left out: {why}", code=code, why=why)
+
+
+def failure_of(code: str, notes: Sequence[str]) -> str | None:
+    """The note of a summary which says that this rule failed, if there is one."""
+    return next((note for note in notes if _failure(code, "") in note), None)
 
 
 def findings(ranks: Ranks, proposed: Sequence[Proposals]) -> list[Finding]:

@@ -98,6 +98,20 @@ class Format(NamedTuple):
     may_hold_secrets: Callable[[str, bytes], bool] = lambda path, head: False
     secret_markers: tuple[str, ...] = ()
 
+    def check(self) -> None:
+        """Raises for a spec that would break the listing of other formats' files."""
+        for spec in (self, self.layout):
+            for name, default in spec._field_defaults.items():
+                if type(default) is tuple and type(getattr(spec, name)) not in (tuple, list):
+                    raise ValueError(f"{name} must be a tuple")
+        for pattern in (*self.layout.trace_names, *self.layout.companions, *self.layout.unsupported):
+            re.compile(pattern)
+        for first_bytes in self.lookalikes:
+            re.compile(first_bytes)
+        for pattern in (*self.layout.worker_names, *self.layout.worker_paths):
+            if "worker" not in re.compile(pattern).groupindex:
+                raise ValueError(f"the pattern {pattern!r} has no group named worker")
+
 
 def bare_name(path: str) -> str:
     """Without the endings of compression and of a file still being written."""

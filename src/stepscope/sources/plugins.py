@@ -38,8 +38,9 @@ def installed() -> list[Plugin]:
             specs = list(value) if type(value) in (list, tuple) else [value]
             if not all(isinstance(spec, Analysis | FindingRule | Format) for spec in specs):
                 raise TypeError(f"{entry.value} is not an Analysis, a FindingRule or a Format, nor a list of them")
-            for analysis in (spec for spec in specs if isinstance(spec, Analysis)):
-                analysis.check()
+            for spec in specs:
+                if not isinstance(spec, FindingRule):
+                    spec.check()
             plugins.append(Plugin(name, specs))
         except (Exception, SystemExit) as error:
             warn(f"the plug-in {name} was not loaded: {describe(error)}")

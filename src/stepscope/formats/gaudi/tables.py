@@ -47,7 +47,7 @@ def record_damage(draft: Draft, capture: Capture, sheet: Sheet, is_used: Mask, t
     capture.caveats += [Caveat("assumed", "note", remark) for remark in sheet.remarks]
     if (resolution := max(each.resolution_ns for each in times)) > 1:
         message = say(
-            "ParsedTimes are given only to {resolution}, and the profiler writes nanoseconds. If a spreadsheet "
+            "Times are given only to {resolution}, and the profiler writes nanoseconds. If a spreadsheet "
             "rounded them, every duration may be off by that much.",
             resolution=duration(resolution),
         )

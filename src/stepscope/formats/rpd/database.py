@@ -27,6 +27,12 @@ _UNREAD_LOG = Caveat(
     say("The -wal file beside this database is not empty, and the events in it were not read."),
     say("Once the program has exited, run sqlite3 FILE.rpd 'PRAGMA wal_checkpoint(TRUNCATE)'."),
 )
+_LOST_NAMES = Caveat(
+    "events-lost",
+    "warning",
+    say("Some names are missing from the table of strings, so calls, kernels and copies may be taken for each other."),
+    say("Record again, and let the program exit before copying the file."),
+)
 
 
 def probe(content: Content) -> Probe | None:
@@ -51,6 +57,8 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     content.count_as_read(content.source.size)
     if (path := local_path(content)) and os.path.isfile(log := f"{path}-wal") and os.path.getsize(log):
         capture.caveats.append(_UNREAD_LOG)
+    if strings.lacks_names:
+        capture.caveats.append(_LOST_NAMES)
     return traces_of(records, capture, content.path, scratch)
 
 
@@ -67,6 +75,13 @@ class _StringTables:
             self._tables[table] = first, np.concatenate([np.zeros(0, np.int64), *(each["id"] for each in batches)])
             parts += [each.texts() for each in batches]
         self.texts = pa.concat_arrays(parts)
+        self.lacks_names = False
+
+    def names(self, ids: Array) -> Array:
+        """As `places`, for the texts that decide an event's kind."""
+        places = self.places(ids)
+        self.lacks_names |= bool(((places == 0) & (ids != UNKNOWN)).any())
+        return places
 
     def places(self, ids: Array, table: str = "rocpd_string") -> Array:
         """Each id's place in `texts`; 0 for one that the table lacks."""
@@ -98,7 +113,7 @@ def _host(database: "Database", strings: _StringTables) -> "RecordColumns":
     api = _timed_rows(
         database, "rocpd_api", ("id", "pid", "tid", "start", "end", "apiName_id", "args_id", "category_id")
     )
-    name = strings.places(api["apiName_id"])
+    name = strings.names(api["apiName_id"])
     # Schema 3 moved arguments to a table of their own.
     detail = strings.places(api["args_id"], "rocpd_ustring" if database.columns("rocpd_ustring") else "rocpd_string")
     is_marker = strings.equal(b"UserMarker")[name]
@@ -132,7 +147,7 @@ def _device(database: "Database", strings: _StringTables, call_ids: Array) -> "R
     op |= kernel | details("copy", ("size",))
     return op | {
         "name": np.where(is_blank, strings.places(kernel["kernelName_id"]), name),
-        "type": strings.places(op["opType_id"]),
+        "type": strings.names(op["opType_id"]),
         "call": _rows_with(call_ids, call_id),
         "session": op["id"] >> _SESSION_SHIFT,
     }
