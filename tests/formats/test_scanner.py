@@ -33,7 +33,7 @@ def scan(text, chunk_size=1 << 20):
         table = SimpleNamespace(
             **{key.partition(".")[2]: part for key, part in columns.items() if key.startswith(group)}
         )
-        args, fields = (arguments.as_json(table, slice(None), scope) for scope in Scope)
+        args, fields = (arguments.as_json(table, slice(None), scope) for scope in (Scope.ARGUMENT, Scope.OUTER))
         for row, offset in enumerate(table.offset.tolist()):
             lane = (int(columns[f"lane.{part}"][table.lane[row]]) for part in ("process", "thread"))
             events[offset] = {
