@@ -130,10 +130,10 @@ def _why_none(ranks: Ranks, late: Lateness) -> str:
         waited = float(late.waited_ns.mean())
         is_notable = waited > _NOTABLE_WAIT * ranks.typical(ranks.job.as_recorded.steps).mean()
         turns = say("They take turns to be last, and each waits {time} a step for that.", time=duration(waited))
-        return sentences(say("There is none: no rank is late step after step."), turns if is_notable else "")
+        return sentences(say("Stragglers: none, as no rank is late step after step."), turns if is_notable else "")
     index = indices[0]
     observed = say(
-        "There is none, although {rank} is last in {last:,} of {calls:,} collectives, by {time} a step.",
+        "Stragglers: none, although {rank} is last in {last:,} of {calls:,} collectives, by {time} a step.",
         rank=ranks.ranks[index].identity.label,
         last=late.times_last[index],
         calls=late.matched_calls[index],
