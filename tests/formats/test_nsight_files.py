@@ -54,7 +54,7 @@ def test_packed_and_remote_files(job, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("table", "words"), [("rocpd_op", "rocpd"), ("STRING_IDS", "Ascend"), ("cookies", "no export of Nsight Systems")]
+    ("table", "words"), [("rocpd_op", "rocpd"), ("STRING_IDS", "Ascend"), ("cookies", "SQLite database in no format")]
 )
 def test_other_databases_are_refused_by_name_and_skipped(job, table, words):
     other = altered(job.with_name("other.db"), f"CREATE TABLE {table} (id)")

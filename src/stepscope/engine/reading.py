@@ -11,7 +11,7 @@ from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.chrome.opening import has_lost_its_start, looks_like_trace
 from stepscope.formats.chrome.scan import scan
 from stepscope.model.errors import FileError, NotATraceError, PluginError, StepscopeError
-from stepscope.model.format import GENERIC_FORMAT, FileReader, Format, JsonReader, Probe
+from stepscope.model.format import GENERIC_FORMAT, SQLITE_MAGIC, FileReader, Format, JsonReader, Probe
 from stepscope.model.trace import Capture, Links, Trace
 from stepscope.sources import plugins
 from stepscope.sources.content import HEAD_BYTES, Content
@@ -130,6 +130,10 @@ def _file_reader(content: Content) -> tuple[FileReader, Probe]:
     if found := _find_file_reader(content):
         return found
     head = content.head
+    if head.startswith(SQLITE_MAGIC):
+        from stepscope.formats.sqlite import describe_unread
+
+        raise NotATraceError(content.path, f"it is {describe_unread(content)}")
     if content.flaws.corrupt_from is not None or content.flaws.is_cut:
         raise FileError(content.path, "its compressed data is cut or corrupt before the first event")
     if not head.removeprefix(_BYTE_ORDER_MARK).strip():

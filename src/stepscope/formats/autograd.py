@@ -3,6 +3,7 @@
 import numpy as np
 
 from stepscope.formats.draft import Draft
+from stepscope.formats.slices import latest
 from stepscope.model.arguments import Scope
 from stepscope.model.arrays import Ids, follow, latest_match, present
 from stepscope.model.kinds import Role
@@ -16,8 +17,7 @@ def forward_operators(draft: Draft, operators: Ids) -> tuple[Ids, Ids]:
     is_backward = (events.role[numbered] == Role.BACKWARD) | (arguments.integers(events, numbered, "Fwd thread id") > 0)
     backward, forward = numbered[is_backward], numbered[~is_backward]
     # Several operators can carry one number. The last of them made the autograd node.
-    match = latest_match(sequence[~is_backward], events.start[forward], sequence[is_backward], events.start[backward])
-    partner = follow(forward, match)
+    partner = latest(events, forward, sequence[~is_backward], backward, sequence[is_backward])
 
     # Each thread counts for itself, so only with several forward threads can a number mislead.
     if len(present(events.track[forward], len(draft.tracks))) > 1:

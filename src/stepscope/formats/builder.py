@@ -7,15 +7,13 @@ import numpy as np
 
 from stepscope.formats.cells import SCOPE_BITS, ArgumentColumn, CellEncoder
 from stepscope.formats.cells import Coded as Coded
-from stepscope.formats.draft import EVENT_TYPES, SHARED_TYPES, Draft
+from stepscope.formats.draft import EVENT_TYPES, MARK_TYPES, Draft
 from stepscope.model.arrays import UNKNOWN, Array, Ids, Times, group_numbers
 from stepscope.model.trace import Events, Marks, Track
 from stepscope.sources.scratch import Scratch
 
 ArgumentColumns = Mapping[str, ArgumentColumn]
 _Value = Array | int  # a column, or one value for every row
-
-_MARK_TYPES = SHARED_TYPES | {"phase": np.uint8}
 
 
 class Builder(CellEncoder):
@@ -51,13 +49,13 @@ class Builder(CellEncoder):
 
     def add_marks(self, start: Times, phase: str, arguments: ArgumentColumns | None = None, **columns: _Value) -> None:
         """`columns` are those of Marks: track and name, and perhaps category."""
-        self._marks.append(self._part(_MARK_TYPES, start, arguments, {"category": 0, "phase": ord(phase)} | columns))
+        self._marks.append(self._part(MARK_TYPES, start, arguments, {"category": 0, "phase": ord(phase)} | columns))
 
     def draft(self) -> Draft:
         arguments = self.arguments(self._joined(self._cells, np.int64))
         events, marks = (
             {name: self._joined([part[name] for part in parts], dtype) for name, dtype in types.items()}
-            for parts, types in ((self._events, EVENT_TYPES), (self._marks, _MARK_TYPES))
+            for parts, types in ((self._events, EVENT_TYPES), (self._marks, MARK_TYPES))
         )
         return Draft(arguments, Events(**events), Marks(**marks), self.tracks, self._scratch)
 

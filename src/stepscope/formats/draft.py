@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from stepscope.model.arguments import Arguments, as_integer
-from stepscope.model.arrays import UNKNOWN, Array, Ids, Times, group_numbers, is_any, present
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Mask, Times, group_numbers, is_any, present
 from stepscope.model.damage import Damage, Faults
 from stepscope.model.kinds import Kind
 from stepscope.model.texts import Texts
@@ -15,9 +15,9 @@ from stepscope.model.trace import Capture, Device, Events, Marks, Memory, Trace,
 from stepscope.sources.scratch import Scratch
 
 LATEST_NS = 4 * 10**18  # later times are garbage, and the sum of two would overflow
-SHARED_TYPES = {"track": np.int32, "name": np.int32, "category": np.int32, "start": np.int64}  # of events and marks
-SHARED_TYPES |= {"shape": np.int32, "first_cell": np.int64}
-EVENT_TYPES = SHARED_TYPES | {"duration": np.int64, "offset": np.int64}
+_SHARED_TYPES: dict[str, type] = dict.fromkeys(("track", "name", "category", "shape"), np.int32)
+MARK_TYPES = _SHARED_TYPES | {"start": np.int64, "first_cell": np.int64, "phase": np.uint8}
+EVENT_TYPES = _SHARED_TYPES | dict.fromkeys(("start", "first_cell", "duration", "offset"), np.int64)
 EVENT_TYPES |= dict.fromkeys(("kind", "role", "family"), np.uint8)
 
 _EPOCH_TIMES_FROM = 10**18  # September 2001. No machine has been up that long, so such a time is a date.
@@ -27,22 +27,20 @@ _LEAST_GAP_NS = 10**8
 _CERTAIN_GAP_NS = 10**12
 
 
+@dataclass(eq=False)
 class Draft:
     UNPAIRED_DURATION = UNKNOWN + 1  # unknown, and already counted as damage
 
-    def __init__(
-        self, arguments: Arguments, events: Events, marks: Marks, tracks: list[Track], scratch: Scratch
-    ) -> None:
-        self.arguments = arguments
-        self.events = events
-        self.marks = marks
-        self.tracks = tracks
-        self.scratch = scratch
-        self.memory = Memory()
-        self.faults = Faults.none()
-        self.header = Texts.of([])
-        self.is_cut = False
-        self.lost_bytes = 0
+    arguments: Arguments
+    events: Events
+    marks: Marks
+    tracks: list[Track]
+    scratch: Scratch
+    memory: Memory = field(default_factory=Memory)
+    faults: Faults = field(default_factory=Faults.none)
+    header: Texts = field(default_factory=lambda: Texts.of([]))
+    is_cut: bool = False
+    lost_bytes: int = 0
 
     @property
     def names(self) -> Texts:
@@ -107,7 +105,7 @@ class Draft:
         """Builds the trace. `base_ns` is the wall clock at the file's time 0, and `devices` are those it describes."""
         self._forget_impossible_times()
         self._forget_impossible_sizes()
-        first = _earliest(self.events.start)
+        first = _earliest(self.events.start, self.events.start != UNKNOWN)
         if first is not None and (first >= _EPOCH_TIMES_FROM or base_ns is not None):
             capture.origin_ns = first if first >= _EPOCH_TIMES_FROM else first + (base_ns or 0)
             for start in (table.start for table in (self.events, self.marks, self.memory) if len(table.start)):
@@ -136,7 +134,7 @@ class Draft:
         near_zero = typical // 1000 if typical > _LONGER_THAN_ANY_TRACE_NS else 0
         early = np.flatnonzero((events.start <= near_zero) & ~bad_start)
         later = events.start > near_zero
-        first = int(np.min(events.start, where=later, initial=np.iinfo(np.int64).max)) if later.any() else 0
+        first = _earliest(events.start, later) or 0
         # Events near zero are invalid if a long gap parts them from the rest, or if no event has a time at all.
         is_far = first >= _CERTAIN_GAP_NS
         if len(early) and first >= _LEAST_GAP_NS and not is_far:
@@ -167,6 +165,5 @@ def as_epoch_ns(value: object) -> int | None:
     return number if number is not None and 0 < number < LATEST_NS else None
 
 
-def _earliest(start: Times) -> int | None:
-    known = start != UNKNOWN
-    return int(np.min(start, where=known, initial=np.iinfo(np.int64).max)) if known.any() else None
+def _earliest(start: Times, chosen: Mask) -> int | None:
+    return int(np.min(start, where=chosen, initial=np.iinfo(np.int64).max)) if chosen.any() else None

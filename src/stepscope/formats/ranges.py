@@ -6,8 +6,9 @@ import numpy as np
 
 from stepscope.formats.autograd import forward_operators
 from stepscope.formats.draft import Draft
+from stepscope.formats.slices import outermost, outermost_by_lane
 from stepscope.knowledge import pytorch_names
-from stepscope.model.arrays import Ids, Integers, is_any, present
+from stepscope.model.arrays import Integers, is_any, present
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Capture, Links
 
@@ -82,15 +83,6 @@ def _step_number(name: str) -> int:
     return int(number[1]) if number else -1
 
 
-def _outermost(draft: Draft, rows: Ids) -> Ids:
-    """In order of time, those of one thread's ranges that begin after every earlier one has ended."""
-    events = draft.events
-    rows = rows[np.lexsort((-events.duration[rows], events.start[rows]))]
-    is_outside = np.ones(len(rows), bool)
-    is_outside[1:] = events.start[rows[1:]] >= np.maximum.accumulate(events.end(rows))[:-1]
-    return rows[is_outside]
-
-
 def _step_markers(draft: Draft) -> Integers:
     """The ranges that mark steps: named like one, and holding most launches, which an optimizer's "step" does not."""
     events = draft.events
@@ -113,7 +105,8 @@ def _step_markers(draft: Draft) -> Integers:
     for number in range(min(len(stems), _MOST_CANDIDATES)):
         rows = ranges[stem == number]
         owner = thread[events.track[rows]]
-        rows = _outermost(draft, rows[owner == np.bincount(owner).argmax()])
+        is_busiest = owner == np.bincount(owner).argmax()
+        rows = outermost_by_lane(events, rows[is_busiest], owner[is_busiest])
         start, end = events.start[rows], events.end(rows)
         if len(launched):
             start, end = np.searchsorted(launched, start), np.searchsorted(launched, end)
@@ -134,6 +127,4 @@ def _mark_phases(draft: Draft) -> None:
         return
     if not (roles == Role.BACKWARD).any() and len(events.with_role(Role.BACKWARD)):
         return
-    rows = ranges[is_any(roles, *map(int, _PHASES))]
-    for track in np.unique(events.track[rows]).tolist():
-        events.kind[_outermost(draft, rows[events.track[rows] == track])] = Kind.PHASE
+    events.kind[outermost(events, ranges[is_any(roles, *map(int, _PHASES))])] = Kind.PHASE

@@ -27,8 +27,11 @@ _STEPS_PER_CHECK = 1 << 20
 _STEPS_PER_BYTE = 100  # many times what reading a sound file takes
 _AGAIN = "copy or export it again"
 _OTHER_DATABASES = (
-    (rb"rocpd_", "a rocpd database of rocprofv3; convert it to a Chrome trace first"),
-    (rb"STRING_IDS|CANN_API|AscendTask", "an Ascend profiler database; open the trace_view.json of the same run"),
+    (rb"(?i)rocpd_", "a rocpd database of rocprofv3; convert it to a Chrome trace first"),
+    (
+        rb"STRING_IDS|CANN_API|(?i:AscendTask)",
+        "an Ascend profiler database; open the trace_view.json of the same run",
+    ),
 )
 
 
@@ -60,6 +63,15 @@ class Batch:
 def name_of_other_database(schema: bytes) -> str | None:
     """What to tell the user, if the names of tables in `schema` are those of a profiler that no format reads."""
     return next((name for sign, name in _OTHER_DATABASES if re.search(sign, schema)), None)
+
+
+def describe_unread(content: Content) -> str:
+    """What to call a SQLite file that no format reads. One that would have to be copied is judged by its start."""
+    schema = content.head
+    if local_path(content):
+        with opened(content, Scratch()) as database:
+            schema = " ".join(database.tables).encode()
+    return name_of_other_database(schema) or "a SQLite database in no format that stepscope reads"
 
 
 def local_path(content: Content) -> str | None:
@@ -140,11 +152,7 @@ class Database:
             "FROM sqlite_master WHERE type != 'index' AND type != 'trigger' LIMIT 10000"
         )
         self._is_stored = {_decoded(name or b"").upper(): bool(is_stored) for name, is_stored in listed}
-
-    @property
-    def tables(self) -> list[str]:
-        """The names of all tables and views, in upper case."""
-        return list(self._is_stored)
+        self.tables = list(self._is_stored)  # views too, all in upper case
 
     def columns(self, table: str) -> set[str]:
         """The names of a table's stored columns, in lower case; none if the table is absent."""
@@ -208,6 +216,10 @@ class Database:
             {name: _decoded(cell) if isinstance(cell, bytes) else cell for name, cell in zip(names, row, strict=True)}
             for row in found
         ]
+
+    def first_value(self, table: str, *names: str, where: str = "1") -> Any:
+        """The last of `names` in the first row, or None."""
+        return next((row[names[-1]] for row in self.rows(table, *names, where=where, limit=1)), None)
 
     def texts_at(self, table: str, column: str, rows: Ids) -> dict[int, str]:
         """The column's text in these rows, by row id."""

@@ -29,11 +29,8 @@ _FAMILY_RULES = (
     (Family.ATTENTION, r"attention|attn|fmha|flash_?(fwd|bwd)|sdpa|(prefill|decode)with\w*kv|(?<![a-z])mla|mha_"),
     (Family.ATTENTION, r"flashinfer::(batch|single|\w*mergestate)"),
     (Family.LAYOUT, r"nchwtonhwc|nhwctonchw"),
-    (
-        Family.NORMALISATION,
-        r"(layer|batch|group|instance|rms)_?norm|(?<![a-z])(bn|ln)_(fw|bw)|rowwisemoments|gammabeta",
-    ),
-    (Family.NORMALISATION, r"fusedparams|computeinternalgradients"),
+    (Family.NORMALISATION, r"(layer|batch|group|instance|rms)_?norm|(?<![a-z])(bn|ln)_(fw|bw)"),
+    (Family.NORMALISATION, r"rowwisemoments|gammabeta|fusedparams|computeinternalgradients"),
     (
         Family.CONVOLUTION,
         r"conv(?!ert)|fprop|dgrad|wgrad|winograd|scudnn|hcudnn|s\d+cudnn|implicit_gemm|igemm_(fwd|bwd|wrw)"
@@ -72,13 +69,8 @@ _WRAPPER = re.compile(r"elementwise|reduce_kernel|multi_tensor_apply|^(device_)?
 
 
 @cache
-def _compiled_rules() -> list[tuple[Family, re.Pattern[str]]]:
-    return [(family, re.compile(pattern)) for family, pattern in _FAMILY_RULES]
-
-
-@cache
 def _family_in(text: str) -> Family:
-    return next((family for family, rule in _compiled_rules() if rule.search(text)), Family.OTHER)
+    return next((family for family, rule in _FAMILY_RULES if re.search(rule, text)), Family.OTHER)
 
 
 def family_of(name: str) -> Family:

@@ -68,27 +68,26 @@ def _attention(query_at: int, causal_at: int, *, backward: bool = False) -> Call
     return cost
 
 
-def _paddle_matmul(shapes: list[Shape], _: list[Any]) -> Cost:
-    """Whether an operand is transposed is not recorded, so only shapes that fit as they are count."""
+def _matmul(shapes: list[Shape], _: list[Any]) -> Cost:
+    """Paddle does not record whether an operand is transposed, so only shapes that fit as they are count."""
     return _product(*shapes[:2])
+
+
+def _matmul_with_bias(shapes: list[Shape], _: list[Any]) -> Cost:
+    return _product(shapes[1], shapes[2], shapes[0])
 
 
 _SDPA = "aten::_scaled_dot_product_"
 _RULES: tuple[tuple[str, Family, Callable[[list[Shape], list[Any]], Cost]], ...] = (
-    (r"aten::(b?mm|mv|_scaled_mm|_int_mm)", Family.MATMUL, lambda shapes, _: _product(*shapes[:2])),
-    (
-        r"aten::(addmm|baddbmm|addmv|_addmm_activation)",
-        Family.MATMUL,
-        lambda shapes, _: _product(shapes[1], shapes[2], shapes[0]),
-    ),
-    (r"(pd_op\.)?matmul(_v2)?( dygraph)?", Family.MATMUL, _paddle_matmul),
+    (r"aten::(b?mm|mv|_scaled_mm|_int_mm)", Family.MATMUL, _matmul),
+    (r"aten::(addmm|baddbmm|addmv|_addmm_activation)", Family.MATMUL, _matmul_with_bias),
+    (r"(pd_op\.)?matmul(_v2)?( dygraph)?", Family.MATMUL, _matmul),
     (r"aten::convolution", Family.CONVOLUTION, _convolution),
     (r"aten::convolution_backward", Family.CONVOLUTION, _convolution_backward),
     (_SDPA + r"flash_attention(_for_cpu)?", Family.ATTENTION, _attention(0, 4)),
     (_SDPA + r"(efficient|cudnn)_attention", Family.ATTENTION, _attention(0, 6)),
-    (_SDPA + r"flash_attention_backward", Family.ATTENTION, _attention(1, 11, backward=True)),
+    (_SDPA + r"(flash|efficient)_attention_backward", Family.ATTENTION, _attention(1, 11, backward=True)),
     (_SDPA + r"flash_attention_for_cpu_backward", Family.ATTENTION, _attention(1, 7, backward=True)),
-    (_SDPA + r"efficient_attention_backward", Family.ATTENTION, _attention(1, 11, backward=True)),
     (_SDPA + r"cudnn_attention_backward", Family.ATTENTION, _attention(1, 14, backward=True)),
 )
 

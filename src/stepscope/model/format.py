@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from stepscope.sources.source import Source
 
 GENERIC_FORMAT = "chrome"  # the format shown for JSON from an unknown producer
+SQLITE_MAGIC = b"SQLite format 3\0"
 _NOTHING: Mapping[Any, str] = MappingProxyType({})
 
 

@@ -123,13 +123,10 @@ def is_compiler(call: str) -> bool:
     return call.rpartition("@")[2] in ("opCompile", "aclopCompile")
 
 
-def direction_in(text: str) -> int:
-    """An index into DIRECTIONS, from `acl_memcpy_host_to_device` or `device to host`."""
+def direction_in(text: str) -> str | None:
+    """`HtoD` for `acl_memcpy_host_to_device`, and `DtoH` for `device to host`."""
     found = re.search(r"(host|device)[ _]to[ _](host|device)", text[:300])
-    return DIRECTIONS.index(f"{found[1][0].upper()}to{found[2][0].upper()}") if found else 0
-
-
-DIRECTIONS = ("", "HtoD", "DtoH", "DtoD", "HtoH")
+    return f"{found[1][0].upper()}to{found[2][0].upper()}" if found else None
 
 
 def collective_in(name: str) -> tuple[str, str | None, int | None]:

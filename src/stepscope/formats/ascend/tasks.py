@@ -7,12 +7,12 @@ import numpy as np
 from stepscope.formats.ascend import names
 from stepscope.formats.ascend.names import Task
 from stepscope.formats.ascend.sidecars import Sidecars
-from stepscope.formats.chrome.json_draft import JsonDraft
+from stepscope.formats.cells import Coded
 from stepscope.formats.editing import Editor
 from stepscope.knowledge import collectives
 from stepscope.knowledge.kernel_names import family_of
 from stepscope.model.arguments import as_integer
-from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, Mask, group_numbers, present
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, Mask, group_numbers
 from stepscope.model.kinds import Family, Kind, Operation
 
 ENGINE_KEY, TYPE_KEY = "Engine", "OP Type"
@@ -20,52 +20,47 @@ _EITHER_CORE = "AI_CORE (cube or vector)"
 _PER_RANK = (Operation.ALL_GATHER, Operation.REDUCE_SCATTER, Operation.ALL_TO_ALL, Operation.GATHER, Operation.SCATTER)
 
 
-def interpret(draft: JsonDraft, sidecars: Sidecars) -> tuple[Array, tuple[Array, Array]]:
+def interpret(editor: Editor, sidecars: Sidecars) -> tuple[Array, tuple[Array, Array]]:
     """Classifies the device's events. Returns all that the host can have launched, and `Links.families`."""
-    events, arguments = draft.events, draft.arguments
+    draft, events = editor.draft, editor.events
     on_streams = np.flatnonzero(draft.on_tracks(lambda track: track.process_name in names.TASK_PROCESSES))
     hccl_rows = np.flatnonzero(draft.on_tracks(lambda track: track.process_name in names.COLLECTIVE_PROCESSES))
     # A collective's own tasks are listed twice more: on its planes, and on the streams that ran them.
     is_plane = np.array([(track.name or "").startswith("Plane") for track in draft.tracks], bool)
-    is_part = arguments.cells_of(events, hccl_rows, "task type", "notify_id", "notify id") != UNKNOWN
+    is_part = editor.argument(hccl_rows, "task type", "notify_id", "notify id") != UNKNOWN
     whole = hccl_rows[~is_part & ~is_plane[events.track[hccl_rows]]]
 
-    task_type = arguments.cells_of(events, on_streams, "Task Type")
-    group, examples = group_numbers(events.name[on_streams], task_type)
-    types = [str(arguments.value(cell) or "") for cell in task_type[examples].tolist()]
-    texts = draft.names.take(events.name[on_streams[examples]])
-    task = np.array(list(map(names.task_of, texts, types)), np.int64)[group]
+    group, distinct = editor.describe(on_streams, ["Task Type"], lambda name, task_type: (name, task_type))
+    task = np.array([names.task_of(*each) for each in distinct], np.int64)[group]
     events.kind[on_streams] = np.array(names.KIND_OF_TASK, np.uint8)[task]
-    connection, own = (arguments.integers(events, rows, "connection_id") for rows in (on_streams, whole))
+    connection, own = (editor.integers(rows, "connection_id") for rows in (on_streams, whole))
     serves_one = np.isin(connection, own[own >= 0]) & (task != Task.OPERATOR)
     events.kind[on_streams[serves_one]] = Kind.OTHER
     if not len(whole):
         whole = on_streams[task == Task.PART_OF_COLLECTIVE]
     events.kind[whole] = Kind.KERNEL
 
-    kernels, group = on_streams[task == Task.OPERATOR], group[task == Task.OPERATOR]
-    engines = list(map(names.engine_of, types))
+    kernels = on_streams[task == Task.OPERATOR]
+    engines = [names.engine_of(task_type) for _, task_type in distinct]
     if "AI_VECTOR_CORE" not in engines:  # older versions give both kinds of core one type
         engines = [_EITHER_CORE if engine == "AI_CORE" else engine for engine in engines]
-    described = [
-        {ENGINE_KEY: engine, TYPE_KEY: names.operator_type(text)} for engine, text in zip(engines, texts, strict=True)
-    ]
-    Editor(draft).add_arguments(kernels, group, described)
+    added = [{ENGINE_KEY: engines[at], TYPE_KEY: names.operator_type(name)} for at, (name, _) in enumerate(distinct)]
+    editor.add_arguments(kernels, group[task == Task.OPERATOR], added)
     family = draft.names.classify(events.name[kernels], names.family_of_kernel)
     is_misleading = draft.names.classify(events.name[kernels], family_of) == Family.COMMUNICATION
     is_known = (family != Family.OTHER) | is_misleading
-    _describe_collectives(draft, whole, _sizes_of_meshes(draft, whole, hccl_rows[is_part]), sidecars)
+    _describe_collectives(editor, whole, _sizes_of_meshes(editor, whole, hccl_rows[is_part]), sidecars)
     families = np.append(family[is_known], np.full(len(whole), Family.COMMUNICATION, np.uint8))
     return np.union1d(on_streams[~serves_one], whole), (np.append(kernels[is_known], whole), families)
 
 
-def _sizes_of_meshes(draft: JsonDraft, whole: Integers, parts: Integers) -> dict[int, int]:
+def _sizes_of_meshes(editor: Editor, whole: Integers, parts: Integers) -> dict[int, int]:
     """Group sizes by track, for groups within one server (a mesh), where each rank's tasks name every peer."""
-    events, arguments, tracks = draft.events, draft.arguments, draft.tracks
+    events, tracks, values = editor.events, editor.draft.tracks, editor.draft.arguments.values
 
     def says(rows: Ids, key: str, pattern: str) -> Mask:
-        cells = arguments.cells_of(events, rows, key)
-        return arguments.values.classify(np.where(cells & 1, cells >> 1, 0), lambda text: pattern in text, bool)
+        cells = editor.argument(rows, key)
+        return values.classify(np.where(cells & 1, cells >> 1, 0), lambda text: pattern in text, bool)
 
     # A group's planes are numbered on from its own row.
     in_order = sorted(range(len(tracks)), key=lambda at: (tracks[at].process, as_integer(tracks[at].thread) or 0))
@@ -73,48 +68,46 @@ def _sizes_of_meshes(draft: JsonDraft, whole: Integers, parts: Integers) -> dict
     for at in in_order:
         group_of_track[at] = group = group if (tracks[at].name or "").startswith("Plane") else at
     sizes = {}
-    for group in present(events.track[whole[says(whole, "alg_type", '"MESH')]], len(tracks)).tolist():
+    for group in editor.tracks_of(whole[says(whole, "alg_type", '"MESH')]):
         own = parts[group_of_track[events.track[parts]] == group]
-        ranks = np.unique([arguments.integers(events, own, key) for key in ("src rank", "dst rank")])
+        ranks = np.unique([editor.integers(own, key) for key in ("src rank", "dst rank")])
         ranks = ranks[(ranks >= 0) & (ranks < 2**32 - 1)]
         if len(ranks) > 1 and ranks[-1] == len(ranks) - 1 and not says(own, "transport type", "RDMA").any():
             sizes[group] = len(ranks)
     return sizes
 
 
-def _describe_collectives(draft: JsonDraft, rows: Ids, meshes: dict[int, int], sidecars: Sidecars) -> None:
+def _describe_collectives(editor: Editor, rows: Ids, meshes: dict[int, int], sidecars: Sidecars) -> None:
     """Adds the arguments that PyTorch gives a collective. Each has a name of its own, and is renamed for its type."""
     if not len(rows):
         return
-    events, arguments, keys = draft.events, draft.arguments, collectives.ARGUMENT_KEYS
+    draft, events, keys = editor.draft, editor.events, collectives.ARGUMENT_KEYS
     distinct, name = np.unique(events.name[rows], return_inverse=True)
     texts = draft.names.take(distinct)
     types, suffixes, numbers = zip(*map(names.collective_in, texts), strict=True)
-    editor = Editor(draft)
     new_name, suffix = editor.names(types)[name], editor.cells(suffixes)[name]
-    stated = [arguments.cells_of(events, rows, key) for key in ("count", "data_type", "rank_size")]
+    stated = [editor.argument(rows, key) for key in ("count", "data_type", "rank_size")]
     group, examples = group_numbers(new_name, suffix, events.track[rows], *stated)
 
     described = []
     for at in examples.tolist():
-        count, dtype, size = (arguments.value(cells[at]) for cells in stated)
+        count, dtype, size = (draft.arguments.value(cells[at]) for cells in stated)
         # The row is named for the communicator, or in older versions only counted among this rank's own.
         label = re.fullmatch(r"Group (.*\D.*|\d{5,}) Communication", draft.tracks[events.track[rows[at]]].name or "")
         ranks = sidecars.groups.get(label[1]) if label else None
         size = len(ranks) if ranks else max(as_integer(size) or 0, 0) or meshes.get(int(events.track[rows[at]]))
         word = re.sub(r"(?i)^(hcom|hccl)_?|_$", "", types[name[at]]).lower().replace("receive", "recv")
-        described.append(
-            {
-                "operation": word,
-                "inputs": _elements(word, as_integer(count), size),
-                "dtype": "BF16" if dtype == "BFP16" else dtype,
-                "group": label[1] if label else suffixes[name[at]],
-                "group_size": size,
-                "ranks": ranks,
-            }
-        )
+        facts = {
+            "operation": word,
+            "inputs": _elements(word, as_integer(count), size),
+            "dtype": "BF16" if dtype == "BFP16" else dtype,
+            "group": label[1] if label else suffixes[name[at]],
+            "group_size": size,
+            "ranks": ranks,
+        }
+        described.append({keys[meaning]: value for meaning, value in facts.items()})
     editor.add_arguments(rows, name, [{"Op Name": text} for text in texts])
-    editor.add_arguments(rows, group, [{keys[key]: value for key, value in each.items()} for each in described])
+    editor.add_arguments(rows, group, described)
     editor.add_arguments(rows, name, [{collectives.SEQUENCE_KEY: number} for number in numbers])
     events.name[rows] = new_name
 
@@ -129,14 +122,13 @@ def _elements(word: str, count: int | None, group_size: int | None) -> int | Non
     return count
 
 
-def name_copies(draft: JsonDraft, copies: Ids, asked: Integers) -> None:
-    """Puts the direction in the name. `asked` is the name of each copy's entry in the task queue."""
-    events, arguments = draft.events, draft.arguments
-    direction = draft.names.classify(asked, names.direction_in)
-    cells = arguments.cells_of(events, copies, "operation")
-    stated = arguments.values.classify(np.where(cells & 1, cells >> 1, 0), names.direction_in)
-    direction = np.where(stated > 0, stated, direction)
-    used, group = np.unique(direction[direction > 0], return_inverse=True)
-    if len(used):
-        new_names = (f"MEMCPY_ASYNC {names.DIRECTIONS[number]}" for number in used.tolist())
-        Editor(draft).rename(copies[direction > 0], group, new_names)
+def name_copies(editor: Editor, copies: Ids, entries: Ids) -> None:
+    """Puts the direction in the name. `entries` holds the name of each copy's entry in the task queue."""
+    texts, arguments = editor.draft.names, editor.draft.arguments
+
+    def name(own: int, entry: int, operation: int) -> str:
+        direction = names.direction_in(str(arguments.value(operation))) or names.direction_in(texts[entry])
+        return f"MEMCPY_ASYNC {direction}" if direction else texts[own]
+
+    named = Coded.of_rows(name, editor.events.name[copies], entries, editor.argument(copies, "operation"))
+    editor.rename(copies, named.codes, named.values)

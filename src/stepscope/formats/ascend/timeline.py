@@ -4,9 +4,10 @@ import re
 
 import numpy as np
 
-from stepscope.formats.ascend import MSPROF, TORCH, TRACE_NAME, launches, names, sidecars, tasks, waits
+from stepscope.formats.ascend import MSPROF, TORCH, TRACE_NAME, launches, names, sidecars, tasks
 from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.editing import Editor
+from stepscope.formats.inferred_waits import add_process_waits
 from stepscope.formats.pytorch import kineto
 from stepscope.model.arguments import as_integer
 from stepscope.model.arrays import UNKNOWN, Ids, present
@@ -58,22 +59,22 @@ def read(draft: JsonDraft) -> list[tuple[Trace, Links]]:
     kineto.classify(draft)
     device_of = _devices_of_tracks(draft)
     cann_calls = _join_threads(draft, device_of)
-    launches.classify_calls(draft, cann_calls)
     editor = Editor(draft)
+    launches.classify_calls(editor, cann_calls)
     editor.rewrite_argument("Input Dims", lambda text: [_shape(part) for part in text.split(";")])
     editor.rewrite_argument("Input type", lambda text: [part.strip() for part in text.split(";")])
 
-    task_rows, families = tasks.interpret(draft, facts)
+    task_rows, families = tasks.interpret(editor, facts)
     links = kineto.links_of(draft)
     links.families = families
-    work, launch = launches.link(draft, cann_calls, task_rows, links)
+    work, launch = launches.link(editor, cann_calls, task_rows, links)
     rows = np.flatnonzero(device_of[draft.events.track] >= 0)
     devices = _devices(draft, device_of)
     draft.put_on_devices(rows, device_of[draft.events.track[rows]])
 
     capture = _capture(draft, facts)
     if len(work) and not len(cann_calls):
-        count = waits.infer(draft, work, launch)
+        count = add_process_waits(editor, work, launch)
         links.correlation = np.append(links.correlation, np.full(count, UNKNOWN))
         message = say(
             "No CANN calls were recorded, as at level 0. The host's waits for the device are inferred from when it "

@@ -1,15 +1,14 @@
 """A scanned Chrome trace as tables, which a producer's reader then gives meaning to."""
 
-from dataclasses import fields
 from typing import Any, TypeVar
 
 import numpy as np
 
 from stepscope.formats.chrome.pairs import merge_arguments, pair
 from stepscope.formats.chrome.scan import Scan
-from stepscope.formats.draft import Draft
+from stepscope.formats.draft import EVENT_TYPES, MARK_TYPES, Draft
 from stepscope.model.arguments import Arguments, Scope, header_fields, parse_json
-from stepscope.model.arrays import UNKNOWN, Array, Ids, Mask, group_numbers, is_any, present
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Mask, group_numbers, is_any
 from stepscope.model.damage import Damage
 from stepscope.model.kinds import Kind
 from stepscope.model.texts import Texts
@@ -46,15 +45,12 @@ class JsonDraft(Draft):
         )
         lanes = zip(columns["lane.process"].tolist(), columns["lane.thread"].tolist(), strict=True)
         tracks = [Track(_identifier(process, names), _identifier(thread, names)) for process, thread in lanes]
-        super().__init__(arguments, events, marks, tracks, scratch)
-        self.faults = scan.faults
-        self.is_cut = scan.is_cut
-        self.header = Texts.of(scan.header)
+        super().__init__(arguments, events, marks, tracks, scratch, faults=scan.faults, header=Texts.of(scan.header))
         self.process_labels: dict[str, str] = {}
         self.mark_offset = columns["marks.offset"]
         self._lane_process = columns["lane.process"]
         self._fields = header_fields(self.header)
-        self.is_cut |= bool(self.field("stepscope_was_cut", bool))
+        self.is_cut = scan.is_cut or bool(self.field("stepscope_was_cut", bool))
         self.lost_bytes = scan.lost_bytes + min(max(self.field("stepscope_lost_bytes", int) or 0, 0), _MOST_BYTES)
         self._name_tracks()
 
@@ -126,7 +122,7 @@ class JsonDraft(Draft):
             cells = self.arguments.cells_of(self.marks, named, key)
             by_track = np.full(len(self.tracks), UNKNOWN)
             by_track[self.marks.track[named[cells != UNKNOWN]]] = cells[cells != UNKNOWN]
-            having = present(self.marks.track[named[cells != UNKNOWN]], len(self.tracks))
+            having = np.flatnonzero(by_track != UNKNOWN)
             return {track: str(self.arguments.value(by_track[track])).strip() for track in having.tolist()}
 
         processes = {self.tracks[track].process: name for track, name in latest("process_name", "name").items()}
@@ -143,5 +139,5 @@ def _identifier(cell: int, names: Texts) -> str:
 
 
 def _select(table: _Columns, chosen: Mask) -> _Columns:
-    columns = {each.name: getattr(table, each.name) for each in fields(table)}
-    return type(table)(**{name: column[chosen] for name, column in columns.items() if len(column) == len(chosen)})
+    types = EVENT_TYPES if isinstance(table, Events) else MARK_TYPES
+    return type(table)(**{name: getattr(table, name)[chosen] for name in types})

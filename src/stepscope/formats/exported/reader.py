@@ -4,6 +4,7 @@ import json
 import re
 import types
 from dataclasses import fields, is_dataclass
+from functools import partial
 from typing import Any, TypeVar, get_args, get_origin
 
 import numpy as np
@@ -97,8 +98,7 @@ def _read_trace(draft: JsonDraft, description: Any) -> tuple[Trace, Links]:
             links.correlation[events.work[events.end(events.work) <= first + (capture.origin_ns or 0)]] = 0
 
     arguments = export_fields.without_fields(draft.arguments, *export_fields.FIELDS)
-    restored = Draft(arguments, events, marks, tracks, draft.scratch)
-    restored.memory, restored.faults, restored.lost_bytes = memory, draft.faults, draft.lost_bytes
+    restored = Draft(arguments, events, marks, tracks, draft.scratch, memory, draft.faults, lost_bytes=draft.lost_bytes)
     header = given("fields", dict[str, str]).items()
     restored.header = Texts.of(f"{json.dumps(key)}: {text}" for key, text in header if parse_json(text) is not None)
     origin, capture.origin_ns, capture.rank_source = capture.origin_ns, None, None if capture.rank is None else "header"
@@ -118,12 +118,10 @@ def _restored_rows(table: _Plain, rows: Array, home: Array, shift: int) -> _Plai
 
 
 def _events(draft: JsonDraft, home: Integers, shift: int, classes: list[list[str]]) -> tuple[Events, Links]:
-    def field(key: str, rows: Ids) -> Integers:
-        return draft.arguments.integers(draft.events, rows, key, scope=Scope.OUTER)
-
+    field = partial(draft.arguments.integers, draft.events, scope=Scope.OUTER)
     rows = np.flatnonzero(home[draft.events.track] >= 0)
-    rows = rows[np.argsort(field(export_fields.ID, rows), kind="stable")]  # the first order settles ties in nesting
-    events, number = _restored_rows(draft.events, rows, home, shift), field(export_fields.CLASS, rows)
+    rows = rows[np.argsort(field(rows, export_fields.ID), kind="stable")]  # the first order settles ties in nesting
+    events, number = _restored_rows(draft.events, rows, home, shift), field(rows, export_fields.CLASS)
     if ((number < 0) | (number >= len(classes))).any():
         raise _BadDescription
     try:
@@ -132,10 +130,10 @@ def _events(draft: JsonDraft, home: Integers, shift: int, classes: list[list[str
         raise _BadDescription from None
     events.kind, events.role, events.family = (each[number] for each in np.array(meanings, np.uint8).reshape(-1, 3).T)
 
-    identifier, never = field(export_fields.ID, rows), np.zeros(len(rows), np.int64)
+    identifier, never = field(rows, export_fields.ID), np.zeros(len(rows), np.int64)
 
     def linked(key: str, sources: Ids, target: Mask) -> tuple[Ids, Ids]:
-        wanted = field(key, rows[sources])
+        wanted = field(rows[sources], key)
         found = latest_match(identifier, never, wanted, never[sources])
         kept = (wanted != UNKNOWN) & follow(target, found, False)
         return sources[kept], found[kept]

@@ -21,17 +21,9 @@ _FORMAT = "gaudi-events"
 _TIME = "Timestamp[usec]"
 _HEADER = Header((("Name",), ("Engine",), ("Event type",), (_TIME,)))
 _PHASES = {"BEGIN": "B", "END": "E", "INSTANT": "i", "COUNTER": "C"}
-_DESCRIPTION = "HW Event description"
-_SERIES = (
-    "SPMU value",
-    "BMON min",
-    "BMON avg",
-    "BMON max",
-    "BMON matches",
-    "BMON configured cycles",
-    "NIC Packets amount",
-)
-_KNOWN = (*_SERIES, _DESCRIPTION, "Recipe ID", "Recipe name", "Operation", "Context ID", "Device", "Data Type")
+_BUS_MONITOR_SERIES = ("BMON min", "BMON avg", "BMON max", "BMON matches", "BMON configured cycles")
+_SERIES = ("SPMU value", *_BUS_MONITOR_SERIES, "NIC Packets amount")
+_KNOWN = ("HW Event description", "Recipe ID", "Recipe name", "Operation", "Context ID", "Device", "Data Type")
 
 
 def probe(content: Content) -> Probe | None:
@@ -46,7 +38,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     phase = types.each([ord(_PHASES.get(text.upper(), "\0")) for text in types.texts])
     is_used = (phase > 0) & (times.ns != UNKNOWN) & ~engine.where("")
     shared = {"name": name.each(builder.names(name.texts)), "track": _add_tracks(builder, sheet, is_used)}
-    arguments = tables.argument_columns(sheet, numbers, _KNOWN, without=("Name", "Engine", "Event type", _TIME))
+    arguments = tables.argument_columns(sheet, numbers, _SERIES + _KNOWN, ("Name", "Engine", "Event type", _TIME))
 
     def add_marks(rows: Ids, letter: str, columns: dict[str, Coded]) -> None:
         own = {key: column[rows] for key, column in shared.items()}
@@ -62,12 +54,9 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     partner = _ends_of(begins, ends, times.ns, shared["track"], sheet.column("Context ID").codes, on_device)
     lone_ends = np.setdiff1d(ends, partner)
 
-    own = tables.rows_of(arguments, begins)
-    for key, column in arguments.items():
-        _add_from_ends(own, key, column, partner)
     builder.add_events(
         times.ns[begins],
-        own,
+        _arguments_of_pairs(arguments, begins, partner),
         duration=np.where(partner < 0, Draft.UNPAIRED_DURATION, times.ns[partner] - times.ns[begins]),
         kind=np.where(on_device[shared["track"][begins]], Kind.OTHER, Kind.RUNTIME),
         **{key: column[begins] for key, column in shared.items()},
@@ -93,7 +82,7 @@ def _add_tracks(builder: Builder, sheet: Sheet, is_used: Mask) -> Ids:
         device, engine, source = lane
         family = None if "host" in source.lower() else names.engine_in(engine)
         if family or source.upper() == "HW":
-            card = names.card_in(device) or 0
+            card = max(names.card_in(device), 0)
             track = Track(device, engine, engine, device or None, card, family or names.CONTROL, nests=False)
         else:
             track = Track(source, engine, engine, source or None)
@@ -117,8 +106,10 @@ def _ends_of(begins: Ids, ends: Ids, time: Times, track: Ids, context: Integers,
     return end_of[begins]
 
 
-def _add_from_ends(own: dict[str, Coded], key: str, column: Coded, ends: Times) -> None:
-    """What an end says differently from its begin is kept, as `KEY (end)`."""
-    differs = (ends >= 0) & (column.codes[ends] != own[key].codes)
-    if differs.any():
-        own[f"{key} (end)"] = Coded(np.where(differs, column.codes[ends], len(column.values)), [*column.values, None])
+def _arguments_of_pairs(arguments: dict[str, Coded], begins: Ids, ends: Ids) -> dict[str, Coded]:
+    """Those of each begin. What its end says differently is kept, as `KEY (end)`."""
+    own = tables.rows_of(arguments, begins)
+    for key, column in arguments.items():
+        if (differs := (ends >= 0) & (column.codes[ends] != own[key].codes)).any():
+            own[f"{key} (end)"] = Coded(np.where(differs, column.codes[ends], -1), [*column.values, None])
+    return own

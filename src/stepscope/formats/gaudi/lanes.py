@@ -37,15 +37,10 @@ def join_pairs(draft: JsonDraft, is_lane: Mask) -> None:
 
 def cards_of(draft: JsonDraft, rows: Ids) -> Ids:
     """The card of each row: from its own arguments, else its track or process, else the only card there is, else 0."""
-
-    def number(text: object) -> int:
-        card = names.card_in(str(text))
-        return -1 if card is None else card
-
     events = draft.events
     cells, inverse = np.unique(draft.arguments.cells_of(events, rows, "Device"), return_inverse=True)
-    card = np.array([number(draft.arguments.value(cell)) for cell in cells], np.int64)[inverse]
-    of_process = np.array([number(track.process_name) for track in draft.tracks], np.int64)
+    card = np.array([names.card_in(str(draft.arguments.value(cell))) for cell in cells], np.int64)[inverse]
+    of_process = np.array([names.card_in(track.process_name or "") for track in draft.tracks], np.int64)
     of_track = np.maximum(max_by(events.track[rows], card, len(draft.tracks)), of_process)
     card = np.where(card < 0, of_track[events.track[rows]], card)
     known = np.unique(card[card >= 0])

@@ -42,19 +42,20 @@ _CALL_ROLES = {
 _BRIDGE_ROLES = {Role.GRAPH_CUT: r"\bStepMarker(Bind)?\b", Role.CPU_FALLBACK: r"(?<![A-Za-z])cpu_fallback"}
 
 
-def engine_in(name: str) -> str | None:
-    """The engine family in the name of a lane, a process or a hardware event."""
-    words = ((engine, rf"(?<![A-Za-z])({pattern})(?![A-Za-z])") for engine, pattern in _ENGINES.items())
-    return next((engine for engine, word in words if re.search(word, name[:200], re.IGNORECASE)), None)
+def engine_in(*names: str | None) -> str | None:
+    """The engine family in the first name that has one: of a lane, a process or a hardware event."""
+    words = {engine: rf"(?i)(?<![A-Za-z])({pattern})(?![A-Za-z])" for engine, pattern in _ENGINES.items()}
+    return next((engine for name in names if name for engine in words if re.search(words[engine], name[:200])), None)
 
 
 def engine_of_thread_number(thread: str) -> str | None:
     return _BANDS.get(int(thread) // 1000) if re.fullmatch(r"[0-9]{1,5}", thread) else None
 
 
-def card_in(text: str) -> int | None:
+def card_in(text: str) -> int:
+    """The number of the card that it names, or -1."""
     match = re.search(r"(?:accel|\bhl)([0-9]{1,4})\b|^([0-9]{1,4})$", text)
-    return int(match[1] or match[2]) if match else None
+    return int(match[1] or match[2]) if match else -1
 
 
 def role_of_bridge_function(name: str) -> Role:

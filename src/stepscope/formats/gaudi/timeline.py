@@ -49,8 +49,6 @@ def _engines(draft: JsonDraft) -> list[str | None]:
     """Each track's engine family or None, from the name of its process, else of its thread or hardware event."""
     hardware = lanes.argument_per_track(draft, names.HARDWARE_EVENT)
     return [
-        None
-        if _is_host(track.process_name)
-        else next(filter(None, (names.engine_in(name or "") for name in (track.process_name, track.name, event))), None)
+        None if _is_host(track.process_name) else names.engine_in(track.process_name, track.name, event)
         for track, event in zip(draft.tracks, hardware, strict=True)
     ]

@@ -77,8 +77,8 @@ def _find_lanes(draft: JsonDraft) -> tuple[list[str | None], Mask]:
     engines, is_lane = [], np.zeros(len(draft.tracks), bool)
     for index, track in enumerate(draft.tracks):
         in_device = track.process == "0" or _is_hpu_process(draft, track)
-        by_name = None if _is_synapse(track) else names.engine_in(track.name or "")
-        engine = by_name or names.engine_in(hardware[index] or "") or names.engine_of_thread_number(track.thread)
+        engine = names.engine_in(None if _is_synapse(track) else track.name, hardware[index])
+        engine = engine or names.engine_of_thread_number(track.thread)
         is_host = _is_synapse(track) or has_calls[index]
         looks_like_engine = has_kernels[index] or (engine is not None and in_device)
         is_lane[index] = hardware[index] is not None or (looks_like_engine and not is_host)

@@ -4,7 +4,8 @@ import numpy as np
 
 from stepscope.formats.draft import Draft
 from stepscope.formats.gaudi import names
-from stepscope.model.arrays import UNKNOWN, Codes, Ids, follow, group_numbers, is_any, latest_match
+from stepscope.formats.slices import latest
+from stepscope.model.arrays import UNKNOWN, Codes, Ids, group_numbers, is_any
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import say
 from stepscope.model.trace import Capture, Caveat, Device, Links
@@ -75,4 +76,4 @@ def _launches(draft: Draft) -> tuple[Ids, Ids]:
         return rows[recipe > 0], recipe[recipe > 0]
 
     (calls, launched), (work, ran) = with_recipes(events.with_role(Role.LAUNCH)), with_recipes(events.work)
-    return work, follow(calls, latest_match(launched, events.start[calls], ran, events.start[work]))
+    return work, latest(events, calls, launched, work, ran)

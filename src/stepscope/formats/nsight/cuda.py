@@ -110,7 +110,7 @@ def _kernels(session: Session, process: Process, batch: Batch) -> _Described:
 
 
 def _graphs(_: Session, process: Process, batch: Batch) -> _Described:
-    process.caveats[_WHOLE_GRAPHS.check] = _WHOLE_GRAPHS
+    process.warn(_WHOLE_GRAPHS)
     return process.builder.names_for(lambda graph: "CUDA graph" + f" {graph}" * (graph >= 0), batch["graphId"]), {}
 
 

@@ -9,7 +9,7 @@ from stepscope.formats.nsight.session import Process, Session
 from stepscope.formats.ranges import interpret
 from stepscope.formats.sqlite import Batch, Database, local_path, name_of_other_database, opened, times
 from stepscope.model.damage import Damage
-from stepscope.model.errors import FileError, NotATraceError
+from stepscope.model.errors import FileError
 from stepscope.model.format import Probe
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
@@ -36,39 +36,32 @@ _EVENTS_LOST = Caveat(
 )
 
 
-def probe_database(content: Content) -> Probe:
-    """For a SQLite file. Raises NotATraceError if it is no export."""
+def probe_database(content: Content) -> Probe | None:
+    """For a SQLite file."""
     found = Probe(_FORMAT, has_several_workers=True)
     # Any other file has to be copied whole before it can be opened, which its first bytes often spare.
     if not local_path(content):
         if re.search(rb"CREATE TABLE StringIds\b", content.head):
             return found
-        if other := name_of_other_database(content.head):
-            raise NotATraceError(content.path, f"it is {other}")
+        if name_of_other_database(content.head):
+            return None
     with opened(content, Scratch()) as database:
-        _require_export(database)
-        start = _session_start(database)
-        lengths = [row["duration"] for row in database.rows("ANALYSIS_DETAILS", "duration", limit=1)]
-    if start is None or not lengths or type(lengths[0]) is not int or lengths[0] < 0:
+        if not any(re.fullmatch(_OWN_TABLES, table) for table in database.tables):
+            return None
+        start, length = _session_start(database), database.first_value("ANALYSIS_DETAILS", "duration")
+    if start is None or type(length) is not int or length < 0:
         return found
-    return replace(found, began_s=start / 1e9, ended_s=(start + lengths[0]) / 1e9)
-
-
-def _require_export(database: Database) -> None:
-    if not any(re.fullmatch(_OWN_TABLES, table) for table in database.tables):
-        other = name_of_other_database(" ".join(database.tables + [t.lower() for t in database.tables]).encode())
-        raise NotATraceError(database.path, f"it is {other or 'a SQLite database, but no export of Nsight Systems'}")
+    return replace(found, began_s=start / 1e9, ended_s=(start + length) / 1e9)
 
 
 def _session_start(database: Database) -> int | None:
-    starts = [row["utcEpochNs"] for row in database.rows("TARGET_INFO_SESSION_START_TIME", "utcEpochNs", limit=1)]
-    return as_epoch_ns(starts[0]) if starts and type(starts[0]) is int else None
+    start = database.first_value("TARGET_INFO_SESSION_START_TIME", "utcEpochNs")
+    return as_epoch_ns(start) if type(start) is int else None
 
 
 def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     with opened(content, scratch) as database:
-        _require_export(database)
-        session = Session(database, scratch)
+        session = Session(database, _capture(database), scratch)
         cuda.read_work(session)
         cuda.read_calls(session)
         # A launcher that only counted the GPUs is no worker.
@@ -81,12 +74,15 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
             read_ranges(session)
         _read_other_calls(session)
         _read_notes(session)
-        allocations, capture, start = cuda.read_allocations(session), _capture(database), _session_start(database)
+        allocations, start = cuda.read_allocations(session), _session_start(database)
     content.count_as_read(content.source.size)
-    processes = sorted(session.processes.values(), key=lambda each: (each.rank is None, each.rank, each.key))
+    processes = sorted(
+        session.processes.values(), key=lambda each: ((rank := each.capture.rank) is None, rank, each.key)
+    )
     if not processes:
         raise FileError(content.path, f"it holds no CUDA, NVTX or OS runtime events; {NSIGHT.options['device']}")
-    return [_finish(session, each, capture, allocations.get(each.key), start) for each in processes]
+    traces = [_finish(session, each, allocations.get(key), start) for key, each in sorted(session.processes.items())]
+    return sorted(traces, key=lambda each: (each[0].capture.rank is None, each[0].capture.rank))
 
 
 def _read_other_calls(session: Session) -> None:
@@ -110,21 +106,21 @@ def _read_notes(session: Session) -> None:
     """Reads MPI ranks and warnings of lost events. A warning can quote the environment, so its text is dropped."""
     for row in session.database.rows("MPI_RANKS", "globalTid", "rank"):
         if (process := session.process_of(row["globalTid"])) and type(row["rank"]) is int and 0 <= row["rank"] < 2**30:
-            if row["rank"] != process.rank:
-                process.world_size = None
-            process.rank, process.rank_source = row["rank"], "header"
+            if row["rank"] != process.capture.rank:
+                process.capture.world_size = None
+            process.capture.rank, process.capture.rank_source = row["rank"], "header"
     doubts = "text LIKE 'Not all CUDA events%' OR text LIKE 'Not all NVTX events%' OR text LIKE '%CUPTI%dropped%'"
     for row in session.database.rows("DIAGNOSTIC_EVENT", "text", "globalPid", where=doubts):
         if process := session.process_of(row["globalPid"]):
-            process.caveats[_EVENTS_LOST.check] = _EVENTS_LOST
+            process.warn(_EVENTS_LOST)
 
 
 def _capture(database: Database) -> Capture:
     """The facts that all processes share. Settings are read by name, since their tables also hold the environment."""
 
     def setting(table: str, name: str) -> str | None:
-        rows = database.rows(table, "name", "value", where=f"name = '{name}'", limit=1)
-        return str(rows[0]["value"])[:200] if rows and rows[0]["value"] else None
+        value = database.first_value(table, "name", "value", where=f"name = '{name}'")
+        return str(value)[:200] if value else None
 
     versions = {
         label: setting("META_DATA_EXPORT", name) or setting("EXPORT_META_DATA", name)
@@ -139,23 +135,13 @@ def _capture(database: Database) -> Capture:
     )
 
 
-def _finish(
-    session: Session, process: Process, shared: Capture, allocations: Batch | None, start: int | None
-) -> tuple[Trace, Links]:
-    draft = process.builder.draft()
+def _finish(session: Session, process: Process, allocations: Batch | None, start: int | None) -> tuple[Trace, Links]:
+    draft, capture = process.builder.draft(), process.capture
     del process.builder  # its batches are as large as the draft
     # A fault has no offset here, or `health` would quote the file. Rows of no process count against each.
     draft.add_faults(Damage.UNPAIRED, process.unpaired)
     draft.add_faults(Damage.SKIPPED_ROW, session.skipped_rows)
-    capture = replace(
-        shared,
-        process=f"pid{process.pid}",
-        rank=process.rank,
-        rank_source=process.rank_source,
-        world_size=process.world_size,
-        missing_device_time=_why_device_time_is_missing(draft, process),
-        caveats=list(process.caveats.values()),
-    )
+    capture.missing_device_time = _why_device_time_is_missing(draft, process)
     links = interpret(draft, capture)
     if allocations is not None:
         draft.memory = cuda.memory_of(draft, links.correlation, allocations)

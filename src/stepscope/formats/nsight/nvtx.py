@@ -1,6 +1,5 @@
 """NVTX: ranges, marks and names, with the fields that PyTorch's emit_nvtx appends to an operator's name."""
 
-import json
 import re
 from typing import Any
 
@@ -16,7 +15,6 @@ from stepscope.formats.sqlite import Batch, times
 from stepscope.model.arrays import UNKNOWN, Array, Ids, Times, is_any
 from stepscope.model.kinds import Kind
 
-CATEGORY = "nvtx"
 _TABLE = "NVTX_EVENTS"
 _COLUMNS = ("start", "end", "eventType", "globalTid", "endGlobalTid", "textId", "domainId")
 # Event types. Each is followed by its twin from a text file of annotations.
@@ -25,6 +23,7 @@ _STACKED = (59, 70, 35, 66, UNKNOWN)
 _FREE = (60, 71, 37, 68)
 _LONE_ENDS = (36, 67, 38, 69)
 _THREAD_NAME, _DOMAIN_NAME = 39, 75
+_Domains = dict[tuple[int, int], str]  # their names, by process and id
 
 
 def read_ranges(session: Session) -> None:
@@ -43,8 +42,8 @@ def read_ranges(session: Session) -> None:
     _read_communicators(session)
 
 
-def _read_names(session: Session) -> dict[tuple[int, int], str]:
-    """Names threads, and returns the names of domains by process and id."""
+def _read_names(session: Session) -> _Domains:
+    """Names threads, and returns the names of domains."""
     wanted = f"eventType IN ({_THREAD_NAME}, {_DOMAIN_NAME})"
     rows = session.database.rows(_TABLE, "eventType", "globalTid", "domainId", "text", "textId", where=wanted)
     text_ids = [row["textId"] if type(row["textId"]) is int else UNKNOWN for row in rows]
@@ -68,13 +67,7 @@ def _with_parsed_labels(session: Session, batch: Batch) -> tuple[Batch, Labels]:
 
 
 def _add_ranges(
-    session: Session,
-    process: Process,
-    batch: Batch,
-    labels: Labels,
-    domains: dict[tuple[int, int], str],
-    *,
-    is_guest: bool,
+    session: Session, process: Process, batch: Batch, labels: Labels, domains: _Domains, *, is_guest: bool
 ) -> None:
     builder, types = process.builder, batch["eventType"]
 
@@ -84,7 +77,7 @@ def _add_ranges(
         return {
             "arguments": arguments | {"domain": domain},
             "name": builder.names_for(labels.names.__getitem__, rows["name"]),
-            "category": builder.name(CATEGORY),
+            "category": builder.name("nvtx"),
         }
 
     if len(marks := batch.take(is_any(types, *_MARKS))):
@@ -130,7 +123,7 @@ def _read_communicators(session: Session) -> None:
     ranks: dict[int, dict[int, list[int]]] = {}
     for row in session.database.rows(_TABLE, "jsonText", "globalTid", where="jsonText LIKE '%No. of ranks%'"):
         size, rank = (
-            re.search(rf'{re.escape(json.dumps(key))}\s*:\s*"?(\d{{1,7}})', str(row["jsonText"]))
+            re.search(rf'"{re.escape(key)}"\s*:\s*"?(\d{{1,7}})', str(row["jsonText"]))
             for key in ("No. of ranks", "Rank")
         )
         if size and rank and int(rank[1]) < int(size[1]) and (process := session.process_of(row["globalTid"])):
@@ -140,5 +133,5 @@ def _read_communicators(session: Session) -> None:
     # Two numbers for one process, or one for two, mean that the communicators seen are parts of the job.
     if len(set(numbers)) == len(numbers) == len(largest) and len({size for size, _ in largest.values()}) == 1:
         for key, (size_of_job, own) in largest.items():
-            process = session.processes[key]
-            process.rank, process.world_size, process.rank_source = min(own), size_of_job, "collectives"
+            capture = session.processes[key].capture
+            capture.rank, capture.world_size, capture.rank_source = min(own), size_of_job, "collectives"

@@ -1,7 +1,7 @@
 """The state of reading one export: its processes, their tracks, and the machine's GPUs."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from stepscope.formats.builder import Builder
 from stepscope.formats.sqlite import Batch, Database
 from stepscope.model.arrays import UNKNOWN, Array, Ids
 from stepscope.model.errors import FileError
-from stepscope.model.trace import Caveat, Device, Track
+from stepscope.model.trace import Capture, Caveat, Device, Track
 from stepscope.sources.scratch import Scratch
 
 # A global id holds the machine, the process and the thread. Without the thread it is a process's *key*.
@@ -38,27 +38,29 @@ class StringTable:
 
 
 class Process:
-    def __init__(self, key: int, scratch: Scratch) -> None:
+    def __init__(self, key: int, shared: Capture, scratch: Scratch) -> None:
         self.key, self.pid = key, key & _ID_MASK
         self.builder = Builder(scratch)
         self.has_work = self.has_launches = False
         self.unpaired = 0
-        self.rank: int | None = None
-        self.world_size: int | None = None
-        self.rank_source: str | None = None
-        self.caveats: dict[str, Caveat] = {}
+        self.capture = replace(shared, process=f"pid{self.pid}", caveats=[])
+
+    def warn(self, caveat: Caveat) -> None:
+        if caveat not in self.capture.caveats:
+            self.capture.caveats.append(caveat)
 
 
 class Session:
-    def __init__(self, database: Database, scratch: Scratch) -> None:
+    def __init__(self, database: Database, shared: Capture, scratch: Scratch) -> None:
         self.database = database
         self.strings = StringTable(database)
         self.processes: dict[int, Process] = {}
         self.skipped_rows = 0
-        self._scratch = scratch
+        self._shared, self._scratch = shared, scratch
         kernels = database.columns("CUPTI_ACTIVITY_KIND_KERNEL")
         self._is_one_process = bool(kernels) and "globalpid" not in kernels
-        threads = [row for row in database.rows("ThreadNames", "globalTid", "nameId") if _are_numbers(row)]
+        threads = database.rows("ThreadNames", "globalTid", "nameId")
+        threads = [row for row in threads if type(row["globalTid"]) is type(row["nameId"]) is int]
         names = self.strings.of(np.array([row["nameId"] for row in threads], np.int64))
         self._thread_names = {row["globalTid"]: name for row, name in zip(threads, names, strict=True) if name}
         self._process_names = {
@@ -89,16 +91,15 @@ class Session:
             if key not in self.processes:
                 if len(self.processes) == _MOST_PROCESSES:
                     raise FileError(self.database.path, f"past a limit: it holds over {_MOST_PROCESSES:,} processes")
-                self.processes[key] = Process(key, self._scratch)
+                self.processes[key] = Process(key, self._shared, self._scratch)
             if len(rows := np.flatnonzero(keys == key)):
                 yield self.processes[key], batch.take(rows)
 
     def name_thread(self, global_id: int, name: str) -> None:
         """Names a thread, and renames its track if it has one already."""
         self._thread_names[global_id] = name
-        if (process := self.process_of(global_id)) and (
-            track := process.builder.track_ids.get(("", global_id))
-        ) is not None:
+        process = self.process_of(global_id)
+        if process and (track := process.builder.track_ids.get(("", global_id))) is not None:
             process.builder.tracks[track].name = f"{name} {global_id & _ID_MASK}"
 
     def threads(self, process: Process, ids: Ids, lane: str = "", *, nests: bool = True) -> Ids:
@@ -120,12 +121,10 @@ class Session:
         return self._tracks(process, "stream", track, device, stream)
 
     def _tracks(self, process: Process, lane: str, make: Callable[..., Track], *keys: Ids) -> Ids:
-        def make_within_limit(*key: int) -> Track:
-            if len(process.builder.tracks) == _MOST_TRACKS:
-                raise FileError(self.database.path, f"past a limit: it has over {_MOST_TRACKS:,} threads or streams")
-            return make(*key)
-
-        return process.builder.tracks_for(lane, make_within_limit, *keys)
+        tracks = process.builder.tracks_for(lane, make, *keys)  # of one batch, which cannot be far past the limit
+        if len(process.builder.tracks) > _MOST_TRACKS:
+            raise FileError(self.database.path, f"past a limit: it has over {_MOST_TRACKS:,} threads or streams")
+        return tracks
 
     def names(self, process: Process, ids: Ids) -> Ids:
         distinct, inverse = np.unique(ids, return_inverse=True)
@@ -154,7 +153,3 @@ class Session:
             capability=f"{major}.{minor or 0}" if major else None,
             processors=processors or None,
         )
-
-
-def _are_numbers(row: dict[str, Any]) -> bool:
-    return all(type(cell) is int for cell in row.values())

@@ -46,13 +46,10 @@ class Nodes:
         self.work = self._unwrapped(work, node_of_work, _tags(DeviceEvent.CORRELATION))
         self.memory = self._unwrapped(memory, memory.owner, _tags(Allocation.PEAK_RESERVED))
         self.supplements = self._unwrapped(supplements, supplements.owner, _tags(Supplement.THREAD))
-        for number, required in (
-            (DeviceEvent.KERNEL, _tags(Kernel.COMPLETED)),
-            (DeviceEvent.COPY, []),
-            (DeviceEvent.MEMSET, []),
-        ):
+        required = {DeviceEvent.KERNEL: _tags(Kernel.COMPLETED), DeviceEvent.COPY: [], DeviceEvent.MEMSET: []}
+        for number, tags in required.items():
             details = self.work.repeated(number)
-            self._checked(details, node_of_work[details.owner], required)
+            self._checked(details, node_of_work[details.owner], tags)
 
     def _unwrapped(self, wrappers: MessageColumns, node: Ids, required: list[int]) -> MessageColumns:
         return self._checked(self._checked(wrappers, node, []).single(Wrapper.EVENT), node, required)

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.formats.builder import ArgumentColumns, Builder
-from stepscope.formats.cells import Coded
+from stepscope.formats.builder import ArgumentColumns, Builder, Coded
 from stepscope.formats.draft import LATEST_NS
 from stepscope.formats.paddle import common
 from stepscope.formats.paddle.messages import (
@@ -69,7 +68,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
     devices = _devices(profile.devices)
     header = {"schemaVersion": profile.version, "deviceProperties": devices, "ExtraInfo": extra}
 
-    draft = tables.builder.draft()
+    draft = tables.draft()
     _, draft.memory = common.memory_of(draft)
     for total in (draft.memory.allocated, draft.memory.reserved):
         total[total < 0] = UNKNOWN  # Paddle's unsigned counters wrap when one thread frees what another took
@@ -87,10 +86,8 @@ def _devices(messages: MessageColumns) -> list[dict[str, Any]]:
     devices: list[dict[str, Any]] = [{} for _ in range(len(messages))]
     for number, key in enumerate(_DEVICE_FIELDS.split(), 1):
         texts, (rows, numbers) = messages.repeated(number), messages.given(number)
-        pairs = (
-            zip(texts.owner, texts.texts(), strict=True) if key == "name" else zip(rows, numbers.tolist(), strict=True)
-        )
-        for row, value in pairs:
+        owners, values = (texts.owner, texts.texts()) if key == "name" else (rows, numbers.tolist())
+        for row, value in zip(owners, values, strict=True):
             devices[row][key] = value
     return devices
 
@@ -128,12 +125,10 @@ def _sizes(shapes: MessageColumns) -> list[list[int]]:
     return _grouped(sizes.tolist(), owner, len(shapes))
 
 
-class _ProfileBuilder:
+class _ProfileBuilder(Builder):
     """Turns decoded messages into events and marks. Arguments get the names that they have in the JSON."""
 
-    def __init__(self, scratch: Scratch) -> None:
-        self.builder = Builder(scratch)
-        self.invalid_names = 0
+    invalid_names = 0
 
     def add_hosts(self, hosts: MessageColumns, parent: Ids, supplements: MessageColumns) -> None:
         kept = np.flatnonzero(parent >= 0)  # each thread has a placeholder for a root
@@ -157,7 +152,9 @@ class _ProfileBuilder:
             **{key: Coded(follow(column.codes, supplement), column.values) for key, column in columns.items()},
             "op_id": follow(supplements.integers(Supplement.OP_ID, UNKNOWN), supplement, UNKNOWN),
         }
-        self._add(start, duration, self._threads(process, thread), self._names(hosts, Host.NAME)[kept], kind, arguments)
+        self._add(
+            start, duration, self._threads(process, thread), self._names_of(hosts, Host.NAME)[kept], kind, arguments
+        )
 
     def add_calls(self, calls: MessageColumns) -> None:
         track = self._threads(calls.integers(Call.PROCESS), calls.integers(Call.THREAD))
@@ -166,12 +163,15 @@ class _ProfileBuilder:
             "callback id": calls.integers(Call.CALLBACK, UNKNOWN),
         }
         start, duration = _times(calls, Call.START, Call.END)
-        self._add(start, duration, track, self._names(calls, Call.NAME), np.full(len(calls), _CALL), arguments)
+        self._add(start, duration, track, self._names_of(calls, Call.NAME), np.full(len(calls), _CALL), arguments)
 
     def add_work(self, work: MessageColumns) -> None:
         kind, device, stream = map(work.integers, (DeviceEvent.TYPE, DeviceEvent.DEVICE, DeviceEvent.STREAM))
-        (start, duration), name = _times(work, DeviceEvent.START, DeviceEvent.END), self._names(work, DeviceEvent.NAME)
-        track = self.builder.tracks_for("stream", _stream_track, device, stream)
+        (start, duration), name = (
+            _times(work, DeviceEvent.START, DeviceEvent.END),
+            self._names_of(work, DeviceEvent.NAME),
+        )
+        track = self.tracks_for("stream", _stream_track, device, stream)
         shared = {"device": device, "context": work.integers(DeviceEvent.CONTEXT), "stream": stream}
         shared["correlation id"] = work.integers(DeviceEvent.CORRELATION)
         details = {_KERNEL: _kernel_arguments, _COPY: _copy_arguments, _MEMSET: _memset_arguments}
@@ -184,34 +184,30 @@ class _ProfileBuilder:
     def add_memory(self, memory: MessageColumns) -> None:
         kind, process, thread = map(memory.integers, (Allocation.TYPE, Allocation.PROCESS, Allocation.THREAD))
         numbers = {key: memory.integers(field) for key, field in _MEMORY_ARGUMENTS.items()}
-        self.builder.add_marks(
+        self.add_marks(
             memory.integers(Allocation.TIME).clip(0, LATEST_NS),
             "i",
             {"place": _coded(memory, Allocation.PLACE), **numbers},
             track=self._threads(process, thread),
-            category=self.builder.names(common.MEMORY_TYPES)[kind.clip(0, len(common.MEMORY_TYPES) - 1)],
-            name=self.builder.name("[memory]"),
+            category=self.names(common.MEMORY_TYPES)[kind.clip(0, len(common.MEMORY_TYPES) - 1)],
+            name=self.name("[memory]"),
         )
 
-    def _add(
-        self, start: Times, duration: Times, track: Ids, name: Ids, kind: Array, arguments: ArgumentColumns
-    ) -> None:
+    def _add(self, start: Times, length: Times, track: Ids, name: Ids, kind: Array, arguments: ArgumentColumns) -> None:
         known = dict(enumerate(name for name, *_ in common.EVENT_TYPES))
-        category = self.builder.names_for(lambda number: known.get(number, f"type {number}"), kind)
-        self.builder.add_events(
-            start, arguments, track=track, name=name, duration=duration, category=category, kind=Kind.OTHER
-        )
+        category = self.names_for(lambda number: known.get(number, f"type {number}"), kind)
+        self.add_events(start, arguments, track=track, name=name, duration=length, category=category, kind=Kind.OTHER)
 
-    def _names(self, events: MessageColumns, number: int) -> Array:
+    def _names_of(self, events: MessageColumns, number: int) -> Array:
         names, which = events.single(number).distinct()
         texts = names.texts()
         written = (names.data[first:end].tobytes() for first, end in zip(names.start, names.end, strict=True))
         is_invalid = np.array([text.encode() != raw for text, raw in zip(texts, written, strict=True)], bool)
         self.invalid_names += int(is_invalid[which].sum())
-        return self.builder.names(texts)[which]
+        return self.names(texts)[which]
 
     def _threads(self, process: Array, thread: Array) -> Array:
-        return self.builder.tracks_for("thread", lambda pid, tid: Track(str(pid), str(tid)), process, thread)
+        return self.tracks_for("thread", lambda pid, tid: Track(str(pid), str(tid)), process, thread)
 
 
 def _stream_track(device: int, stream: int) -> Track:

@@ -1,6 +1,7 @@
 """Reads the JSON of PyTorch's profiler. Other readers of its dialects share these steps."""
 
 import re
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.device_properties import describe_devices
 from stepscope.formats.draft import as_epoch_ns
 from stepscope.formats.pytorch import PYTORCH
+from stepscope.formats.slices import latest
 from stepscope.knowledge import pytorch_names
 from stepscope.model.arguments import as_integer
-from stepscope.model.arrays import UNKNOWN, Integers, follow, is_any, latest_match, present
+from stepscope.model.arrays import UNKNOWN, is_any, present
 from stepscope.model.format import Probe
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import say
@@ -126,10 +128,7 @@ def _number(text: str) -> int:
 def memory_of(draft: JsonDraft) -> Memory:
     marks = draft.marks
     rows = np.flatnonzero(marks.name == draft.names.find("[memory]"))
-
-    def column(key: str) -> Integers:
-        return draft.arguments.integers(marks, rows, key)
-
+    column = partial(draft.arguments.integers, marks, rows)
     return Memory(
         track=marks.track[rows],
         start=marks.start[rows],
@@ -215,11 +214,10 @@ def links_of(draft: JsonDraft) -> Links:
     # PyTorch 2.0 copied the correlation into the external id, where it names the wrong operator.
     usable = (external > 0) & (external != found)
     own = arguments.integers(events, operators, "External id")
-    named = latest_match(own, events.start[operators], external[usable], events.start[rows[usable]])
 
     return Links(
         correlation,
-        operators=(rows[usable], follow(operators, named)),
+        operators=(rows[usable], latest(events, operators, own, rows[usable], external[usable])),
         forward=forward_operators(draft, operators),
         step_numbers=draft.step_numbers(r"#(\d+)"),
     )

@@ -9,7 +9,7 @@ import numpy as np
 
 from stepscope.formats.rpd import FORMAT, RPD, twin_key
 from stepscope.model.arrays import UNKNOWN, Array, follow, latest_match
-from stepscope.model.format import Probe, bare_name
+from stepscope.model.format import SQLITE_MAGIC, Probe, bare_name
 from stepscope.model.message import say
 from stepscope.model.trace import Capture, Caveat, Links, Trace
 from stepscope.sources.content import Content
@@ -36,7 +36,7 @@ _LOST_NAMES = Caveat(
 
 
 def probe(content: Content) -> Probe | None:
-    if not content.head.startswith(b"SQLite format 3\0"):
+    if not content.head.startswith(SQLITE_MAGIC):
         return None
     if not (bare_name(content.path).endswith(".rpd") or re.search(rb'CREATE TABLE "?rocpd_api\b', content.head)):
         return None

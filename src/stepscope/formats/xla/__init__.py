@@ -3,6 +3,7 @@
 from stepscope.model.format import Format, Layout, Producer
 from stepscope.model.message import say
 
+ROUNDING_NS = 2  # times are in picoseconds, and the JSON's starts and durations are rounded apart
 _OPTIONS = {
     "device": say("check that the profiler can load CUPTI or its like, and wait for the last result before it stops"),
     "stacks": say("record with python_tracer_level=1 in the profiler's options"),

@@ -4,7 +4,8 @@ import numpy as np
 
 from stepscope import _native
 from stepscope.formats.editing import Editor
-from stepscope.formats.xla.slices import ROUNDING_NS, in_order
+from stepscope.formats.slices import in_order
+from stepscope.formats.xla import ROUNDING_NS
 from stepscope.model.arrays import UNKNOWN, Array, Ids, follow, group_numbers, ids, latest_match
 from stepscope.model.trace import Track
 

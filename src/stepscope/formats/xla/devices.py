@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stepscope.formats.editing import Editor
-from stepscope.formats.xla import cpu, hlo
-from stepscope.formats.xla.slices import ROUNDING_NS, enclosing, in_order, outermost
+from stepscope.formats.slices import enclosing, in_order, outermost
+from stepscope.formats.xla import ROUNDING_NS, cpu, hlo
 from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, follow, hashed_group_numbers
 from stepscope.model.kinds import Kind, Phase
 from stepscope.model.trace import Track
@@ -31,10 +31,6 @@ def is_host(track: Track) -> bool:
     return not re.search(r"/(device|virtualdevice):|#Chip", track.process_name or "")
 
 
-def host_events(editor: Editor) -> Ids:
-    return np.flatnonzero(editor.draft.on_tracks(is_host))
-
-
 def rows_named(editor: Editor, pattern: str) -> Ids:
     """The events on device tracks whose name matches the pattern."""
     chosen = editor.draft.on_tracks(lambda track: track.device is not None and re.fullmatch(pattern, track.name or ""))
@@ -51,7 +47,7 @@ def find_work(editor: Editor) -> DeviceWork:
     operations = rows_named(editor, "XLA Ops")
     operations = operations[~np.isin(device_of(editor, operations), device_of(editor, streams), kind="table")]
     if on_cpu := not len(streams) + len(operations):
-        operations = cpu.move_to_devices(editor, host_events(editor))
+        operations = cpu.move_to_devices(editor, np.flatnonzero(editor.draft.on_tracks(is_host)))
 
     group, of_streams = editor.describe(streams, _STREAM_KEYS, hlo.on_stream)
     own, meanings = editor.describe(operations, ("long_name", "hlo_category", "tf_op"), hlo.operation)

@@ -5,34 +5,27 @@ import re
 import numpy as np
 
 from stepscope.formats.editing import Editor
+from stepscope.formats.slices import enclosing, outermost
 from stepscope.formats.xla import hlo
-from stepscope.formats.xla.slices import enclosing, outermost
 from stepscope.knowledge.pytorch_names import role_of_call
 from stepscope.model.arrays import UNKNOWN, Array, Ids, follow, hashed_group_numbers, is_any, latest_match
 from stepscope.model.kinds import Kind, Phase, Role
 from stepscope.model.trace import Memory
 
 PROGRAM = r"(?:PjitFunction|JaxCompiledFunction|PmapFunction)\((.*)\)"
+_WAIT = r"np\.asarray\(jax\.Array\)|.*Block(Host)?Until(Ready|Done)|\$.* (block_until_ready|try_to_block)"
+_COMPILATION = (
+    r"backend_compile\w*|trace_to_jaxpr\w*|lower_(sharding_computation|parallel_callable|\w*jaxpr\w*)"
+    r"|\w+(Compiler|Client)::Compile\w*|PJRT_Client_Compile|XlaCompile\w*"
+)
+_EXECUTION = r"(\[\d+\] |Scheduled )?\w*Executable(::|_)Execute(Helper)?( \(.*\))?|DoEnqueue\w*Program"
 _MEANINGS = (
     (Kind.RUNTIME, Role.PROGRAM, PROGRAM),
     (Kind.OTHER, Role.PROGRAM, r"FunctionRun|SessionRun"),
-    (
-        Kind.RUNTIME,
-        Role.WAIT,
-        r"np\.asarray\(jax\.Array\)|.*Block(Host)?Until(Ready|Done)|\$.* (block_until_ready|try_to_block)",
-    ),
-    (
-        Kind.ANNOTATION,
-        Role.COMPILATION,
-        r"backend_compile\w*|trace_to_jaxpr\w*|lower_(sharding_computation|parallel_callable|\w*jaxpr\w*)"
-        r"|\w+(Compiler|Client)::Compile\w*|PJRT_Client_Compile|XlaCompile\w*",
-    ),
+    (Kind.RUNTIME, Role.WAIT, _WAIT),
+    (Kind.ANNOTATION, Role.COMPILATION, _COMPILATION),
     (Kind.OP, Role.DATA_LOADING, r"IteratorGetNext\w*Op::DoCompute"),
-    (
-        Kind.RUNTIME,
-        Role.NONE,
-        r"(\[\d+\] |Scheduled )?\w*Executable(::|_)Execute(Helper)?( \(.*\))?|DoEnqueue\w*Program",
-    ),
+    (Kind.RUNTIME, Role.NONE, _EXECUTION),
     (Kind.RUNTIME, Role.NONE, r"(Batched)?DevicePut\w*|(cpp_pjit_)?shard_arg(s|_fallback)"),
     (Kind.PYTHON, Role.PROFILER, r"\$profiler\.py:\d+ (start|stop)_trace"),
     (Kind.PYTHON, Role.GARBAGE_COLLECTION, r"\$gc collect"),

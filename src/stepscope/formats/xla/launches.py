@@ -1,15 +1,17 @@
 """What on the host started each piece of device work."""
 
 import re
+from functools import cache
 
 import numpy as np
 
 from stepscope.formats.editing import Editor
+from stepscope.formats.slices import enclosing, latest, outermost
 from stepscope.formats.xla.devices import DeviceWork, device_of
 from stepscope.formats.xla.host import PROGRAM
-from stepscope.formats.xla.slices import enclosing, outermost
-from stepscope.model.arrays import UNKNOWN, Array, Ids, follow, hashed_group_numbers, is_any, latest_match, max_by
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Mask, Times, follow, hashed_group_numbers, latest_match, max_by
 from stepscope.model.kinds import Kind, Role
+from stepscope.model.trace import Events
 
 
 def launches_of(editor: Editor, host: Ids, work: DeviceWork) -> tuple[Ids, Ids]:
@@ -29,14 +31,12 @@ def launches_of(editor: Editor, host: Ids, work: DeviceWork) -> tuple[Ids, Ids]:
 
 def _by_correlation(editor: Editor, calls: Ids, work: Ids, correlation: Ids) -> Ids:
     events = editor.events
-    found = latest_match(correlation[calls], events.start[calls], correlation[work], events.start[work], or_next=True)
-    launch = follow(calls, found)
     # A launch often has the name of its kernel or copy, and not of the driver's function.
     is_kernel = events.kind[work] == int(Kind.KERNEL)
     unnamed = calls[events.role[calls] != int(Role.GRAPH_LAUNCH)]
     for role, rows in ((Role.COPY_CALL, work[~is_kernel]), (Role.LAUNCH, work[is_kernel])):
         events.role[unnamed[np.isin(events.name[unnamed], events.name[rows], kind="table")]] = role
-    return launch
+    return latest(events, calls, correlation[calls], work, correlation[work], or_next=True)
 
 
 def _mark_lost_modules(editor: Editor, host: Ids, calls: Ids) -> None:
@@ -53,31 +53,31 @@ def _mark_lost_modules(editor: Editor, host: Ids, calls: Ids) -> None:
 
 def _by_program(editor: Editor, host: Ids, rows: Ids, module: Ids) -> Ids:
     """The launch of each row on a TPU or the CPU: the jitted call of its program, else the event that queued it."""
-    events, names = editor.events, editor.draft.names
-    device, cell = device_of(editor, rows), editor.argument(rows, "hlo_module")
-    owner = np.where(module >= 0, module, rows)
+    events, device = editor.events, device_of(editor, rows)
+    owner = np.where(module >= 0, module, rows)  # the event that describes the row's run of a program
     run_id = editor.integers(owner, "run_id")
-    run, examples = hashed_group_numbers(device, module, run_id, cell)
+    run, examples = hashed_group_numbers(device, module, run_id, editor.argument(rows, "hlo_module"))
     owner, device, run_id = owner[examples], device[examples], run_id[examples]
-    titles = [
-        names[events.name[module[at]]].partition("(")[0]
-        if module[at] >= 0
-        else str(editor.draft.arguments.value(cell[at]) or "") * bool(run_id[index] != UNKNOWN)
-        for index, at in enumerate(examples.tolist())
-    ]
-    began = -max_by(run, -events.start[rows], len(examples))
-
-    queuing = events.placed(editor.having(host[events.kind[host] == int(Kind.RUNTIME)], "run_id"))
-    queued = _queued_by(editor, queuing, owner, device, run_id)
-    # Where the queuing of programs was recorded, one without it was queued before the recording.
-    is_known = queued >= 0 if (queued >= 0).any() else np.ones(len(queued), bool)
-    time = np.where(queued >= 0, events.start[queued], began)
-    call = _jitted_calls(editor, host, np.where(is_known, np.array(titles, object), ""), device, time)
+    queued = _queued_by(editor, host, owner, device, run_id)
+    time = np.where(queued >= 0, events.start[queued], -max_by(run, -events.start[rows], len(examples)))
+    programs = _program_names(editor, owner, module[examples] >= 0, run_id)
+    if (queued >= 0).any():  # then a run whose queuing is missing was queued before the recording
+        programs[queued < 0] = ""
+    call = _jitted_calls(editor, host, programs, device, time)
     return np.where(call >= 0, call, queued)[run]
 
 
-def _queued_by(editor: Editor, queuing: Ids, runs: Ids, device: Ids, run_id: Ids) -> Ids:
+def _program_names(editor: Editor, runs: Ids, is_module: Mask, run_id: Ids) -> Array:
+    """The program of each run, from its module's event, or from an operation that has a run id. Else it is empty."""
+    group, names = editor.describe(runs, ["hlo_module"], lambda name, module: (name.partition("(")[0], module))
+    of_module, of_operation = np.array(names, object).reshape(-1, 2)[group].T
+    return np.where(is_module, of_module, np.where(run_id == UNKNOWN, "", of_operation))
+
+
+def _queued_by(editor: Editor, host: Ids, runs: Ids, device: Ids, run_id: Ids) -> Ids:
     """The event that queued each run, or -1: by flow id, which only the protobuf has, else by run id and device."""
+    events = editor.events
+    queuing = events.placed(editor.having(host[events.kind[host] == int(Kind.RUNTIME)], "run_id"))
     ordinal, queued_id = editor.integers(queuing, "device_ordinal"), editor.integers(queuing, "run_id")
     found = np.full(len(runs), -1)
     for usable, offered, wanted in (
@@ -85,43 +85,50 @@ def _queued_by(editor: Editor, queuing: Ids, runs: Ids, device: Ids, run_id: Ids
         (ordinal != UNKNOWN, queued_id * 4096 + ordinal, np.where(run_id == UNKNOWN, UNKNOWN, run_id * 4096 + device)),
         (editor.argument(queuing, "_p") != UNKNOWN, editor.argument(queuing, "_p"), editor.argument(runs, "_c")),
     ):
-        starts = editor.events.start
-        match = latest_match(offered[usable], starts[queuing[usable]], wanted, starts[runs], or_next=True)
-        found = np.where((match >= 0) & (wanted != UNKNOWN), follow(queuing[usable], match), found)
+        match = latest(events, queuing[usable], offered[usable], runs, wanted, or_next=True)
+        found = np.where((match >= 0) & (wanted != UNKNOWN), match, found)
     return found
 
 
-def _jitted_calls(editor: Editor, host: Ids, titles: Array, device: Array, time: Array) -> Array:
-    """For each run, the call of the jitted function in its title, or -1. A device runs each call once, in order."""
+def _jitted_calls(editor: Editor, host: Ids, programs: Array, device: Ids, time: Times) -> Ids:
+    """For each run, the call of the jitted function that its program is named for, or -1."""
     events, keys = editor.events, {"": -1}
 
+    @cache
     def key_of(name: str) -> int:
         return keys.setdefault(re.sub(r"^(p?jit|pmap)+", "", re.sub(r"[\W_]", "", name)), len(keys))
 
     every = editor.named(host[events.role[host] == int(Role.PROGRAM)], lambda name: re.fullmatch(PROGRAM, name))
     calls = outermost(events, every)
     key = editor.draft.names.classify(events.name[calls], lambda name: key_of(name.partition("(")[2]), np.int64)
-    order = np.lexsort((events.start[calls], key))
-    calls, key = calls[order], key[order]
-    known = {title: key_of(title) for title in set(titles.tolist())}
-    wanted = np.array([known[title] for title in titles.tolist()], np.int64)
-    place = np.where(wanted >= 0, latest_match(key, events.start[calls], wanted, time), -1)
+    wanted = np.array([*map(key_of, programs)], np.int64)
+    found = follow(calls, _match_in_order(key, events.start[calls], wanted, time, device))
+
+    inner = _inner_calls(events, calls, every)
+    if len(matched := found[found >= 0]):
+        later = calls[(events.start[calls] > events.start[matched].max()) & np.isin(key, wanted)]
+        launching = np.append(matched, later)
+        events.role[inner[launching[inner[launching] != launching]]] = Role.LAUNCH
+    return follow(inner, found)
+
+
+def _match_in_order(key: Ids, start: Times, wanted: Ids, time: Times, device: Ids) -> Ids:
+    """For each run, the index of the last call with its key, or -1. A device runs each call once, in order."""
+    by_key = np.lexsort((start, key))
+    place = np.where(wanted >= 0, latest_match(key[by_key], start[by_key], wanted, time), -1)
     # Where several runs on a device found one call, the earlier runs move back to earlier calls.
     order = np.lexsort((time, wanted, device))
     for part in np.split(order, np.flatnonzero((np.diff(wanted[order]) != 0) | (np.diff(device[order]) != 0)) + 1):
         count = np.arange(len(part))
         place[part] = np.minimum.accumulate((place[part] - count)[::-1])[::-1] + count
-    found = follow(calls, np.where(follow(key, place.clip(-1), -2) == wanted, place, -1))
+    found = follow(by_key, place.clip(-1))
+    return np.where(follow(key, found, -2) == wanted, found, -1)
 
-    # JAX records a call twice, one within the other. The inner stands for the launch, so that lost work shows.
-    outer = enclosing(events, calls, every)
-    is_inner = (outer != every) & (follow(events.name, outer) == events.name[every])
+
+def _inner_calls(events: Events, outer: Ids, every: Ids) -> Ids:
+    """By event, itself or its twin: JAX records a call twice, and the inner is the launch, so that lost work shows."""
+    around = enclosing(events, outer, every)
+    is_inner = (around != every) & (follow(events.name, around) == events.name[every])
     inner = np.arange(len(events))
-    inner[outer[is_inner]] = every[is_inner]
-    if (found >= 0).any():
-        last = events.start[found[found >= 0]].max()
-        launching = np.append(
-            found[found >= 0], calls[(events.start[calls] > last) & is_any(key, *set(wanted.tolist()))]
-        )
-        events.role[inner[launching[inner[launching] != launching]]] = Role.LAUNCH
-    return follow(inner, found)
+    inner[around[is_inner]] = every[is_inner]
+    return inner

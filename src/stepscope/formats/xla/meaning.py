@@ -10,8 +10,9 @@ import numpy as np
 
 from stepscope.formats.draft import as_epoch_ns
 from stepscope.formats.editing import Editor
-from stepscope.formats.xla import JAX, TENSORFLOW, XLA, cpu, devices, host, launches, waits
-from stepscope.formats.xla.slices import outermost
+from stepscope.formats.inferred_waits import add_thread_waits
+from stepscope.formats.slices import outermost
+from stepscope.formats.xla import JAX, TENSORFLOW, XLA, cpu, devices, host, launches
 from stepscope.model.arguments import as_integer
 from stepscope.model.arrays import UNKNOWN, Ids
 from stepscope.model.format import Producer, bare_name
@@ -46,12 +47,12 @@ def twin_key(path: str) -> str:
 def interpret(editor: Editor, profile: XplaneMetadata) -> tuple[Trace, Links]:
     draft = editor.draft
     work = devices.find_work(editor)
-    threads = devices.host_events(editor)
+    threads = np.flatnonzero(draft.on_tracks(devices.is_host))
     producer = _producer(editor, threads, work)
     host.classify(editor, threads, len(work.rows) > 0)
     draft.memory = host.memory_of(editor, threads)
     launch, correlation = launches.launches_of(editor, threads, work)
-    caveats = list(_caveats(editor, profile, work, waits.add_unrecorded(editor, work.rows, launch)))
+    caveats = list(_caveats(editor, profile, work, add_thread_waits(editor, work.rows, launch)))
     _mark_device_steps(editor, is_launched=bool((launch >= 0).any()))
     operators = devices.add_operators(editor, work, launch)
 

@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from stepscope.model.arrays import UNKNOWN, Ids, follow, latest_match
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, follow, latest_match
 from stepscope.model.trace import Events
-
-ROUNDING_NS = 2  # times are in picoseconds, and the JSON's starts and durations are rounded apart
 
 
 def in_order(events: Events, rows: Ids, lane: Ids) -> Ids:
@@ -16,15 +14,22 @@ def in_order(events: Events, rows: Ids, lane: Ids) -> Ids:
 def outermost(events: Events, rows: Ids) -> Ids:
     """Those of `rows` that start inside no other on their track, by track and time."""
     rows = events.timed(rows)
-    rows = rows[in_order(events, rows, events.track[rows])]
-    parts = np.split(rows, np.flatnonzero(np.diff(events.track[rows])) + 1)
+    return outermost_by_lane(events, rows, events.track[rows])
+
+
+def outermost_by_lane(events: Events, rows: Ids, lane: Ids) -> Ids:
+    order = in_order(events, rows, lane)
+    parts = np.split(rows := rows[order], np.flatnonzero(np.diff(lane[order])) + 1)
     reached = [np.append(UNKNOWN, np.maximum.accumulate(events.end(part)))[:-1] for part in parts]
     return rows[events.start[rows] >= np.concatenate(reached)]
 
 
+def latest(events: Events, offered: Ids, keys: Integers, rows: Ids, wanted: Integers, *, or_next: bool = False) -> Ids:
+    """For each of `rows`, the last of `offered` to start by then with the wanted key, else -1; see `latest_match`."""
+    return follow(offered, latest_match(keys, events.start[offered], wanted, events.start[rows], or_next=or_next))
+
+
 def enclosing(events: Events, outer: Ids, rows: Ids) -> Ids:
     """For each of `rows`, the one of `outer` that it starts in, else -1. Those of `outer` do not overlap."""
-    found = follow(
-        outer, latest_match(events.track[outer], events.start[outer], events.track[rows], events.start[rows])
-    )
+    found = latest(events, outer, events.track[outer], rows, events.track[rows])
     return np.where(events.start[rows] < events.end(found), found, -1)
