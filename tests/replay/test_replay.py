@@ -146,6 +146,15 @@ def test_the_path_adds_up_to_its_step(tmp_path, code, leading, seed):
     assert path.rows("causes")[0]["cause"] == leading
 
 
+def test_path_and_idle_agree_that_a_long_stretch_without_frames_is_unexplained(tmp_path):
+    run = run_of(Program(1, host_work_us=40_000), tmp_path)
+    path = run.path()
+    assert path.rows("causes")[0]["cause"] == run.idle().rows("idle")[0]["cause"] == "unexplained"
+    segments = path.rows("segments")
+    assert segments[0]["into_step_ns"] == 0
+    assert segments[-1]["into_step_ns"] == sum(row["duration_ns"] for row in segments[:-1])
+
+
 def test_the_path_runs_through_the_straggler(tmp_path):
     first = run_of(Program(1, ranks=4, slow_rank=2, slow_kernels=1.5), tmp_path).path().rows("ranks")[0]
     assert first["rank"] == 2

@@ -59,8 +59,7 @@ def find_modules(trace: Trace) -> Modules:
     node[backward] = follow(node, follow(in_call, events.forward[backward]))
 
     of_event, is_backward = follow(node, _inner(events, in_call, in_backward)), in_backward >= 0
-    work = events.work
-    origin = np.where(events.launch[work] >= 0, events.launch[work], events.operator[work])
+    work, origin = events.work, events.origin(events.work)
     of_event[work], is_backward[work] = follow(of_event, origin), follow(is_backward, origin, False)
 
     holders = np.concatenate([calls, backward])

@@ -3,6 +3,7 @@
 import numpy as np
 
 from stepscope import _native
+from stepscope.derive.forest import Forest
 from stepscope.model.arrays import Array, Ids, Integers, Times, follow, sum_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Events, Links, Trace
@@ -77,23 +78,8 @@ def enclosing(events: Events, track: Ids, time: Times, *, frames: bool = False) 
     rows = events.order[(in_tree & on_track[events.track])[events.order]]
     # The times are nested as slices of no length.
     columns = [(events.track, track), (events.start, time), (events.duration, np.zeros(len(time), np.int64))]
-    joined = [np.concatenate([own[rows], asked.astype(own.dtype)]) for own, asked in columns]
-    count = len(rows) + len(time)
-    order, parent, depth, frame = (np.empty(count, np.int32) for _ in range(4))
-    _native.nest(
-        joined[0],
-        joined[1],
-        joined[2],
-        np.ones(count, np.uint8),
-        len(on_track),
-        False,
-        order,
-        parent,
-        depth,
-        frame,
-        np.empty(count, np.int64),
-    )
-    return follow(rows, parent[len(rows) :])
+    lane, start, duration = (np.append(own[rows], asked.astype(own.dtype)) for own, asked in columns)
+    return follow(rows, Forest.of(lane, start, duration, np.zeros(len(lane), np.uint8)).parent[len(rows) :])
 
 
 def subtree_sums(events: Events, values: Array) -> Integers:

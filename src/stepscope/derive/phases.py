@@ -47,12 +47,8 @@ def find_phases(trace: Trace) -> Phases:
         leading[events.track[events.of_kind(Kind.STEP)]] = True
         rows = marked[leading[events.track[marked]]] if leading[events.track[marked]].any() else marked
         rows = rows[np.argsort(events.start[rows], kind="stable")]
-        start, end, phase, step = (
-            events.start[rows],
-            events.end(rows),
-            _PHASE_OF_ROLE[events.role[rows]],
-            events.step[rows],
-        )
+        start, end, step = events.start[rows], events.end(rows), events.step[rows]
+        phase = _PHASE_OF_ROLE[events.role[rows]]
     else:
         start, end, phase, step = _inferred(trace, driving)
         leading = driving
@@ -87,9 +83,7 @@ def _pass_to_device_work(trace: Trace, of_event: Codes) -> None:
     events = trace.events
     of_event[(trace.track_device >= 0)[events.track]] = Phase.OTHER
     work = events.work
-    of_event[work] = follow(
-        of_event, np.where(events.launch[work] >= 0, events.launch[work], events.operator[work]), Phase.OTHER
-    )
+    of_event[work] = follow(of_event, events.origin(work), Phase.OTHER)
     if len(trace.device_operators):
         compiled = work[np.isin(events.operator[work], trace.device_operators, kind="table")]
         labels = {each.label: each for each in Phase}

@@ -8,12 +8,11 @@ import numpy as np
 from stepscope.derive.memo import once_per_trace
 from stepscope.derive.threads import driving_tracks, polls_of
 from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, Times, follow, group_numbers, is_any
-from stepscope.model.kinds import Kind, Role
+from stepscope.model.kinds import PAUSES, Kind, Role
 from stepscope.model.trace import Trace
 
 SHORTEST_NS = 50_000  # Python takes up to this between two calls
 _LONG_ANNOTATION_NS = 1_000_000
-_PAUSES = (Role.DATA_LOADING, Role.GARBAGE_COLLECTION, Role.COMPILATION, Role.CPU_FALLBACK)
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def _between(trace: Trace, rows: Ids) -> Silences:
     edges.sort()
     long = np.flatnonzero(np.diff(edges) >= SHORTEST_NS)
     begin, end = edges[long], edges[long + 1]
-    pauses = np.flatnonzero(is_any(events.role, *map(int, _PAUSES)))
+    pauses = np.flatnonzero(is_any(events.role, *map(int, PAUSES)))
     pauses = pauses[driving_tracks(trace)[events.track[pauses]] | (events.role[pauses] == Role.GARBAGE_COLLECTION)]
     is_unnamed = events.covered(pauses).within(begin, end) < (end - begin) // 2
     begin, end = begin[is_unnamed], end[is_unnamed]

@@ -4,20 +4,7 @@ import numpy as np
 
 from stepscope.derive.programs import program_steps
 from stepscope.derive.repetition import infer_steps
-from stepscope.model.arrays import (
-    UNKNOWN,
-    Array,
-    Ids,
-    Integers,
-    Mask,
-    Times,
-    follow,
-    ids,
-    is_any,
-    max_by,
-    pieces,
-    sum_by,
-)
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, ids, is_any, max_by, pieces, sum_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Events, Links, Steps, Trace
 from stepscope.sources.scratch import Scratch
@@ -96,8 +83,7 @@ def _assign_events(trace: Trace) -> None:
     marked = np.flatnonzero(steps.marker >= 0)
     events.step[steps.marker[marked]] = marked
     work = events.work
-    origin = np.where(events.launch[work] >= 0, events.launch[work], events.operator[work])
-    events.step[work] = follow(events.step, origin)
+    events.step[work] = follow(events.step, events.origin(work))
     if steps.are_on_device:
         middle = events.start[work] + events.known_duration(work) // 2
         ran_in = np.searchsorted(steps.host_start, middle, "right") - 1
@@ -160,8 +146,7 @@ def _cut_off(trace: Trace) -> Mask:
     if not capture.is_cut and capture.last_good_ns is not None:
         # Every event up to that time was kept. The step that had work last may have had more.
         last = events.step[events.work].max(initial=-1) if len(events.work) else len(steps)
-        capped: Array = (steps.end > capture.last_good_ns) | (np.arange(len(steps)) >= last)
-        return capped
+        return (steps.end > capture.last_good_ns) | (np.arange(len(steps)) >= last)
     if not capture.is_cut:
         return np.zeros(len(steps), bool)
     if capture.missing_device_time or capture.last_good_ns is None or not capture.is_in_time_order:

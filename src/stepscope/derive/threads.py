@@ -5,8 +5,11 @@ import numpy as np
 from stepscope.derive.memo import once_per_trace
 from stepscope.knowledge.pytorch_names import is_poll
 from stepscope.model.arrays import Ids, Mask, is_any, sum_by
+from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
+
+_PYTHON_BETWEEN_CALLS_NS = 200_000
 
 
 @once_per_trace
@@ -45,3 +48,11 @@ def driving_tracks(trace: Trace) -> Mask:
     helps = sum_by(events.track, is_any(events.role, int(Role.WAIT), int(Role.COMMUNICATION)), count) > 0
     helps[events.track[polls_of(trace)]] = True
     return is_programs & (driving | works | ~helps | ~works.any())
+
+
+def python_time(trace: Trace, calls: Intervals) -> Intervals:
+    """When the host is known to have run Python: in recorded frames, and in the brief gaps between `calls`."""
+    events = trace.events
+    frames = driving_tracks(trace)[events.track] & (events.kind == int(Kind.PYTHON)) & (events.parent < 0)
+    gaps = Intervals(calls.end[:-1], calls.start[1:])
+    return events.covered(np.flatnonzero(frames)) | gaps.where(gaps.end - gaps.start < _PYTHON_BETWEEN_CALLS_NS)

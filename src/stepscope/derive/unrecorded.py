@@ -34,8 +34,7 @@ def unrecorded_time(trace: Trace) -> dict[int, Intervals]:
     found = {}
     for device, time in pending.items():
         gaps = time - events.covered(trace.work_by_device[device])
-        is_long = gaps.end - gaps.start >= _PROMPT_NS
-        if (long := Intervals(gaps.start[is_long], gaps.end[is_long])).length >= _SHORTEST_NS:
+        if (long := gaps.at_least(_PROMPT_NS)).length >= _SHORTEST_NS:
             found[device] = long
     return found
 

@@ -33,8 +33,5 @@ RULE = FindingRule(
     title=say("Copies to the device block the host"),
     advice=say("Use pin_memory=True and .to(device, non_blocking=True), on a second stream to overlap the step."),
     propose=propose,
-    preconditions=(
-        preconditions.why_no_device_work,
-        preconditions.why_no_host_calls,
-    ),
+    preconditions=(preconditions.why_no_device_work, preconditions.why_no_host_calls),
 )

@@ -24,9 +24,6 @@ RULE = FindingRule(
     title=say("Operators fall back to the CPU"),
     advice=say("Replace the operator with one that the device has, or change its data type."),
     propose=propose,
-    preconditions=(
-        _unrecorded,
-        preconditions.why_no_host_calls,
-    ),
+    preconditions=(_unrecorded, preconditions.why_no_host_calls),
     is_sporadic=True,
 )

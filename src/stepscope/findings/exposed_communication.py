@@ -58,8 +58,5 @@ RULE = FindingRule(
         "gradients), or accumulate gradients under no_sync()."
     ),
     propose=propose,
-    preconditions=(
-        preconditions.why_no_collectives,
-        preconditions.why_no_host_calls,
-    ),
+    preconditions=(preconditions.why_no_collectives, preconditions.why_no_host_calls),
 )

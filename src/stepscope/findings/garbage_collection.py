@@ -21,10 +21,7 @@ RULE = FindingRule(
         "Call gc.freeze() after set-up, or gc.disable() and collect every few hundred steps, on all ranks at once."
     ),
     propose=propose,
-    preconditions=(
-        partial(unmarked, Role.GARBAGE_COLLECTION),
-        preconditions.why_no_host_calls,
-    ),
+    preconditions=(partial(unmarked, Role.GARBAGE_COLLECTION), preconditions.why_no_host_calls),
     is_sporadic=True,
     straggler_reason="garbage-collection",
 )

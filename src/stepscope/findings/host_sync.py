@@ -20,8 +20,5 @@ RULE = FindingRule(
         "tensors, boolean masks and synchronize()."
     ),
     propose=propose,
-    preconditions=(
-        preconditions.why_no_device_work,
-        preconditions.why_no_host_calls,
-    ),
+    preconditions=(preconditions.why_no_device_work, preconditions.why_no_host_calls),
 )

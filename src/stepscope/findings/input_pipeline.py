@@ -22,10 +22,7 @@ RULE = FindingRule(
         "each sample once, ahead of time."
     ),
     propose=propose,
-    preconditions=(
-        partial(unmarked, Role.DATA_LOADING),
-        preconditions.why_no_host_calls,
-    ),
+    preconditions=(partial(unmarked, Role.DATA_LOADING), preconditions.why_no_host_calls),
     is_sporadic=True,
     straggler_reason="data-loading",
 )

@@ -26,13 +26,7 @@ def propose(case: Case) -> Candidate | None:
     if case.has_stacks:
         evidence = sentences(evidence, say("Stack recording adds to the host's share."))
     shortest = work[np.argsort(events.duration[work], kind="stable")[:20]]
-    return case.candidate(
-        evidence,
-        Change(host=((time, 0),)),
-        amount,
-        shortest,
-        where=-1,
-    )
+    return case.candidate(evidence, Change(host=((time, 0),)), amount, shortest, where=-1)
 
 
 RULE = FindingRule(
@@ -43,9 +37,6 @@ RULE = FindingRule(
         "graphs, and a fused optimizer."
     ),
     propose=propose,
-    preconditions=(
-        preconditions.why_no_device_work,
-        preconditions.why_no_host_calls,
-    ),
+    preconditions=(preconditions.why_no_device_work, preconditions.why_no_host_calls),
     is_residual=True,  # free launches would make up for any other delay on the host
 )

@@ -24,12 +24,7 @@ def propose(case: Case) -> Candidate | None:
             "they get twice as fast.",
             portion=case.portion(amount),
         )
-        return case.candidate(
-            evidence,
-            Change(work=((is_plain, _FACTOR),)),
-            amount,
-            case.own(work[is_plain]),
-        )
+        return case.candidate(evidence, Change(work=((is_plain, _FACTOR),)), amount, case.own(work[is_plain]))
     return None
 
 
@@ -46,8 +41,5 @@ RULE = FindingRule(
         "Use torch.autocast with bfloat16 or float16, or allow TF32 with torch.set_float32_matmul_precision('high')."
     ),
     propose=propose,
-    preconditions=(
-        preconditions.why_no_device_work,
-        _units_unknown,
-    ),
+    preconditions=(preconditions.why_no_device_work, _units_unknown),
 )

@@ -41,11 +41,7 @@ def propose(case: Case) -> Candidate | None:
                 size=size(float(np.median(growth))),
             )
             return case.candidate(
-                evidence,
-                None,
-                float(growth.sum()),
-                owners,
-                where=int(owners[0]) if len(owners) else -1,
+                evidence, None, float(growth.sum()), owners, where=int(owners[0]) if len(owners) else -1
             )
     return None
 

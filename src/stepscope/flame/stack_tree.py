@@ -68,7 +68,7 @@ def tree_of_events(trace: Trace, counts: Mask, labels: FrameLabels, *, with_fram
     if with_frames:
         _nest_python_frames(trace, parent, depth, value)
     work = events.work
-    origin = np.where(events.launch[work] >= 0, events.launch[work], events.operator[work])
+    origin = events.origin(work)
     parent[work] = np.where(origin >= 0, origin, count)
     depth[work], value[work] = depth[parent[work]] + 1, events.duration[work]
     if (depth != follow(depth, parent) + 1).any():

@@ -43,6 +43,15 @@ class Intervals:
         kept = self.contains(edges[:-1]) & ~other.contains(edges[:-1]) & (edges[:-1] < edges[1:])
         return self.union_of(edges[:-1][kept], edges[1:][kept])
 
+    def __and__(self, other: "Intervals") -> "Intervals":
+        return self - (self - other)
+
+    def where(self, kept: Mask) -> "Intervals":
+        return Intervals(self.start[kept], self.end[kept])
+
+    def at_least(self, length: int) -> "Intervals":
+        return self.where(self.end - self.start >= length)
+
     @property
     def length(self) -> int:
         return int((self.end - self.start).sum())

@@ -60,6 +60,10 @@ class Role(Labelled):
     PROGRAM = 25  # runs a whole compiled program, which may hold every phase of a step
 
 
+# Host time that says what it is for. Where these overlap, the first gets the time.
+PAUSES = (Role.GARBAGE_COLLECTION, Role.COMPILATION, Role.CPU_FALLBACK, Role.DATA_LOADING)
+
+
 class Family(Labelled):
     """What a kernel does."""
 

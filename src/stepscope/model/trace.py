@@ -69,6 +69,10 @@ class Events:
         kept: Ids = rows[(self.start[rows] != UNKNOWN) & (self.duration[rows] >= 0)]
         return kept
 
+    def origin(self, work: Ids) -> Ids:
+        """The host event that device work takes its step, phase and module from: its launch, else its operator."""
+        return np.where(self.launch[work] >= 0, self.launch[work], self.operator[work])
+
     def known_duration(self, rows: Ids) -> Times:
         return np.maximum(self.duration[rows], 0)
 

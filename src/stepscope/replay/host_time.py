@@ -8,7 +8,7 @@ from stepscope.derive.host_collectives import host_collectives
 from stepscope.derive.threads import driving_tracks, polls_of
 from stepscope.model.arrays import Ids, group_numbers, sum_by
 from stepscope.model.intervals import Intervals, covered_by
-from stepscope.model.kinds import Kind, Role
+from stepscope.model.kinds import PAUSES, Kind, Role
 from stepscope.model.trace import Trace
 from stepscope.replay.graph import Graph
 
@@ -16,7 +16,6 @@ from stepscope.replay.graph import Graph
 _LONG_NS = 1_000_000
 _SHORTEST_LONG_NS = 200_000
 _MOST = 0.6
-_ROLES = (Role.GARBAGE_COLLECTION, Role.COMPILATION, Role.CPU_FALLBACK, Role.DATA_LOADING)
 
 
 class HostTime:
@@ -38,8 +37,8 @@ class HostTime:
         return chosen
 
     def of_role(self, role: Role) -> Intervals:
-        """The time in events with this role. Where roles overlap, the first in `_ROLES` gets the time."""
-        return self.trace.events.covered(self.events_with(role)) - self._covered(_ROLES[: _ROLES.index(role)])
+        """The time in events with this role. Where roles overlap, the first in `PAUSES` gets the time."""
+        return self.trace.events.covered(self.events_with(role)) - self._covered(PAUSES[: PAUSES.index(role)])
 
     @cached_property
     def long_work(self) -> Intervals:
@@ -54,19 +53,14 @@ class HostTime:
         hosted = host_collectives(self.trace)
         calls = self.events_with(Role.COMMUNICATION)
         busy = np.append(busy, calls[~np.isin(calls, hosted.event[hosted.is_message])])
-        quiet = self.whole - (events.covered(busy) | graph.blocked | self._covered(_ROLES))
+        quiet = self.whole - (events.covered(busy) | graph.blocked | self._covered(PAUSES))
         step = int(self.whole.length / len(graph.steps))
-        is_long = quiet.end - quiet.start >= min(max(step // 20, _SHORTEST_LONG_NS), _LONG_NS)
-        return Intervals(quiet.start[is_long], quiet.end[is_long])
+        return quiet.at_least(min(max(step // 20, _SHORTEST_LONG_NS), _LONG_NS))
 
     @cached_property
     def dispatch(self) -> Intervals:
         """What is left on a job with a device: the Python, operators and calls that launch work."""
-        return (
-            self.whole - (self.long_work | self._covered(_ROLES))
-            if self.trace.work_by_device
-            else self.whole - self.whole
-        )
+        return self.whole - (self.long_work | self._covered(PAUSES)) if self.trace.work_by_device else Intervals.none()
 
     def frames_holding(self, time: Intervals) -> list[int]:
         """An example of each host event whose name holds most of `time`, innermost first."""

@@ -9,7 +9,6 @@ from stepscope.derive.waits.account import HostWaits, waits_of
 from stepscope.derive.waits.table import Certainty, Waits, Why
 from stepscope.knowledge.pytorch_names import waits_for_an_event
 from stepscope.model.arrays import UNKNOWN, Ids, Integers, Times, max_by
-from stepscope.model.intervals import Intervals
 from stepscope.model.trace import Trace
 from stepscope.replay.queues import SLACK_NS, Queues
 
@@ -35,7 +34,7 @@ def waits_between(trace: Trace, begin: int, end: int) -> HostWaits:
     working = whole.others_working
     near = (working.end >= begin) & (working.start <= waits.end.max(initial=end))
     waits = replace(waits, begin=waits.begin + cost)
-    return HostWaits(waits, Intervals(working.start[near], working.end[near]))
+    return HostWaits(waits, working.where(near))
 
 
 def wait_edges(trace: Trace, waits: Waits, queues: Queues) -> WaitEdges:

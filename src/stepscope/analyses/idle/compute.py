@@ -7,7 +7,7 @@ from operator import or_
 import numpy as np
 
 from stepscope.derive.nesting import outermost, subtree_sums
-from stepscope.derive.threads import driving_tracks
+from stepscope.derive.threads import driving_tracks, python_time
 from stepscope.derive.unrecorded import unrecorded_on
 from stepscope.derive.waits.account import waits_of
 from stepscope.knowledge.kernel_names import short_name
@@ -66,7 +66,6 @@ TABLES = (IDLE, GAPS)
 _MOST_GAPS = 100
 _DEVICE_LATENCY_NS = 50_000  # launched work starts within this, unless it waits for something
 _LONG_OPERATOR_NS = 200_000  # dispatching takes less; an operator this long that launches nothing computes on the host
-_PYTHON_BETWEEN_OPERATORS_NS = 200_000
 
 
 def per_trace(subject: Subject) -> Answer:
@@ -124,7 +123,7 @@ def _split_by_cause(trace: Trace, work: Ids, idle: Intervals, host: list[Interva
     brief, stalled = _queued(trace, work, idle)
     # Once work has been launched, nothing that the host does explains why it has not started,
     # unless a runtime's own thread has yet to pass it on.
-    layers = [stalled - relaying, stalled - (stalled - compiling), stalled, brief]
+    layers = [stalled - relaying, stalled & compiling, stalled, brief]
     launched, compiled, relayed, queued, _ = partition(layers, idle.start, idle.end)
     left = idle - (stalled | brief)
     gap = np.searchsorted(idle.start, left.start, "right") - 1
@@ -148,8 +147,6 @@ def _host_layers(trace: Trace, driving: Mask) -> tuple[list[Intervals], Interval
     busy = events.covered(outermost(events, calls))
     long = calls[(events.duration[calls] > _LONG_OPERATOR_NS) & (events.kind[calls] == int(Kind.OP))]
     long = long[subtree_sums(events, events.kind == int(Kind.RUNTIME))[long] == 0]
-    python = events.covered(np.flatnonzero(drives & (events.kind == int(Kind.PYTHON)) & (events.parent < 0)))
-    is_brief = busy.start[1:] - busy.end[:-1] < _PYTHON_BETWEEN_OPERATORS_NS
     layers = [
         events.covered(events.with_role(Role.GARBAGE_COLLECTION)),  # on any thread, it holds the interpreter
         covered(Role.COMPILATION),
@@ -159,7 +156,7 @@ def _host_layers(trace: Trace, driving: Mask) -> tuple[list[Intervals], Interval
         waits_of(trace).for_peers,
         events.covered(long) | covered(Role.CPU_FALLBACK),
         busy,
-        python | Intervals(busy.end[:-1][is_brief], busy.start[1:][is_brief]),
+        python_time(trace, busy),
     ]
     return layers, syncs
 
@@ -170,10 +167,9 @@ def _queued(trace: Trace, work: Ids, idle: Intervals) -> tuple[Intervals, Interv
     work = work[follow(events.start, events.launch[work], UNKNOWN) != UNKNOWN]
     launched, started = events.end(events.launch[work]), events.start[work]
     waiting = Intervals.union_of(launched[launched < started], started[launched < started])
-    queued = idle - (idle - waiting)
+    queued = idle & waiting
     is_brief = queued.end - queued.start <= _DEVICE_LATENCY_NS
-    brief = Intervals(queued.start[is_brief], queued.end[is_brief])
-    return brief, Intervals(queued.start[~is_brief], queued.end[~is_brief])
+    return queued.where(is_brief), queued.where(~is_brief)
 
 
 def _longest(trace: Trace, work: Ids, idle: Intervals, cause: Integers, after_sync: Mask) -> Iterator[Row]:

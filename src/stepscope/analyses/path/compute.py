@@ -12,11 +12,12 @@ from stepscope.analyses.merging import stacked, take_rows
 from stepscope.analyses.replay_report import REPLAY, replay_table, trust_warnings
 from stepscope.derive.modules import find_modules
 from stepscope.derive.nesting import outermost
+from stepscope.derive.threads import python_time
 from stepscope.derive.unrecorded import unrecorded_time
 from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
 from stepscope.model.arrays import Array, Ids, Integers, Times, distinct, follow, listed
 from stepscope.model.intervals import Intervals
-from stepscope.model.kinds import Kind, Role
+from stepscope.model.kinds import PAUSES, Kind
 from stepscope.model.message import Term, say, sentences, term
 from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
@@ -62,14 +63,14 @@ SEGMENTS = Schema.of(
     trace_id=TRACE_ID,
     step=("id", "The step whose path this is."),
     start_ns=("ns", "Its start, from its own trace's origin."),
+    into_step_ns=("ns", "Its start, from the start of that step."),
     duration_ns=("ns", "Its length."),
     cause=("text", "As in `causes`."),
     event_id=("id", "The device work or the operator."),
     name=("text", "That event's name."),
-).shown_as("The path, in order")
+).shown_as("The path, in order", hidden=("start_ns",))
 TABLES = (CAUSES, OPERATORS, MODULES, RANKS, SEGMENTS, REPLAY)
 
-_HOST_ROLES = (Role.GARBAGE_COLLECTION, Role.COMPILATION, Role.CPU_FALLBACK, Role.DATA_LOADING)
 _UNEXPLAINED_FROM_NS = 100_000  # beyond the latency estimated; anything less is that latency's own spread
 
 
@@ -106,8 +107,9 @@ def per_trace(subject: Subject) -> _LabelledRank | None:
     trace, events = subject.trace, subject.trace.events
     rank, host = rank_of(trace, subject.identity, subject.typical_steps)
     operators = outermost(events, host.rows[events.kind[host.rows] == int(Kind.OP)])
-    causes = {"unexplained": rank.graph.blocked} | {str(role.label): host.of_role(role) for role in _HOST_ROLES}
+    causes = {"unexplained": rank.graph.blocked} | {str(role.label): host.of_role(role) for role in PAUSES}
     causes["operators"] = events.covered(np.append(operators, host.rows[events.kind[host.rows] == int(Kind.RUNTIME)]))
+    causes["python"] = python_time(trace, causes["operators"])
     return _LabelledRank(
         rank,
         None if subject.step_ranges is None else np.flatnonzero(subject.chosen_steps).tolist(),
@@ -190,8 +192,9 @@ def _ordered_segments(
         own, offset = on_rank == index, job.clocks[index].offset_ns
         found = _segments(ranks, index, parts[index], edges[own], start[own] - offset, end[own] - offset)
         at = np.array(found["start_ns"], np.int64) + offset
-        step = parts[leader].rank.numbers[np.searchsorted(step_starts, at, "right") - 1]
-        pieces.append(Table(SEGMENTS, found | {"step": step.tolist(), "at": at.tolist(), "part": [index] * len(at)}))
+        step = np.searchsorted(step_starts, at, "right") - 1
+        found |= {"step": parts[leader].rank.numbers[step].tolist(), "into_step_ns": (at - step_starts[step]).tolist()}
+        pieces.append(Table(SEGMENTS, found | {"at": at.tolist(), "part": [index] * len(at)}))
     if not pieces:
         return defaultdict(list)
     joined = stacked(pieces)
@@ -249,4 +252,4 @@ def _host_pieces(part: _LabelledRank, start: Times, end: Times) -> tuple[Times, 
     cause = np.select([time.contains(first) for time in causes.values()], [*range(len(causes))], len(causes))
     latest = np.searchsorted(operator_start, first, "right") - 1
     operator = np.where(follow(operator_end, latest) >= last, follow(operators, latest), -1)
-    return first, last, np.array([*causes, "python"], object)[cause], operator
+    return first, last, np.array([*causes, "unexplained"], object)[cause], operator

@@ -52,7 +52,7 @@ def merge_annotations(table: Table) -> Table:
 def _launched(trace: Trace, rows: Ids) -> Times:
     """For each annotation in `rows`, the summed duration of the device work launched during it."""
     events = trace.events
-    origin = np.where(events.launch[events.work] >= 0, events.launch[events.work], events.operator[events.work])
+    origin = events.origin(events.work)
     origin, length = origin[origin >= 0], events.known_duration(events.work[origin >= 0])
     inside = subtree_sums(events, sum_by(origin, length, len(events)))[rows]
 
