@@ -23,16 +23,17 @@ _MOST_PROBED, _MOST_TIMELINES = 4, 64
 def probe(content: Content) -> Probe | None:
     if not is_zip(content) and not is_tar(content):
         return None
+    is_named = content.path.lower().endswith(".hltv")
     # A tar archive has no index, and its first members may tell nothing. Only there does the name have a say.
-    if is_tar(content) and content.path.lower().endswith(".hltv"):
+    if is_tar(content) and is_named:
         return Probe(_FORMAT)
     try:
         is_hltv = any(members(content, _is_profilers_own, quick=True)) or any(
-            timeline.probe(member) or (content.path.lower().endswith(".hltv") and _has_events(member))
+            timeline.probe(member) or (is_named and _has_events(member))
             for member in islice(members(content, _may_be_timeline, quick=True), _MOST_PROBED)
         )
     except FileError:
-        is_hltv = content.path.lower().endswith(".hltv")  # reading it will say what is wrong
+        is_hltv = is_named  # reading it will say what is wrong
     return Probe(_FORMAT) if is_hltv else None
 
 

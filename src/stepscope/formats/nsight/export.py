@@ -76,10 +76,7 @@ def read(content: Content, scratch: Scratch) -> list[tuple[Trace, Links]]:
         _read_notes(session)
         allocations, start = cuda.read_allocations(session), _session_start(database)
     content.count_as_read(content.source.size)
-    processes = sorted(
-        session.processes.values(), key=lambda each: ((rank := each.capture.rank) is None, rank, each.key)
-    )
-    if not processes:
+    if not session.processes:
         raise FileError(content.path, f"it holds no CUDA, NVTX or OS runtime events; {NSIGHT.options['device']}")
     traces = [_finish(session, each, allocations.get(key), start) for key, each in sorted(session.processes.items())]
     return sorted(traces, key=lambda each: (each[0].capture.rank is None, each[0].capture.rank))

@@ -152,9 +152,8 @@ class _ProfileBuilder(Builder):
             **{key: Coded(follow(column.codes, supplement), column.values) for key, column in columns.items()},
             "op_id": follow(supplements.integers(Supplement.OP_ID, UNKNOWN), supplement, UNKNOWN),
         }
-        self._add(
-            start, duration, self._threads(process, thread), self._names_of(hosts, Host.NAME)[kept], kind, arguments
-        )
+        name = self._names_of(hosts, Host.NAME)[kept]
+        self._add(start, duration, self._threads(process, thread), name, kind, arguments)
 
     def add_calls(self, calls: MessageColumns) -> None:
         track = self._threads(calls.integers(Call.PROCESS), calls.integers(Call.THREAD))
@@ -167,10 +166,8 @@ class _ProfileBuilder(Builder):
 
     def add_work(self, work: MessageColumns) -> None:
         kind, device, stream = map(work.integers, (DeviceEvent.TYPE, DeviceEvent.DEVICE, DeviceEvent.STREAM))
-        (start, duration), name = (
-            _times(work, DeviceEvent.START, DeviceEvent.END),
-            self._names_of(work, DeviceEvent.NAME),
-        )
+        start, duration = _times(work, DeviceEvent.START, DeviceEvent.END)
+        name = self._names_of(work, DeviceEvent.NAME)
         track = self.tracks_for("stream", _stream_track, device, stream)
         shared = {"device": device, "context": work.integers(DeviceEvent.CONTEXT), "stream": stream}
         shared["correlation id"] = work.integers(DeviceEvent.CORRELATION)
