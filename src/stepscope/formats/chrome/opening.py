@@ -4,7 +4,7 @@ import re
 from contextlib import closing
 from typing import NamedTuple
 
-from stepscope.formats import paddle
+from stepscope.formats.paddle import signs
 from stepscope.sources.content import Content
 
 _JSON_NAME = re.compile(r"(?i)\.json(\.(gz|zst|zstd|tmp))*$")
@@ -21,7 +21,7 @@ class NameStyle(NamedTuple):
 
 
 def name_style(head: bytes) -> NameStyle:
-    return NameStyle(timed=True, literal=paddle.is_as_written(head)) if paddle.is_json(head) else NameStyle()
+    return NameStyle(timed=True, literal=signs.is_as_written(head)) if signs.is_json(head) else NameStyle()
 
 
 def looks_like_trace(head: bytes) -> bool:

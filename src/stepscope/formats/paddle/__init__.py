@@ -1,11 +1,8 @@
 """PaddlePaddle's profiler, 2.3 to 3.3, in both of its formats."""
 
-import re
-
 from stepscope.model.format import Format, Layout, Producer
 from stepscope.model.message import say
 
-SPAN = rb'"span_inde?x"\s*:\s*"?(\d{1,9})'
 _OPTIONS = {
     "steps": say("call profiler.step() after each step"),
     "device": say("add ProfilerTarget.GPU to targets"),
@@ -39,12 +36,3 @@ FORMAT = Format(
         worker_names=(r"(?P<worker>.+)_time_(?P<stamp>.+)\.paddle_trace\.(json|pb)",),
     ),
 )
-
-
-def is_json(head: bytes) -> bool:
-    return bool(re.search(SPAN, head[:4096]) or re.search(rb'"tid"\s*:\s*"\d+\((Python|C\+\+)\)"', head))
-
-
-def is_as_written(head: bytes) -> bool:
-    """Whether it still has Paddle's own layout. A file that another program saved again has proper escapes."""
-    return bool(re.search(rb'\n *\r?\n  \{\r?\n    "name": ', head))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from stepscope.formats.chrome.json_draft import JsonDraft
-from stepscope.formats.paddle import SPAN, common, is_json
+from stepscope.formats.paddle import common, signs
 from stepscope.model.arrays import Times, follow, latest_match
 from stepscope.model.format import Probe
 from stepscope.model.kinds import Kind
@@ -18,9 +18,9 @@ _EARLY_NS = 10**9  # for this long, a 32-bit float of microseconds is good to 64
 
 
 def probe(content: Content) -> Probe | None:
-    if not is_json(content.head):
+    if not signs.is_json(content.head):
         return None
-    span = re.search(SPAN, content.head)
+    span = re.search(signs.SPAN, content.head)
     return Probe("paddle", span=int(span[1]) if span else None, twin_key=common.twin_key(content.path))
 
 
