@@ -87,7 +87,7 @@ def test_every_page_draws(page, served, run, charted):
 def test_hostile_names_stay_text_on_every_page(page, served):
     showing = set()
     for name in every_page(page, served, "%3Ci%3Erun%26%22'"):
-        italic = "i:not(.flame-swatch, .tl-swatch, .flame-crumbs > i)"  # those are our own
+        italic = "i:not(.swatch, .flame-crumbs > i)"  # those are our own
         assert page.locator(f"img, body script, {italic}, [onload], [onerror], a[href^='javascript']").count() == 0
         text = page.locator("body").text_content()
         assert not {"\u202e", "\x1b"} & set(text)

@@ -1,5 +1,9 @@
 import { pageLink } from "./address.js";
+import { errorBox } from "./dom.js";
 import { t } from "./words.js";
+
+/** @type {WeakMap<Element, AbortController>} */
+const pending = new WeakMap();
 
 /**
  * Throws the server's own words if it refuses.
@@ -33,4 +37,22 @@ export function request(path, params = {}, signal) {
  */
 export async function getJson(path, params, signal) {
   return (await request(path, params, signal)).json();
+}
+
+/**
+ * Marks an element as busy while its new content loads. A later load for it cancels this one.
+ * @template Value
+ * @param {Element} element
+ * @param {(signal: AbortSignal) => Promise<Value>} load
+ * @returns {Promise<Value | HTMLElement | null>} an error box if it failed, and null if it was cancelled
+ */
+export async function loadFor(element, load) {
+  pending.get(element)?.abort();
+  const controller = new AbortController();
+  pending.set(element, controller);
+  element.classList.add("busy");
+  const outcome = await load(controller.signal).catch(errorBox);
+  if (controller.signal.aborted) return null;
+  element.classList.remove("busy");
+  return outcome;
 }

@@ -22,8 +22,18 @@ export function colour(label) {
 }
 
 /** @param {string} name */
-export function colourOfName(name) {
+export function hashOf(name) {
   let hash = 0;
   for (let index = 0; index < Math.min(name.length, 200); index++) hash = (hash * 31 + name.charCodeAt(index)) >>> 0;
-  return themed(`--c-${hash % PALETTE_SIZE}`);
+  return hash;
+}
+
+/**
+ * By its label, or by its name where the trace knows no kinds.
+ * @param {Trace} trace
+ * @param {string} label
+ * @param {string} name
+ */
+export function sliceColour(trace, label, name) {
+  return trace.layout?.kindless ? themed(`--c-${hashOf(name) % PALETTE_SIZE}`) : colour(label);
 }

@@ -2,7 +2,7 @@
 
 import { pageLink, param } from "./address.js";
 import { request } from "./api.js";
-import { el } from "./dom.js";
+import { dotted, el } from "./dom.js";
 import { t } from "./words.js";
 
 const ORIGIN = "https://ui.perfetto.dev";
@@ -12,30 +12,21 @@ const PATIENCE_MS = 20_000;
 /**
  * Resolves once the window is ready for a trace.
  * @param {Window} viewer
- * @returns {Promise<void>}
+ * @param {AbortSignal} signal
  */
-function handshake(viewer) {
-  return new Promise((resolve, reject) => {
-    const began = Date.now();
-    /** @param {string} [failure] */
-    const finish = (failure) => {
-      clearInterval(timer);
-      removeEventListener("message", listen);
-      if (failure) reject(new Error(failure));
-      else resolve();
-    };
-    /** @param {MessageEvent} event */
-    const listen = (event) => {
-      if (event.origin === ORIGIN && event.source === viewer && event.data === "PONG") finish();
-    };
-    const timer = setInterval(() => {
-      if (viewer.closed) finish(t("Perfetto's window was closed."));
-      else if (Date.now() - began > PATIENCE_MS) finish(t("Perfetto did not answer. It needs the internet to load."));
-      // The window is still blank at first, and naming an origin then is an error. PING tells nobody anything.
-      else viewer.postMessage("PING", "*");
-    }, PING_EVERY_MS);
-    addEventListener("message", listen);
-  });
+async function handshake(viewer, signal) {
+  const began = Date.now();
+  let isReady = false;
+  /** @param {MessageEvent} event */
+  const listen = ({ origin, source, data }) => (isReady ||= origin === ORIGIN && source === viewer && data === "PONG");
+  addEventListener("message", listen, { signal });
+  while (!isReady && !signal.aborted) {
+    if (viewer.closed) throw new Error(t("Perfetto's window was closed."));
+    if (Date.now() - began > PATIENCE_MS) throw new Error(t("Perfetto did not answer. It needs the internet to load."));
+    // The window is still blank at first, and naming an origin then is an error. PING tells nobody anything.
+    viewer.postMessage("PING", "*");
+    await new Promise((resolve) => setTimeout(resolve, PING_EVERY_MS));
+  }
 }
 
 /** @param {Window} viewer */
@@ -46,9 +37,9 @@ async function handOver(viewer) {
       throw new Error(t("The trace was cut off, or is too large for the browser. Choose one worker or fewer steps."));
     });
   try {
-    const [buffer] = await Promise.all([exported(), handshake(viewer)]);
+    const [buffer] = await Promise.all([exported(), handshake(viewer, abandon.signal)]);
     if (viewer.closed) throw new Error(t("Perfetto's window was closed."));
-    const title = ["stepscope", param("run"), param("worker")].filter(Boolean).join(" · ");
+    const title = dotted("stepscope", param("run"), param("worker"));
     viewer.postMessage({ perfetto: { buffer, title } }, ORIGIN, [buffer]);
   } finally {
     abandon.abort();
@@ -60,18 +51,12 @@ export function perfettoButton() {
   const hint = t("Opens ui.perfetto.dev. The trace stays in your browser.");
   const button = el("button", { type: "button", title: hint, onclick: open }, t("Open in Perfetto"));
   const notice = el("div", { class: "card", role: "alert", hidden: true });
-  const holder = el("span", { class: "perfetto" }, button, notice);
-  holder.style.cssText = "position: relative; display: inline-block; white-space: nowrap";
-  notice.style.cssText =
-    "position: absolute; top: calc(100% + 6px); right: 0; z-index: 20; width: 340px; margin: 0; " +
-    "white-space: normal; box-shadow: 0 6px 24px #0004";
 
   /** @param {string} message */
   function explain(message) {
     const download = el("a", { href: pageLink("api/perfetto"), download: true }, t("Download the trace"));
     const close = el("button", { type: "button", onclick: () => (notice.hidden = true) }, t("Close"));
     const actions = el("div", { class: "toolbar" }, download, close);
-    actions.style.cssText = "justify-content: space-between; margin: 10px 0 0";
     notice.replaceChildren(`${message} ${t("You can download the trace and open it in Perfetto yourself.")}`, actions);
     notice.hidden = false;
   }
@@ -91,5 +76,5 @@ export function perfettoButton() {
     button.textContent = t("Open in Perfetto");
   }
 
-  return holder;
+  return el("span", { class: "perfetto" }, button, notice);
 }

@@ -1,36 +1,24 @@
 /** Pages that the server draws: their forms, tables and charts ask it to draw them again. */
 
 import { merged, pageLink, setParams } from "./address.js";
-import { fetched } from "./api.js";
+import { fetched, loadFor } from "./api.js";
 import { el, errorBox } from "./dom.js";
+import { debounced } from "./input.js";
 
-const TYPING_PAUSE_MS = 200;
 const LEAST_DRAG_PX = 5;
-
-/** @type {WeakMap<Element, AbortController>} */
-const pending = new WeakMap();
 
 /**
  * The server escapes all text, and the content security policy stands behind it.
- * @param {Element} element the one being replaced; a later request for it cancels this one
+ * @param {Element} element the one being replaced
  * @param {import("./address.js").Params} params
- * @returns {Promise<DocumentFragment | HTMLElement | null>} null if it was cancelled
  */
-async function drawn(element, params) {
-  pending.get(element)?.abort();
-  const controller = new AbortController();
-  pending.set(element, controller);
-  element.classList.add("busy");
-  try {
+function drawn(element, params) {
+  return loadFor(element, async (signal) => {
     const address = `api/view?${merged(new URLSearchParams(location.search), params)}`;
     const template = el("template");
-    template.innerHTML = await (await fetched(address, { signal: controller.signal })).text();
+    template.innerHTML = await (await fetched(address, { signal })).text();
     return template.content;
-  } catch (error) {
-    return controller.signal.aborted ? null : errorBox(error);
-  } finally {
-    if (!controller.signal.aborted) element.classList.remove("busy");
-  }
+  });
 }
 
 /**
@@ -113,11 +101,9 @@ export function setUpView(view) {
       await fetched("api/look", { method: "POST" }).catch((error) => view.prepend(errorBox(error)));
     }
   });
-  let typing = 0;
+  const search = debounced((input) => changePart(input, { search: input.value, page: null }));
   view.addEventListener("input", ({ target }) => {
-    if (!(target instanceof HTMLInputElement && target.type === "search")) return;
-    clearTimeout(typing);
-    typing = setTimeout(() => changePart(target, { search: target.value, page: null }), TYPING_PAUSE_MS);
+    if (target instanceof HTMLInputElement && target.type === "search") search(target);
   });
   view.addEventListener("change", ({ target }) => {
     const form = target instanceof Element ? target.closest("form.options") : null;

@@ -1,5 +1,6 @@
 /** Draws one view of the flame graph, roots at the top. Only the rows on screen are drawn, so depth costs nothing. */
 
+import { cleared, ON_SLICE, write } from "../canvas.js";
 import { colour, themed } from "../colours.js";
 import { el } from "../dom.js";
 import { count, duration } from "../units.js";
@@ -36,7 +37,6 @@ import { t } from "../words.js";
  */
 
 const ROW = 21;
-const INK = "#10131a"; // the palette is light in both themes
 const NARROWEST_LABEL = 26;
 
 /**
@@ -116,16 +116,11 @@ export class Graph {
     const rowsBelow = this.#rowFirst.length - 1 - Math.ceil((scrollTop + height) / ROW);
     this.below.hidden = rowsBelow < 1 || !height;
     this.below.textContent = `↓ ${t("{count} more", { count: count(rowsBelow) })}`;
-    const context = this.canvas.getContext("2d");
-    if (!context || !this.#view) return;
-    this.canvas.width = Math.round(width * devicePixelRatio);
-    this.canvas.height = Math.round(height * devicePixelRatio);
+    if (!this.#view) return;
     this.canvas.style.height = `${height}px`;
-    context.scale(devicePixelRatio, devicePixelRatio);
-    context.font = `12px ${themed("--font")}`;
-    context.textBaseline = "middle";
+    const { pen } = cleared(this.canvas, 12);
     for (let row = Math.floor(scrollTop / ROW); row * ROW < scrollTop + height; row++) {
-      for (const block of this.#blocks(row, width)) this.#paint(context, this.#view, block, row * ROW - scrollTop);
+      for (const block of this.#blocks(row, width)) this.#paint(pen, this.#view, block, row * ROW - scrollTop);
     }
   }
 
@@ -148,62 +143,46 @@ export class Graph {
   }
 
   /**
-   * @param {CanvasRenderingContext2D} context
+   * @param {CanvasRenderingContext2D} pen
    * @param {View} view
    * @param {Hit & {x: number, width: number}} block
    * @param {number} y
    */
-  #paint(context, view, { node, isHidden, x, width }, y) {
+  #paint(pen, view, { node, isHidden, x, width }, y) {
     const isRoot = view.depth === 0 && node === 0;
     const isFaded = !isHidden && view.matched_ns !== null && !view.nodes.is_match[node];
     const isPlain = isHidden || isRoot;
     const isMatch = !isHidden && view.nodes.is_match[node];
     const inner = width > 3 ? width - 1 : width * 0.75;
-    context.beginPath();
-    context.roundRect(x, y, inner, ROW - 1, width > 8 ? 3 : 0);
+    pen.beginPath();
+    pen.roundRect(x, y, inner, ROW - 1, width > 8 ? 3 : 0);
     const own = isPlain ? themed("--line") : colour(classLabel(view.classes[view.nodes.class[node]]));
-    context.fillStyle = isMatch ? themed("--accent") : own;
-    context.globalAlpha = isFaded && !isPlain ? 0.2 : 1;
-    context.fill();
-    context.globalAlpha = 1;
+    pen.fillStyle = isMatch ? themed("--accent") : own;
+    pen.globalAlpha = isFaded && !isPlain ? 0.2 : 1;
+    pen.fill();
+    pen.globalAlpha = 1;
     const name = isHidden ? t("smaller stacks") : nameOf(view, node);
     if (!isPlain && view.matched_ns === null) {
       // A tint by name tells neighbours of one kind apart.
       const tint = (name.length * 7 + name.charCodeAt(name.length >> 1)) % 5;
-      context.fillStyle = `rgb(255 255 255 / ${0.04 + 0.07 * tint})`;
-      context.fill();
+      pen.fillStyle = `rgb(255 255 255 / ${0.04 + 0.07 * tint})`;
+      pen.fill();
     }
     if (node === this.#hovered?.node && isHidden === this.#hovered.isHidden) {
-      context.strokeStyle = themed("--text");
-      context.strokeRect(x + 0.5, y + 0.5, Math.max(inner - 1, 1), ROW - 2);
+      pen.strokeStyle = themed("--text");
+      pen.strokeRect(x + 0.5, y + 0.5, Math.max(inner - 1, 1), ROW - 2);
     }
     if (width < NARROWEST_LABEL) return;
-    context.fillStyle = isMatch ? themed("--panel") : isHidden || isFaded ? themed("--muted") : INK;
-    if (isRoot) context.fillStyle = themed("--text");
-    const label = fitted(context, shortName(name), inner - 9);
-    context.fillText(label, x + 5, y + ROW / 2);
+    pen.fillStyle = isMatch ? themed("--panel") : isHidden || isFaded ? themed("--muted") : ON_SLICE;
+    if (isRoot) pen.fillStyle = themed("--text");
+    const label = shortName(name);
+    write(pen, label, x + 5, y + ROW / 2, inner - 9);
     const time = duration((isHidden ? view.nodes.hidden_ns : view.nodes.total_ns)[node]);
-    const timeWidth = context.measureText(time).width;
-    if (context.measureText(label).width + timeWidth + 24 < inner) {
-      context.globalAlpha = 0.65;
-      context.fillText(time, x + inner - 5 - timeWidth, y + ROW / 2);
-      context.globalAlpha = 1;
+    const timeWidth = pen.measureText(time).width;
+    if (label.length * 3 < inner && pen.measureText(label).width + timeWidth + 24 < inner) {
+      pen.globalAlpha = 0.65;
+      pen.fillText(time, x + inner - 5 - timeWidth, y + ROW / 2);
+      pen.globalAlpha = 1;
     }
   }
-}
-
-/**
- * @param {CanvasRenderingContext2D} context
- * @param {string} text
- * @param {number} room
- */
-function fitted(context, text, room) {
-  if (text.length * 3 < room && context.measureText(text).width <= room) return text;
-  let [fits, tooLong] = [0, Math.min(text.length, Math.ceil(room / 3)) + 1];
-  while (tooLong - fits > 1) {
-    const middle = (fits + tooLong) >> 1;
-    if (context.measureText(`${text.slice(0, middle)}…`).width <= room) fits = middle;
-    else tooLong = middle;
-  }
-  return fits === text.length ? text : fits > 1 ? `${text.slice(0, fits)}…` : "";
 }

@@ -1,9 +1,10 @@
 /** The flame graph's page. Its state is in the address: `time`, `python`, `node` and `search`. */
 
 import { pageLink, param, setParams } from "../address.js";
-import { getJson } from "../api.js";
+import { getJson, loadFor } from "../api.js";
 import { colour } from "../colours.js";
-import { el, errorBox } from "../dom.js";
+import { el, facts, placeTip, swatch } from "../dom.js";
+import { debounced } from "../input.js";
 import { count, duration, percent } from "../units.js";
 import { t } from "../words.js";
 import { Graph, classLabel, nameOf, shortName } from "./graph.js";
@@ -11,7 +12,6 @@ import { Graph, classLabel, nameOf, shortName } from "./graph.js";
 /** @typedef {import("./graph.js").View} View */
 
 const CRUMBS = 4;
-const TYPING_PAUSE_MS = 150;
 
 const isDevice = () => param("time") === "device";
 
@@ -20,8 +20,8 @@ export function mount(element) {
   const graph = new Graph();
   /** @type {View | null} */
   let view = null;
-  let asking = new AbortController();
-  let [askedWidth, timer] = [0, 0];
+  let askedWidth = 0;
+  const askSoon = debounced(() => change({ search: search.value }));
 
   const host = el("button", { type: "button", onclick: () => change({ time: "host" }) }, t("Host time"));
   const device = el("button", { type: "button", onclick: () => change({ time: "device" }) }, t("Device time"));
@@ -36,7 +36,7 @@ export function mount(element) {
     value: param("search"),
     placeholder: t("Search names  ( / )"),
     "aria-label": t("Search"),
-    oninput: () => soon(() => change({ search: search.value })),
+    oninput: askSoon,
   });
   const matched = el("span", { class: "flame-matched", role: "status" });
   const crumbs = el("nav", { class: "flame-crumbs grow", "aria-label": t("Stack") });
@@ -50,55 +50,47 @@ export function mount(element) {
   card.append(graph.element, graph.below);
   element.replaceChildren(el("div", { class: "flame" }, toolbar, card, footer, tip));
 
-  /** @param {() => void} action */
-  function soon(action) {
-    clearTimeout(timer);
-    timer = window.setTimeout(action, TYPING_PAUSE_MS);
-  }
-
   /**
    * @param {import("../address.js").Params} params
    * @returns {Promise<void>}
    */
   async function change(params) {
     setParams(params);
-    asking.abort();
-    const { signal } = (asking = new AbortController());
     host.ariaPressed = String(!isDevice());
     device.ariaPressed = String(isDevice());
-    card.classList.add("busy");
     element.ariaBusy = "true";
     askedWidth = element.clientWidth;
     const state = Object.fromEntries(["time", "python", "node", "search"].map((name) => [name, param(name)]));
-    try {
-      const answer = await getJson("api/flame", { ...state, width: askedWidth }, signal);
-      // Some files record only the device.
-      if (!answer.whole_ns && !state.time && !answer.has_frames) return change({ time: "device" });
-      show(answer);
-    } catch (error) {
-      if (signal.aborted) return;
-      graph.element.hidden = graph.below.hidden = true;
-      message.replaceChildren(errorBox(error));
-      for (const stale of [matched, crumbs, links, footer]) stale.replaceChildren();
-    }
-    card.classList.remove("busy");
+    const answer = await loadFor(card, (signal) => getJson("api/flame", { ...state, width: askedWidth }, signal));
+    if (!answer) return;
+    if (answer instanceof HTMLElement) showInstead(answer);
+    // Some files record only the device.
+    else if (!answer.whole_ns && !state.time && !answer.has_frames) return change({ time: "device" });
+    else show(answer);
     element.ariaBusy = "false";
+  }
+
+  /** @param {HTMLElement} notice in place of the graph */
+  function showInstead(notice) {
+    graph.element.hidden = graph.below.hidden = true;
+    message.replaceChildren(notice);
+    for (const stale of [matched, crumbs, links, footer]) stale.replaceChildren();
   }
 
   /** @param {View} shown */
   function show(shown) {
     view = shown;
-    const isEmpty = !shown.whole_ns;
     tip.hidden = true;
     framesLabel.hidden = !shown.has_frames;
-    graph.element.hidden = isEmpty;
-    message.replaceChildren(...(isEmpty ? [emptyState(shown)] : []));
-    crumbs.replaceChildren(...(isEmpty ? [] : breadcrumb(shown, (node) => change({ node }))));
-    links.replaceChildren(...(isEmpty ? [] : timelineLinks(shown)));
-    footer.replaceChildren(...(isEmpty ? [] : explanation(shown)));
-    matched.textContent = isEmpty ? "" : matchedText(shown);
-    graph.show(shown);
     element.dataset.drawn = "true";
+    if (!shown.whole_ns) return showInstead(emptyState(shown));
+    graph.element.hidden = false;
+    message.replaceChildren();
+    crumbs.replaceChildren(...breadcrumb(shown, (node) => change({ node })));
+    links.replaceChildren(...timelineLinks(shown));
+    footer.replaceChildren(...explanation(shown));
+    matched.textContent = matchedText(shown);
+    graph.show(shown);
   }
 
   /** @param {MouseEvent} event */
@@ -108,9 +100,7 @@ export function mount(element) {
     tip.hidden = !hit;
     if (!hit || !view) return;
     tip.replaceChildren(...tooltip(view, hit));
-    const isLow = event.clientY + 18 + tip.offsetHeight > innerHeight;
-    tip.style.left = `${Math.max(Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 12), 0)}px`;
-    tip.style.top = `${Math.max(isLow ? event.clientY - tip.offsetHeight - 10 : event.clientY + 18, 0)}px`;
+    placeTip(tip, event);
   }
 
   function unpoint() {
@@ -138,7 +128,7 @@ export function mount(element) {
   addEventListener("themechange", () => view && !graph.element.hidden && show(view));
   new ResizeObserver(() => {
     graph.draw();
-    if (element.clientWidth > 1.25 * askedWidth) soon(() => change({ search: search.value }));
+    if (element.clientWidth > 1.25 * askedWidth) askSoon();
   }).observe(card);
   return change({});
 }
@@ -183,10 +173,8 @@ function matchedText({ matched_ns, nodes }) {
 }
 
 /** @param {string} label */
-function swatch(label) {
-  const dot = el("i", { class: "flame-swatch" });
-  dot.style.background = colour(label);
-  return el("span", null, dot, t(label));
+function legendEntry(label) {
+  return el("span", null, swatch(colour(label)), t(label));
 }
 
 /**
@@ -196,16 +184,17 @@ function swatch(label) {
 function tooltip(view, { node, isHidden }) {
   const { total_ns, self_ns, hidden_ns, calls } = view.nodes;
   const total = (isHidden ? hidden_ns : total_ns)[node];
-  const rows = [[t("Total"), duration(total)]];
-  if (!isHidden) rows.push([t("Self"), duration(self_ns[node])]);
-  rows.push([t("Share of everything"), percent(total / view.whole_ns)]);
-  if (view.depth) rows.push([t("Share of this view"), percent(total / total_ns[0])]);
   const isEvent = !isHidden && calls[node] > 0;
-  if (isEvent) rows.push([t("Calls"), count(calls[node])]);
   return [
     el("b", null, isHidden ? t("Stacks too narrow to draw") : nameOf(view, node)),
-    isEvent ? swatch(classLabel(view.classes[view.nodes.class[node]])) : "",
-    el("dl", null, ...rows.flatMap(([term, value]) => [el("dt", null, term), el("dd", null, value)])),
+    isEvent ? legendEntry(classLabel(view.classes[view.nodes.class[node]])) : "",
+    facts([
+      [t("Total"), duration(total)],
+      [t("Self"), !isHidden && duration(self_ns[node])],
+      [t("Share of everything"), percent(total / view.whole_ns)],
+      [t("Share of this view"), view.depth > 0 && percent(total / total_ns[0])],
+      [t("Calls"), isEvent && count(calls[node])],
+    ]),
   ];
 }
 
@@ -217,7 +206,7 @@ function explanation(view) {
     : t("Width is host time, waits included, summed over threads.");
   const pooled = view.traces > 1 ? t("The {count} traces are added together.", { count: count(view.traces) }) : "";
   return [
-    el("div", { class: "legend" }, ...[...used].map(swatch)),
+    el("div", { class: "legend" }, ...[...used].map(legendEntry)),
     el("p", null, [meaning, pooled, ...view.notes].filter(Boolean).join(" ")),
   ];
 }

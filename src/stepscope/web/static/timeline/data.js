@@ -1,12 +1,11 @@
 /** Fetches the rows in sight at the detail of the view. What is held stays drawn until something better arrives. */
 
 import { request } from "../api.js";
+import { hashOf } from "../colours.js";
 import { brief } from "./text.js";
-import { ROW, rowAt } from "./tracks.js";
+import { lineAt, lineOfCurve, ROW } from "./tracks.js";
 
 /**
- * @import { Timeline } from "./model.js"
- * @import { Trace } from "./types.js"
  * @typedef {{ from: number, bucket: number, buckets: number, find: string }} Window
  * @typedef {Record<"levels" | "start" | "duration" | "id" | "count" | "name" | "label" | "covered", ArrayLike<number>>} Columns
  * @typedef {Window & Columns & { names: string[], briefs: string[], shades: number[], found: boolean[] | null, labels: string[] }} Chunk
@@ -21,9 +20,6 @@ const MOST_BUCKETS_IN_SIGHT = 2000;
 const SPARE_HEIGHT = 6 * ROW;
 // Cancelling at once would leave nothing to draw for as long as a key is held.
 const PATIENCE_MS = 150;
-
-/** @param {number} curve rows and curves are numbered together, the curves below zero */
-export const lineOfCurve = (curve) => -1 - curve;
 
 export class Data {
   /** @type {Map<string, Line>} */
@@ -70,11 +66,8 @@ export class Data {
         continue;
       }
       flight?.controller.abort();
-      this.#fetch(
-        trace,
-        wanted,
-        [...new Set([...missing, ...(spare.get(trace) ?? []).filter(lacks)])].slice(0, MOST_LINES),
-      );
+      const nearby = (spare.get(trace) ?? []).filter(lacks);
+      this.#fetch(trace, wanted, [...new Set([...missing, ...nearby])].slice(0, MOST_LINES));
     }
     return waiting;
   }
@@ -87,10 +80,8 @@ export class Data {
       if (!item.band) continue;
       const lines = found.get(item.trace) ?? [];
       found.set(item.trace, lines);
-      if (item.band.curve) lines.push(lineOfCurve(item.band.first));
-      else
-        for (let [level, end] = this.timeline.levels(item, margin); level < end; level++)
-          lines.push(rowAt(item.band, level));
+      const [first, end] = this.timeline.levels(item, margin);
+      for (let level = first; level < end; level++) lines.push(lineAt(item.band, level));
     }
     return found;
   }
@@ -166,7 +157,7 @@ function serves(held, needed) {
 }
 
 /**
- * @param {ArrayBuffer} buffer as `analyses/timeline/viewport.py` writes it
+ * @param {ArrayBuffer} buffer as `timeline/viewport.py` writes it
  * @param {Window} window
  * @returns {{ chunk: Chunk, sizes: number[] }}
  */
@@ -175,19 +166,14 @@ function decoded(buffer, window) {
   const { sizes, columns, names, found, labels } = JSON.parse(
     new TextDecoder().decode(new Uint8Array(buffer, 4, length)),
   );
+  // Neighbours of one colour are told apart by a shade that goes with the name.
+  const shades = names.map((/** @type {string} */ name) => 1 - 0.07 * ((hashOf(name) >>> 3) % 4));
   /** @type {any} */
-  const chunk = { ...window, names, found, labels, briefs: names.map(brief), shades: names.map(shade) };
+  const chunk = { ...window, names, found, labels, briefs: names.map(brief), shades };
   let offset = 4 + length;
   for (const [name, type, size] of /** @type {[string, keyof typeof TYPES, number][]} */ (columns)) {
     chunk[name] = new TYPES[type](buffer, offset, size);
     offset += chunk[name].byteLength;
   }
   return { chunk, sizes };
-}
-
-/** @param {string} name neighbours of one colour are told apart by a shade that goes with the name */
-function shade(name) {
-  let hash = 0;
-  for (let index = 0; index < name.length; index++) hash = (hash * 33 + name.charCodeAt(index)) % 1009;
-  return 1 - 0.07 * (hash % 4);
 }

@@ -1,20 +1,14 @@
 /** Draws the tracks. */
 
-import { colour, themed } from "../colours.js";
-import { duration } from "../units.js";
+import { cleared, fillBox, firstAbove, ON_SLICE, snapped, write } from "../canvas.js";
+import { colour, sliceColour, themed } from "../colours.js";
 import { t } from "../words.js";
-import { lineOfCurve } from "./data.js";
+import { boxesOf } from "./boxes.js";
 import { drawArrows, drawSelected, drawSpans, ticks } from "./overlays.js";
-import { cleared, firstAbove, ON_SLICE, sliceColour, snapped, wash, write } from "./paint.js";
-import { level, stepTitle } from "./text.js";
-import { PADDING, ROW, rowAt } from "./tracks.js";
+import { level } from "./text.js";
+import { lineAt, PADDING, ROW } from "./tracks.js";
 
-/**
- * @import { Data, Line } from "./data.js"
- * @import { Timeline } from "./model.js"
- * @import { Curve, Item, Trace } from "./types.js"
- * @typedef {CanvasRenderingContext2D} Pen
- */
+/** @import { Line } from "./data.js" */
 
 const DIMMED = 0.3;
 const FAINTEST = 0.45;
@@ -22,30 +16,26 @@ const FAINTEST = 0.45;
 /**
  * @param {HTMLCanvasElement} canvas
  * @param {Timeline} timeline
- * @param {Data} data
  */
-export function drawTracks(canvas, timeline, data) {
+export function drawTracks(canvas, timeline) {
   const { pen, width, height } = cleared(canvas);
   const lines = ticks(timeline).times.map((time) => snapped(timeline.x(time)));
   for (const item of timeline.visible()) {
     const top = timeline.y(item);
     const [from, to] = [Math.max(top, 0), Math.min(top + item.height, height)];
     const ground = item.type === "group" ? "--bg" : item.type === "trace" ? "--raised" : "--panel";
-    wash(pen, themed(ground), 1, 0, from, width, to - from);
-    if (ground === "--panel") for (const x of lines) wash(pen, themed("--line"), 0.5, x, from, 1, to - from);
-    wash(pen, themed("--line"), item.band ? 0.6 : 1, 0, top + item.height - 1, width, 1);
-    if (item.type === "trace") drawSteps(pen, timeline, item);
-    if (item.type === "path") drawPath(pen, timeline, top);
-    if (item.band?.curve) {
-      drawCurve(pen, timeline, item, item.band.curve, data.get(item.trace, lineOfCurve(item.band.first)));
-    } else if (item.band) {
-      for (let [depth, end] = timeline.levels(item); depth < end; depth++) {
-        const line = data.get(item.trace, rowAt(item.band, depth));
-        if (line) drawRow(pen, timeline, item.trace, line, top + PADDING + depth * ROW);
-      }
+    fillBox(pen, themed(ground), 1, 0, from, width, to - from);
+    if (ground === "--panel") for (const x of lines) fillBox(pen, themed("--line"), 0.5, x, from, 1, to - from);
+    fillBox(pen, themed("--line"), item.band ? 0.6 : 1, 0, top + item.height - 1, width, 1);
+    drawBoxes(pen, timeline, item);
+    if (!item.band) continue;
+    for (let [depth, end] = timeline.levels(item); depth < end; depth++) {
+      const line = timeline.data.get(item.trace, lineAt(item.band, depth));
+      if (line && item.band.curve) drawCurve(pen, timeline, item, item.band.curve, line);
+      else if (line) drawRow(pen, timeline, item.trace, line, top + PADDING + depth * ROW);
     }
   }
-  if (timeline.pinnedHeight) wash(pen, themed("--muted"), 0.45, 0, timeline.pinnedHeight - 1, width, 1);
+  if (timeline.pinnedHeight) fillBox(pen, themed("--muted"), 0.45, 0, timeline.pinnedHeight - 1, width, 1);
   drawSpans(pen, timeline);
   drawSelected(pen, timeline);
   drawArrows(pen, timeline);
@@ -76,11 +66,8 @@ function drawRow(pen, timeline, trace, { chunk, first, end }, top) {
     const isOnPath = path?.has(chunk.id[at]);
     const strength = (found ? found[name] : !path || isOnPath) ? 1 : DIMMED;
     const label = chunk.labels[chunk.label[at]];
-    const own = (colours[trace.layout?.kindless ? name : chunk.label[at]] ??= sliceColour(
-      trace,
-      label,
-      chunk.names[name],
-    ));
+    const key = trace.layout?.kindless ? name : chunk.label[at];
+    const own = (colours[key] ??= sliceColour(trace, label, chunk.names[name]));
     if (fill !== own) pen.fillStyle = fill = own;
     if (chunk.count[at] > 1) {
       // A bucket of many is as pale as it is idle.
@@ -113,11 +100,9 @@ function drawRow(pen, timeline, trace, { chunk, first, end }, top) {
  * @param {Timeline} timeline
  * @param {Item} item
  * @param {Curve} curve
- * @param {Line | undefined} line
+ * @param {Line} line
  */
-function drawCurve(pen, timeline, item, curve, line) {
-  if (!line) return;
-  const { chunk, first } = line;
+function drawCurve(pen, timeline, item, curve, { chunk, first }) {
   const [low, high] = [Math.min(curve.lowest, 0), Math.max(curve.highest, 0)];
   const top = timeline.y(item) + PADDING;
   /** @param {number} value */
@@ -144,7 +129,7 @@ function drawCurve(pen, timeline, item, curve, line) {
   pen.fill(outline);
   pen.globalAlpha = 1;
   const peak = t("peak {value}", { value: level(curve, curve.highest) });
-  wash(pen, themed("--panel"), 0.75, 2, top, pen.measureText(peak).width + 6, 13);
+  fillBox(pen, themed("--panel"), 0.75, 2, top, pen.measureText(peak).width + 6, 13);
   pen.fillStyle = themed("--muted");
   pen.fillText(peak, 5, top + 7);
 }
@@ -153,67 +138,22 @@ function drawCurve(pen, timeline, item, curve, line) {
  * Boxes in a line, of which those that share a pixel are skipped.
  * @param {Pen} pen
  * @param {Timeline} timeline
- * @param {number} top
- * @param {number} size
- * @param {(place: number) => [number, number]} spanAt
- * @param {(place: number) => [string, number, string]} lookAt the colour, its strength and the text
+ * @param {Item} item
  */
-function drawBoxes(pen, timeline, top, size, spanAt, lookAt) {
+function drawBoxes(pen, timeline, item) {
+  const boxes = boxesOf(timeline, item);
+  if (!boxes) return;
+  const { size, spanAt, boxAt } = boxes;
+  const top = timeline.y(item);
   /** @param {number} x */
   const after = (x) => firstAbove(size, (place) => spanAt(place)[1], timeline.time(x));
   for (let place = after(0); place < size;) {
     const [left, right] = spanAt(place).map((time) => snapped(Math.min(Math.max(timeline.x(time), 0), timeline.width)));
     if (left >= timeline.width) break;
-    const [fill, strength, text] = lookAt(place);
-    wash(pen, fill, strength, left, top + PADDING, Math.max(right - left - +(right - left > 4), 1), ROW - 1);
+    const { fill, strength, text } = boxAt(place);
+    fillBox(pen, fill, strength, left, top + PADDING, Math.max(right - left - +(right - left > 4), 1), ROW - 1);
     pen.fillStyle = strength < 1 ? themed("--text") : ON_SLICE;
     write(pen, text, left + 5, top + PADDING + ROW / 2, right - left - 8);
     place = Math.max(place + 1, after(left + 1));
   }
-}
-
-/**
- * @param {Pen} pen
- * @param {Timeline} timeline
- * @param {Item} item
- */
-function drawSteps(pen, timeline, item) {
-  const { layout, shift } = item.trace;
-  if (!layout) return;
-  const { steps } = layout;
-  drawBoxes(
-    pen,
-    timeline,
-    timeline.y(item),
-    steps.number.length,
-    (place) => [steps.start[place] + shift, steps.end[place] + shift],
-    (place) => [
-      colour("step"),
-      place % 2 ? 0.5 : 0.35,
-      `${stepTitle(steps, place)} · ${duration(steps.end[place] - steps.start[place])}`,
-    ],
-  );
-}
-
-/**
- * @param {Pen} pen
- * @param {Timeline} timeline
- * @param {number} top
- */
-function drawPath(pen, timeline, top) {
-  if (!timeline.path) return;
-  const { segments, causes } = timeline.path;
-  /** @param {Trace} trace */
-  const whose = (trace) => (timeline.traces.length > 1 ? ` · ${trace.title}` : "");
-  drawBoxes(
-    pen,
-    timeline,
-    top,
-    segments.length,
-    (place) => [segments[place].start, segments[place].start + segments[place].duration],
-    (place) => {
-      const { cause, trace } = segments[place];
-      return [colour(cause), cause === "unexplained" ? 0.6 : 1, causes[cause] + whose(trace)];
-    },
-  );
 }

@@ -3,11 +3,6 @@
 import { el } from "../dom.js";
 import { t } from "../words.js";
 
-/**
- * @import { Timeline } from "./model.js"
- * @import { Search } from "./search.js"
- */
-
 const ZOOM_PER_MS = 0.004;
 const PAN_PER_MS = 0.9;
 const TAP_MS = 60; // what a press is worth at once, so that the shortest one does something
@@ -43,7 +38,7 @@ export function helpDialog() {
 
 /**
  * @param {Timeline} timeline
- * @param {Search} search
+ * @param {import("./search.js").Search} search
  * @param {HTMLDialogElement} help
  */
 export function listenToKeys(timeline, search, help) {
@@ -63,7 +58,7 @@ export function listenToKeys(timeline, search, help) {
     if (held.size) frame = requestAnimationFrame(() => move(performance.now()));
   }
 
-  /** @param {(details: any) => import("./types.js").Place | undefined} pick */
+  /** @param {(details: any) => Place | undefined} pick */
   const follow = (pick) => () => {
     const place = timeline.selected?.details && pick(timeline.selected.details);
     if (timeline.selected && place) timeline.goTo(timeline.selected.trace, place);

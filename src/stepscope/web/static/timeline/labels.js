@@ -1,14 +1,9 @@
 /** The names of the tracks in sight, and their controls. */
 
-import { el } from "../dom.js";
+import { dotted, el } from "../dom.js";
 import { count } from "../units.js";
 import { t } from "../words.js";
 import { ROW } from "./tracks.js";
-
-/**
- * @import { Timeline } from "./model.js"
- * @import { Band, Item } from "./types.js"
- */
 
 /**
  * @param {HTMLElement} holder
@@ -32,10 +27,8 @@ export function labels(holder, timeline) {
       element.classList.toggle("tl-fixed", isFixed);
       if (!element.isConnected) holder.append(element);
     }
-    if (focused)
-      /** @type {HTMLElement | null} */ (holder.querySelector(`[data-place="${focused}"]`))?.focus({
-        preventScroll: true,
-      });
+    const control = focused && holder.querySelector(`[data-place="${focused}"]`);
+    if (control instanceof HTMLElement) control.focus({ preventScroll: true });
     shown = next;
   };
 }
@@ -66,18 +59,10 @@ function label(timeline, item) {
   const element = el("div", { class: `tl-label tl-${type}` });
 
   if (band) {
-    const title = !band.isPinned
-      ? band.title
-      : timeline.traces.length > 1
-        ? `${trace.title} · ${band.whole}`
-        : band.whole;
+    const title = band.isPinned ? dotted(timeline.traces.length > 1 && trace.title, band.whole) : band.title;
     const toggle = band.rows > 1 ? () => (band.shown = band.shown ? 0 : band.rows) : undefined;
-    const pin = {
-      class: "tl-pin",
-      title: t("Pin to the top"),
-      "aria-label": t("Pin to the top"),
-      "aria-pressed": String(band.isPinned),
-    };
+    const hint = t("Pin to the top");
+    const pin = { class: "tl-pin", title: hint, "aria-label": hint, "aria-pressed": String(band.isPinned) };
     element.classList.toggle("tl-part", band.isPart && !band.isPinned);
     element.append(
       heading(title, foldedLevel(band), band.shown > 0, toggle),
@@ -90,17 +75,11 @@ function label(timeline, item) {
   } else if (group && type === "more") {
     const hidden = group.bands.filter((each) => each.isMinor && !each.isPinned).length;
     const more = hidden > 1 ? t("{count} more tracks", { count: count(hidden) }) : t("1 more track");
-    element.append(
-      control(
-        { class: "tl-link" },
-        () => (group.showsAll = !group.showsAll),
-        group.showsAll ? t("Fewer tracks") : more,
-      ),
-    );
+    const text = group.showsAll ? t("Fewer tracks") : more;
+    element.append(control({ class: "tl-link" }, () => (group.showsAll = !group.showsAll), text));
   } else if (group) {
-    element.append(
-      heading(group.title, group.detail, group.isOpen || !!timeline.filter, () => (group.isOpen = !group.isOpen)),
-    );
+    const isOpen = group.isOpen || !!timeline.filter;
+    element.append(heading(group.title, group.detail, isOpen, () => (group.isOpen = !group.isOpen)));
   } else if (type === "path" || timeline.traces.length === 1) {
     element.append(heading(type === "path" ? t("Critical path") : t("Steps"), ""));
   } else {

@@ -1,25 +1,11 @@
 /** The timeline in the page's address: following a link into it, and keeping the address current. */
 
-import { pageLink, param, setParams } from "../address.js";
+import { param, setParams } from "../address.js";
 import { getJson } from "../api.js";
+import { debounced } from "../input.js";
 import { t } from "../words.js";
 import { axisTime, ownTime } from "./model.js";
 import { showPath } from "./path.js";
-
-/**
- * @import { Timeline } from "./model.js"
- * @import { Place, Span, Trace } from "./types.js"
- */
-
-const SETTLE_MS = 200; // browsers limit how often an address may change
-
-/**
- * @param {Trace} trace
- * @param {Place} place
- */
-export function addressOf(trace, place) {
-  return pageLink("timeline", { trace: trace.key, events: place.id });
-}
 
 /** @param {string | null | undefined} text */
 function numbers(text, separator = ",") {
@@ -82,7 +68,6 @@ export async function followLink(timeline, search) {
 
 /** @param {Timeline} timeline */
 export function keepAddress(timeline) {
-  let timer = 0;
   function write() {
     const { selected, range, view, find, path } = timeline;
     const trace = selected?.trace ?? timeline.reference;
@@ -99,9 +84,6 @@ export function keepAddress(timeline) {
       step: null,
     });
   }
-  timeline.addEventListener("frame", () => {
-    clearTimeout(timer);
-    timer = setTimeout(write, SETTLE_MS);
-  });
+  timeline.addEventListener("frame", debounced(write)); // browsers limit how often an address may change
   timeline.changed();
 }

@@ -2,14 +2,13 @@
 
 import { getJson } from "../api.js";
 import { t } from "../words.js";
+import { Data } from "./data.js";
 import { groupsOf, homeOf, listed, PADDING, ROW } from "./tracks.js";
-
-/** @import { Clock, Item, Layout, Path, Place, Range, Selected, Span, Trace } from "./types.js" */
 
 const NARROWEST_NS = 20;
 const MOST_PINNED_SHARE = 0.6;
 
-/** It sends "frame" once a frame while anything changes, and "selection" when that does. */
+/** It sends "frame" once a frame while anything changes, and "selection" and "hover" when those do. */
 export class Timeline extends EventTarget {
   /** @type {Span} */
   view = [0, 1];
@@ -23,15 +22,16 @@ export class Timeline extends EventTarget {
   pinnedHeight = 0;
   /** @type {Selected | null} */
   selected = null;
-  /** @type {Range | null} */
+  /** @type {SelectedRange | null} */
   range = null;
   /** @type {{ span: Span, isKept: boolean }[]} */
   marks = [];
   /** @type {Path | null} */
   path = null;
-  /** @type {{ x: number, y: number } | null} */
+  /** @type {Point | null} */
   pointer = null;
   message = "";
+  data = new Data(this);
   #isScheduled = false;
   /** @type {Promise<Record<string, Clock>> | undefined} */
   #clocks;
@@ -169,6 +169,7 @@ export class Timeline extends EventTarget {
    * @param {Item} item
    */
   levels(item, margin = 0) {
+    if (item.band?.curve) return [0, 1];
     const top = this.y(item) + PADDING;
     return [
       Math.max(Math.floor((-margin - top) / ROW), 0),
@@ -176,9 +177,14 @@ export class Timeline extends EventTarget {
     ];
   }
 
+  /** @param {number} y on the canvas */
+  listY(y) {
+    return y < this.pinnedHeight ? y : y + this.scroll;
+  }
+
   /** @param {number} y */
   itemAt(y) {
-    const within = y < this.pinnedHeight ? y : y + this.scroll;
+    const within = this.listY(y);
     return this.items.find((item) => within >= item.top && within < item.top + item.height);
   }
 
@@ -242,7 +248,7 @@ export class Timeline extends EventTarget {
 
   /**
    * @param {Selected | null} selected
-   * @param {Range | null} [range]
+   * @param {SelectedRange | null} [range]
    */
   select(selected, range = null) {
     Object.assign(this, { selected, range, message: "" });

@@ -1,17 +1,11 @@
 /** Draws the ruler, and what lies over the tracks: the selection, marks and launch arrows. */
 
+import { cleared, fillBox, snapped } from "../canvas.js";
 import { themed } from "../colours.js";
 import { duration } from "../units.js";
 import { spanOf } from "./model.js";
-import { cleared, snapped, wash } from "./paint.js";
 import { exactly } from "./text.js";
 import { ROW } from "./tracks.js";
-
-/**
- * @import { Timeline } from "./model.js"
- * @import { Place, Span } from "./types.js"
- * @typedef {CanvasRenderingContext2D} Pen
- */
 
 const TICK_PIXELS = 90;
 
@@ -24,10 +18,8 @@ export function ticks({ view: [from, to], scale }) {
   const step = power * ([1, 2, 5].find((factor) => factor * power * scale >= TICK_PIXELS) ?? 10);
   const base = Math.abs(from) > 1000 * power ? Math.floor(from / (100 * power)) * 100 * power : 0;
   const first = Math.ceil(from / step);
-  return {
-    base,
-    times: Array.from({ length: Math.floor(to / step) - first + 1 }, (_, place) => (first + place) * step),
-  };
+  const times = Array.from({ length: Math.floor(to / step) - first + 1 }, (_, place) => (first + place) * step);
+  return { base, times };
 }
 
 /**
@@ -47,8 +39,8 @@ export function drawRuler(canvas, timeline) {
     const text = duration(span[1] - span[0]);
     const room = pen.measureText(text).width + 10;
     const x = Math.min(Math.max((left + right - room) / 2, 0), width - room);
-    wash(pen, fill, 1, left, height - 3, Math.max(right - left, 1), 3);
-    wash(pen, fill, 1, x, 3, room, height - 3);
+    fillBox(pen, fill, 1, left, height - 3, Math.max(right - left, 1), 3);
+    fillBox(pen, fill, 1, x, 3, room, height - 3);
     pen.fillStyle = themed("--panel");
     pen.fillText(text, x + 5, height / 2 + 2);
     taken.push([x, x + room]);
@@ -57,7 +49,7 @@ export function drawRuler(canvas, timeline) {
     const [x, text] = [snapped(timeline.x(time)), (base ? "+" : "") + exactly(time - base, largest)];
     const end = x + 7 + pen.measureText(text).width;
     if (taken.some(([left, right]) => left < end && right > x)) continue;
-    wash(pen, themed("--muted"), 0.5, x, 6, 1, height);
+    fillBox(pen, themed("--muted"), 0.5, x, 6, 1, height);
     if (end < width) pen.fillText(text, x + 5, height / 2 + 1);
   }
   return base ? exactly(base) : "";
@@ -85,7 +77,7 @@ function spansOf({ marks, range }) {
  */
 export function drawSpans(pen, timeline) {
   for (const [span, fill] of spansOf(timeline)) {
-    for (const x of ends(timeline, span)) wash(pen, fill, 0.9, x, 0, 1, timeline.height);
+    for (const x of ends(timeline, span)) fillBox(pen, fill, 0.9, x, 0, 1, timeline.height);
   }
   if (!timeline.range) return;
   const [left, right] = ends(timeline, timeline.range.span);
@@ -93,7 +85,7 @@ export function drawSpans(pen, timeline) {
     const bands = timeline.range.bands.get(item.trace);
     if (!item.band || !bands || (bands.length && !bands.includes(item.band.id))) continue;
     const top = Math.max(timeline.y(item), timeline.isFixed(item) ? 0 : timeline.pinnedHeight);
-    wash(pen, themed("--accent"), 0.16, left, top, right - left, timeline.y(item) + item.height - top);
+    fillBox(pen, themed("--accent"), 0.16, left, top, right - left, timeline.y(item) + item.height - top);
   }
 }
 

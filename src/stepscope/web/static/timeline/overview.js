@@ -1,14 +1,9 @@
 /** The strip that shows the whole trace, and where in it the view is. */
 
 import { getJson } from "../api.js";
+import { cleared, fillBox, snapped } from "../canvas.js";
 import { colour, themed } from "../colours.js";
-import { cleared, snapped, wash } from "./paint.js";
-import { onDrag } from "./pointer.js";
-
-/**
- * @import { Timeline } from "./model.js"
- * @import { Span } from "./types.js"
- */
+import { onDrag } from "../input.js";
 
 const BUCKETS = 400;
 
@@ -69,15 +64,15 @@ export function overview(canvas, timeline) {
       const [most, room] = [Math.max(...values, 1), (height - 4) / lanes.length];
       values.forEach((value, place) => {
         const [left, bar] = [x(place * bucket), value && Math.max(((room - 2) * value) / most, 1)];
-        wash(pen, colour(label), 1, left, 2 + (lane + 1) * room - bar, x((place + 1) * bucket) - left, bar);
+        fillBox(pen, colour(label), 1, left, 2 + (lane + 1) * room - bar, x((place + 1) * bucket) - left, bar);
       });
     });
     const starts = layout?.steps.start ?? [];
     if (starts.length < width / 8)
-      for (const start of starts) wash(pen, themed("--muted"), 0.5, x(start), 0, 1, height);
+      for (const start of starts) fillBox(pen, themed("--muted"), 0.5, x(start), 0, 1, height);
     const [left, right] = timeline.view.map(x);
-    wash(pen, themed("--bg"), 0.6, 0, 0, left, height);
-    wash(pen, themed("--bg"), 0.6, right, 0, width - right, height);
+    fillBox(pen, themed("--bg"), 0.6, 0, 0, left, height);
+    fillBox(pen, themed("--bg"), 0.6, right, 0, width - right, height);
     pen.strokeStyle = themed("--accent");
     pen.lineWidth = 2;
     pen.strokeRect(left + 1, 1, Math.max(right - left - 2, 1), height - 2);

@@ -2,11 +2,10 @@
 
 import { param } from "../address.js";
 import { getJson } from "../api.js";
-import { el } from "../dom.js";
+import { el, iconButton } from "../dom.js";
 import { perfettoButton } from "../perfetto.js";
 import { count, duration } from "../units.js";
 import { t } from "../words.js";
-import { Data } from "./data.js";
 import { drawTracks } from "./draw.js";
 import { showTip } from "./hover.js";
 import { helpDialog, listenToKeys } from "./keys.js";
@@ -29,7 +28,7 @@ export async function mount(element) {
     element.replaceChildren(el("p", { class: "loading" }, t("Nothing in this trace has a place in time.")));
     return;
   }
-  const [data, search, help] = [new Data(timeline), new Search(timeline), helpDialog()];
+  const [search, help] = [new Search(timeline), helpDialog()];
   const [strip, ruler, canvas] = ["tl-overview", "tl-ruler", "tl-canvas"].map((name) => el("canvas", { class: name }));
   const filter = el("input", { type: "search", placeholder: t("Filter tracks"), "aria-label": t("Filter tracks") });
   const [names, base, spacer] = [el("div", { class: "tl-labels" }), el("div", { class: "tl-base" }), el("div")];
@@ -42,14 +41,14 @@ export async function mount(element) {
   element.replaceChildren(el("div", { class: "tl" }, bar, stage, panel(timeline), status, tip, help));
 
   const [drawOverview, placeLabels] = [overview(strip, timeline), labels(names, timeline)];
-  const hover = () => showTip(tip, canvas, timeline, data);
+  const hover = () => showTip(tip, canvas, timeline);
   let isFollowing = true;
   function draw() {
-    const waiting = data.refresh();
+    const waiting = timeline.data.refresh();
     spacer.style.height = `${Math.max(timeline.listHeight - timeline.height, 0)}px`;
     if (Math.round(scroller.scrollTop) !== timeline.scroll) scroller.scrollTop = timeline.scroll;
     if (filter.value !== timeline.filter) filter.value = timeline.filter;
-    drawTracks(canvas, timeline, data);
+    drawTracks(canvas, timeline);
     base.textContent = drawRuler(ruler, timeline);
     placeLabels();
     hover();
@@ -79,7 +78,7 @@ export async function mount(element) {
     Object.assign(timeline, { filter: filter.value, scroll: 0 });
     timeline.relist();
   });
-  listenToPointer(timeline, data, { stage, canvas, ruler });
+  listenToPointer(timeline, { stage, canvas, ruler });
   listenToKeys(timeline, search, help);
 
   await followLink(timeline, search).catch(timeline.fail);
@@ -93,8 +92,6 @@ export async function mount(element) {
  * @param {HTMLDialogElement} help
  */
 function toolbar(timeline, search, help) {
-  /** @type {(text: string, title: string, onclick: () => void) => HTMLElement} */
-  const button = (text, title, onclick) => el("button", { title, "aria-label": title, onclick }, text);
   const path = el("button", { class: "tl-toggle" }, t("Critical path"));
   path.addEventListener("click", async () => {
     path.disabled = true;
@@ -115,22 +112,13 @@ function toolbar(timeline, search, help) {
     const text = isAllOpen() ? t("Collapse all") : t("Open all");
     if (ranks.textContent !== text) ranks.textContent = text;
   });
-  return el(
-    "div",
-    { class: "toolbar" },
-    search.element,
-    timeline.traces.length > 1 && ranks,
-    el(
-      "div",
-      { class: "tl-zoom" },
-      button("−", t("Zoom out (S)"), () => timeline.zoom(2, timeline.width / 2)),
-      button("+", t("Zoom in (W)"), () => timeline.zoom(0.5, timeline.width / 2)),
-      el("button", { onclick: () => timeline.show(timeline.span("body"), 0.015) }, t("Whole trace")),
-    ),
-    path,
-    perfettoButton(),
-    button("?", t("Keys and mouse"), () => help.showModal()),
-  );
+  const zoomOut = iconButton("−", t("Zoom out (S)"), () => timeline.zoom(2, timeline.width / 2));
+  const zoomIn = iconButton("+", t("Zoom in (W)"), () => timeline.zoom(0.5, timeline.width / 2));
+  const whole = el("button", { onclick: () => timeline.show(timeline.span("body"), 0.015) }, t("Whole trace"));
+  const zoom = el("div", { class: "tl-zoom" }, zoomOut, zoomIn, whole);
+  const keys = iconButton("?", t("Keys and mouse"), () => help.showModal());
+  const hasRanks = timeline.traces.length > 1;
+  return el("div", { class: "toolbar" }, search.element, hasRanks && ranks, zoom, path, perfettoButton(), keys);
 }
 
 /** @param {Timeline} timeline */

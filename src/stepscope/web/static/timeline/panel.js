@@ -1,19 +1,17 @@
 /** The panel under the tracks: the details of a slice, or the totals of a range. */
 
-import { getJson } from "../api.js";
-import { el, errorBox } from "../dom.js";
+import { pageLink } from "../address.js";
+import { getJson, loadFor } from "../api.js";
+import { sliceColour } from "../colours.js";
+import { dotted, el, facts, iconButton, swatch } from "../dom.js";
 import { count, duration, percent } from "../units.js";
 import { t } from "../words.js";
-import { addressOf } from "./link.js";
 import { ownTime } from "./model.js";
-import { sliceColour } from "./paint.js";
 import { brief, exactly, named } from "./text.js";
 import { homeOf } from "./tracks.js";
 
 /**
- * @import { Timeline } from "./model.js"
- * @import { Place, Range, Selected, Trace } from "./types.js"
- * @typedef {Node | string | null | undefined | false} Content
+ * @import { Content } from "../dom.js"
  * @typedef {{ trace: Trace, longest: Place, calls: number, total: number, self: number, device: boolean }} Total
  */
 
@@ -22,35 +20,15 @@ const MOST_TOTALS = 200;
 /** @param {Timeline} timeline */
 export function panel(timeline) {
   const element = el("section", { class: "tl-panel", hidden: true, "aria-label": t("Selection") });
-  let controller = new AbortController();
   timeline.addEventListener("selection", async () => {
-    controller.abort();
-    const { signal } = (controller = new AbortController());
     const { selected, range } = timeline;
     element.hidden = !selected && !range;
-    element.classList.add("busy");
-    try {
-      const parts = selected
-        ? await detailsOf(timeline, selected, signal)
-        : range
-          ? await totalsOf(timeline, range, signal)
-          : [];
-      if (!signal.aborted) element.replaceChildren(...parts);
-    } catch (error) {
-      if (!signal.aborted) element.replaceChildren(errorBox(error));
-    }
-    if (!signal.aborted) element.classList.remove("busy");
+    const parts = await loadFor(element, async (signal) => {
+      if (selected) return detailsOf(timeline, selected, signal);
+      return range ? totalsOf(timeline, range, signal) : [];
+    });
+    if (parts) element.replaceChildren(...[parts].flat());
   });
-  return element;
-}
-
-/**
- * @param {Trace} trace
- * @param {Place} place
- */
-function swatch(trace, { label, name }) {
-  const element = el("i", { class: "tl-swatch" });
-  element.style.background = sliceColour(trace, label, name);
   return element;
 }
 
@@ -59,17 +37,9 @@ function swatch(trace, { label, name }) {
  * @param {Content[]} title
  */
 function header(timeline, ...title) {
-  const zoom = el(
-    "button",
-    { onclick: () => timeline.selectedSpan && timeline.show(timeline.selectedSpan, 0.1) },
-    t("Zoom to it"),
-  );
-  const close = el(
-    "button",
-    { onclick: () => timeline.select(null), "aria-label": t("Close"), title: t("Close") },
-    "×",
-  );
-  return el("header", null, ...title, zoom, close);
+  const onclick = () => timeline.selectedSpan && timeline.show(timeline.selectedSpan, 0.1);
+  const close = iconButton("×", t("Close"), () => timeline.select(null));
+  return el("header", null, ...title, el("button", { onclick }, t("Zoom to it")), close);
 }
 
 /**
@@ -84,17 +54,9 @@ function linkTo(timeline, trace, place) {
     event.preventDefault();
     timeline.goTo(trace, place);
   };
-  const attributes = { class: "tl-event", href: addressOf(trace, place), title: place.name, onclick };
-  return el("a", attributes, swatch(trace, place), el("span", null, named(brief(place.name))));
-}
-
-/** @param {[string, Content][]} pairs those without a value are left out */
-function facts(pairs) {
-  return el(
-    "dl",
-    null,
-    ...pairs.flatMap(([name, value]) => (value ? [el("dt", null, name), el("dd", null, value)] : [])),
-  );
+  const href = pageLink("timeline", { trace: trace.key, events: place.id });
+  const content = [swatch(sliceColour(trace, place.label, place.name)), el("span", null, named(brief(place.name)))];
+  return el("a", { class: "tl-event", href, title: place.name, onclick }, ...content);
 }
 
 /**
@@ -118,7 +80,7 @@ async function detailsOf(timeline, selected, signal) {
   /** @type {(title: string, entries: Node[]) => Content[]} */
   const list = (title, entries) => (entries.length ? [el("h3", null, title), el("ol", null, ...entries)] : []);
   const [isEvent, home] = [!!details.kind, homeOf(trace, slice.row)];
-  const { launch, launched } = details;
+  const { launch, launched, category, kind } = details;
   const times = facts([
     [t("Duration"), isEvent && (slice.duration === null ? t("unknown") : exactly(slice.duration))],
     [t("Self time"), details.self != null && exactly(details.self)],
@@ -129,22 +91,8 @@ async function detailsOf(timeline, selected, signal) {
     [t("Device time"), launched?.count && exactly(launched.time)],
     [t("Backward of"), link(details.forward)],
     [t("Its backward"), link(details.backward)],
-    [
-      t("Track"),
-      [timeline.traces.length > 1 && trace.title, home?.group.title, home?.band.whole].filter(Boolean).join(" · "),
-    ],
-    [
-      t("Category"),
-      [
-        ...new Set([
-          details.category,
-          details.category.toLowerCase() !== details.kind && details.kind,
-          slice.label !== details.kind && slice.label,
-        ]),
-      ]
-        .filter(Boolean)
-        .join(" · "),
-    ],
+    [t("Track"), dotted(timeline.traces.length > 1 && trace.title, home?.group.title, home?.band.whole)],
+    [t("Category"), dotted(category, category.toLowerCase() !== kind && kind, slice.label !== kind && slice.label)],
     [t("In SQL"), isEvent && `id ${slice.id}, start_ns ${ownTime(trace, slice.start + trace.shift)}`],
   ]);
   const work = launched?.count ? /** @type {[Place, Place][]} */ (details.arrows).map(([, place]) => entry(place)) : [];
@@ -155,40 +103,31 @@ async function detailsOf(timeline, selected, signal) {
     ...[...(details.callers ?? []), ...(details.frames ?? [])].sort((a, b) => a.duration - b.duration).map(entry),
     .../** @type {string[]} */ (details.stack ?? []).map((line) => el("li", null, line)),
   ];
+  const given = details.arguments.map((/** @type {string[]} */ [name, value]) => [name, value || '""']);
   const columns = [
     [times],
     list(t("Launched work ({count})", { count: count(launched?.count ?? 0) }), work),
     list(launch ? t("Call stack of the launch") : t("Call stack"), stack),
-    details.arguments.length
-      ? [
-          el("h3", null, t("Arguments")),
-          facts(details.arguments.map((/** @type {string[]} */ [name, value]) => [name, value || '""'])),
-        ]
-      : [],
-  ];
+    given.length ? [el("h3", null, t("Arguments")), facts(given)] : [],
+  ].filter((parts) => parts.length);
+  const title = el("h2", { title: slice.name }, named(slice.name));
   return [
-    header(timeline, swatch(trace, slice), el("h2", { title: slice.name }, named(slice.name))),
-    el(
-      "div",
-      { class: "tl-columns" },
-      ...columns.filter((parts) => parts.length).map((parts) => el("div", null, ...parts)),
-    ),
+    header(timeline, swatch(sliceColour(trace, slice.label, slice.name)), title),
+    el("div", { class: "tl-columns" }, ...columns.map((parts) => el("div", null, ...parts))),
   ];
 }
 
 /**
  * @param {Timeline} timeline
- * @param {Range} range
+ * @param {SelectedRange} range
  * @param {AbortSignal} signal
  */
 async function totalsOf(timeline, { span: [from, to], bands }, signal) {
   const answers = await Promise.all(
     [...bands].map(async ([trace, ids]) => {
       const times = { from: Math.round(from - trace.shift), to: Math.round(to - trace.shift) };
-      return {
-        trace,
-        ...(await getJson("api/timeline/totals", { trace: trace.key, ...times, bands: ids.join() }, signal)),
-      };
+      const answer = await getJson("api/timeline/totals", { trace: trace.key, ...times, bands: ids.join() }, signal);
+      return { trace, ...answer };
     }),
   );
   /** @type {Total[]} */
@@ -211,24 +150,11 @@ async function totalsOf(timeline, { span: [from, to], bands }, signal) {
       .sort((a, b) => b[by] - a[by])
       .slice(0, MOST_TOTALS)
       .map((row) => {
-        const where = [
-          bands.size > 1 && row.trace.title,
-          !row.trace.layout?.kindless && (row.device ? t("Device") : t("Host")),
-        ]
-          .filter(Boolean)
-          .join(" · ");
-        const cells = [
-          where,
-          count(row.calls),
-          duration(row.total),
-          duration(row.self),
-          percent(row[by] / (to - from || 1)),
-        ];
-        return el(
-          "tr",
-          null,
-          ...[linkTo(timeline, row.trace, row.longest), ...cells].map((cell) => el("td", null, cell)),
-        );
+        const side = !row.trace.layout?.kindless && (row.device ? t("Device") : t("Host"));
+        const where = dotted(bands.size > 1 && row.trace.title, side);
+        const figures = [count(row.calls), duration(row.total), duration(row.self), percent(row[by] / (to - from || 1))];
+        const cells = [linkTo(timeline, row.trace, row.longest), where, ...figures];
+        return el("tr", null, ...cells.map((cell) => el("td", null, cell)));
       });
     const cut =
       names > body.length && t("The first {count} of {names} names.", { count: body.length, names: count(names) });
@@ -239,12 +165,7 @@ async function totalsOf(timeline, { span: [from, to], bands }, signal) {
     );
   }
   fill("self");
-  const title = el(
-    "h2",
-    null,
-    t("{duration} selected", { duration: duration(to - from) }),
-    " ",
-    el("small", null, t("Slices: {count}, cut to the range", { count: count(calls) })),
-  );
+  const slices = el("small", null, t("Slices: {count}, cut to the range", { count: count(calls) }));
+  const title = el("h2", null, t("{duration} selected", { duration: duration(to - from) }), " ", slices);
   return [header(timeline, title), holder];
 }

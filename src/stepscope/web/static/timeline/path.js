@@ -3,10 +3,8 @@
 import { getJson } from "../api.js";
 import { axisTime } from "./model.js";
 
-/** @import { Segment } from "./types.js" */
-
 /**
- * @param {import("./model.js").Timeline} timeline
+ * @param {Timeline} timeline
  * @param {boolean} goesThere
  */
 export async function showPath(timeline, goesThere) {
@@ -19,19 +17,15 @@ export async function showPath(timeline, goesThere) {
     const part = traces[trace.key];
     const zero = axisTime(trace, part.zero);
     trace.onPath = new Set(part.segments.map(([, , , event]) => event ?? -1));
-    return part.segments.map(([start, duration, cause, event]) => ({
-      trace,
-      start: zero + start,
-      duration,
-      cause,
-      event,
-    }));
+    return part.segments.map(([start, length, cause, event]) => {
+      return { trace, span: [zero + start, zero + start + length], cause, event };
+    });
   });
-  timeline.path = { segments: segments.sort((a, b) => a.start - b.start), causes, notes };
+  timeline.path = { segments: segments.sort((a, b) => a.span[0] - b.span[0]), causes, notes };
   const last = segments.at(-1);
   timeline.relist();
   if (!last || !goesThere) return;
   const busiest = involved.reduce((most, trace) => (trace.onPath.size > most.onPath.size ? trace : most));
-  timeline.show([segments[0].start, last.start + last.duration], 0.02);
+  timeline.show([segments[0].span[0], last.span[1]], 0.02);
   timeline.openAndScrollTo(busiest);
 }

@@ -1,60 +1,14 @@
 /** The mouse, the wheel and the touchpad. */
 
+import { onDrag, pointOf } from "../input.js";
 import { targetAt } from "./hover.js";
 
 /**
- * @import { Data } from "./data.js"
- * @import { Timeline } from "./model.js"
- * @import { Range, Trace } from "./types.js"
- * @typedef {{ x: number, y: number }} Point
- * @typedef {{ move: (point: Point) => void, end?: (hasMoved: boolean) => void }} Gesture
- */
-
-const STILL = 4; // pixels within which a drag is a click
-
-/**
- * @param {Element} element
- * @param {MouseEvent} event
- */
-function pointOf(element, { clientX, clientY }) {
-  const { left, top } = element.getBoundingClientRect();
-  return { x: clientX - left, y: clientY - top };
-}
-
-/**
- * @param {HTMLElement} element
- * @param {(start: Point, event: PointerEvent) => Gesture} begin
- */
-export function onDrag(element, begin) {
-  element.addEventListener("pointerdown", (down) => {
-    if (down.button > 1) return;
-    const gesture = begin(pointOf(element, down), down);
-    const listening = new AbortController();
-    let hasMoved = false;
-    element.setPointerCapture(down.pointerId);
-    /** @param {PointerEvent} event */
-    const move = (event) => {
-      hasMoved ||= Math.hypot(event.clientX - down.clientX, event.clientY - down.clientY) > STILL;
-      if (hasMoved) gesture.move(pointOf(element, event));
-    };
-    /** @param {PointerEvent} event */
-    const end = ({ type }) => {
-      listening.abort();
-      gesture.end?.(hasMoved || type === "pointercancel");
-    };
-    element.addEventListener("pointermove", move, listening);
-    element.addEventListener("pointerup", end, listening);
-    element.addEventListener("pointercancel", end, listening);
-  });
-}
-
-/**
  * @param {Timeline} timeline
- * @param {Data} data
  * @param {Record<"stage" | "canvas" | "ruler", HTMLElement>} elements
  */
-export function listenToPointer(timeline, data, { stage, canvas, ruler }) {
-  /** @type {(start: Point, scrolls: boolean) => Gesture} */
+export function listenToPointer(timeline, { stage, canvas, ruler }) {
+  /** @type {(start: Point, scrolls: boolean) => import("../input.js").Gesture} */
   const panning = (start, scrolls) => ({
     move(point) {
       timeline.pan(start.x - point.x);
@@ -65,12 +19,11 @@ export function listenToPointer(timeline, data, { stage, canvas, ruler }) {
   onDrag(ruler, (start) => panning(start, false));
   onDrag(canvas, (start, event) => {
     if (event.shiftKey || event.button === 1) return panning(start, true);
-    const [time, item] = [timeline.time(start.x), timeline.itemAt(start.y)];
-    const top = item && timeline.isFixed(item) ? start.y : start.y + timeline.scroll;
+    const [time, top] = [timeline.time(start.x), timeline.listY(start.y)];
     return {
       move({ x, y }) {
         const times = [time, timeline.time(Math.min(Math.max(x, 0), timeline.width))].map(Math.round);
-        const tops = [top, y < timeline.pinnedHeight ? y : y + timeline.scroll];
+        const tops = [top, timeline.listY(y)];
         const bands = bandsBetween(timeline, Math.min(...tops), Math.max(...tops));
         Object.assign(timeline, { selected: null, pointer: null });
         timeline.range = { span: [Math.min(...times), Math.max(...times)], bands };
@@ -78,20 +31,19 @@ export function listenToPointer(timeline, data, { stage, canvas, ruler }) {
       },
       end(hasMoved) {
         if (hasMoved) timeline.select(timeline.selected, timeline.range);
-        else (targetAt(timeline, data, start)?.choose ?? (() => timeline.select(null)))();
+        else (targetAt(timeline, start)?.choose ?? (() => timeline.select(null)))();
       },
     };
   });
   // The first click has selected it, and the panel that opened may since have moved what is under the pointer.
   canvas.addEventListener("dblclick", () => timeline.selectedSpan && timeline.show(timeline.selectedSpan, 0.05));
-  canvas.addEventListener("pointermove", (event) => {
-    timeline.pointer = event.buttons ? null : pointOf(canvas, event);
+  /** @param {PointerEvent} event */
+  const hover = (event) => {
+    timeline.pointer = event.buttons || event.type === "pointerleave" ? null : pointOf(canvas, event);
     timeline.dispatchEvent(new Event("hover"));
-  });
-  canvas.addEventListener("pointerleave", () => {
-    timeline.pointer = null;
-    timeline.dispatchEvent(new Event("hover"));
-  });
+  };
+  canvas.addEventListener("pointermove", hover);
+  canvas.addEventListener("pointerleave", hover);
 
   /** @param {WheelEvent} event */
   const turn = (event) => {
@@ -112,7 +64,7 @@ export function listenToPointer(timeline, data, { stage, canvas, ruler }) {
  * @param {Timeline} timeline
  * @param {number} top
  * @param {number} bottom
- * @returns {Range["bands"]}
+ * @returns {SelectedRange["bands"]}
  */
 function bandsBetween(timeline, top, bottom) {
   const items = timeline.items.filter(

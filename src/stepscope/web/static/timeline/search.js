@@ -1,17 +1,13 @@
 /** The search box. It looks in the traces that are open, one after the other. */
 
 import { getJson } from "../api.js";
-import { el } from "../dom.js";
+import { el, iconButton } from "../dom.js";
+import { debounced } from "../input.js";
 import { count } from "../units.js";
 import { t } from "../words.js";
 
-/**
- * @import { Timeline } from "./model.js"
- * @import { Place, Trace } from "./types.js"
- * @typedef {{ trace: Trace, count: number, at: number, slice: Place }} Found
- */
+/** @typedef {{ trace: Trace, count: number, at: number, slice: Place }} Found */
 
-const TYPING_MS = 200;
 const MOST_TRACES = 64;
 
 export class Search {
@@ -33,22 +29,16 @@ export class Search {
   /** @param {Timeline} timeline */
   constructor(timeline) {
     this.timeline = timeline;
-    let timer = 0;
-    this.#input.addEventListener("input", () => {
-      clearTimeout(timer);
-      timer = setTimeout(() => this.#then(() => this.#look()), TYPING_MS);
-    });
+    this.#input.oninput = debounced(() => this.#enqueue(() => this.#look()));
     this.#input.addEventListener("keydown", (event) => {
       if (event.key === "Enter" && !event.isComposing) this.step(event.shiftKey ? -1 : 1);
       if (event.key !== "Escape") return;
       event.preventDefault();
       this.#input.blur();
     });
-    /** @type {(text: string, title: string, by: number) => HTMLElement} */
-    const stepper = (text, title, by) =>
-      el("button", { title, "aria-label": title, onclick: () => this.step(by) }, text);
-    const steppers = [stepper("‹", t("Previous match"), -1), stepper("›", t("Next match"), 1)];
-    this.element = el("div", { class: "tl-search" }, this.#input, ...steppers, this.#tally);
+    const previous = iconButton("‹", t("Previous match"), () => this.step(-1));
+    const next = iconButton("›", t("Next match"), () => this.step(1));
+    this.element = el("div", { class: "tl-search" }, this.#input, previous, next, this.#tally);
   }
 
   focus() {
@@ -66,7 +56,7 @@ export class Search {
    */
   start(text, goesToLongest) {
     this.#input.value = text;
-    return this.#then(async () => {
+    return this.#enqueue(async () => {
       await this.#look();
       if (!goesToLongest || !this.#found.length) return;
       const own = this.#found.filter((each) => each.trace === this.timeline.reference);
@@ -77,14 +67,13 @@ export class Search {
 
   /** @param {number} by */
   step(by) {
-    this.#then(async () => {
+    this.#enqueue(async () => {
       await this.#look();
       const [{ timeline }, total] = [this, this.#before(undefined)];
       if (!total) return;
       const at = (this.#at + by + total) % total;
-      const { trace } =
-        (this.#at < 0 ? this.#found[0] : this.#found.findLast((each) => this.#before(each.trace) <= at)) ??
-        this.#found[0];
+      const owner = this.#at < 0 ? undefined : this.#found.findLast((each) => this.#before(each.trace) <= at);
+      const { trace } = owner ?? this.#found[0];
       const place =
         this.#at < 0 ? { from: Math.round(timeline.view[0] - trace.shift) } : { at: at - this.#before(trace) };
       this.#arrive(await this.#ask(trace, timeline.find, place), false);
@@ -92,7 +81,7 @@ export class Search {
   }
 
   /** @param {() => Promise<void>} work */
-  #then(work) {
+  #enqueue(work) {
     return (this.#queue = this.#queue.then(work).catch(this.timeline.fail));
   }
 

@@ -29,7 +29,7 @@ export function brief(name) {
 }
 
 /**
- * @param {import("./types.js").Curve} curve
+ * @param {Curve} curve
  * @param {number} value
  */
 export function level(curve, value) {
@@ -37,7 +37,7 @@ export function level(curve, value) {
   return Number.isSafeInteger(value) ? count(value) : value.toPrecision(5);
 }
 
-/** @param {import("./types.js").Curve} curve */
+/** @param {Curve} curve */
 export function curveTitle({ meaning, name, device }) {
   const owner = device === null ? t("Host") : t("Device {number}", { number: device });
   if (meaning === "allocated") return t("{owner} allocated", { owner });
@@ -46,7 +46,7 @@ export function curveTitle({ meaning, name, device }) {
 }
 
 /**
- * @param {import("./types.js").Steps} steps
+ * @param {Steps} steps
  * @param {number} index
  */
 export function stepTitle(steps, index) {

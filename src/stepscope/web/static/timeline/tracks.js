@@ -1,9 +1,8 @@
 /** The list of tracks: what it holds, and where each entry lies. */
 
+import { dotted } from "../dom.js";
 import { t } from "../words.js";
 import { curveTitle } from "./text.js";
-
-/** @import { Band, Group, Item, Layout, Trace } from "./types.js" */
 
 export const ROW = 18;
 export const PADDING = 3;
@@ -29,13 +28,10 @@ export function groupsOf(layout, isAlone) {
     const parts = tracks.map((track, rank) => bandsOf(track, group, isAlone, rank >= shown));
     if (group.engine) parts.sort(([a], [b]) => BY_NAME.compare(a.title, b.title));
     const bands = parts.flat();
-    const title = isDevice
-      ? t("Device {number}", { number: group.device })
-      : layout.kindless
-        ? t("Process")
-        : t("Host");
+    const host = layout.kindless ? t("Process") : t("Host");
+    const title = isDevice ? t("Device {number}", { number: group.device }) : host;
     const process = isDevice ? "" : /^\d+$/.test(group.process) ? `pid ${group.process}` : group.process;
-    const detail = [...new Set([group.engine, group.name, process].filter(Boolean))].join(" · ");
+    const detail = dotted(group.engine, group.name, process);
     const isSlight = !isDevice && place > devices && bands.reduce((sum, band) => sum + band.slices, 0) < 10;
     return { title, detail, bands, isOpen: !isSlight, showsAll: false, isSlight };
   });
@@ -46,13 +42,8 @@ export function groupsOf(layout, isAlone) {
   });
   const counters = { title: t("Memory and counters"), detail: "", bands: curves, isOpen: isAlone, showsAll: false };
   // Bookkeeping, such as the profiler's own span, shares one group.
-  const slight = groups.filter((group) => group.isSlight);
-  const rest = {
-    ...counters,
-    title: t("Other processes"),
-    isOpen: false,
-    bands: slight.flatMap((group) => group.bands),
-  };
+  const slight = groups.filter((group) => group.isSlight).flatMap((group) => group.bands);
+  const rest = { ...counters, title: t("Other processes"), isOpen: false, bands: slight };
   return [...groups.filter((group) => !group.isSlight), counters, rest].filter((group) => group.bands.length);
 }
 
@@ -145,10 +136,13 @@ export function homeOf(trace, row) {
   }
 }
 
+/** @param {number} curve rows and curves are numbered together as lines, the curves below zero */
+export const lineOfCurve = (curve) => -1 - curve;
+
 /**
  * @param {Band} band
  * @param {number} level counted among those that are drawn
  */
-export function rowAt(band, level) {
-  return band.first + (band.shown ? level : band.telling);
+export function lineAt(band, level) {
+  return band.curve ? lineOfCurve(band.first) : band.first + (band.shown ? level : band.telling);
 }

@@ -1,7 +1,12 @@
 /**
+ * The timeline's types. This file exports nothing, so tsc knows them in every script.
+ *
  * Times are nanoseconds. The server counts them from a trace's `zero`; adding its `shift` puts them on the axis.
  * Only addresses hold a trace's own times, which a double cannot.
  *
+ * @typedef {import("./model.js").Timeline} Timeline
+ * @typedef {CanvasRenderingContext2D} Pen
+ * @typedef {{ x: number, y: number }} Point
  * @typedef {[number, number]} Span
  * @typedef {{ id: number, name: string, label: string, row: number, start: number, duration: number | null }} Place
  * @typedef {{ meaning: string, name: string | null, device: number | null, lowest: number, highest: number }} Curve
@@ -60,9 +65,9 @@
  * @property {number} top
  * @property {number} height
  *
- * @typedef {{ trace: Trace, start: number, duration: number, cause: string, event: number | null }} Segment
+ * @typedef {{ trace: Trace, span: Span, cause: string, event: number | null }} Segment
  * @typedef {{ segments: Segment[], causes: Record<string, string>, notes: string[] }} Path
  * @typedef {{ trace: Trace, slice: Place, details?: any }} Selected
- * @typedef {{ span: Span, bands: Map<Trace, number[]> }} Range no bands stands for all of a trace's
+ * @typedef {{ span: Span, bands: Map<Trace, number[]> }} SelectedRange no bands stands for all of a trace's
+ * @typedef {{ title: string, detail: string, choose?: () => void }} Target what can be pointed at
  */
-export {};

@@ -1,6 +1,6 @@
-/** What every canvas here needs. */
+/** Drawing on a canvas, for the timeline and the flame graph. */
 
-import { colour, colourOfName, themed } from "../colours.js";
+import { themed } from "./colours.js";
 
 export const ON_SLICE = "#11161f"; // every slice's colour is light enough for it, in both themes
 
@@ -8,25 +8,16 @@ export const ON_SLICE = "#11161f"; // every slice's colour is light enough for i
  * A cleared context that counts in CSS pixels, whatever the screen's density.
  * @param {HTMLCanvasElement} canvas
  */
-export function cleared(canvas) {
+export function cleared(canvas, fontSize = 11) {
   const [width, height] = [canvas.clientWidth, canvas.clientHeight];
   const pixels = [width, height].map((length) => Math.round(length * devicePixelRatio));
   if (canvas.width !== pixels[0] || canvas.height !== pixels[1]) [canvas.width, canvas.height] = pixels;
   const pen = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
   pen.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
   pen.clearRect(0, 0, width, height);
-  pen.font = `11px ${themed("--font")}`;
+  pen.font = `${fontSize}px ${themed("--font")}`;
   pen.textBaseline = "middle";
   return { pen, width, height };
-}
-
-/**
- * @param {import("./types.js").Trace} trace
- * @param {string} label
- * @param {string} name
- */
-export function sliceColour(trace, label, name) {
-  return trace.layout?.kindless ? colourOfName(name) : colour(label);
 }
 
 /** @param {number} x on the screen's own pixels, so that edges are sharp */
@@ -40,7 +31,7 @@ export function snapped(x) {
  * @param {number} alpha
  * @param {[number, number, number, number]} box
  */
-export function wash(pen, fill, alpha, ...box) {
+export function fillBox(pen, fill, alpha, ...box) {
   pen.fillStyle = fill;
   pen.globalAlpha = alpha;
   pen.fillRect(...box);
@@ -48,7 +39,7 @@ export function wash(pen, fill, alpha, ...box) {
 }
 
 /**
- * As much of a text as fits.
+ * Writes as much of a text as fits.
  * @param {CanvasRenderingContext2D} pen
  * @param {string} text
  * @param {number} x
