@@ -62,13 +62,10 @@ def _nearest(trace: Trace, rows: Ids, pattern: str, least: float, *, shortened: 
 def calls(subject: Subject, limit: Limit) -> Iterator[Reading]:
     trace, events, typical = subject.trace, subject.trace.events, subject.typical_steps
     of_kernels, is_generic = "kernel" in limit.settings, not trace.capture.classifies_events
-    lack = (
-        evidence.why_not_recorded(subject, "device")
-        if of_kernels
-        else None
-        if is_generic
-        else preconditions.why_no_operators(subject)
-    )
+    if of_kernels:
+        lack = evidence.why_not_recorded(subject, "device")
+    else:
+        lack = None if is_generic else preconditions.why_no_operators(subject)
     if doubt := lack or evidence.why_steps_incomplete(subject):
         yield Reading(doubt=doubt)
         return

@@ -6,12 +6,7 @@ import numpy as np
 
 from stepscope.analyses.activity import UNRECORDED_COLLECTIVES
 from stepscope.derive.steps import launches_that_run, without_work
-from stepscope.findings.preconditions import (
-    has,
-    why_no_allocations,
-    why_no_device_time,
-    why_no_device_work,
-)
+from stepscope.findings.preconditions import has, why_no_allocations, why_no_device_time, why_no_device_work
 from stepscope.model.arrays import Ids
 from stepscope.model.damage import Damage
 from stepscope.model.kinds import Kind, Role
@@ -66,12 +61,11 @@ def why_durations_wrong(subject: Subject) -> str | None:
 
 def why_not_recorded(subject: Subject, feature: str) -> str | None:
     trace = subject.trace
-    if feature == "steps":
-        return why_steps_incomplete(subject)
     if feature == "collectives":
         return UNRECORDED_COLLECTIVES if trace.capture.lacks_collectives else why_no_device_time(subject)
-    if check := {"device": why_no_device_work, "memory": why_no_allocations}.get(feature):
-        return check(subject)
+    checks = {"steps": why_steps_incomplete, "device": why_no_device_work, "memory": why_no_allocations}
+    if feature in checks:
+        return checks[feature](subject)
     is_there, lack = {
         "shapes": (trace.capture.has_shapes, say("No input shapes were recorded")),
         "stacks": (trace.capture.has_stacks or has(trace, Kind.PYTHON), say("No call stacks were recorded")),

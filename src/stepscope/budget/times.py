@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from stepscope.analyses.activity import UNRECORDED_COLLECTIVES, device_layers, host_work_layers
+from stepscope.analyses.activity import device_layers, host_work_layers
 from stepscope.analyses.comms import compute as comms
 from stepscope.analyses.memory import compute as memory
 from stepscope.analyses.steps import compute as steps
@@ -91,17 +91,15 @@ def idle(subject: Subject, limit: Limit) -> Iterator[Reading]:
         layers = host_work_layers(trace) if work is None else device_layers(trace, work)
         *_, unrecorded, part = partition(layers, start, end)
         if unrecorded.sum() > (end - start).sum() / 100:
-            yield _on(
-                device,
-                Reading(doubt=say("Some of the device's activity was not recorded, so its idle time is unknown.")),
-            )
+            doubt = say("Some of the device's activity was not recorded, so its idle time is unknown.")
+            yield _on(device, Reading(doubt=doubt))
         else:
             yield _part(subject, limit, device, part)
 
 
 def exposed_communication(subject: Subject, limit: Limit) -> Iterator[Reading]:
     trace, events, typical = subject.trace, subject.trace.events, subject.typical_steps
-    doubt = UNRECORDED_COLLECTIVES if trace.capture.lacks_collectives else preconditions.why_no_device_time(subject)
+    doubt = evidence.why_not_recorded(subject, "collectives")
     if doubt := doubt or evidence.why_steps_incomplete(subject) or evidence.why_durations_wrong(subject):
         yield Reading(doubt=doubt)
         return

@@ -6,12 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from stepscope import __version__
-from stepscope.cli import diff, record, serve
+from stepscope.cli import record, serve
 from stepscope.engine.registry import ANALYSES, BUILT_IN, output_of
 from stepscope.model.analysis import SOURCE_ROOT, Option
 from stepscope.model.display import printable
 
 _EPILOG = "Exit status: 0 done, also after repairs; 1 a check failed; 2 bad usage or unreadable input."
+_NO_CACHE = Option("no_cache", "neither read nor write the cache", bool, default=False)
+_SCHEDULER = Option(
+    "scheduler", "run on a Dask cluster: tcp://HOST:PORT, or its scheduler file NAME.json", metavar="ADDRESS"
+)
+_LANGUAGE = Option("lang", "en or zh (default: $STEPSCOPE_LANG, or else en)", metavar="LANG")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,10 +42,12 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = build_parser([word] if word in BUILT_IN else [])
     if word not in parser.commands:  # only help, a slip or a plug-in's command needs every analysis to be imported
         parser = build_parser()
-    # Flags may stand between paths, or before a query. argparse allows that only to a parser without subcommands.
-    if word != "record" and (command := parser.commands.get(word)):
+    # Flags may stand between paths, or before a query. argparse allows that only to a parser without subcommands,
+    # and not to one that passes the rest of the line on.
+    command = parser.commands.get(word)
+    if command and all(action.nargs != argparse.REMAINDER for action in command._actions):
         return command.parse_intermixed_args(arguments[1:], argparse.Namespace(command=word))
-    if arguments and not word.startswith("-") and word not in parser.commands:
+    if arguments and not word.startswith("-") and not command:
         from stepscope.model.spelling import nearest
 
         meant = f"summary {word}" if os.path.exists(word) else nearest(word, parser.commands, 0.6)
@@ -66,20 +73,16 @@ def build_parser(analyses: Iterable[str] = ANALYSES) -> _Parser:
     for analysis in (ANALYSES[name] for name in analyses):
         each = command(analysis.name, analysis.help)
         _add_input(each)
-        for option in analysis.options:
-            _add_option(each, option)
+        _add_options(each, *analysis.options)
         if table := analysis.strict_table:
             each.add_argument("--strict", action="store_true", help=f"exit with 1 if there is any {table}")
-        _add_scheduler(each)
+        _add_options(each, _SCHEDULER)
         _add_output(each, shaping=True, markdown=bool(analysis.markdown))
 
     each = command("sql", "a DuckDB query over the trace's tables")
     _add_input(each)
-    each.add_argument(
-        "query",
-        metavar="QUERY",
-        help="such as 'select kind, count(*) from events group by 1'; 'show tables' lists them",
-    )
+    example = "such as 'select kind, count(*) from events group by 1'; 'show tables' lists them"
+    each.add_argument("query", metavar="QUERY", help=example)
     _add_output(each)
 
     each = command("check", "hold traces to a budget of limits, and fail if one is breached or cannot be measured")
@@ -101,12 +104,8 @@ def build_parser(analyses: Iterable[str] = ANALYSES) -> _Parser:
 
     each = command("export", "write Chrome JSON for Perfetto, folded stacks for flame graphs, or Parquet tables")
     _add_input(each)
-    each.add_argument(
-        "-o",
-        "--output",
-        metavar="OUT",
-        required=True,
-        help="NAME.json or NAME.json.gz; NAME.folded or NAME.txt; for Parquet a directory, NAME/ or NAME.parquet",
+    _add_destination(
+        each, "NAME.json or NAME.json.gz; NAME.folded or NAME.txt; for Parquet a directory, NAME/ or NAME.parquet"
     )
     each.add_argument("--as", dest="form", choices=("chrome", "folded", "parquet"), help="the form, whatever OUT is")
     each.add_argument(
@@ -116,30 +115,26 @@ def build_parser(analyses: Iterable[str] = ANALYSES) -> _Parser:
     _add_output(each)
 
     each = command("diff", "how much slower or faster the step became, how surely, and why")
-    diff.add_arguments(each)
-    _add_cache(each)
+    _add_comparison(each)
+    _add_options(each, _NO_CACHE)
     _add_selection(each)
-    _add_scheduler(each)
+    _add_options(each, _SCHEDULER)
     _add_output(each, markdown=True)
 
     each = command("serve", "a web app with every answer and a timeline, for traces as they appear")
     _add_paths(each)
-    serve.add_arguments(each)
-    _add_option(each, SOURCE_ROOT)
-    _add_language(each)
+    _add_options(each, *serve.OPTIONS, SOURCE_ROOT, _LANGUAGE)
+    each.set_defaults(_handler=serve.serve)
 
     each = command("report", "write every answer to one HTML page or workbook")
     _add_input(each)
-    each.add_argument("-o", "--output", metavar="OUT", required=True, help="NAME.html or NAME.xlsx")
-    _add_option(each, SOURCE_ROOT)
-    _add_scheduler(each)
+    _add_destination(each, "NAME.html or NAME.xlsx")
+    _add_options(each, SOURCE_ROOT, _SCHEDULER)
     _add_output(each)
 
     each = command("repair", "write a damaged trace again as strictly valid JSON")
     each.add_argument("path", metavar="FILE", help="a JSON trace, compressed or not; a path or URL")
-    each.add_argument(
-        "-o", "--output", metavar="OUT", required=True, help="the file to write, with gzip if it ends in .gz"
-    )
+    _add_destination(each, "the file to write, with gzip if it ends in .gz")
     _add_output(each)
     record.add_arguments(
         command("record", "profile a program without changing it, and summarise the result", record.EXIT_STATUS)
@@ -147,41 +142,47 @@ def build_parser(analyses: Iterable[str] = ANALYSES) -> _Parser:
     return parser
 
 
-def _add_scheduler(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--scheduler", metavar="ADDRESS", help="run on a Dask cluster: tcp://HOST:PORT, or its scheduler file NAME.json"
+def _add_options(parser: "argparse._ActionsContainer", *options: Option) -> None:
+    for option in options:
+        flag, text = f"--{option.name.replace('_', '-')}", option.help.replace("%", "%%")
+        if option.type is bool:
+            parser.add_argument(flag, action="store_true", default=option.default, help=text)
+            continue
+        parser.add_argument(
+            flag,
+            type=option.type,
+            choices=option.choices,
+            default=option.default,
+            help=text + " (default: %(default)s)" * bool(option.default) + "; may be repeated" * option.repeats,
+            action="append" if option.repeats else "store",
+            metavar=option.metavar,
+        )
+
+
+def _add_destination(parser: argparse.ArgumentParser, text: str, *, required: bool = True) -> None:
+    parser.add_argument("-o", "--output", metavar="OUT", required=required, help=text)
+
+
+def _add_comparison(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] BEFORE AFTER"
+    text = "each a file, directory, glob or URL; every recording in one counts as a run of that side"
+    parser.add_argument("sides", metavar="BEFORE AFTER", nargs="*", help=text)
+    for side in ("before", "after"):
+        text = f"runs for {side.upper()}, in its place or beside it"
+        parser.add_argument(f"--{side}", metavar="PATH", nargs="+", action="extend", default=[], help=text)
+    _add_options(
+        parser,
+        Option("fail_above", "exit with 1 if surely slower, by more than this, such as 5%", metavar="PERCENT"),
+        Option("allow_inconclusive", "pass the gate when there is no interval", bool, default=False),
     )
-
-
-def _add_option(parser: argparse.ArgumentParser, option: Option) -> None:
-    flag, text = f"--{option.name.replace('_', '-')}", option.help.replace("%", "%%")
-    if option.type is bool:
-        parser.add_argument(flag, action="store_true", default=option.default, help=text)
-        return
-    parser.add_argument(
-        flag,
-        type=option.type,
-        choices=option.choices,
-        default=option.default,
-        help=text + " (default: %(default)s)" * bool(option.default) + "; may be repeated" * option.repeats,
-        action="append" if option.repeats else "store",
-        metavar=option.metavar,
-    )
-
-
-def _add_language(parser: "argparse._ActionsContainer") -> None:
-    parser.add_argument("--lang", metavar="LANG", help="en or zh (default: $STEPSCOPE_LANG, or else en)")
+    _add_destination(parser, "also write a report, NAME.html or NAME.xlsx", required=False)
 
 
 def _add_paths(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "paths", metavar="PATH", nargs="+", help="a file, directory, glob or URL; NAME=PATH names its run"
     )
-    _add_cache(parser)
-
-
-def _add_cache(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--no-cache", action="store_true", help="neither read nor write the cache")
+    _add_options(parser, _NO_CACHE)
 
 
 def _add_input(parser: argparse.ArgumentParser, *, reads: bool = True) -> None:
@@ -211,7 +212,7 @@ def _add_output(parser: argparse.ArgumentParser, *, shaping: bool = False, markd
     group.add_argument(
         "--top", metavar="N", type=_positive, help="keep N rows of long tables; without it, JSON and CSV hold every row"
     )
-    _add_language(group)
+    _add_options(group, _LANGUAGE)
     if shaping:
         group.add_argument(
             "--sort", metavar="COLUMN", help="sort by a column; add :asc or :desc to choose the direction"

@@ -16,6 +16,7 @@ from stepscope.engine.registry import ANALYSES
 from stepscope.engine.trace_set import per_trace_function
 from stepscope.model.analysis import Lazy
 from stepscope.model.answer import Answer
+from stepscope.model.errors import UsageError
 from stepscope.render.messages import chosen_language
 from stepscope.sources.cache import Cache
 from stepscope.sources.listing import open_source
@@ -23,10 +24,6 @@ from stepscope.sources.listing import open_source
 
 def execute(options: Namespace) -> int:
     options.lang = chosen_language(options.lang)
-    if options.command == "serve":
-        from stepscope.cli.serve import serve
-
-        return serve(options, roots_of(options.paths), options.lang)
     cache = None if getattr(options, "no_cache", True) else Cache(writes_behind=True)
     address = getattr(options, "scheduler", None)
     with connected(address) if address else nullcontext() as client, ReadProgress() as progress:
@@ -75,9 +72,11 @@ def _diff(options: Namespace, reader: Reader) -> Answer:
     from stepscope.analyses.diff.profile import profile_of
     from stepscope.api.diffing import diff, gate_of
     from stepscope.api.reporting import report_diff, report_form
-    from stepscope.cli.diff import sides_of
 
-    sides, gate = sides_of(options), gate_of(options.fail_above, options.allow_inconclusive)
+    sides = options.sides[:1] + options.before, options.sides[1:] + options.after
+    if len(options.sides) not in (0, 2) or not all(sides):
+        raise UsageError("diff takes BEFORE and AFTER; for several runs, quote a glob or use --before and --after")
+    gate = gate_of(options.fail_above, options.allow_inconclusive)
     if options.output:
         report_form(options.output)
     before, after = (reader.load(paths, precompute=profile_of) for paths in sides)

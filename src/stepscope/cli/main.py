@@ -44,14 +44,16 @@ def main(arguments: Sequence[str]) -> int:
 
 def _execute(arguments: Sequence[str]) -> int:
     from stepscope.cli.arguments import parse
-    from stepscope.cli.record import record
 
     try:
         options = parse(arguments)
     except SystemExit as stop:  # after help, which may yet fail to be written
         return int(stop.code or 0)
-    if options.command == "record":
-        return record(options)
+    # A command that prints no answer names a handler of its own.
+    return int(getattr(options, "_handler", _answer)(options))
+
+
+def _answer(options: "Namespace") -> int:
     _start_reading(options)
     from stepscope.cli import commands
 
@@ -83,8 +85,9 @@ def run() -> NoReturn:
     _exit_on_signals()
     gc.disable()
     sys.setswitchinterval(0.0005)  # threads that release the GIL between chunks get it back sooner
-    if sys.argv[1:2] != ["record"]:  # a recorded program must get the user's own environment
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's would spin on the cores that the scan needs
+    # NumPy's threads would spin on the cores that the scan needs. This bypasses `os.environ`, which a recorded
+    # program gets and which must stay the user's own.
+    os.putenv("OPENBLAS_NUM_THREADS", os.environ.get("OPENBLAS_NUM_THREADS", "1"))
     from stepscope.cli import streams
 
     streams.take_over()

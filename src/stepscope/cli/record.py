@@ -31,6 +31,7 @@ def _ranks(text: str) -> list[int]:
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- SCRIPT [ARGS...]\n       %(prog)s [options] -m MODULE [ARGS...]"
+    parser.set_defaults(_handler=record)
     parser.add_argument("-o", "--output", metavar="DIR", default="traces", help="where to save (default: traces)")
     for name, default, meaning in (
         ("wait", 1, "steps to skip"),

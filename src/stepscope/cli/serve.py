@@ -3,49 +3,38 @@
 import gc
 import os
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 
+from stepscope.model.analysis import Option
 from stepscope.model.errors import UsageError
 
-
-def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--port", type=int, default=6010, metavar="N", help="the port; 0 takes any free one (default: 6010)"
-    )
-    parser.add_argument(
-        "--host",
-        default="127.0.0.1",
-        metavar="ADDRESS",
-        help="where to listen (default: 127.0.0.1); anywhere but loopback needs the token that is then printed",
-    )
-    parser.add_argument(
-        "--prefix", default="", metavar="PREFIX", help="what a proxy puts before every address, such as /tools"
-    )
-    parser.add_argument(
-        "--allow-host",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="another name that browsers may call it by; may be repeated",
-    )
+_HOST_HELP = "where to listen; anywhere but loopback needs the token that is then printed"
+OPTIONS = (
+    Option("port", "the port; 0 takes any free one", int, default=6010, metavar="N"),
+    Option("host", _HOST_HELP, default="127.0.0.1", metavar="ADDRESS"),
+    Option("prefix", "what a proxy puts before every address, such as /tools", default="", metavar="PREFIX"),
+    Option("allow_host", "another name that browsers may call it by", repeats=True, metavar="NAME"),
+)
 
 
-def serve(options: Namespace, roots: list[tuple[str | None, str]], language: str) -> int:
+def serve(options: Namespace) -> int:
     from concurrent.futures import ThreadPoolExecutor
 
+    from stepscope.cli.reading import roots_of
+    from stepscope.render.messages import chosen_language
     from stepscope.web.server import Server
 
     if options.source_root is not None and not os.path.isdir(options.source_root):
         raise UsageError(f"the source root {options.source_root} is not a directory")
     gc.enable()  # unlike other commands, this one lives long
     server = Server(
-        roots,
+        roots_of(options.paths),
         host=options.host,
         port=options.port,
         prefix=options.prefix,
-        allowed_hosts=options.allow_host,
+        allowed_hosts=options.allow_host or (),
         token=os.environ.get("STEPSCOPE_TOKEN") or None,
-        language=language,
+        language=chosen_language(options.lang),
         cache=not options.no_cache,
         source_root=options.source_root,
     )

@@ -19,19 +19,6 @@ _LEAST_KEPT = 5  # cells on each side of the "…" in a span that `underlined` h
 _QUOTED_CHARACTERS = 2000
 
 
-@dataclass(frozen=True)
-class _Highlight:
-    lines: list[str]  # the underlined part of each line of the range
-
-    def marks(self, text: str) -> bool:
-        if len(self.lines) == 1:
-            return text == self.lines[0] or _is_cut_from(self.lines[0], text)
-        # Underlines skip indentation, and blank lines have none.
-        wanted = [line.strip() for line in text.split("\n") if line.strip()]
-        marked = [line.strip() for line in self.lines]
-        return wanted == marked or (len(wanted) == 1 and wanted[0] in marked)
-
-
 @dataclass
 class _Raised:
     value: BaseException | None = None  # set when the block ends
@@ -47,8 +34,8 @@ def assert_highlighted(message: str | BaseException, text: str) -> None:
         raise TypeError("assert_highlighted takes a message or an exception, and the text that should be underlined")
     plain = _unstyled(message)
     found = _highlights(plain)
-    if not any(highlight.marks(text) for highlight in found):
-        marked = ", ".join(dict.fromkeys(repr("\n".join(highlight.lines)) for highlight in found))
+    if not any(_marks(lines, text) for lines in found):
+        marked = ", ".join(dict.fromkeys(repr("\n".join(lines)) for lines in found))
         instead = f"the message underlines {marked}" if found else "nothing is underlined in the message"
         raise AssertionError(f"expected {text!r} to be underlined, but {instead}:\n{_quoted(plain)}")
 
@@ -75,6 +62,16 @@ def raises_with_highlight(
         raise AssertionError(f"expected {names} with {text!r} underlined, but nothing was raised")
 
 
+def _marks(lines: list[str], text: str) -> bool:
+    """Whether a highlight, given as the underlined part of each of its lines, marks `text`."""
+    if len(lines) == 1:
+        return text == lines[0] or _is_cut_from(lines[0], text)
+    # Underlines skip indentation, and blank lines have none.
+    wanted = [line.strip() for line in text.split("\n") if line.strip()]
+    marked = [line.strip() for line in lines]
+    return wanted == marked or (len(wanted) == 1 and wanted[0] in marked)
+
+
 def _unstyled(message: str | BaseException) -> str:
     return _STYLING.sub("", str(message))
 
@@ -85,13 +82,13 @@ def _quoted(message: str) -> str:
     return printable(shown.replace("\r\n", "\n"), keep="\n\t")
 
 
-def _highlights(message: str) -> list[_Highlight]:
-    """Every highlight in a message. It is read from the bottom up, since the marker ends a range of lines."""
+def _highlights(message: str) -> list[list[str]]:
+    """The underlined part of each line of each highlight. It reads from the bottom up, since a marker ends a range."""
     lines = message.split("\n")
     underlines = {row: match for row, line in enumerate(lines) if row and (match := _UNDERLINE.fullmatch(line))}
     # Beside real markers, a bare row of tildes that leads to none is only a heading or a rule.
     ends = [row for row, match in underlines.items() if match[2]] or list(underlines)
-    found, top = list[_Highlight](), len(lines)
+    found, top = list[list[str]](), len(lines)
     for end in reversed(ends):
         if end >= top:
             continue
@@ -100,7 +97,7 @@ def _highlights(message: str) -> list[_Highlight]:
             rows.append(above)
         top = rows[-1] - 1
         in_bytes = any(map(_TORCHSCRIPT_HEADER.match, lines[max(top - _HEADER_REACH, 0) : top]))
-        found.append(_Highlight([_above(lines[row - 1], *underlines[row].span(1), in_bytes) for row in rows[::-1]]))
+        found.append([_above(lines[row - 1], *underlines[row].span(1), in_bytes) for row in rows[::-1]])
     return found[::-1]
 
 

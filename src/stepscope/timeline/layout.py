@@ -8,7 +8,6 @@ import numpy as np
 from stepscope.model.arrays import Times
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.subject import Subject
-from stepscope.model.trace import Trace, Track
 from stepscope.timeline.curves import Curves
 from stepscope.timeline.index import ASIDE, INSTANTS, MAIN, PARTS, SliceIndex
 
@@ -117,17 +116,9 @@ def _groups(index: SliceIndex) -> list[dict[str, Any]]:
         track = trace.tracks[number]
         key = (-1, track.process) if track.device is None else (track.device, track.engine or "")
         if key not in groups:
-            groups[key] = _group(trace, track)
+            device = None if track.device is None else trace.device_by_id.get(track.device)
+            name = track.process_name if track.device is None else device and device.name
+            owner = {"device": track.device, "engine": track.engine, "process": track.process, "name": name}
+            groups[key] = {**owner, "tracks": []}
         groups[key]["tracks"].append({"name": track.name, "thread": track.thread, "bands": bands[number]})
     return [groups[key] for key in sorted(groups, key=lambda key: (key[0] < 0, key[0]))]
-
-
-def _group(trace: Trace, track: Track) -> dict[str, Any]:
-    device = None if track.device is None else trace.device_by_id.get(track.device)
-    return {
-        "device": track.device,
-        "engine": track.engine,
-        "process": track.process,
-        "name": track.process_name if track.device is None else device and device.name,
-        "tracks": [],
-    }

@@ -33,7 +33,7 @@ def context_of(traces: TraceSet, query: Query) -> PageContext:
         if "trace" in params:
             params["trace"] = keys.get(params["trace"])
         # A download is of the page as it stands.
-        kept = [pair for pair in query.pairs() if pair[0] not in params] if page.startswith("api/") else selection
+        kept = [pair for pair in query.pairs if pair[0] not in params] if page.startswith("api/") else selection
         given = [(name, value) for name, value in params.items() if value is not None]
         return f"{page}?{urlencode(kept + given, errors='replace')}"
 

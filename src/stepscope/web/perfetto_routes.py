@@ -2,9 +2,8 @@
 
 import os
 import re
-import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO
 
@@ -23,10 +22,9 @@ class _Export(StreamingResponse):
     """The exporter writes into a pipe, so it runs no faster than the client reads, and stops if the client leaves."""
 
     def __init__(self, parts: list[TracePart], file_name: str) -> None:
-        self._cuts = parts
         self._pipe: IO[bytes] | None = None
         headers = {"Content-Disposition": f'attachment; filename="{file_name}"'}
-        super().__init__(self._chunks(), media_type="application/json", headers=headers)
+        super().__init__(self._chunks(parts), media_type="application/json", headers=headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -35,24 +33,21 @@ class _Export(StreamingResponse):
             if self._pipe:
                 self._pipe.close()
 
-    def _chunks(self) -> Iterator[bytes]:
+    def _chunks(self, parts: list[TracePart]) -> Iterator[bytes]:
         reading, writing = os.pipe()
-        self._pipe, outcome = os.fdopen(reading, "rb"), Future[None]()
-        threading.Thread(target=self._write, args=(writing, outcome), name="stepscope-export", daemon=True).start()
+        self._pipe, writer = os.fdopen(reading, "rb"), ThreadPoolExecutor(1, "stepscope-export")
+        outcome = writer.submit(_write, parts, writing)
+        writer.shutdown(wait=False)
         while chunk := self._pipe.read(_CHUNK_BYTES):
             yield chunk
         outcome.result()  # a failure breaks the connection, so half a file never passes for a whole one
 
-    def _write(self, descriptor: int, outcome: Future[None]) -> None:
-        try:
-            with suppress(BrokenPipeError), os.fdopen(descriptor, "wb") as pipe:
-                from stepscope.export import chrome
 
-                chrome.write(self._cuts, pipe.write)
-        except Exception as error:
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
+def _write(parts: list[TracePart], descriptor: int) -> None:
+    with suppress(BrokenPipeError), os.fdopen(descriptor, "wb") as pipe:
+        from stepscope.export import chrome
+
+        chrome.write(parts, pipe.write)
 
 
 def _export(workspace: Workspace, query: Query) -> Response:

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import overload
 
 from stepscope.model.errors import UsageError
@@ -14,17 +14,11 @@ class Query:
     """An empty parameter counts as absent, as forms send those."""
 
     def __init__(self, pairs: Iterable[tuple[str, str]], language: str = "en") -> None:
-        self._values: dict[str, list[str]] = defaultdict(list)
-        for name, value in pairs:
-            if value != "":
-                self._values[name].append(value)
+        self.pairs = [(name, value) for name, value in pairs if value != "" and name != "token"]
         self.language = asked if (asked := self.text("lang", "")) in LANGUAGES else language
 
-    def pairs(self) -> list[tuple[str, str]]:
-        return [(name, value) for name, values in self._values.items() for value in values if name != "token"]
-
     def every(self, name: str) -> list[str]:
-        return self._values.get(name, [])
+        return [value for each, value in self.pairs if each == name]
 
     @overload
     def text(self, name: str) -> str | None: ...
@@ -38,18 +32,17 @@ class Query:
     @overload
     def integer(self, name: str, default: int) -> int: ...
     def integer(self, name: str, default: int | None = None) -> int | None:
-        if (text := self.text(name)) is None:
-            return default
-        if not re.fullmatch(r"-?[0-9]{1,19}", text) or abs(int(text)) >= 2**63:
-            raise UsageError(f"{name} must be a whole number, not {text[:40]!r}")
-        return int(text)
+        return default if (text := self.text(name)) is None else whole_number(name, text)
 
-    def number(self, name: str) -> float | None:
-        if (text := self.text(name)) is None:
-            return None
-        try:
-            if math.isfinite(value := float(text)):
-                return value
-        except ValueError:
-            pass
-        raise UsageError(f"{name} must be a number, not {text[:40]!r}")
+
+def whole_number(name: str, text: str) -> int:
+    if not re.fullmatch(r"-?[0-9]{1,19}", text) or abs(int(text)) >= 2**63:
+        raise UsageError(f"{name} must be a whole number, not {text[:40]!r}")
+    return int(text)
+
+
+def finite_number(name: str, text: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(value := float(text)):
+            return value
+    raise UsageError(f"{name} must be a number, not {text[:40]!r}")

@@ -80,7 +80,7 @@ def _state(workspace: Workspace, query: Query) -> dict[str, Any]:
     }
     try:
         recording = workspace.recording(query)
-        traces = workspace.traces(Query(pair for pair in query.pairs() if pair[0] != "steps"))
+        traces = workspace.traces(Query(pair for pair in query.pairs if pair[0] != "steps"))
     except NotReadyError:
         return state
     run, _, _, span = next(iter(traces.members.values())).place

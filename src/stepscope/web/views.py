@@ -2,7 +2,6 @@
 
 import io
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,7 +22,7 @@ from stepscope.render.page.tables import chosen_rows
 from stepscope.web import comparing, querying, runs
 from stepscope.web.endpoints import route
 from stepscope.web.pages import Page, context_of
-from stepscope.web.query import Query
+from stepscope.web.query import Query, finite_number, whole_number
 from stepscope.web.workspace import Workspace
 
 
@@ -84,12 +83,8 @@ def _form_options(analysis: Analysis) -> list[Option]:
 
 
 def _value(option: Option, query: Query) -> Any:
-    def read(text: str) -> Any:
-        field = Query([(option.name, text)])
-        numbers: dict[type, Callable[[str], Any]] = {int: field.integer, float: field.number}
-        return numbers[option.type](option.name) if option.type in numbers else option.type(text)
-
-    values = [*map(read, query.every(option.name))]
+    parse = {int: whole_number, float: finite_number}.get(option.type)
+    values = [parse(option.name, text) if parse else option.type(text) for text in query.every(option.name)]
     option.check(value := option.default if not values else values if option.repeats else values[-1])
     return value
 
