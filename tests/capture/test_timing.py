@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import stepscope
-from stepscope.capture import accelerators, stopwatches, timing
+from stepscope.capture import stopwatches, timing
 
 
 class Machine:
@@ -76,7 +76,7 @@ def machine(monkeypatch):
     clock = types.SimpleNamespace(perf_counter_ns=lambda: simulated.host, perf_counter=lambda: simulated.host / 1e9)
     for module in (stopwatches, timing):
         monkeypatch.setattr(module, "time", clock)
-    monkeypatch.setattr(accelerators.Accelerator, "cache_flusher", lambda self: simulated.flush)
+    monkeypatch.setattr(stopwatches, "cache_flusher", lambda kind: simulated.flush)
     return simulated
 
 

@@ -14,13 +14,10 @@ from stepscope.engine.selection import Choices, Selection
 from stepscope.engine.threads import thread_count
 from stepscope.engine.trace_set import TraceSet, graph_captures
 from stepscope.model.errors import FileError, UsageError
+from stepscope.sources.abandonment import Abandoned
 from stepscope.sources.cache import Cache
 
 _QUICK_BYTES = 8 << 20
-
-
-class _Abandoned(Exception):
-    """Stops a read that nobody wants any more."""
 
 
 @dataclass
@@ -152,7 +149,7 @@ class Catalog:
         def progress(more_bytes: int) -> None:
             entry.bytes_read += more_bytes
             if self._is_closed or self._entries.get(entry.file.source.identity) is not entry:
-                raise _Abandoned
+                raise Abandoned
 
         with self._changed:
             entry.state = "loading"
@@ -161,7 +158,7 @@ class Catalog:
         try:
             members = load_handles(entry.file, self._cache, progress, keep)
             members = [replace(each, trace=None) for each in members] if keep == "nothing" else members
-        except _Abandoned:
+        except Abandoned:
             return
         except Exception as failure:  # a file must end as ready or failed, or `wait` would never return
             error = failure.cause if isinstance(failure, FileError) else f"{type(failure).__name__}: {failure}"

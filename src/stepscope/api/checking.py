@@ -16,7 +16,7 @@ from stepscope.budget.verdict import LIMITS, verdict
 from stepscope.engine.registry import ANALYSES
 from stepscope.engine.trace_set import TraceSet
 from stepscope.model.answer import Answer
-from stepscope.model.errors import FileError, StepscopeError, UsageError, cause_of
+from stepscope.model.errors import FileError, StepscopeError, UsageError, file_errors
 from stepscope.model.message import say
 from stepscope.model.subject import Subject
 from stepscope.render.messages import localised
@@ -51,12 +51,10 @@ def check(load: Callable[[], TraceSet], budget_path: str, junit_path: str | None
 def _write(path: str | None, report: bytes) -> None:
     if path is None:
         return
-    try:
+    with file_errors(path, writing=True):
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         with replacing(path) as file:
             file.write(report)
-    except OSError as error:
-        raise FileError(path, f"cannot write it: {cause_of(error)}") from None
 
 
 def _checked(traces: TraceSet, budget: Budget) -> Answer:
@@ -82,8 +80,7 @@ def _readings(recording: TraceSet, budget: Budget) -> list[list[tuple[str | None
     names = recording.worker_names()
     of_worker = partial(_worker_readings, budget, summary)
     # Queries take turns, and each may take a minute, so they do not queue behind one another.
-    is_serial = any(limit.section == "sql" for limit in budget.limits)
-    if is_serial:
+    if any(limit.section == "sql" for limit in budget.limits):
         workers = [of_worker(recording.subject(trace_id)) for trace_id in names]
     else:
         workers = [readings for _, readings in recording.map(of_worker)]

@@ -1,21 +1,18 @@
 """Writing traces out for other tools: which form, to where, and what was written."""
 
 import os
-from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Any
-
-from isal import isal_zlib
+from collections.abc import Iterable
 
 from stepscope.api.result import Result
 from stepscope.engine.discovery import discover
 from stepscope.engine.trace_set import TraceSet
 from stepscope.export.trace_part import TracePart
 from stepscope.model.answer import Answer, Schema
-from stepscope.model.errors import FileError, UsageError, cause_of
+from stepscope.model.errors import FileError, UsageError, file_errors
 from stepscope.model.kinds import Kind
 from stepscope.model.message import say
 from stepscope.sources.atomic import new_folder, replacing, replacing_together
+from stepscope.sources.compression import writer_for
 
 FILES = Schema.of(
     "files",
@@ -76,19 +73,16 @@ def export(
             "choose one with --run and --span, as `stepscope ls` lists them"
         )
     notes: list[str] = []
-    try:
+    with file_errors(output, writing=True):
         if form == "parquet":
             written = _write_tables(traces, parts, output)
         else:
-            _check_targets(traces, [output])
-            rows, notes = _write_text(_text_writer(parts, form, time or "host"), output)
+            rows, notes = _write_text(traces, parts, output, form, time or "host")
             written = {output: rows}
         files = [
             {"path": path, "form": form, "rows": rows, "size_bytes": os.path.getsize(path)}
             for path, rows in written.items()
         ]
-    except OSError as error:
-        raise FileError(output, f"cannot write it: {cause_of(error)}") from error
     if not any(part.events.any() for part in parts):
         notes.append(say("No event is of the chosen kinds and steps."))
     return Result(traces.with_read_errors(Answer([FILES.table(files)], notes)), "export")
@@ -108,25 +102,14 @@ def _check_targets(traces: TraceSet, paths: list[str]) -> None:
             raise UsageError(f"{path}: the output is an input, which stepscope never changes; name another file")
 
 
-_TextWriter = Callable[[Any], tuple[int, list[str]]]
-
-
-def _text_writer(parts: list[TracePart], form: str, time: str) -> _TextWriter:
+def _write_text(traces: TraceSet, parts: list[TracePart], output: str, form: str, time: str) -> tuple[int, list[str]]:
     from stepscope.export import chrome, folded
 
-    return partial(chrome.write, parts) if form == "chrome" else partial(folded.write, parts, time=time)
-
-
-def _write_text(write: _TextWriter, output: str) -> tuple[int, list[str]]:
+    _check_targets(traces, [output])
     if output.endswith(("/", os.sep)):
         raise UsageError(f"{output}: only Parquet is written to a directory; name a file")
-    with replacing(os.path.realpath(output)) as file:
-        if not output.lower().endswith(".gz"):
-            return write(file.write)
-        gzip = isal_zlib.compressobj(1, wbits=31)
-        outcome = write(lambda text: file.write(gzip.compress(text)))
-        file.write(gzip.flush())
-        return outcome
+    with replacing(os.path.realpath(output)) as file, writer_for(output, file) as write:
+        return chrome.write(parts, write) if form == "chrome" else folded.write(parts, write, time)
 
 
 def _write_tables(traces: TraceSet, parts: list[TracePart], folder: str) -> dict[str, int]:

@@ -11,7 +11,7 @@ from stepscope.api.result import Result
 from stepscope.engine.registry import ANALYSES
 from stepscope.engine.trace_set import TraceSet
 from stepscope.model.answer import Answer
-from stepscope.model.errors import FileError, PluginError, UsageError, cause_of
+from stepscope.model.errors import FileError, PluginError, UsageError, file_errors
 from stepscope.render import messages
 from stepscope.sources import plugins
 from stepscope.sources.atomic import replacing
@@ -58,11 +58,8 @@ def report_diff(answer: Answer, output: str, language: str, *sides: TraceSet) ->
 def _writing(output: str, *inputs: TraceSet) -> Iterator[BinaryIO]:
     if os.path.realpath(output) in (member.file.source.identity for each in inputs for member in each.members.values()):
         raise UsageError(f"{output}: the output is an input, which stepscope never changes; name another file")
-    try:
-        with replacing(output) as file:
-            yield file
-    except OSError as error:
-        raise FileError(output, f"cannot write it: {cause_of(error)}") from None
+    with file_errors(output, writing=True), replacing(output) as file:
+        yield file
 
 
 def write_report(file: BinaryIO, traces: TraceSet, form: str, language: str, source_root: str | None) -> None:

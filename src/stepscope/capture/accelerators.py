@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from stepscope.model.errors import UsageError
@@ -35,30 +34,19 @@ def lazy_submitter() -> Callable[[], None] | None:
     return core.mark_step if core and (mode == "1" if mode else asked()) else None
 
 
-@dataclass(frozen=True)
-class Accelerator:
-    kind: str
-    module: Any  # torch.cuda, torch.xpu or torch.hpu
+def cache_flusher(kind: str) -> Callable[[], object] | None:
+    """A function that empties the device's last-level cache; None on Gaudi, which has no such cache."""
+    torch = import_torch()
+    return None if kind == "hpu" else torch.empty(_FLUSH_BYTES, dtype=torch.int8, device=kind).zero_
 
-    def cache_flusher(self) -> Callable[[], object] | None:
-        """A function that empties the device's last-level cache; None on Gaudi, which has no such cache."""
-        if self.kind == "hpu":
-            return None
-        torch = import_torch()
-        flush: Callable[[], object] = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device=self.kind).zero_
-        return flush
 
-    @property
-    def sleep(self) -> Callable[[int], None] | None:
-        """A function that keeps the device busy for some cycles, while the host queues what is to be timed."""
-        return getattr(self.module, "_sleep", None)
-
-    def graph_of(self, work: Callable[[], object]) -> Callable[[], object] | None:
-        """Captures `work`, and returns its replay."""
-        graph_type = getattr(self.module, f"{self.kind.upper()}Graph", None)
-        if not graph_type or not hasattr(self.module, "graph"):
-            return None
-        graph = graph_type()
-        with self.module.graph(graph):
-            outputs = work()
-        return lambda: (graph.replay(), outputs)
+def graph_of(kind: str, work: Callable[[], object]) -> Callable[[], object]:
+    """Captures `work`, and returns its replay."""
+    device = getattr(import_torch(), kind)
+    graph_type = getattr(device, f"{kind.upper()}Graph", None)
+    if not graph_type or not hasattr(device, "graph"):
+        raise UsageError(f"this torch cannot capture a graph on {kind}")
+    graph = graph_type()
+    with device.graph(graph):
+        outputs = work()
+    return lambda: (graph.replay(), outputs)

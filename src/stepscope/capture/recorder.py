@@ -53,11 +53,9 @@ class Recorder:
             self._profile = None
             recording.stop()
             self._announce_saved(recording)
-            if (
-                threading.current_thread() is threading.main_thread()
-                and signal.getsignal(signal.SIGTERM) == self._terminate
-            ):
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if is_main_thread and signal.getsignal(signal.SIGTERM) == self._terminate:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _watch_optimizers(self) -> None:
         """Wraps every optimizer's step. torch's own hooks run inside its annotation, where a profiler must not stop."""
@@ -212,8 +210,6 @@ class Recorder:
             self._profile._release()
             self._profile = None
             self.finish()
-            if signal.getsignal(signal.SIGTERM) == self._terminate:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _has_parameters(module: Any) -> bool:

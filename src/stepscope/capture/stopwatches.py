@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from stepscope.capture.accelerators import Accelerator, import_torch, lazy_submitter
+from stepscope.capture.accelerators import cache_flusher, graph_of, import_torch, lazy_submitter
 from stepscope.model.errors import UsageError
 
 _WARM_UP_NS = 25_000_000
@@ -27,10 +28,7 @@ def stopwatch(work: Callable[[], object], kind: str, *, flush_cache: bool, graph
         if graph:
             raise UsageError("graph=True needs an accelerator")
         return _on_host(work)
-    module = getattr(import_torch(), kind, None)
-    if module is None or not module.is_available():
-        raise UsageError(f"no {kind} device is available")
-    return _on_device(work, Accelerator(kind, module), flush_cache, graph)
+    return _on_device(work, kind, flush_cache, graph)
 
 
 def _warm_up(work: Callable[[], object], wait: Callable[[], None]) -> int:
@@ -58,8 +56,11 @@ def _on_host(work: Callable[[], object]) -> Stopwatch:
     return Stopwatch(sample, calls, "cpu", "host clock, warm cache")
 
 
-def _on_device(work: Callable[[], object], device: Accelerator, flush_cache: bool, graph: bool) -> Stopwatch:
-    submit = lazy_submitter() if device.kind == "hpu" else None
+def _on_device(work: Callable[[], object], kind: str, flush_cache: bool, graph: bool) -> Stopwatch:
+    device: Any = getattr(import_torch(), kind, None)  # torch.cuda, torch.xpu or torch.hpu
+    if device is None or not device.is_available():
+        raise UsageError(f"no {kind} device is available")
+    submit = lazy_submitter() if kind == "hpu" else None
 
     def call() -> object:
         output = work()  # in lazy mode, work whose result nobody holds is dropped
@@ -68,31 +69,28 @@ def _on_device(work: Callable[[], object], device: Accelerator, flush_cache: boo
         return output
 
     def between_events(timed: Callable[[], object], *before: Callable[[], object]) -> float:
-        start, end = (device.module.Event(enable_timing=True) for _ in range(2))
+        start, end = (device.Event(enable_timing=True) for _ in range(2))
         for prepare in before:
             prepare()
         start.record()
         output = timed()
         end.record()
-        device.module.synchronize()
+        device.synchronize()
         del output
         return float(start.elapsed_time(end)) * 1e6
 
-    host_ns = _warm_up(call, device.module.synchronize)
+    host_ns = _warm_up(call, device.synchronize)
     if graph:
         calls = min(max(int(_SAMPLE_NS * 10 / max(between_events(call), 1)), 1), _MOST_CALLS_IN_A_GRAPH)
-        replay = device.graph_of(lambda: [work() for _ in range(calls)])
-        if not replay:
-            raise UsageError(f"this torch cannot capture a graph on {device.kind}")
-        _warm_up(replay, device.module.synchronize)
-        return Stopwatch(
-            lambda: between_events(replay) / calls, calls, device.kind, "device events, graph replay, warm cache"
-        )
+        replay = graph_of(kind, lambda: [work() for _ in range(calls)])
+        _warm_up(replay, device.synchronize)
+        return Stopwatch(lambda: between_events(replay) / calls, calls, kind, "device events, graph replay, warm cache")
 
-    flush, sleep = device.cache_flusher() if flush_cache else None, device.sleep
+    flush = cache_flusher(kind) if flush_cache else None
+    sleep = getattr(device, "_sleep", None)  # keeps the device busy while the host queues what is to be timed
     before = [flush] if flush else []
     if sleep:
         before.append(lambda: sleep(_CYCLES_PER_NS * (2 * host_ns + _SAMPLE_NS)))
     queued = "queued behind a sleep" if sleep else "includes launch time unless graph=True"
     method = f"device events, {queued}, {'cold' if flush else 'warm'} cache"
-    return Stopwatch(lambda: between_events(call, *before), 1, device.kind, method)
+    return Stopwatch(lambda: between_events(call, *before), 1, kind, method)

@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
+from os.path import basename
 
 from isal.isal_zlib import crc32
 
@@ -104,10 +105,6 @@ def _sort_key(file: DiscoveredFile) -> tuple[int, bool, int, str, str]:
     return file.span, rank is None, rank or 0, natural, file.source.path
 
 
-def _base_name(source: Source) -> str:
-    return source.path.rpartition("/")[2]
-
-
 def _whole_path(source: Source) -> str:
     return source.path if source.is_remote else os.path.abspath(source.path)
 
@@ -142,7 +139,7 @@ def _run_name(label: tuple[str, bool], listing: Listing, source: Source, produce
 
 def _examine(file: DiscoveredFile, is_named: bool, cache: Cache | None) -> None:
     """Sets the file's status, probe and reason. `is_named` says that the user gave this very file."""
-    name = _base_name(file.source)
+    name = basename(file.source.path)
     if not is_named and (file_names.is_never_trace(name) or file_names.is_companion(_whole_path(file.source))):
         return
     expected = is_named or file_names.promises_trace(name)
@@ -164,7 +161,7 @@ def _skip_converted_files(files: list[DiscoveredFile]) -> None:
     exports = {bare_name(file.source.path): file for file in files if file.status == "trace"}
     for file in files:
         if file.status != "trace" and (export := exports.get(file_names.converted_path(file.source.path) or "")):
-            file.status, file.reason = "skipped", f"its export, {_base_name(export.source)}, is read instead"
+            file.status, file.reason = "skipped", f"its export, {basename(export.source.path)}, is read instead"
 
 
 def _probe(source: Source, cache: Cache | None, *, is_expected: bool) -> Probe:
@@ -182,7 +179,7 @@ def _probe(source: Source, cache: Cache | None, *, is_expected: bool) -> Probe:
         raise FileError(source.path, "there is not enough memory to read it") from None
     if probe.twin_key is None:
         # The same text, compressed or not, or still under its temporary name.
-        name = _base_name(source)
+        name = basename(source.path)
         probe = replace(probe, twin_key=f"{bare_name(name)} {crc32(content.head)}", fidelity=-len(name))
     if cache:
         cache.put_probe(source.identity, stamp, asdict(probe))
@@ -193,9 +190,8 @@ def _pair_twins(traces: list[DiscoveredFile]) -> None:
     """Where files hold the same recording, marks all but the most faithful as its twins."""
     by_key: dict[str | None, DiscoveredFile] = {}
     by_span: dict[tuple[str, int | None], list[tuple[DiscoveredFile, int]]] = defaultdict(list)
-    for file, probe in sorted(
-        ((file, file.probe) for file in traces if file.probe), key=lambda pair: -pair[1].fidelity
-    ):
+    probed = ((file, file.probe) for file in traces if file.probe)
+    for file, probe in sorted(probed, key=lambda pair: -pair[1].fidelity):
         # Two handlers called one after the other put different times in the names of one recording.
         close = (
             other
@@ -205,7 +201,7 @@ def _pair_twins(traces: list[DiscoveredFile]) -> None:
         )
         if first := by_key.get(probe.twin_key) or next(close, None):
             first.twins.append(file)
-            file.status, file.reason = "twin", f"the same recording as {_base_name(first.source)}"
+            file.status, file.reason = "twin", f"the same recording as {basename(first.source.path)}"
         else:
             by_key[probe.twin_key] = file
             by_span[file.name.worker, probe.span].append((file, probe.fidelity))

@@ -104,12 +104,12 @@ class TraceHandle:
 
 def load_handles(file: DiscoveredFile, cache: Cache | None, progress: Progress | None, keep: Keep) -> list[TraceHandle]:
     """Reads a file's traces. If it is cut or unreadable, a whole copy of the same recording takes its place."""
-    attempts: list[list[TraceHandle] | FileError] = []
+    cut, errors = list[list[TraceHandle]](), list[FileError]()
     for each in (file, *file.twins):
         try:
             traces = load_traces(each.source, cache, progress, keep)
         except FileError as error:
-            attempts.append(error)
+            errors.append(error)
             continue
         # What a file's name says of a rank cannot be true of several processes.
         named_rank = each.rank if len(traces) == 1 else (None, None)
@@ -127,11 +127,10 @@ def load_handles(file: DiscoveredFile, cache: Cache | None, progress: Progress |
         ]
         if not any(handle.is_cut for handle in handles):
             return handles
-        attempts.append(handles)
-    best = min(attempts, key=lambda attempt: isinstance(attempt, FileError))
-    if isinstance(best, FileError):
-        raise best
-    return best
+        cut.append(handles)
+    if not cut:
+        raise errors[0]
+    return cut[0]
 
 
 def _process_names(traces: list[Trace]) -> Sequence[str | None]:

@@ -46,15 +46,12 @@ class ProcessExecutor:
         except TerminatedWorkerError as error:
             if "SIGKILL" in str(error):  # which is how the system ends a process when memory runs out
                 raise StepscopeError("a worker process was killed, perhaps for lack of memory") from None
-            raise StepscopeError(f"a worker process ended unexpectedly: {_exit_codes(error)}") from None
+            codes = str(error).partition("{")[2].partition("}")[0] or "no exit code"
+            raise StepscopeError(f"a worker process ended unexpectedly: {codes}") from None
         finally:
             if pool:
                 pool.shutdown(kill_workers=True)
             parent_end.close()
-
-
-def _exit_codes(error: Exception) -> str:
-    return str(error).partition("{")[2].partition("}")[0] or "no exit code"
 
 
 @contextmanager

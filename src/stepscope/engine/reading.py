@@ -1,6 +1,7 @@
 """Recognises a file by its content, and hands it to the reader of its format."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -16,8 +17,6 @@ from stepscope.model.trace import Capture, Links, Trace
 from stepscope.sources import plugins
 from stepscope.sources.content import HEAD_BYTES, Content
 from stepscope.sources.scratch import Scratch
-
-_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 def probe(content: Content, *, is_expected: bool = False) -> Probe:
@@ -74,7 +73,7 @@ def _describe_producer(capture: Capture) -> None:
 def _lookalike(head: bytes) -> str | None:
     if b'"traceEvents"' in head:
         return None
-    head = head.removeprefix(_BYTE_ORDER_MARK)
+    head = head.removeprefix(BOM_UTF8)
     known = (each for format in all_formats() for each in format.lookalikes.items())
     return next((what for pattern, what in known if re.match(pattern, head, re.DOTALL)), None)
 
@@ -132,7 +131,7 @@ def _file_reader(content: Content) -> tuple[FileReader, Probe]:
     head = content.head
     if content.flaws.corrupt_from is not None or content.flaws.is_cut:
         raise FileError(content.path, "its compressed data is cut or corrupt before the first event")
-    if not head.removeprefix(_BYTE_ORDER_MARK).strip():
+    if not head.removeprefix(BOM_UTF8).strip():
         raise FileError(content.path, "it is empty")
     if head.startswith(b"version https://git-lfs"):
         raise FileError(content.path, "it is a Git LFS pointer; fetch the trace with `git lfs pull`")

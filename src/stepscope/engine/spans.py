@@ -1,7 +1,7 @@
 """Decides which files of a run were recorded together."""
 
 from collections import defaultdict
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 from stepscope.engine.discovered_file import DiscoveredFile
 
@@ -22,23 +22,20 @@ def assign_spans(traces: list[DiscoveredFile]) -> None:
     # Workers that share a folder's stamp were recorded together, whichever of their own recordings that was.
     stamps = [file.name.stamp for file in traces if file.name.folders]
     has_folders = len(set(stamps)) < len(stamps)
-    groups = defaultdict(list)
+    source = "file name"
+    groups: dict[int, list[DiscoveredFile]] = {}
     if len(stated) == len(traces) and all(span is not None for _, span in stated):
         source = "header"
         for file in traces:
-            groups[file.probe.span if file.probe and file.probe.span else 0].append(file)
+            groups.setdefault(file.probe.span if file.probe and file.probe.span else 0, []).append(file)
     elif (is_uneven or has_folders) and all(_time(file) is not None for file in traces):
-        source, groups = "file name", defaultdict(list, enumerate(_by_time(traces)))
-    else:
-        source = "file name"
-        for each in series.values():
-            for number, file in enumerate(each):
-                groups[number].append(file)
+        groups = dict(enumerate(_by_time(traces)))
+    else:  # each worker's first files belong together, then their second, and so on
+        groups = {number: [*filter(None, files)] for number, files in enumerate(zip_longest(*series.values()))}
 
     launches = [launch for _, group in sorted(groups.items()) for launch in _launches(group)]
     if len(launches) > len(groups):
-        launches.sort(key=lambda each: _time(each[0]) or 0)
-        source, groups = "file name", defaultdict(list, enumerate(launches))
+        source, groups = "file name", dict(enumerate(sorted(launches, key=lambda each: _time(each[0]) or 0)))
     for number, group in groups.items():
         for file in group:
             for copy in (file, *file.twins):

@@ -4,10 +4,9 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import TypeVar
 
-from stepscope.sources.abandonment import run_until
+from stepscope.sources.abandonment import stop_when
 
 _Item = TypeVar("_Item")
 _Value = TypeVar("_Value")
@@ -22,9 +21,10 @@ def in_parallel(work: Callable[[_Item], _Value], items: Sequence[_Item], threads
     if len(items) < 2:
         yield from map(work, items)
         return
-    pool, is_over = ThreadPoolExecutor(threads or thread_count(), thread_name_prefix="stepscope"), threading.Event()
+    is_over = threading.Event()
+    pool = ThreadPoolExecutor(threads or thread_count(), "stepscope", initializer=stop_when, initargs=(is_over,))
     try:
-        yield from pool.map(partial(run_until, is_over, work), items)
+        yield from pool.map(work, items)
     finally:
         is_over.set()
         pool.shutdown(wait=False, cancel_futures=True)

@@ -12,7 +12,7 @@ import pyarrow.compute as compute
 
 from stepscope.export import arrows
 from stepscope.export.lanes import Slices, spread
-from stepscope.export.text import Write, batches, concatenated, digits, microseconds, pick, quoted, scalar, write_lines
+from stepscope.export.text import batches, concatenated, digits, microseconds, pick, quoted, write_lines
 from stepscope.export.threads import Threads
 from stepscope.export.trace_part import TracePart, distinct_labels
 from stepscope.model import export_fields
@@ -24,6 +24,7 @@ from stepscope.model.message import say
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Events, Marks
 from stepscope.model.units import counted
+from stepscope.sources.compression import Write
 
 _OWN_METADATA = ("process_name", "process_sort_index", "thread_name", "thread_sort_index")
 _LINE_BYTES = 200  # roughly, without the name and the arguments
@@ -183,12 +184,8 @@ class _TraceWriter:
         events = self._trace.events
         for batch in batches(self._sizes(events, self._slices)):
             rows = self._slices[batch]
-            links = (
-                self._field(key, column[rows], follow(self._lane, column[rows]) < 0)
-                for key, column in zip(
-                    export_fields.LINKS, (events.launch, events.operator, events.forward), strict=True
-                )
-            )
+            links = (events.launch[rows], events.operator[rows], events.forward[rows])
+            named_links = zip(export_fields.LINKS, links, strict=True)
             write_lines(
                 self._output,
                 ',\n{"ph":"X"',
@@ -199,7 +196,7 @@ class _TraceWriter:
                 digits(rows),
                 f',"{export_fields.CLASS}":',
                 digits(self._class[batch]),
-                *links,
+                *(_field(key, linked, follow(self._lane, linked) < 0) for key, linked in named_links),
                 *self._tail(events, rows, "dur", *export_fields.FIELDS),
             )
 
@@ -237,25 +234,17 @@ class _TraceWriter:
             rows = self._memory[batch]
             devices, device = np.unique(memory.device[rows], return_inverse=True)
             names = (f"device {each} memory" if each >= 0 else "host memory" for each in devices.tolist())
-            allocated, reserved = (column[rows].astype(np.int64) for column in (memory.allocated, memory.reserved))
-            totals = compute.binary_join_element_wise(
-                self._field("allocated", allocated, allocated == UNKNOWN),
-                self._field("reserved", reserved, reserved == UNKNOWN),
-                scalar(""),
-                null_handling="replace",
-            )
-            own = {
-                key: getattr(memory, name)[rows].astype(np.int64) for name, key in export_fields.MEMORY_FIELDS.items()
-            }
+            totals = {key: getattr(memory, key)[rows] for key in ("allocated", "reserved")}
+            own = {key: getattr(memory, name)[rows] for name, key in export_fields.MEMORY_FIELDS.items()}
             write_lines(
                 self._output,
                 f',\n{{"ph":"C","cat":"{export_fields.MEMORY}","name":"',
                 pick(from_texts(Texts.of(names)), device),
                 '"',
                 *self._place(memory.track[rows], 0, memory.start[rows]),
-                *(self._field(key, values, values == UNKNOWN) for key, values in own.items()),
+                _known_fields(own),
                 ',"args":{',
-                compute.ascii_ltrim(totals, ","),
+                compute.ascii_ltrim(_known_fields(totals), ","),
                 "}}",
             )
 
@@ -284,9 +273,14 @@ class _TraceWriter:
             "}",
         ]
 
-    @staticmethod
-    def _field(key: str, values: Integers, absent: Mask) -> pa.Array:
-        return concatenated(f',"{key}":', digits(values, absent))
+
+def _field(key: str, values: Integers, absent: Mask) -> pa.Array:
+    return concatenated(f',"{key}":', digits(values, absent))
+
+
+def _known_fields(columns: dict[str, Integers]) -> pa.Array:
+    wide = {key: values.astype(np.int64) for key, values in columns.items()}
+    return concatenated(*(_field(key, values, values == UNKNOWN) for key, values in wide.items()), skip_nulls=True)
 
 
 def _class_of(events: Events, rows: Ids) -> Integers:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as compute
 
 from stepscope.derive.stacks import without_address
-from stepscope.export.text import Write, batches, digits, pick, scalar, write_lines
+from stepscope.export.text import batches, digits, pick, scalar, write_lines
 from stepscope.export.trace_part import TracePart, distinct_labels
 from stepscope.flame.stack_tree import FrameLabels, StackTree, events_of_side, flattened, merged, tree_of_events
 from stepscope.model.arrays import present
@@ -15,6 +15,7 @@ from stepscope.model.arrow import from_numbers, from_texts
 from stepscope.model.message import say, term
 from stepscope.model.texts import Texts
 from stepscope.model.units import counted, duration
+from stepscope.sources.compression import Write
 
 _MOST_FRAMES = 1000  # each line repeats its ancestors, so a file grows with the square of the depth
 
@@ -23,19 +24,15 @@ def write(parts: list[TracePart], output: Write, time: str) -> tuple[int, list[s
     """Returns the number of lines, and notes."""
     lines, total, unknown, notes = 0, 0, 0, list[str]()
     for part, label in zip(parts, distinct_labels(parts), strict=True):
-        trace, events = part.subject.trace, part.subject.trace.events
-        counts, labels = part.events & events_of_side(part.subject, time), FrameLabels(_harmless)
+        subject, trace, events = part.subject, part.subject.trace, part.subject.trace.events
+        counts, labels = part.events & events_of_side(subject, time), FrameLabels(_harmless)
         stacks, _ = merged(flattened(tree_of_events(trace, counts, labels), trace, labels, _MOST_FRAMES - 1))
         lines += _write_stacks(stacks, Texts.of(labels.texts), f"{_harmless(label)};" if len(parts) > 1 else "", output)
         total += int(stacks.value.sum())
         unknown += int(np.count_nonzero(counts & (events.duration < 0)))
         if time == "device" and not len(events.work):
-            option = trace.capture.options.get("device")
-            reason = trace.capture.missing_device_time or option
-            what = say("There is no device work in {trace}", trace=label)
-            notes.append(
-                say("{what}: {option}.", what=what, option=reason) if reason else say("{phrase}.", phrase=what)
-            )
+            what, why = say("There is no device work in {trace}", trace=label), trace.capture.missing_device_time
+            notes.append(say("{what}: {option}.", what=what, option=why) if why else subject.advised(what, "device"))
     if total:
         notes.append(
             say("The stacks hold {total} of {side} time, in nanoseconds.", total=duration(total), side=term(time))

@@ -12,23 +12,15 @@ from stepscope.export.trace_part import TracePart
 from stepscope.model.answer import Schema
 from stepscope.model.arguments import Scope
 from stepscope.model.arrays import UNKNOWN, Array
-from stepscope.model.arrow import from_numbers, from_texts
+from stepscope.model.arrow import from_numbers, from_texts, to_arrow
 from stepscope.sql.tables import EVENTS, parts_of
 
 _GROUP_ROWS = 1 << 16
-_TYPES = {"text": pa.large_string(), "json": pa.large_string(), "flag": pa.bool_(), "number": pa.float64()}
 
 
 def write(parts: list[TracePart], table: Schema, file: BinaryIO) -> int:
     """Returns the number of rows. Types follow the units alone, so the files of any two exports can be joined."""
-    schema = pa.schema(
-        pa.field(
-            column.name,
-            _TYPES.get(column.unit, pa.int64()),
-            metadata={"unit": column.unit, "description": column.description},
-        )
-        for column in table.columns
-    )
+    schema = to_arrow(table.table([])).schema
     rows = 0
     repeating = [column.name for column in table.columns if column.unit == "text"]
     with parquet.ParquetWriter(file, schema, compression="zstd", use_dictionary=repeating) as writer:

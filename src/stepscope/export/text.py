@@ -1,7 +1,7 @@
 """Lines of text built a batch at a time, with no Python object per line."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +10,7 @@ import pyarrow.compute as compute
 from stepscope.model.arrays import Array, Integers, Mask, Times, present
 from stepscope.model.arrow import from_numbers, from_texts
 from stepscope.model.texts import Texts
-
-Write = Callable[[memoryview | bytes], object]
+from stepscope.sources.compression import Write
 
 _BATCH_BYTES = 8 << 20
 
@@ -30,16 +29,17 @@ def scalar(text: str) -> pa.Scalar:
     return from_texts(Texts.of([text]))[0]
 
 
-def concatenated(*parts: str | pa.Array) -> pa.Array:
-    """Joins the parts row by row; a row is null if any part is."""
+def concatenated(*parts: str | pa.Array, skip_nulls: bool = False) -> pa.Array:
+    """Joins the parts row by row. A null part makes its row null, or with `skip_nulls` is left out."""
     columns = (scalar(part) if isinstance(part, str) else part for part in parts)
-    return compute.binary_join_element_wise(*columns, scalar(""))
+    return compute.binary_join_element_wise(
+        *columns, scalar(""), null_handling="replace" if skip_nulls else "emit_null"
+    )
 
 
 def write_lines(write: Write, *parts: str | pa.Array) -> None:
-    """As `concatenated`, but writes the rows, and a null part is left out."""
-    columns = (scalar(part) if isinstance(part, str) else part for part in parts)
-    lines = compute.binary_join_element_wise(*columns, scalar(""), null_handling="replace")
+    """Writes the parts row by row, without those that are null."""
+    lines = concatenated(*parts, skip_nulls=True)
     _, offsets, data = lines.buffers()
     bounds = np.frombuffer(offsets, np.int64)
     write(memoryview(data)[bounds[lines.offset] : bounds[lines.offset + len(lines)]])

@@ -16,11 +16,6 @@ class TracePart:
     subject: Subject
     kinds: tuple[Kind, ...] = ()  # none for all
 
-    @property
-    def label(self) -> str:
-        identity = self.subject.identity
-        return identity.worker if identity.rank is None else f"rank {identity.rank}"
-
     @cached_property
     def events(self) -> Mask:
         """A mask of the events to export."""
@@ -49,7 +44,7 @@ class TracePart:
 
 def distinct_labels(parts: list[TracePart]) -> list[str]:
     """A unique label for each trace."""
-    labels = [part.label for part in parts]
+    labels = [part.subject.identity.label for part in parts]
     return [
         label if labels.count(label) == 1 else f"{label} (trace {part.subject.trace_id})"
         for label, part in zip(labels, parts, strict=True)

@@ -1,5 +1,8 @@
 """The failures that users can cause and mend. Anything else is a bug."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class StepscopeError(Exception):
     """The base of every error that stepscope raises on purpose. Its text is meant for the user."""
@@ -29,6 +32,15 @@ def cause_of(error: OSError) -> str:
     """The system's own words, without the number and the path that `str` adds."""
     text = error.strerror or str(error) or type(error).__name__
     return text[0].lower() + text[1:]
+
+
+@contextmanager
+def file_errors(path: str, *, writing: bool = False) -> Iterator[None]:
+    """Turns the system's errors into a FileError about `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise FileError(path, f"cannot write it: {cause_of(error)}" if writing else cause_of(error)) from error
 
 
 class PluginError(StepscopeError):

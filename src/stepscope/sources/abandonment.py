@@ -2,11 +2,6 @@
 
 import os
 import threading
-from collections.abc import Callable
-from typing import TypeVar
-
-_Item = TypeVar("_Item")
-_Value = TypeVar("_Value")
 
 _own = threading.local()
 
@@ -15,10 +10,9 @@ class Abandoned(BaseException):
     """Unwinds a thread as KeyboardInterrupt does."""
 
 
-def run_until(is_over: threading.Event, work: Callable[[_Item], _Value], item: _Item) -> _Value:
-    """Calls `work(item)` on a pool's thread. Once the event is set, it ends at its next `stop_if_abandoned`."""
+def stop_when(is_over: threading.Event) -> None:
+    """Once the event is set, this thread's work ends at its next `stop_if_abandoned`."""
     _own.is_over = is_over
-    return work(item)
 
 
 def stop_if_abandoned() -> None:

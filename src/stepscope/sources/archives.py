@@ -8,20 +8,21 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, BinaryIO, TypeVar
+from types import SimpleNamespace
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from isal import isal_zlib
 
 from stepscope.model.errors import FileError
 from stepscope.sources import limits
-from stepscope.sources.compression import CHUNK_BYTES, StreamFlaws
+from stepscope.sources.compression import CHUNK_BYTES, StreamFlaws, in_pieces
 from stepscope.sources.content import HEAD_BYTES, Content
 
 _MOST_MEMBERS = 100_000
 _LARGEST_INDEX = 8 << 20  # of a ZIP
 _LARGEST_HEADER = 16 << 10  # a tar member's long name and attributes
+_TAR_READ_BYTES = 16 << 10
 _ZIP_MAGIC = b"PK\x03\x04"
 _ZIP_HEADER = struct.Struct("<6xHH4xIIIHH")  # flags, method, checksum, packed size, size, lengths of name and extra
 _ENCRYPTED, _SIZES_FOLLOW = 1, 8
@@ -93,21 +94,6 @@ def _counted(entries: Iterable[_Entry], path: str) -> Iterator[_Entry]:
         yield entry
 
 
-class _ChunkFile(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
-        self._pending = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._pending = self._pending or memoryview(next(filter(None, self._chunks), b""))
-        count = min(len(buffer), len(self._pending))
-        buffer[:count], self._pending = self._pending[:count], self._pending[count:]
-        return count
-
-
 def _tar_members(content: Content, wanted: Callable[[str], bool], quick: bool) -> Iterator[Member]:
     totals = Counter[limits.Expansion]()
 
@@ -119,8 +105,9 @@ def _tar_members(content: Content, wanted: Callable[[str], bool], quick: bool) -
             return super()._proc_member(archive)  # type: ignore[misc]
 
     with closing(content.chunks()) as chunks, suppress(tarfile.TarError, ValueError, RecursionError):
-        file = io.BufferedReader(_ChunkFile(iter([content.head]) if quick else chunks))
-        with tarfile.open(fileobj=file, mode="r|", bufsize=1 << 14, tarinfo=Entry) as archive:
+        pieces = in_pieces(iter([content.head]) if quick else chunks, _TAR_READ_BYTES)
+        file: Any = SimpleNamespace(read=lambda _: next(pieces, b""))  # all that `tarfile` needs of a stream
+        with tarfile.open(fileobj=file, mode="r|", bufsize=_TAR_READ_BYTES, tarinfo=Entry) as archive:
             for entry in _counted(archive, content.path):
                 if entry.isreg() and wanted(entry.name):
                     stream = partial(_tar_stream, content, entry.offset_data, entry.size)
@@ -146,8 +133,7 @@ def _tar_stream(archive: Content, start: int, size: int, flaws: StreamFlaws) -> 
         flaws.corrupt_from = max(archive.flaws.corrupt_from - start, 0)
 
 
-@dataclass(frozen=True)
-class _ZipEntry:
+class _ZipEntry(NamedTuple):
     name: str
     offset: int  # of its header
     packed_size: int | None
@@ -218,10 +204,8 @@ def _zip_stream(archive: Content, entry: _ZipEntry, is_cut: bool, flaws: StreamF
 def _inflated(packed: Iterator[bytes]) -> Iterator[bytes]:
     inflater = zlib.decompressobj(-zlib.MAX_WBITS)
     for piece in packed:
-        while chunk := inflater.decompress(piece, CHUNK_BYTES):
+        while not inflater.eof and (chunk := inflater.decompress(piece, CHUNK_BYTES)):
             yield chunk
-            if inflater.eof:
-                return
             piece = inflater.unconsumed_tail
         if inflater.eof:
             return

@@ -5,16 +5,16 @@ import json
 import os
 import threading
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, BinaryIO
 
 from stepscope import _native
 from stepscope.model.trace import Trace
 from stepscope.sources import plugins
 from stepscope.sources.atomic import replacing
 from stepscope.sources.cache_paths import SUFFIX, cache_folder, entry_path
-from stepscope.sources.settings import size_setting
+from stepscope.sources.limits import size_setting
 from stepscope.sources.temporary import remove_if_stale
 from stepscope.sources.trace_file import map_traces, write_traces
 
@@ -37,7 +37,7 @@ class Cache:
         return _of_this_process, ()
 
     def get(self, identity: str, fingerprint: str) -> list[Trace] | None:
-        path = self._path(identity)
+        path = entry_path(self.folder, identity)
         try:
             with open(path, "rb") as file:
                 traces = map_traces(file, _key(identity, fingerprint))
@@ -48,14 +48,11 @@ class Cache:
         return traces
 
     def put(self, identity: str, fingerprint: str, traces: list[Trace]) -> None:
-        with suppress(OSError, RecursionError, MemoryError):
-            os.makedirs(self.folder, mode=0o700, exist_ok=True)
-            # The checksum catches an entry that a power cut left incomplete, so it need not be synced.
-            with replacing(self._path(identity), durable=False, mode=0o600) as file:
-                write_traces(file, _key(identity, fingerprint), traces)
-                if file.tell() > self._capacity:
-                    raise OSError("larger than the whole cache")
-                self._free_bytes -= file.tell()
+        with suppress(OSError, RecursionError, MemoryError), self._new_entry(identity) as file:
+            write_traces(file, _key(identity, fingerprint), traces)
+            if file.tell() > self._capacity:
+                raise OSError("larger than the whole cache")
+            self._free_bytes -= file.tell()
         # Listing the folder for each of a thousand entries would take longer than reading them.
         if self._free_bytes <= 0 or time.monotonic() > self._recount_at:
             with suppress(OSError):
@@ -74,21 +71,21 @@ class Cache:
 
     def get_probe(self, identity: str, fingerprint: str) -> dict[str, Any] | None:
         """The cached probe result for a remote file."""
-        with suppress(OSError, ValueError), open(self._path(f"note {identity}"), "rb") as file:
+        with suppress(OSError, ValueError), open(entry_path(self.folder, f"note {identity}"), "rb") as file:
             seal, _, text = file.read().partition(b"\n")
             if seal == _seal(identity, fingerprint, text):
                 return dict(json.loads(text))
         return None
 
     def put_probe(self, identity: str, fingerprint: str, note: dict[str, Any]) -> None:
-        with suppress(OSError):
-            os.makedirs(self.folder, mode=0o700, exist_ok=True)
-            with replacing(self._path(f"note {identity}"), durable=False, mode=0o600) as file:
-                text = json.dumps(note).encode()
-                file.write(_seal(identity, fingerprint, text) + b"\n" + text)
+        text = json.dumps(note).encode()
+        with suppress(OSError), self._new_entry(f"note {identity}") as file:
+            file.write(_seal(identity, fingerprint, text) + b"\n" + text)
 
-    def _path(self, identity: str) -> str:
-        return entry_path(self.folder, identity)
+    def _new_entry(self, identity: str) -> AbstractContextManager[BinaryIO]:
+        os.makedirs(self.folder, mode=0o700, exist_ok=True)
+        # The checksum catches an entry that a power cut left incomplete, so it need not be synced.
+        return replacing(entry_path(self.folder, identity), durable=False, mode=0o600)
 
     def _evict(self) -> None:
         """Removes the least recently used entries, and never a file that is not ours."""

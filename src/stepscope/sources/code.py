@@ -2,13 +2,14 @@
 
 import ast
 import os
-import stat
 import threading
 import warnings
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import decode_source
+from itertools import islice
 
 _MOST_BYTES = 1 << 20
 _MOST_ENTRIES = 5_000  # the root may be a home folder, or hold a data set
@@ -37,17 +38,12 @@ class SourceRoot:
         """The file at this path, if it is a regular `.py` file under the root."""
         if self._root is None or path.startswith(("//", "\\\\")):  # Windows would contact the host that these name
             return None
-        try:
+        with suppress(OSError, ValueError):
             real = os.path.realpath(os.path.join(self._root, path))
-            if not real.endswith(".py") or os.path.commonpath([self._root, real]) != self._root:
-                return None
-            status = os.stat(real)
-        except (OSError, ValueError):
-            return None
-        if not stat.S_ISREG(status.st_mode):
-            return None
-        relative = os.path.relpath(real, self._root).replace(os.sep, "/")
-        return (status.st_size <= _MOST_BYTES and _parsed(real, relative)) or PythonFile(relative, [], None)
+            if real.endswith(".py") and os.path.commonpath([self._root, real]) == self._root and os.path.isfile(real):
+                relative = os.path.relpath(real, self._root).replace(os.sep, "/")
+                return _parsed(real, relative) or PythonFile(relative, [], None)
+        return None
 
     def candidates_for(self, path: str) -> list[PythonFile]:
         """Files that `path` could mean: it may have lost its first folders, or have those of another machine."""
@@ -63,24 +59,20 @@ class SourceRoot:
         folders, seen = deque([""]), 0
         while self._root and folders and seen < _MOST_ENTRIES:
             folder = folders.popleft()
-            try:
-                with os.scandir(os.path.join(self._root, folder)) as entries:
-                    for _, entry in zip(range(_MOST_PER_FOLDER), entries, strict=False):
-                        seen += 1
-                        if entry.name.endswith(".py"):
-                            files.append(folder + entry.name)
-                        elif entry.is_dir(follow_symlinks=False) and _is_searched(entry.name):
-                            folders.append(f"{folder}{entry.name}/")
-            except OSError:
-                continue
+            with suppress(OSError), os.scandir(os.path.join(self._root, folder)) as entries:
+                for entry in islice(entries, _MOST_PER_FOLDER):
+                    seen += 1
+                    is_searched = not entry.name.startswith(".") and entry.name not in _NOT_SEARCHED
+                    if entry.name.endswith(".py"):
+                        files.append(folder + entry.name)
+                    elif is_searched and entry.is_dir(follow_symlinks=False):
+                        folders.append(f"{folder}{entry.name}/")
         return files
 
 
-def _is_searched(folder: str) -> bool:
-    return not folder.startswith(".") and folder not in _NOT_SEARCHED
-
-
 def _parsed(real: str, relative: str) -> PythonFile | None:
+    if os.path.getsize(real) > _MOST_BYTES:
+        return None
     try:
         with open(real, "rb") as file, _PARSING, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the user's invalid escapes are not ours to report

@@ -1,21 +1,22 @@
-"""Streaming gzip and zstd decompression that keeps everything before a cut or a corrupt block."""
+"""Streams of gzip and zstd. Reading one keeps everything before a cut or a corrupt block."""
 
 import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import chain, count
-from typing import Any
+from itertools import chain, count, islice
+from typing import Any, BinaryIO
 
-from isal import igzip_lib
+from isal import igzip_lib, isal_zlib
 
 CHUNK_BYTES = 1 << 20
 _CAREFUL_BYTES = 1 << 12
 _LONGEST_TRAILER = 16
 
 Chunks = Iterator[bytes]
+Write = Callable[[memoryview | bytes], object]
 
 
 @dataclass
@@ -30,7 +31,6 @@ class StreamFlaws:
 
 @dataclass(frozen=True)
 class Codec:
-    name: str
     magic: tuple[bytes, ...]
     # Each gives a decompressor for one member, and the errors that it raises.
     fast: Callable[[], tuple[Any, Any]]
@@ -46,19 +46,29 @@ def _zstd() -> tuple[Any, type[Exception]]:
 
 
 _CODECS = (
-    Codec(
-        "gzip",
+    Codec(  # gzip
         (b"\x1f\x8b",),
         lambda: (igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP), igzip_lib.IsalError),
         lambda: (zlib.decompressobj(31), zlib.error),
     ),
     # A zstd file may open with a skippable frame, as the parallel compressor's do.
-    Codec("zstd", (b"\x28\xb5\x2f\xfd", *(bytes([0x50 + n]) + b"\x2a\x4d\x18" for n in range(16))), _zstd, _zstd),
+    Codec((b"\x28\xb5\x2f\xfd", *(bytes([0x50 + n]) + b"\x2a\x4d\x18" for n in range(16))), _zstd, _zstd),
 )
 
 
 def codec_of(head: bytes) -> Codec | None:
     return next((codec for codec in _CODECS if head.startswith(codec.magic)), None)
+
+
+@contextmanager
+def writer_for(name: str, file: BinaryIO) -> Iterator[Write]:
+    """A function that writes to `file`, through gzip if `name` ends in `.gz`."""
+    if name.lower().endswith(".gz"):
+        gzip = isal_zlib.compressobj(1, wbits=31)
+        yield lambda text: file.write(gzip.compress(text))
+        file.write(gzip.flush())
+    else:
+        yield file.write
 
 
 def decompress(
@@ -107,7 +117,7 @@ def decompress(
         pending = member.unused_data
         if len(pending) > _CAREFUL_BYTES > produced - text_start:
             # Each member copies all that follows it, which takes quadratic time if they are short.
-            put_back.extendleft(reversed([*_pieces(iter([pending]), _CAREFUL_BYTES)]))
+            put_back.extendleft(reversed([*in_pieces(iter([pending]), _CAREFUL_BYTES)]))
             pending, consumed = b"", consumed - len(pending)
 
 
@@ -127,28 +137,23 @@ def _up_to_error(codec: Codec, reopen: Callable[[], Chunks], member_start: int) 
     """A call that fails loses its output. So find the piece that fails, then approach the error byte by byte."""
     good_pieces = 0
     member, error = codec.careful()
-    try:
-        for piece in _pieces(_skip(reopen(), member_start), _CAREFUL_BYTES):
+    with suppress(error):
+        for piece in in_pieces(_skip(reopen(), member_start), _CAREFUL_BYTES):
             member.decompress(piece)
             good_pieces += 1
             if member.eof:
                 break
-    except error:
-        pass
     member, error = codec.careful()
-    pieces = _pieces(_skip(reopen(), member_start), _CAREFUL_BYTES)
-    whole = (piece for _, piece in zip(range(good_pieces), pieces, strict=False))
-    try:
-        for piece in chain(whole, _pieces(pieces, 1)):
+    pieces = in_pieces(_skip(reopen(), member_start), _CAREFUL_BYTES)
+    with suppress(error):
+        for piece in chain(islice(pieces, good_pieces), in_pieces(pieces, 1)):
             if text := member.decompress(piece):
                 yield text
             if member.eof:
                 return
-    except error:
-        return
 
 
-def _pieces(chunks: Chunks, size: int) -> Chunks:
+def in_pieces(chunks: Chunks, size: int) -> Chunks:
     for chunk in chunks:
         for start in range(0, len(chunk), size):
             yield chunk[start : start + size]

@@ -37,11 +37,8 @@ class Content:
     @cached_property
     def head(self) -> bytes:
         """The first bytes, by which a format is recognised."""
-        head = b""
         with closing(self.chunks()) as chunks:
-            while len(head) < HEAD_BYTES and (chunk := next(chunks, b"")):
-                head += chunk
-        return head[:HEAD_BYTES]
+            return _peek(chunks, HEAD_BYTES)[0]
 
     @cached_property
     def tail(self) -> bytes:
@@ -165,9 +162,9 @@ class Content:
             raise FileError(self.path, f"it starts as {self.encoding} text, but is not") from error
 
 
-def _peek(chunks: Chunks) -> tuple[bytes, Chunks]:
+def _peek(chunks: Chunks, size: int = _PEEK_BYTES) -> tuple[bytes, Chunks]:
     """The first bytes, and the chunks from the start again."""
     head = b""
-    while len(head) < _PEEK_BYTES and (chunk := next(chunks, b"")):
+    while len(head) < size and (chunk := next(chunks, b"")):
         head += chunk
-    return head[:_PEEK_BYTES], chain([head] if head else [], chunks)
+    return head[:size], chain([head] if head else [], chunks)

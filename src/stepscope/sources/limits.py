@@ -2,10 +2,10 @@
 
 import errno
 import os
+import re
 from typing import NamedTuple
 
-from stepscope.model.errors import FileError
-from stepscope.sources.settings import size_setting
+from stepscope.model.errors import FileError, UsageError
 
 _MAX_BYTES = 200 << 30
 _SPARED_BYTES, _SPARED_SHARE = 1 << 30, 0.05
@@ -24,14 +24,25 @@ HELD = Expansion(4 << 20, 200)
 TABLES = Expansion(64 << 20, 100)
 
 
+def size_setting(variable: str, default: int = 0) -> int:
+    """The bytes that an environment variable sets. It may end in K, M, G or T (powers of 1,024), then B or iB."""
+    text = os.environ.get(variable, "").strip()
+    if not text:
+        return default
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*([KMGT]?)(?:i?B)?", text, re.IGNORECASE)
+    if not match:
+        raise UsageError(f"{variable} must be a size such as 500M or 20G, not {text!r}")
+    return int(float(match[1]) * (1 << 10 * " KMGT".index(match[2].upper() or " ")))
+
+
 def check_size(path: str, what: str, size: int) -> None:
-    if size > (limit := size_setting("STEPSCOPE_MAX_BYTES", None) or _MAX_BYTES):
+    if size > (limit := size_setting("STEPSCOPE_MAX_BYTES") or _MAX_BYTES):
         raise FileError(path, f"{what} exceeds {limit:,} bytes; raise STEPSCOPE_MAX_BYTES")
 
 
 def check_expansion(path: str, what: str, size: int, packed_size: int, limit: Expansion) -> None:
     """Refuses a bomb, given how much has come out of how much so far."""
-    if size > max(limit.applies_from, limit.ratio * packed_size) and not size_setting("STEPSCOPE_MAX_BYTES", None):
+    if size > max(limit.applies_from, limit.ratio * packed_size) and not size_setting("STEPSCOPE_MAX_BYTES"):
         raise FileError(
             path, f"{what} expands more than {limit.ratio} times, as no trace does; set STEPSCOPE_MAX_BYTES to read it"
         )

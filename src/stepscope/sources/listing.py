@@ -36,10 +36,10 @@ def open_source(path: str) -> Source:
 def list_files(path: str) -> Listing:
     path = path.removeprefix("file://")
     if is_url(path):
-        from stepscope.sources.remote import Store
+        from stepscope.sources.remote import list_remote
 
-        is_one_file, found = Store(path).list()
-        return Listing(path.rpartition("/")[0] if is_one_file else _fixed_part(path), [*found], is_one_file)
+        is_one_file, found = list_remote(path)
+        return Listing(path.rpartition("/")[0] if is_one_file else _fixed_part(path), found, is_one_file)
     if not os.path.lexists(path):
         path = os.path.expanduser(path)
     if os.path.isdir(path):

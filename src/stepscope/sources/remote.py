@@ -12,16 +12,7 @@ import fsspec
 from stepscope.model.errors import FileError
 from stepscope.sources.source import Source
 
-_EXTRAS = {
-    "s3": "s3",
-    "s3a": "s3",
-    "bos": "s3",
-    "gs": "gcs",
-    "gcs": "gcs",
-    "abfs": "azure",
-    "abfss": "azure",
-    "az": "azure",
-}
+_SCHEMES_OF_EXTRA = {"s3": ("s3", "s3a", "bos"), "gcs": ("gs", "gcs"), "azure": ("abfs", "abfss", "az")}
 _VERSION_KEYS = (
     "ETag",
     "etag",
@@ -35,45 +26,37 @@ _VERSION_KEYS = (
 )
 
 
-class Store:
-    """The file system behind one URL."""
+def list_remote(url: str) -> tuple[bool, list[Source]]:
+    """Whether the URL names one file, and every file that it names or holds."""
+    with _errors(url):
+        files, root = _file_system(url)
+        files.invalidate_cache()
+        is_pattern = any(character in root for character in "*?[") and not url.startswith("http")
+        found = files.glob(root, detail=True) if is_pattern else {root: files.info(root)}
+        is_file = not is_pattern and found[root]["type"] != "directory"
+        for path in [path for path, entry in found.items() if entry["type"] == "directory"]:
+            found |= files.find(path, detail=True)
+    # The file system's own paths lack the scheme, and sometimes the host: both are put back on what it lists.
+    dropped = next(n for n in range(len(root) + 1) if url.rstrip("/").endswith(root[n:]))
+    prefix = url.rstrip("/").removesuffix(root[dropped:])
+    paths = sorted(path for path, entry in found.items() if entry["type"] != "directory" and path[-1] != "/")
+    return is_file, [RemoteSource(files, path, prefix + path[dropped:], found[path]) for path in paths]
 
-    def __init__(self, url: str) -> None:
-        self.scheme, _, rest = url.partition("://")
-        self._url = url
-        with _errors(url):
-            target, options = (f"s3://{rest}", _bos_options(url)) if self.scheme == "bos" else (url, {})
-            try:
-                self.files, self.path = fsspec.core.url_to_fs(target, **options)
-            except ImportError as error:
-                extra = _EXTRAS.get(self.scheme)
-                how = f"pip install 'stepscope[{extra}]'" if extra else str(error)
-                raise FileError(url, f"{self.scheme}:// needs a package that is not installed: {how}") from error
-            except OSError as error:
-                if self.scheme != "hdfs":
-                    raise
-                raise FileError(url, f"hdfs:// needs Java and Hadoop's libhdfs (set HADOOP_HOME): {error}") from error
-        # The file system's own paths lack the scheme, and sometimes the host: both are put back on what it lists.
-        kept = next(
-            n for n in range(len(self.path), -1, -1) if url.rstrip("/").endswith(self.path[len(self.path) - n :])
-        )
-        self._prefix, self._dropped = url.rstrip("/")[: len(url.rstrip("/")) - kept], len(self.path) - kept
 
-    def list(self) -> tuple[bool, list["RemoteSource"]]:
-        """Whether the URL names one file, and every file that it names or holds."""
-        with _errors(self._url):
-            self.files.invalidate_cache()
-            is_pattern = any(character in self.path for character in "*?[") and not self.scheme.startswith("http")
-            found = self.files.glob(self.path, detail=True) if is_pattern else {self.path: self.files.info(self.path)}
-            is_file = not is_pattern and found[self.path]["type"] != "directory"
-            for path in [path for path, entry in found.items() if entry["type"] == "directory"]:
-                found |= self.files.find(path, detail=True)
-        files = sorted(
-            (path, entry) for path, entry in found.items() if entry["type"] != "directory" and path[-1] != "/"
-        )
-        return is_file, [
-            RemoteSource(self.files, path, self._prefix + path[self._dropped :], entry) for path, entry in files
-        ]
+def _file_system(url: str) -> Any:
+    """The file system behind a URL, and the URL's path in it."""
+    scheme, _, rest = url.partition("://")
+    target, options = (f"s3://{rest}", _bos_options(url)) if scheme == "bos" else (url, {})
+    try:
+        return fsspec.core.url_to_fs(target, **options)
+    except ImportError as error:
+        extra = next((extra for extra, schemes in _SCHEMES_OF_EXTRA.items() if scheme in schemes), None)
+        how = f"pip install 'stepscope[{extra}]'" if extra else str(error)
+        raise FileError(url, f"{scheme}:// needs a package that is not installed: {how}") from error
+    except OSError as error:
+        if scheme != "hdfs":
+            raise
+        raise FileError(url, f"hdfs:// needs Java and Hadoop's libhdfs (set HADOOP_HOME): {error}") from error
 
 
 def _bos_options(url: str) -> dict[str, Any]:

@@ -11,8 +11,7 @@ import numpy as np
 
 from stepscope.model.arrays import Array
 from stepscope.sources.abandonment import stop_if_abandoned
-from stepscope.sources.limits import require_free_space
-from stepscope.sources.settings import size_setting
+from stepscope.sources.limits import require_free_space, size_setting
 
 SPILL_BYTES = 128 << 20  # at the default of STEPSCOPE_MEMORY_BYTES, with which it scales
 _DEFAULT_MEMORY_BYTES = 3 << 29

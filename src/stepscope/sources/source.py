@@ -11,7 +11,7 @@ from typing import IO, BinaryIO
 
 from isal.isal_zlib import crc32
 
-from stepscope.model.errors import FileError, cause_of
+from stepscope.model.errors import FileError, file_errors
 from stepscope.sources.limits import check_size, require_free_space
 
 _SAMPLE_BYTES = 256 << 10
@@ -41,7 +41,7 @@ class Source(ABC):
 class LocalSource(Source):
     def __init__(self, path: str) -> None:
         self.path = path
-        with self._errors():
+        with file_errors(path):
             self._location = os.path.abspath(path)
             status = os.stat(path)
             if stat.S_ISFIFO(status.st_mode):
@@ -55,7 +55,7 @@ class LocalSource(Source):
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        with self._errors(), open(self._location, "rb") as file:
+        with file_errors(self.path), open(self._location, "rb") as file:
             file.seek(0)  # on macOS, /dev/fd shares its position
             yield file
 
@@ -85,13 +85,6 @@ class LocalSource(Source):
         with open(self.path, "rb") as pipe:
             copy_within_limits(self.path, iter(lambda: pipe.read(1 << 20), b""), copy)
         self._location = f"/dev/fd/{copy.fileno()}"
-
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise FileError(self.path, cause_of(error)) from error
 
 
 def copy_within_limits(path: str, chunks: Iterable[bytes], copy: IO[bytes]) -> None:

@@ -42,23 +42,22 @@ def _pieces(data: Array, large_bytes: int) -> Iterator[memoryview]:
 
 
 def write_traces(file: BinaryIO, key: str, traces: list[Trace]) -> None:
-    checksum = position = 0
+    checksum = 0
     places: dict[int, int] = {}
 
     def put(data: bytes | Array) -> None:
-        nonlocal checksum, position
+        nonlocal checksum
         if len(data) > _SMALL_BYTES:
             require_free_space(file.fileno(), len(data))
         for piece in _pieces(np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data, 0):
             checksum = crc32(piece, checksum)
             file.write(piece)
-        position += len(data)
 
     def describe(value: Any) -> Any:
         if isinstance(value, np.ndarray):
             if id(value) not in places:
-                put(bytes(-position % _ALIGNMENT))
-                places[id(value)] = position
+                put(bytes(-file.tell() % _ALIGNMENT))
+                places[id(value)] = file.tell()
                 put(np.ascontiguousarray(value).view(np.uint8))
             return {"array": [value.dtype.str, len(value), places[id(value)]]}
         if dataclasses.is_dataclass(value):
@@ -70,7 +69,7 @@ def write_traces(file: BinaryIO, key: str, traces: list[Trace]) -> None:
         return [describe(item) for item in value] if isinstance(value, list) else value
 
     description = json.dumps([key, describe(traces)]).encode()
-    start = position
+    start = file.tell()
     put(description)
     file.write(_FOOTER.pack(start, checksum))
 

@@ -6,7 +6,6 @@ import mmap
 import resource
 import signal
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 if __name__ == "__main__":
@@ -103,12 +102,13 @@ def confined_connection(memory_bytes: int) -> duckdb.DuckDBPyConnection:
 
 def _require_plain_reading(connection: duckdb.DuckDBPyConnection, text: str) -> None:
     [(serialised,)] = connection.execute("SELECT json_serialize_sql(?::VARCHAR)", [text]).fetchall()
-    parsed = json.loads(serialised)
+    nodes: list[dict[str, Any]] = []  # every object in the syntax tree, innermost first
+    parsed = json.loads(serialised, object_hook=lambda node: nodes.append(node) or node)  # type: ignore[func-returns-value]
     if parsed.get("error_type") == "parser":
         connection.extract_statements(text)  # its error points at the place
     if parsed["error"] or len(parsed["statements"]) != 1:
         raise QueryError(text, _ONLY_READS)
-    for node in _nodes(parsed):
+    for node in reversed(nodes):
         # An INSERT, UPDATE, DELETE or COPY inside WITH.
         if str(node.get("type")).endswith("_QUERY_NODE"):
             raise QueryError(text, _ONLY_READS)
@@ -128,17 +128,6 @@ def _unterminated(text: str) -> str:
         elif kind != duckdb.token_type.comment:
             break
     return encoded[:end].decode()
-
-
-def _nodes(value: Any) -> Iterator[dict[str, Any]]:
-    waiting = [value]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, dict):
-            yield value
-            waiting += value.values()
-        elif isinstance(value, list):
-            waiting += value
 
 
 if __name__ == "__main__":

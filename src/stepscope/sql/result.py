@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -39,10 +40,8 @@ def as_table(result: pa.Table) -> Table:
 def _narrowed(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Casts decimals to int64 or float64 where they fit. DuckDB's sums of integers arrive as decimals."""
     if pa.types.is_decimal(column.type):
-        try:
+        with suppress(pa.ArrowInvalid):
             return column.cast(pa.float64() if column.type.scale else pa.int64())
-        except pa.ArrowInvalid:
-            pass
     return column
 
 

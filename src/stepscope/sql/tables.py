@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ import pyarrow as pa
 from stepscope.analyses.inventory import DAMAGE, TRACES, damage_table, trace_table
 from stepscope.model.answer import TRACE_ID, Schema, Table
 from stepscope.model.arguments import Scope, header_fields
-from stepscope.model.arrays import UNKNOWN, Array, Codes, Ids, Integers, Mask, follow, is_any
+from stepscope.model.arrays import UNKNOWN, Array, Codes, Ids, Integers, Mask, follow, is_any, listed
 from stepscope.model.arrow import from_numbers, from_texts, to_arrow
 from stepscope.model.kinds import Family, Kind, Labelled, Role
 from stepscope.model.subject import Subject
 from stepscope.model.texts import Texts
-from stepscope.sql.derived import DERIVED
+from stepscope.model.trace import Events, Marks, Trace
+from stepscope.sql.derived import DERIVED, Columns
 
 EVENTS = Schema.of(
     "events",
@@ -120,7 +122,8 @@ METADATA = Schema.of(
 )
 
 
-def _assemble(schema: Schema, subject: Subject, count: int, columns: dict[str, Any]) -> pa.Table:
+def _assemble(schema: Schema, subject: Subject, columns: Columns) -> pa.Table:
+    count = len(next(iter(columns.values())))
     columns["trace_id"] = from_numbers(np.full(count, subject.trace_id, np.int32))
     return pa.table({column.name: columns[column.name] for column in schema.columns if column.name in columns})
 
@@ -142,14 +145,24 @@ def _labels(column: Codes, labels: type[Labelled]) -> pa.Array:
     return _lookup(column, Texts.of(label.label or "" for label in labels), unknown)
 
 
+def _recorded_columns(trace: Trace, table: Events | Marks, rows: Ids | slice, with_arguments: bool) -> Columns:
+    """The columns that events and marks have in common."""
+    columns = {
+        "track_id": from_numbers(table.track[rows]),
+        "name": _lookup(table.name[rows], trace.names),
+        "category": _lookup(table.category[rows], trace.names, table.category[rows] == 0),
+    }
+    if with_arguments:
+        columns["args"] = from_texts(trace.arguments.as_json(table, rows))
+        columns["fields"] = from_texts(trace.arguments.as_json(table, rows, Scope.OUTER))
+    return columns
+
+
 def _events(subject: Subject, with_arguments: bool) -> pa.Table:
     trace, events = subject.trace, subject.trace.events
-    columns = {
+    columns = _recorded_columns(trace, events, slice(None), with_arguments) | {
         "id": from_numbers(np.arange(len(events), dtype=np.int32)),
-        "track_id": from_numbers(events.track),
         "kind": _labels(events.kind, Kind),
-        "name": _lookup(events.name, trace.names),
-        "category": _lookup(events.category, trace.names, events.category == 0),
         "start_ns": _times(events.start),
         "duration_ns": _ids(events.duration),
         "self_ns": _ids(events.self_time),
@@ -164,26 +177,14 @@ def _events(subject: Subject, with_arguments: bool) -> pa.Table:
         "family": _labels(events.family, Family),
         "role": _labels(events.role, Role),
     }
-    if with_arguments:
-        columns["args"] = from_texts(trace.arguments.as_json(events, slice(None)))
-        columns["fields"] = from_texts(trace.arguments.as_json(events, slice(None), Scope.OUTER))
-    table = _assemble(EVENTS, subject, len(events), columns)
+    table = _assemble(EVENTS, subject, columns)
     return table if subject.step_ranges is None else table.take(from_numbers(subject.chosen(np.arange(len(events)))))
 
 
 def _marks(schema: Schema, subject: Subject, rows: Ids, with_arguments: bool, **more: pa.Array) -> pa.Table:
-    trace, marks = subject.trace, subject.trace.marks
-    columns = {
-        "track_id": from_numbers(marks.track[rows]),
-        "phase": _lookup(marks.phase[rows], Texts.of(map(chr, range(256)))),
-        "name": _lookup(marks.name[rows], trace.names),
-        "category": _lookup(marks.category[rows], trace.names, marks.category[rows] == 0),
-        "time_ns": _times(marks.start[rows]),
-    }
-    if with_arguments:
-        columns["args"] = from_texts(trace.arguments.as_json(marks, rows))
-        columns["fields"] = from_texts(trace.arguments.as_json(marks, rows, Scope.OUTER))
-    return _assemble(schema, subject, len(rows), columns | more)
+    marks = subject.trace.marks
+    own = {"phase": _lookup(marks.phase[rows], Texts.of(map(chr, range(256)))), "time_ns": _times(marks.start[rows])}
+    return _assemble(schema, subject, _recorded_columns(subject.trace, marks, rows, with_arguments) | own | more)
 
 
 def _cell_texts(subject: Subject, cells: Integers) -> pa.Array:
@@ -227,27 +228,23 @@ def _memory(subject: Subject, _: bool) -> pa.Table:
     columns = {name: _times(column.astype(np.int64)) for name, column in wide.items()}
     columns |= {"track_id": from_numbers(memory.track), "device_id": _ids(memory.device.astype(np.int64))}
     columns |= {"is_reservation": from_numbers(memory.is_reservation.astype(bool)), "event_id": _ids(memory.owner)}
-    return _assemble(MEMORY, subject, len(memory.start), columns)
+    return _assemble(MEMORY, subject, columns)
 
 
 def _steps(subject: Subject) -> Table:
-    trace, steps = subject.trace, subject.trace.steps
+    trace, steps, rows = subject.trace, subject.trace.steps, np.flatnonzero(subject.chosen_steps)
     found_by = "whole trace" if steps.method == "window" else f"inferred from {steps.anchor}"
-    return STEPS.table(
-        {
-            "trace_id": subject.trace_id,
-            "step": int(steps.number[row]),
-            "name": trace.names[trace.events.name[steps.marker[row]]] if steps.marker[row] >= 0 else found_by,
-            "start_ns": int(steps.start[row]),
-            "duration_ns": int(steps.end[row] - steps.start[row]),
-            "host_duration_ns": int(steps.host_end[row] - steps.host_start[row])
-            if steps.host_end[row] != UNKNOWN
-            else None,
-            "inferred": steps.method != "markers",
-            "partial": bool(steps.partial[row]),
-        }
-        for row in np.flatnonzero(subject.chosen_steps).tolist()
-    )
+    columns: dict[str, Sequence[Any]] = {
+        "trace_id": [subject.trace_id] * len(rows),
+        "step": steps.number[rows].tolist(),
+        "name": [trace.names[trace.events.name[each]] if each >= 0 else found_by for each in steps.marker[rows]],
+        "start_ns": steps.start[rows].tolist(),
+        "duration_ns": (steps.end - steps.start)[rows].tolist(),
+        "host_duration_ns": listed((steps.host_end - steps.host_start)[rows], steps.host_end[rows] != UNKNOWN),
+        "inferred": [steps.method != "markers"] * len(rows),
+        "partial": (steps.partial[rows] != 0).tolist(),
+    }
+    return STEPS.filled(columns)
 
 
 def _tracks(subject: Subject) -> Table:
@@ -295,5 +292,4 @@ def parts_of(schema: Schema, subjects: Sequence[Subject], with_arguments: bool) 
     """A table's rows for each trace in turn."""
     if schema in _RECORDED:
         return (_RECORDED[schema](subject, with_arguments) for subject in subjects)
-    parts = zip(subjects, DERIVED[schema](subjects), strict=True)
-    return (_assemble(schema, subject, len(next(iter(columns.values()))), columns) for subject, columns in parts)
+    return map(partial(_assemble, schema), subjects, DERIVED[schema](subjects))

@@ -13,7 +13,7 @@ import numpy as np
 from stepscope.model.errors import FileError, StepscopeError
 from stepscope.model.message import say
 from stepscope.sources.abandonment import stop_if_abandoned
-from stepscope.sources.archives import is_zip, members, zip_index
+from stepscope.sources.archives import members, zip_index
 from stepscope.sources.content import Content
 from stepscope.sources.sheets.sheet import HEADER_WITHIN_ROWS, Cells, Header, Sheet
 
@@ -24,8 +24,6 @@ _MOST_ROWS, _MOST_COLUMNS, _MOST_CELLS, _MOST_SHEETS = 1 << 20, 256, 30_000_000,
 
 def has_header(content: Content, header: Header) -> bool:
     """Looks for the headings' words in the first bytes of each part, which spares parsing unrelated workbooks."""
-    if not is_zip(content):
-        return False
     is_text = re.compile(r"xl/(sharedStrings|worksheets/[^/]+)\.xml").fullmatch
     parts = islice(members(content, lambda name: bool(is_text(name)), quick=True), 4 * _MOST_SHEETS)
     try:
