@@ -40,17 +40,14 @@ class Check(NamedTuple):
 
 def check_table(subject: Subject) -> Table:
     trace = subject.trace
-    checks = [*_of_the_file(trace), *_of_times(trace), *_of_device_work(trace), *_of_the_capture(trace)]
+    counts = {kind: count for kind, count, _ in trace.faults.tally()}
+    checks = [*_of_the_file(trace, counts), *_of_times(trace, counts), *_of_device_work(trace), *_of_the_capture(trace)]
     checks.sort(key=lambda check: _LEVELS.index(check.level))
     return CHECKS.table({"trace_id": subject.trace_id, **check._asdict()} for check in checks)
 
 
-def _counts(trace: Trace) -> dict[Damage, int]:
-    return {kind: count for kind, count, _ in trace.faults.tally()}
-
-
-def _of_the_file(trace: Trace) -> Iterator[Check]:
-    counts, capture = _counts(trace), trace.capture
+def _of_the_file(trace: Trace, counts: dict[Damage, int]) -> Iterator[Check]:
+    capture = trace.capture
     if Damage.CORRUPT_COMPRESSION in counts:
         message = say(
             "The compressed data is corrupt, so no checksum vouches for what was read, least of all its last events."
@@ -98,8 +95,8 @@ def _of_the_file(trace: Trace) -> Iterator[Check]:
         yield Check("empty", "warning", 0, message, advice)
 
 
-def _of_times(trace: Trace) -> Iterator[Check]:
-    counts, trust = _counts(trace), trace.trust
+def _of_times(trace: Trace, counts: dict[Damage, int]) -> Iterator[Check]:
+    trust = trace.trust
     if count := counts.get(Damage.IMPOSSIBLE_START):
         message = say(
             "No valid start on {events}: counted, but in no span, so that time looks idle.",

@@ -1,7 +1,5 @@
 """What was recorded: the `traces` and `damage` tables, which answers and SQL share."""
 
-from dataclasses import asdict
-
 import numpy as np
 
 from stepscope.model.answer import TRACE_ID, Schema, Table
@@ -50,19 +48,12 @@ def trace_table(subject: Subject) -> Table:
             for piece in pieces(len(events))
         )
         length = int(last - np.min(events.start, where=counts, initial=last))
-    row = asdict(subject.identity) | {"duration_ns": length, "events": len(events)}
-    return TRACES.table([row | {key: getattr(capture, key) for key in ("format", "world_size", "host", "origin_ns")}])
+    return TRACES.table([vars(capture) | vars(subject.identity)], duration_ns=length, events=len(events))
 
 
 def damage_table(subject: Subject) -> Table:
-    return DAMAGE.table(
-        {
-            "trace_id": subject.trace_id,
-            "kind": kind.label,
-            "severity": kind.severity,
-            "count": count,
-            "first_offset": offset,
-            "remedy": kind.remedy,
-        }
+    rows = (
+        {"kind": kind.label, "severity": kind.severity, "count": count, "first_offset": offset, "remedy": kind.remedy}
         for kind, count, offset in subject.trace.faults.tally()
     )
+    return DAMAGE.table(rows, trace_id=subject.trace_id)

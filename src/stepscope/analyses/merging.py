@@ -6,7 +6,7 @@ from itertools import chain
 from operator import add
 from typing import Any
 
-from stepscope.model.answer import Answer, Row, Table
+from stepscope.model.answer import Answer, Table
 
 
 def stacked(tables: Sequence[Table]) -> Table:
@@ -40,7 +40,7 @@ def totalled(table: Table, keys: Sequence[str], **joins: Callable[[Any, Any], An
         for first, row in repeats:
             if values[row] is not None:
                 values[first] = values[row] if values[first] is None else join(values[first], values[row])
-    return take_rows(Table(table.schema, columns), list(firsts.values()))
+    return Table(table.schema, columns).take(list(firsts.values()))
 
 
 def largest_first(table: Table, *by: str) -> Table:
@@ -48,7 +48,7 @@ def largest_first(table: Table, *by: str) -> Table:
     order = list(range(len(table)))
     for name in reversed(by):
         order.sort(key=[value or 0 for value in table.columns[name]].__getitem__, reverse=True)
-    return take_rows(table, order)
+    return table.take(order)
 
 
 def ratios(amounts: Sequence[Any], counts: Sequence[Any]) -> list[float | None]:
@@ -58,22 +58,9 @@ def ratios(amounts: Sequence[Any], counts: Sequence[Any]) -> list[float | None]:
     ]
 
 
+def shares(amounts: Sequence[int | None]) -> list[float | None]:
+    return ratios(amounts, [sum(filter(None, amounts))] * len(amounts))
+
+
 def means(totals: Sequence[int | None], counts: Sequence[int]) -> list[int | None]:
     return [None if mean is None else round(mean) for mean in ratios(totals, counts)]
-
-
-def take_rows(table: Table, rows: list[int]) -> Table:
-    def take(column: Sequence[Any]) -> list[Any]:
-        is_unknown = len(column) and column[0] is None and column.count(None) == len(column)
-        return [None] * len(rows) if is_unknown else [*map(column.__getitem__, rows)]
-
-    return Table(table.schema, {name: take(column) for name, column in table.columns.items()})
-
-
-def ranked(rows: list[Row], by: str, share: str | None = None) -> list[Row]:
-    """Largest first. With `share`, each row also gets its part of the column's total under that name."""
-    if share:
-        whole = sum(row[by] or 0 for row in rows)
-        for row in rows:
-            row[share] = row[by] / whole if whole and row[by] is not None else None
-    return sorted(rows, key=lambda row: -(row[by] or 0))

@@ -40,9 +40,8 @@ def calls_of(subject: Subject) -> Iterator[OperatorCalls]:
     """The operator calls of each captured graph that the subject replayed, and then the subject's own."""
     trace, events = subject.trace, subject.trace.events
     work = subject.chosen(events.work)
-    for replays in (
-        match_replays(trace, replayed, subject.graph_captures()) if len(replayed := replayed_work(trace, work)) else ()
-    ):
+    replayed = replayed_work(trace, work)
+    for replays in match_replays(trace, replayed, subject.graph_captures()) if len(replayed) else ():
         captured = replays.capture.events
         operator = np.tile(captured.operator[replays.calls], len(replays.work))
         claimed, operator = replays.work.ravel()[operator >= 0], operator[operator >= 0]
@@ -123,8 +122,7 @@ def unattributed(subject: Subject, operator_calls: Sequence[OperatorCalls]) -> l
     events = subject.trace.events
     work = subject.chosen(events.work)
     count = len(work) - sum(len(calls.work) for calls in operator_calls)
-    rest = int(events.known_duration(work).sum()) - sum(
-        int(events.known_duration(calls.work).sum()) for calls in operator_calls
-    )
+    attributed = sum(int(events.known_duration(calls.work).sum()) for calls in operator_calls)
+    rest = int(events.known_duration(work).sum()) - attributed
     row = {"name": UNATTRIBUTED, "calls": count, "host_self_ns": 0, "host_total_ns": 0}
     return [row | {"device_self_ns": rest, "device_total_ns": rest}] if rest else []

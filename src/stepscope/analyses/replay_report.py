@@ -7,7 +7,7 @@ import numpy as np
 from stepscope.analyses.checks import CHECKS
 from stepscope.analyses.merging import stacked
 from stepscope.derive.waits.table import Certainty
-from stepscope.model.answer import TRACE_ID, Schema, Table
+from stepscope.model.answer import TRACE_AND_RANK, Schema, Table
 from stepscope.model.message import say, sentences
 from stepscope.model.subject import Subject
 from stepscope.model.units import duration, percent
@@ -18,8 +18,7 @@ from stepscope.replay.ranks import Rank, Ranks, rank_of, sampled
 REPLAY = Schema.of(
     "replay",
     "How well the unchanged trace replays from durations and dependencies alone.",
-    trace_id=TRACE_ID,
-    rank=("id", "The worker's rank."),
+    **TRACE_AND_RANK,
     steps=("count", "How many steps the error rests on."),
     error=("share", "The mean absolute error of a replayed step."),
     trusted=("flag", "False above 5%, or where the trace lacks what a replay needs or contradicts it."),
@@ -51,8 +50,7 @@ def replay_table(ranks: Ranks) -> Table:
         latencies = graph.weight[graph.link == Link.LAUNCH][~graph.queues.on_host[graph.queues.call >= 0]]
         rows.append(
             {
-                "trace_id": rank.identity.trace_id,
-                "rank": rank.identity.rank,
+                **vars(rank.identity),
                 "steps": len(rank.typical),
                 "error": ranks.error(index),
                 "trusted": cause is None,
@@ -80,16 +78,11 @@ def trust_warnings(replay: Table) -> list[str]:
 
 def with_replay_checks(checks: Table, replay: Table) -> Table:
     """`checks` with a warning added for each trace whose replay is not trusted."""
-    failed = CHECKS.table(
-        {
-            "trace_id": row["trace_id"],
-            "check": "untrusted-replay",
-            "level": "warning",
-            "message": say("Do not trust predictions, since {why}. No saving is given.", why=row["cause"]),
-        }
+    failed = (
+        row | {"message": say("Do not trust predictions, since {why}. No saving is given.", why=row["cause"])}
         for row in replay.where(trusted=False)
     )
-    return stacked([failed, checks])
+    return stacked([CHECKS.table(failed, check="untrusted-replay", level="warning"), checks])
 
 
 def uncertainty_notes(ranks: Ranks) -> Iterator[str]:

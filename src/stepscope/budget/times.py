@@ -105,9 +105,9 @@ def exposed_communication(subject: Subject, limit: Limit) -> Iterator[Reading]:
     if doubt := doubt or evidence.why_steps_incomplete(subject) or evidence.why_durations_wrong(subject):
         yield Reading(doubt=doubt)
         return
-    part = comms.per_trace(subject)
+    _, answer = comms.per_trace(subject)
     numbers = set(trace.steps.number[typical].tolist())
-    rows = [row for row in part.steps if row["step"] in numbers]
+    rows = [row for row in answer["overlap"].rows() if row["step"] in numbers]
     if not any(row["communication_total_ns"] for row in rows):
         lack = say("No collective was recorded in these steps")
         yield Reading(doubt=subject.advised(lack, "" if trace.work_by_device else "device"))

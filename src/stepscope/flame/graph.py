@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from os.path import commonprefix
 from typing import Any, Self
 
 import numpy as np
@@ -171,8 +171,7 @@ class FlameGraph:
         trace, label = subjects[place].trace, self._texts[self._tree.label[node]]
         name = trace.names[trace.events.name[event]]
         # The label lacks an address or a step's number that the name may have.
-        same = sum(1 for _ in takewhile(bool, map(str.__eq__, label[:_LONGEST_SEARCH], name)))
-        return subjects[place], event, label[:same]
+        return subjects[place], event, commonprefix([label[:_LONGEST_SEARCH], name])  # noqa: RUF071  # not paths
 
     def _matches(self, search: str) -> Mask:
         if not search:

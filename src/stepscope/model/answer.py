@@ -9,6 +9,7 @@ from stepscope.model.finding import Finding
 # "ns", "bytes" and "count" are integers with a unit; "share" runs from 0 to 1; "id" is an integer that is a name.
 Unit = Literal["ns", "bytes", "count", "id", "share", "number", "text", "flag", "json"]
 Row = dict[str, Any]
+ColumnSpecs = dict[str, tuple[Unit, str]]  # as `Schema.of` takes them, for columns that several tables share
 
 
 @dataclass(frozen=True)
@@ -43,15 +44,18 @@ class Schema:
         """With a title, and any other field that says how to draw it."""
         return replace(self, title=title, **hints)
 
-    def table(self, rows: Iterable[Mapping[str, Any]]) -> "Table":
-        """A column that a row lacks is unknown."""
+    def table(self, rows: Iterable[Mapping[str, Any]], **shared: Any) -> "Table":
+        """`shared` holds values that every row has. A column that a row lacks is unknown."""
         rows = list(rows)
-        return Table(self, {column.name: [row.get(column.name) for row in rows] for column in self.columns})
+        return self.filled({column.name: [row.get(column.name) for row in rows] for column in self.columns}, **shared)
 
-    def filled(self, columns: Mapping[str, Sequence[Any]]) -> "Table":
-        """A column that is not given is unknown."""
-        unknown = [None] * len(next(iter(columns.values())))
-        return Table(self, {column.name: columns.get(column.name, unknown) for column in self.columns})
+    def filled(self, columns: Mapping[str, Any], **shared: Any) -> "Table":
+        """From sequences or NumPy arrays, and values that every row has. A column that is not given is unknown."""
+        count = len(next(iter(columns.values()), ()))
+        given = {name: values.tolist() if hasattr(values, "tolist") else values for name, values in columns.items()}
+        given |= {name: [value] * count for name, value in shared.items()}
+        unknown = [None] * count
+        return Table(self, {column.name: given.get(column.name, unknown) for column in self.columns})
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,13 @@ class Table:
     def rows(self, limit: int | None = None) -> list[dict[str, Any]]:
         values = (column[:limit] for column in self.columns.values())
         return [dict(zip(self.columns, row, strict=True)) for row in zip(*values, strict=True)]
+
+    def take(self, rows: Sequence[int]) -> "Table":
+        def taken(column: Sequence[Any]) -> list[Any]:
+            is_unknown = len(column) and column[0] is None and column.count(None) == len(column)
+            return [None] * len(rows) if is_unknown else [*map(column.__getitem__, rows)]
+
+        return Table(self.schema, {name: taken(column) for name, column in self.columns.items()})
 
     def where(self, **wanted: Any) -> list[dict[str, Any]]:
         matching: Iterable[int] = range(len(self))
@@ -102,3 +113,5 @@ def grouped(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
 
 
 TRACE_ID: tuple[Unit, str] = ("id", "The trace, as in the `traces` table.")
+TRACE_AND_RANK: ColumnSpecs = {"trace_id": TRACE_ID, "rank": ("id", "The worker's rank.")}
+TRACE_AND_DEVICE: ColumnSpecs = {"trace_id": TRACE_ID, "device_id": ("id", "The device.")}

@@ -19,12 +19,6 @@ TIMES = {
 }
 
 
-def heading(column: Column) -> str:
-    if not column.description:
-        return printable(column.name)
-    return column.name.removesuffix("_ns").removesuffix("_bytes").replace("_", " ")
-
-
 def cell(value: Any, column: Column) -> str:
     if value is None:
         return "-"

@@ -14,21 +14,17 @@ _IN_FULL = 2
 _INDENT = " " * 3
 
 
-def saving_of(finding: Finding) -> str:
-    time, low, high = map(duration, (finding.saving_ns, finding.saving_low_ns, finding.saving_high_ns))
-    return say("saves {time} a step ({low} to {high})", time=time, low=low, high=high) if finding.saving_ns else ""
-
-
 def draw_findings(screen: Screen, findings: Sequence[Finding], *, with_runs: bool = False) -> None:
     for number, finding in enumerate(findings, 1):
-        saving = saving_of(finding)
+        time, low, high = map(duration, (finding.saving_ns, finding.saving_low_ns, finding.saving_high_ns))
+        saving = say("saves {time} a step ({low} to {high})", time=time, low=low, high=high)
         where = say("{run}, span {span}: ", run=finding.run, span=finding.span) if with_runs else ""
         screen.paragraph(
             (f"{number}. ", "bold"),
             where,
             (finding.title, "bold"),
             (f"  [{finding.code}]  ", "dim"),
-            (saving, "bold green"),
+            (saving if finding.saving_ns else "", "bold green"),
         )
         if number <= _IN_FULL and not with_runs:
             screen.paragraph(_INDENT, finding.evidence)
@@ -43,11 +39,8 @@ def _draw_source(screen: Screen, source: SourceLine) -> None:
     function = say(", in {function}", function=source.function) if source.function else ""
     screen.paragraph(_INDENT, (f"{source.file}:{source.line}", "cyan"), (function, "cyan"))
     if source.text is not None:
-        parts = (
-            source.text[: source.column].lstrip(),
-            source.text[source.column : source.end_column],
-            source.text[source.end_column :],
-        )
+        text, first, end = source.text, source.column, source.end_column
+        parts = text[:first].lstrip(), text[first:end], text[end:]
         before, span, after = (printable(part.expandtabs(4)) for part in parts)
         line, underline = underlined(before, span, after, screen.width - 2 * len(_INDENT))
         screen.line(_INDENT * 2, line)

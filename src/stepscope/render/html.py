@@ -2,7 +2,7 @@
 
 from html import escape
 
-from stepscope.model.answer import Answer, Table
+from stepscope.model.answer import Answer, Column, Table
 from stepscope.model.display import printable
 from stepscope.model.message import say
 from stepscope.render.cells import informative_columns, is_numeric
@@ -20,22 +20,15 @@ def as_html(answer: Answer, language: str = "en") -> str:
 
 def _table(table: Table, language: str) -> str:
     columns = informative_columns(table)
-    head = "".join(
-        f'<th title="{escape(column.description)}">{escape(heading(column, language))}</th>' for column in columns
-    )
-    rows = "".join(
-        "<tr>"
-        + "".join(_cell(shown(row[column.name], column, language), is_numeric(column)) for column in columns)
-        + "</tr>"
-        for row in table.rows(_ROWS)
-    )
-    rest = translate(say("{count:,} more rows", count=len(table) - _ROWS), language)
-    more = f"<p>{rest}</p>" if len(table) > _ROWS else ""
-    return (
-        f"<h4>{escape(table.schema.name)}</h4><table><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table>{more}"
-    )
+    head = "".join(f'<th title="{escape(each.description)}">{escape(heading(each, language))}</th>' for each in columns)
+    rows = ("".join(_cell(row[column.name], column, language) for column in columns) for row in table.rows(_ROWS))
+    body = "".join(f"<tr>{cells}</tr>" for cells in rows)
+    html = f"<h4>{escape(table.schema.name)}</h4><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    more = translate(say("{count:,} more rows", count=len(table) - _ROWS), language)
+    return f"{html}<p>{more}</p>" if len(table) > _ROWS else html
 
 
-def _cell(text: str, numeric: bool) -> str:
+def _cell(value: object, column: Column, language: str) -> str:
+    text, side = shown(value, column, language), "right" if is_numeric(column) else "left"
     kept = text if len(text) <= _CHARACTERS else text[: _CHARACTERS - 1] + "…"
-    return f'<td style="text-align:{"right" if numeric else "left"}" title="{escape(text)}">{escape(kept)}</td>'
+    return f'<td style="text-align:{side}" title="{escape(text)}">{escape(kept)}</td>'

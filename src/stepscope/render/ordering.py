@@ -22,4 +22,4 @@ def reordered(
         descending = direction == "desc" or (not direction and key not in texts)
         known = sorted((row for row in rows if values[row] is not None), key=values.__getitem__, reverse=descending)
         rows = known + [row for row in rows if values[row] is None]
-    return Table(table.schema, {name: [column[row] for row in rows[:top]] for name, column in table.columns.items()})
+    return table.take(rows[:top])

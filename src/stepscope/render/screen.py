@@ -4,6 +4,7 @@ What is a `Message` is put in the screen's language; any other text is a name, a
 """
 
 import io
+import re
 from collections.abc import Iterable, Sequence
 from typing import IO
 
@@ -23,6 +24,11 @@ _NARROWEST_TEXT = 12
 _LATER_ROWS = 8  # of each table after the first
 _LONE_TABLE_ROWS = 40
 LEVEL_STYLES = {"warning": "bold yellow", "note": "cyan", "missing": "dim"}
+
+_OPENING, _CLOSING = "\u201c\uff08", "\u201d\u3001\u3002\uff09\uff0c\uff1a\uff1b"
+_WIDE = "\u3000-\u9fff\uff00-\uffef"
+# One wide character or one word, with the punctuation that must not be parted from it.
+_PIECE = f"[{_OPENING}]*(?:[{_WIDE}]|[^ {_WIDE}]+)[{_CLOSING}]* *"
 
 Cell = str | Text | tuple[str, str]  # the last is (text, style)
 
@@ -48,12 +54,7 @@ class Screen:
         """Wraps the parts, hanging after the label."""
         lead = Text.assemble(self._safe(label))
         text, room = Text.assemble(*map(self._safe, parts)), max(self.width - lead.cell_len, 20)
-        if self.language == "en":
-            lines = text.wrap(self._console, room)
-        else:
-            from stepscope.render.wrapping import line_starts
-
-            lines = text.divide(line_starts(text.plain, room))
+        lines = text.wrap(self._console, room) if self.language == "en" else text.divide(_line_starts(text.plain, room))
         for index, line in enumerate(lines):
             self.line(lead if index == 0 else " " * lead.cell_len, line)
 
@@ -103,9 +104,6 @@ class Screen:
                 self.line()
             self.paragraph((say("Note: "), "dim"), note)
 
-    def bar(self, share: float, cells: int = 20) -> str:
-        return ("█" if self.is_unicode else "#") * round(share * cells)
-
     def padded(self, text: str, width: int) -> str:
         """The label translated and padded to `width` cells. A wide character takes two."""
         label: str = in_language(text, self.language)
@@ -117,6 +115,15 @@ class Screen:
         if isinstance(part, str):
             return printable(in_language(part, self.language))
         return printable(in_language(part[0], self.language)), part[1]
+
+
+def _line_starts(text: str, width: int) -> list[int]:
+    """Where to break Chinese, which has no spaces between its words. A word longer than a line stays whole."""
+    starts, start = [], 0
+    for piece in re.finditer(_PIECE, text):
+        if piece.start() > start and cell_len(text[start : piece.end()].rstrip()) > width:
+            starts.append(start := piece.start())
+    return starts
 
 
 def _widths(texts: list[list[Text]]) -> list[int]:

@@ -7,18 +7,17 @@ import re
 import shutil
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import xlsxwriter
 from xlsxwriter.exceptions import FileCreateError
 
-from stepscope.model.answer import Answer, Column, Table
+from stepscope.model.answer import Answer, Schema, Table
 from stepscope.model.display import printable
 from stepscope.model.finding import Finding
 from stepscope.model.message import say
-from stepscope.render.messages import translate
+from stepscope.render.messages import localised_schema, translate
 from stepscope.sources.temporary import temporary_folder
 
 # Excel's limits.
@@ -32,6 +31,8 @@ _SOURCE = ("file", "line", "text")
 _WIDEST_COLUMN = 60
 _PROSE_WIDTH = 100
 
+_Line = tuple[str, str, int, str]  # of the contents: an analysis, a sheet, its rows and its description
+
 
 def write_workbook(file: IO[bytes], answers: Mapping[str, Answer], language: str) -> None:
     """The answers are already in `language`. Rows go through a temporary folder, so memory does not grow with them."""
@@ -39,7 +40,7 @@ def write_workbook(file: IO[bytes], answers: Mapping[str, Answer], language: str
         # An archive that fails halfway prints a traceback later, so `file` only gets a finished one.
         path = os.path.join(folder, "workbook.xlsx")
         book = _Book(xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": folder, "use_zip64": True}))
-        _Report(book, language).write(answers)
+        _write_report(book, answers, language)
         try:
             book.workbook.close()
         except FileCreateError as error:
@@ -109,139 +110,119 @@ def _width(value: Any) -> int:
     return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in text)
 
 
-@dataclass
-class _ListedTable:
-    analysis: str
-    table: Table
-    first: "_ListedTable | None" = None  # an earlier entry with the same table
-    sheets: list[tuple[str, int]] = field(default_factory=list)  # each one's name and rows
-
-
-def _entries(answers: Mapping[str, Answer]) -> list[_ListedTable]:
-    entries: list[_ListedTable] = []
+def _write_report(book: _Book, answers: Mapping[str, Answer], language: str) -> None:
+    contents = book.sheet(translate(say("Contents"), language))
+    lines = [_write_findings(book, answers.values(), language), *_write_tables(book, answers)]
+    notes: dict[str, list[str]] = {}
     for analysis, answer in answers.items():
-        for table in filter(len, answer.tables):
-            namesakes = (each for each in entries if each.table.schema.name == table.schema.name)
-            same = (each for each in namesakes if each.table.columns == table.columns)
-            entries.append(_ListedTable(analysis, table, next(same, None)))
-    return entries
+        for note in answer.notes:
+            notes.setdefault(note, []).append(analysis)
+    notes |= {translate(note, language): [] for note in _own_notes(book, answers.values())}
+    _write_contents(book, contents, lines, notes, language)
 
 
-class _Report:
-    def __init__(self, book: _Book, language: str) -> None:
-        self._book, self._language = book, language
+def _write_findings(book: _Book, answers: Iterable[Answer], language: str) -> _Line:
+    schema = Schema.of(
+        "findings",
+        say("What to fix, largest saving first."),
+        title=("text", say("What is wrong.")),
+        saving_ns=("ns", say("What a fix would save per step, as the replay predicts.")),
+        evidence=("text", say("What the trace shows.")),
+        advice=("text", say("What to change.")),
+        source_file=("text", say("The file of your code that is responsible.")),
+        source_line=("id", say("The line in that file.")),
+        source_text=("text", say("That line's text, if it could be read.")),
+        rank=("id", say("The rank, if the finding concerns only one.")),
+        code=("text", say("The kind of finding.")),
+        run=("text", say("The run that it was found in.")),
+        span=("id", say("The span that it was found in.")),
+        saving_low_ns=("ns", say("The low end of that saving's range.")),
+        saving_high_ns=("ns", say("The high end.")),
+    )
+    findings: list[Finding] = []
+    for answer in answers:
+        findings += [finding for finding in answer.findings if finding not in findings]
+    rows = [vars(each) | {f"source_{key}": getattr(each.source, key, None) for key in _SOURCE} for each in findings]
+    sheet, schema = book.sheet(translate(say("Findings"), language)), localised_schema(schema, language)
+    _write_grid(book, sheet, schema.table(rows), range(len(rows)), text_wrap=True)
+    return "", sheet.name, len(rows), schema.description
 
-    def write(self, answers: Mapping[str, Answer]) -> None:
-        contents = self._book.sheet(self._translated(say("Contents")))
-        findings: list[Finding] = []
-        for answer in answers.values():
-            findings += [finding for finding in answer.findings if finding not in findings]
-        findings_sheet = self._findings(findings)
-        entries = _entries(answers)
-        distinct = [entry for entry in entries if entry.first is None]
-        uses = Counter(entry.table.schema.name for entry in distinct)
-        for entry in distinct:
-            name = entry.table.schema.name
-            title = name if uses[name] == 1 or name == entry.analysis else f"{entry.analysis} {name}"
-            for first in range(0, len(entry.table), _MOST_ROWS):
-                sheet, rows = self._book.sheet(title), range(len(entry.table))[first : first + _MOST_ROWS]
-                columns = entry.table.schema.columns
-                self._grid(sheet, columns, [entry.table.columns[each.name] for each in columns], rows)
-                entry.sheets.append((sheet.name, len(rows)))
-        lines = [("", findings_sheet, len(findings), self._translated(say("What to fix, largest saving first.")))]
-        for entry in entries:
-            lines += [(entry.analysis, *each, entry.table.schema.description) for each in (entry.first or entry).sheets]
-        notes: dict[str, list[str]] = {}
-        for analysis, answer in answers.items():
-            for note in answer.notes:
-                notes.setdefault(note, []).append(analysis)
-        notes |= {
-            self._translated(note): [] for note in self._own_notes(any(len(each.sheets) > 1 for each in distinct))
-        }
-        self._contents(contents, lines, notes)
 
-    def _translated(self, text: str) -> str:
-        return translate(text, self._language)
+def _write_tables(book: _Book, answers: Mapping[str, Answer]) -> Iterator[_Line]:
+    """A table that several analyses give is written once, and listed for each."""
+    tables = [(analysis, table) for analysis, answer in answers.items() for table in answer.tables if len(table)]
+    contents = [(table.schema.name, table.columns) for _, table in tables]
+    originals = [contents.index(each) for each in contents]
+    uses = Counter(contents[original][0] for original in set(originals))
+    sheets: dict[tuple[int, int], Any] = {}
+    for (analysis, table), original in zip(tables, originals, strict=True):
+        name = table.schema.name
+        for first in range(0, len(table), _MOST_ROWS):
+            rows = range(len(table))[first : first + _MOST_ROWS]
+            if (original, first) not in sheets:
+                sheets[original, first] = book.sheet(
+                    name if uses[name] == 1 or name == analysis else f"{analysis} {name}"
+                )
+                _write_grid(book, sheets[original, first], table, rows)
+            yield analysis, sheets[original, first].name, len(rows), table.schema.description
 
-    def _own_notes(self, is_continued: bool) -> Iterable[str]:
-        yield say("Columns ending _ns are nanoseconds, and _bytes are bytes. An empty cell is unknown.")
-        if self._book.long_integers:
-            yield say("Integers of more than 15 digits are stored as text, since Excel would round them.")
-        if self._book.cut_cells:
-            yield say(
-                "Cells cut to Excel's 32,767 characters, and ending in …: {count}. JSON and CSV hold them whole.",
-                count=self._book.cut_cells,
-            )
-        if is_continued:
-            yield say("A table with more rows than a sheet holds continues on the next sheet.")
 
-    def _contents(self, sheet: Any, lines: list[tuple[str, str, int, str]], notes: dict[str, list[str]]) -> None:
-        book = self._book
-        plain, prose = book.style(), book.style(text_wrap=True)
-        count = book.style(num_format="#,##0", align="right", indent=1)
-        link = book.style(font_color="#1A5FD0", underline=1)
-        sheet.hide_gridlines(2)
-        for place, width in enumerate((14, _LONGEST_NAME, 12, _PROSE_WIDTH)):
-            sheet.set_column(place, place, width)
-        book.row(sheet, 0, [self._translated(say("stepscope report"))], [book.style(bold=True, font_size=16)])
-        headers = (say("Analysis"), say("Sheet"), say("Rows"), say("Description"))
-        book.row(sheet, 2, map(self._translated, headers), [book.header] * 4)
-        for row, (analysis, name, rows, description) in enumerate(lines, 3):
-            book.row(sheet, row, [analysis or None, None, rows, description], [plain, link, count, prose])
-            sheet.write_url(row, 1, f"internal:'{name}'!A1", link, name)
-        row = len(lines) + 4
-        book.row(sheet, row, [self._translated(say("Notes")), "", "", ""], [book.header] * 4)
-        for number, (note, analyses) in enumerate(notes.items(), row + 1):
-            book.row(sheet, number, [None, ", ".join(analyses) or None, None, note], [prose] * 4)
-
-    def _findings(self, findings: list[Finding]) -> str:
-        columns = (
-            Column("title", "text", say("What is wrong.")),
-            Column("saving_ns", "ns", say("What a fix would save per step, as the replay predicts.")),
-            Column("evidence", "text", say("What the trace shows.")),
-            Column("advice", "text", say("What to change.")),
-            Column("source_file", "text", say("The file of your code that is responsible.")),
-            Column("source_line", "id", say("The line in that file.")),
-            Column("source_text", "text", say("That line's text, if it could be read.")),
-            Column("rank", "id", say("The rank, if the finding concerns only one.")),
-            Column("code", "text", say("The kind of finding.")),
-            Column("run", "text", say("The run that it was found in.")),
-            Column("span", "id", say("The span that it was found in.")),
-            Column("saving_low_ns", "ns", say("The low end of that saving's range.")),
-            Column("saving_high_ns", "ns", say("The high end.")),
+def _own_notes(book: _Book, answers: Iterable[Answer]) -> Iterator[str]:
+    yield say("Columns ending _ns are nanoseconds, and _bytes are bytes. An empty cell is unknown.")
+    if book.long_integers:
+        yield say("Integers of more than 15 digits are stored as text, since Excel would round them.")
+    if book.cut_cells:
+        yield say(
+            "Cells cut to Excel's 32,767 characters, and ending in …: {count}. JSON and CSV hold them whole.",
+            count=book.cut_cells,
         )
-        rows = [vars(each) | {f"source_{key}": getattr(each.source, key, None) for key in _SOURCE} for each in findings]
-        values = [[row[column.name] for row in rows] for column in columns]
-        sheet = self._book.sheet(self._translated(say("Findings")))
-        described = [Column(each.name, each.unit, self._translated(each.description)) for each in columns]
-        self._grid(sheet, described, values, range(len(findings)), text_wrap=True)
-        return str(sheet.name)
+    if any(len(table) > _MOST_ROWS for answer in answers for table in answer.tables):
+        yield say("A table with more rows than a sheet holds continues on the next sheet.")
 
-    def _grid(
-        self, sheet: Any, columns: Sequence[Column], values: Sequence[Sequence[Any]], rows: range, **text_style: Any
-    ) -> None:
-        book = self._book
-        styles = [
-            book.style(num_format=_NUMBER_FORMATS[column.unit], align="right")
-            if column.unit in _NUMBER_FORMATS
-            # The prefix keeps a name such as =A1 text even after its cell is edited.
-            else book.style(quote_prefix=column.unit != "flag", **text_style)
-            for column in columns
-        ]
-        book.row(sheet, 0, (column.name for column in columns), [book.header] * len(columns))
-        sample = [*rows[:100], *rows[:: len(rows) // 100 + 1]]
-        for place, column in enumerate(columns):
-            known = [values[place][row] for row in sample if values[place][row] is not None]
-            if column.unit in _NUMBER_FORMATS:
-                # A number too wide for its column is shown as ###.
-                known.append(max((each for each in values[place] if isinstance(each, int)), key=abs, default=0))
-            width = max(_width(column.name) + 2, *map(_width, known), 0) + 2  # the filter's button takes two
-            sheet.set_column(place, place, min(width, _WIDEST_COLUMN))
-            if column.description:
-                size = {"width": 320, "height": 40 + 18 * (_width(column.description) // 45), "font_size": 10}
-                sheet.write_comment(0, place, _as_text(column.description), size)
-        for number, row in enumerate(rows, 1):
-            book.row(sheet, number, [column[row] for column in values], styles)
-        sheet.freeze_panes(1, 0)
-        sheet.autofilter(0, 0, len(rows), len(columns) - 1)
-        sheet.ignore_errors({"number_stored_as_text": "A1:XFD1048576"})
+
+def _write_contents(book: _Book, sheet: Any, lines: list[_Line], notes: dict[str, list[str]], language: str) -> None:
+    plain, prose = book.style(), book.style(text_wrap=True)
+    count = book.style(num_format="#,##0", align="right", indent=1)
+    link = book.style(font_color="#1A5FD0", underline=1)
+    sheet.hide_gridlines(2)
+    for place, width in enumerate((14, _LONGEST_NAME, 12, _PROSE_WIDTH)):
+        sheet.set_column(place, place, width)
+    book.row(sheet, 0, [translate(say("stepscope report"), language)], [book.style(bold=True, font_size=16)])
+    headers = (say("Analysis"), say("Sheet"), say("Rows"), say("Description"))
+    book.row(sheet, 2, (translate(each, language) for each in headers), [book.header] * 4)
+    for row, (analysis, name, rows, description) in enumerate(lines, 3):
+        book.row(sheet, row, [analysis or None, None, rows, description], [plain, link, count, prose])
+        sheet.write_url(row, 1, f"internal:'{name}'!A1", link, name)
+    row = len(lines) + 4
+    book.row(sheet, row, [translate(say("Notes"), language), "", "", ""], [book.header] * 4)
+    for number, (note, analyses) in enumerate(notes.items(), row + 1):
+        book.row(sheet, number, [None, ", ".join(analyses) or None, None, note], [prose] * 4)
+
+
+def _write_grid(book: _Book, sheet: Any, table: Table, rows: range, **text_style: Any) -> None:
+    columns = table.schema.columns
+    values = [table.columns[column.name] for column in columns]
+    styles = [
+        book.style(num_format=_NUMBER_FORMATS[column.unit], align="right")
+        if column.unit in _NUMBER_FORMATS
+        # The prefix keeps a name such as =A1 text even after its cell is edited.
+        else book.style(quote_prefix=column.unit != "flag", **text_style)
+        for column in columns
+    ]
+    book.row(sheet, 0, (column.name for column in columns), [book.header] * len(columns))
+    sample = [*rows[:100], *rows[:: len(rows) // 100 + 1]]
+    for place, column in enumerate(columns):
+        known = [values[place][row] for row in sample if values[place][row] is not None]
+        if column.unit in _NUMBER_FORMATS:
+            # A number too wide for its column is shown as ###.
+            known.append(max((each for each in values[place] if isinstance(each, int)), key=abs, default=0))
+        width = max(_width(column.name) + 2, *map(_width, known), 0) + 2  # the filter's button takes two
+        sheet.set_column(place, place, min(width, _WIDEST_COLUMN))
+        if column.description:
+            size = {"width": 320, "height": 40 + 18 * (_width(column.description) // 45), "font_size": 10}
+            sheet.write_comment(0, place, _as_text(column.description), size)
+    for number, row in enumerate(rows, 1):
+        book.row(sheet, number, [column[row] for column in values], styles)
+    sheet.freeze_panes(1, 0)
+    sheet.autofilter(0, 0, len(rows), len(columns) - 1)
+    sheet.ignore_errors({"number_stored_as_text": "A1:XFD1048576"})

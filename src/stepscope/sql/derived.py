@@ -110,7 +110,7 @@ def _collectives(subjects: Sequence[Subject]) -> Iterator[Columns]:
         recordings[subject.identity.run, subject.identity.span].append(subject)
     columns, matches = {}, 0
     for members in recordings.values():
-        workers = [comms.per_trace(subject).worker for subject in members]
+        workers = [comms.per_trace(subject)[0] for subject in members]
         arrivals = Arrivals([worker.collectives for worker in workers])
         for worker, rows in zip(workers, arrivals.by_trace(np.arange(len(arrivals.trace))), strict=True):
             own, match, is_matched = worker.collectives, arrivals.match[rows], arrivals.is_matched[rows]

@@ -1,14 +1,14 @@
 """How much communication is exposed, how much of it is waiting for a peer, and how fast the rest is."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from stepscope.analyses.activity import UNRECORDED_COLLECTIVES, UNSIZED_GROUP, device_layers, host_layers
 from stepscope.analyses.comms.waits import COLLECTIVES, OPERATIONS, WORKERS, Worker, wait_tables
+from stepscope.analyses.merging import concatenated, ratios, stacked
 from stepscope.derive.collectives import Collectives, collectives_of
-from stepscope.model.answer import TRACE_ID, Answer, Row, Schema
+from stepscope.model.answer import TRACE_AND_RANK, Answer, Schema, Table
 from stepscope.model.intervals import Intervals, partition
 from stepscope.model.kinds import Role
 from stepscope.model.message import say
@@ -18,8 +18,7 @@ from stepscope.model.trace import Trace
 OVERLAP = Schema.of(
     "overlap",
     "Each step of each worker: duration = compute + exposed + other.",
-    trace_id=TRACE_ID,
-    rank=("id", "The worker's rank."),
+    **TRACE_AND_RANK,
     device_id=("id", "The device; unknown where the host computes."),
     step=("id", "The step's number."),
     duration_ns=("ns", "The step's length."),
@@ -34,41 +33,29 @@ OVERLAP = Schema.of(
 TABLES = (OVERLAP, WORKERS, OPERATIONS, COLLECTIVES)
 
 
-@dataclass(frozen=True)
-class _CommsPart:
-    worker: Worker
-    steps: list[Row]
-    notes: list[str]
-
-
-def per_trace(subject: Subject) -> _CommsPart:
-    trace = subject.trace
-    found = collectives_of(trace, subject.identity.rank)
-    exposed, steps = found.duration.copy(), []
-    for index, (device, compute, communication) in enumerate(_layers(trace, found) if len(found) else ()):
+def per_trace(subject: Subject) -> tuple[Worker, Answer]:
+    found = collectives_of(subject.trace, subject.identity.rank)
+    exposed, overlap = found.duration.copy(), [OVERLAP.table([])]
+    for index, (device, compute, communication) in enumerate(_layers(subject.trace, found) if len(found) else ()):
         # What the host transfers is set against the first device.
         own = (found.device == device) | ((found.device < 0) & (index == 0))
         exposed[own] -= compute.within(found.start[own], found.end[own])
-        steps += _steps(subject, device, compute, communication)
+        overlap.append(_overlap(subject, device, compute, communication))
     chosen = np.isin(found.event, subject.chosen(found.event))
-    return _CommsPart(
-        Worker(subject.trace_id, subject.identity.worker, found, chosen, exposed), steps, [*_notes(subject, found)]
-    )
+    worker = Worker(subject.trace_id, subject.identity.worker, found, chosen, exposed)
+    return worker, Answer([stacked(overlap)], [*_notes(subject, found)])
 
 
-def merge(parts: Sequence[_CommsPart]) -> Answer:
-    waits = wait_tables([part.worker for part in parts])
-    steps = [row for part in parts for row in part.steps]
-    notes = [*dict.fromkeys(note for part in parts for note in part.notes)]
-    silent = [part.worker.name for part in parts if not len(part.worker.collectives)]
+def merge(parts: Sequence[tuple[Worker, Answer]]) -> Answer:
+    workers, whole = [worker for worker, _ in parts], concatenated([answer for _, answer in parts])
+    waits, notes = wait_tables(workers), whole.notes
+    silent = [worker.name for worker in workers if not len(worker.collectives)]
     if silent and len(silent) < len(parts):
         counts = {"silent": len(silent), "workers": len(parts), "example": silent[0]}
         notes.append(say("{silent} of {workers} workers recorded no collective, such as {example}.", **counts))
     elif silent and not notes:
-        notes.append(
-            say("No collective was recorded. Profile steps in which the ranks of a distributed job communicate.")
-        )
-    return Answer([OVERLAP.table(steps), *waits.tables], [*notes, *waits.notes])
+        notes = [say("No collective was recorded. Profile steps in which the ranks of a distributed job communicate.")]
+    return Answer([*whole.tables, *waits.tables], [*notes, *waits.notes])
 
 
 def _layers(trace: Trace, found: Collectives) -> list[tuple[int | None, Intervals, Intervals]]:
@@ -81,29 +68,23 @@ def _layers(trace: Trace, found: Collectives) -> list[tuple[int | None, Interval
     return [(device, compute, communication | on_host) for device, (compute, communication, *_) in layers]
 
 
-def _steps(subject: Subject, device: int | None, compute: Intervals, communication: Intervals) -> list[Row]:
+def _overlap(subject: Subject, device: int | None, compute: Intervals, communication: Intervals) -> Table:
     steps, chosen = subject.trace.steps, subject.chosen_steps
     start, end = steps.start[chosen], steps.end[chosen]
-    columns = (steps.number[chosen], steps.partial[chosen], *partition([compute, communication], start, end))
-    return [
-        {
-            "trace_id": subject.trace_id,
-            "rank": subject.identity.rank,
-            "device_id": device,
-            "step": step,
-            "duration_ns": computing + exposed + other,
-            "compute_ns": computing,
-            "exposed_ns": exposed,
-            "other_ns": other,
-            "overlap_ns": total - exposed,
-            "communication_total_ns": total,
-            "overlap_share": (total - exposed) / total if total else None,
-            "partial": bool(partial),
-        }
-        for step, partial, computing, exposed, other, total in zip(
-            *(column.tolist() for column in (*columns, communication.within(start, end))), strict=True
-        )
-    ]
+    computing, exposed, other = partition([compute, communication], start, end)
+    total = communication.within(start, end)
+    columns = {
+        "step": steps.number[chosen],
+        "duration_ns": end - start,
+        "compute_ns": computing,
+        "exposed_ns": exposed,
+        "other_ns": other,
+        "overlap_ns": total - exposed,
+        "communication_total_ns": total,
+        "overlap_share": ratios((total - exposed).tolist(), total.tolist()),
+        "partial": steps.partial[chosen].astype(bool),
+    }
+    return OVERLAP.filled(columns, trace_id=subject.trace_id, rank=subject.identity.rank, device_id=device)
 
 
 def _notes(subject: Subject, found: Collectives) -> Iterator[str]:

@@ -16,7 +16,6 @@ _HEADINGS = {
     "bus_gbps": "bus GB/s",
 }
 _LEFT_OUT = {
-    "overlap": (),
     "workers": ("trace_id", "unmatched_ns"),
     "operations": ("group_size", "unmatched_ns"),
     "collectives": ("sequence", "missing_ranks", "wait_ns", "algorithm_gbps"),
@@ -41,11 +40,10 @@ def _narrowed(table: Table, headings: dict[str, str]) -> Table:
     values = table.columns
 
     def is_shown(name: str) -> bool:
-        if name in _LEFT_OUT[table.schema.name]:
+        if name in _LEFT_OUT.get(table.schema.name, ()):
             return False
         if name in _STAND_INS:
-            own, other = values[name], values[_STAND_INS[name]]
-            return len(set(own)) > len(set(other))
+            return len(set(values[name])) > len(set(values[_STAND_INS[name]]))
         return name not in _RARE or any(values[name])
 
     shown = {headings.get(c.name, c.name): c for c in table.schema.columns if is_shown(c.name)}

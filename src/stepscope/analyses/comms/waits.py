@@ -11,17 +11,17 @@ from stepscope.derive.arrivals import Arrivals
 from stepscope.derive.collectives import Collectives
 from stepscope.derive.pairing import Evidence
 from stepscope.knowledge.collectives import Group
-from stepscope.model.answer import TRACE_ID, Answer, Schema, Table, Unit
+from stepscope.model.answer import TRACE_ID, Answer, ColumnSpecs, Schema, Table
 from stepscope.model.arrays import Array, Integers, Mask, Times, group_numbers, listed, max_by, sum_by
 from stepscope.model.kinds import Operation
 from stepscope.model.message import joined, say
 
-_IDENTIFYING: dict[str, tuple[Unit, str]] = {
+_IDENTIFYING: ColumnSpecs = {
     "group": ("text", "The process group's name, then its ranks; a question mark follows ranks that are assumed."),
     "operation": ("text", "Such as `all-reduce`; a matched send and receive are one `send`."),
     "size_bytes": ("bytes", "The message as nccl-tests counts it; the largest, where ranks differ."),
 }
-_TIMES: dict[str, tuple[Unit, str]] = {
+_TIMES: ColumnSpecs = {
     "calls": ("count", "The number of collectives, counting each once for every rank that recorded it."),
     "unmatched_calls": ("count", "Those that were not found on any other rank."),
     "total_ns": ("ns", "Their summed durations: `wait_ns` + `transfer_ns` + `unmatched_ns`."),
@@ -30,7 +30,7 @@ _TIMES: dict[str, tuple[Unit, str]] = {
     "unmatched_ns": ("ns", "The time of unmatched calls, which cannot be split."),
     "exposed_ns": ("ns", "The part of each call with no computation beside it, summed."),
 }
-_RATES: dict[str, tuple[Unit, str]] = {
+_RATES: ColumnSpecs = {
     "algorithm_gbps": ("number", "Size over transfer time, in 10^9 bytes a second."),
     "bus_gbps": ("number", "That times nccl-tests' factor for the operation, to compare with a link's speed."),
 }
@@ -104,7 +104,7 @@ class _JobCollectives(Arrivals):
         self.operation[self.is_matched & (self.operation == Operation.RECEIVE)] = Operation.SEND
         self.chosen_matches = np.unique(self.match[self.chosen & self.is_matched])
 
-    def times(self, key: Array, count: int) -> dict[str, list[Any]]:
+    def times(self, key: Array, count: int) -> dict[str, Any]:
         """The columns of `_TIMES`, summed into `count` groups. `key` gives each chosen call's group."""
 
         def total(values: Array) -> Array:
@@ -112,13 +112,13 @@ class _JobCollectives(Arrivals):
 
         any_matched = total(self.is_matched) > 0
         return {
-            "calls": total(self.chosen).tolist(),
-            "unmatched_calls": total(~self.is_matched).tolist(),
-            "total_ns": total(self.duration).tolist(),
+            "calls": total(self.chosen),
+            "unmatched_calls": total(~self.is_matched),
+            "total_ns": total(self.duration),
             "wait_ns": listed(total(self.wait), any_matched),
             "transfer_ns": listed(total(self.transfer), any_matched),
-            "unmatched_ns": total(self.duration * ~self.is_matched).tolist(),
-            "exposed_ns": total(self.exposed).tolist(),
+            "unmatched_ns": total(self.duration * ~self.is_matched),
+            "exposed_ns": total(self.exposed),
         }
 
     def identifying_columns(self, rows: Array) -> dict[str, list[Any]]:
@@ -144,9 +144,8 @@ def wait_tables(workers: Sequence[Worker]) -> Answer:
     if not (workers := [worker for worker in workers if len(worker.collectives)]):
         return Answer.empty((WORKERS, OPERATIONS, COLLECTIVES))
     calls = _JobCollectives(workers)
-    return Answer(
-        [_workers(calls, workers), _operations(calls), _collectives(calls, workers)], [*_notes(calls, workers)]
-    )
+    tables = [_workers(calls, workers), _operations(calls), _collectives(calls, workers)]
+    return Answer(tables, [*_notes(calls, workers)])
 
 
 def _workers(calls: _JobCollectives, workers: Sequence[Worker]) -> Table:
@@ -161,7 +160,7 @@ def _workers(calls: _JobCollectives, workers: Sequence[Worker]) -> Table:
         "last_calls": listed(sum_by(worker, calls.is_last[calls.chosen], len(workers)), any_matched),
         "caused_wait_ns": listed(sum_by(worker, calls.caused[calls.chosen], len(workers)), any_matched),
     }
-    return largest_first(Table(WORKERS, columns), "caused_wait_ns")
+    return largest_first(WORKERS.filled(columns), "caused_wait_ns")
 
 
 def _operations(calls: _JobCollectives) -> Table:
@@ -177,7 +176,7 @@ def _operations(calls: _JobCollectives) -> Table:
         **calls.times(key, len(rows)),
         **calls.rates(rows, transfer / np.maximum(matched, 1), deferred > 0),
     }
-    return largest_first(Table(OPERATIONS, columns), "total_ns")
+    return largest_first(OPERATIONS.filled(columns), "total_ns")
 
 
 def _collectives(calls: _JobCollectives, workers: Sequence[Worker]) -> Table:
@@ -189,17 +188,17 @@ def _collectives(calls: _JobCollectives, workers: Sequence[Worker]) -> Table:
         "step": _known(calls.step[rows]),
         **calls.identifying_columns(rows),
         "sequence": _known(calls.sequence[rows]),
-        "ranks": calls.ranks[matches].tolist(),
+        "ranks": calls.ranks[matches],
         "missing_ranks": _known(calls.missing[matches]),
-        "transfer_ns": calls.transfer[rows].tolist(),
-        "max_wait_ns": calls.wait[calls.longest[matches]].tolist(),
-        "wait_ns": calls.match_wait[matches].tolist(),
+        "transfer_ns": calls.transfer[rows],
+        "max_wait_ns": calls.wait[calls.longest[matches]],
+        "wait_ns": calls.match_wait[matches],
         "last_rank": _pick([*(worker.collectives.rank for worker in workers), None], last),
         "last_worker": _pick([*(worker.name for worker in workers), None], last),
         **calls.rates(rows, calls.transfer[rows], calls.is_deferred[rows]),
         "matched_by": _pick([evidence.label for evidence in Evidence], calls.matched.evidence[matches]),
     }
-    return Table(COLLECTIVES, columns)
+    return COLLECTIVES.filled(columns)
 
 
 def _notes(calls: _JobCollectives, workers: Sequence[Worker]) -> Iterator[str]:

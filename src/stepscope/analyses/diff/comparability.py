@@ -16,10 +16,8 @@ MUST_AGREE = ("device", "workers", "format", "options", "steps", "shapes")
 
 def aspects(before: DiffSide, after: DiffSide, hosts: tuple[StepView, StepView]) -> list[Row]:
     def row(aspect: str, old: Iterable[Any], new: Iterable[Any], *, is_known: bool = True) -> Row:
-        texts = [", ".join(str(each) for each in values if each is not None) for values in (old, new)]
-        return {"aspect": aspect, "same": texts[0] == texts[1] if is_known else None} | {
-            side: text or None for side, text in zip(("before", "after"), texts, strict=True)
-        }
+        was, now = (", ".join(str(each) for each in values if each is not None) or None for values in (old, new))
+        return {"aspect": aspect, "same": was == now if is_known else None, "before": was, "after": now}
 
     sides = before, after
     devices = [side.fact("devices") or ["CPU"] for side in sides]

@@ -16,6 +16,7 @@ from stepscope.model.message import say, term
 from stepscope.model.units import share_of
 
 _NOTHING = Amount()
+_PEAK_COLUMNS = {"allocated": "allocated_bytes", "reserved": "max_reserved_bytes", "change": "change_bytes"}
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,8 @@ def compare(old: Sequence[Profile], new: Sequence[Profile], gate: Gate | None) -
     for each in operators:
         for name, host in zip(("calls_before", "calls_after"), hosts, strict=True):
             each[name] = round(host.operators.get(each["name"], _NOTHING).calls, 3)
-    kernels = tables.KERNELS.table(
-        _moved(before.kernels, after.kernels, direction, critical_t) if on_device else []
-    ).columns
+    moved_kernels = _moved(before.kernels, after.kernels, direction, critical_t) if on_device else []
+    kernels = tables.KERNELS.table(moved_kernels).columns
     modules = _moved(listed[0].modules, listed[1].modules, direction) if all(v.modules for v in listed) else []
     knows_shapes = by_shapes and by_operator
     return Answer(
@@ -68,9 +68,9 @@ def compare(old: Sequence[Profile], new: Sequence[Profile], gate: Gate | None) -
                 if knows_shapes or time or part != "changed-shapes"
             ),
             tables.IDLE.table(causes),
-            tables.OPERATORS.table(each | {"measured_on": term(measured_on)} for each in operators),
+            tables.OPERATORS.table(operators, measured_on=term(measured_on)),
             tables.KERNELS.filled({**kernels, "short_name": computed(short_name, kernels["name"])}),
-            tables.MODULES.table(each | {"measured_on": term(measured_on)} for each in modules),
+            tables.MODULES.table(modules, measured_on=term(measured_on)),
             tables.MEMORY.table(_memory(before, after)),
         ],
         [*filter(None, [doubt]), *_notes(before, after, row, knows_shapes, on_device)],
@@ -130,17 +130,16 @@ def _moved(
         if any(times) or before.calls != after.calls:
             row = {"name": name, "calls_before": round(before.calls, 3), "calls_after": round(after.calls, 3)}
             row |= {"before_ns": times[0], "after_ns": times[1], "change_ns": times[1] - times[0]}
-            rows.append(
-                row | {"margin_ns": critical_t and round(critical_t * math.sqrt(before.variance + after.variance))}
-            )
+            margin = critical_t and round(critical_t * math.sqrt(before.variance + after.variance))
+            rows.append(row | {"margin_ns": margin})
     return sorted(rows, key=lambda row: -direction * row["change_ns"])
 
 
 def _memory(before: DiffSide, after: DiffSide) -> list[Row]:
     rows: list[Row] = []
     for place in ("device", "host"):
-        for measure in ("allocated", "reserved", "change"):
-            old, new = before.peak(place, measure), after.peak(place, measure)
+        for measure, column in _PEAK_COLUMNS.items():
+            old, new = (side.peak(column, on_host=place == "host") for side in (before, after))
             has_totals = any(row["measured_on"] == place and row["change_bytes"] is not None for row in rows)
             if (old or new) and not (measure == "change" and has_totals):
                 row = {"measured_on": term(place), "measure": term(measure), "before_bytes": old, "after_bytes": new}

@@ -19,14 +19,12 @@ def critical_t(freedom: float) -> float:
     return float(np.interp(1 / freedom, [1 / each for each in _T], list(_T.values())))
 
 
-def margin(before: Runs, after: Runs) -> float | None:
-    """Half the 95% interval, from step-to-step or run-to-run noise, whichever is wider; None with too few steps."""
-    if min(sum(map(len, side)) for side in (before, after)) < LEAST_STEPS:
-        return None
-    return max((each for each in (_between_steps(before, after), _between_runs(before, after)) if each), default=0)
+def margin(before: Runs, after: Runs) -> float:
+    """Half the 95% interval, from step-to-step or run-to-run noise, whichever is wider. Needs `LEAST_STEPS` a side."""
+    return max(_between_steps(before, after), _between_runs(before, after))
 
 
-def _between_steps(before: Runs, after: Runs) -> float | None:
+def _between_steps(before: Runs, after: Runs) -> float:
     """Welch's interval, over every run's own steps."""
     terms = [
         (variance(steps) / _effective_count(steps) / len(side) ** 2, max(_effective_count(steps) - 1, 1))
@@ -35,7 +33,7 @@ def _between_steps(before: Runs, after: Runs) -> float | None:
         if len(steps) > 1
     ]
     if not (total := sum(term for term, _ in terms)):
-        return None
+        return 0
     return critical_t(total**2 / sum(term**2 / freedom for term, freedom in terms)) * math.sqrt(total)
 
 
@@ -47,10 +45,10 @@ def _effective_count(steps: Sequence[float]) -> float:
     return max(count * (1 - correlation) / (1 + correlation), 2) if correlation > 2 / math.sqrt(count) else count
 
 
-def _between_runs(before: Runs, after: Runs) -> float | None:
+def _between_runs(before: Runs, after: Runs) -> float:
     """Half the interval over runs' means. Their variance is pooled, so one run can be compared with several."""
     sides = [[fmean(steps) for steps in side] for side in (before, after)]
     if not (freedom := len(before) + len(after) - 2):
-        return None
+        return 0
     pooled = sum(variance(means) * (len(means) - 1) for means in sides if len(means) > 1) / freedom
     return critical_t(freedom) * math.sqrt(pooled * (1 / len(before) + 1 / len(after)))

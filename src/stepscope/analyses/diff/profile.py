@@ -18,18 +18,7 @@ from stepscope.derive.nesting import nearest
 from stepscope.derive.threads import driving_tracks
 from stepscope.knowledge.generated_names import stable_name
 from stepscope.model.answer import Row
-from stepscope.model.arrays import (
-    UNKNOWN,
-    Ids,
-    Integers,
-    Mask,
-    Times,
-    follow,
-    group_numbers,
-    is_any,
-    runs_of,
-    sum_by,
-)
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, group_numbers, is_any, runs_of, sum_by
 from stepscope.model.identity import Identity
 from stepscope.model.intervals import Intervals, partition
 from stepscope.model.kinds import Family, Kind, Role
@@ -77,8 +66,8 @@ class Profile:
     host: StepView
     device: StepView | None
     kernels: dict[str, Amount]
-    peaks: dict[tuple[str, str], int]  # by "device" or "host", and by the measure
-    facts: dict[str, Any] = field(default_factory=dict)
+    peaks: list[Row]  # of the `peaks` table
+    facts: dict[str, list[Any]]
 
 
 def profile_of(chosen: Subject) -> Profile | None:
@@ -100,13 +89,12 @@ def profile_of(chosen: Subject) -> Profile | None:
         _host_view(trace, tallies, _module_times(by_module, "host", len(typical))),
         _device_view(subject, tallies, _module_times(by_module, "device", len(typical))),
         tallies.by_name(kernels, trace.events.name[kernels], trace.events.duration[kernels], on_devices=True),
-        _peaks(chosen),
+        memory.per_trace(chosen, limit=1)["peaks"].rows(),
         _facts(chosen),
     )
 
 
-def mean_of(tallies: Sequence[dict[_Key, Amount]], weights: Iterable[float]) -> dict[_Key, Amount]:
-    weights = list(weights)
+def mean_of(tallies: Sequence[dict[_Key, Amount]], weights: list[float]) -> dict[_Key, Amount]:
     if weights == [1]:
         return tallies[0]
     mean: dict[_Key, Amount] = defaultdict(Amount)
@@ -201,15 +189,12 @@ def _device_view(subject: Subject, tallies: _Tallies, by_module: dict[str, Amoun
     part = np.where(is_communication, 1, np.where(events.kind[work] == int(Kind.COPY), 2, 0))
     inside = Intervals.union_of(tallies.start, tallies.end).within(events.start[work], events.end(work))
     splits = [tallies.split(DEVICE_PARTS, device_layers(trace, rows)) for rows in devices.values()]
-    causes = {
-        (row["device_id"], row["cause"]): Amount(time=row["per_step_ns"] * share)
-        for row in idle.per_trace(subject)["idle"].rows()
-    }
+    causes = idle.per_trace(subject)["idle"].columns
     owned = work[events.operator[work] >= 0]
     return StepView(
         mean_of(splits, [share] * len(splits)),
         tallies.work(work, part, events.operator[work], inside, on_devices=True),
-        regrouped(causes, lambda key: str(key[1])),
+        _added(causes["cause"], (Amount(time=time * share) for time in causes["per_step_ns"])),
         tallies.by_name(owned, events.name[events.operator[owned]], events.duration[owned], on_devices=True),
         by_module,
     )
@@ -261,17 +246,7 @@ def _module_times(rows: list[Row], side: str, steps: int) -> dict[str, Amount]:
     }
 
 
-def _peaks(subject: Subject) -> dict[tuple[str, str], int]:
-    peaks: dict[tuple[str, str], int] = {}
-    for row in memory.per_trace(subject, limit=1)["peaks"].rows():
-        for measure, column in (("allocated", "allocated"), ("reserved", "max_reserved"), ("change", "change")):
-            if (size := row[f"{column}_bytes"]) is not None:
-                key = "host" if row["device_id"] is None else "device", measure
-                peaks[key] = max(size, peaks.get(key, size))
-    return peaks
-
-
-def _facts(subject: Subject) -> dict[str, Any]:
+def _facts(subject: Subject) -> dict[str, list[Any]]:
     trace, capture = subject.trace, subject.trace.capture
     options = {
         "shapes": capture.has_shapes,
@@ -280,7 +255,7 @@ def _facts(subject: Subject) -> dict[str, Any]:
         "device": bool(trace.work_by_device),
     }
     return {
-        "format": capture.format,
+        "format": [capture.format],
         "devices": [device.name for device in trace.devices],
         "options": [name for name, is_on in options.items() if is_on],
         "versions": [f"{name} {version}" for name, version in capture.versions.items()],

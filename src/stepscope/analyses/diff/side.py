@@ -39,9 +39,8 @@ class DiffSide:
 
     @cached_property
     def mean_ns(self) -> float:
-        return sum(
-            fmean(each.steps.values()) * weight for each, weight in zip(self.profiles, self._weights, strict=True)
-        )
+        means = (fmean(profile.steps.values()) for profile in self.profiles)
+        return sum(mean * weight for mean, weight in zip(means, self._weights, strict=True))
 
     @property
     def has_devices(self) -> bool:
@@ -61,12 +60,11 @@ class DiffSide:
 
     def fact(self, name: str) -> list[Any]:
         """The distinct values of one fact among its traces."""
-        values = (profile.facts[name] for profile in self.profiles)
-        return sorted({each for value in values for each in (value if isinstance(value, list) else [value])}, key=str)
+        return sorted({each for profile in self.profiles for each in profile.facts[name]}, key=str)
 
-    def peak(self, place: str, measure: str) -> int | None:
-        peaks = (profile.peaks.get((place, measure)) for profile in self.profiles)
-        return max((peak for peak in peaks if peak is not None), default=None)
+    def peak(self, column: str, *, on_host: bool) -> int | None:
+        rows = (row for profile in self.profiles for row in profile.peaks if (row["device_id"] is None) == on_host)
+        return max((row[column] for row in rows if row[column] is not None), default=None)
 
     def records(self, option: str) -> bool:
         """Whether every trace was recorded with that profiler option."""
@@ -83,7 +81,6 @@ def _without_helpers(group: list[Profile]) -> list[Profile]:
 def _jobs(group: list[Profile]) -> list[list[Profile]]:
     """The group as one job; or, if its traces have no ranks and never communicate, as one job each."""
     views = (view for profile in group for view in (profile.host, profile.device) if view)
-    is_job = any(each.identity.rank is not None for each in group) or any(
-        view.parts["communication"].time for view in views
-    )
+    communicates = any(view.parts["communication"].time for view in views)
+    is_job = communicates or any(each.identity.rank is not None for each in group)
     return [group] if is_job else [[profile] for profile in group]

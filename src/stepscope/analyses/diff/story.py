@@ -50,20 +50,16 @@ def story_of(answer: Answer, top: int) -> Story:
         comparability = say("Comparable: the same device, shapes and profiler options.")
         if unknown:
             comparability = say("Comparable, as far as the traces say. Unknown: {what}.", what=joined(", ", unknown))
-    is_real = row["outcome"] in ("slower", "faster")
+    before, after = duration(row["before_ns"]), duration(row["after_ns"])
+    change, share = signed(row["change_ns"]), signed_share(row["change_share"])
+    step = say("{before} to {after}: {change} ({share})", before=before, after=after, change=change, share=share)
     return Story(
         (row["before"], row["after"]),
         comparability,
         differences,
-        say(
-            "{before} to {after}: {change} ({share})",
-            before=duration(row["before_ns"]),
-            after=duration(row["after_ns"]),
-            change=signed(row["change_ns"]),
-            share=signed_share(row["change_share"]),
-        ),
+        step,
         _certainty(row),
-        _cause(answer, row, is_real),
+        _cause(answer, row),
         _gate(row),
         {"slower": "bad", "faster": "good", "inconclusive": "warning"}.get(row["outcome"], ""),
         [grid for grid in _grids(answer, row, top) if grid.rows],
@@ -92,14 +88,14 @@ def _sample(steps: int, runs: int) -> str:
     return say("{steps} in {runs}", steps=counted(steps, "step"), runs=counted(runs, "run"))
 
 
-def _cause(answer: Answer, row: Row, is_real: bool) -> str | None:
+def _cause(answer: Answer, row: Row) -> str | None:
     if not row["main_cause"] or abs(row["change_ns"]) < _SMALLEST_SHOWN * row["before_ns"]:
         return None
     idle = answer["idle_causes"].where(cause=row["main_cause"])
     [part] = idle or answer["parts"].where(part=row["main_cause"])
     what = say("idle time from {cause}", cause=row["main_cause"]) if idle else row["main_cause"]
     values = {"what": what, "change": signed(part["change_ns"])}
-    if is_real:
+    if row["outcome"] in ("slower", "faster"):
         return say("The largest part is {what} ({change}).", **values)
     return say("If it is real, its largest part is {what} ({change}).", **values)
 

@@ -1,13 +1,13 @@
 """The tables of a comparison."""
 
-from stepscope.model.answer import Schema, Unit
+from stepscope.model.answer import ColumnSpecs, Schema, Unit
 
 _CHANGE: tuple[Unit, str] = ("ns", "After, less before, per step.")
-_CALLS: dict[str, tuple[Unit, str]] = {
+_CALLS: ColumnSpecs = {
     "calls_before": ("number", "Its calls per step, before."),
     "calls_after": ("number", "Its calls per step, after."),
 }
-_TIMES: dict[str, tuple[Unit, str]] = {
+_TIMES: ColumnSpecs = {
     "before_ns": ("ns", "Its time per step, before."),
     "after_ns": ("ns", "Its time per step, after."),
     "change_ns": _CHANGE,

@@ -7,18 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.merging import largest_first, ranked, stacked
+from stepscope.analyses.merging import concatenated, largest_first, stacked
 from stepscope.derive.nesting import outermost
-from stepscope.model.answer import TRACE_ID, Answer, Row, Schema, Table
+from stepscope.model.answer import TRACE_AND_DEVICE, TRACE_ID, Answer, ColumnSpecs, Row, Schema, Table
 from stepscope.model.arrays import UNKNOWN, Ids, Integers, Times, group_numbers, listed, max_by, present, sum_by
-from stepscope.model.intervals import Intervals
+from stepscope.model.intervals import Intervals, covered_by
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import joined, say, sentences, term
 from stepscope.model.subject import Subject
 from stepscope.model.trace import Device, Trace
 
-_WHERE: dict[str, Any] = {"trace_id": TRACE_ID, "device_id": ("id", "The device.")}
-_TIMES: dict[str, Any] = {
+_TIMES: ColumnSpecs = {
     "busy_ns": ("ns", "Time with any of its work running; work on several engines at once counts once."),
     "overlapped_ns": ("ns", "The part of that in which another family was busy too."),
     "exposed_ns": ("ns", "The rest, in which no other family was busy."),
@@ -26,7 +25,7 @@ _TIMES: dict[str, Any] = {
 ENGINES = Schema.of(
     "engines",
     "Each family of engines, busiest first.",
-    **_WHERE,
+    **TRACE_AND_DEVICE,
     engine=("text", "The family, such as `MME` or `TPC`; if the trace names none, the class of work."),
     **_TIMES,
     busy_share=("share", "Its busy time, as a part of the time from the device's first work to its last."),
@@ -35,7 +34,7 @@ ENGINES = Schema.of(
 NODES = Schema.of(
     "nodes",
     "Each node of the graphs on each family, busiest first.",
-    **_WHERE,
+    **TRACE_AND_DEVICE,
     engine=("text", "The family."),
     name=("text", "The node's name where it is recorded, else the event's."),
     operation=("text", "What the node computes."),
@@ -45,7 +44,7 @@ NODES = Schema.of(
 GRAPHS = Schema.of(
     "graphs",
     "Each compiled graph (on Gaudi, a recipe), busiest first.",
-    **_WHERE,
+    **TRACE_AND_DEVICE,
     graph=("id", "The producer's number for it."),
     name=("text", "Its name."),
     launches=("count", "How many times the host launched it; unknown if no launch names its graph."),
@@ -76,18 +75,16 @@ def per_trace(subject: Subject) -> Answer:
     work = work[np.argsort(trace.track_device[trace.events.track[work]], kind="stable")]
     device_of = trace.track_device[trace.events.track[work]]
     labels, label = _labels(trace, work)
-    engines, nodes, graphs = list[Row](), [NODES.table([])], list[Row]()
+    by_device = [Answer.empty((ENGINES, NODES, GRAPHS))]
     for number, device in trace.device_by_id.items():
         own = slice(*np.searchsorted(device_of, [number, number + 1]))
         if len(rows := work[own]):
             where = {"trace_id": subject.trace_id, "device_id": number}
             families = {labels[each]: rows[label[own] == each] for each in present(label[own], len(labels)).tolist()}
-            of_engines, of_nodes = _families(trace, device, families, where)
-            engines += [where | row for row in ranked(of_engines, "busy_ns")]
-            nodes.append(largest_first(of_nodes, "busy_ns"))
-            graphs += [where | row for row in ranked(list(_graphs(subject, rows)), "busy_ns")]
+            tables = [*_families(trace, device, families, where), GRAPHS.filled(_graphs(subject, rows), **where)]
+            by_device.append(Answer([largest_first(table, "busy_ns") for table in tables]))
     host = _host(subject)
-    return Answer([ENGINES.table(engines), stacked(nodes), GRAPHS.table(graphs), host], [*_notes(subject, host)])
+    return Answer([*concatenated(by_device).tables, host], [*_notes(subject, host)])
 
 
 def _labels(trace: Trace, work: Ids) -> tuple[list[str], Integers]:
@@ -104,7 +101,7 @@ def _labels(trace: Trace, work: Ids) -> tuple[list[str], Integers]:
     return labels, np.select([named >= 0, is_communication, is_copy], [named, 1, 2], 0)
 
 
-def _families(trace: Trace, device: Device, families: dict[str, Ids], where: Row) -> tuple[list[Row], Table]:
+def _families(trace: Trace, device: Device, families: dict[str, Ids], where: Row) -> tuple[Table, Table]:
     busy = {family: trace.events.covered(rows) for family, rows in families.items()}
     whole = reduce(or_, busy.values())
     span = int(whole.end[-1] - whole.start[0]) if len(whole.start) else 0
@@ -122,7 +119,7 @@ def _families(trace: Trace, device: Device, families: dict[str, Ids], where: Row
             row["units"] = len(present(trace.events.track[rows], len(trace.tracks)))
         engines.append(row)
         nodes.append(_nodes(trace, rows, others, where | {"engine": family}))
-    return engines, stacked(nodes)
+    return ENGINES.table(engines, **where), stacked(nodes)
 
 
 def _times(busy: int | None, exposed: int | None) -> Row:
@@ -167,12 +164,12 @@ def _nodes(trace: Trace, rows: Ids, others: Intervals, where: Row) -> Table:
         "busy_ns": listed(busy, is_timed | is_stated),
         "overlapped_ns": listed((busy - exposed).clip(0), is_split),
         "exposed_ns": listed(exposed, is_split),
-        "events": counts.tolist(),
+        "events": counts,
     }
-    return NODES.filled(columns | {key: [value] * size for key, value in where.items()})
+    return NODES.filled(columns, **where)
 
 
-def _graphs(subject: Subject, work: Ids) -> Iterator[Row]:
+def _graphs(subject: Subject, work: Ids) -> dict[str, Any]:
     trace, events = subject.trace, subject.trace.events
 
     def with_graphs(rows: Ids) -> tuple[Ids, Integers]:
@@ -181,25 +178,22 @@ def _graphs(subject: Subject, work: Ids) -> Iterator[Row]:
 
     work, graph = with_graphs(events.timed(work))
     if not len(work):
-        return
+        return {}
     numbers, group = np.unique(graph, return_inverse=True)
-    owner, start, end = _unions(trace, work, group)
-    busy = sum_by(owner, end - start, len(numbers)).tolist()
     all_calls = outermost(events, with_graphs(events.with_role(Role.LAUNCH))[0])
     calls, launched = with_graphs(subject.chosen(all_calls))
     ran = np.isin(launched, numbers)
     call_group = np.searchsorted(numbers, launched[ran])
-    launches = np.bincount(call_group, minlength=len(numbers)).tolist()
     # Either side may leave the name empty.
     name = trace.cells(np.concatenate([work, calls[ran]]), "graph_name")
     name[name == trace.arguments.values.find('""') * 2 + 1] = UNKNOWN
-    for index, cell in enumerate(max_by(np.concatenate([group, call_group]), name, len(numbers))):
-        yield {
-            "graph": int(numbers[index]),
-            "name": None if cell == UNKNOWN else str(trace.arguments.value(cell)),
-            "launches": launches[index] if len(all_calls) else None,
-            "busy_ns": busy[index],
-        }
+    name = max_by(np.concatenate([group, call_group]), name, len(numbers))
+    return {
+        "graph": numbers,
+        "name": [None if cell == UNKNOWN else str(trace.arguments.value(cell)) for cell in name],
+        "launches": np.bincount(call_group, minlength=len(numbers)) if len(all_calls) else [None] * len(numbers),
+        "busy_ns": covered_by(group, events.start[work], events.end(work), len(numbers)),
+    }
 
 
 def _host(subject: Subject) -> Table:
@@ -219,14 +213,12 @@ def _host(subject: Subject) -> Table:
 
 
 def _notes(subject: Subject, host: Table) -> Iterator[str]:
-    trace, capture = subject.trace, subject.trace.capture
+    trace, capture, work = subject.trace, subject.trace.capture, subject.trace.events.work
     if capture.missing_device_time:
         yield say("The device's busy time is unknown: {why}.", why=capture.missing_device_time)
-    elif not len(trace.events.work):
+    elif not len(work):
         yield say("The trace holds no device work, so no engine has a figure.")
-    elif (
-        not any(track.engine for track in trace.tracks) and (trace.cells(trace.events.work, "engine") == UNKNOWN).all()
-    ):
+    elif not any(track.engine for track in trace.tracks) and (trace.cells(work, "engine") == UNKNOWN).all():
         yield say(
             "The trace does not say which engine ran what, so work is split into compute, communication and copies."
         )

@@ -55,9 +55,8 @@ def _repairs(subject: Subject, limit: int | None) -> Table:
     rows = np.concatenate([each[np.argsort(faults.offset[each], kind="stable")][:limit] for each in by_kind])
     rows = rows[np.argsort(faults.offset[rows], kind="stable")]
     kinds, offsets, lengths = (column[rows].tolist() for column in (faults.kind, faults.offset, faults.length))
-    shown = [
-        _EVENT_EXCERPT_BYTES if kind >= Damage.IMPOSSIBLE_START else n for kind, n in zip(kinds, lengths, strict=True)
-    ]
+    is_event = faults.kind[rows] >= Damage.IMPOSSIBLE_START  # the whole event is at fault, so its start is shown
+    shown = np.where(is_event, _EVENT_EXCERPT_BYTES, lengths).tolist()
     with closing(subject.read_text()) as chunks:
         places = excerpts(chunks, zip(offsets, shown, strict=True))
         return REPAIRS.table(
@@ -69,8 +68,8 @@ def _repairs(subject: Subject, limit: int | None) -> Table:
                 "line": place.line,
                 "column": place.column,
                 "before": printable(place.before.expandtabs(4)),
-                "text": printable(" ".join(place.span.split()) if kind >= Damage.IMPOSSIBLE_START else place.span),
-                "after": "" if kind >= Damage.IMPOSSIBLE_START else printable(place.after.expandtabs(4)),
+                "text": printable(" ".join(place.span.split()) if whole else place.span),
+                "after": "" if whole else printable(place.after.expandtabs(4)),
             }
-            for kind, offset, length, place in zip(kinds, offsets, lengths, places, strict=True)
+            for kind, offset, length, whole, place in zip(kinds, offsets, lengths, is_event, places, strict=True)
         )

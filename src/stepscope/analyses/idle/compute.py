@@ -11,7 +11,7 @@ from stepscope.derive.threads import driving_tracks, python_time
 from stepscope.derive.unrecorded import unrecorded_on
 from stepscope.derive.waits.account import waits_of
 from stepscope.knowledge.kernel_names import short_name
-from stepscope.model.answer import TRACE_ID, Answer, Row, Schema
+from stepscope.model.answer import TRACE_AND_DEVICE, Answer, Row, Schema
 from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, is_any, sum_by
 from stepscope.model.intervals import Intervals, partition, partition_nested
 from stepscope.model.kinds import Kind, Role
@@ -36,8 +36,7 @@ CAUSES = (
 IDLE = Schema.of(
     "idle",
     "Each device's idle time in whole steps, by what the host was doing then. The causes add up to it.",
-    trace_id=TRACE_ID,
-    device_id=("id", "The device."),
+    **TRACE_AND_DEVICE,
     cause=("text", "One of " + ", ".join(f"`{cause}`" for cause in CAUSES) + "."),
     idle_ns=("ns", "The idle time with this cause."),
     per_step_ns=("ns", "The same, in the mean step."),
@@ -51,8 +50,7 @@ IDLE = Schema.of(
 GAPS = Schema.of(
     "gaps",
     "Each device's 100 longest gaps.",
-    trace_id=TRACE_ID,
-    device_id=("id", "The device."),
+    **TRACE_AND_DEVICE,
     step=("id", "The step that the gap starts in."),
     start_ns=("ns", "Its start, from the trace's origin."),
     duration_ns=("ns", "Its length."),
@@ -78,8 +76,7 @@ def per_trace(subject: Subject) -> Answer:
         return Answer.empty(TABLES, say("Every step is partial, so lost work would read as idle time."))
 
     driving = driving_tracks(trace)
-    host, syncs = _host_layers(trace, driving)
-    host, has_frames = [*accumulate(host, or_)], bool((trace.events.kind == int(Kind.PYTHON)).any())
+    host, has_frames = [*accumulate(_host_layers(trace, driving), or_)], len(trace.events.of_kind(Kind.PYTHON)) > 0
     causes, gaps, notes = [], list[Row](), list[str]()
     for device, work in trace.work_by_device.items():
         unrecorded = unrecorded_on(trace, device)
@@ -93,7 +90,7 @@ def per_trace(subject: Subject) -> Answer:
                 )
             )
         parts, before_start, outside = _split_by_cause(trace, work, idle, host)
-        after_sync = syncs.contains(idle.start - 1)
+        after_sync = waits_of(trace).for_device.contains(idle.start - 1)
         key = {"trace_id": subject.trace_id, "device_id": device}
         for cause, part in sorted(zip(CAUSES, parts, strict=True), key=lambda pair: -pair[1].sum()):
             if total := int(part.sum()):
@@ -134,31 +131,29 @@ def _split_by_cause(trace: Trace, work: Ids, idle: Intervals, host: list[Interva
     return parts, int(launched.sum()), int(outside.sum())
 
 
-def _host_layers(trace: Trace, driving: Mask) -> tuple[list[Intervals], Intervals]:
-    """When the host was in each of CAUSES[1:-1], and when it was in a blocking sync."""
+def _host_layers(trace: Trace, driving: Mask) -> list[Intervals]:
+    """When the host was in each of CAUSES[1:-1]."""
     events = trace.events
     drives = driving[events.track]
 
     def covered(*roles: Role) -> Intervals:
         return events.covered(np.flatnonzero(drives & is_any(events.role, *map(int, roles))))
 
-    syncs = waits_of(trace).for_device
     calls = np.flatnonzero(drives & is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME)))
     busy = events.covered(outermost(events, calls))
     long = calls[(events.duration[calls] > _LONG_OPERATOR_NS) & (events.kind[calls] == int(Kind.OP))]
     long = long[subtree_sums(events, events.kind == int(Kind.RUNTIME))[long] == 0]
-    layers = [
+    return [
         events.covered(events.with_role(Role.GARBAGE_COLLECTION)),  # on any thread, it holds the interpreter
         covered(Role.COMPILATION),
         covered(Role.DATA_LOADING),
         covered(Role.ALLOCATION),
-        syncs,
+        waits_of(trace).for_device,
         waits_of(trace).for_peers,
         events.covered(long) | covered(Role.CPU_FALLBACK),
         busy,
         python_time(trace, busy),
     ]
-    return layers, syncs
 
 
 def _queued(trace: Trace, work: Ids, idle: Intervals) -> tuple[Intervals, Intervals]:

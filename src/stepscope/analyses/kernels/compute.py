@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepscope.analyses.kernels import copies, launches, sequences
-from stepscope.analyses.merging import concatenated, largest_first, means, ratios, stacked, totalled
+from stepscope.analyses.merging import concatenated, largest_first, means, ratios, shares, stacked, totalled
 from stepscope.analyses.operator_totals import UNATTRIBUTED, calls_of
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.knowledge.tensor_cores import uses_tensor_cores
@@ -117,9 +117,7 @@ def merge_kernels(parts: Sequence[Table], by: str = "name") -> Table:
     columns = dict(whole.columns)
     averages = [key for key in _AVERAGES if f"{key}_sum" in terms]
     columns |= {key: ratios(columns[f"{key}_sum"], columns[f"{key}_weight"]) for key in averages}
-    times = columns["total_ns"]
-    columns["mean_ns"] = means(times, columns["timed"])
-    columns["share"] = ratios(times, [sum(filter(None, times))] * len(times))
+    columns |= {"mean_ns": means(columns["total_ns"], columns["timed"]), "share": shares(columns["total_ns"])}
     columns = dict(largest_first(KERNELS.filled(columns), "total_ns").columns)
     columns["short_name"] = columns["name"]
     if by not in ("family", "operator"):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from stepscope.analyses.merging import ranked, totalled
+from stepscope.analyses.merging import largest_first, ratios, totalled
 from stepscope.model.answer import Schema, Table
-from stepscope.model.arrays import group_numbers, sum_by
+from stepscope.model.arrays import group_numbers, listed, sum_by
 from stepscope.model.kinds import Kind
 from stepscope.model.subject import Subject
 
@@ -27,19 +27,18 @@ def per_trace(subject: Subject) -> Table:
     group, examples = group_numbers(events.name[rows])
     size = trace.arguments.integers(events, rows, *trace.capture.argument_keys.get("bytes", ()))
     sized, duration = (size >= 0) & (events.duration[rows] >= 0), events.known_duration(rows)
-    calls, has_size, total, moved, sized_time = (
-        sum_by(group, values, len(examples)).tolist()
-        for values in (np.ones(len(rows)), sized, duration, size * sized, duration * sized)
-    )
-    return COPIES.table(
-        {"name": name, "calls": calls[index], "total_ns": total[index]}
-        | ({"size_bytes": moved[index], "sized_ns": sized_time[index]} if has_size[index] else {})
-        for index, name in enumerate(trace.names.take(events.name[rows[examples]]))
-    )
+    has_size = sum_by(group, sized, len(examples)) > 0
+    columns = {
+        "name": trace.names.take(events.name[rows[examples]]),
+        "calls": np.bincount(group),
+        "total_ns": sum_by(group, duration, len(examples)),
+        "size_bytes": listed(sum_by(group, size * sized, len(examples)), has_size),
+        "sized_ns": listed(sum_by(group, duration * sized, len(examples)), has_size),
+    }
+    return COPIES.filled(columns)
 
 
 def merge(table: Table) -> Table:
-    rows = totalled(table, ["name"]).rows()
-    for row in rows:
-        row["gbps"] = row["size_bytes"] / row["sized_ns"] if row["sized_ns"] else None
-    return COPIES.table(ranked(rows, "total_ns"))
+    columns = totalled(table, ["name"]).columns
+    rates = ratios(columns["size_bytes"], columns["sized_ns"])
+    return largest_first(COPIES.filled({**columns, "gbps": rates}), "total_ns")

@@ -2,15 +2,14 @@
 
 import numpy as np
 
-from stepscope.model.answer import TRACE_ID, Row, Schema, Table
+from stepscope.model.answer import TRACE_AND_DEVICE, Row, Schema, Table
 from stepscope.model.arrays import UNKNOWN, Array, Ids, follow
 from stepscope.model.subject import Subject
 
 LAUNCHES = Schema.of(
     "launches",
     "The queue of each stream. A long delay and a deep queue are healthy: the host is ahead of the device.",
-    trace_id=TRACE_ID,
-    device_id=("id", "The device."),
+    **TRACE_AND_DEVICE,
     stream=("text", "The stream."),
     launched=("count", "Kernels, copies and memsets whose launch is in the trace."),
     short_kernels=("count", "Those that took less time than the call that launched only them."),
@@ -29,7 +28,7 @@ def per_trace(subject: Subject) -> Table:
     work = work[np.argsort(events.track[work], kind="stable")]
     work_per_launch = np.bincount(events.launch[work], minlength=len(events))
     queues = np.split(work, np.flatnonzero(np.diff(events.track[work])) + 1) if len(work) else []
-    return LAUNCHES.table(_queue_row(subject, queue, work_per_launch) for queue in queues)
+    return LAUNCHES.table((_queue_row(subject, queue, work_per_launch) for queue in queues), trace_id=subject.trace_id)
 
 
 def _queue_row(subject: Subject, queue: Ids, work_per_launch: Array) -> Row:
@@ -41,7 +40,6 @@ def _queue_row(subject: Subject, queue: Ids, work_per_launch: Array) -> Row:
     length = int(left[-1] - entered[0])
     is_short = (events.duration[queue] < events.duration[launch]) & (work_per_launch[launch] == 1)
     return {
-        "trace_id": subject.trace_id,
         "device_id": track.device,
         "stream": track.name or track.thread,
         "launched": len(queue),

@@ -7,10 +7,10 @@ import numpy as np
 from stepscope.analyses.merging import largest_first, totalled
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import Schema, Table
-from stepscope.model.arrays import Integers, is_any, max_by, sequence_keys, sum_by
+from stepscope.model.arrays import Ids, is_any, max_by, sequence_keys, sum_by
 from stepscope.model.kinds import Family
 from stepscope.model.subject import Subject
-from stepscope.model.texts import Texts
+from stepscope.model.trace import Trace
 
 SEQUENCES = Schema.of(
     "sequences",
@@ -51,26 +51,22 @@ def per_trace(subject: Subject) -> Table:
     examples = max_by(kind, np.arange(len(kind)), len(counts))  # the first may have been launched before the recording
     busy = np.add.reduceat(events.duration[work], firsts)
     gaps = (events.end(work[firsts + sizes - 1]) - events.start[work[firsts]] - busy).clip(0)
-    totals, gap_totals = sum_by(kind, busy, len(counts)), sum_by(kind, gaps, len(counts))
-    rows = []
-    for index in np.flatnonzero((counts > 1) & (sizes[examples] > 1)).tolist():
-        run = work[firsts[examples[index]] :][: sizes[examples[index]]]
-        operators = events.operator[run]
-        rows.append(
-            {
-                "operators": _chain(trace.names, events.name[operators[operators >= 0]]),
-                "kernels": _chain(trace.names, events.name[run]),
-                "length": len(run),
-                "occurrences": int(counts[index]),
-                "total_ns": int(totals[index]),
-                "gaps_ns": int(gap_totals[index]),
-            }
-        )
-    return SEQUENCES.table(rows)
+    recurring = np.flatnonzero((counts > 1) & (sizes[examples] > 1))
+    runs = [work[firsts[example] :][: sizes[example]] for example in examples[recurring].tolist()]
+    columns = {
+        "operators": [_chain(trace, events.operator[run]) for run in runs],
+        "kernels": [_chain(trace, run) for run in runs],
+        "length": sizes[examples[recurring]],
+        "occurrences": counts[recurring],
+        "total_ns": sum_by(kind, busy, len(counts))[recurring],
+        "gaps_ns": sum_by(kind, gaps, len(counts))[recurring],
+    }
+    return SEQUENCES.filled(columns)
 
 
-def _chain(names: Texts, column: Integers) -> str | None:
-    runs = ((short_name(names[name]), len(list(same))) for name, same in groupby(column.tolist()))
+def _chain(trace: Trace, rows: Ids) -> str | None:
+    names = trace.events.name[rows[rows >= 0]].tolist()
+    runs = ((short_name(trace.names[name]), len(list(same))) for name, same in groupby(names))
     return " > ".join(name if count == 1 else f"{name} x{count}" for name, count in runs) or None
 
 

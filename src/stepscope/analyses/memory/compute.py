@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepscope.analyses.memory import PAGE_LIMIT, tables
-from stepscope.analyses.merging import concatenated, largest_first, ranked
+from stepscope.analyses.merging import concatenated, largest_first, means, shares, stacked
 from stepscope.derive.allocations import Ledger, find_ledgers
 from stepscope.derive.modules import find_modules
 from stepscope.derive.phases import find_phases
@@ -27,38 +27,37 @@ _PHASE_LABELS = [phase.label for phase in Phase]
 def per_trace(subject: Subject, limit: int = 0) -> Answer:
     """With `limit`, the long tables keep that many rows per device, which is all that a drawing needs."""
     trace = subject.trace
-    answers = [Answer.empty(TABLES[:-1])]
+    answers = []
     if len(trace.memory.start):
         modules = find_modules(trace)
-        views = (
-            _DeviceMemory(subject, ledger, modules.paths) for ledger in find_ledgers(trace, find_phases(trace), modules)
-        )
-        answers += [view.answer(limit) for view in views if len(view.rows)]
-    whole = concatenated(answers)
-    notes = whole.notes
-    if len(answers) == 1 and len(trace.memory.start):
-        notes = [say("Nothing was allocated or freed at a known time in the chosen steps.")]
-    elif len(answers) == 1:
-        notes = [subject.lacks(say("No allocations were recorded"), "memory")]
-        notes += (
-            say(
+        ledgers = find_ledgers(trace, find_phases(trace), modules)
+        views = (_DeviceMemory(subject, ledger, modules.paths) for ledger in ledgers)
+        answers = [view.answer(limit) for view in views if len(view.rows)]
+    whole = concatenated(answers) if answers else Answer.empty(TABLES[:-1], *_why_empty(subject))
+    return Answer([*whole.tables, _stalls(subject)], whole.notes)
+
+
+def _why_empty(subject: Subject) -> Iterator[str]:
+    if len(subject.trace.memory.start):
+        yield say("Nothing was allocated or freed at a known time in the chosen steps.")
+        return
+    yield subject.lacks(say("No allocations were recorded"), "memory")
+    for device in subject.trace.devices:
+        if device.sampled_bytes:
+            yield say(
                 "The process held at most {size} on device {device}, by the profiler's samples, which can miss a peak.",
                 size=units.size(device.sampled_bytes),
                 device=device.id,
             )
-            for device in trace.devices
-            if device.sampled_bytes
-        )
-    return Answer([*whole.tables, _stalls(subject)], notes)
 
 
 def _stalls(subject: Subject) -> Table:
     events = subject.trace.events
     rows = events.timed(subject.chosen(events.with_role(Role.ALLOCATION)))
     names, group, calls = np.unique(events.name[rows], return_inverse=True, return_counts=True)
-    total, longest = (join(group, events.duration[rows], len(names)).tolist() for join in (sum_by, max_by))
-    columns = {"name": subject.trace.names.take(names), "calls": calls.tolist(), "total_ns": total, "max_ns": longest}
-    return largest_first(tables.STALLS.filled({"trace_id": [subject.trace_id] * len(names), **columns}), "total_ns")
+    total, longest = (join(group, events.duration[rows], len(names)) for join in (sum_by, max_by))
+    columns = {"name": subject.trace.names.take(names), "calls": calls, "total_ns": total, "max_ns": longest}
+    return largest_first(tables.STALLS.filled(columns, trace_id=subject.trace_id), "total_ns")
 
 
 def _known(values: Integers) -> list[int | None]:
@@ -114,10 +113,8 @@ class _DeviceMemory:
         if peak["allocated_bytes"] is not None and peak["allocated_bytes"] < (peak["captured_bytes"] or 0):
             yield say("The allocator counted less at the peak than the trace shows alive, so its totals are suspect.")
 
-    def _table(self, schema: Schema, **columns: list[Any]) -> Table:
-        count = len(next(iter(columns.values())))
-        columns |= {"trace_id": [self.subject.trace_id] * count, "device_id": [self.ledger.device] * count}
-        return schema.filled(columns)
+    def _table(self, schema: Schema, **columns: Any) -> Table:
+        return schema.filled(columns, trace_id=self.subject.trace_id, device_id=self.ledger.device)
 
     def _names(self, ids: Ids, missing: str | None = None) -> list[str | None]:
         used, group = np.unique(ids, return_inverse=True)
@@ -145,17 +142,17 @@ class _DeviceMemory:
             capacity_bytes=[device and device.memory_bytes],
             captured_bytes=[captured],
             before_capture_bytes=[earlier],
-            change_bytes=ledger.change[peak].tolist(),
-            time_ns=ledger.time[peak].tolist(),
+            change_bytes=ledger.change[peak],
+            time_ns=ledger.time[peak],
             step=_known(follow(trace.steps.number.astype(np.int64), ledger.step[peak], UNKNOWN)),
             phase=[_PHASE_LABELS[ledger.phase[peak[0]]]],
             module=self._modules(ledger.module[peak]),
             operator=self._names(ledger.operator[peak]),
         )
-        return summary, tables.AT_PEAK.table([] if captured is None else self._alive(alive, earlier))
+        return summary, tables.AT_PEAK.table([]) if captured is None else stacked([*self._alive(alive, earlier)])
 
-    def _alive(self, alive: Ids, earlier: int | None) -> list[Row]:
-        ledger, rows = self.ledger, []
+    def _alive(self, alive: Ids, earlier: int | None) -> Iterator[Table]:
+        ledger = self.ledger
         splits: dict[str, tuple[Array, Any]] = {
             "phase": (ledger.phase, lambda keys: [term(str(_PHASE_LABELS[key])) for key in keys]),
             "module": (ledger.module, lambda keys: self._modules(keys, tables.NO_MODULE)),
@@ -165,14 +162,11 @@ class _DeviceMemory:
             if by == "module" and not self.paths:
                 continue
             keys, group, counts = np.unique(column[alive], return_inverse=True, return_counts=True)
-            sizes = sum_by(group, ledger.size[alive], len(keys))
-            parts = list(zip(names_of(keys), counts.tolist(), sizes.tolist(), strict=True))
+            names, calls, sizes = names_of(keys), counts.tolist(), sum_by(group, ledger.size[alive], len(keys)).tolist()
             if earlier != 0:
-                parts.append((tables.BEFORE_CAPTURE, None, earlier))
-            place = {"trace_id": self.subject.trace_id, "device_id": ledger.device, "by": by}
-            split = [place | {"name": name, "allocations": count, "size_bytes": size} for name, count, size in parts]
-            rows += ranked(split, "size_bytes", "share")
-        return rows
+                names, calls, sizes = [*names, tables.BEFORE_CAPTURE], [*calls, None], [*sizes, earlier]
+            split = {"name": names, "allocations": calls, "size_bytes": sizes, "share": shares(sizes)}
+            yield largest_first(self._table(tables.AT_PEAK, by=[by] * len(names), **split), "size_bytes")
 
     def _growth(self) -> Table:
         ledger, steps, chosen = self.ledger, self.subject.trace.steps, self.subject.chosen_steps
@@ -183,9 +177,9 @@ class _DeviceMemory:
         allocated = follow(ledger.allocated, last, UNKNOWN)
         return self._table(
             tables.GROWTH,
-            step=steps.number[chosen].tolist(),
-            allocations=np.bincount(step[size > 0], minlength=len(steps))[chosen].tolist(),
-            growth_bytes=sum_by(step, size, len(steps))[chosen].tolist(),
+            step=steps.number[chosen],
+            allocations=np.bincount(step[size > 0], minlength=len(steps))[chosen],
+            growth_bytes=sum_by(step, size, len(steps))[chosen],
             peak_bytes=_known(np.maximum(max_by(step, ledger.allocated[rows], len(steps))[chosen], allocated)),
             allocated_bytes=_known(allocated),
             reserved_bytes=_known(follow(ledger.reserved, last, UNKNOWN)),
@@ -198,13 +192,11 @@ class _DeviceMemory:
         size = np.where(reserves, 0, ledger.size[rows])
         order = np.argsort(-sum_by(group, np.maximum(size, 0), len(names)), kind="stable")
 
-        def total(values: Array) -> list[int]:
-            sums: list[int] = sum_by(group, values, len(names))[order].tolist()
-            return sums
+        def total(values: Array) -> Integers:
+            return sum_by(group, values, len(names)).take(order)
 
         is_freed = (size > 0) & (partner >= 0)
-        lives = zip(total((ledger.time[partner] - ledger.time[rows]) * is_freed), total(is_freed), strict=True)
-        unknown: list[Any] = [None] * len(names)
+        lived = total((ledger.time[partner] - ledger.time[rows]) * is_freed)
         return self._table(
             tables.OPERATORS,
             name=self._names(names[order], tables.NO_OPERATOR),
@@ -213,8 +205,8 @@ class _DeviceMemory:
             frees=total(size < 0),
             freed_bytes=total(np.maximum(-size, 0)),
             net_bytes=total(size),
-            reserved_bytes=total(ledger.size[rows] * reserves) if ledger.is_reservation.any() else unknown,
-            mean_lifetime_ns=[round(time / count) if count else None for time, count in lives],
+            reserved_bytes=total(ledger.size[rows] * reserves) if ledger.is_reservation.any() else [None] * len(names),
+            mean_lifetime_ns=means(lived.tolist(), total(is_freed).tolist()),
         )
 
     def _blocks(self) -> Ids:
@@ -232,7 +224,7 @@ class _DeviceMemory:
         labels = [*_PHASE_LABELS, None]
         return self._table(
             tables.LIFETIMES,
-            size_bytes=np.abs(ledger.size[rows]).tolist(),
+            size_bytes=np.abs(ledger.size[rows]),
             start_ns=_known(follow(ledger.time, made, UNKNOWN)),
             end_ns=_known(follow(ledger.time, freed, UNKNOWN)),
             lifetime_ns=_known(life),
@@ -242,7 +234,7 @@ class _DeviceMemory:
             frame=self._names(follow(ledger.frame, made)),
             freed_by=self._names(follow(ledger.operator, freed)),
             address=[hex(address % 2**64) for address in ledger.address[rows].tolist()],
-            is_reservation=ledger.is_reservation[rows].tolist(),
+            is_reservation=ledger.is_reservation[rows],
         )
 
     def _curve(self, limit: int) -> Table:
@@ -256,8 +248,8 @@ class _DeviceMemory:
             rows = rows[distinct(np.concatenate([found[np.searchsorted(found, firsts)] for found in extremes]))]
         return self._table(
             tables.CURVE,
-            time_ns=ledger.time[rows].tolist(),
+            time_ns=ledger.time[rows],
             allocated_bytes=_known(ledger.allocated[rows]),
             reserved_bytes=_known(ledger.reserved[rows]),
-            change_bytes=ledger.change[rows].tolist(),
+            change_bytes=ledger.change[rows],
         )

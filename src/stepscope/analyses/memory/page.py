@@ -35,15 +35,13 @@ def _memory_curve(table: Table, peak: Row, name: str, context: PageContext) -> C
     rows = [index for index, owner in enumerate(owners) if owner[:2] == wanted and owner[2] is not None]
     if not rows:
         return None
-    times, allocated, reserved, change = (
-        [table.columns[column][row] for row in rows]
-        for column in ("time_ns", "allocated_bytes", "reserved_bytes", "change_bytes")
-    )
+    points = table.take(rows).columns
+    times, allocated, reserved = points["time_ns"], points["allocated_bytes"], points["reserved_bytes"]
     series = {"other": (context.t("reserved"), reserved), "memory": (context.t("allocated"), allocated)}
     if not any(reserved):
         del series["other"]
     if not any(allocated):
-        series["memory"] = (context.t("change since the start"), change)
+        series["memory"] = (context.t("change since the start"), points["change_bytes"])
     asked = [context.state(f"{name}.{edge}") or "" for edge in ("from", "to")]
     is_zoomed = all(edge.removeprefix("-").isdecimal() and len(edge) < 20 for edge in asked)
     first, last = (min(max(int(edge), times[0]), times[-1]) for edge in asked) if is_zoomed else (times[0], times[-1])

@@ -1,19 +1,18 @@
 """The tables of `memory`."""
 
-from stepscope.model.answer import TRACE_ID, Schema, Unit
+from stepscope.model.answer import TRACE_ID, ColumnSpecs, Schema, Unit
 from stepscope.model.message import term
 
 NO_OPERATOR, NO_MODULE, BEFORE_CAPTURE = term("(no operator)"), term("(no module)"), term("(before capture)")
 
-_DEVICE: tuple[Unit, str] = ("id", "The device; unknown for the host.")
+_OWNER: ColumnSpecs = {"trace_id": TRACE_ID, "device_id": ("id", "The device; unknown for the host.")}
 _ALLOCATED: tuple[Unit, str] = ("bytes", "What the allocator counted as in use then.")
 _RESERVED: tuple[Unit, str] = ("bytes", "What the allocator held from the system then, in use or not.")
 
 PEAKS = Schema.of(
     "peaks",
     "The moment when most memory was in use, for each device and the host.",
-    trace_id=TRACE_ID,
-    device_id=_DEVICE,
+    **_OWNER,
     allocated_bytes=_ALLOCATED,
     reserved_bytes=_RESERVED,
     max_reserved_bytes=("bytes", "The most that it ever held."),
@@ -30,8 +29,7 @@ PEAKS = Schema.of(
 AT_PEAK = Schema.of(
     "at_peak",
     "What was alive at the peak, split three times over, largest first.",
-    trace_id=TRACE_ID,
-    device_id=_DEVICE,
+    **_OWNER,
     by=("text", "The split that this row is part of: `phase`, `module` or `operator`."),
     name=("text", f"What made the allocations; `{BEFORE_CAPTURE}` for those that the trace does not hold."),
     allocations=("count", "How many of them were alive."),
@@ -41,8 +39,7 @@ AT_PEAK = Schema.of(
 GROWTH = Schema.of(
     "growth",
     "Memory in each step.",
-    trace_id=TRACE_ID,
-    device_id=_DEVICE,
+    **_OWNER,
     step=("id", "The step's number."),
     allocations=("count", "How many allocations it made."),
     growth_bytes=("bytes", "What it allocated less what it freed."),
@@ -53,8 +50,7 @@ GROWTH = Schema.of(
 OPERATORS = Schema.of(
     "operators",
     "Allocations and frees by the operator that made them, most allocated first.",
-    trace_id=TRACE_ID,
-    device_id=_DEVICE,
+    **_OWNER,
     name=("text", "The innermost operator, passing over those that only make or move a tensor."),
     allocations=("count", "How many allocations it made."),
     allocated_bytes=("bytes", "Their summed size."),
@@ -67,8 +63,7 @@ OPERATORS = Schema.of(
 LIFETIMES = Schema.of(
     "lifetimes",
     "Single allocations, largest first.",
-    trace_id=TRACE_ID,
-    device_id=_DEVICE,
+    **_OWNER,
     size_bytes=("bytes", "Its size."),
     start_ns=("ns", "When it was allocated; unknown if before the capture."),
     end_ns=("ns", "When it was freed; unknown if the trace does not show it."),
@@ -93,8 +88,7 @@ STALLS = Schema.of(
 CURVE = Schema.of(
     "curve",
     "Memory after each allocation and free.",
-    trace_id=TRACE_ID,
-    device_id=_DEVICE,
+    **_OWNER,
     time_ns=("ns", "The time, from the trace's origin."),
     allocated_bytes=_ALLOCATED,
     reserved_bytes=_RESERVED,

@@ -1,13 +1,12 @@
 """The layout of `memory`: for each device its peak, a sparkline, what was alive, and the steps."""
 
-from stepscope.model.answer import Answer, Row, Table, grouped
+from stepscope.model.answer import Answer, Row, grouped
 from stepscope.model.message import joined, say, term
 from stepscope.model.units import counted, duration, percent, size
 from stepscope.render.cells import short_path
 from stepscope.render.screen import Screen
 
 _LABEL, _CELLS = 11, 72
-_PLACE = ("trace_id", "device_id")
 
 
 def draw(screen: Screen, answer: Answer, top: int | None) -> None:
@@ -15,7 +14,7 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     has_many = len({peak["trace_id"] for peak in peaks}) > 1
     on_device = {peak["trace_id"] for peak in peaks if peak["device_id"] is not None}
     for peak in peaks:
-        place = {key: peak[key] for key in _PLACE}
+        place = {key: peak[key] for key in ("trace_id", "device_id")}
         title = say("Host") if peak["device_id"] is None else say("Device {device}", device=peak["device_id"])
         screen.line(
             (say("{place} of trace {trace}", place=title, trace=peak["trace_id"]) if has_many else title, "bold cyan")
@@ -26,7 +25,10 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
         if peak["device_id"] is not None or peak["trace_id"] not in on_device:
             _draw_alive(screen, answer["at_peak"].where(**place), top)
             for name, heading in (("growth", say("Per step")), ("operators", say("Allocations by operator"))):
-                _draw_table(screen, heading, answer[name], answer[name].where(**place), top)
+                if rows := answer[name].where(**place):
+                    screen.line()
+                    screen.line((heading, "bold"))
+                    screen.table(answer[name].schema.table(rows, device_id=None), top)
         screen.line()
     if len(stalls := answer["stalls"]):
         screen.line((say("Calls to the driver's allocator"), "bold cyan"))
@@ -94,10 +96,3 @@ def _draw_alive(screen: Screen, rows: list[Row], top: int | None) -> None:
         screen.line()
         headings = [say("Alive at peak"), "", say("size"), say("share"), say("allocations")]
         screen.grid([headings, *body], [False, False, True, True, True])
-
-
-def _draw_table(screen: Screen, heading: str, table: Table, rows: list[Row], top: int | None) -> None:
-    if rows:
-        screen.line()
-        screen.line((heading, "bold"))
-        screen.table(table.schema.table(row | {"device_id": None} for row in rows), top)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stepscope import _native
 from stepscope.analyses.merging import concatenated, totalled
 from stepscope.derive.modules import Modules, find_modules
 from stepscope.derive.nesting import nearest
@@ -52,8 +53,7 @@ def per_trace(subject: Subject, depth: int | None = None) -> Answer:
     events, modules = trace.events, find_modules(trace)
     if not modules.names:
         feature = "modules" if "modules" in trace.capture.options else "stacks"
-        note = subject.lacks(say("No call of a module was recorded"), feature)
-        return Answer.empty(TABLES, note)
+        return Answer.empty(TABLES, subject.lacks(say("No call of a module was recorded"), feature))
 
     operators = events.of_kind(Kind.OP)
     outer = follow(nearest(events, operators), events.parent[operators])
@@ -89,22 +89,19 @@ def merge(answers: Sequence[Answer], depth: int | None = None) -> Answer:
 def _tree(subject: Subject, modules: Modules, operators: Ids, work: Ids | None, is_linked: bool) -> Table:
     events, size = subject.trace.events, len(modules.names)
 
-    def per_node(rows: Ids, values: Integers, backward: bool = False) -> list[int]:
+    def per_node(rows: Ids, values: Integers, backward: bool = False) -> Integers:
         kept = (modules.of_event[rows] >= 0) & (modules.is_backward[rows] == backward)
-        sums: list[int] = sum_by(modules.of_event[rows[kept]], values[kept], size).tolist()
-        return sums
+        return sum_by(modules.of_event[rows[kept]], values[kept], size)
 
-    def with_submodules(own: list[int]) -> list[int]:
+    def with_submodules(own: Integers) -> Integers:
         totals = own.copy()
-        for node in reversed(range(size)):
-            if modules.parent[node] >= 0:
-                totals[modules.parent[node]] += totals[node]
+        _native.add_to_ancestors(np.arange(size, dtype=np.int32), np.array(modules.parent, np.int32), totals)
         return totals
 
     depths: list[int] = []
     for parent in modules.parent:
         depths.append(0 if parent < 0 else depths[parent] + 1)
-    columns: dict[str, Sequence[Any]] = {"path": modules.paths, "name": modules.names, "depth": depths}
+    columns: dict[str, Any] = {"path": modules.paths, "name": modules.names, "depth": depths}
     for name, rows in (("calls", subject.chosen(modules.calls)), ("operators", operators)):
         columns[name] = per_node(rows, np.ones(len(rows), np.int64))
     is_chosen = np.isin(modules.holders, subject.chosen(modules.holders))

@@ -14,8 +14,7 @@ def draw_charts(answer: Answer, context: PageContext) -> Figures:
         ("host", context.t("Modules by host self time")),
     ):
         parts = {f"{side}_self_ns": "forward", f"backward_{side}_self_ns": "backward"}
-        rows = largest(
-            table, [sum(filter(None, times)) for times in zip(*map(table.columns.__getitem__, parts), strict=True)]
-        )
+        times = zip(*(table.columns[column] for column in parts), strict=True)
+        rows = largest(table, [(forward or 0) + (backward or 0) for forward, backward in times])
         bars = [Bar(row["name"], parts_of(row, parts), context.timeline(find=row["name"]), row["path"]) for row in rows]
         yield charts.bars(title, bars, context.label)

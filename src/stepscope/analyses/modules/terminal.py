@@ -33,10 +33,8 @@ def _draw_tree(screen: Screen, rows: list[Row], top: int) -> None:
         grid.append([name, f"{row['calls']:,}", *("-" if row[key] is None else duration(row[key]) for key in times)])
     screen.grid(grid, [False] + [True] * (len(times) + 1))
     if hidden := len(rows) - len(shown):
-        more = (
-            say("{count:,} lighter modules", count=hidden) if is_tree else say("{count:,} more modules", count=hidden)
-        )
-        screen.line((say("{modules}: use --top, --depth or --search", modules=more), "dim"))
+        lighter, later = say("{count:,} lighter modules", count=hidden), say("{count:,} more modules", count=hidden)
+        screen.line((say("{modules}: use --top, --depth or --search", modules=lighter if is_tree else later), "dim"))
 
 
 def _is_tree(rows: list[Row]) -> bool:

@@ -53,14 +53,12 @@ def per_trace(
     operator_calls = list(calls_of(subject))
     rates, notes = roofline.per_trace(subject, operator_calls, peak_tflops, peak_gbps)
     table = operator_table(subject, operator_calls, by)
-    notes += _notes(
-        subject, table, by, has_rates=len(rates) > 0, has_replays=any(calls.replays for calls in operator_calls)
-    )
+    notes += _notes(subject, operator_calls, table, by, has_rates=len(rates) > 0)
     return Answer([table, rates, _stages(subject)], notes)
 
 
-def _notes(subject: Subject, table: Table, by: str, *, has_rates: bool, has_replays: bool) -> Iterator[str]:
-    capture = subject.trace.capture
+def _notes(subject: Subject, calls: list[OperatorCalls], table: Table, by: str, *, has_rates: bool) -> Iterator[str]:
+    capture, has_replays = subject.trace.capture, any(each.replays for each in calls)
     if by == "stack" and not any(table.columns["stack"]):
         yield subject.lacks(say("No call stacks were recorded"), "stacks")
     if "operators" in capture.options and not any(set(table.columns["name"]) - {UNATTRIBUTED}):
@@ -121,9 +119,9 @@ def _stages(subject: Subject) -> Table:
     columns = {
         "name": trace.names.take(events.name[events.parent[rows[examples]]]),
         "stage": trace.names.take(events.name[rows[examples]]),
-        "calls": np.bincount(group).tolist(),
-        "host_total_ns": sum_by(group, events.known_duration(rows), len(examples)).tolist(),
+        "calls": np.bincount(group),
+        "host_total_ns": sum_by(group, events.known_duration(rows), len(examples)),
     }
     if len(linked):
-        columns["device_total_ns"] = sum_by(group, beneath[rows], len(examples)).tolist()
+        columns["device_total_ns"] = sum_by(group, beneath[rows], len(examples))
     return STAGES.filled(columns)

@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from stepscope.analyses.merging import ranked, totalled
+from stepscope.analyses.merging import largest_first, totalled
 from stepscope.analyses.operator_totals import OperatorCalls
 from stepscope.derive.nesting import outermost, subtree_sums
 from stepscope.knowledge.device_peaks import peak_tflops, peaks_of
@@ -56,9 +56,7 @@ def per_trace(
     rows = [row for calls in operator_calls for row in _rows(subject, calls)]
     for row in rows:
         dtype = row["dtype"] or ""
-        row["peak_tflops"] = tflops or (
-            peaks and peak_tflops(peaks, dtype, width_of(dtype), row.pop("on_tensor_cores"))
-        )
+        row["peak_tflops"] = tflops or (peaks and peak_tflops(peaks, dtype, width_of(dtype), row["on_tensor_cores"]))
         row["peak_gbps"] = gbps or (peaks and peaks.gb_per_s)
     if not rows or (tflops and gbps):
         return ROOFLINE.table(rows), []
@@ -68,11 +66,11 @@ def per_trace(
     return ROOFLINE.table(rows), [say("{assumed}; --peak-tflops and --peak-gbps set your own.", assumed=assumed)]
 
 
-def _rows(subject: Subject, calls: OperatorCalls) -> list[Row]:
+def _rows(subject: Subject, calls: OperatorCalls) -> Iterator[Row]:
     trace, events, arguments = calls.trace, calls.trace.events, calls.trace.arguments
     lacks_time = subject.trace.devices and calls.device_total is None
     if lacks_time or not trace.capture.has_shapes or not calls.shapes_are_known:
-        return []
+        return
     rows = calls.rows[trace.names.classify_by_words(events.name[calls.rows], costed_family) != Family.NONE]
     time = events.duration if calls.device_total is None else calls.device_total
     # Where one of these calls another, as when a slow convolution is made of products, the outer one is the work.
@@ -81,25 +79,21 @@ def _rows(subject: Subject, calls: OperatorCalls) -> list[Row]:
     cells = [trace.cells(rows, meaning) for meaning in ("shapes", "dtypes", "values")]
     group, examples = group_numbers(events.name[rows], *cells)
     uses = tensor_core_verdicts(subject.trace.names, subject.trace.events.name[calls.work]) > 0
-    on_tensor_cores = sum_by(
-        group, subtree_sums(events, sum_by(calls.work_operator, uses, len(events)))[rows], len(examples)
-    )
+    beneath = subtree_sums(events, sum_by(calls.work_operator, uses, len(events)))
+    on_tensor_cores = sum_by(group, beneath[rows], len(examples))
     counts, times = np.bincount(group) * (calls.replays or 1), sum_by(group, time[rows], len(examples))
-    result = []
     for index, example in enumerate(examples.tolist()):
         name = trace.names[events.name[rows[example]]]
         shapes, dtypes, values = (arguments.value(column[example]) for column in cells)
         tensors = [each for each in shapes if each] if isinstance(shapes, list) else shapes
-        row = {
+        yield {
             "name": name,
             "family": costed_family(name).label,
             "shapes": json.dumps(tensors, separators=(",", ":")),
             "calls": int(counts[index]),
             "time_ns": int(times[index]),
             "on_tensor_cores": bool(on_tensor_cores[index]),
-        }
-        result.append(row | work_of(name, shapes, dtypes, values)._asdict())
-    return result
+        } | work_of(name, shapes, dtypes, values)._asdict()
 
 
 def _recorded_rows(subject: Subject) -> list[Row]:
@@ -140,4 +134,4 @@ def merge(table: Table) -> Table:
         ):
             row[rate] = row[amount] and row[amount] * row["calls"] / row["time_ns"] / scale
             row[share] = row[rate] and row[f"peak_{rate}"] and row[rate] / row[f"peak_{rate}"]
-    return ROOFLINE.table(ranked(rows, "time_ns"))
+    return largest_first(ROOFLINE.table(rows), "time_ns")

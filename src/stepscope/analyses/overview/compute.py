@@ -60,11 +60,7 @@ def per_trace(subject: Subject) -> Answer:
         rows.append(row)
     if not trace.work_by_device:
         notes.append(subject.lacks(say("No device work was recorded"), "device"))
-    environment = {
-        key: getattr(capture, key)
-        for key in ("world_size", "host", "producer", "process_cpu_share", "system_cpu_share")
-    }
-    environment |= {"trace_id": subject.trace_id, "worker": subject.identity.worker, "rank": subject.identity.rank}
+    environment = vars(capture) | vars(subject.identity)
     environment["versions"] = ", ".join(f"{name} {version}" for name, version in capture.versions.items()) or None
     if chosen.any() and trace.steps.method != "window":
         environment["mean_step_ns"] = round(windows.length / int(chosen.sum()))

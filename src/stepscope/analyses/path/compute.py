@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.analyses.merging import stacked, take_rows
+from stepscope.analyses.merging import stacked
 from stepscope.analyses.replay_report import REPLAY, replay_table, trust_warnings
 from stepscope.derive.modules import find_modules
 from stepscope.derive.nesting import outermost
@@ -198,7 +198,7 @@ def _ordered_segments(
     if not pieces:
         return defaultdict(list)
     joined = stacked(pieces)
-    return dict(take_rows(joined, np.argsort(joined.columns["at"], kind="stable").tolist()).columns)
+    return dict(joined.take(np.argsort(joined.columns["at"], kind="stable").tolist()).columns)
 
 
 def _segments(

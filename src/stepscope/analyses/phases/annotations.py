@@ -33,13 +33,13 @@ def annotation_table(subject: Subject) -> Table:
     used = present(name, size)
     columns = {
         "name": trace.names.take(used),
-        "calls": np.bincount(name, minlength=size)[used].tolist(),
-        "host_total_ns": sum_by(name, length, size)[used].tolist(),
-        "host_min_ns": (-max_by(name, -length, size)[used]).tolist(),
-        "host_max_ns": max_by(name, length, size)[used].tolist(),
+        "calls": np.bincount(name, minlength=size)[used],
+        "host_total_ns": sum_by(name, length, size)[used],
+        "host_min_ns": -max_by(name, -length, size)[used],
+        "host_max_ns": max_by(name, length, size)[used],
     }
     if len(rows) and trace.work_by_device and trace.capture.launch_evidence == "id":
-        columns["device_total_ns"] = sum_by(name, _launched(trace, rows), size)[used].tolist()
+        columns["device_total_ns"] = sum_by(name, _launched(trace, rows), size)[used]
     return ANNOTATIONS.filled(columns)
 
 

@@ -4,12 +4,21 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from stepscope.analyses.merging import concatenated, ranked, totalled
+from stepscope.analyses.merging import concatenated, largest_first, stacked, totalled
 from stepscope.analyses.phases.annotations import ANNOTATIONS, annotation_table, merge_annotations
 from stepscope.derive.phases import Phases, find_phases, host_windows
-from stepscope.model.answer import TRACE_ID, Answer, Row, Schema, Table, Unit
-from stepscope.model.arrays import Ids, Integers, Times, follow, is_any, present
-from stepscope.model.intervals import Intervals, covered_by
+from stepscope.model.answer import (
+    TRACE_AND_DEVICE,
+    TRACE_ID,
+    Answer,
+    ColumnSpecs,
+    Schema,
+    Table,
+    Unit,
+    grouped,
+)
+from stepscope.model.arrays import Ids, follow, is_any, present
+from stepscope.model.intervals import Intervals, covered_by, partition
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind, Phase, Role
 from stepscope.model.message import say
 from stepscope.model.subject import Subject
@@ -22,7 +31,7 @@ _CATEGORY: tuple[Unit, str] = ("text", "The type of event, in the producer's own
 _KIND: tuple[Unit, str] = ("text", "Its kind, as in the `events` table.")
 
 
-def _part_columns(description: str) -> dict[str, tuple[Unit, str]]:
+def _part_columns(description: str) -> ColumnSpecs:
     words = ("in data loading", "in the forward pass", "in the backward pass", "in the optimizer", "in no phase")
     return {name: ("ns", description.format(word)) for name, word in zip(_PARTS, words, strict=True)}
 
@@ -51,8 +60,7 @@ HOST_STEPS = Schema.of(
 DEVICE_STEPS = Schema.of(
     "device_steps",
     "Each step's work on each device, by the phase that launched it.",
-    trace_id=TRACE_ID,
-    device_id=("id", "The device."),
+    **TRACE_AND_DEVICE,
     step=_STEP,
     total_ns=("ns", "The sum of the parts, which counts twice where two phases' work overlaps."),
     **_part_columns("How long the device was busy with work launched {}."),
@@ -113,27 +121,19 @@ def merge(answers: Sequence[Answer]) -> Answer:
 
     cells = totalled(whole["event_phases"], ["category", "kind", "phase"]).rows()
     part_of = {phase.label: part for phase, part in zip(Phase, _PARTS, strict=True)}
-    types: dict[tuple[str, str], Row] = {}
-    for cell in cells:
-        empty = {"category": cell["category"], "kind": cell["kind"], **dict.fromkeys(["calls", "total_ns", *_PARTS], 0)}
-        row = types.setdefault((cell["category"], cell["kind"]), empty)
-        row[part_of[cell["phase"]]] = cell["total_ns"]
-        row["calls"] += cell["calls"]
-        row["total_ns"] += cell["total_ns"]
-    for cell in cells:
-        cell["share"] = share_of(cell["total_ns"], types[cell["category"], cell["kind"]]["total_ns"])
+    types = []
+    for same in grouped(cells, "category", "kind"):
+        parts = dict.fromkeys(_PARTS, 0) | {part_of[cell["phase"]]: cell["total_ns"] for cell in same}
+        types.append(same[0] | parts | {key: sum(cell[key] for cell in same) for key in ("calls", "total_ns")})
+        for cell in same:
+            cell["share"] = share_of(cell["total_ns"], types[-1]["total_ns"])
     tables = [PHASES.table(totals), whole["host_steps"], whole["device_steps"]]
-    tables += [EVENT_TYPES.table(ranked(list(types.values()), "total_ns")), EVENT_PHASES.table(cells)]
+    tables += [largest_first(EVENT_TYPES.table(types), "total_ns"), EVENT_PHASES.table(cells)]
     return Answer([*tables, merge_annotations(whole["annotations"])], whole.notes)
 
 
 def _in_steps(subject: Subject, rows: Ids) -> Ids:
     return rows[follow(subject.chosen_steps, subject.trace.events.step[rows], False)]
-
-
-def _split(stretches: list[Intervals], start: Times, end: Times) -> list[Times]:
-    parts = [each.within(start, end) for each in stretches]
-    return [*parts, end - start - sum(parts)]
 
 
 def _host_steps(subject: Subject, stretches: list[Intervals]) -> Table:
@@ -142,28 +142,22 @@ def _host_steps(subject: Subject, stretches: list[Intervals]) -> Table:
     if not ((trace.track_device < 0)[events.track] & (events.role != int(Role.PROFILER))).any():
         return HOST_STEPS.table([])
     start, end = (column[chosen] for column in host_windows(trace))
-    columns = [np.full(len(start), subject.trace_id), trace.steps.number[chosen], end - start]
-    return _table(HOST_STEPS, [*columns, *_split(stretches, start, end)])
+    parts = dict(zip(_PARTS, partition(stretches, start, end), strict=True))
+    columns = {"step": trace.steps.number[chosen], "host_duration_ns": end - start, **parts}
+    return HOST_STEPS.filled(columns, trace_id=subject.trace_id)
 
 
 def _device_steps(subject: Subject, phases: Phases) -> Table:
-    trace, chosen = subject.trace, subject.chosen_steps
-    events, count = trace.events, int(chosen.sum())
-    if not trace.work_by_device or trace.capture.launch_evidence != "id":
-        return DEVICE_STEPS.table([])
-    blocks = []
-    for device, work in trace.work_by_device.items():
+    trace, events, chosen = subject.trace, subject.trace.events, subject.chosen_steps
+    tables = [DEVICE_STEPS.table([])]
+    for device, work in trace.work_by_device.items() if trace.capture.launch_evidence == "id" else ():
         work = _in_steps(subject, work)
         cell = events.step[work].astype(np.int64) * len(Phase) + phases.of_event[work]
         busy = covered_by(cell, events.start[work], events.end(work), len(chosen) * len(Phase))
-        busy = busy.reshape(-1, len(Phase))[chosen]
-        labels = [np.full(count, subject.trace_id), np.full(count, device), trace.steps.number[chosen]]
-        blocks.append([*labels, busy.sum(axis=1), *busy.T])
-    return _table(DEVICE_STEPS, [np.concatenate(column) for column in zip(*blocks, strict=True)])
-
-
-def _table(schema: Schema, columns: list[Integers]) -> Table:
-    return Table(schema, {key.name: values.tolist() for key, values in zip(schema.columns, columns, strict=True)})
+        parts = dict(zip(_PARTS, busy.reshape(-1, len(Phase))[chosen].T, strict=True))
+        columns = {"step": trace.steps.number[chosen], "total_ns": sum(parts.values()), **parts}
+        tables.append(DEVICE_STEPS.filled(columns, trace_id=subject.trace_id, device_id=device))
+    return stacked(tables)
 
 
 def _event_phases(subject: Subject, phases: Phases, stretches: list[Intervals]) -> Table:
@@ -184,7 +178,7 @@ def _event_phases(subject: Subject, phases: Phases, stretches: list[Intervals]) 
     # An annotation can span several phases, so it is cut at their edges.
     for index in np.flatnonzero(types % len(Kind) == Kind.ANNOTATION).tolist():
         covered = events.covered(rows[number == index])
-        times[index] = [part.sum() for part in _split(stretches, covered.start, covered.end)]
+        times[index] = [part.sum() for part in partition(stretches, covered.start, covered.end)]
     return EVENT_PHASES.table(
         {
             "category": trace.names[types[index] // len(Kind)] or None,
@@ -213,15 +207,10 @@ def _notes(subject: Subject, phases: Phases) -> Iterator[str]:
     elif len(events.work) and capture.launch_evidence != "id":
         yield say("Device time by phase is unknown: nothing ties this device's work to single operators.")
     elif subject.step_ranges is None and len(stray := events.work[events.step[events.work] < 0]):
-        time = duration(int(events.known_duration(stray).sum()))
-        yield say(
-            "Left out, as launched in no step: {events} lasting {time}.",
-            events=counted(len(stray), "device event"),
-            time=time,
-        )
-    if partial := int(trace.steps.partial[subject.chosen_steps].sum()):
-        yield say("These figures include {steps}. Choose others with --steps.", steps=counted(partial, "partial step"))
-    if slow := int(subject.warm_up[subject.chosen_steps].sum()):
-        yield say(
-            "These figures include {steps}. Choose others with --steps.", steps=counted(slow, "slow warm-up step")
-        )
+        count, time = counted(len(stray), "device event"), duration(int(events.known_duration(stray).sum()))
+        yield say("Left out, as launched in no step: {events} lasting {time}.", events=count, time=time)
+    partial, slow = (int(mask[subject.chosen_steps].sum()) for mask in (trace.steps.partial, subject.warm_up))
+    for steps in filter(
+        None, (partial and counted(partial, "partial step"), slow and counted(slow, "slow warm-up step"))
+    ):
+        yield say("These figures include {steps}. Choose others with --steps.", steps=steps)

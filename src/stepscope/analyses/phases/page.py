@@ -1,12 +1,11 @@
 """The charts of `phases`."""
 
 from stepscope.model.answer import Answer
+from stepscope.model.kinds import Phase
 from stepscope.render.page.context import PageContext
 from stepscope.render.page.figures import Figures, per_step, totals
 
-_PHASE_PARTS = {
-    f"{part.replace('-', '_')}_ns": part for part in ("data-loading", "forward", "backward", "optimizer", "other")
-}
+_PHASE_PARTS = {f"{phase.name.lower()}_ns": str(phase.label) for phase in Phase}
 
 
 def draw_charts(answer: Answer, context: PageContext) -> Figures:

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from stepscope.analyses.activity import DEVICE_PARTS, UNRECORDED_COLLECTIVES, device_layers, host_work_layers
+from stepscope.analyses.merging import stacked
 from stepscope.derive.nesting import outermost
 from stepscope.knowledge.pytorch_names import serving_batch
-from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
-from stepscope.model.arrays import UNKNOWN
+from stepscope.model.answer import TRACE_AND_RANK, Answer, Row, Schema, Table
+from stepscope.model.arrays import UNKNOWN, Times, listed
 from stepscope.model.intervals import partition
 from stepscope.model.kinds import Role
 from stepscope.model.message import say, sentences
@@ -20,8 +20,7 @@ from stepscope.model.trace import Trace
 STEPS = Schema.of(
     "steps",
     "Each step, as each device saw it; as the host did where no device time was recorded.",
-    trace_id=TRACE_ID,
-    rank=("id", "The worker's rank."),
+    **TRACE_AND_RANK,
     step=("id", "The marker's number, or else an ordinal from 0."),
     device_id=("id", "The device; unknown where the parts are the host's."),
     duration_ns=("ns", "The step's length: the sum of compute, communication, copy, unrecorded and idle."),
@@ -41,8 +40,7 @@ STEPS = Schema.of(
 STATISTICS = Schema.of(
     "statistics",
     "Step times, without the steps set aside unless there are no others.",
-    trace_id=TRACE_ID,
-    rank=("id", "The worker's rank."),
+    **TRACE_AND_RANK,
     mode=("text", "`all`, or one mode of a serving loop."),
     steps=("count", "How many steps these figures rest on."),
     median_ns=("ns", "The median step."),
@@ -59,36 +57,25 @@ def per_trace(subject: Subject) -> Answer:
     trace, steps = subject.trace, subject.trace.steps
     batches = _batches(trace)
     chosen = np.flatnonzero(subject.chosen_steps)
-    start, end = steps.start[chosen], steps.end[chosen]
-    partial, warm_up = steps.partial[chosen].astype(bool).tolist(), subject.warm_up[chosen].tolist()
-    markers = zip(steps.host_start[chosen].tolist(), steps.host_end[chosen].tolist(), strict=True)
-    shared: dict[str, list[Any]] = {
-        "step": steps.number[chosen].tolist(),
-        "duration_ns": (end - start).tolist(),
-        "host_duration_ns": [None if last == UNKNOWN else last - first for first, last in markers],
+    start, end, host_end = steps.start[chosen], steps.end[chosen], steps.host_end[chosen]
+    partial, warm_up = steps.partial[chosen].astype(bool), subject.warm_up[chosen]
+    columns = {
+        "step": steps.number[chosen],
+        "duration_ns": end - start,
+        "host_duration_ns": listed(host_end - steps.host_start[chosen], host_end != UNKNOWN),
         "mode": [batches.get(row, (None, None))[0] for row in chosen.tolist()],
         "requests": [batches.get(row, (None, None))[1] for row in chosen.tolist()],
-        "set_aside": [
-            "partial" if cut else "warm-up" if slow else None for cut, slow in zip(partial, warm_up, strict=True)
-        ],
+        "set_aside": listed(np.where(partial, "partial", "warm-up"), partial | warm_up),
         "warm_up": warm_up,
         "partial": partial,
     }
+    shared = {"trace_id": subject.trace_id, "rank": subject.identity.rank, "inferred": steps.method != "markers"}
     sides = {device: device_layers(trace, work) for device, work in trace.work_by_device.items()}
-    columns: dict[str, list[Any]] = {column.name: [] for column in STEPS.columns}
+    tables = []
     for device, layers in sides.items() or [(None, host_work_layers(trace))]:
-        same = {
-            "trace_id": subject.trace_id,
-            "rank": subject.identity.rank,
-            "device_id": device,
-            "inferred": steps.method != "markers",
-        }
-        parts = {
-            f"{name}_ns": part.tolist() for name, part in zip(DEVICE_PARTS, partition(layers, start, end), strict=True)
-        }
-        for name, values in (shared | parts | {key: [value] * len(chosen) for key, value in same.items()}).items():
-            columns[name] += values
-    return Answer([Table(STEPS, columns), _statistics(subject, batches)], [*_notes(subject)])
+        parts = {f"{name}_ns": part for name, part in zip(DEVICE_PARTS, partition(layers, start, end), strict=True)}
+        tables.append(STEPS.filled(columns | parts, device_id=device, **shared))
+    return Answer([stacked(tables), _statistics(subject, batches)], [*_notes(subject)])
 
 
 def _batches(trace: Trace) -> dict[int, tuple[str | None, int | None]]:
@@ -99,10 +86,14 @@ def _batches(trace: Trace) -> dict[int, tuple[str | None, int | None]]:
     batches: dict[int, tuple[str | None, int | None]] = {}
     for step, name in named:
         batch = serving_batch(name)
-        earlier = batches.setdefault(step, batch)
-        if earlier is not batch and earlier != batch:
+        if (earlier := batches.setdefault(step, batch)) != batch:
             batches[step] = (batch[0] if earlier[0] == batch[0] else "mixed", None)
     return batches
+
+
+def step_statistics(length: Times) -> Row:
+    row = {"steps": len(length), "min_ns": int(length.min()), "max_ns": int(length.max())}
+    return row | {"median_ns": round(float(np.median(length))), "mean_ns": round(float(length.mean()))}
 
 
 def _statistics(subject: Subject, batches: dict[int, tuple[str | None, int | None]]) -> Table:
@@ -114,14 +105,12 @@ def _statistics(subject: Subject, batches: dict[int, tuple[str | None, int | Non
     rows = []
     for mode, members in groups.items():
         length = np.sort((steps.end - steps.start)[members])
-        row = {"trace_id": subject.trace_id, "rank": subject.identity.rank, "mode": mode, "steps": len(length)}
-        row |= {"median_ns": round(float(np.median(length))), "mean_ns": round(float(length.mean()))}
-        row |= {"min_ns": int(length[0]), "max_ns": int(length[-1])}
+        row = {"mode": mode, **step_statistics(length)}
         for percentile, least_steps in ((90, 10), (99, 100)):
             if len(length) >= least_steps:
                 row[f"p{percentile}_ns"] = int(length[math.ceil(len(length) * percentile / 100) - 1])
         rows.append(row)
-    return STATISTICS.table(rows)
+    return STATISTICS.table(rows, trace_id=subject.trace_id, rank=subject.identity.rank)
 
 
 def _notes(subject: Subject) -> Iterator[str]:

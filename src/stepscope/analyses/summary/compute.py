@@ -21,14 +21,29 @@ from stepscope.analyses.replay_report import (
     uncertainty_notes,
     with_replay_checks,
 )
-from stepscope.analyses.summary.devices import DEVICES, device_table
+from stepscope.analyses.steps.compute import step_statistics
 from stepscope.findings.candidate import Case
 from stepscope.findings.ranking import Proposals, findings, proposals
-from stepscope.model.answer import TRACE_ID, Answer, Schema, Table
+from stepscope.model.answer import TRACE_ID, Answer, Row, Schema, Table
 from stepscope.model.intervals import partition
+from stepscope.model.message import say
 from stepscope.model.subject import Subject
 from stepscope.replay.ranks import Rank, Ranks
 
+DEVICES = Schema.of(
+    "devices",
+    "Each device's time, from its first event to its last. Times are unknown where its work was not recorded.",
+    trace_id=TRACE_ID,
+    device_id=("id", "The device's number in its process."),
+    name=("text", "The device's model."),
+    span_ns=("ns", "From the start of its first work to the end of its last: busy, unrecorded and idle."),
+    busy_ns=("ns", "Time with any kernel, copy or memset running; overlap counts once."),
+    idle_ns=("ns", "Time with nothing running."),
+    compute_ns=("ns", "Time with a memset, or a kernel other than a collective, running."),
+    communication_ns=("ns", "Time with a collective running and no compute."),
+    copy_ns=("ns", "Time with only copies running."),
+    unrecorded_ns=("ns", "Time in which launched work was pending, behind work that is not in the file."),
+).shown_as(of_devices=True)
 STEP_TIME = Schema.of(
     "step_time",
     "How long a step takes, without partial and warm-up steps unless there are no others.",
@@ -65,21 +80,11 @@ class _SummaryPart:
 
 
 def per_trace(subject: Subject, *, source_root: str | None = None) -> _SummaryPart:
-    tables = [
-        device_table(subject),
-        _step_time(subject),
-        _breakdown(subject),
-        ops.operator_table(subject, list(calls_of(subject))),
-    ]
+    tables = [_devices(subject), _step_time(subject), _breakdown(subject), _operators(subject)]
     tables += [check_table(subject), damage_table(subject), trace_table(subject)]
-    return _SummaryPart(
-        Answer(tables), kernels.kernel_sums(subject, with_averages=False), _replayed(subject, source_root)
-    )
-
-
-def _replayed(subject: Subject, source_root: str | None) -> tuple[Rank, Proposals, list[str]] | None:
-    replayed = sampled_rank(subject)
-    return replayed and (replayed[0], *proposals(Case(subject.trace, *replayed, source_root)))
+    kernel_sums, sample = kernels.kernel_sums(subject, with_averages=False), sampled_rank(subject)
+    replayed = sample and (sample[0], *proposals(Case(subject.trace, *sample, source_root)))
+    return _SummaryPart(Answer(tables), kernel_sums, replayed)
 
 
 def merge(parts: Sequence[_SummaryPart], **_: Any) -> Answer:
@@ -100,26 +105,41 @@ def merge(parts: Sequence[_SummaryPart], **_: Any) -> Answer:
     return Answer(tables, [*trust_warnings(pooled["replay"]), *notes], found)
 
 
+def _devices(subject: Subject) -> Table:
+    trace, rows = subject.trace, []
+    for device in trace.devices:
+        row: Row = {"device_id": device.id, "name": device.name}
+        work = subject.chosen(trace.work_by_device.get(-1 if device.id is None else device.id, np.zeros(0, int)))
+        if len(work):
+            start, end = trace.events.start[work].min(keepdims=True), trace.events.end(work).max(keepdims=True)
+            parts = [int(part[0]) for part in partition(device_layers(trace, work), start, end)]
+            row |= {f"{name}_ns": part for name, part in zip(DEVICE_PARTS, parts, strict=True)}
+            row |= {"span_ns": sum(parts), "busy_ns": sum(parts[:3])}
+        rows.append(row)
+    return DEVICES.table(rows, trace_id=subject.trace_id)
+
+
+def _operators(subject: Subject) -> Table:
+    """Its title says whether the trace tells operators from other slices."""
+    title = say("Top operators, in total") if subject.trace.capture.classifies_events else say("Top slices, in total")
+    table = ops.operator_table(subject, list(calls_of(subject)))
+    return Table(table.schema.shown_as(title), table.columns)
+
+
 def _step_time(subject: Subject) -> Table:
     steps, typical = subject.trace.steps, subject.typical_steps
     if not len(typical):
         return STEP_TIME.table([])
     length = (steps.end - steps.start)[typical]
     row = {
-        "trace_id": subject.trace_id,
         "method": steps.method,
         "anchor": steps.anchor,
-        "steps": len(typical),
         "partial_steps": int(steps.partial[subject.chosen_steps].sum()),
         "warm_up_steps": int(subject.warm_up[subject.chosen_steps].sum() - subject.warm_up[typical].sum()),
         "complete": not steps.partial[typical].any(),
-        "median_ns": round(float(np.median(length))),
-        "mean_ns": round(float(length.mean())),
-        "min_ns": int(length.min()),
-        "max_ns": int(length.max()),
         "stdev_ns": round(float(length.std(ddof=1))) if len(length) > 1 else None,
     }
-    return STEP_TIME.table([row])
+    return STEP_TIME.table([row | step_statistics(length)], trace_id=subject.trace_id)
 
 
 def _breakdown(subject: Subject) -> Table:
@@ -134,15 +154,10 @@ def _breakdown(subject: Subject) -> Table:
     layers = host_layers(trace)
     if any(layer.length for layer in layers):
         sides.append((None, HOST_PARTS, layers))
-    return BREAKDOWN.table(
-        {
-            "trace_id": subject.trace_id,
-            "device_id": device,
-            "part": name,
-            "mean_ns": round(int(part.sum()) / len(typical)),
-            "share": int(part.sum()) / whole,
-        }
+    rows = (
+        {"device_id": device, "part": name, "mean_ns": round(time / len(typical)), "share": time / whole}
         for device, names, layers in (sides if whole and not is_partial else ())
-        for name, part in zip(names, partition(layers, start, end), strict=True)
-        if (name != "communication" or not trace.capture.lacks_collectives) and (name != "unrecorded" or part.any())
+        for name, time in zip(names, (int(part.sum()) for part in partition(layers, start, end)), strict=True)
+        if (name != "communication" or not trace.capture.lacks_collectives) and (name != "unrecorded" or time)
     )
+    return BREAKDOWN.table(rows, trace_id=subject.trace_id)

@@ -7,6 +7,8 @@ from statistics import median
 
 from markupsafe import Markup
 
+from stepscope.analyses.kernels import page as kernels_page
+from stepscope.analyses.ops import page as ops_page
 from stepscope.analyses.summary.terminal import checks_by_name, verdict_of
 from stepscope.model import units
 from stepscope.model.answer import Answer, Row, grouped
@@ -14,7 +16,7 @@ from stepscope.render import messages
 from stepscope.render.page import charts
 from stepscope.render.page.charts import Bar
 from stepscope.render.page.context import Head, PageContext
-from stepscope.render.page.figures import Figures, family_of, per_owner, ranking
+from stepscope.render.page.figures import Figures, per_owner
 
 
 @dataclass(frozen=True)
@@ -110,9 +112,6 @@ def draw_charts(answer: Answer, context: PageContext) -> Figures:
         ]
         if isinstance(chart := per_owner(title, bars, context), charts.Bars):
             yield replace(chart, is_wide=is_lone, height=30 if len(bars) <= 4 else 18)
-    yield ranking(context.t("Top kernels, in total"), answer["kernels"], "total_ns", family_of, context)
-    ops = answer["ops"]
-    if any(ops.columns["device_self_ns"]):
-        yield ranking(context.t("Operators by device self time"), ops, "device_self_ns", "operators", context)
-    else:
-        yield ranking(context.t("Operators by host self time"), ops, "host_self_ns", "operators", context)
+    yield next(kernels_page.draw_charts(answer, context))
+    on_device, on_host = ops_page.draw_charts(answer, context)
+    yield on_device or on_host

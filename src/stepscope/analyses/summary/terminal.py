@@ -2,14 +2,11 @@
 
 import math
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from statistics import median
-
-from rich.text import Text
 
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import Answer, Row, grouped
-from stepscope.model.format import GENERIC_FORMAT
 from stepscope.model.message import capitalised, joined, say, term
 from stepscope.model.units import counted, duration, percent
 from stepscope.render.cells import TIMES
@@ -17,6 +14,7 @@ from stepscope.render.findings_screen import draw_findings
 from stepscope.render.screen import LEVEL_STYLES, Cell, Screen
 
 _MOST_CHECKS = 4
+_BAR_CELLS = 20
 _USUAL_TOP, _TOP_BELOW_FINDINGS = 5, 3
 _MOST_WORKERS, _MOST_NAMED = 8, 4
 _PART_STYLES = {"compute": "green", "operators": "green", "communication": "blue", "copy": "magenta"}
@@ -51,8 +49,8 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     screen.notes(answer.notes)
 
 
-def _label(screen: Screen, text: str = "") -> tuple[str, str]:
-    return screen.padded(text, 7), "bold cyan"
+def _entry(screen: Screen, label: str, *parts: Cell) -> None:
+    screen.paragraph((screen.padded(label, 7), "bold cyan"), *parts)
 
 
 def _draw_subject(screen: Screen, answer: Answer, traces: list[Row]) -> None:
@@ -68,16 +66,13 @@ def _draw_subject(screen: Screen, answer: Answer, traces: list[Row]) -> None:
         facts.append(say("{workers} of {world}", workers=workers, world=world) if world else workers)
     devices = Counter(device["name"] or say("unnamed device") for device in answer["devices"].rows())
     facts += [name if count == 1 else f"{count} x {name}" for name, count in devices.items()]
-    is_cut = answer["checks"].where(check="cut-file", level="warning")
-    if not devices and not is_cut and first["format"] != GENERIC_FORMAT:
+    if len(answer["checks"].where(check="no-device")) == len(traces):
         facts.append(say("CPU only"))
     longest = max((trace["duration_ns"] for trace in traces if trace["duration_ns"] is not None), default=None)
     events = counted(sum(trace["events"] for trace in traces), "event")
     facts.append(say("{events} over {time}", events=events, time=duration(longest)) if longest else events)
-    screen.paragraph(
-        _label(screen, say("Trace")), (os.path.basename(first["path"]) if len(traces) == 1 else first["run"], "bold")
-    )
-    screen.paragraph(_label(screen), joined(", ", facts))
+    _entry(screen, say("Trace"), (os.path.basename(first["path"]) if len(traces) == 1 else first["run"], "bold"))
+    _entry(screen, "", joined(", ", facts))
 
 
 def checks_by_name(answer: Answer) -> list[list[Row]]:
@@ -90,9 +85,7 @@ def _draw_trust(screen: Screen, answer: Answer, trace_count: int) -> None:
     checks = checks_by_name(answer)
     warned = answer["checks"].where(level="warning")
     verdict = (say("Read with care."), "bold yellow") if warned else (say("Good: no check failed."), "green")
-    screen.paragraph(
-        _label(screen, say("Trust")), verdict, (say(" `stepscope health` has the details.") if checks else "", "dim")
-    )
+    _entry(screen, say("Trust"), verdict, (say(" `stepscope health` has the details.") if checks else "", "dim"))
     for same in checks[:_MOST_CHECKS]:
         first, where = same[0], say(" ({count} of {trace_count} workers)", count=len(same), trace_count=trace_count)
         mark = "! " if first["level"] == "warning" else "- "
@@ -102,42 +95,34 @@ def _draw_trust(screen: Screen, answer: Answer, trace_count: int) -> None:
 
 
 def _draw_step(screen: Screen, answer: Answer) -> None:
-    rows = answer["step_time"].rows()
-    if not rows:
-        screen.paragraph(_label(screen, say("Step")), say("unknown: nothing in the trace has a place in time"))
-        return
-    step = max(rows, key=lambda row: row["median_ns"])
-    if step["method"] == "window":
-        parts = [say("unknown. With no markers and nothing that repeats, the whole trace is one window of ")]
-        screen.paragraph(_label(screen, say("Step")), *parts, (duration(step["median_ns"]), "bold"), say("."))
-    else:
-        spread = say(
-            " median, {low} to {high} over {steps:,} steps",
-            low=duration(step["min_ns"]),
-            high=duration(step["max_ns"]),
-            steps=step["steps"],
-        )
-        warm_up, partial = step["warm_up_steps"], step["partial_steps"]
-        aside = joined(
-            " and ", (warm_up and counted(warm_up, "warm-up step"), partial and counted(partial, "partial step"))
-        )
-        remarks = [say("{steps} set aside", steps=aside)] if aside and step["complete"] else []
-        remarks += [] if step["complete"] else [say("every step is partial, so the real one may be longer")]
-        if step["anchor"]:
-            remarks.append(say("inferred from the repetition of {name}", name=short_name(step["anchor"])[:60]))
-        remarks += [say("the slowest worker")] if len(rows) > 1 else []
-        screen.paragraph(
-            _label(screen, say("Step")),
-            (duration(step["median_ns"]), "bold"),
-            spread if step["steps"] > 1 else say(" (one step, so no spread)"),
-            (say(" ({remark})", remark=joined("; ", remarks)) if remarks else "", "dim"),
-        )
+    _entry(screen, say("Step"), *_step_phrases(answer["step_time"].rows()))
     if sentence := verdict_of(answer["breakdown"].rows()):
-        screen.paragraph(_label(screen), sentence)
+        _entry(screen, "", sentence)
     if not answer.findings and len(answer["replay"]) and all(answer["replay"].columns["trusted"]):
-        screen.paragraph(
-            _label(screen), (say("No findings: none of the known faults would save a tenth of the step."), "dim")
-        )
+        _entry(screen, "", (say("No findings: none of the known faults would save a tenth of the step."), "dim"))
+
+
+def _step_phrases(rows: list[Row]) -> list[Cell]:
+    if not rows:
+        return [say("unknown: nothing in the trace has a place in time")]
+    step = max(rows, key=lambda row: row["median_ns"])
+    length = (duration(step["median_ns"]), "bold")
+    if step["method"] == "window":
+        unknown = say("unknown. With no markers and nothing that repeats, the whole trace is one window of ")
+        return [unknown, length, say(".")]
+    low, high = duration(step["min_ns"]), duration(step["max_ns"])
+    spread = say(" median, {low} to {high} over {steps:,} steps", low=low, high=high, steps=step["steps"])
+    warm_up, partial = step["warm_up_steps"], step["partial_steps"]
+    aside = joined(
+        " and ", (warm_up and counted(warm_up, "warm-up step"), partial and counted(partial, "partial step"))
+    )
+    remarks = [say("{steps} set aside", steps=aside)] if aside and step["complete"] else []
+    remarks += [] if step["complete"] else [say("every step is partial, so the real one may be longer")]
+    if step["anchor"]:
+        remarks.append(say("inferred from the repetition of {name}", name=short_name(step["anchor"])[:60]))
+    remarks += [say("the slowest worker")] if len(rows) > 1 else []
+    remark = say(" ({remark})", remark=joined("; ", remarks)) if remarks else ""
+    return [length, spread if step["steps"] > 1 else say(" (one step, so no spread)"), (remark, "dim")]
 
 
 def verdict_of(breakdown: list[Row]) -> str:
@@ -184,11 +169,11 @@ def _draw_breakdown(screen: Screen, answer: Answer) -> None:
         screen.line()
         _draw_workers(screen, answer, answer["traces"].rows(), with_runs=False)
         sides = {None: sides[None]} if None in sides else {}
-    grid: list[list[Cell]] = []
+    grid, block = list[list[Cell]](), "█" if screen.is_unicode else "#"
     for device, rows in sides.items():
         for index, row in enumerate(row for row in rows if row["mean_ns"]):
             side = "" if index else say("Host") if device is None else say("Device {device}", device=device)
-            bar = Text(screen.bar(row["share"]), _PART_STYLES.get(row["part"], "bright_black"))
+            bar = (block * round(row["share"] * _BAR_CELLS), _PART_STYLES.get(row["part"], "bright_black"))
             grid.append([(side, "bold"), term(row["part"]), duration(row["mean_ns"]), percent(row["share"]), bar])
     if grid:
         screen.line()
@@ -198,24 +183,20 @@ def _draw_breakdown(screen: Screen, answer: Answer) -> None:
 def _draw_workers(screen: Screen, answer: Answer, traces: list[Row], *, with_runs: bool) -> None:
     steps = {row["trace_id"]: row for row in answer["step_time"].rows()}
     warned = {row["trace_id"] for row in answer["checks"].where(level="warning")}
-    shares: dict[int, dict[int | None, dict[str, float]]] = {}
+    shares: dict[int, dict[int | None, dict[str, float]]] = defaultdict(dict)  # by trace, device and part
+    on_devices = any(device is not None for device in answer["breakdown"].columns["device_id"])
     for row in answer["breakdown"].rows():
-        shares.setdefault(row["trace_id"], {}).setdefault(row["device_id"], {})[row["part"]] = row["share"]
-    on_devices = any(device is not None for sides in shares.values() for device in sides)
+        if (row["device_id"] is not None) == on_devices:
+            shares[row["trace_id"]].setdefault(row["device_id"], {})[row["part"]] = row["share"]
     parts: tuple[str, ...] = (
         ("compute", "communication", "copy", "idle") if on_devices else ("operators", "communication", "data loading")
     )
-    if any("unrecorded" in side for sides in shares.values() for side in sides.values()):
+    if "unrecorded" in answer["breakdown"].columns["part"]:
         parts += ("unrecorded",)
     rows, named = [], {each.trace_id for each in answer.findings[:_MOST_NAMED] if each.rank is not None}
     for trace in traces:
-        step = steps.get(trace["trace_id"])
+        step, sides = steps.get(trace["trace_id"]), shares[trace["trace_id"]]
         length = step["median_ns"] if step else None
-        sides = {
-            device: side
-            for device, side in shares.get(trace["trace_id"], {}).items()
-            if (device is not None) == on_devices
-        }
         for device, side in (sides or {None: {}}).items():
             names = [trace["run"], str(trace["span"])] if with_runs else []
             worker = say("{worker} device {device}", worker=trace["worker"], device=device)
@@ -251,9 +232,7 @@ def _draw_kernels(screen: Screen, answer: Answer, top: int | None) -> None:
 def _draw_operators(screen: Screen, answer: Answer, top: int | None) -> None:
     if rows := answer["ops"].rows(top):
         keys = ["device_self_ns", "host_self_ns"] if rows[0]["device_self_ns"] else ["host_self_ns", "host_total_ns"]
-        is_generic = answer["traces"].columns["format"][0] == GENERIC_FORMAT
-        title = say("Top slices, in total") if is_generic else say("Top operators, in total")
-        headings = [title, say("calls"), *(TIMES[key] for key in keys)]
+        headings = [answer["ops"].schema.title, say("calls"), *(TIMES[key] for key in keys)]
         body = ([row["name"], f"{row['calls']:,}", *(duration(row[key]) for key in keys)] for row in rows)
         screen.line()
         screen.grid([headings, *body], [False, True, True, True])

@@ -11,7 +11,7 @@ import numpy as np
 from stepscope.analyses.replay_report import REPLAY, replay_table, trust_warnings, uncertainty_notes
 from stepscope.derive.waits.table import SYNCS, Why
 from stepscope.knowledge.kernel_names import short_name
-from stepscope.model.answer import TRACE_ID, Answer, Row, Schema
+from stepscope.model.answer import TRACE_AND_RANK, Answer, Row, Schema
 from stepscope.model.arrays import Mask, present
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Family, Kind, Role
@@ -27,8 +27,7 @@ from stepscope.replay.stragglers import find_stragglers, lateness
 PREDICTION = Schema.of(
     "prediction",
     "Each step as measured, as replayed unchanged, and as predicted.",
-    trace_id=TRACE_ID,
-    rank=("id", "The worker's rank."),
+    **TRACE_AND_RANK,
     step=("id", "The step."),
     measured_ns=("ns", "Its length in the trace."),
     replayed_ns=("ns", "Its length in the replay of the unchanged trace."),
@@ -162,9 +161,8 @@ def _removal(name: str, rank: Rank, host: HostTime) -> Change:
 
 
 def _no_match(pattern: str, names: list[str]) -> UsageError:
-    near = [name for name in names if pattern.strip("*").lower() in name.lower()] or get_close_matches(
-        pattern, names, 1
-    )
+    containing = [name for name in names if pattern.strip("*").lower() in name.lower()]
+    near = containing or get_close_matches(pattern, names, 1)
     hint = f"; did you mean {short_name(near[0])!r}?" if near else ""
     return UsageError(f"{pattern!r} matches no event{hint}")
 

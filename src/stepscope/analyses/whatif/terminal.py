@@ -18,12 +18,11 @@ def _prediction(row: Row) -> list[str | tuple[str, str]]:
         return [
             say("{low} to {high} a step: without all ranks, transfer cannot be told from waiting", low=low, high=high)
         ]
-    gain, change = row["replayed_ns"] - row["predicted_ns"], say("no change")
-    if gain:
-        figures = {"time": duration(abs(gain)), "speedup": row["speedup"] or 0}
-        change = (
-            say("{time} less, {speedup:.2f}x", **figures) if gain > 0 else say("{time} more, {speedup:.2f}x", **figures)
-        )
+    gain = row["replayed_ns"] - row["predicted_ns"]
+    figures = {"time": duration(abs(gain)), "speedup": row["speedup"] or 0}
+    change = say("{time} less, {speedup:.2f}x", **figures) if gain > 0 else say("no change")
+    if gain < 0:
+        change = say("{time} more, {speedup:.2f}x", **figures)
     rest = say(" a step, within {low} to {high} ({change})", low=low, high=high, change=change)
     return [(duration(row["predicted_ns"]), "bold"), rest]
 

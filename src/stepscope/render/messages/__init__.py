@@ -10,6 +10,7 @@ from typing import Any
 
 from stepscope.model.answer import Answer, Column, Schema, Table
 from stepscope.model.columns import Computed
+from stepscope.model.display import printable
 from stepscope.model.errors import UsageError
 from stepscope.model.message import PARTS, Message, Term
 from stepscope.render import cells
@@ -95,8 +96,10 @@ def in_language(value: Any, language: str) -> Any:
 
 def heading(column: Column, language: str) -> str:
     """A column's translated heading. A query's columns have no description, and keep the user's names."""
-    english = cells.heading(column)
-    return catalogue(language).get(HEADING + column.name, english) if column.description else english
+    if not column.description:
+        return printable(column.name)
+    english = column.name.removesuffix("_ns").removesuffix("_bytes").replace("_", " ")
+    return catalogue(language).get(HEADING + column.name, english)
 
 
 def table_title(schema: Schema, language: str) -> str:
@@ -121,7 +124,7 @@ def localised(answer: Answer, language: str) -> Answer:
     def prose(value: Any) -> Any:
         return value if isinstance(value, Term) else in_language(value, language)
 
-    tables = [replace(table, schema=_described(table.schema, language)) for table in answer.tables]
+    tables = [replace(table, schema=localised_schema(table.schema, language)) for table in answer.tables]
     return with_texts(replace(answer, tables=tables), prose)
 
 
@@ -131,9 +134,8 @@ def with_texts(answer: Answer, change: Callable[[Any], Any]) -> Answer:
     def changed(table: Table) -> Table:
         names = [column.name for column in table.schema.columns if column.unit == "text" and column.description]
         names = [name for name in names if not isinstance(table.columns[name], Computed)]  # those hold names
-        return replace(
-            table, columns={**table.columns, **{name: [*map(change, table.columns[name])] for name in names}}
-        )
+        texts = {name: [*map(change, table.columns[name])] for name in names}
+        return replace(table, columns={**table.columns, **texts})
 
     findings = [
         replace(each, title=change(each.title), evidence=change(each.evidence), advice=change(each.advice))
@@ -142,6 +144,6 @@ def with_texts(answer: Answer, change: Callable[[Any], Any]) -> Answer:
     return replace(answer, tables=[*map(changed, answer.tables)], notes=[*map(change, answer.notes)], findings=findings)
 
 
-def _described(schema: Schema, language: str) -> Schema:
+def localised_schema(schema: Schema, language: str) -> Schema:
     columns = tuple(replace(each, description=translate(each.description, language)) for each in schema.columns)
     return replace(schema, description=translate(schema.description, language), columns=columns)

@@ -120,7 +120,8 @@ def columns(title: str, steps: Mapping[int, Parts], words: Callable[[str], str],
     for index, (group, stack) in enumerate(zip(groups, stacks, strict=True)):
         drawn = {part: value for part, value in stack.items() if value > 0}
         lines = (f"{words(part)}: {units.duration(value)}" for part, value in drawn.items())
-        tip = "\n".join([f"#{_span(group)}: {units.duration(sum(stack.values()))}", *lines])
+        numbers = group[0] if len(group) == 1 else f"{group[0]}-{group[-1]}"
+        tip = "\n".join([f"#{numbers}: {units.duration(sum(stack.values()))}", *lines])
         y = 1.0
         for part, value in drawn.items():
             y -= value / top
@@ -221,10 +222,6 @@ def _grouped(items: Sequence[int], most: int) -> list[Sequence[int]]:
 def _step_ticks(groups: list[Sequence[int]]) -> list[Tick]:
     every = -(-len(groups) // _X_TICKS)
     return [((index + 0.5) / len(groups), str(groups[index][0])) for index in range(0, len(groups), every)]
-
-
-def _span(group: Sequence[int]) -> str:
-    return str(group[0]) if len(group) == 1 else f"{group[0]}-{group[-1]}"
 
 
 def _tail(text: str, most: int) -> str:

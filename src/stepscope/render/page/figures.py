@@ -27,12 +27,7 @@ def parts_of(row: Row, parts: dict[str, str]) -> dict[str, float]:
 
 def largest(table: Table, values: Sequence[float | None]) -> list[Row]:
     """The ten rows for which `values` is largest."""
-    top = nlargest(_TOP, range(len(table)), key=[value or 0 for value in values].__getitem__)
-    return [{key: each[index] for key, each in table.columns.items()} for index in top]
-
-
-def family_of(row: Row) -> str:
-    return row["family"] or "compute"
+    return table.take(nlargest(_TOP, range(len(table)), key=[value or 0 for value in values].__getitem__)).rows()
 
 
 def ranking(

@@ -19,11 +19,8 @@ def draw_report(chapters: Sequence[Chapter], notes: Sequence[str], language: str
     policy = f"default-src 'none'; style-src '{_hash(style)}'; script-src '{_hash(script)}'; img-src data:; "
     policy += "base-uri 'none'; form-action 'none'"
     content = {"title": chapters[0][0], "chapters": chapters, "notes": notes, "version": __version__}
-    return (
-        PageContext(language)
-        .render("report.html", **content, style=style, script=script, policy=Markup(policy))
-        .lstrip()
-    )
+    page = PageContext(language).render("report.html", **content, style=style, script=script, policy=Markup(policy))
+    return page.lstrip()
 
 
 def _joined(*names: str) -> Markup:

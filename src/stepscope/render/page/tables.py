@@ -1,6 +1,6 @@
 """One page of a table, as cells ready to draw."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from markupsafe import Markup
@@ -46,14 +46,11 @@ def draw_table(whole: Table, context: PageContext, *, title: str | None = None) 
     pages = max(-(-len(table) // size), 1)
     page = min(max(int(asked) if asked.isdecimal() and len(asked) < 10 else 1, 1), pages)
     first = (page - 1) * size
-    rows = replace(table, columns={key: each[first : first + size] for key, each in table.columns.items()}).rows()
+    rows = table.take(range(len(table))[first : first + size]).rows()
 
     every = _shown_columns(whole, context)
-    few = [
-        column
-        for column in every
-        if column.name not in whole.schema.hidden and not (is_tree and column.name in ("path", "depth"))
-    ]
+    hidden = (*whole.schema.hidden, "path", "depth") if is_tree else whole.schema.hidden
+    few = [column for column in every if column.name not in hidden]
     shows_all = bool(context.state(f"{name}.columns"))
     columns = every if shows_all or (not context.address and not is_tree and "short_name" not in table.columns) else few
     return context.render(
@@ -76,10 +73,8 @@ def _shown_columns(table: Table, context: PageContext) -> list[Column]:
     columns = cells.informative_columns(table)
     names = {column.name for column in columns}
     # A trace's id is shown as its worker, which a column may already name.
-    is_named = not table.schema.is_query and (
-        "worker" in names or ("rank" in names and None not in table.columns["rank"])
-    )
-    return [column for column in columns if column.name != "trace_id" or not is_named]
+    is_named = "worker" in names or ("rank" in names and None not in table.columns["rank"])
+    return [column for column in columns if not (is_named and _is_worker(column))]
 
 
 def _is_worker(column: Column) -> bool:
