@@ -325,3 +325,12 @@ def test_launch_shapes_leave_room_for_names():
     shape = {"grid": [1024, 16, 1], "block": [256, 1, 1], "blocks_per_SM": 1.5, "est._achieved_occupancy_%": 50}
     events = [op("aten::_convolution", 0, 9), launch(1, 1), kernel("implicit_convolve_sgemm_128", 5, 9, 1, **shape)]
     assert "implicit_convolve_sgemm_128" in str(load(events).kernels(by="launch"))
+
+
+def test_summary_claims_operators_and_no_device_only_if_the_producer_could_tell():
+    known = repr(load([op("aten::mm", 0, 10)]).summary())
+    assert "CPU only" in known
+    assert "Top operators" in known
+    unknown = repr(load(b'[{"ph": "X", "name": "work", "pid": 1, "tid": 1, "ts": 0, "dur": 10}]').summary())
+    assert "CPU only" not in unknown
+    assert "Top slices" in unknown

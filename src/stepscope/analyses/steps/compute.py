@@ -9,8 +9,8 @@ from stepscope.analyses.activity import DEVICE_PARTS, UNRECORDED_COLLECTIVES, de
 from stepscope.analyses.merging import stacked
 from stepscope.derive.nesting import outermost
 from stepscope.knowledge.pytorch_names import serving_batch
-from stepscope.model.answer import TRACE_AND_RANK, Answer, Row, Schema, Table
-from stepscope.model.arrays import UNKNOWN, Times, listed
+from stepscope.model.answer import TRACE_AND_RANK, Answer, Schema, Table
+from stepscope.model.arrays import UNKNOWN, listed
 from stepscope.model.intervals import partition
 from stepscope.model.kinds import Role
 from stepscope.model.message import say, sentences
@@ -91,11 +91,6 @@ def _batches(trace: Trace) -> dict[int, tuple[str | None, int | None]]:
     return batches
 
 
-def step_statistics(length: Times) -> Row:
-    row = {"steps": len(length), "min_ns": int(length.min()), "max_ns": int(length.max())}
-    return row | {"median_ns": round(float(np.median(length))), "mean_ns": round(float(length.mean()))}
-
-
 def _statistics(subject: Subject, batches: dict[int, tuple[str | None, int | None]]) -> Table:
     steps = subject.trace.steps
     groups = {"all": subject.typical_steps.tolist()} if len(subject.typical_steps) else {}
@@ -105,7 +100,8 @@ def _statistics(subject: Subject, batches: dict[int, tuple[str | None, int | Non
     rows = []
     for mode, members in groups.items():
         length = np.sort((steps.end - steps.start)[members])
-        row = {"mode": mode, **step_statistics(length)}
+        row = {"mode": mode, "steps": len(length), "min_ns": int(length[0]), "max_ns": int(length[-1])}
+        row |= {"median_ns": round(float(np.median(length))), "mean_ns": round(float(length.mean()))}
         for percentile, least_steps in ((90, 10), (99, 100)):
             if len(length) >= least_steps:
                 row[f"p{percentile}_ns"] = int(length[math.ceil(len(length) * percentile / 100) - 1])

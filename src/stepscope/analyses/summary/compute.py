@@ -21,7 +21,6 @@ from stepscope.analyses.replay_report import (
     uncertainty_notes,
     with_replay_checks,
 )
-from stepscope.analyses.steps.compute import step_statistics
 from stepscope.findings.candidate import Case
 from stepscope.findings.ranking import Proposals, findings, proposals
 from stepscope.model.answer import TRACE_ID, Answer, Row, Schema, Table
@@ -134,12 +133,17 @@ def _step_time(subject: Subject) -> Table:
     row = {
         "method": steps.method,
         "anchor": steps.anchor,
+        "steps": len(typical),
         "partial_steps": int(steps.partial[subject.chosen_steps].sum()),
         "warm_up_steps": int(subject.warm_up[subject.chosen_steps].sum() - subject.warm_up[typical].sum()),
         "complete": not steps.partial[typical].any(),
+        "median_ns": round(float(np.median(length))),
+        "mean_ns": round(float(length.mean())),
+        "min_ns": int(length.min()),
+        "max_ns": int(length.max()),
         "stdev_ns": round(float(length.std(ddof=1))) if len(length) > 1 else None,
     }
-    return STEP_TIME.table([row | step_statistics(length)], trace_id=subject.trace_id)
+    return STEP_TIME.table([row], trace_id=subject.trace_id)
 
 
 def _breakdown(subject: Subject) -> Table:
