@@ -3,6 +3,7 @@
 from stepscope.derive.families import assign_families
 from stepscope.derive.links import link
 from stepscope.derive.nesting import nest
+from stepscope.derive.side_work import confirm_side_work
 from stepscope.derive.steps import find_steps
 from stepscope.derive.trust import measure_trust
 from stepscope.model.trace import Links, Trace
@@ -16,6 +17,7 @@ def derive(trace: Trace, links: Links, scratch: Scratch) -> Trace:
     link(trace, links, scratch)
     assign_families(trace)
     trace.events.family[links.families[0]] = links.families[1]
+    confirm_side_work(trace)
     find_steps(trace, links, scratch)
     measure_trust(trace, links)
     scratch.release_pages()

@@ -56,7 +56,7 @@ def _role_of_range(name: str) -> Role:
     words = _words(name)
     named = (role for role, pattern in _PHASES.items() if re.fullmatch(pattern, words))
     # A range that a person called "ModelBackward" or "copy" is no operator.
-    role = next(named, None) or pytorch_names.role_of_operator(name)
+    role = next(named, None) or pytorch_names.role_of_annotation(name)
     return Role.NONE if role == Role.SETUP else role
 
 

@@ -71,6 +71,11 @@ def has_library_name(file: str) -> bool:
     return top in sys.stdlib_module_names or bool(is_known)
 
 
+def is_in_library_package(file: str) -> bool:
+    """Like `has_library_name`, but a lone module such as `api.py` or `test.py` is taken for the user's."""
+    return "/" in file and has_library_name(file)
+
+
 def called_name(name: str) -> str | None:
     """The name of the function or built-in that runs in this frame, or None."""
     if built_in := re.match(r"<built-in (?:function|method) (\w*)", name):

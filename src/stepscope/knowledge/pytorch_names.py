@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 
+from stepscope.knowledge import side_work
 from stepscope.model.kinds import Kind, Role
 
 # The keys under which its profiler records each argument, by meaning.
@@ -71,7 +72,15 @@ def _first_match(patterns: dict[Role, str]) -> Callable[[str], Role]:
 
 role_of_operator = _first_match(_OPERATOR_ROLES)
 role_of_call = _first_match(_CALL_ROLES)
-role_of_frame = _first_match(_FRAME_ROLES)
+_role_of_own_frame = _first_match(_FRAME_ROLES)
+
+
+def role_of_frame(name: str) -> Role:
+    return _role_of_own_frame(name) or side_work.role_of_function(name)
+
+
+def role_of_annotation(name: str) -> Role:
+    return role_of_operator(name) or side_work.role_of_label(name)
 
 
 def kind_on_host(name: str) -> Kind:

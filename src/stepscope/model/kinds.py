@@ -58,6 +58,8 @@ class Role(Labelled):
     STREAM_WAIT = 23  # tells a stream to wait, and does not wait itself
     RELAY = 24  # a runtime's own thread passes a launch on to the device; the two share a "ticket" argument
     PROGRAM = 25  # runs a whole compiled program, which may hold every phase of a step
+    CHECKPOINT = 26  # saves the model or the training state; not activation checkpointing
+    EVALUATION = 27  # runs the model on held-out data
 
 
 # Host time that says what it is for. Where these overlap, the first gets the time.

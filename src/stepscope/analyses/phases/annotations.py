@@ -6,7 +6,7 @@ from stepscope.analyses.merging import largest_first, means, totalled
 from stepscope.derive.nesting import subtree_sums
 from stepscope.derive.threads import driving_tracks
 from stepscope.model.answer import Schema, Table
-from stepscope.model.arrays import Ids, Times, max_by, present, sum_by
+from stepscope.model.arrays import Ids, Times, is_any, max_by, present, sum_by
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
@@ -28,7 +28,8 @@ def annotation_table(subject: Subject) -> Table:
     trace = subject.trace
     events, size = trace.events, len(trace.names)
     rows = events.timed(subject.chosen(events.of_kind(Kind.ANNOTATION)))
-    rows = rows[events.role[rows] == int(Role.NONE)]  # those with a role are the framework's
+    # Those with any other role are the framework's.
+    rows = rows[is_any(events.role[rows], int(Role.NONE), int(Role.CHECKPOINT), int(Role.EVALUATION))]
     name, length = events.name[rows], events.duration[rows]
     used = present(name, size)
     columns = {

@@ -91,8 +91,12 @@ def classify(draft: JsonDraft) -> None:
     named = np.flatnonzero(is_any(events.kind, int(Kind.OP), int(Kind.ANNOTATION)))
     by_name = names.classify_by_words(events.name[named], pytorch_names.kind_on_host)
     events.kind[named] = np.minimum(events.kind[named], by_name)
-    events.role[named] = names.classify_by_words(events.name[named], pytorch_names.role_of_operator)
-    for kind, role_of in ((Kind.RUNTIME, pytorch_names.role_of_call), (Kind.PYTHON, pytorch_names.role_of_frame)):
+    for kind, role_of in (
+        (Kind.OP, pytorch_names.role_of_operator),
+        (Kind.ANNOTATION, pytorch_names.role_of_annotation),
+        (Kind.RUNTIME, pytorch_names.role_of_call),
+        (Kind.PYTHON, pytorch_names.role_of_frame),
+    ):
         rows = events.of_kind(kind)
         events.role[rows] = names.classify_by_words(events.name[rows], role_of)
     events.role[draft.in_category("Trace", "overhead")] = Role.PROFILER
