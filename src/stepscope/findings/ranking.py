@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.findings import exposed_communication, straggler
+from stepscope.findings.advice import advice_for
 from stepscope.findings.candidate import LEAST_SAVING, Candidate, Case
 from stepscope.findings.registry import rules
 from stepscope.model.arrays import Floats
@@ -29,7 +30,7 @@ def proposals(case: Case) -> tuple[Proposals, list[str]]:
     for code, rule in rules().items() if case.step_ns and not case.rank.lacking else ():
         try:
             if each := rule.propose(case):
-                advice = each.advice or case.trace.capture.advice.get(code) or rule.advice
+                advice = each.advice or advice_for(case.trace, code, rule.advice)
                 found[code] = replace(each, title=each.title or rule.title, advice=advice)
         except Exception as error:
             if not any(rule in plugin.specs for plugin in plugins.installed()):
