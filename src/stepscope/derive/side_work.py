@@ -35,5 +35,7 @@ def _holds(events: Events, rows: Ids, others: Ids) -> Mask:
     for track in np.unique(events.track[rows]).tolist():
         here = events.track[rows] == track
         starts: Times = np.sort(events.start[others[events.track[others] == track]])
-        holds[here] = np.searchsorted(starts, events.end(rows[here])) > np.searchsorted(starts, events.start[rows[here]])
+        holds[here] = np.searchsorted(starts, events.end(rows[here])) > np.searchsorted(
+            starts, events.start[rows[here]]
+        )
     return holds
