@@ -235,7 +235,9 @@ def test_the_page_and_the_reports(page, tmp_path):
     with serving(tmp_path / "logs") as served:
         page.goto(served.url + "diff?run=b")
         page.locator("input[name=before]").first.check()
+        page.get_by_label("Fail above").fill("5%")
         page.get_by_role("button", name="Compare").click()
+        expect(page.locator(".checks")).to_contain_text("Failed: more than 5% slower")
         expect(page.locator(".lead")).to_contain_text("added-work (+100 us)")
         page.locator("[data-part=moved_ops]").get_by_role("button", name="name").click()
         expect(page.locator("[data-part=moved_ops] th[aria-sort]")).to_be_visible()

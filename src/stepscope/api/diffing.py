@@ -3,34 +3,54 @@
 import math
 import re
 from dataclasses import replace
+from functools import partial
 
 from stepscope.analyses.diff.compare import Gate, compare
-from stepscope.analyses.diff.profile import Profile, profile_of
+from stepscope.analyses.diff.pairing import pair_steps
+from stepscope.analyses.diff.profile import profile_of
+from stepscope.analyses.diff.side import DiffSide
 from stepscope.engine.trace_set import TraceSet
 from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError, UsageError
 
 
-def gate_of(fail_above: str | float | None, allow_inconclusive: bool) -> Gate | None:
+def gate_of(fail_above: str | float | None, allow_inconclusive: bool = False, fail_if_unsure: bool = False) -> Gate | None:
+    if fail_if_unsure and fail_above is None:
+        raise UsageError("to fail if unsure, the gate needs a threshold, such as --fail-above 5%")
+    if fail_if_unsure and allow_inconclusive:
+        raise UsageError("a gate cannot both fail if unsure and allow an inconclusive result; choose one")
+    return None if fail_above is None else Gate(_threshold(fail_above), allow_inconclusive, fail_if_unsure)
+
+
+def _threshold(fail_above: str | float) -> float:
     """Parses a threshold such as "5%" or 0.05. Text without the percent sign is ambiguous, and is refused."""
-    if fail_above is None:
-        return None
     if isinstance(fail_above, str):
         if not (typed := re.fullmatch(r"\s*\+?([0-9]{1,6}(?:\.[0-9]*)?|\.[0-9]+)\s*%\s*", fail_above)):
             raise UsageError(f"the threshold is a percentage with its sign, such as 5%; not {fail_above!r}")
-        return Gate(float(typed[1]) / 100, allow_inconclusive)
+        return float(typed[1]) / 100
     if not math.isfinite(fail_above) or not 0 <= fail_above < 1:
         raise UsageError(f'the threshold is a share below 1, such as 0.05, or text such as "5%"; not {fail_above}')
-    return Gate(fail_above, allow_inconclusive)
+    return fail_above
 
 
 def diff(before: TraceSet, after: TraceSet, gate: Gate | None) -> Answer:
-    answer = compare(_profiles(before), _profiles(after), gate)
+    old, new = _side(before), _side(after)
+    if pairing := pair_steps(old.shared_steps, new.shared_steps):
+        old, new = _narrowed(before, old, pairing.steps[0]), _narrowed(after, new, pairing.steps[1])
+    answer = compare(old, new, gate, pairing, [[error.path for error in each.errors] for each in (before, after)])
     return replace(before, errors=[*before.errors, *after.errors]).with_read_errors(answer)
 
 
-def _profiles(traces: TraceSet) -> list[Profile]:
+def _side(traces: TraceSet) -> DiffSide:
     if profiles := [profile for _, profile in traces.map(profile_of) if profile]:
-        return profiles
+        return DiffSide(profiles)
     path = next(iter(traces.members.values())).file.source.path
     raise FileError(path, "nothing in it has a place in time, so there is nothing to compare")
+
+
+def _narrowed(traces: TraceSet, side: DiffSide, steps: list[list[int]]) -> DiffSide:
+    """The side over only these steps of each recording, so that the parts still add up to the change."""
+    only = {each.identity.trace_id: kept for group, kept in zip(side.recordings, steps, strict=True) for each in group}
+    if all(len(each.steps) == len(only[each.identity.trace_id]) for each in side.profiles):
+        return side
+    return DiffSide([profile for _, profile in traces.map(partial(profile_of, only=only)) if profile])

@@ -195,13 +195,15 @@ class Run:
         *,
         fail_above: str | float | None = None,
         allow_inconclusive: bool = False,
+        fail_if_unsure: bool = False,
         output: Path | None = None,
         lang: str = "en",
         **choices: Unpack[Choices],
     ) -> Result:
         """How the step changed from this run to `after`, and why. Every recording in a run is one sample of its side.
 
-        With `fail_above`, as "5%" or 0.05, the result's `passed` is the gate's. `output` names a report to write too.
+        With `fail_above`, as "5%" or 0.05, the result's `passed` is the gate's. With `fail_if_unsure`, the gate
+        passes only if it rules such a slowdown out. `output` names a report to write too.
         """
         from stepscope.api.diffing import diff, gate_of
         from stepscope.api.reporting import report_diff, report_form
@@ -211,7 +213,7 @@ class Run:
         language, sides = language_of(lang), [run._chosen(choices) for run in (self, after)]
         if output is not None:
             report_form(fspath(output))
-        answer = diff(sides[0], sides[1], gate_of(fail_above, allow_inconclusive))
+        answer = diff(sides[0], sides[1], gate_of(fail_above, allow_inconclusive, fail_if_unsure))
         if output is not None:
             report_diff(answer, fspath(output), language, *sides)
         return Result(answer, "diff", language)

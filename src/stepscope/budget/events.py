@@ -11,6 +11,7 @@ from stepscope.analyses.operator_totals import is_own_call
 from stepscope.budget import evidence
 from stepscope.budget.evidence import Reading
 from stepscope.budget.format import INSTANT, Limit
+from stepscope.budget.near_misses import near_miss
 from stepscope.budget.times import over_steps
 from stepscope.findings import preconditions
 from stepscope.knowledge.kernel_names import short_name
@@ -129,13 +130,26 @@ def forbidden_events(subject: Subject, limit: Limit) -> Iterator[Reading]:
     if not labels and likely is None and (doubt := evidence.why_work_incomplete(subject)):
         doubts.append(sentences(doubt, say("If only the host's events are meant, say which in `kinds`.")))
     doubts.append(evidence.lost_names(subject, len(evidence.unnamed_events(trace, rows))))
-    doubts.append(_near_miss(subject, pattern))
+    doubts.append(_other_case_or_kind(subject, pattern))
     searched = say("None among {events}.", events=counted(len(rows) + len(instants), "event"))
-    hint = _nearest(trace, subject.chosen(np.arange(len(events))), pattern, 0.85)
-    yield Reading(0, sentences(searched, hint), next(filter(None, doubts), None))
+    warning = _misspelling(trace, rows, instants, pattern)
+    hint = "" if warning else _nearest(trace, subject.chosen(np.arange(len(events))), pattern, 0.85)
+    yield Reading(0, sentences(searched, hint), next(filter(None, doubts), None), warning=warning)
 
 
-def _near_miss(subject: Subject, pattern: str) -> str | None:
+def _misspelling(trace: Trace, rows: Ids, instants: Array, pattern: str) -> str | None:
+    """A warning if `pattern` nearly fits one of the names that it was tried on."""
+    names, is_kernel = trace.events.name[rows], trace.events.kind[rows] == int(Kind.KERNEL)
+    kernels, others = (
+        trace.names.take(present(each, len(trace.names))[:_MOST_COMPARED])
+        for each in (names[is_kernel], np.concatenate([names[~is_kernel], instants]))
+    )
+    if meant := near_miss(pattern, [*others, *map(short_name, kernels), *kernels]):
+        return say("`{pattern}` fits nothing, but nearly fits `{name}`. Is it misspelt?", pattern=pattern, name=meant[:200])
+    return None
+
+
+def _other_case_or_kind(subject: Subject, pattern: str) -> str | None:
     """A hint if some event differs from `pattern` only by its case or its kind, else None."""
     trace = subject.trace
     rows = subject.chosen(np.arange(len(trace.events)))

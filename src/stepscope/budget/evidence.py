@@ -27,6 +27,7 @@ class Reading:
     basis: str = ""  # what it rests on
     doubt: str | None = None
     is_lower_bound: bool = False  # what is in doubt could only add to it, so a breach of a maximum stands
+    warning: str | None = None  # why a pass may not mean what was intended
 
 
 def why_file_incomplete(subject: Subject) -> str | None:

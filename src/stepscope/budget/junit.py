@@ -24,6 +24,8 @@ def of_limits(answer: Answer, budget_path: str) -> bytes:
             message = "; ".join(filter(None, (figures, row["worker"], row["detail"])))
             if row["status"] == "passed":
                 _element(case, "system-out", message)
+                if row["warning"]:
+                    _element(case, "system-err", row["warning"])
             else:
                 _element(case, "failure", message, type=row["status"], message=message)
     return _document(root)

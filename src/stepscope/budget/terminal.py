@@ -34,6 +34,8 @@ def draw(screen: Screen, answer: Answer, _top: int | None) -> None:
     else:
         parts = (say("{count} {status}", count=n, status=_STATUSES[status][0]) for status, n in counts.items() if n)
         screen.line((say("The check failed: {counts}.", counts=joined(", ", parts)), "bold red"))
+    if warned := sum(bool(row["warning"]) for row in rows):
+        screen.line((say("See the warning under {limits}.", limits=counted(warned, "limit")), "bold yellow"))
     screen.notes(answer.notes)
 
 
@@ -51,3 +53,5 @@ def _draw_limits(screen: Screen, rows: list[dict[str, Any]]) -> None:
         screen.paragraph(label, (screen.padded(name, name_width) + "  ", "bold"), figures, worker or "")
         if row["detail"]:
             screen.paragraph(" " * (status_width + 2), (row["detail"], "dim" if row["status"] == "passed" else ""))
+        if row["warning"]:
+            screen.paragraph(" " * (status_width + 2), (say("Warning: {text}", text=row["warning"]), "bold yellow"))

@@ -28,6 +28,7 @@ LIMITS = Schema.of(
     line=("id", "The line of the budget on which the limit starts."),
     run=("text", "The recording's run."),
     span=("id", "The recording's span."),
+    warning=("text", "Why a limit that passed may not check what was meant, such as a misspelt pattern."),
 )
 TABLES = (LIMITS,)
 _SEVERITY = ("passed", "unmeasured", "breached")
@@ -64,6 +65,7 @@ def verdict(limit: Limit, readings: Sequence[tuple[str | None, Reading]], unread
         "max": None if most is None else float(most),
         "section": limit.section,
         "line": limit.line,
+        "warning": next((each.warning for _, each in readings if each.warning and status == "passed"), None),
     }
 
 

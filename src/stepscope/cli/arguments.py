@@ -174,6 +174,7 @@ def _add_comparison(parser: argparse.ArgumentParser) -> None:
         parser,
         Option("fail_above", "exit with 1 if surely slower, by more than this, such as 5%", metavar="PERCENT"),
         Option("allow_inconclusive", "pass the gate when there is no interval", bool, default=False),
+        Option("fail_if_unsure", "fail the gate unless such a slowdown is ruled out", bool, default=False),
     )
     _add_destination(parser, "also write a report, NAME.html or NAME.xlsx", required=False)
 

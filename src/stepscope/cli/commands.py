@@ -76,7 +76,7 @@ def _diff(options: Namespace, reader: Reader) -> Answer:
     sides = options.sides[:1] + options.before, options.sides[1:] + options.after
     if len(options.sides) not in (0, 2) or not all(sides):
         raise UsageError("diff takes BEFORE and AFTER; for several runs, quote a glob or use --before and --after")
-    gate = gate_of(options.fail_above, options.allow_inconclusive)
+    gate = gate_of(options.fail_above, options.allow_inconclusive, options.fail_if_unsure)
     if options.output:
         report_form(options.output)
     before, after = (reader.load(paths, precompute=profile_of) for paths in sides)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from markupsafe import Markup
 
 from stepscope.analyses.diff.page import draw_comparison
-from stepscope.api.diffing import diff
+from stepscope.api.diffing import diff, gate_of
 from stepscope.engine.trace_set import TraceSet
 from stepscope.model.analysis import Menu
 from stepscope.model.answer import Answer
@@ -26,7 +26,8 @@ def _draw(workspace: Workspace, query: Query) -> Markup:
         for run, span in workspace.catalog.ready().recordings()
     }
     ticked = chosen | {"after": chosen["after"] or [_key(*next(iter(workspace.recording(query).recordings())))]}
-    form = context.render(os.path.join(os.path.dirname(__file__), "compare_form.html"), recordings=names, chosen=ticked)
+    template = os.path.join(os.path.dirname(__file__), "compare_form.html")
+    form = context.render(template, recordings=names, chosen=ticked, threshold=query.text("fail_above", ""))
     error = None
     if any(chosen.values()):
         try:
@@ -41,7 +42,8 @@ def _draw(workspace: Workspace, query: Query) -> Markup:
 
 def _answer(workspace: Workspace, query: Query) -> Answer:
     before, after = (_side(workspace, query, side) for side in ("before", "after"))
-    answer = workspace.remember(before, ("diff", version_of(after)), lambda: diff(before, after, None))
+    gate = gate_of(query.text("fail_above") or None)
+    answer = workspace.remember(before, ("diff", version_of(after), gate), lambda: diff(before, after, gate))
     return messages.localised(answer, query.language)
 
 

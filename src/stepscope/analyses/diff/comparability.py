@@ -1,6 +1,6 @@
 """Whether two sides differ in anything but their code."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from stepscope.analyses.diff.profile import StepView
@@ -10,11 +10,16 @@ from stepscope.model.message import say
 
 _SAME_SHAPES_SHARE = 0.9
 _MOST_CHARACTERS = 200
+_MOST_FILES = 3
 # A new version may be the very change under test.
-MUST_AGREE = ("device", "workers", "format", "options", "steps", "shapes")
+MUST_AGREE = ("device", "workers", "format", "options", "steps", "shapes", "unread")
 
 
-def aspects(before: DiffSide, after: DiffSide, hosts: tuple[StepView, StepView]) -> list[Row]:
+def aspects(
+    before: DiffSide, after: DiffSide, hosts: tuple[StepView, StepView], unread: Sequence[Sequence[str]]
+) -> list[Row]:
+    """`unread` has the paths of each side's files that could not be read."""
+
     def row(aspect: str, old: Iterable[Any], new: Iterable[Any], *, is_known: bool = True) -> Row:
         was, now = (", ".join(str(each) for each in values if each is not None) or None for values in (old, new))
         return {"aspect": aspect, "same": was == now if is_known else None, "before": was, "after": now}
@@ -32,7 +37,13 @@ def aspects(before: DiffSide, after: DiffSide, hosts: tuple[StepView, StepView])
         _shapes(*hosts) if before.records("shapes") and after.records("shapes") else {"aspect": "shapes"},
         row("versions", *(side.fact("versions") for side in sides), is_known=all(s.fact("versions") for s in sides)),
         row("warnings", *(side.fact("warnings") for side in sides)),
+        # Even if both sides lost the same rank, it may be the one that changed.
+        row("unread", *map(_some_files, unread)) | {"same": not any(unread)},
     ]
+
+
+def _some_files(paths: Sequence[str]) -> list[str]:
+    return [path.rpartition("/")[2] for path in paths[:_MOST_FILES]] + ["..."] * (len(paths) > _MOST_FILES)
 
 
 def _shapes(before: StepView, after: StepView) -> Row:

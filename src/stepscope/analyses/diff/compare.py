@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 from stepscope.analyses.diff import noise, tables
 from stepscope.analyses.diff.comparability import MUST_AGREE, aspects
+from stepscope.analyses.diff.pairing import Pairing
 from stepscope.analyses.diff.parts import rounded, split_change
-from stepscope.analyses.diff.profile import Amount, Profile, StepView
+from stepscope.analyses.diff.profile import Amount, StepView
 from stepscope.analyses.diff.side import DiffSide
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import Answer, Row
 from stepscope.model.columns import computed
 from stepscope.model.message import say, term
-from stepscope.model.units import share_of
+from stepscope.model.units import counted, share_of
 
 _NOTHING = Amount()
 _PEAK_COLUMNS = {"allocated": "allocated_bytes", "reserved": "max_reserved_bytes", "change": "change_bytes"}
@@ -23,10 +24,14 @@ _PEAK_COLUMNS = {"allocated": "allocated_bytes", "reserved": "max_reserved_bytes
 class Gate:
     threshold: float  # a share of the step
     allows_inconclusive: bool = False
+    fails_if_unsure: bool = False
 
 
-def compare(old: Sequence[Profile], new: Sequence[Profile], gate: Gate | None) -> Answer:
-    sides = before, after = DiffSide(old), DiffSide(new)
+def compare(
+    before: DiffSide, after: DiffSide, gate: Gate | None, pairing: Pairing | None, unread: Sequence[Sequence[str]]
+) -> Answer:
+    """With a `pairing`, the sides hold only its steps. `unread` has each side's files that could not be read."""
+    sides = before, after
     on_device = before.has_devices and after.has_devices
     hosts = before.view(on_device=False), after.view(on_device=False)
     views = (before.view(on_device=True), after.view(on_device=True)) if on_device else hosts
@@ -43,18 +48,24 @@ def compare(old: Sequence[Profile], new: Sequence[Profile], gate: Gate | None) -
     measured_on, listed = ("device", views) if on_device and main != "idle" else ("host", hosts)
 
     doubt = _why_inconclusive(before, after)
-    margin = None if doubt else noise.margin(before.step_times, after.step_times)
+    margin = None if doubt else noise.margin(before.step_times, after.step_times, pairing.margin if pairing else None)
     critical_t = None if margin is None else noise.critical_t(sum(len(s) - 1 for e in sides for s in e.step_times) or 1)
-    checked = aspects(before, after, hosts)
-    row: Row = _change(before, after, change, margin, gate) | {
+    checked = aspects(before, after, hosts, unread)
+    row: Row = _change(before, after, change, margin) | {
         "main_cause": (causes[0]["cause"] if main == "idle" and causes else term(main)) if change else None,
         "comparable": not any(each.get("same") is False for each in checked if each["aspect"] in MUST_AGREE),
+        "paired": margin is not None and pairing is not None,
     }
+    row |= _gated(row, margin, gate) if gate else {}
     operators = _moved(listed[0].operators, listed[1].operators, direction, critical_t)
     for each in operators:
         for name, host in zip(("calls_before", "calls_after"), hosts, strict=True):
             each[name] = round(host.operators.get(each["name"], _NOTHING).calls, 3)
     moved_kernels = _moved(before.kernels, after.kernels, direction, critical_t) if on_device else []
+    if pairing and margin is not None:
+        # A name's own variance includes the pattern, and would hide the very name that moved.
+        for each in (*operators, *moved_kernels):
+            each["margin_ns"] = min(each["margin_ns"], round(pairing.margin))
     kernels = tables.KERNELS.table(moved_kernels).columns
     modules = _moved(listed[0].modules, listed[1].modules, direction) if all(v.modules for v in listed) else []
     knows_shapes = by_shapes and by_operator
@@ -73,8 +84,8 @@ def compare(old: Sequence[Profile], new: Sequence[Profile], gate: Gate | None) -
             tables.MODULES.table(modules, measured_on=term(measured_on)),
             tables.MEMORY.table(_memory(before, after)),
         ],
-        [*filter(None, [doubt]), *_notes(before, after, row, knows_shapes, on_device)],
-        passed=row["passed"],
+        [*filter(None, [doubt]), *_notes(before, after, row, pairing, knows_shapes, on_device)],
+        passed=row.get("passed"),
     )
 
 
@@ -102,21 +113,37 @@ def _why_inconclusive(before: DiffSide, after: DiffSide) -> str | None:
     )
 
 
-def _change(before: DiffSide, after: DiffSide, change: int, margin: float | None, gate: Gate | None) -> Row:
+def _change(before: DiffSide, after: DiffSide, change: int, margin: float | None) -> Row:
     whole = round(before.mean_ns)
     row: Row = {"before_ns": whole, "after_ns": whole + change, "change_ns": change}
-    row |= {"change_share": share_of(change, whole), "threshold_share": gate and gate.threshold}
+    row["change_share"] = share_of(change, whole)
     for name, side in (("before", before), ("after", after)):
         row |= {name: side.name, f"steps_{name}": sum(map(len, side.step_times)), f"runs_{name}": len(side.recordings)}
     if margin is None or not whole:
-        return row | {"outcome": term("inconclusive"), "passed": gate and gate.allows_inconclusive}
+        return row | {"outcome": term("inconclusive")}
     outcome = "slower" if change > margin else "faster" if -change > margin else "within-noise"
     return row | {
         "outcome": term(outcome),
         "low_share": max((change - margin) / whole, -1.0),
         "high_share": (change + margin) / whole,
-        "passed": gate and not (outcome == "slower" and change / whole > gate.threshold),
     }
+
+
+def _gated(row: Row, margin: float | None, gate: Gate) -> Row:
+    """The gate's columns of the `change` row."""
+    if margin is None or row["outcome"] == "inconclusive":
+        return {"threshold_share": gate.threshold, "passed": gate.allows_inconclusive}
+    is_slower = row["outcome"] == "slower" and row["change_share"] > gate.threshold
+    is_ruled_out = row["high_share"] <= gate.threshold
+    passed = is_ruled_out and row["comparable"] if gate.fails_if_unsure else not is_slower
+    columns: Row = {"threshold_share": gate.threshold, "passed": passed, "ruled_out": is_ruled_out}
+    if not (is_slower or is_ruled_out):
+        # More steps do nothing about the noise between runs.
+        unit = "steps" if row["runs_before"] == row["runs_after"] == 1 else "runs"
+        counts = row[f"{unit}_before"], row[f"{unit}_after"]
+        threshold = gate.threshold * row["before_ns"]
+        columns[f"more_{unit}"] = noise.more_to_settle(row["change_ns"], margin, threshold, counts)
+    return columns
 
 
 def _moved(
@@ -147,9 +174,12 @@ def _memory(before: DiffSide, after: DiffSide) -> list[Row]:
     return rows
 
 
-def _notes(before: DiffSide, after: DiffSide, row: Row, knows_shapes: bool, on_device: bool) -> Iterator[str]:
-    if row["passed"] and row["outcome"] == "within-noise" and row["change_share"] > row["threshold_share"]:
-        yield say("The estimate is above the threshold, but noise could explain it. Record more steps or runs.")
+def _notes(
+    before: DiffSide, after: DiffSide, row: Row, pairing: Pairing | None, knows_shapes: bool, on_device: bool
+) -> Iterator[str]:
+    if pairing and any(pairing.left_out):
+        old, new = (counted(count, "step") for count in pairing.left_out)
+        yield say("Left out for lack of a partner: {before} before and {after} after.", before=old, after=new)
     if row["runs_before"] == row["runs_after"] == 1:
         yield say("One run per side cannot measure run-to-run noise, which is often the larger. Give several of each.")
     if not knows_shapes:

@@ -1,7 +1,7 @@
 """What one trace's typical step consists of: a small summary that can be averaged over traces."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -70,17 +70,20 @@ class Profile:
     facts: dict[str, list[Any]]
 
 
-def profile_of(chosen: Subject) -> Profile | None:
-    trace, typical = chosen.trace, chosen.typical_steps
+def profile_of(chosen: Subject, only: Mapping[int, list[int]] | None = None) -> Profile | None:
+    """`only` narrows it to some of the `steps` of an earlier profile, by trace id."""
+    trace, steps, typical = chosen.trace, chosen.trace.steps, chosen.typical_steps
+    # Numbers can repeat, in a file that holds several recordings.
+    keys = steps.number[typical] if len(np.unique(steps.number[typical])) == len(typical) else typical
+    if only is not None:
+        is_kept = np.isin(keys, only.get(chosen.trace_id, []))
+        typical, keys = typical[is_kept], keys[is_kept]
     if not len(typical):
         return None
-    steps, numbers = trace.steps, np.unique(trace.steps.number[typical])
-    subject = replace(chosen, step_ranges=runs_of(numbers))
+    subject = replace(chosen, step_ranges=runs_of(np.unique(steps.number[typical])))
     tallies = _Tallies(trace, steps.start[typical], steps.end[typical])
     by_module = modules.per_trace(subject)["modules"].rows()
     kernels = trace.events.timed(trace.events.of_kind(Kind.KERNEL))
-    # Numbers can repeat, in a file that holds several recordings.
-    keys = steps.number[typical] if len(numbers) == len(typical) else typical
     return Profile(
         chosen.identity,
         dict(zip(keys.tolist(), (steps.end - steps.start)[typical].tolist(), strict=True)),

@@ -37,6 +37,15 @@ class DiffSide:
             series.append([fmean(lengths[number]) for number in sorted(lengths)])
         return series
 
+    @property
+    def shared_steps(self) -> list[dict[int, float]]:
+        """Per recording, the mean times of the steps that all its workers have, by number."""
+        series = []
+        for group in self.recordings:
+            numbers = set.intersection(*(set(profile.steps) for profile in group))
+            series.append({number: fmean(profile.steps[number] for profile in group) for number in numbers})
+        return series
+
     @cached_property
     def mean_ns(self) -> float:
         means = (fmean(profile.steps.values()) for profile in self.profiles)

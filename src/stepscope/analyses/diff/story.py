@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stepscope.analyses.diff.comparability import MUST_AGREE
 from stepscope.model.answer import Answer, Row, Table
-from stepscope.model.message import joined, say, term
+from stepscope.model.message import joined, say, sentences, term
 from stepscope.model.units import counted, duration, share_of, size
 
 _SMALLEST_SHOWN = 0.002  # of the step
@@ -28,6 +28,7 @@ class Story:
     certainty: str
     cause: str | None
     gate: str | None
+    gate_tone: str
     tone: str  # "bad", "good", "warning" or ""
     grids: list[Grid]
 
@@ -61,6 +62,7 @@ def story_of(answer: Answer, top: int) -> Story:
         _certainty(row),
         _cause(answer, row),
         _gate(row),
+        "bad" if not row["passed"] else "good" if row["ruled_out"] and row["comparable"] else "warning",
         {"slower": "bad", "faster": "good", "inconclusive": "warning"}.get(row["outcome"], ""),
         [grid for grid in _grids(answer, row, top) if grid.rows],
     )
@@ -68,6 +70,8 @@ def story_of(answer: Answer, top: int) -> Story:
 
 def _difference(row: Row) -> str:
     before, after = (row[side] or term("none") for side in ("before", "after"))
+    if row["aspect"] == "unread":
+        return say("files that could not be read: {before} before; {after} after", before=before, after=after)
     return say("{aspect}: {before} before; {after} after", aspect=row["aspect"], before=before, after=after)
 
 
@@ -75,13 +79,14 @@ def _certainty(row: Row) -> str:
     if row["outcome"] == "inconclusive":
         return say("Inconclusive: there is no interval.")
     outcome = {"slower": say("Slower."), "faster": say("Faster.")}.get(row["outcome"], say("Within noise."))
-    return say(
+    interval = say(
         "{outcome} 95% interval {low} to {high}, from {before} against {after}.",
         **{side: _sample(row[f"steps_{side}"], row[f"runs_{side}"]) for side in ("before", "after")},
         outcome=outcome,
         low=signed_share(row["low_share"]),
         high=signed_share(row["high_share"]),
     )
+    return sentences(interval, say("The steps share a pattern, so they are compared in pairs.") if row["paired"] else "")
 
 
 def _sample(steps: int, runs: int) -> str:
@@ -106,9 +111,26 @@ def _gate(row: Row) -> str | None:
     threshold = f"{100 * row['threshold_share']:g}%"
     if row["outcome"] == "inconclusive":
         return say("Passed, as inconclusive is allowed.") if row["passed"] else say("Failed as inconclusive.")
-    if row["passed"]:
-        return say("Passed: not shown to be more than {threshold} slower.", threshold=threshold)
-    return say("Failed: more than {threshold} slower.", threshold=threshold)
+    if row["outcome"] == "slower" and row["change_share"] > row["threshold_share"]:
+        return say("Failed: more than {threshold} slower.", threshold=threshold)
+    if not row["ruled_out"]:
+        if row["passed"]:
+            verdict = say("Passed, but a slowdown of more than {threshold} is not ruled out.", threshold=threshold)
+        else:
+            verdict = say("Failed as unsure: a slowdown of more than {threshold} is not ruled out.", threshold=threshold)
+        return sentences(verdict, _what_would_settle(row))
+    if not row["passed"]:
+        return say("Failed as unsure: the sides are not like for like.")
+    if not row["comparable"]:
+        return say("Passed, but the sides are not like for like.")
+    return say("Passed: no more than {threshold} slower.", threshold=threshold)
+
+
+def _what_would_settle(row: Row) -> str:
+    if row["more_steps"] or row["more_runs"]:
+        more = counted(row["more_steps"], "step") if row["more_steps"] else counted(row["more_runs"], "run")
+        return say("About {more} more on each side would probably settle it.", more=more)
+    return say("No practical number of steps would settle it: raise the threshold, or use a quieter machine.")
 
 
 def movers(table: Table, step_ns: int, top: int) -> list[Row]:

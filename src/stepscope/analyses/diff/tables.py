@@ -33,11 +33,19 @@ CHANGE = Schema.of(
     steps_after=("count", "The steps that after rests on."),
     runs_before=("count", "The recordings that before rests on."),
     runs_after=("count", "The recordings that after rests on."),
+    paired=("flag", "Whether the steps were compared in pairs, as both sides share a pattern."),
+    ruled_out=("flag", "Whether the interval rules out a slowdown past the threshold; unknown without either."),
+    more_steps=("count", "With one run a side: how many more steps on each would probably settle the gate."),
+    more_runs=("count", "With several runs: how many more on each side would probably settle the gate."),
 ).hiding("before", "after")
 COMPARABILITY = Schema.of(
     "comparability",
     "What should be the same on both sides, if the change is to be the code's.",
-    aspect=("text", "`device`, `workers`, `format`, `options`, `steps`, `shapes`, `versions` or `warnings`."),
+    aspect=(
+        "text",
+        "`device`, `workers`, `format`, `options`, `steps`, `shapes`, `versions`, `warnings`, or `unread` for files "
+        "that could not be read.",
+    ),
     same=("flag", "Whether the sides agree; unknown if a trace does not say."),
     before=("text", "What before has."),
     after=("text", "What after has."),

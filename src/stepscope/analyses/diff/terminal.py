@@ -25,7 +25,7 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     if story.cause:
         screen.paragraph(label(), story.cause)
     if story.gate:
-        screen.paragraph(label(say("Gate")), (story.gate, _STYLES["good" if answer.passed else "bad"]))
+        screen.paragraph(label(say("Gate")), (story.gate, _STYLES[story.gate_tone]))
     for grid in story.grids:
         screen.line()
         screen.grid([grid.headings, *grid.rows], [index > 0 for index in range(len(grid.headings))])
