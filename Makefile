@@ -34,6 +34,7 @@ ifndef TRACE
 	$(BIN)/python bench/planted.py
 	$(BIN)/python bench/predictions.py
 	$(BIN)/python bench/gates.py
+	$(BIN)/python bench/gate_statistics.py
 	$(BIN)/python bench/large.py
 	$(BIN)/python bench/ranks.py --peers .venv-peers/bin/python
 	$(BIN)/python bench/handlers.py --peers .venv-peers/bin/python

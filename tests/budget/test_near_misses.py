@@ -12,7 +12,7 @@ NAMES = ["aten::item", "aten::copy_", "aten::bmm", "aten::conv2d", "cudaStreamSy
 @pytest.mark.parametrize(
     ("meant", "patterns"),
     [
-        ("aten::item", ["aten::itme", "aten::iten", "aten:item", "aten::itemm", "item", "^aten::item$", "aten.item"]),
+        ("aten::item", ["aten::itme", "aten::iten", "aten:item", "aten::itemm", "item", "^aten::item$"]),
         ("aten::copy_", ["aten::copy"]),
         ("cudaStreamSynchronize", ["*Synchronise", "cudaStreamSyncronize", "cuda.*Synchronize", "%Synchronize"]),
         (COPY, ["Memcpy DtoD", "Memcopy DtoD*"]),

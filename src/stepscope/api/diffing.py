@@ -14,7 +14,9 @@ from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError, UsageError
 
 
-def gate_of(fail_above: str | float | None, allow_inconclusive: bool = False, fail_if_unsure: bool = False) -> Gate | None:
+def gate_of(
+    fail_above: str | float | None, allow_inconclusive: bool = False, fail_if_unsure: bool = False
+) -> Gate | None:
     if fail_if_unsure and fail_above is None:
         raise UsageError("to fail if unsure, the gate needs a threshold, such as --fail-above 5%")
     if fail_if_unsure and allow_inconclusive:

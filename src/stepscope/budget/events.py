@@ -145,7 +145,9 @@ def _misspelling(trace: Trace, rows: Ids, instants: Array, pattern: str) -> str 
         for each in (names[is_kernel], np.concatenate([names[~is_kernel], instants]))
     )
     if meant := near_miss(pattern, [*others, *map(short_name, kernels), *kernels]):
-        return say("`{pattern}` fits nothing, but nearly fits `{name}`. Is it misspelt?", pattern=pattern, name=meant[:200])
+        return say(
+            "`{pattern}` fits nothing, but nearly fits `{name}`. Is it misspelt?", pattern=pattern, name=meant[:200]
+        )
     return None
 
 

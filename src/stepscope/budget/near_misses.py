@@ -39,8 +39,9 @@ def _slips(glob: str) -> Iterator[str]:
         if character in "*?[]":
             continue
         yield f"{before}[!0-9]{character}{after}"
-        if not character.isdigit():
+        if after[:1].isalpha():
+            yield before + after[0] + character + after[1:]
+        if not (character.isdigit() or character.isupper()):
             yield before + after
-            yield before + after[:1] + character + after[1:]
-            yield before + ("[!0-9A-Z]" if character.isupper() else "[!0-9]") + after
+            yield f"{before}[!0-9]{after}"
     yield glob + "[!0-9]"

@@ -86,7 +86,9 @@ def _certainty(row: Row) -> str:
         low=signed_share(row["low_share"]),
         high=signed_share(row["high_share"]),
     )
-    return sentences(interval, say("The steps share a pattern, so they are compared in pairs.") if row["paired"] else "")
+    return sentences(
+        interval, say("The steps share a pattern, so they are compared in pairs.") if row["paired"] else ""
+    )
 
 
 def _sample(steps: int, runs: int) -> str:
@@ -117,7 +119,9 @@ def _gate(row: Row) -> str | None:
         if row["passed"]:
             verdict = say("Passed, but a slowdown of more than {threshold} is not ruled out.", threshold=threshold)
         else:
-            verdict = say("Failed as unsure: a slowdown of more than {threshold} is not ruled out.", threshold=threshold)
+            verdict = say(
+                "Failed as unsure: a slowdown of more than {threshold} is not ruled out.", threshold=threshold
+            )
         return sentences(verdict, _what_would_settle(row))
     if not row["passed"]:
         return say("Failed as unsure: the sides are not like for like.")
