@@ -4,18 +4,25 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 NATIVE := $(wildcard native/*) CMakeLists.txt
 
-.PHONY: demo test fuzz bench docs release-check clean
+.PHONY: demo test types lint fuzz bench docs release-check clean
 
 demo: .venv/.built
 	$(BIN)/stepscope summary examples/demo.pt.trace.json.gz
 
+# The tests start hundreds of processes. With PYTHONDONTWRITEBYTECODE set, each would compile the source anew.
 test: .venv/.built .venv/.dev .venv/.web
+	$(MAKE) --no-print-directory --jobs 2 types lint
+	$(BIN)/python -m compileall -q -j 2 src tests/*.py bench fuzz
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+types: .venv/.built .venv/.dev
+	$(BIN)/mypy
+
+lint: .venv/.web
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	PATH="$(CURDIR)/$(BIN):$$PATH" .venv/node_modules/.bin/tsc
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Ten minutes a target; or `make fuzz DURATION=60 TARGETS="scanner csv"`. The native targets need clang with libFuzzer.
 DURATION ?= 600

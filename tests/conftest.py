@@ -1,6 +1,27 @@
+import gc
+import os
+import tempfile
+from pathlib import Path
+
 import hypothesis
 import pytest
 from support import CORPUS
+
+# Idle threads of these pools spin, on the core that the other worker needs.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Files of few but slow tests start first, so that no worker is left alone with one at the end.
+SLOWEST = (
+    "test_pages.py",
+    "test_docs_examples.py",
+    "test_fuzz.py",
+    "test_timeline_page.py",
+    "test_many_ranks.py",
+    "test_input_limits.py",
+    "test_record.py",
+    "test_pytest_plugin.py",
+)
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -13,9 +34,23 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOWEST)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch again
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(scope="session")
+def cache_folders(tmp_path_factory):
+    return tmp_path_factory.mktemp("caches")
+
+
 @pytest.fixture(autouse=True)
-def cache_folder(tmp_path_factory, monkeypatch):
-    folder = tmp_path_factory.mktemp("cache")
+def cache_folder(cache_folders, monkeypatch):
+    folder = Path(tempfile.mkdtemp(dir=cache_folders))  # `mktemp` would list all the earlier ones to number it
     monkeypatch.setenv("STEPSCOPE_CACHE_DIR", str(folder))
     return folder
 

@@ -5,7 +5,9 @@ import io
 import json
 import tempfile
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import stepscope
 from stepscope.cli.main import main
@@ -107,8 +109,17 @@ def load(content, **header):
     return run
 
 
+@cache
+def _database():
+    from stepscope.sql.result import connect
+
+    return connect(threads="1")
+
+
 def rows(run, query):
-    return [tuple(row.values()) for row in run.sql(query).rows()]
+    """Through a connection to one shared database, since making a database takes far longer than a query."""
+    with mock.patch("stepscope.sql.query.connect", lambda **_: _database().cursor()):
+        return [tuple(row.values()) for row in run.sql(query).rows()]
 
 
 def one(run, query):

@@ -15,6 +15,15 @@ from stepscope.web.server import Server
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome")
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+_UNUSED_FEATURES = [
+    # The address bar's pop-ups are pages too, and they and the spare process cost more than most of ours.
+    *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "WebUIOmniboxFullPopup", "SpareRendererForSitePerProcess"),
+    "RenderDocument",
+    # The flag replaces Playwright's, so these are repeated from it.
+    *("AimEnabled", "AvoidUnnecessaryBeforeUnloadCheckSync", "DestroyProfileOnBrowserClose", "HttpsUpgrades"),
+    *("HttpsFirstBalancedModeAutoEnable", "LensOverlay", "MediaRouter", "NetworkTimeServiceQuerying"),
+    *("OptimizationHints", "PaintHolding", "PreconnectToSearch"),
+]
 
 
 @dataclass
@@ -47,7 +56,9 @@ def serving(*paths, wait=True, **settings):
 def launch(playwright):
     """The browser on PATH, or else Playwright's own."""
     path = os.environ.get("STEPSCOPE_BROWSER") or next(filter(None, map(shutil.which, _BROWSERS)), None)
-    return playwright.chromium.launch(executable_path=path, args=_QUIET)
+    return playwright.chromium.launch(
+        executable_path=path, args=[*_QUIET, f"--disable-features={','.join(_UNUSED_FEATURES)}"]
+    )
 
 
 def install_browser():

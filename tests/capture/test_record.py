@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from support import cli, one, rows
+from warm_record import warm_recorder
 
 import stepscope
 
@@ -47,21 +48,34 @@ COUNTS = "select count(*) filter (name = 'aten::addmm'), count(*) filter (role =
 COUNTS += " from events group by step order by step"
 
 
+@pytest.fixture(scope="module")
+def warm(tmp_path_factory):
+    with warm_recorder(tmp_path_factory.mktemp("printed")) as run:
+        yield run
+
+
 @pytest.fixture
-def record(tmp_path):
+def record(warm, tmp_path):
+    """With torch already imported. `record_cold` starts a real process, which takes ten times as long."""
+    (tmp_path / "job.py").write_text(PROGRAM)
+    return lambda *arguments, **settings: warm(list(map(str, arguments)), tmp_path, **settings)
+
+
+@pytest.fixture
+def record_cold(tmp_path):
     (tmp_path / "job.py").write_text(PROGRAM)
 
-    def run(*arguments, stderr=subprocess.PIPE, **environment):
+    def run(*arguments, **environment):
         command = [sys.executable, "-m", "stepscope", "record", *map(str, arguments)]
         variables = {name: value for name, value in os.environ.items() if name != "OPENBLAS_NUM_THREADS"} | environment
-        streams = {"stdout": subprocess.PIPE, "stderr": stderr, "text": True}
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.run(command, cwd=tmp_path, timeout=200, env=variables, start_new_session=True, **streams)
 
     return run
 
 
-def test_training_with_two_optimizers(record, tmp_path):
-    done = record("--", "job.py", "train", "--wait", "a b")
+def test_training_with_two_optimizers(record_cold, tmp_path):
+    done = record_cold("--", "job.py", "train", "--wait", "a b")
     assert done.returncode == 7
     assert "arguments ['--wait', 'a b'] None" in done.stdout
     assert "Top operators" in done.stdout
@@ -86,11 +100,13 @@ def test_each_signal_records_a_few_steps(record, tmp_path):
     assert rows(stepscope.load(tmp_path / "traces"), "select count(*) from steps group by trace_id") == [(3,), (3,)]
 
 
-def test_two_gloo_ranks_under_torchrun_are_matched(record, tmp_path):
+def test_two_gloo_ranks_under_torchrun_are_matched(record_cold, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launcher = ["torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
-    done = record("--", *launcher, "job.py", "ranks", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    done = record_cold(
+        "--", *launcher, "job.py", "ranks", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo"
+    )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("2 workers of 2") == 1
     collectives = stepscope.load(tmp_path / "traces").comms().rows("collectives")
@@ -107,7 +123,7 @@ def test_a_killed_export_leaves_nothing_under_a_final_name(tmp_path):
     assert [path.suffix for path in tmp_path.iterdir() if not path.name.startswith(".")] == [".tmp"]
 
 
-def test_gaudi_is_set_up_before_the_program_and_apart_from_the_users_configuration(record, tmp_path):
+def test_gaudi_is_set_up_before_the_program_and_apart_from_the_users_configuration(record_cold, tmp_path):
     tool = tmp_path / "bin/hl-prof-config"
     tool.parent.mkdir()
     tool.write_text('#!/bin/sh\nmkdir -p "$HOME/.habana"\necho "$@" > "$HOME/.habana/prof_config.json"\n')
@@ -115,7 +131,7 @@ def test_gaudi_is_set_up_before_the_program_and_apart_from_the_users_configurati
     show = "import os; e = os.environ; print(open(e['HABANA_PROF_CONFIG']).read(),"
     show += " e['HOME'], e['PT_HPU_LAZY_MODE'], e['PT_HPU_PLACE_ON_CPU'])"
     flags = ["--gaudi", "gaudi3", "--gaudi-mode", "lazy", "--forbid-fallback"]
-    done = record(*flags, "--", "-c", show, PATH=f"{tool.parent}:{os.environ['PATH']}", HOME=str(tmp_path))
+    done = record_cold(*flags, "--", "-c", show, PATH=f"{tool.parent}:{os.environ['PATH']}", HOME=str(tmp_path))
     for part in (
         "--use-template profile_api --gaudi3 --fuser on",
         "--trace-analyzer-xlsx on",
@@ -197,14 +213,13 @@ def test_the_programs_own_profiler_keeps_its_events(record, tmp_path):
 
 
 def test_a_log_that_cannot_be_written_does_not_stop_the_job(record):
-    with open(os.devnull) as unwritable:
-        done = record("--no-summary", "job.py", "train", stderr=unwritable)
+    done = record("--no-summary", "job.py", "train", can_log=False)
     assert (done.returncode, "arguments" in done.stdout) == (7, True)
 
 
 def test_a_full_disk_is_not_blamed_on_the_program(record, tmp_path):
     program = SMALL + "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)); train(9)"
-    done = record("--", "-c", program, PYTHONDONTWRITEBYTECODE="1")
+    done = record("--", "-c", program)
     [kept] = (tmp_path / "traces").iterdir()
     assert (done.returncode, f"stepscope summary {kept}" in done.stderr) == (0, True), done.stderr
     assert one(stepscope.load(kept), "select count(*) from events") > 10

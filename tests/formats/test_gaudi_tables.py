@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import re
+from functools import cache
 import zipfile
 
 import pytest
@@ -68,6 +69,11 @@ def everything(content):
     return engines(run), events, counters, damage(run), list(checks(run))
 
 
+@cache
+def unchanged(table):
+    return everything(as_csv(TABLES[table]()))
+
+
 @pytest.mark.corpus
 @pytest.mark.parametrize("path", [REAL_EVENTS, REAL_NODES], ids=["events", "nodes"])
 def test_intels_own_active_times(path):
@@ -82,7 +88,7 @@ def test_intels_own_active_times(path):
     "table", [pytest.param(name, marks=[pytest.mark.corpus] if "real" in name else []) for name in TABLES]
 )
 def test_a_spreadsheet_changes_nothing(table, saved):
-    original = everything(as_csv(TABLES[table]()))
+    original = unchanged(table)
     assert original[0]["MME"][0] > 0
     assert everything(SAVED[saved](TABLES[table]())) == original
 

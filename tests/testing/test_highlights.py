@@ -53,8 +53,9 @@ def test_a_real_error_under_a_long_path_full_of_the_letter(tmp_path, script):
     assert passing(message, "a", "x", "aa", "return a", "") == ["a"]
     with pytest.raises(AssertionError, match="expected 'x' to be underlined, but the message underlines 'a'"):
         assert_highlighted(message, "x")
+    # Torch's own check looks past the end of a line, so an "a" at the wrong column of the path would satisfy it.
     with pytest.raises(RuntimeError):
-        torch.testing.FileCheck().check_source_highlighted("a").run(message)
+        torch.testing.FileCheck().check_source_highlighted("a").run(message.replace(str(tmp_path), "/" + "x" * 80))
 
 
 @pytest.mark.parametrize(
