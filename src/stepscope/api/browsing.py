@@ -6,13 +6,14 @@ from typing import Any, Unpack
 import numpy as np
 
 from stepscope.api.result import Result
+from stepscope.engine.decisions import decisions
 from stepscope.engine.discovered_file import DiscoveredFile
 from stepscope.engine.discovery import Roots, discover, named_roots
 from stepscope.engine.formats import all_formats
 from stepscope.engine.loading import load_handles
 from stepscope.engine.selection import Choices, Selection
 from stepscope.engine.threads import in_parallel
-from stepscope.engine.trace_set import failures, not_read, place_of
+from stepscope.engine.trace_set import failures, not_read, own_run_of, place_of
 from stepscope.model.answer import Answer, Schema
 from stepscope.model.errors import FileError, UsageError
 from stepscope.model.message import say
@@ -33,7 +34,10 @@ FILES = Schema.of(
     "files",
     "Every file that is a trace, or looks like one.",
     **_FILE,
-    status=("text", "`trace`; `twin`, a second copy that counts once; `error`; or `skipped`, for other data."),
+    status=(
+        "text",
+        "`trace`; `twin`, a second copy that counts once; `aside`, beside a job but no worker of it; `error`; or `skipped`, for other data.",
+    ),
     reason=("text", "Why it is not read."),
     worker_source=("text", "Where the worker's name came from."),
     span_source=("text", "Where the span came from."),
@@ -77,8 +81,8 @@ def describe(file: DiscoveredFile) -> dict[str, Any]:
         "run": file.run,
         "size_bytes": file.source.size,
         "path": file.source.path,
-        "status": file.status,
-        "reason": file.reason,
+        "status": "aside" if file.aside else file.status,
+        "reason": file.aside or file.reason,
     }
     if not file.probe:
         return row
@@ -91,16 +95,19 @@ def _choose(files: list[DiscoveredFile], selection: Selection) -> list[Discovere
     if selection.steps is not None:
         raise UsageError("steps cannot select files")
     only_runs = selection == Selection(run=selection.run)
-    return selection.apply([file for file in files if file.probe or only_runs], place_of)
+    return selection.apply([file for file in files if file.probe or only_runs], place_of, own_run_of)
 
 
 def list_traces(roots: list[tuple[str | None, str]], selection: Selection, cache: Cache | None) -> Result:
     discovery = discover(roots, cache)
     files = _choose(discovery.with_status("trace", "twin", "error", "skipped"), selection)
-    traces = [file for file in files if file.status == "trace"]
+    traces = [file for file in files if file.status == "trace" and not file.aside]
     runs = {file.run for file in traces}
     total = say("{traces} in {runs}.", traces=counted(len(traces), "trace"), runs=counted(len(runs), "run"))
-    return Result(Answer([FILES.table(map(describe, files))], [total, *map(not_read, discovery.errors)]), "ls")
+    return Result(
+        Answer([FILES.table(map(describe, files))], [total, *decisions(traces, ()), *map(not_read, discovery.errors)]),
+        "ls",
+    )
 
 
 def find_traces(

@@ -27,11 +27,11 @@ def draw_listing(screen: Screen, answer: Answer, top: int | None) -> None:
         for row in (row for row in rows if row["format"]):
             rank = "-" if row["rank"] is None else _with_remark(row["rank"], term(row["rank_source"]))
             name = row["path"].rpartition("/")[2]
-            file = (_with_remark(name, term("twin")), "dim") if row["status"] == "twin" else name
+            file = name if row["status"] == "trace" else (_with_remark(name, term(row["status"])), "dim")
             grid.append([str(row["span"]), row["worker"], rank, row["format"], size(row["size_bytes"]), file])
         if len(grid) > 1:
             screen.grid(grid, [True, False, False, False, True, False], cut=screen.is_terminal)
-        for row in (row for row in rows if not row["format"]):
+        for row in (row for row in rows if not row["format"] or row["status"] == "aside"):
             label = (say("  {status}: ", status=term(row["status"])), "bold red" if row["status"] == "error" else "dim")
             screen.paragraph(label, row["path"].rpartition("/")[2], (f": {row['reason']}", "dim"))
     screen.notes(answer.notes)

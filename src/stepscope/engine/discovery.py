@@ -10,8 +10,9 @@ from os.path import basename
 from isal.isal_zlib import crc32
 
 from stepscope.engine import file_names
+from stepscope.engine.bystanders import place_in_run, set_captures_aside
 from stepscope.engine.discovered_file import DiscoveredFile, Status
-from stepscope.engine.spans import assign_spans
+from stepscope.engine.folders import join_folders
 from stepscope.engine.threads import in_parallel
 from stepscope.model.errors import FileError, NotATraceError, UsageError
 from stepscope.model.format import Probe, bare_name
@@ -71,11 +72,12 @@ def discover(
     if confined:
         confine([listing for _, listing in listings])
     files: dict[str, tuple[DiscoveredFile, bool]] = {}
-    for label, (_, listing) in zip(_labels(listings), listings, strict=True):
+    for label, (given_name, listing) in zip(_labels(listings), listings, strict=True):
         errors += listing.errors
         for source in listing.sources:
             file_name = file_names.parse(_whole_path(source))
             file = DiscoveredFile(source, _run_name(label, listing, source, file_name.folders), file_name)
+            file.folder, file.given_name = _whole_path(source).rsplit("/", file_name.folders + 1)[0], given_name
             files.setdefault(source.identity, (file, listing.is_one_file))
 
     known = {(each.source.identity, each.source.stamp): each for each in earlier if each.status != "error"}
@@ -90,13 +92,21 @@ def discover(
     list(in_parallel(lambda pair: examine(*pair), [*files.values()], _PROBING_THREADS))
     found = [file for file, _ in files.values()]
     _skip_converted_files(found)
-    runs = defaultdict(list)
-    for file in found:
-        runs[file.run].append(file)
-    for run in runs.values():
+    for run in _runs(found):
         _pair_twins([file for file in run if file.status == "trace"])
-        assign_spans([file for file in run if file.status == "trace"])
-    return Discovery([file for run in runs.values() for file in sorted(run, key=_sort_key)], errors)
+    set_captures_aside([file for file in found if file.status == "trace"])
+    join_folders([file for file in found if not file.aside])
+    runs = _runs(found)
+    for run in runs:
+        place_in_run([file for file in run if file.status == "trace"])
+    return Discovery([file for run in runs for file in sorted(run, key=_sort_key)], errors)
+
+
+def _runs(files: list[DiscoveredFile]) -> list[list[DiscoveredFile]]:
+    runs = defaultdict(list)
+    for file in files:
+        runs[file.run].append(file)
+    return list(runs.values())
 
 
 def _sort_key(file: DiscoveredFile) -> tuple[int, bool, int, str, str]:

@@ -22,6 +22,7 @@ class FileName:
     seconds: float | None = None  # the stamp as a date, if it is one
     rank: int | None = None
     folders: int = 0  # how many of the folders above the file are its producer's, and so no part of the run's name
+    role: str | None = None
 
 
 def _layouts() -> list[Layout]:
@@ -52,8 +53,14 @@ def parse(path: str) -> FileName:
         r"TP-(\d{1,9})", worker
     )
     folders = in_folders[0].count("/") if in_folders else 0
+    roles = (role for layout in layouts for pattern, role in layout.roles.items() if _match_path_end([pattern], path))
     return FileName(
-        worker, stamp + (parts.get("stage") or ""), _seconds(stamp), int(rank[1]) if rank else None, folders
+        worker,
+        stamp + (parts.get("stage") or ""),
+        _seconds(stamp),
+        int(rank[1]) if rank else None,
+        folders,
+        next(roles, None),
     )
 
 

@@ -13,6 +13,7 @@ Numbers = int | str | Iterable[int | str]  # 3, [0, 2], range(4), or as typed: "
 Ranges = tuple[tuple[int, int], ...]
 Place = tuple[str, str, int | None, int]  # run, worker, rank, span
 WITHIN_FILE = ":"  # in a worker's name, between its file's and its own, where a file holds several
+WITHIN_FOLDER = "/"  # between its folder's and its own, where joined folders use the same file names
 _Item = TypeVar("_Item")
 
 _NO_END = 2**62
@@ -47,9 +48,23 @@ class Selection:
         )
 
     def apply(
-        self, items: Sequence[_Item], place_of: Callable[[_Item], Place], *, keep_rankless: bool = False
+        self,
+        items: Sequence[_Item],
+        place_of: Callable[[_Item], Place],
+        own_run_of: Callable[[_Item], str | None],
+        *,
+        keep_rankless: bool = False,
     ) -> list[_Item]:
-        """The items that match. If none does, raises a UsageError that lists the choices."""
+        """The items that match. If none does, raises a UsageError that lists the choices.
+
+        An item's own run is its folder's, where that was joined with others.
+        """
+
+        def spellings(label: str, item: _Item, value: str | int | None) -> Sequence[str | int | None]:
+            if label == "run":
+                return [value, own_run_of(item) or value]
+            return _spellings(str(value)) if label == "worker" else [value]
+
         kept = list(items)
         for index, label in enumerate(("run", "worker", "rank", "span")):
             wanted = getattr(self, label)
@@ -59,12 +74,18 @@ class Selection:
             kept = [
                 item
                 for item, value in zip(kept, values, strict=True)
-                if any(_matches(each, wanted) for each in (_spellings(str(value)) if label == "worker" else [value]))
+                if any(_matches(each, wanted) for each in spellings(label, item, value))
                 or (value is None and keep_rankless)
             ]
             if not kept:
                 raise nothing_matches(label, [value for value in values if value is not None])
         return kept
+
+    def names_worker(self, worker: str) -> bool:
+        """Whether a file's worker, or one within that file, was asked for."""
+        wanted = self.worker or ()
+        is_within = any(each.startswith(worker + WITHIN_FILE) for each in wanted)
+        return is_within or any(_matches(each, wanted) for each in _spellings(worker))
 
 
 def nothing_matches(label: str, values: Iterable[object]) -> UsageError:
@@ -74,9 +95,10 @@ def nothing_matches(label: str, values: Iterable[object]) -> UsageError:
 
 
 def _spellings(worker: str) -> list[str]:
-    """The names that select a worker: for `file:process`, also `file` and `process`."""
+    """The names that select a worker: for `file:process`, also `file` and `process`; and each without its folder."""
     file, separator, own = worker.rpartition(WITHIN_FILE)
-    return [worker, file, own] if separator else [worker]
+    names = [worker, file, own] if separator else [worker]
+    return [*names, *(name.rpartition(WITHIN_FOLDER)[2] for name in names if WITHIN_FOLDER in name)]
 
 
 def _matches(value: str | int | None, wanted: Iterable[str | tuple[int, int]]) -> bool:

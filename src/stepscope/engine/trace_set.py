@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from stepscope.analyses.merging import concatenated
+from stepscope.engine.decisions import decisions, passed_over
 from stepscope.engine.discovered_file import DiscoveredFile
 from stepscope.engine.discovery import Discovery, discover
 from stepscope.engine.executor import THREADS, Executor, executor_for
@@ -40,21 +41,31 @@ def place_of(file: DiscoveredFile) -> Place:
     return file.run, file.name.worker, file.rank[0], file.span
 
 
+def own_run_of(file: DiscoveredFile) -> str | None:
+    return file.own_run
+
+
 def _worth_reading(files: list[DiscoveredFile], selection: Selection) -> list[DiscoveredFile]:
     """The files that may hold a chosen trace. One with several workers has to be read to know them."""
     shared = [file for file in files if file.probe and file.probe.has_several_workers]
     if not shared:
-        return selection.apply(files, place_of, keep_rankless=True)
-    chosen = replace(selection, worker=None, rank=None).apply(files, place_of)
+        return selection.apply(files, place_of, own_run_of, keep_rankless=True)
+    chosen = replace(selection, worker=None, rank=None).apply(files, place_of, own_run_of)
     kept = set(map(id, shared))
     with suppress(UsageError):
-        kept.update(map(id, selection.apply(chosen, place_of, keep_rankless=True)))
-    return [file for file in chosen if id(file) in kept] or selection.apply(chosen, place_of, keep_rankless=True)
+        kept.update(map(id, selection.apply(chosen, place_of, own_run_of, keep_rankless=True)))
+    return [file for file in chosen if id(file) in kept] or selection.apply(
+        chosen, place_of, own_run_of, keep_rankless=True
+    )
 
 
 def graph_captures(files: Iterable[DiscoveredFile]) -> tuple[DiscoveredFile, ...]:
-    named = (file for file in files if "capture" in "/".join(file.source.path.split("/")[-2:]).lower())
-    return tuple(file for file in named if file.status == "trace")
+    return tuple(
+        file
+        for file in files
+        if file.status == "trace"
+        if file.role == "graph capture" or "capture" in "/".join(file.source.path.split("/")[-2:]).lower()
+    )
 
 
 def failures(discovery: Discovery) -> list[FileError]:
@@ -76,6 +87,8 @@ class TraceSet:
     executor: Executor | None = None  # None leaves the choice to `executor_for`
     # The function that ran while the files were being read, and those of its results that have not been used yet.
     precomputed: tuple[PerTraceFunction | None, dict[int, PartialResult]] = field(default_factory=lambda: (None, {}))
+    aside: tuple[DiscoveredFile, ...] = ()  # chosen, but no workers of the job, and so left out
+    is_chosen: bool = False  # a selection has been applied
 
     @classmethod
     def load(
@@ -91,6 +104,9 @@ class TraceSet:
         """Finds and reads the files. `precompute` runs on each trace as it is read, so that none need be kept."""
         discovery = discover(roots, cache)
         files = _worth_reading(discovery.with_status("trace"), selection)
+        aside = passed_over(files, selection)
+        left_out = set(map(id, aside))
+        files = [file for file in files if id(file) not in left_out]
         progress = start_progress(sum(file.source.size for file in files)) if start_progress else None
         function = precompute if len(files) > 1 or executor else None
         keep: Keep = "nothing" if function or executor else keep_mode(len(files), cache)
@@ -113,17 +129,25 @@ class TraceSet:
             members += outcome[0]
         if not members:
             raise _why_nothing(roots, discovery, unread.errors)
-        return replace(unread, members=dict(enumerate(members)), precomputed=(function, results)).select(selection)
+        return replace(
+            unread, members=dict(enumerate(members)), precomputed=(function, results), aside=tuple(aside)
+        ).select(selection)
 
     def select(self, selection: Selection) -> Self:
-        members = dict(selection.apply(list(self.members.items()), lambda item: item[1].place))
+        items = list(self.members.items())
+        members = dict(selection.apply(items, lambda item: item[1].place, lambda item: item[1].file.own_run))
+        # What an earlier selection let in stays.
+        aside = [] if self.is_chosen else passed_over([member.file for member in members.values()], selection)
+        left_out = set(map(id, aside))
+        members = {number: member for number, member in members.items() if id(member.file) not in left_out}
+        chosen = replace(self, members=members, aside=(*self.aside, *aside), is_chosen=True)
         if selection.steps is None:
-            return replace(self, members=members)
+            return chosen
         there = [run for member in members.values() for run in member.step_numbers]
         if not any(first <= high and low <= last for first, last in there for low, high in selection.steps):
             shown = next(iter(members.values())).step_numbers
             raise nothing_matches("step", (step for first, last in shown for step in range(first, last + 1)))
-        return replace(self, members=members, steps=selection.steps)
+        return replace(chosen, steps=selection.steps)
 
     def recordings(self) -> dict[tuple[str, int], Self]:
         """The traces of each run and span."""
@@ -158,7 +182,11 @@ class TraceSet:
         return [results[number] for number in self.members]
 
     def with_read_errors(self, answer: Answer) -> Answer:
-        return replace(answer, notes=[*answer.notes, *map(not_read, self.errors)])
+        """Adds notes on which files make the job, and on those that could not be read."""
+        return replace(answer, notes=[*answer.notes, *self.decisions(), *map(not_read, self.errors)])
+
+    def decisions(self) -> list[str]:
+        return list(decisions([member.file for member in self.members.values()], self.aside))
 
     def subject(self, trace_id: int) -> Subject:
         member = self.members[trace_id]

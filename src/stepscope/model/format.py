@@ -32,6 +32,11 @@ class Probe:
     # When the recording began and ended, in seconds since 1970.
     began_s: float | None = None
     ended_s: float | None = None
+    clock_period_s: int | None = None  # set if those two are known only up to a multiple of this
+    world_size: int | None = None
+    host: str | None = None
+    device: str | None = None  # the model of the machine's first
+    role: str | None = None  # "front end", "graph capture" or "merged", if it is not simply a worker's trace
 
 
 class FileReader(Protocol):
@@ -84,6 +89,7 @@ class Layout(NamedTuple):
     sidecars: "Callable[[Source], list[Source]]" = lambda source: []
     # For the path of a raw file that must be converted first, the path of the converted file.
     converted_path: Callable[[str], str | None] = lambda path: None
+    roles: Mapping[str, str] = _NOTHING  # a `Probe.role`, by the end of a path
 
 
 class Format(NamedTuple):
@@ -105,7 +111,12 @@ class Format(NamedTuple):
             for name, default in spec._field_defaults.items():
                 if type(default) is tuple and type(getattr(spec, name)) not in (tuple, list):
                     raise ValueError(f"{name} must be a tuple")
-        for pattern in (*self.layout.trace_names, *self.layout.companions, *self.layout.unsupported):
+        for pattern in (
+            *self.layout.trace_names,
+            *self.layout.companions,
+            *self.layout.unsupported,
+            *self.layout.roles,
+        ):
             re.compile(pattern)
         for first_bytes in self.lookalikes:
             re.compile(first_bytes)

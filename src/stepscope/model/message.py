@@ -38,6 +38,14 @@ def joined(separator: str, parts: Iterable[str]) -> Message:
     return Message.of(separator.join(parts), separator, {PARTS: parts})
 
 
+def listed(names: Iterable[str], separator: str = ", ", most: int = 4) -> Message:
+    """The names, or the first few and how many more there are."""
+    names = list(names)
+    if len(names) <= most:
+        return joined(separator, names)
+    return say("{names} and {count:,} more", names=joined(separator, names[: most - 1]), count=len(names) - most + 1)
+
+
 def sentences(*parts: str) -> Message:
     return joined(" ", parts)
 

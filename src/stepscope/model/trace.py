@@ -218,6 +218,7 @@ class Capture:
     launch_evidence: str | None = "id"
     recorded_roles: list[int] = field(default_factory=list)  # those whose absence means that none happened
     caveats: list[Caveat] = field(default_factory=list)
+    enabled_options: list[str] = field(default_factory=list)  # the keys of `options` that are known to have been on
 
 
 @dataclass

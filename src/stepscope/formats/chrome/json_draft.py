@@ -91,14 +91,14 @@ class JsonDraft(Draft):
         self.add_faults(Damage.UNPAIRED, self.mark_offset[rows[partner < 0]])
         kept = np.ones(len(marks.phase), bool)
         kept[rows[opens | (partner >= 0)]] = False
-        self.marks, self.mark_offset = _select(marks, kept), self.mark_offset[kept]
+        self.marks, self.mark_offset = select(marks, kept), self.mark_offset[kept]
 
     def turn_into_instants(self, name: str) -> None:
         """Turns the slices of this name into marks, for a writer that gives its instants a duration."""
         if not (chosen := self.events.name == self.names.find(name)).any():
             return
-        moved = _select(self.events, chosen)
-        self.events = _select(self.events, ~chosen)
+        moved = select(self.events, chosen)
+        self.events = select(self.events, ~chosen)
         self.mark_offset = np.concatenate([self.mark_offset, moved.offset])
         added = vars(moved) | {"phase": np.full(len(moved), ord("i"), np.uint8)}
         self.marks = Marks(**{key: np.append(column, added[key]) for key, column in vars(self.marks).items()})
@@ -138,6 +138,6 @@ def _identifier(cell: int, names: Texts) -> str:
     return names[cell >> 1] if cell & 1 else str(cell >> 1)
 
 
-def _select(table: _Columns, chosen: Mask) -> _Columns:
+def select(table: _Columns, chosen: Mask | Ids) -> _Columns:
     types = EVENT_TYPES if isinstance(table, Events) else MARK_TYPES
     return type(table)(**{name: getattr(table, name)[chosen] for name in types})

@@ -25,7 +25,12 @@ FORMAT = Format(
             r"(?P<stamp>\d{10,19})-(?P<worker>rank-\d+)(\.\d+)?\.pt\.trace\.json",  # vLLM
             r"(?P<worker>.+)\.(?P<stamp>\d+)\.pt\.trace\.json",
             r"(?P<stamp>.*?)-?(?P<worker>TP-\d+(-[A-Z]P-\d+)*)(?P<stage>-[A-Z]+)?\.trace\.json",  # SGLang
+            r"(?P<worker>merged-(?P<stamp>\d{10}(\.\d+)?))\.trace\.json",
         ),
+        roles={
+            r"([^/]*\.)?async_llm(\.\d+)?\.pt\.trace\.json": "front end",
+            r"(capture_traces|graph_capture_profile)/[^/]+|graph_capture_rank_?\d[^/]*": "graph capture",
+        },
     ),
     lookalikes={
         rb'\s*\{(?=.*"nodes"\s*:\s*\[)(?=.*"(?:schema|start_ts|rf_id)"\s*:)': (

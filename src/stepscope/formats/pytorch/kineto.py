@@ -10,16 +10,14 @@ from stepscope.formats.autograd import forward_operators
 from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.device_properties import describe_devices
 from stepscope.formats.draft import as_epoch_ns
-from stepscope.formats.pytorch import PYTORCH
+from stepscope.formats.pytorch import PYTORCH, merged, options, probing, rocm, unrecorded_device
 from stepscope.formats.slices import latest
 from stepscope.knowledge import pytorch_names
 from stepscope.model.arguments import as_integer
 from stepscope.model.arrays import UNKNOWN, is_any, present
-from stepscope.model.format import Probe
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import say
 from stepscope.model.trace import Capture, Device, Links, Memory, Trace
-from stepscope.sources.content import Content
 
 _KIND_OF_CATEGORY = {
     "cpu_op": Kind.OP,
@@ -40,15 +38,7 @@ _DEVICE_ECHOES = ("gpu_user_annotation", "cuda_profiler_range")
 _LEGACY_HOST, _LEGACY_DEVICE = "CPU functions", "CUDA functions"
 _VERSION_FIELDS = ("torch", "python", "cuda_runtime", "cuda_driver", "cupti", "hip_runtime", "hip_driver", "roctracer")
 
-
-def probe(content: Content) -> Probe | None:
-    signs = rb'"cat"\s*:\s*"(cpu_op|Operator|user_annotation|python_function|[kK]ernel|(cuda|xpu|mtia)_runtime)"'
-    signs += rb'|"CPU functions"|"schemaVersion"\s*:\s*1\b'
-    if not re.search(signs, content.head):
-        return None
-    rank = rb'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,9})'
-    found = re.search(rank, content.head) or re.search(rank, content.tail)
-    return Probe("pytorch", rank=int(found[1]) if found else None)
+probe = probing.probe
 
 
 def claims(draft: JsonDraft) -> bool:
@@ -63,6 +53,21 @@ def claims(draft: JsonDraft) -> bool:
 def read(draft: JsonDraft) -> list[tuple[Trace, Links]]:
     draft.join_pairs()
     draft.turn_into_instants("[memory]")
+    return [_read_part(part) for part in merged.split(draft)] or [_read_process(draft)]
+
+
+def _read_part(part: merged.Part) -> tuple[Trace, Links]:
+    """A merged file has the header of only one of its ranks."""
+    trace, links = _read_process(part.draft)
+    capture = trace.capture
+    capture.rank, capture.rank_source, capture.host = part.rank, None if part.rank is None else "events", None
+    capture.process = part.name
+    if part.rank is None:
+        _rank_from_collectives(part.draft, capture)
+    return trace, links
+
+
+def _read_process(draft: JsonDraft) -> tuple[Trace, Links]:
     classify(draft)
     _find_devices(draft)
     draft.scratch.release_pages()
@@ -70,7 +75,11 @@ def read(draft: JsonDraft) -> list[tuple[Trace, Links]]:
     draft.scratch.release_pages()
     capture, links = capture_of(draft), links_of(draft)
     draft.scratch.release_pages()
-    return [(draft.finish(capture, devices_of(draft), base_time_of(draft)), links)]
+    devices = devices_of(draft)
+    if rocm.is_rocm(draft):
+        devices = rocm.renumber(draft, devices, capture)
+    devices = unrecorded_device.find(draft, capture, devices)
+    return draft.finish(capture, devices, base_time_of(draft)), links
 
 
 def _kind_of_category(category: str) -> Kind:
@@ -104,7 +113,6 @@ def classify(draft: JsonDraft) -> None:
 
 def _find_devices(draft: JsonDraft) -> None:
     events, tracks = draft.events, draft.tracks
-    process = np.array([_number(track.process) for track in tracks], np.int64)
     on_device = (events.kind >= int(Kind.SYNC)) | draft.in_category(*_DEVICE_ECHOES)
 
     # Some versions repeat annotations on a stream under the host's category, and MTIA puts runtime waits there.
@@ -119,6 +127,11 @@ def _find_devices(draft: JsonDraft) -> None:
 
     rows = np.flatnonzero(on_device | echoes)
     device = draft.arguments.integers(events, rows, "device")
+    # An event that names no device is on that of its process's other events, since merging tools renumber processes.
+    stated = np.full(len(tracks), -1)
+    stated[events.track[rows[device >= 0]]] = device[device >= 0]
+    of_process = {track.process: number for track, number in zip(tracks, stated.tolist(), strict=True) if number >= 0}
+    process = np.array([of_process.get(track.process, _number(track.process)) for track in tracks], np.int64)
     draft.put_on_devices(rows, np.where(device >= 0, device, process[events.track[rows]]))
     collectives = events.work[draft.arguments.cells_of(events, events.work, "Collective name") != UNKNOWN]
     events.family[collectives] = Family.COMMUNICATION
@@ -176,6 +189,7 @@ def capture_of(draft: JsonDraft) -> Capture:
     capture.rank_source = None if capture.rank is None else "header"
     if capture.rank is None:
         _rank_from_collectives(draft, capture)
+    options.note_enabled(draft, capture)
     return capture
 
 

@@ -1,0 +1,52 @@
+"""Says what was decided about which files make a job, and applies it to a selection."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from os.path import basename
+
+from stepscope.engine.discovered_file import DiscoveredFile
+from stepscope.engine.selection import Selection
+from stepscope.model.message import listed, say
+
+_MOST_NAMED = 3
+
+
+def passed_over(files: Sequence[DiscoveredFile], selection: Selection) -> list[DiscoveredFile]:
+    """Those of the chosen files that stay aside. One is read if it was asked for by name, or nothing else was."""
+    runs = {file.run for file in files if not file.aside}
+    return [
+        file
+        for file in files
+        if file.aside and runs and not selection.names_worker(file.name.worker)
+        if file.run in runs or selection.run is None
+    ]
+
+
+def decisions(workers: Sequence[DiscoveredFile], aside: Sequence[DiscoveredFile]) -> Iterator[str]:
+    """Notes for an answer about `workers`, in which a file appears once for each of its traces."""
+    folders, spans, reasons = defaultdict(set), defaultdict(set), defaultdict(list)
+    for file in workers:
+        folders[file.joined].add(file.own_run)
+        spans[file.run].add(file.span)
+    yield from (note for note, runs in folders.items() if note and len(runs) > 1)
+
+    counts = Counter(file.source.path for file in workers)
+    merged = dict.fromkeys(file.source.path for file in workers if file.probe and not file.is_session)
+    for path in (path for path in merged if counts[path] > 1):
+        yield say(
+            "{file} merges several traces, and is read as {count:,} workers.", file=basename(path), count=counts[path]
+        )
+
+    parted = {file.run: file.apart for file in workers if file.apart and len(spans[file.run]) > 1}
+    for run, why in list(parted.items())[:_MOST_NAMED]:
+        yield say("The files of {run} are not all one job: {why}.", run=run, why=why)
+
+    for file in aside:
+        reasons[file.aside].append(file)
+    for why, files in reasons.items():
+        yield say(
+            "Set aside as {why}: {files}. Choose it with --worker {worker}.",
+            why=why,
+            files=listed(dict.fromkeys(basename(file.source.path) for file in files)),
+            worker=files[0].name.worker,
+        )
