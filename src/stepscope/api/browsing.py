@@ -36,7 +36,8 @@ FILES = Schema.of(
     **_FILE,
     status=(
         "text",
-        "`trace`; `twin`, a second copy that counts once; `aside`, beside a job but no worker of it; `error`; or `skipped`, for other data.",
+        "`trace`; `twin`, a second copy that counts once; `aside`, no worker of the job beside it; `error`; "
+        "or `skipped`, for other data.",
     ),
     reason=("text", "Why it is not read."),
     worker_source=("text", "Where the worker's name came from."),

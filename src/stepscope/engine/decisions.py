@@ -41,11 +41,12 @@ def decisions(workers: Sequence[DiscoveredFile], aside: Sequence[DiscoveredFile]
     for run, why in list(parted.items())[:_MOST_NAMED]:
         yield say("The files of {run} are not all one job: {why}.", run=run, why=why)
 
-    for file in aside:
+    read = {file.folder for file in workers}
+    for file in (file for file in aside if file.run in spans or file.folder.rpartition("/")[0] in read):
         reasons[file.aside].append(file)
     for why, files in reasons.items():
         yield say(
-            "Set aside as {why}: {files}. Choose it with --worker {worker}.",
+            "Set aside as {why}: {files}. To read it, add --worker {worker}.",
             why=why,
             files=listed(dict.fromkeys(basename(file.source.path) for file in files)),
             worker=files[0].name.worker,

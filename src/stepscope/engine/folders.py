@@ -1,10 +1,10 @@
 """Joins the folders that hold different ranks of one job, as when each rank or node writes to its own."""
 
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import TypeVar
 
 from stepscope.engine.clocks import clustered, start_times
@@ -117,8 +117,8 @@ def _joined_by_clock(group: list[_Folder]) -> list[_Folder]:
 def _rename(files: list[DiscoveredFile], runs: list[str]) -> None:
     parts = [_unnumbered(run) for run in runs]
     shared = [same[0] for same in zip(*parts, strict=False) if len(set(same)) == 1]
-    parent = os.path.commonprefix([file.folder.split("/") for file in files])
-    name = "/".join(shared) or (parent[-1] if parent else "") or "/"
+    above = takewhile(lambda same: len(set(same)) == 1, zip(*(file.folder.split("/") for file in files), strict=False))
+    name = "/".join(shared) or ["", *(same[0] for same in above)][-1] or "/"
     note = say(
         "The folders {folders} hold different ranks of one job, so they are one run, {run}.",
         folders=listed(runs),

@@ -122,7 +122,8 @@ def _launches(group: list[DiscoveredFile]) -> list[list[DiscoveredFile]]:
 def _length(file: DiscoveredFile) -> float:
     """How long it recorded, at most. The date in a name is that of the export, which follows the end."""
     probe = file.probe
-    assert probe and probe.began_s is not None
+    if not probe or probe.began_s is None:
+        return _ASSUMED_LENGTH_S
     if probe.ended_s is not None:
         return probe.ended_s - probe.began_s
     until_export = (file.name.seconds or 0) - probe.began_s

@@ -12,7 +12,7 @@ from stepscope.engine.decisions import decisions, passed_over
 from stepscope.engine.discovered_file import DiscoveredFile
 from stepscope.engine.discovery import Discovery, discover
 from stepscope.engine.executor import THREADS, Executor, executor_for
-from stepscope.engine.loading import Keep, TraceHandle, keep_mode
+from stepscope.engine.loading import Keep, TraceHandle, keep_mode, load_handles
 from stepscope.engine.pooling import pooled
 from stepscope.engine.selection import Place, Ranges, Selection, nothing_matches
 from stepscope.engine.tasks import AnalysisByName, PartialResult, PerTraceFunction, TraceTask
@@ -47,6 +47,8 @@ def own_run_of(file: DiscoveredFile) -> str | None:
 
 def _worth_reading(files: list[DiscoveredFile], selection: Selection) -> list[DiscoveredFile]:
     """The files that may hold a chosen trace. One with several workers has to be read to know them."""
+    if selection.rank is not None and selection.worker is None:
+        files = [file for file in files if not file.aside or file.rank[0] is not None]
     shared = [file for file in files if file.probe and file.probe.has_several_workers]
     if not shared:
         return selection.apply(files, place_of, own_run_of, keep_rankless=True)
@@ -134,13 +136,13 @@ class TraceSet:
         ).select(selection)
 
     def select(self, selection: Selection) -> Self:
-        items = list(self.members.items())
+        items = list(self._with_requested(selection).items())
         members = dict(selection.apply(items, lambda item: item[1].place, lambda item: item[1].file.own_run))
         # What an earlier selection let in stays.
         aside = [] if self.is_chosen else passed_over([member.file for member in members.values()], selection)
         left_out = set(map(id, aside))
         members = {number: member for number, member in members.items() if id(member.file) not in left_out}
-        chosen = replace(self, members=members, aside=(*self.aside, *aside), is_chosen=True)
+        chosen = replace(self, members=members, aside=self._still_aside(members, aside), is_chosen=True)
         if selection.steps is None:
             return chosen
         there = [run for member in members.values() for run in member.step_numbers]
@@ -148,6 +150,25 @@ class TraceSet:
             shown = next(iter(members.values())).step_numbers
             raise nothing_matches("step", (step for first, last in shown for step in range(first, last + 1)))
         return replace(chosen, steps=selection.steps)
+
+    def _with_requested(self, selection: Selection) -> dict[int, TraceHandle]:
+        """The members, and the traces of those files set aside that the selection asks for."""
+        members = dict(self.members)
+        if not self.aside or (selection.rank is not None and selection.worker is None):
+            return members
+        with suppress(UsageError):
+            there = [*(member.file for member in members.values()), *self.aside]
+            files = replace(selection, worker=None, rank=None).apply(there, place_of, own_run_of)
+            left_out = set(map(id, passed_over(files, selection)))
+            wanted = set(map(id, files)) - left_out
+            for file in (file for file in self.aside if id(file) in wanted):
+                members |= enumerate(load_handles(file, self.cache, None, "memory"), max(members) + 1)
+        return members
+
+    def _still_aside(self, members: dict[int, TraceHandle], more: list[DiscoveredFile]) -> tuple[DiscoveredFile, ...]:
+        chosen = {member.file.source.identity for member in members.values()}
+        files = {file.source.identity: file for file in (*self.aside, *more)}
+        return tuple(file for identity, file in files.items() if identity not in chosen)
 
     def recordings(self) -> dict[tuple[str, int], Self]:
         """The traces of each run and span."""

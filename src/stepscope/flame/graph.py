@@ -103,7 +103,9 @@ class FlameGraph:
             parts.append(_calls_of(subject, place, counts, labels, with_frames))
             unknown += int(np.count_nonzero(counts & (events.duration < 0)))
             if side == "device" and not len(events.work):
-                self.notes.append(subject.lacks(say("A trace holds no device work"), "device"))
+                self.notes.append(
+                    subject.lacks(say("There is no device work in {trace}", trace=subject.identity.label), "device")
+                )
         self.notes = list(dict.fromkeys(self.notes))
         if unknown:
             self.notes.append(say("Left out for an unknown length: {events}.", events=counted(unknown, "event")))

@@ -101,7 +101,8 @@ def _selectors(workspace: Workspace, recording: TraceSet, traces: TraceSet, quer
         worker: worker if rank is None or worker == f"rank{rank}" else f"{worker} ({t('rank {rank}', rank=rank)})"
         for _, worker, rank, _ in (member.place for member in recording.members.values())
     }
-    everyone = {"": t("All {count}", count=len(workers))} if len(workers) > 1 else {}
+    count = sum(not member.file.aside for member in recording.members.values()) or len(workers)
+    everyone = {"": t("All {count}", count=count)} if len(workers) > 1 else {}
     selectors = [
         ("run", t("Run"), {place[0]: place[0] for place in places}, run),
         ("span", t("Span"), {str(place[3]): str(place[3]) for place in places if place[0] == run}, str(span)),

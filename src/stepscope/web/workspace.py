@@ -65,7 +65,7 @@ class Workspace:
     def recording(self, query: Query) -> TraceSet:
         """Every ready trace of one run and span: those that the query names, or else the first."""
         ready = self.catalog.ready()
-        members = list(ready.members.values())
+        members = sorted(ready.members.values(), key=lambda member: bool(member.file.aside))
         for label, wanted, place in (("run", query.text("run"), 0), ("span", query.integer("span"), 3)):
             if not members:
                 raise NotReadyError("no trace is ready")

@@ -75,6 +75,7 @@ def _read_process(draft: JsonDraft) -> tuple[Trace, Links]:
     draft.scratch.release_pages()
     capture, links = capture_of(draft), links_of(draft)
     draft.scratch.release_pages()
+    options.note_device_activity(draft, capture)
     devices = devices_of(draft)
     if rocm.is_rocm(draft):
         devices = rocm.renumber(draft, devices, capture)

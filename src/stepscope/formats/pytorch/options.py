@@ -37,8 +37,17 @@ def note_enabled(draft: JsonDraft, capture: Capture) -> None:
         "shapes": stated("record_shapes", "with_flops") or capture.has_shapes,
         "stacks": stated("with_stack") or capture.has_stacks or len(draft.events.of_kind(Kind.PYTHON)),
         "memory": stated("profile_memory") or len(draft.memory.start),
-        "device": len(draft.events.work) or len(draft.events.of_kind(Kind.RUNTIME)),
     }
-    capture.enabled_options = [feature for feature, is_on in enabled.items() if is_on]
-    for feature in capture.enabled_options:
-        capture.options = _ADVICE[feature] | capture.options
+    for feature in (feature for feature, is_on in enabled.items() if is_on):
+        _enable(capture, feature)
+
+
+def note_device_activity(draft: JsonDraft, capture: Capture) -> None:
+    """The runtime's calls are recorded only with it. Ports of the profiler have advice of their own."""
+    if len(draft.events.work) or len(draft.events.of_kind(Kind.RUNTIME)):
+        _enable(capture, "device")
+
+
+def _enable(capture: Capture, feature: str) -> None:
+    capture.enabled_options.append(feature)
+    capture.options = _ADVICE[feature] | capture.options

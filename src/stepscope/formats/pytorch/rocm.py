@@ -64,9 +64,7 @@ def _named(device: Device, capture: Capture) -> Device:
         return device
     if not (model := model_of(device.capability, device.processors, device.memory_bytes)):
         return device
-    message = say(
-        "The trace does not name its GPU. By its architecture, compute units and memory it is an {model}.", model=model
-    )
+    message = say("The GPU is not named. By its architecture, compute units and memory it is an {model}.", model=model)
     if (caveat := Caveat("inferred-device", "note", message)) not in capture.caveats:
         capture.caveats.append(caveat)
     return replace(device, name=model)
