@@ -26,7 +26,8 @@ def gate_of(fail_above: str | float | None, allow_inconclusive: bool) -> Gate | 
 
 def diff(before: TraceSet, after: TraceSet, gate: Gate | None) -> Answer:
     answer = compare(_profiles(before), _profiles(after), gate)
-    return replace(before, errors=[*before.errors, *after.errors]).with_read_errors(answer)
+    notes = after.with_read_errors(before.with_read_errors(Answer([]))).notes
+    return replace(answer, notes=[*answer.notes, *dict.fromkeys(notes)])
 
 
 def _profiles(traces: TraceSet) -> list[Profile]:

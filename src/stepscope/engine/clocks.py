@@ -35,7 +35,8 @@ def clustered(items: Sequence[_Item], times: Sequence[float], gap: float) -> lis
 
 
 def time_apart(seconds: float) -> str:
-    for unit, size in (("day", 86400), ("hour", 3600), ("minute", 60)):
-        if seconds >= 2 * size:
-            return counted(round(seconds / size), unit)
-    return duration(seconds * 1e9)
+    if seconds >= 2 * 86400:
+        return counted(round(seconds / 86400), "day")
+    if seconds >= 2 * 3600:
+        return counted(round(seconds / 3600), "hour")
+    return counted(round(seconds / 60), "minute") if seconds >= 120 else duration(seconds * 1e9)

@@ -4,11 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from os.path import basename
 
+from stepscope.engine.clocks import recorded_times, time_apart
 from stepscope.engine.discovered_file import DiscoveredFile
 from stepscope.engine.selection import Selection
 from stepscope.model.message import listed, say
 
 _MOST_NAMED = 3
+_DOUBTFUL_S = 600
 
 
 def passed_over(files: Sequence[DiscoveredFile], selection: Selection) -> list[DiscoveredFile]:
@@ -41,6 +43,12 @@ def decisions(workers: Sequence[DiscoveredFile], aside: Sequence[DiscoveredFile]
     for run, why in list(parted.items())[:_MOST_NAMED]:
         yield say("The files of {run} are not all one job: {why}.", run=run, why=why)
 
+    recordings = defaultdict[tuple[str, int], dict[str, DiscoveredFile]](dict)
+    for file in workers:
+        recordings[file.run, file.span][file.source.path] = file
+    doubts = (_doubt(list(files.values())) for files in recordings.values() if len(files) > 1)
+    yield from list(dict.fromkeys(filter(None, doubts)))[:_MOST_NAMED]
+
     read = {file.folder for file in workers}
     for file in (file for file in aside if file.run in spans or file.folder.rpartition("/")[0] in read):
         reasons[file.aside].append(file)
@@ -51,3 +59,15 @@ def decisions(workers: Sequence[DiscoveredFile], aside: Sequence[DiscoveredFile]
             files=listed(dict.fromkeys(basename(file.source.path) for file in files)),
             worker=files[0].name.worker,
         )
+
+
+def _doubt(files: list[DiscoveredFile]) -> str | None:
+    """A note if the files of one span may be of different launches after all."""
+    if (times := recorded_times(files)) and (gap := max(times) - min(times)) > _DOUBTFUL_S:
+        return say(
+            "The clocks of {run} are {time} apart. Its files are taken as one job; if some are left from an earlier "
+            "launch, leave them out with --rank or --worker.",
+            run=files[0].run,
+            time=time_apart(gap),
+        )
+    return None

@@ -110,10 +110,15 @@ def _launches(group: list[DiscoveredFile]) -> list[list[DiscoveredFile]]:
         times = start_times(group)
         is_ranked = any(file.rank[0] is not None for file in group)
         return _parted(clustered(group, times, _NAMES_APART_S)) if times and not is_ranked else [group]
-    launches, reach = list[list[DiscoveredFile]](), 0.0
+    launches, reach, processes = list[list[DiscoveredFile]](), 0.0, dict[tuple[str | None, int], float]()
     for began, at in sorted((time, at) for at, time in enumerate(times)):
-        if not launches or began > reach + _CLOCKS_AGREE_WITHIN_S:
+        process = _process(group[at])
+        is_again = process is not None and processes.get(process, began) < began  # as before and after, in one script
+        if not launches or is_again or began > reach + _CLOCKS_AGREE_WITHIN_S:
             launches.append([])
+            processes, reach = {}, 0.0
+        if process:
+            processes[process] = began
         launches[-1].append(group[at])
         reach = max(reach, began + _length(group[at]))
     return _parted(launches)
@@ -144,6 +149,10 @@ def _parted(groups: list[list[DiscoveredFile]]) -> list[list[DiscoveredFile]]:
 def _explain(files: list[DiscoveredFile], why: str) -> None:
     for file in files:
         file.apart = file.apart or why
+
+
+def _process(file: DiscoveredFile) -> tuple[str | None, int] | None:
+    return (file.probe.host, file.probe.process) if file.probe and file.probe.process else None
 
 
 def _device(file: DiscoveredFile) -> str | None:

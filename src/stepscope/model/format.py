@@ -35,6 +35,7 @@ class Probe:
     clock_period_s: int | None = None  # set if those two are known only up to a multiple of this
     world_size: int | None = None
     host: str | None = None
+    process: int | None = None  # its id on that host
     device: str | None = None  # the model of the machine's first
     role: str | None = None  # "front end", "graph capture" or "merged", if it is not simply a worker's trace
 

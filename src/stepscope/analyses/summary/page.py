@@ -3,13 +3,14 @@
 import os
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import median
 
 from markupsafe import Markup
 
 from stepscope.analyses.kernels import page as kernels_page
 from stepscope.analyses.ops import page as ops_page
-from stepscope.analyses.summary.terminal import checks_by_name, verdict_of
+from stepscope.analyses.summary.terminal import checks_by_name, slowest_step, verdict_of, whose_checks
 from stepscope.model import units
 from stepscope.model.answer import Answer, Row, grouped
 from stepscope.render import messages
@@ -43,6 +44,7 @@ def _verdict(answer: Answer, context: PageContext) -> Markup:
         findings=answer.findings,
         was_searched=len(replay) > 0 and all(replay.columns["trusted"]),
         warnings=warnings,
+        whose=partial(whose_checks, answer),
         remarks=[same for same in checks if same[0]["level"] != "warning"],
     )
 
@@ -60,7 +62,7 @@ def _step(answer: Answer, context: PageContext) -> Tile:
     t, rows = context.t, answer["step_time"].rows()
     if not rows:
         return Tile(t("Step time"), t("unknown"), t("Nothing here has a place in time."))
-    step = max(rows, key=lambda row: row["median_ns"])
+    step = slowest_step(rows)
     length = units.duration(step["median_ns"])
     if step["method"] == "window":
         return Tile(t("Step time"), t("unknown"), t("No steps were found in {length} of trace.", length=length))

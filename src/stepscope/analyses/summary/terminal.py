@@ -7,7 +7,7 @@ from statistics import median
 
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import Answer, Row, grouped
-from stepscope.model.message import capitalised, joined, say, term
+from stepscope.model.message import capitalised, joined, listed, say, term
 from stepscope.model.units import counted, duration, percent
 from stepscope.render.cells import TIMES
 from stepscope.render.findings_screen import draw_findings
@@ -81,13 +81,32 @@ def checks_by_name(answer: Answer) -> list[list[Row]]:
     return grouped(sorted(checks, key=lambda check: check["level"] != "warning"), "check")
 
 
+def whose_checks(answer: Answer, same: list[Row]) -> str:
+    """The workers that a check concerns, starting with the one whose message is shown."""
+    labels = {
+        row["trace_id"]: row["worker"] if row["rank"] is None else f"rank {row['rank']}"
+        for row in answer["traces"].rows()
+    }
+    first, *others = dict.fromkeys(row["trace_id"] for row in same)
+    everyone = len(others) + 1 == len(labels)
+    if len({row["message"] for row in same}) == 1 or not others:
+        return say("all workers") if everyone else listed(labels[each] for each in (first, *others))
+    rest = say("all workers") if everyone else listed(labels[each] for each in others)
+    return say("{worker}; likewise {others}", worker=labels[first], others=rest)
+
+
+def slowest_step(rows: list[Row]) -> Row:
+    """A worker with no steps, such as a coordinator, does not set the step of those that have them."""
+    return max(rows, key=lambda row: (row["method"] != "window", row["median_ns"]))
+
+
 def _draw_trust(screen: Screen, answer: Answer, trace_count: int) -> None:
     checks = checks_by_name(answer)
     warned = answer["checks"].where(level="warning")
     verdict = (say("Read with care."), "bold yellow") if warned else (say("Good: no check failed."), "green")
     _entry(screen, say("Trust"), verdict, (say(" `stepscope health` has the details.") if checks else "", "dim"))
     for same in checks[:_MOST_CHECKS]:
-        first, where = same[0], say(" ({count} of {trace_count} workers)", count=len(same), trace_count=trace_count)
+        first, where = same[0], say(" ({remark})", remark=whose_checks(answer, same))
         mark = "! " if first["level"] == "warning" else "- "
         screen.paragraph(
             (" " * 7 + mark, LEVEL_STYLES[first["level"]]), first["message"], (where if trace_count > 1 else "", "dim")
@@ -105,7 +124,7 @@ def _draw_step(screen: Screen, answer: Answer) -> None:
 def _step_phrases(rows: list[Row]) -> list[Cell]:
     if not rows:
         return [say("unknown: nothing in the trace has a place in time")]
-    step = max(rows, key=lambda row: row["median_ns"])
+    step = slowest_step(rows)
     length = (duration(step["median_ns"]), "bold")
     if step["method"] == "window":
         unknown = say("unknown. With no markers and nothing that repeats, the whole trace is one window of ")

@@ -40,6 +40,7 @@ def probe(content: Content) -> Probe | None:
 
     rank, world_size, base, device = map(field, (_RANK, _WORLD_SIZE, _BASE, _DEVICE))
     host = field(rb'"host_name"\s*:\s*"([^"]{1,200})"')
+    process = re.search(rb'"pid"\s*:\s*([1-9]\d{1,8})\b', events)  # a smaller one may be a device's
     is_merged = bool(re.search(_MERGED, events)) or _events_have_ranks(events)
     began, ended, period = _times(events, tail, base, may_have_base=is_merged or not tail)
     role = None
@@ -58,6 +59,7 @@ def probe(content: Content) -> Probe | None:
         clock_period_s=period,
         world_size=int(world_size) if world_size else None,
         host=host.decode(errors="replace") if host else None,
+        process=int(process[1]) if process else None,
         device=device.decode(errors="replace") if device else None,
         role=role,
     )
