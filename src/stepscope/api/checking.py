@@ -70,7 +70,7 @@ def _checked(traces: TraceSet, budget: Budget) -> Answer:
             note = say("Only {count} of the {world} ranks of {run} were checked.", count=count, world=world, run=run)
             notes.append(note)
     passed = all(row["status"] == "passed" for row in rows)
-    return traces.with_read_errors(Answer([LIMITS.table(rows)], list(dict.fromkeys(notes)), passed=passed))
+    return traces.with_file_notes(Answer([LIMITS.table(rows)], list(dict.fromkeys(notes)), passed=passed))
 
 
 def _readings(recording: TraceSet, budget: Budget) -> list[list[tuple[str | None, Reading]]]:

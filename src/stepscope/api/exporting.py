@@ -85,7 +85,7 @@ def export(
         ]
     if not any(part.events.any() for part in parts):
         notes.append(say("No event is of the chosen kinds and steps."))
-    return Result(traces.with_read_errors(Answer([FILES.table(files)], notes)), "export")
+    return Result(traces.with_file_notes(Answer([FILES.table(files)], notes)), "export")
 
 
 def _check_targets(traces: TraceSet, paths: list[str]) -> None:

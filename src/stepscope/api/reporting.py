@@ -34,7 +34,7 @@ def report(traces: TraceSet, output: str, language: str, source_root: str | None
     with _writing(output, traces) as file:
         write_report(file, traces, form, language, source_root)
     written = FILES.table([{"path": output, "form": form, "size_bytes": os.path.getsize(output)}])
-    return Result(traces.with_read_errors(Answer([written])), "report")
+    return Result(traces.with_file_notes(Answer([written])), "report")
 
 
 def report_diff(answer: Answer, output: str, language: str, *sides: TraceSet) -> None:
@@ -92,7 +92,7 @@ def write_report(file: BinaryIO, traces: TraceSet, form: str, language: str, sou
                 plugins.warn(str(error))
         has_spans = sum(other == run for other, _ in recordings) > 1
         chapters.append((context.t("{run}, span {span}", run=run, span=span) if has_spans else run, sections))
-    unread = messages.localised(traces.with_read_errors(Answer([])), language).notes
+    unread = messages.localised(traces.with_file_notes(Answer([])), language).notes
     file.write(draw_report(chapters, unread, language).encode())
 
 

@@ -52,10 +52,10 @@ def decisions(workers: Sequence[DiscoveredFile], aside: Sequence[DiscoveredFile]
     read = {file.folder for file in workers}
     for file in (file for file in aside if file.run in spans or file.folder.rpartition("/")[0] in read):
         reasons[file.aside].append(file)
-    for why, files in reasons.items():
+    for what, files in reasons.items():
         yield say(
             "Set aside as {why}: {files}. To read it, add --worker {worker}.",
-            why=why,
+            why=what,
             files=listed(dict.fromkeys(basename(file.source.path) for file in files)),
             worker=files[0].name.worker,
         )

@@ -190,7 +190,7 @@ class TraceSet:
     def analyse(self, analysis: Analysis, options: dict[str, Any]) -> Answer:
         results = self.map(per_trace_function(analysis, options))
         merge = partial(analysis.merge, **options) if analysis.merge else concatenated
-        return self.with_read_errors(pooled(results, merge))
+        return self.with_file_notes(pooled(results, merge))
 
     def map(self, function: Callable[[Subject], _Value]) -> list[tuple[Identity, _Value]]:
         """Runs `function` on each trace. It and its results may cross to another process, so both must pickle."""
@@ -202,7 +202,7 @@ class TraceSet:
         results |= {result[0].trace_id: result for result in executor.map(TraceTask.run, tasks)}
         return [results[number] for number in self.members]
 
-    def with_read_errors(self, answer: Answer) -> Answer:
+    def with_file_notes(self, answer: Answer) -> Answer:
         """Adds notes on which files make the job, and on those that could not be read."""
         return replace(answer, notes=[*answer.notes, *self.decisions(), *map(not_read, self.errors)])
 
