@@ -1,21 +1,92 @@
 """Compilation after the first step."""
 
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
+from stepscope.derive.nesting import outermost
 from stepscope.findings import preconditions
 from stepscope.findings.candidate import Candidate, Case
+from stepscope.findings.compiled_code import frame_of, regions_of, source_of
 from stepscope.findings.pauses import pause
+from stepscope.knowledge import dynamo_names
+from stepscope.knowledge.name_search import NameSearch
+from stepscope.model.arrays import Ids
 from stepscope.model.finding import FindingRule
 from stepscope.model.kinds import Kind, Role
-from stepscope.model.message import say
+from stepscope.model.message import say, sentences
 from stepscope.model.subject import Subject
+from stepscope.model.trace import Trace
 
 
 def propose(case: Case) -> Candidate | None:
     # To compile once, in the first step recorded, is what a healthy job does.
     if (case.trace.events.step[case.own(case.host.events_with(Role.COMPILATION))] == 0).all():
         return None
-    return pause(case, Role.COMPILATION, say("The compiler runs"))
+    candidate = pause(case, Role.COMPILATION, say("The compiler runs"))
+    return candidate and _at_compiled_function(case, candidate)
+
+
+def _at_compiled_function(case: Case, candidate: Candidate) -> Candidate:
+    """Dynamo compiles before the function's frame begins, so the stack then holds only its caller."""
+    trace, events = case.trace, case.trace.events
+    if not len(regions := regions_of(trace)):
+        return candidate
+    compilations = case.own(outermost(events, case.host.events_with(Role.COMPILATION)))
+    if (region := _costliest(trace, compilations, regions)) is None:
+        return candidate
+    frame, version = frame_of(trace, region), dynamo_names.version_of(trace.names[events.name[region]])
+    more = []
+    if version and version[1]:
+        count = version[1] + 1
+        if frame:
+            name = (dynamo_names.resumed(frame) or frame).function
+            more.append(say("{name} has been compiled {count} times.", name=name, count=count))
+        else:
+            more.append(say("Frame {frame} has been compiled {count} times.", frame=version[0], count=count))
+        more.append(_changed_shape(trace, regions, version[0]))
+    source = source_of(frame, case.source_root) if frame else candidate.source
+    return replace(candidate, evidence=sentences(candidate.evidence, *more), source=source)
+
+
+def _costliest(trace: Trace, compilations: Ids, regions: Ids) -> int | None:
+    """The last new region of the function that took longest to compile. A region runs right after it is compiled."""
+    events = trace.events
+    if not len(compilations):
+        return None
+    track = events.track[compilations[events.duration[compilations].argmax()]]
+    compilations, regions = compilations[events.track[compilations] == track], regions[events.track[regions] == track]
+    following = np.searchsorted(events.start[regions], events.end(compilations))
+    compilations, following = compilations[following < len(regions)], following[following < len(regions)]
+    # A backward graph is compiled when it first runs, and the region after that is one that ran before.
+    firsts = np.unique(events.name[regions], return_index=True)[1]
+    has_versions = dynamo_names.REGION not in trace.names.take(events.name[regions[firsts]])
+    is_new = np.isin(following, firsts) | (not has_versions)
+    is_new &= events.step[regions[following]] == events.step[compilations]
+    if not is_new.any():
+        return None
+    made, time = regions[following[is_new]], events.known_duration(compilations[is_new])
+    function = trace.names.classify(events.name[made], dynamo_names.frame_number, np.int64)
+    group = np.unique(function, return_inverse=True)[1]
+    return int(made[group == np.bincount(group, time).argmax()][-1])
+
+
+def _changed_shape(trace: Trace, regions: Ids, frame: int) -> str:
+    """An input whose shape differs between the function's last two versions, if shapes were recorded."""
+    events = trace.events
+    regions = regions[trace.names.classify(events.name[regions], dynamo_names.frame_number, np.int64) == frame]
+    regions = regions[np.sort(np.unique(events.name[regions], return_index=True)[1])[-2:]]
+    graphs = NameSearch(trace).rows(f"\n{dynamo_names.FORWARD_GRAPH}\n")
+    graphs = np.concatenate([graphs[events.parent[graphs] == region][:1] for region in regions.tolist()])
+    shapes = trace.arguments.described(trace.cells(graphs, "shapes"), lambda value: value)
+    if len(shapes) == 2 and all(isinstance(each, list) for each in shapes) and len(shapes[0]) == len(shapes[1]):
+        for before, after in zip(*shapes, strict=True):
+            if before != after:
+                return say(
+                    "An input's shape went from {before} to {after}.", before=str(before)[:80], after=str(after)[:80]
+                )
+    return ""
 
 
 def _unrecorded(subject: Subject) -> str | None:

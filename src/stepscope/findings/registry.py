@@ -16,6 +16,7 @@ BUILT_IN = (
     "exposed_communication",
     "straggler",
     "recompilation",
+    "graph_break",
     "cpu_fallback",
     "garbage_collection",
     "low_precision",

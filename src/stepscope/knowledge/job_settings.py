@@ -34,7 +34,9 @@ class Optimizer(Enum):
     OTHER = auto()
 
 
-_HALF = re.compile(r"f16|fp16|half|bfloat|(?<![a-z0-9])h(884|1688|16816|gemm)|nvjet_(sm\d+_)?[th]s|_(hhs|bbs|hb)_", re.I)
+_HALF = re.compile(
+    r"f16|fp16|half|bfloat|(?<![a-z0-9])h(884|1688|16816|gemm)|nvjet_(sm\d+_)?[th]s|_(hhs|bbs|hb)_", re.I
+)
 _TF32 = re.compile(r"tf32|tensorop_s1688gemm_\d")
 
 
@@ -121,7 +123,10 @@ class JobSettings:
         copies = self._events.of_kind(Kind.COPY)
         copies = copies[self._trace.names.classify(self._events.name[copies], is_upload, bool)]
         is_pageable = self._trace.names.classify(self._events.name[copies], touches_pageable_memory, bool)
-        pinned, pageable = self._time(np.intersect1d(copies, self._names.rows("Pinned"))), self._time(copies[is_pageable])
+        pinned, pageable = (
+            self._time(np.intersect1d(copies, self._names.rows("Pinned"))),
+            self._time(copies[is_pageable]),
+        )
         return pinned > pageable if pinned or pageable else None
 
     @cached_property

@@ -48,7 +48,9 @@ def _launch_bound(job: JobSettings) -> str:
     elif job.server is Server.SGLANG:
         off, largest = "--disable-cuda-graph", "--cuda-graph-max-bs (--cuda-graph-max-bs-decode)"
     elif job.launches_graphs:
-        return sentences(say("The job already launches CUDA graphs: bring the rest of the step into them."), _batches(job))
+        return sentences(
+            say("The job already launches CUDA graphs: bring the rest of the step into them."), _batches(job)
+        )
     else:
         return sentences(say("Replay decode steps as CUDA graphs."), _batches(job))
     if job.launches_graphs:
@@ -89,12 +91,16 @@ def _low_precision(job: JobSettings) -> str:
             "Part of the model already runs in 16 bits, but these kernels do not: see whether their layer needs 32."
         )
     dtype = "float16" if job.lacks_bfloat16 else "bfloat16"
-    return say("Serve the model in 16 bits: {setting}.", setting=dtype if job.server is Server.OTHER else f"--dtype {dtype}")
+    return say(
+        "Serve the model in 16 bits: {setting}.", setting=dtype if job.server is Server.OTHER else f"--dtype {dtype}"
+    )
 
 
 def _exposed_communication(job: JobSettings) -> str:
     if job.server is Server.OTHER:
-        return say("Split the model over fewer devices, or only over those with a fast link, and run more copies of it.")
+        return say(
+            "Split the model over fewer devices, or only over those with a fast link, and run more copies of it."
+        )
     is_vllm = job.server is Server.VLLM
     return say(
         "If the model fits, lower {tensor} and run more copies, with {data}. Between nodes, or without a fast link, "

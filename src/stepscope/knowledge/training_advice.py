@@ -7,7 +7,10 @@ from stepscope.model.message import say, sentences
 
 # How each spells a setting. One that is not listed spells it as plain PyTorch does.
 _SPELLINGS = {
-    "workers": {Loop.TORCH: "DataLoader(num_workers=...)", Loop.TRAINER: "TrainingArguments(dataloader_num_workers=...)"},
+    "workers": {
+        Loop.TORCH: "DataLoader(num_workers=...)",
+        Loop.TRAINER: "TrainingArguments(dataloader_num_workers=...)",
+    },
     "persistent": {Loop.TORCH: "persistent_workers=True", Loop.TRAINER: "dataloader_persistent_workers=True"},
     "pin": {Loop.TORCH: "DataLoader(pin_memory=True)", Loop.TRAINER: "TrainingArguments(dataloader_pin_memory=True)"},
     "non_blocking": {
@@ -153,9 +156,7 @@ def _host_sync(job: JobSettings) -> str | None:
             "logging_steps."
         )
     elif job.loop is Loop.LIGHTNING:
-        first = say(
-            "Pass tensors to self.log, not .item(), and without prog_bar=True, which reads them at each refresh."
-        )
+        first = say("Pass tensors to self.log, not .item(), and without prog_bar=True, which reads them every step.")
     elif job.loop is Loop.ACCELERATE:
         first = say("Sum metrics on the device, and read them for accelerator.log only every few steps.")
     else:
@@ -170,7 +171,9 @@ def _low_precision(job: JobSettings) -> str:
             "autocast or where it is turned off."
         )
     else:
-        first = say("Use 16 bits, with {setting}.", setting=_spelt(job, "float16" if job.lacks_bfloat16 else "bfloat16"))
+        first = say(
+            "Use 16 bits, with {setting}.", setting=_spelt(job, "float16" if job.lacks_bfloat16 else "bfloat16")
+        )
         if job.lacks_bfloat16 and job.loop is Loop.TORCH and job.trains is not False:
             first = sentences(first, say("In training, scale the loss with torch.amp.GradScaler."))
     if job.lacks_bfloat16 or job.uses_tf32:
