@@ -14,12 +14,14 @@ def advice_for(trace: Trace, topic: str, default: str) -> str:
 
     A topic is a finding's code, or "checkpoint", "evaluation", "logging", "optimizer" or "scheduling".
     """
-    producers = trace.capture.advice.get(topic)
-    if trace.capture.advice and topic in _ABOUT_HARDWARE:
-        return producers or default
-    job = settings_of(trace)
+    producers, job = trace.capture.advice.get(topic), settings_of(trace)
     # Reinforcement learning runs a server inside a training job.
-    if job.server and (topic == "scheduling" or not job.trains) and topic in serving_advice.BY_TOPIC:
+    serves = job.server and (topic == "scheduling" or not job.trains)
+    if trace.capture.advice and topic in _ABOUT_HARDWARE:
+        if not serves or topic != "launch-bound":
+            return producers or default
+        topic = "scheduling"  # a producer's wording may speak of optimizers
+    if serves and topic in serving_advice.BY_TOPIC:
         return serving_advice.BY_TOPIC[topic](job)
     if trace.capture.framework not in ("pytorch", None) or (producers and job.loop is Loop.TORCH):
         return producers or default

@@ -49,6 +49,7 @@ def propose(case: Case) -> Candidate | None:
     evidence = sentences(
         say("Compiled code stops and starts again {times}.", times=case.times(regions[is_extra])),
         idle if len(events.work) else say("Passing between the graphs costs about {time} a step.", time=duration(cost)),
+        say("Stack recording adds to that.") if case.has_stacks else "",
         say("What one graph would save is not known, since the compiler may then fuse more."),
     )
     # A region that follows a sibling only continues a caller, after a break in the function that it called.

@@ -82,7 +82,7 @@ class JobSettings:
 
     @cached_property
     def is_our_recording(self) -> bool:
-        return self._names.has_frame_in("stepscope/capture/")
+        return b'"stepscope_version"' in self._trace.header.data.tobytes()
 
     @cached_property
     def has_loader(self) -> bool:

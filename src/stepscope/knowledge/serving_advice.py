@@ -71,7 +71,7 @@ def _launch_bound(job: JobSettings) -> str:
 
 def _host_sync(job: JobSettings) -> str:
     reads = say(
-        "A server must read each step's tokens. Any other read, as for logprobs or in a logits processor, also stops it."
+        "A server must read each step's tokens. Logprobs and logits processors add reads: avoid them."
     )
     return sentences(reads, _overlap(job))
 
