@@ -153,6 +153,10 @@ class JobSettings:
         return Optimizer.OTHER if len(self._events.with_role(Role.OPTIMIZER)) else None
 
     @cached_property
+    def uses_adamw(self) -> bool:
+        return self._names.has("\nOptimizer.step#AdamW.step")
+
+    @cached_property
     def uses_16_bits(self) -> bool:
         """Whether some matrix work is in 16 bits, as under autocast."""
         return self._has_kernel(_HALF, Family.MATMUL, Family.CONVOLUTION) or self._names.has("\naten::_amp_")

@@ -70,9 +70,7 @@ def _launch_bound(job: JobSettings) -> str:
 
 
 def _host_sync(job: JobSettings) -> str:
-    reads = say(
-        "A server must read each step's tokens. Logprobs and logits processors add reads: avoid them."
-    )
+    reads = say("A server must read each step's tokens. Logprobs and logits processors add reads: use fewer.")
     return sentences(reads, _overlap(job))
 
 

@@ -80,15 +80,20 @@ def _input_pipeline(job: JobSettings) -> str:
             persistent=_spelt(job, "persistent"),
         )
         return sentences(add, ahead, _pinning(job) if job.uploads_are_pinned is False and not job.pins else "")
-    if job.workers == 1:
+    if job.starts_workers:
+        has = say(
+            "The loader already has workers, but started them during this recording: {setting} keeps them from one "
+            "epoch to the next.",
+            setting=_spelt(job, "persistent"),
+        )
+    elif job.workers == 1:
         has = say("The loader already has one worker, which does not keep up.")
     elif job.workers:
         has = say("The loader already has {count} workers, and they do not keep up.", count=job.workers)
     else:
         has = say("The loader already has workers, and they do not keep up.")
-    restarts = say("They were started during this recording: {setting} keeps them.", setting=_spelt(job, "persistent"))
     more = say("Raise {setting} only if cores are idle.", setting=workers)
-    return sentences(has, restarts if job.starts_workers else "", ahead, more)
+    return sentences(has, ahead, more)
 
 
 def _pinning(job: JobSettings) -> str:
@@ -133,7 +138,8 @@ def _launch_bound(job: JobSettings) -> str:
 
 
 def _fuse(job: JobSettings) -> str:
-    return say("Use the fused optimizer: {setting}.", setting=_spelt(job, "fused"))
+    # Trainer has a fused form of AdamW alone.
+    return say("Use the fused optimizer: {setting}.", setting=_spelt(job, "fused") if job.uses_adamw else "fused=True")
 
 
 def _optimizer(job: JobSettings) -> str:
