@@ -37,7 +37,7 @@ def _at_compiled_function(case: Case, candidate: Candidate) -> Candidate:
     if (region := _costliest(trace, compilations, regions)) is None:
         return candidate
     frame, version = frame_of(trace, region), dynamo_names.version_of(trace.names[events.name[region]])
-    more = []
+    more: list[str] = []
     if version and version[1]:
         count = version[1] + 1
         if frame:

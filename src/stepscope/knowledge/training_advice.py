@@ -144,7 +144,7 @@ def _fuse(job: JobSettings) -> str:
 
 def _optimizer(job: JobSettings) -> str:
     if job.optimizer is Optimizer.FUSED:
-        first = say("The optimizer is already fused.")
+        first: str = say("The optimizer is already fused.")
     elif job.optimizer is Optimizer.FUSABLE:
         first = _fuse(job)
     else:
