@@ -94,6 +94,7 @@ def default(topic):
         (FUSED, "optimizer", "already fused", "fused=True"),
         (COMPILED, "launch-bound", "already uses torch.compile", r"compile\("),
         (COMPILED + GRAPHS, "launch-bound", "already launches CUDA graphs", "reduce-overhead"),
+        ([op("CompiledFunction", 20, 5)], "launch-bound", "torch.compile(", "already"),  # functorch has these too
         (matmul("sm90_xmma_gemm_bf16bf16_bf16f32"), "low-precision", "already runs in 16 bits", "Use 16"),
         (matmul("sm80_xmma_gemm_tf32f32_tf32f32"), "low-precision", "autocast", "TF32"),
         ([], "exposed-communication", "fewer devices", "gradient"),

@@ -132,7 +132,7 @@ class JobSettings:
     @cached_property
     def is_compiled(self) -> bool:
         return self._names.has(
-            "\nTorch-Compiled Region", "\nCompiledFunction", "Call CompiledFxGraph", "\ntriton_poi_", "\ntriton_red_"
+            "\nTorch-Compiled Region", "\nTorchDynamo ", "Call CompiledFxGraph", "\ntriton_poi_", "\ntriton_red_"
         )
 
     @cached_property
