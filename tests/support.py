@@ -118,7 +118,7 @@ def _database():
 
 def rows(run, query):
     """Through a connection to one shared database, since making a database takes far longer than a query."""
-    with mock.patch("stepscope.sql.query.connect", lambda **_: _database().cursor()):
+    with mock.patch("stepscope.sql.query.connect", return_value=_database().cursor()):
         return [tuple(row.values()) for row in run.sql(query).rows()]
 
 

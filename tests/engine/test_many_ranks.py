@@ -11,6 +11,7 @@ import threading
 import time
 import weakref
 from pathlib import Path
+from unittest.mock import Mock
 
 import distributed
 import pytest
@@ -19,7 +20,7 @@ from generate_ranks import slow_rank, write_job
 from support import cli, write
 
 import stepscope
-from stepscope.engine import dask_executor, loading, threads
+from stepscope.engine import dask_executor, loading, process_executor, threads
 from stepscope.engine.dask_executor import DaskExecutor
 from stepscope.engine.executor import THREADS
 from stepscope.engine.process_executor import ProcessExecutor
@@ -149,8 +150,9 @@ def test_every_analysis_gives_the_same_answer_on_every_executor(job, tmp_path, s
 
     on_threads = answers(THREADS)
     monkeypatch.setattr(type(THREADS), "map", lambda _, work, tasks: pytest.fail("it ran on threads"))
-    monkeypatch.setattr(threads, "thread_count", lambda: 1)  # starting processes is most of the time here
-    assert answers(ProcessExecutor()) == on_threads
+    with process_executor.ProcessPoolExecutor(1) as pool:  # one for all, as starting it takes longer than an analysis
+        monkeypatch.setattr(process_executor, "ProcessPoolExecutor", Mock(return_value=Mock(map=pool.map)))
+        assert answers(ProcessExecutor()) == on_threads
     assert answers(DaskExecutor(scheduler[0])) == on_threads
 
 

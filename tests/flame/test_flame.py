@@ -238,7 +238,7 @@ def test_no_device_time_is_said_in_either_language(page, server):
     expect(page.locator(".flame .empty")).to_contain_text("no device time")
     expect(page.locator(".flame canvas")).to_be_hidden()
     opened(page, server, "run=cpu&time=device&lang=zh")
-    expect(page.locator(".flame .empty")).to_contain_text("不含设备任务")
+    expect(page.locator(".flame .empty")).to_contain_text("没有设备任务")
 
 
 def test_the_download_is_the_export_of_the_selection(server):

@@ -4,8 +4,8 @@ import csv
 import gzip
 import io
 import re
-from functools import cache
 import zipfile
+from functools import cache
 
 import pytest
 from support import CORPUS, checks, damage, load, one, rows, write
