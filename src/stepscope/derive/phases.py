@@ -1,11 +1,13 @@
-"""Data loading, forward, backward and optimizer: as the producer marked them, or else worked out from operators."""
+"""The phases of a step: as the producer marked them, or else worked out from operators."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from stepscope.derive.nesting import nearest, outermost
+from stepscope.derive.side_work import SideWork, side_work_of
 from stepscope.derive.threads import driving_tracks
+from stepscope.knowledge.python_frames import is_closure
 from stepscope.model.arrays import UNKNOWN, Codes, Ids, Mask, Times, follow, is_any, max_by
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Phase, Role
@@ -41,7 +43,7 @@ def host_windows(trace: Trace) -> tuple[Times, Times]:
 def find_phases(trace: Trace) -> Phases:
     events = trace.events
     driving = driving_tracks(trace)
-    marked = events.timed(events.of_kind(Kind.PHASE))
+    marked, closures = events.timed(events.of_kind(Kind.PHASE)), _steps_with_closures(trace)
     if len(marked):
         leading = np.zeros(len(trace.tracks), bool)
         leading[events.track[events.of_kind(Kind.STEP)]] = True
@@ -50,20 +52,62 @@ def find_phases(trace: Trace) -> Phases:
         start, end, step = events.start[rows], events.end(rows), events.step[rows]
         phase = _PHASE_OF_ROLE[events.role[rows]]
     else:
-        start, end, phase, step = _inferred(trace, driving)
+        start, end, phase, step = _inferred(trace, driving, closures)
         leading = driving
     end = np.maximum.accumulate(end)
     start = np.maximum(start, np.concatenate([start[:1], end[:-1]]))
+    if (side := side_work_of(trace)).whole.length:
+        start, end, phase, step = _with_side_work(trace, side, start, end, phase)
     of_event = _phase_by_time(trace, leading, start, end, phase)
     # What names its own phase keeps it, and so does all inside it, whatever other threads do meanwhile.
     if not len(named := marked):
         roles = map(int, (Role.DATA_LOADING, Role.BACKWARD, Role.OPTIMIZER, Role.GRADIENT_RESET))
-        named = outermost(events, np.flatnonzero(is_any(events.role, *roles) & driving[events.track]))
-    if len(named):
+        names_itself = is_any(events.role, *roles) & driving[events.track]
+        names_itself[closures] = False
+        named = outermost(events, np.flatnonzero(names_itself))
+    if len(named := named[~side.whole.contains(events.start[named])]):
         own = nearest(events, named)
         of_event[own >= 0] = _PHASE_OF_ROLE[events.role[own[own >= 0]]]
+    of_event[closures] = Phase.OPTIMIZER
     _pass_to_device_work(trace, of_event)
     return Phases(start, end, phase, step, of_event, len(marked) > 0)
+
+
+def _steps_with_closures(trace: Trace) -> Ids:
+    """The calls of `optimizer.step(closure)`, inside which the forward and backward passes run."""
+    events = trace.events
+    updates = events.timed(events.with_role(Role.OPTIMIZER))
+    if not len(updates):
+        return updates
+    backward = events.placed(events.with_role(Role.BACKWARD))
+    found = [updates[:0]]
+    for track in np.unique(events.track[updates]).tolist():
+        # The backward pass may have a thread of its own, but one that also updates is another trainer.
+        own = (events.track[backward] == track) | ~np.isin(events.track[backward], events.track[updates])
+        starts, rows = np.sort(events.start[backward[own]]), updates[events.track[updates] == track]
+        found.append(rows[np.searchsorted(starts, events.end(rows)) > np.searchsorted(starts, events.start[rows])])
+    rows = np.concatenate(found)
+    # An optimizer that a hook runs during the backward pass has no closure.
+    return rows[nearest(events, backward)[rows] < 0] if len(rows) else rows
+
+
+def _with_side_work(
+    trace: Trace, side: SideWork, start: Times, end: Times, phase: Codes
+) -> tuple[Times, Times, Codes, Ids]:
+    """Evaluations and checkpoints take their time from whatever else ran in them, such as loading their data."""
+    whole = side.whole
+    edges = np.unique(np.concatenate([start, end, side.evaluation.start, side.evaluation.end, whole.start, whole.end]))
+    begin = edges[:-1]
+    stretch = np.searchsorted(start, begin, "right") - 1
+    stretch[begin >= follow(end, stretch, UNKNOWN)] = -1
+    stretch[side.evaluation.contains(begin)], stretch[side.checkpoint.contains(begin)] = len(start), len(start) + 1
+    opens = np.flatnonzero(np.diff(stretch, prepend=-2) != 0)
+    begin, finish, stretch = edges[opens], edges[np.append(opens[1:], len(edges) - 1)], stretch[opens]
+    begin, finish, stretch = begin[stretch >= 0], finish[stretch >= 0], stretch[stretch >= 0]
+    first, last = host_windows(trace)
+    step = np.searchsorted(first, begin, "right") - 1
+    step[begin >= follow(last, step, UNKNOWN)] = -1
+    return begin, finish, np.append(phase, np.array([Phase.EVALUATION, Phase.CHECKPOINT], np.uint8))[stretch], step
 
 
 def _phase_by_time(trace: Trace, leading: Mask, start: Times, end: Times, phase: Codes) -> Codes:
@@ -91,11 +135,12 @@ def _pass_to_device_work(trace: Trace, of_event: Codes) -> None:
         of_event[compiled] = trace.names.classify(category, lambda label: labels.get(label, Phase.OTHER))
 
 
-def _inferred(trace: Trace, driving: Mask) -> tuple[Times, Times, Codes, Ids]:
+def _inferred(trace: Trace, driving: Mask, closures: Ids) -> tuple[Times, Times, Codes, Ids]:
     """Loading, backward and the optimizer name themselves. Forward runs from the first operator that computes, up to
     the last that a module holds or that the backward pass differentiates."""
     events = trace.events
     is_driving, named = driving[events.track], _PHASE_OF_ROLE[events.role]
+    named[closures], is_driving[closures] = Phase.OTHER, False
     rows, phase = _top_level_events(trace, is_driving, named)
     start, end, step = events.start[rows], events.end(rows), events.step[rows]
     if not len(rows):
@@ -104,15 +149,39 @@ def _inferred(trace: Trace, driving: Mask) -> tuple[Times, Times, Codes, Ids]:
     computes = ~is_named & ~is_any(events.role[rows], int(Role.SETUP), int(Role.PROGRAM))
     modules = events.covered(np.flatnonzero(is_driving & (named == Phase.FORWARD)))
     is_forward = _is_forward(trace, rows, modules, computes)
-    _widen_to_modules(start, end, np.flatnonzero(~is_named & modules.contains(start)), modules)
+    in_side_work = side_work_of(trace).whole.contains(start)
+    is_forward, computes = is_forward & ~in_side_work, computes & ~in_side_work
+    stands_alone = is_any(phase, Phase.DATA_LOADING, Phase.OPTIMIZER) | in_side_work
+    if len(closures):
+        updates = _updates_after_closures(trace, closures, start, end, phase, is_forward)
+        phase[updates], is_named[updates], is_forward[updates] = Phase.OPTIMIZER, True, False
+    _widen_to_modules(start, end, np.flatnonzero(~is_named & ~in_side_work & modules.contains(start)), modules)
 
     opens = np.ones(len(rows), bool)
-    opens[1:] = (np.diff(phase) != 0) | (np.diff(step) != 0) | is_any(phase[1:], Phase.DATA_LOADING, Phase.OPTIMIZER)
+    opens[1:] = (np.diff(phase) != 0) | (np.diff(step) != 0) | stands_alone[1:]
     run, count = np.cumsum(opens) - 1, int(opens.sum())
     may_start, may_end = is_named | is_forward | computes, is_named | is_forward
     first, last = -max_by(run[may_start], -start[may_start], count), max_by(run[may_end], end[may_end], count)
     real, phase = last != UNKNOWN, np.where(is_named, phase, Phase.FORWARD).astype(np.uint8)
     return first[real], last[real], phase[opens][real], step[opens][real]
+
+
+def _updates_after_closures(
+    trace: Trace, closures: Ids, start: Times, end: Times, phase: Codes, is_forward: Mask
+) -> Mask:
+    """Which top-level operators are the optimizer's own: those after a backward pass, until the closure runs again.
+    The last of each call is lengthened to that call's end."""
+    events = trace.events
+    calls, frames = events.covered(closures), events.of_kind(Kind.PYTHON)
+    frames = frames[calls.contains(events.start[frames])]
+    in_closure = events.covered(frames[trace.names.classify(events.name[frames], is_closure, bool)]).contains(start)
+    call = np.where(calls.contains(start), np.searchsorted(calls.start, start, "right") - 1, -1)
+    is_landmark = (phase != Phase.OTHER) | (is_forward & (events.forward >= 0).any()) | (np.diff(call, prepend=-2) != 0)
+    latest = np.maximum.accumulate(np.where(is_landmark, np.arange(len(start)), 0))
+    updates: Mask = (call >= 0) & ~is_landmark & (phase[latest] == Phase.BACKWARD) & ~in_closure
+    is_last = updates & (np.diff(call, append=-2) != 0)
+    end[is_last] = np.maximum(end[is_last], calls.end[call[is_last]])
+    return updates
 
 
 def _top_level_events(trace: Trace, is_driving: Mask, named: Codes) -> tuple[Ids, Codes]:

@@ -1,9 +1,10 @@
 """The order in which derived columns are filled."""
 
+from stepscope.derive.edge_steps import judge_edges
 from stepscope.derive.families import assign_families
 from stepscope.derive.links import link
 from stepscope.derive.nesting import nest
-from stepscope.derive.side_work import confirm_side_work
+from stepscope.derive.side_roles import confirm_side_work
 from stepscope.derive.steps import find_steps
 from stepscope.derive.trust import measure_trust
 from stepscope.model.trace import Links, Trace
@@ -20,5 +21,6 @@ def derive(trace: Trace, links: Links, scratch: Scratch) -> Trace:
     confirm_side_work(trace)
     find_steps(trace, links, scratch)
     measure_trust(trace, links)
+    judge_edges(trace)
     scratch.release_pages()
     return trace

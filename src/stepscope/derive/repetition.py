@@ -16,6 +16,7 @@ from stepscope.model.trace import Steps, Trace
 
 _MOST_CANDIDATES = 6
 _LONGEST_STRIDE = 16
+_MOST_OPTIMIZERS = 4  # in one iteration
 _LAYER = re.compile(r"(?i)(layer|block)s?[._ /\[]?\d")
 
 
@@ -27,19 +28,40 @@ def infer_steps(trace: Trace) -> Steps | None:
     sequence = _Sequence(trace)
     for anchor, edges in _candidates(trace, sequence, activity):
         covered = np.diff(np.searchsorted(sequence.start, edges[[0, -1]]))[0]
-        if len(edges) > 2 and (np.diff(edges) > 0).all() and covered >= len(sequence.start) / 2:
-            if _are_layers(trace, edges):
-                continue
-            count = len(edges) - 1
-            return Steps(
-                np.arange(count),
-                host_start=edges[:-1],
-                host_end=edges[1:],
-                marker=ids(count),
-                method="repetition",
-                anchor=trace.names[events.name[anchor]],
-            )
+        role, count = events.role[anchor], len(edges) - 1
+        is_enough = count > 1 and covered >= len(sequence.start) / 2
+        if not (is_enough or (role == Role.ITERATION and count == 1)) or not (np.diff(edges) > 0).all():
+            continue
+        backward = _stretch_of(trace, events.placed(events.with_role(Role.BACKWARD)), edges)
+        trained = len(np.unique(backward[(backward >= 0) & (backward < count)]))
+        ends_passes = role in (Role.ITERATION, Role.OPTIMIZER)
+        if _are_layers(trace, edges) or (not ends_passes and _splits_a_pass(trace, edges, backward)):
+            continue
+        return Steps(
+            np.arange(count),
+            host_start=edges[:-1],
+            host_end=edges[1:],
+            marker=ids(count),
+            method="repetition",
+            anchor=trace.names[events.name[anchor]],
+            are_sure=bool(ends_passes or role == Role.DATA_LOADING or trained >= max(count - 1, 2)),
+        )
     return None
+
+
+def _stretch_of(trace: Trace, rows: Ids, edges: Times) -> Ids:
+    return np.searchsorted(edges, trace.events.start[rows], "right") - 1
+
+
+def _splits_a_pass(trace: Trace, edges: Times, backward: Ids) -> bool:
+    """Whether the cuts part operators from their gradients. `backward` has the stretch of each backward operator."""
+    events = trace.events
+    linked = events.placed(np.flatnonzero(events.forward >= 0))
+    if not len(linked):
+        return len(np.unique(backward)) == 1
+    # Steps that begin in mid-pass part them too, but then each has a backward pass.
+    is_parted = _stretch_of(trace, linked, edges) != _stretch_of(trace, events.forward[linked], edges)
+    return bool(is_parted.mean() > 0.25 and len(np.unique(backward)) <= len(edges) / 2)
 
 
 def _are_layers(trace: Trace, edges: Times) -> bool:
@@ -86,15 +108,14 @@ def _candidates(trace: Trace, sequence: _Sequence, activity: Ids) -> Iterator[tu
     events = trace.events
 
     def from_starts(rows: Ids) -> tuple[int, Times]:
-        """The last step takes the activity that follows it, up to the length of the longest other."""
+        """The last step takes the activity that follows it, up to the length of the longest other, or twice its own."""
         starts = events.start[rows]
-        reach = starts[-1] + np.diff(starts).max()
+        reach = starts[-1] + (np.diff(starts).max() if len(rows) > 1 else 2 * events.known_duration(rows)[0])
         last = events.end(activity[events.start[activity] < reach]).max(initial=events.end(rows[-1:])[0])
         return int(rows[0]), np.append(starts, last)
 
     if len(rows := _on_busiest_track(trace, outermost(events, events.with_role(Role.ITERATION)))):
-        if len(rows) > 1:
-            yield from_starts(rows)
+        yield from_starts(rows)
         return
     if len(rows := _last_optimizer(trace, sequence)) > 1:
         first = events.start[np.append(activity, events.placed(events.with_role(Role.DATA_LOADING)))].min()
@@ -127,11 +148,17 @@ def _last_optimizer(trace: Trace, sequence: _Sequence) -> Ids:
     """The optimizer step that closes each iteration, of which there may be several in one."""
     events = trace.events
     rows = _on_busiest_track(trace, outermost(events, events.with_role(Role.OPTIMIZER)))
-    for stride in range(1, min(len(rows) // 3, 4) + 1):
+    if len(rows) > 1 and len(backward := np.sort(events.start[events.placed(events.with_role(Role.BACKWARD))])):
+        # Optimizers that share one backward pass are one update.
+        is_last = np.append(np.diff(np.searchsorted(backward, events.end(rows))) > 0, True)
+        rows = rows[is_last] if is_last.sum() > 1 or len(rows) <= _MOST_OPTIMIZERS else rows
+    for stride in range(1, min(len(rows) // 3, _MOST_OPTIMIZERS) + 1):
         chosen = rows[stride - 1 :: stride]
         alike = sequence.alike(np.searchsorted(sequence.start, events.end(chosen)))
         if alike.mean() > 2 / 3:
             return chosen
+    if len(rows) == 4 and sequence.alike(np.searchsorted(sequence.start, events.end(rows))).tolist() == [1, 0, 1]:
+        return rows[1::2]  # two iterations of two models that take turns
     names, last_seen = np.unique(events.name[rows][::-1], return_index=True)
     return rows[events.name[rows] == names[last_seen.argmin()]] if len(rows) else rows
 

@@ -4,8 +4,9 @@ import numpy as np
 
 from stepscope.derive.programs import program_steps
 from stepscope.derive.repetition import infer_steps
+from stepscope.knowledge.python_frames import is_shutdown
 from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, ids, is_any, max_by, pieces, sum_by
-from stepscope.model.kinds import Kind, Role
+from stepscope.model.kinds import Edge, Kind, Role
 from stepscope.model.trace import Events, Links, Steps, Trace
 from stepscope.sources.scratch import Scratch
 
@@ -17,10 +18,12 @@ def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
     if steps is None:
         return
     trace.steps = steps
+    steps.edge = np.zeros(len(steps), np.uint8)
     if steps.method == "window":
         events.step[:] = 0
         steps.partial = np.array([trace.capture.is_cut or trace.capture.last_good_ns is not None])
         return
+    _end_at_shutdown(trace)
     _assign_events(trace)
     work = events.timed(events.work)
     owned = work[events.step[work] >= 0]
@@ -60,6 +63,18 @@ def _one_window(events: Events) -> Steps | None:
             start, end = events.start[rows].min(keepdims=True), events.end(rows).max(keepdims=True)
             return Steps(np.zeros(1, np.int64), start, end, start, np.full(1, UNKNOWN), ids(1))
     return None
+
+
+def _end_at_shutdown(trace: Trace) -> None:
+    """A profiler that is stopped at exit leaves its last marker open while the interpreter shuts down."""
+    events, steps = trace.events, trace.steps
+    if steps.marker[-1] < 0 or steps.host_end[-1] == UNKNOWN:
+        return
+    frames = events.of_kind(Kind.PYTHON)
+    frames = frames[(events.start[frames] > steps.host_start[-1]) & (events.start[frames] < steps.host_end[-1])]
+    frames = frames[events.track[frames] == events.track[steps.marker[-1]]]
+    if len(frames := frames[trace.names.classify(events.name[frames], is_shutdown, bool)]):
+        steps.host_end[-1], steps.edge[-1] = events.start[frames].min(), Edge.SHUTDOWN
 
 
 def _host_limit(trace: Trace) -> Times:

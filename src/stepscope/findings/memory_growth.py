@@ -9,6 +9,7 @@ from stepscope.findings.candidate import Candidate, Case
 from stepscope.model.arrays import UNKNOWN
 from stepscope.model.finding import FindingRule
 from stepscope.model.message import say
+from stepscope.model.subject import Subject
 from stepscope.model.units import size
 
 _LEAST_BYTES = 32 << 10
@@ -19,7 +20,7 @@ def propose(case: Case) -> Candidate | None:
     memory, steps = case.trace.memory, case.trace.steps
     whole = np.flatnonzero(steps.partial == 0)[1:]
     known = (memory.start != UNKNOWN) & (memory.size != UNKNOWN) & (memory.is_reservation == 0)
-    if len(whole) < _LEAST_STEPS:
+    if len(whole) < _LEAST_STEPS or not steps.are_sure:
         return None
     for device in np.unique(memory.device[known])[::-1].tolist():
         rows = np.flatnonzero(known & (memory.device == device))
@@ -46,6 +47,12 @@ def propose(case: Case) -> Candidate | None:
     return None
 
 
+def _why_steps_are_unsure(subject: Subject) -> str | None:
+    if subject.trace.steps.are_sure:
+        return None
+    return subject.advised(say("The inferred steps may be parts of one pass, in which memory grows anyway"), "steps")
+
+
 RULE = FindingRule(
     code="memory-growth",
     title=say("Memory grows with every step"),
@@ -54,6 +61,7 @@ RULE = FindingRule(
     preconditions=(
         preconditions.why_no_allocations,
         partial(preconditions.why_too_few_steps, "memory-growth", _LEAST_STEPS + 1),
+        _why_steps_are_unsure,
         preconditions.why_no_host_calls,
     ),
 )

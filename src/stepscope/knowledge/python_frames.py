@@ -59,6 +59,38 @@ def is_sleep(name: str) -> bool:
     return name == "<built-in function sleep>"
 
 
+def is_import(name: str) -> bool:
+    return name.startswith("<frozen importlib.")
+
+
+def is_profiler_frame(name: str) -> bool:
+    return bool(re.search(r"(^|/)torch/(profiler/\w+|autograd/profiler)\.py\(", name[:2000]))
+
+
+def is_shutdown(name: str) -> bool:
+    """Whether the frame only runs once the program has ended."""
+    last_calls = r"threading\.py\(\d+\): _shutdown|weakref\.py\(\d+\): _exitfunc|util\.py\(\d+\): _exit_function"
+    return name.endswith(("_shutdown", "_exitfunc", "_exit_function")) and bool(re.search(last_calls, name[-100:]))
+
+
+def is_closure(name: str) -> bool:
+    """Whether the frame is named like the function that is given to `optimizer.step`."""
+    return name.endswith("closure")
+
+
+def is_users_function(name: str) -> bool:
+    frame = parse(name)
+    if not frame or is_installed(frame.file) or is_in_library_package(frame.file):
+        return False
+    return frame.file.removesuffix(".py") not in sys.stdlib_module_names
+
+
+def names_start_up(name: str) -> bool:
+    """Whether the name of a function or a range says that it prepares the job."""
+    words = r"init|set_?up|start_?up|warm|compil|build|prepar|creat|lazy|tun(e|ing)|captur|load_(model|weights|check)"
+    return bool(re.search(words, name[-200:].rpartition("): ")[2].lower()))
+
+
 def is_installed(file: str) -> bool:
     """Whether the file is certainly not the user's: it is under an interpreter's folders, or generated."""
     return file.startswith("<") or bool(_INSTALLED.search(file))

@@ -115,3 +115,15 @@ class Phase(Labelled):
     BACKWARD = 2
     OPTIMIZER = 3
     OTHER = 4
+    EVALUATION = 5
+    CHECKPOINT = 6
+
+
+class Edge(Labelled):
+    """Why a step at the edge of a recording is not the steady state."""
+
+    NONE = 0
+    WARM_UP = 1  # far slower than all later steps
+    START_UP = 2  # slower through something that only a first step does
+    EMPTY_TAIL = 3
+    SHUTDOWN = 4  # the program ended in it

@@ -6,12 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from stepscope.model.arrays import Ids, Mask, follow
+from stepscope.model.arrays import Ids, Mask, follow, is_any
 from stepscope.model.identity import Identity
+from stepscope.model.kinds import Edge
 from stepscope.model.message import say
 from stepscope.model.trace import Trace
-
-_WARM_UP_FACTOR = 1.5
 
 
 @dataclass(frozen=True)
@@ -54,22 +53,21 @@ class Subject:
 
     @cached_property
     def warm_up(self) -> Mask:
-        """A mask of the leading steps that are much slower than the median and than every step in the second half."""
+        """A mask of the slow first steps: warm-up and start-up."""
+        return is_any(self.trace.steps.edge, int(Edge.WARM_UP), int(Edge.START_UP))
+
+    @cached_property
+    def set_aside(self) -> dict[int, str]:
+        """By row, why averages leave out a chosen step if there are others: `partial`, or the label of an `Edge`."""
         steps = self.trace.steps
-        whole = np.flatnonzero(steps.partial == 0)
-        slow = np.zeros(len(steps), bool)
-        if len(whole) >= 3:
-            length = (steps.end - steps.start)[whole]
-            later = length[len(whole) // 2 :]
-            limit = _WARM_UP_FACTOR * max(float(np.median(length)), float(later.max()))
-            slow[whole[np.logical_and.accumulate(length > limit)]] = True
-        return slow
+        rows = np.flatnonzero(self.chosen_steps & ((steps.partial != 0) | (steps.edge != 0)))
+        return {row: "partial" if steps.partial[row] else str(Edge(steps.edge[row]).label) for row in rows.tolist()}
 
     @cached_property
     def typical_steps(self) -> Ids:
-        """The chosen steps that averages rest on: without partial and warm-up steps, unless there are no others."""
+        """The chosen steps that averages rest on: without those set aside, unless there are no others."""
         whole = self.chosen_steps & (self.trace.steps.partial == 0)
-        for candidates in (whole & ~self.warm_up, whole):
+        for candidates in (whole & (self.trace.steps.edge == 0), whole):
             if candidates.any():
                 return np.flatnonzero(candidates)
         return np.flatnonzero(self.chosen_steps)

@@ -135,8 +135,10 @@ class Steps:
     host_end: Times = field(default_factory=_no_rows)  # UNKNOWN if the marker has no end
     marker: Ids = field(default_factory=_no_rows)  # an event, or -1 if the step is inferred
     partial: Mask = field(default_factory=_no_rows)
+    edge: Codes = field(default_factory=_no_rows)  # an Edge
     method: str = "window"  # or "markers" or "repetition"
     anchor: str | None = None  # the event whose repetition gave inferred steps
+    are_sure: bool = True  # false where inferred steps could as well be the parts of one pass
     are_on_device: bool = False  # their "host" times are a device's, so work belongs to the step that it ran in
 
     def __len__(self) -> int:

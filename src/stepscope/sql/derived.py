@@ -72,7 +72,7 @@ PHASES = Schema.of(
     "The phase of each host event, and of the device work that it launched.",
     trace_id=TRACE_ID,
     event_id=("id", "The event. Device work has no row where nothing ties it to single operators."),
-    phase=("text", "`data-loading`, `forward`, `backward`, `optimizer` or `other`."),
+    phase=("text", "`data-loading`, `forward`, `backward`, `optimizer`, `evaluation`, `checkpoint` or `other`."),
 )
 MODULES = Schema.of(
     "modules",

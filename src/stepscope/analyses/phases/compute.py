@@ -1,12 +1,15 @@
-"""Data loading, forward, backward and optimizer: in total, per step and by type of event."""
+"""The phases of a step: in total, per step and by type of event."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from stepscope.analyses.merging import concatenated, largest_first, stacked, totalled
 from stepscope.analyses.phases.annotations import ANNOTATIONS, annotation_table, merge_annotations
+from stepscope.analyses.set_aside import counted_by_reason
 from stepscope.derive.phases import Phases, find_phases, host_windows
+from stepscope.derive.side_work import side_work_of
 from stepscope.model.answer import (
     TRACE_AND_DEVICE,
     TRACE_ID,
@@ -17,28 +20,39 @@ from stepscope.model.answer import (
     Unit,
     grouped,
 )
-from stepscope.model.arrays import Ids, follow, is_any, present
-from stepscope.model.intervals import Intervals, covered_by, partition
+from stepscope.model.arrays import Ids, Times, follow, is_any, present
+from stepscope.model.intervals import Intervals, covered_by
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind, Phase, Role
 from stepscope.model.message import say
 from stepscope.model.subject import Subject
 from stepscope.model.units import counted, duration, share_of
 
 _PARTS = [f"{phase.name.lower()}_ns" for phase in Phase]
-_PHASE: tuple[Unit, str] = ("text", "`data-loading`, `forward`, `backward`, `optimizer` or `other`.")
+_OCCASIONAL = (Phase.EVALUATION, Phase.CHECKPOINT)  # only shown where they occur
+_PHASE: tuple[Unit, str] = (
+    "text",
+    "`data-loading`, `forward`, `backward`, `optimizer`, `evaluation`, `checkpoint` or `other`.",
+)
 _STEP: tuple[Unit, str] = ("id", "The step's number.")
 _CATEGORY: tuple[Unit, str] = ("text", "The type of event, in the producer's own word.")
 _KIND: tuple[Unit, str] = ("text", "Its kind, as in the `events` table.")
 
 
 def _part_columns(description: str) -> ColumnSpecs:
-    words = ("in data loading", "in the forward pass", "in the backward pass", "in the optimizer", "in no phase")
+    words: tuple[str, ...] = (
+        "in data loading",
+        "in the forward pass",
+        "in the backward pass",
+        "in the optimizer",
+        "in no phase",
+    )
+    words += ("in evaluation", "in saving a checkpoint")
     return {name: ("ns", description.format(word)) for name, word in zip(_PARTS, words, strict=True)}
 
 
 PHASES = Schema.of(
     "phases",
-    "Each phase over all chosen steps, partial and warm-up steps among them.",
+    "Each phase over all chosen steps, with those that averages set aside.",
     phase=_PHASE,
     calls=("count", "How many stretches of it began in a step; unknown for `other`, which is the rest."),
     steps=("count", "The number of steps, counted once for each worker."),
@@ -90,7 +104,7 @@ TABLES = (PHASES, HOST_STEPS, DEVICE_STEPS, EVENT_TYPES, EVENT_PHASES, ANNOTATIO
 def per_trace(subject: Subject) -> Answer:
     trace = subject.trace
     phases = find_phases(trace)
-    stretches = [Intervals(phases.start[phases.phase == each], phases.end[phases.phase == each]) for each in Phase][:-1]
+    stretches = [Intervals(phases.start[phases.phase == each], phases.end[phases.phase == each]) for each in Phase]
     host, device = _host_steps(subject, stretches), _device_steps(subject, phases)
     calls = np.bincount(phases.phase[follow(subject.chosen_steps, phases.step, False)], minlength=len(Phase))
     totals = PHASES.table(
@@ -111,6 +125,9 @@ def per_trace(subject: Subject) -> Answer:
 def merge(answers: Sequence[Answer]) -> Answer:
     whole = concatenated(answers)
     totals = totalled(whole["phases"], ["phase"]).rows()
+    found = {row["phase"] for row in totals if row["host_ns"] or row["device_ns"]}
+    absent = [str(phase.label) for phase in _OCCASIONAL if phase.label not in found]
+    totals = sorted((row for row in totals if row["phase"] not in absent), key=lambda row: row["phase"] == "other")
     for side in ("host", "device"):
         everything = sum(row[f"{side}_ns"] or 0 for row in totals)
         # A worker that recorded nothing on this side must not lower the mean.
@@ -127,9 +144,17 @@ def merge(answers: Sequence[Answer]) -> Answer:
         types.append(same[0] | parts | {key: sum(cell[key] for cell in same) for key in ("calls", "total_ns")})
         for cell in same:
             cell["share"] = share_of(cell["total_ns"], types[-1]["total_ns"])
-    tables = [PHASES.table(totals), whole["host_steps"], whole["device_steps"]]
-    tables += [largest_first(EVENT_TYPES.table(types), "total_ns"), EVENT_PHASES.table(cells)]
+    split = [whole["host_steps"], whole["device_steps"], largest_first(EVENT_TYPES.table(types), "total_ns")]
+    split = [Table(each.schema.hiding(*(part_of[phase] for phase in absent)), each.columns) for each in split]
+    tables = [PHASES.table(totals), *split, EVENT_PHASES.table(cells)]
     return Answer([*tables, merge_annotations(whole["annotations"])], whole.notes)
+
+
+def _split(stretches: list[Intervals], start: Times, end: Times) -> list[Times]:
+    """The time of each window in each phase. The stretches do not overlap, and `other` has none."""
+    parts = [each.within(start, end) for each in stretches]
+    parts[Phase.OTHER] = end - start - np.delete(parts, Phase.OTHER, axis=0).sum(axis=0)
+    return parts
 
 
 def _in_steps(subject: Subject, rows: Ids) -> Ids:
@@ -142,7 +167,7 @@ def _host_steps(subject: Subject, stretches: list[Intervals]) -> Table:
     if not ((trace.track_device < 0)[events.track] & (events.role != int(Role.PROFILER))).any():
         return HOST_STEPS.table([])
     start, end = (column[chosen] for column in host_windows(trace))
-    parts = dict(zip(_PARTS, partition(stretches, start, end), strict=True))
+    parts = dict(zip(_PARTS, _split(stretches, start, end), strict=True))
     columns = {"step": trace.steps.number[chosen], "host_duration_ns": end - start, **parts}
     return HOST_STEPS.filled(columns, trace_id=subject.trace_id)
 
@@ -178,7 +203,7 @@ def _event_phases(subject: Subject, phases: Phases, stretches: list[Intervals]) 
     # An annotation can span several phases, so it is cut at their edges.
     for index in np.flatnonzero(types % len(Kind) == Kind.ANNOTATION).tolist():
         covered = events.covered(rows[number == index])
-        times[index] = [part.sum() for part in partition(stretches, covered.start, covered.end)]
+        times[index] = [part.sum() for part in _split(stretches, covered.start, covered.end)]
     return EVENT_PHASES.table(
         {
             "category": trace.names[types[index] // len(Kind)] or None,
@@ -200,6 +225,10 @@ def _notes(subject: Subject, phases: Phases) -> Iterator[str]:
         yield say("This trace has no operators or marks that tell phases apart, so all of its time is `other`.")
     elif not phases.are_marked:
         yield say("The trace does not mark the forward pass, so it was worked out from operators.")
+    if side_work_of(trace).is_evaluation_inferred:
+        yield say("Forward passes that no backward pass follows were taken for evaluation.")
+    if side_work_of(trace).is_checkpoint_inferred:
+        yield say("A pause that begins by taking the model's state_dict() was taken for a checkpoint.")
     if trace.steps.method == "window" and "steps" in capture.options:
         yield say("No steps were found, so the whole trace is taken as one: {option}.", option=capture.options["steps"])
     if capture.missing_device_time:
@@ -209,8 +238,5 @@ def _notes(subject: Subject, phases: Phases) -> Iterator[str]:
     elif subject.step_ranges is None and len(stray := events.work[events.step[events.work] < 0]):
         count, time = counted(len(stray), "device event"), duration(int(events.known_duration(stray).sum()))
         yield say("Left out, as launched in no step: {events} lasting {time}.", events=count, time=time)
-    partial, slow = (int(mask[subject.chosen_steps].sum()) for mask in (trace.steps.partial, subject.warm_up))
-    for steps in filter(
-        None, (partial and counted(partial, "partial step"), slow and counted(slow, "slow warm-up step"))
-    ):
+    if steps := counted_by_reason(Counter(subject.set_aside.values())):
         yield say("These figures include {steps}. Choose others with --steps.", steps=steps)

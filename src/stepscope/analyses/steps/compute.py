@@ -7,6 +7,7 @@ import numpy as np
 
 from stepscope.analyses.activity import DEVICE_PARTS, UNRECORDED_COLLECTIVES, device_layers, host_work_layers
 from stepscope.analyses.merging import stacked
+from stepscope.analyses.set_aside import edge_notes
 from stepscope.derive.nesting import outermost
 from stepscope.knowledge.pytorch_names import serving_batch
 from stepscope.model.answer import TRACE_AND_RANK, Answer, Schema, Table
@@ -32,7 +33,7 @@ STEPS = Schema.of(
     host_duration_ns=("ns", "The marker's own length."),
     mode=("text", "For a serving loop: `prefill`, `decode` or `mixed`."),
     requests=("count", "For a serving loop, the requests in its batch."),
-    set_aside=("text", "Why statistics leave it out: `warm-up` or `partial`."),
+    set_aside=("text", "Why statistics leave it out: `warm-up`, `start-up`, `empty-tail`, `shutdown` or `partial`."),
     warm_up=("flag", "True for a slow first step."),
     partial=("flag", "True if it was recorded only in part, so that lost work reads as idle."),
     inferred=("flag", "True if the trace has no markers."),
@@ -65,7 +66,7 @@ def per_trace(subject: Subject) -> Answer:
         "host_duration_ns": listed(host_end - steps.host_start[chosen], host_end != UNKNOWN),
         "mode": [batches.get(row, (None, None))[0] for row in chosen.tolist()],
         "requests": [batches.get(row, (None, None))[1] for row in chosen.tolist()],
-        "set_aside": listed(np.where(partial, "partial", "warm-up"), partial | warm_up),
+        "set_aside": [subject.set_aside.get(row) for row in chosen.tolist()],
         "warm_up": warm_up,
         "partial": partial,
     }
@@ -94,7 +95,7 @@ def _batches(trace: Trace) -> dict[int, tuple[str | None, int | None]]:
 def _statistics(subject: Subject, batches: dict[int, tuple[str | None, int | None]]) -> Table:
     steps = subject.trace.steps
     groups = {"all": subject.typical_steps.tolist()} if len(subject.typical_steps) else {}
-    for step in np.flatnonzero(subject.chosen_steps & (steps.partial == 0)).tolist():
+    for step in np.flatnonzero(subject.chosen_steps & (steps.partial == 0) & (steps.edge == 0)).tolist():
         if mode := batches.get(step, (None,))[0]:
             groups.setdefault(mode, []).append(step)
     rows = []
@@ -113,8 +114,11 @@ def _notes(subject: Subject) -> Iterator[str]:
     trace = subject.trace
     if trace.steps.method == "window":
         yield subject.lacks(say("No steps were marked or found, so the whole trace is one window"), "steps")
+    elif trace.steps.method == "repetition" and len(trace.steps) == 1:
+        yield say("The step is the one iteration that the server marked.")
     elif trace.steps.method == "repetition":
         yield say("Steps are inferred from repetition, since the trace has no markers.")
+    yield from edge_notes(subject)
     if trace.capture.missing_device_time:
         yield say("Device time is unknown, as {why}; the parts are the host's.", why=trace.capture.missing_device_time)
     if len(trace.events.with_role(Role.ITERATION)):

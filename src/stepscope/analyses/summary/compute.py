@@ -1,5 +1,6 @@
 """What was profiled, whether to trust it, how long a step takes, and where that time goes."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ from stepscope.analyses.replay_report import (
     uncertainty_notes,
     with_replay_checks,
 )
+from stepscope.analyses.set_aside import REASONS, count_column
 from stepscope.findings.candidate import Case
 from stepscope.findings.ranking import Proposals, findings, proposals
 from stepscope.model.answer import TRACE_ID, Answer, Row, Schema, Table
@@ -45,19 +47,22 @@ DEVICES = Schema.of(
 ).shown_as(of_devices=True)
 STEP_TIME = Schema.of(
     "step_time",
-    "How long a step takes, without partial and warm-up steps unless there are no others.",
+    "How long a step takes, without the steps set aside unless there are no others.",
     trace_id=TRACE_ID,
     method=("text", "`markers`; `repetition` if steps were inferred; `window` if the whole trace is taken as one."),
     anchor=("text", "The event whose repetition gave inferred steps."),
     steps=("count", "The number of steps that these figures rest on."),
     partial_steps=("count", "The number of steps that were recorded only in part."),
-    warm_up_steps=("count", "The number of slow first steps set aside."),
+    warm_up_steps=("count", "The number of first steps set aside as far slower than all later ones."),
     complete=("flag", "False if only partial steps were left to measure."),
     median_ns=("ns", "The median step."),
     mean_ns=("ns", "The mean step."),
     min_ns=("ns", "The shortest step."),
     max_ns=("ns", "The longest step."),
     stdev_ns=("ns", "The standard deviation; unknown for one step."),
+    start_up_steps=("count", "1 if the first step is set aside for start-up that the others lack."),
+    empty_tail_steps=("count", "1 if the last step is set aside for time at its end with nothing recorded."),
+    shutdown_steps=("count", "1 if the last step is set aside because the program ended in it."),
 )
 BREAKDOWN = Schema.of(
     "breakdown",
@@ -130,12 +135,12 @@ def _step_time(subject: Subject) -> Table:
     if not len(typical):
         return STEP_TIME.table([])
     length = (steps.end - steps.start)[typical]
+    reasons = Counter(why for row, why in subject.set_aside.items() if why == "partial" or row not in typical)
     row = {
         "method": steps.method,
         "anchor": steps.anchor,
         "steps": len(typical),
-        "partial_steps": int(steps.partial[subject.chosen_steps].sum()),
-        "warm_up_steps": int(subject.warm_up[subject.chosen_steps].sum() - subject.warm_up[typical].sum()),
+        **{count_column(reason): reasons[reason] for reason in REASONS},
         "complete": not steps.partial[typical].any(),
         "median_ns": round(float(np.median(length))),
         "mean_ns": round(float(length.mean())),

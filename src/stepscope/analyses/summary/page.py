@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from stepscope.analyses.kernels import page as kernels_page
 from stepscope.analyses.ops import page as ops_page
+from stepscope.analyses.set_aside import set_aside_phrase
 from stepscope.analyses.summary.terminal import checks_by_name, verdict_of
 from stepscope.model import units
 from stepscope.model.answer import Answer, Row, grouped
@@ -67,6 +68,7 @@ def _step(answer: Answer, context: PageContext) -> Tile:
     low, high = units.duration(step["min_ns"]), units.duration(step["max_ns"])
     spread = t("{low} to {high} over {count} steps", low=low, high=high, count=f"{step['steps']:,}")
     remarks = [spread if step["steps"] > 1 else t("one step, so no spread")]
+    remarks += [messages.translate(aside, context.language)] if (aside := set_aside_phrase(step)) else []
     remarks += [t("inferred")] * (step["method"] == "repetition") + [t("slowest worker")] * (len(rows) > 1)
     remarks += [t("partial, so the real one may be longer")] * (not step["complete"])
     return Tile(t("Median step"), length, " · ".join(remarks), "" if step["complete"] else "warning")

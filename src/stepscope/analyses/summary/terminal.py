@@ -5,7 +5,9 @@ import os
 from collections import Counter, defaultdict
 from statistics import median
 
+from stepscope.analyses.set_aside import set_aside_phrase
 from stepscope.knowledge.kernel_names import short_name
+from stepscope.knowledge.pytorch_names import serving_batch
 from stepscope.model.answer import Answer, Row, grouped
 from stepscope.model.message import capitalised, joined, say, term
 from stepscope.model.units import counted, duration, percent
@@ -112,13 +114,11 @@ def _step_phrases(rows: list[Row]) -> list[Cell]:
         return [unknown, length, say(".")]
     low, high = duration(step["min_ns"]), duration(step["max_ns"])
     spread = say(" median, {low} to {high} over {steps:,} steps", low=low, high=high, steps=step["steps"])
-    warm_up, partial = step["warm_up_steps"], step["partial_steps"]
-    aside = joined(
-        " and ", (warm_up and counted(warm_up, "warm-up step"), partial and counted(partial, "partial step"))
-    )
-    remarks = [say("{steps} set aside", steps=aside)] if aside and step["complete"] else []
+    remarks = [aside] if (aside := set_aside_phrase(step)) else []
     remarks += [] if step["complete"] else [say("every step is partial, so the real one may be longer")]
-    if step["anchor"]:
+    if step["anchor"] and step["steps"] == 1 and serving_batch(step["anchor"])[0]:
+        remarks.append(say("an iteration that the server marked"))
+    elif step["anchor"]:
         remarks.append(say("inferred from the repetition of {name}", name=short_name(step["anchor"])[:60]))
     remarks += [say("the slowest worker")] if len(rows) > 1 else []
     remark = say(" ({remark})", remark=joined("; ", remarks)) if remarks else ""

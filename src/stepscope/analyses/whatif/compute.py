@@ -34,7 +34,7 @@ PREDICTION = Schema.of(
     predicted_ns=("ns", "Its length in the replay with all the changes."),
     predicted_low_ns=("ns", "The shortest that a rerun with those changes should give."),
     predicted_high_ns=("ns", "The longest."),
-    set_aside=("text", "Why the verdict leaves it out: `warm-up` or `partial`."),
+    set_aside=("text", "Why the verdict leaves it out: as in `steps`."),
 ).shown_as("Predicted steps")
 VERDICT = Schema.of(
     "verdict",
@@ -99,8 +99,7 @@ def per_trace(
         matched.add("--bandwidth")
     counted = set(subject.typical_steps.tolist())
     set_aside = {
-        row: None if row in counted else "partial" if trace.steps.partial[row] else "warm-up"
-        for row in np.flatnonzero(subject.chosen_steps).tolist()
+        row: None if row in counted else subject.set_aside[row] for row in np.flatnonzero(subject.chosen_steps).tolist()
     }
     lacking = any(pattern not in matched for pattern, _ in scales)
     names = trace.names.take(present(trace.events.name, len(trace.names))[:5000]) if lacking else []
