@@ -31,6 +31,7 @@ class Loop:
     def build(self):
         """Its events, its mean step, and its mean wait."""
         chance, events, host, device, waited = random.Random(self.seed), [], 0, 0, 0
+        done = []  # the first step also fills the device's queue, so the true step time is that of the others
         for step in range(self.steps):
             began, ids, ends = host, 100 * step + 1, []
             events.append(annotation("prepare", host + 5, 2000))
@@ -46,7 +47,9 @@ class Loop:
             waited, host = waited + resumed - host, resumed + self.afterwards_us
             events += [op("aten::view", host + 2, 5), marker(step + 1, began, host + 10 - began)]
             host += 12
-        return events, 1000 * max(host, device) / self.steps, 1000 * waited / self.steps
+            done.append(max(host, device))
+        step_us = (done[-1] - done[0]) / (self.steps - 1) if self.steps > 1 else done[0]
+        return events, 1000 * step_us, 1000 * waited / self.steps
 
     def _wait(self, events, at, ends, correlation, step):
         done, how = max(ends[-1], at), self.how

@@ -19,8 +19,8 @@ def counted_by_reason(counts: Mapping[str, int]) -> str:
     phrases = {
         "warm-up": counted(counts.get("warm-up", 0), "warm-up step"),
         "start-up": counted(counts.get("start-up", 0), "start-up step"),
-        "empty-tail": say("the last step (it ends in an empty tail)"),
-        "shutdown": say("the last step (the program ended in it)"),
+        "empty-tail": say("1 step with an empty tail"),
+        "shutdown": say("1 step in which the program ended"),
         "partial": counted(counts.get("partial", 0), "partial step"),
     }
     return joined(" and ", (phrases[reason] for reason in REASONS if counts.get(reason)))

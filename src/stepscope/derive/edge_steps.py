@@ -10,6 +10,7 @@ import numpy as np
 
 from stepscope.derive.nesting import outermost
 from stepscope.derive.side_work import side_work_of
+from stepscope.derive.steps import lacks_records
 from stepscope.derive.threads import driving_tracks
 from stepscope.derive.unrecorded import unrecorded_time
 from stepscope.knowledge import python_frames
@@ -36,8 +37,10 @@ def judge_edges(trace: Trace) -> None:
     _start_with_own_work(trace)
     judge = _Judge(trace)
     last = len(steps) - 1
+    if steps.partial[last] and judge.stalled(last) and not lacks_records(trace)[last]:
+        steps.partial[last] = False  # it has few calls because it never got further
     if steps.edge[last] == Edge.SHUTDOWN:
-        steps.edge[last] = Edge.NONE if judge.is_slow_in_own_code(last) else Edge.SHUTDOWN
+        steps.edge[last] = Edge.NONE if judge.stalled(last) else Edge.SHUTDOWN
     elif judge.has_empty_tail(last):
         steps.edge[last] = Edge.EMPTY_TAIL
     steps.edge[judge.warm_up()] = Edge.WARM_UP
@@ -119,6 +122,16 @@ class _Judge:
         is_own = events.step[operators] == step
         new = np.count_nonzero(~np.isin(events.name[operators[is_own]], events.name[operators[~is_own]]))
         return self._explains(tail, step, excess) and new <= _MOST_NEW_OPERATORS
+
+    def stalled(self, step: int) -> bool:
+        """Whether the step is far slower than usual, in the job's own code or waiting for its data."""
+        others, events = self._others(step), self.events
+        if not len(others) or self.length[step] <= _WARM_UP_FACTOR * (usual := np.median(self.length[others])):
+            return False
+        loading = events.covered(events.with_role(Role.DATA_LOADING)).within(self.steps.start, self.steps.end)
+        # At the end of its data a loader shuts its workers down, which takes time too.
+        is_starved = loading[step] > max(_LONGEST_TAIL_NS, _LONGEST_TAIL_STEPS * usual)
+        return bool(is_starved) or self.is_slow_in_own_code(step)
 
     def is_slow_in_own_code(self, step: int) -> bool:
         others = self._others(step)

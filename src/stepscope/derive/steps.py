@@ -31,7 +31,7 @@ def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
     last_work = max_by(events.step[owned], events.end(owned), len(steps))
     steps.end = np.maximum.accumulate(np.maximum(np.maximum(_host_limit(trace), last_work), first))
     steps.start = np.concatenate([[first], steps.end[:-1]])
-    steps.partial = _incomplete(trace) | _cut_off(trace) | (steps.host_end == UNKNOWN)
+    steps.partial = lacks_records(trace) | _caught_in_part(trace)
 
 
 def _marked_steps(trace: Trace, links: Links) -> Steps | None:
@@ -132,8 +132,8 @@ def _per_step(trace: Trace, rows: Ids) -> Integers:
     return sum_by(np.maximum(step, 0), step >= 0, len(trace.steps))
 
 
-def _incomplete(trace: Trace) -> Mask:
-    """Steps that lost their kernels, and steps at the edges that the recording caught only part of."""
+def lacks_records(trace: Trace) -> Mask:
+    """Steps that lost their kernels or their end."""
     events, steps = trace.events, trace.steps
     partial = np.zeros(len(steps), bool)
     if trace.work_by_device and trace.capture.launch_evidence == "id":
@@ -144,6 +144,13 @@ def _incomplete(trace: Trace) -> Mask:
     untimed = np.setdiff1d(events.work, events.timed(events.work), assume_unique=True)
     if np.count_nonzero(events.step[untimed] < 0) > max(0.05 * len(events.work), 2):
         partial[:] = True
+    return partial | _cut_off(trace) | (steps.host_end == UNKNOWN)
+
+
+def _caught_in_part(trace: Trace) -> Mask:
+    """Steps at the edges that have far fewer calls than the others."""
+    events, steps = trace.events, trace.steps
+    partial = np.zeros(len(steps), bool)
     size = _per_step(
         trace, events.work if steps.are_on_device else is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))
     )

@@ -12,6 +12,7 @@ import numpy as np
 from stepscope.derive.collectives import Collectives, collectives_of
 from stepscope.derive.silences import SHORTEST_NS
 from stepscope.derive.threads import driving_tracks
+from stepscope.derive.unrecorded import unrecorded_time
 from stepscope.derive.waits.account import HostWaits
 from stepscope.derive.waits.table import Certainty, Why
 from stepscope.model.arrays import UNKNOWN, Array, Codes, Ids, Integers, Mask, Times, distinct, is_any
@@ -185,6 +186,18 @@ class _Builder:
             (self.ends[earlier], nodes[0], 0, Link.ORDER),
             (self.host_step_nodes, nodes, 0, Link.ORDER),
             (nodes[:-1], nodes[1:], 0, Link.ORDER),
+            *self._edges_behind_unrecorded_work(),
+        ]
+
+    def _edges_behind_unrecorded_work(self) -> list[_Edges]:
+        """A first step that starts when earlier, unrecorded work ends does so whatever is changed."""
+        queues, begin, start = self.queues, self.moments[:1], self.trace.steps.start[self.steps[:1]]
+        if self.steps[0] or not any(time.within(begin, start)[0] > 0 for time in unrecorded_time(self.trace).values()):
+            return []
+        held = np.flatnonzero(~queues.on_host & (queues.issued < start) & (queues.start >= start))
+        return [
+            (self.host_step_nodes[:1], self.step_nodes[:1], start - begin, Link.ORDER),
+            (np.full(len(held), self.step_nodes[0]), self.starts[held], 0, Link.ORDER),
         ]
 
 

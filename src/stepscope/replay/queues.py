@@ -130,6 +130,9 @@ def latencies_of(trace: Trace, queues: Queues) -> Latencies:
     names, medians = _medians(name[is_sample], delay[is_sample])
     own = np.isin(name, names)
     latency[own] = medians[np.searchsorted(names, name[own])]
+    # With too few such calls for a median, as for one graph launch, work that began during its call still does.
+    is_early = ~own & is_launched & ~queues.on_host & (delay < 0) & (queues.start >= queues.issued)
+    latency[is_early] = delay[is_early]
 
     gap = np.full(len(queues), _DEFAULT_GAP_NS)
     recorded_gap = queues.start - np.maximum(previous_end, queues.start - _PROMPT_NS)

@@ -39,14 +39,8 @@ _KIND: tuple[Unit, str] = ("text", "Its kind, as in the `events` table.")
 
 
 def _part_columns(description: str) -> ColumnSpecs:
-    words: tuple[str, ...] = (
-        "in data loading",
-        "in the forward pass",
-        "in the backward pass",
-        "in the optimizer",
-        "in no phase",
-    )
-    words += ("in evaluation", "in saving a checkpoint")
+    words = ["in data loading", "in the forward pass", "in the backward pass", "in the optimizer", "in no phase"]
+    words += ["in evaluation", "in saving a checkpoint"]
     return {name: ("ns", description.format(word)) for name, word in zip(_PARTS, words, strict=True)}
 
 

@@ -34,7 +34,7 @@ PREDICTION = Schema.of(
     predicted_ns=("ns", "Its length in the replay with all the changes."),
     predicted_low_ns=("ns", "The shortest that a rerun with those changes should give."),
     predicted_high_ns=("ns", "The longest."),
-    set_aside=("text", "Why the verdict leaves it out: as in `steps`."),
+    set_aside=("text", "Why the verdict leaves it out, as in `steps`."),
 ).shown_as("Predicted steps")
 VERDICT = Schema.of(
     "verdict",
