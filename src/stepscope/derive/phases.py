@@ -172,15 +172,16 @@ def _updates_after_closures(
     """Which top-level operators are the optimizer's own: those after a backward pass, until the closure runs again.
     The last of each call is lengthened to that call's end."""
     events = trace.events
-    calls, frames = events.covered(closures), events.of_kind(Kind.PYTHON)
-    frames = frames[calls.contains(events.start[frames])]
+    calls, frames = outermost(events, closures), events.of_kind(Kind.PYTHON)
+    frames = frames[events.covered(calls).contains(events.start[frames])]
     in_closure = events.covered(frames[trace.names.classify(events.name[frames], is_closure, bool)]).contains(start)
-    call = np.where(calls.contains(start), np.searchsorted(calls.start, start, "right") - 1, -1)
+    call = np.searchsorted(events.start[calls], start, "right") - 1
+    call[start >= follow(events.end(calls), call, UNKNOWN)] = -1
     is_landmark = (phase != Phase.OTHER) | (is_forward & (events.forward >= 0).any()) | (np.diff(call, prepend=-2) != 0)
     latest = np.maximum.accumulate(np.where(is_landmark, np.arange(len(start)), 0))
     updates: Mask = (call >= 0) & ~is_landmark & (phase[latest] == Phase.BACKWARD) & ~in_closure
     is_last = updates & (np.diff(call, append=-2) != 0)
-    end[is_last] = np.maximum(end[is_last], calls.end[call[is_last]])
+    end[is_last] = np.maximum(end[is_last], events.end(calls[call[is_last]]))
     return updates
 
 
