@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from stepscope.analyses.merging import concatenated
+from stepscope.engine.decisions import decisions, passed_over
 from stepscope.engine.discovered_file import DiscoveredFile
 from stepscope.engine.discovery import Discovery, discover
 from stepscope.engine.executor import THREADS, Executor, executor_for
-from stepscope.engine.loading import Keep, TraceHandle, keep_mode
+from stepscope.engine.loading import Keep, TraceHandle, keep_mode, load_handles
 from stepscope.engine.pooling import pooled
 from stepscope.engine.selection import Place, Ranges, Selection, nothing_matches
 from stepscope.engine.tasks import AnalysisByName, PartialResult, PerTraceFunction, TraceTask
@@ -40,21 +41,33 @@ def place_of(file: DiscoveredFile) -> Place:
     return file.run, file.name.worker, file.rank[0], file.span
 
 
+def own_run_of(file: DiscoveredFile) -> str | None:
+    return file.own_run
+
+
 def _worth_reading(files: list[DiscoveredFile], selection: Selection) -> list[DiscoveredFile]:
     """The files that may hold a chosen trace. One with several workers has to be read to know them."""
+    if selection.rank is not None and selection.worker is None:
+        files = [file for file in files if not file.aside or file.rank[0] is not None]
     shared = [file for file in files if file.probe and file.probe.has_several_workers]
     if not shared:
-        return selection.apply(files, place_of, keep_rankless=True)
-    chosen = replace(selection, worker=None, rank=None).apply(files, place_of)
+        return selection.apply(files, place_of, own_run_of, keep_rankless=True)
+    chosen = replace(selection, worker=None, rank=None).apply(files, place_of, own_run_of)
     kept = set(map(id, shared))
     with suppress(UsageError):
-        kept.update(map(id, selection.apply(chosen, place_of, keep_rankless=True)))
-    return [file for file in chosen if id(file) in kept] or selection.apply(chosen, place_of, keep_rankless=True)
+        kept.update(map(id, selection.apply(chosen, place_of, own_run_of, keep_rankless=True)))
+    return [file for file in chosen if id(file) in kept] or selection.apply(
+        chosen, place_of, own_run_of, keep_rankless=True
+    )
 
 
 def graph_captures(files: Iterable[DiscoveredFile]) -> tuple[DiscoveredFile, ...]:
-    named = (file for file in files if "capture" in "/".join(file.source.path.split("/")[-2:]).lower())
-    return tuple(file for file in named if file.status == "trace")
+    return tuple(
+        file
+        for file in files
+        if file.status == "trace"
+        if file.role == "graph capture" or "capture" in "/".join(file.source.path.split("/")[-2:]).lower()
+    )
 
 
 def failures(discovery: Discovery) -> list[FileError]:
@@ -76,6 +89,8 @@ class TraceSet:
     executor: Executor | None = None  # None leaves the choice to `executor_for`
     # The function that ran while the files were being read, and those of its results that have not been used yet.
     precomputed: tuple[PerTraceFunction | None, dict[int, PartialResult]] = field(default_factory=lambda: (None, {}))
+    aside: tuple[DiscoveredFile, ...] = ()  # chosen, but no workers of the job, and so left out
+    is_chosen: bool = False  # a selection has been applied
 
     @classmethod
     def load(
@@ -91,6 +106,9 @@ class TraceSet:
         """Finds and reads the files. `precompute` runs on each trace as it is read, so that none need be kept."""
         discovery = discover(roots, cache)
         files = _worth_reading(discovery.with_status("trace"), selection)
+        aside = passed_over(files, selection)
+        left_out = set(map(id, aside))
+        files = [file for file in files if id(file) not in left_out]
         progress = start_progress(sum(file.source.size for file in files)) if start_progress else None
         function = precompute if len(files) > 1 or executor else None
         keep: Keep = "nothing" if function or executor else keep_mode(len(files), cache)
@@ -113,17 +131,44 @@ class TraceSet:
             members += outcome[0]
         if not members:
             raise _why_nothing(roots, discovery, unread.errors)
-        return replace(unread, members=dict(enumerate(members)), precomputed=(function, results)).select(selection)
+        return replace(
+            unread, members=dict(enumerate(members)), precomputed=(function, results), aside=tuple(aside)
+        ).select(selection)
 
     def select(self, selection: Selection) -> Self:
-        members = dict(selection.apply(list(self.members.items()), lambda item: item[1].place))
+        items = list(self._with_requested(selection).items())
+        members = dict(selection.apply(items, lambda item: item[1].place, lambda item: item[1].file.own_run))
+        # What an earlier selection let in stays.
+        aside = [] if self.is_chosen else passed_over([member.file for member in members.values()], selection)
+        left_out = set(map(id, aside))
+        members = {number: member for number, member in members.items() if id(member.file) not in left_out}
+        chosen = replace(self, members=members, aside=self._still_aside(members, aside), is_chosen=True)
         if selection.steps is None:
-            return replace(self, members=members)
+            return chosen
         there = [run for member in members.values() for run in member.step_numbers]
         if not any(first <= high and low <= last for first, last in there for low, high in selection.steps):
             shown = next(iter(members.values())).step_numbers
             raise nothing_matches("step", (step for first, last in shown for step in range(first, last + 1)))
-        return replace(self, members=members, steps=selection.steps)
+        return replace(chosen, steps=selection.steps)
+
+    def _with_requested(self, selection: Selection) -> dict[int, TraceHandle]:
+        """The members, and the traces of those files set aside that the selection asks for."""
+        members = dict(self.members)
+        if not self.aside or (selection.rank is not None and selection.worker is None):
+            return members
+        with suppress(UsageError):
+            there = [*(member.file for member in members.values()), *self.aside]
+            files = replace(selection, worker=None, rank=None).apply(there, place_of, own_run_of)
+            left_out = set(map(id, passed_over(files, selection)))
+            wanted = set(map(id, files)) - left_out
+            for file in (file for file in self.aside if id(file) in wanted):
+                members |= enumerate(load_handles(file, self.cache, None, "memory"), max(members) + 1)
+        return members
+
+    def _still_aside(self, members: dict[int, TraceHandle], more: list[DiscoveredFile]) -> tuple[DiscoveredFile, ...]:
+        chosen = {member.file.source.identity for member in members.values()}
+        files = {file.source.identity: file for file in (*self.aside, *more)}
+        return tuple(file for identity, file in files.items() if identity not in chosen)
 
     def recordings(self) -> dict[tuple[str, int], Self]:
         """The traces of each run and span."""
@@ -145,7 +190,7 @@ class TraceSet:
     def analyse(self, analysis: Analysis, options: dict[str, Any]) -> Answer:
         results = self.map(per_trace_function(analysis, options))
         merge = partial(analysis.merge, **options) if analysis.merge else concatenated
-        return self.with_read_errors(pooled(results, merge))
+        return self.with_file_notes(pooled(results, merge))
 
     def map(self, function: Callable[[Subject], _Value]) -> list[tuple[Identity, _Value]]:
         """Runs `function` on each trace. It and its results may cross to another process, so both must pickle."""
@@ -157,8 +202,12 @@ class TraceSet:
         results |= {result[0].trace_id: result for result in executor.map(TraceTask.run, tasks)}
         return [results[number] for number in self.members]
 
-    def with_read_errors(self, answer: Answer) -> Answer:
-        return replace(answer, notes=[*answer.notes, *map(not_read, self.errors)])
+    def with_file_notes(self, answer: Answer) -> Answer:
+        """Adds notes on which files make the job, and on those that could not be read."""
+        return replace(answer, notes=[*answer.notes, *self.decisions(), *map(not_read, self.errors)])
+
+    def decisions(self) -> list[str]:
+        return list(decisions([member.file for member in self.members.values()], self.aside))
 
     def subject(self, trace_id: int) -> Subject:
         member = self.members[trace_id]
