@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from stepscope.web.server import Server
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome")
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+# A pattern, since a function would bring every request to this process and back.
+_OUTSIDE = re.compile(r"^(?!http://127\.0\.0\.1:|http://localhost:|file:|data:|blob:)")
 _UNUSED_FEATURES = [
     # The address bar's pop-ups are pages too, and they and the spare process cost more than most of ours.
     *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "WebUIOmniboxFullPopup", "SpareRendererForSitePerProcess"),
@@ -80,10 +83,7 @@ def watched_page(browser):
     page.set_default_timeout(30_000)
     problems = page.problems = []
 
-    def is_outside(url):
-        return not url.startswith(("http://127.0.0.1:", "http://localhost:", "file:", "data:", "blob:"))
-
-    context.route(is_outside, lambda route: (problems.append(f"request to {route.request.url}"), route.abort()))
+    context.route(_OUTSIDE, lambda route: (problems.append(f"request to {route.request.url}"), route.abort()))
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(str(error)))
     page.on("dialog", lambda dialog: (problems.append(f"dialog: {dialog.message}"), dialog.dismiss()))

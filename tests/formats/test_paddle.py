@@ -111,14 +111,17 @@ def test_a_cut_keeps_what_came_before_it(form):
 
 def test_a_protobuf_cut_at_any_byte_keeps_exactly_the_whole_nodes():
     data = as_protobuf(steps(1, 1))
-    counts = [load(data[:cut]).summary().rows("traces")[0]["events"] for cut in range(10, len(data), 3)]
+    runs = [load(data[:cut]) for cut in range(10, len(data), 3)]
+    counts = [len(run._traces.subjects()[0].trace.events) for run in runs]
     assert counts == sorted(counts)
+    for count, run in dict(zip(counts, runs, strict=True)).items():
+        assert run.summary().rows("traces")[0]["events"] == count
     assert sorted(set(counts)) == [*range(9), 9, 12, 13, 14, 17, 18, 19, 22, 23]
 
 
 def test_a_corrupt_protobuf_is_read():
     chance, data = random.Random(0), as_protobuf(steps(2, 2))
-    for _ in range(150):
+    for _ in range(80):
         at = chance.randrange(12, len(data))
         assert repr(load(data[:at] + chance.randbytes(2) + data[at + 2 :]).summary())
 

@@ -5,7 +5,7 @@ import functools
 import pytest
 from playwright.sync_api import expect
 from support import CORPUS, ROOT
-from web_support import serving
+from web_support import serving, watched_page
 
 import stepscope
 from stepscope.engine.registry import ANALYSES
@@ -63,6 +63,13 @@ def test_the_manual_says_which_views_real_files_fill(producer):
     )
     claimed = {view for view, cell in zip(headings, cells, strict=True) if cell == "real"}
     assert claimed == set().union(*map(filled_views, RECORDINGS[producer]))
+
+
+@pytest.fixture(scope="module")
+def page(browser):
+    """One for all the files, as they only look."""
+    with watched_page(browser) as page:
+        yield page
 
 
 @pytest.mark.parametrize("path", EVERY[7:])
