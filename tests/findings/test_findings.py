@@ -159,5 +159,5 @@ def test_the_corpus_replays_closely_or_says_why_not():
         if replay["error"] > 0.05:
             assert any(note.startswith("Warning") and replay["cause"] in note for note in result.notes)
         if "sglang_decode" in path:
-            assert "463 ms" in replay["cause"]
+            assert replay["trusted"]  # its 463 ms behind earlier work are no part of the step
     assert median(errors.values()) <= 0.03

@@ -44,7 +44,7 @@ def over_steps(subject: Subject, values: Array, statistic: str, whole: Array | N
     ]
     aside = int(subject.chosen_steps.sum()) - len(values)
     if aside and len(values) == len(subject.typical_steps):
-        basis.append(say("{count} partial or warm-up set aside", count=aside))
+        basis.append(say("{count} set aside", count=aside))
     if subject.trace.steps.method == "repetition":
         basis.append(say("inferred from repetition"))
     return Reading(int(value) if value.is_integer() else value, joined(", ", basis))

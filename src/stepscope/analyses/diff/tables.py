@@ -17,7 +17,7 @@ _MEASURED: tuple[Unit, str] = ("text", "Whose self time this is: `device` or `ho
 
 CHANGE = Schema.of(
     "change",
-    "The mean step on each side, without partial and warm-up steps, and what to make of the difference.",
+    "The mean step on each side, without the steps set aside, and what to make of the difference.",
     outcome=("text", "`slower` or `faster` if the interval excludes zero, else `within-noise`, or `inconclusive`."),
     **_TIMES,
     change_share=("share", "The change, as a part of the step before."),
