@@ -81,6 +81,7 @@ def gpu(name):
         ({"at": 0}, {"at": 100, "pid": 101}, 1, "100 s apart"),
         ({"at": 0}, {"at": 1}, 1, "1.00 s apart"),
         ({"at": 0}, {"at": 1, "pid": 101}, 0, "pool all 2 workers"),
+        ({}, {}, 0, "no ranks and no dates"),
         (gpu("A100"), gpu("H100"), 1, "devices differ"),
         ({"rank": 0, "world": 1}, {}, 1, "some have ranks and others none"),
         ({"rank": 0}, {}, 0, "pool all 2 workers"),

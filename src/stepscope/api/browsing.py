@@ -104,9 +104,13 @@ def list_traces(roots: list[tuple[str | None, str]], selection: Selection, cache
     files = _choose(discovery.with_status("trace", "twin", "error", "skipped"), selection)
     traces = [file for file in files if file.status == "trace" and not file.aside]
     runs = {file.run for file in traces}
+    paths = {file.source.path for file in traces}  # a full read may yet find a rank in any
     total = say("{traces} in {runs}.", traces=counted(len(traces), "trace"), runs=counted(len(runs), "run"))
     return Result(
-        Answer([FILES.table(map(describe, files))], [total, *decisions(traces, ()), *map(not_read, discovery.errors)]),
+        Answer(
+            [FILES.table(map(describe, files))],
+            [total, *decisions(traces, (), paths), *map(not_read, discovery.errors)],
+        ),
         "ls",
     )
 

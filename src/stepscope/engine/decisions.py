@@ -1,10 +1,10 @@
 """Says what was decided about which files make a job, and applies it to a selection."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from os.path import basename
 
-from stepscope.engine.clocks import recorded_times, time_apart
+from stepscope.engine.clocks import recorded_times, start_times, time_apart
 from stepscope.engine.discovered_file import DiscoveredFile
 from stepscope.engine.selection import Selection
 from stepscope.model.message import listed, say
@@ -24,8 +24,13 @@ def passed_over(files: Sequence[DiscoveredFile], selection: Selection) -> list[D
     ]
 
 
-def decisions(workers: Sequence[DiscoveredFile], aside: Sequence[DiscoveredFile]) -> Iterator[str]:
-    """Notes for an answer about `workers`, in which a file appears once for each of its traces."""
+def decisions(
+    workers: Sequence[DiscoveredFile], aside: Sequence[DiscoveredFile], ranked: Container[str]
+) -> Iterator[str]:
+    """Notes for an answer about `workers`, in which a file appears once for each of its traces.
+
+    `ranked` holds the paths of those that have a rank, which some show only when they are read.
+    """
     folders, spans, reasons = defaultdict(set), defaultdict(set), defaultdict(list)
     for file in workers:
         folders[file.joined].add(file.own_run)
@@ -46,7 +51,11 @@ def decisions(workers: Sequence[DiscoveredFile], aside: Sequence[DiscoveredFile]
     recordings = defaultdict[tuple[str, int], dict[str, DiscoveredFile]](dict)
     for file in workers:
         recordings[file.run, file.span][file.source.path] = file
-    doubts = (_doubt(list(files.values())) for files in recordings.values() if len(files) > 1)
+    doubts = (
+        _doubt([*files.values()], any(path in ranked for path in files))
+        for files in recordings.values()
+        if len(files) > 1
+    )
     yield from list(dict.fromkeys(filter(None, doubts)))[:_MOST_NAMED]
 
     read = {file.folder for file in workers}
@@ -61,7 +70,7 @@ def decisions(workers: Sequence[DiscoveredFile], aside: Sequence[DiscoveredFile]
         )
 
 
-def _doubt(files: list[DiscoveredFile]) -> str | None:
+def _doubt(files: list[DiscoveredFile], is_ranked: bool) -> str | None:
     """A note if the files of one span may be of different launches after all."""
     if (times := recorded_times(files)) and (gap := max(times) - min(times)) > _DOUBTFUL_S:
         return say(
@@ -69,5 +78,11 @@ def _doubt(files: list[DiscoveredFile]) -> str | None:
             "launch, leave them out with --rank or --worker.",
             run=files[0].run,
             time=time_apart(gap),
+        )
+    if not is_ranked and not start_times(files):
+        return say(
+            "The files of {run} have no ranks and no dates, and are taken as one job only because they share a folder. "
+            "If they are separate recordings, choose one with --worker, or compare them with `stepscope diff`.",
+            run=files[0].run,
         )
     return None

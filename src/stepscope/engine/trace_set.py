@@ -207,7 +207,8 @@ class TraceSet:
         return replace(answer, notes=[*answer.notes, *self.decisions(), *map(not_read, self.errors)])
 
     def decisions(self) -> list[str]:
-        return list(decisions([member.file for member in self.members.values()], self.aside))
+        ranked = {member.file.source.path for member in self.members.values() if member.rank is not None}
+        return list(decisions([member.file for member in self.members.values()], self.aside, ranked))
 
     def subject(self, trace_id: int) -> Subject:
         member = self.members[trace_id]
