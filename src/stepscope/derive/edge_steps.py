@@ -121,7 +121,7 @@ class _Judge:
         operators = rows[events.kind[rows] == int(Kind.OP)]
         is_own = events.step[operators] == step
         new = np.count_nonzero(~np.isin(events.name[operators[is_own]], events.name[operators[~is_own]]))
-        return self._explains(tail, step, excess) and new <= _MOST_NEW_OPERATORS
+        return self._explains(tail, step, excess) and int(new) <= _MOST_NEW_OPERATORS
 
     def stalled(self, step: int) -> bool:
         """Whether the step is far slower than usual, in the job's own code or waiting for its data."""

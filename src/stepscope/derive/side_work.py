@@ -68,7 +68,7 @@ class _Calls:
         updates = events.covered(np.flatnonzero(is_any(events.role, int(Role.OPTIMIZER), int(Role.GRADIENT_RESET))))
         self.trains: Mask = self.is_differentiated | is_backward | updates.contains(self.start)
         order = is_backward[self.is_differentiated | is_backward]
-        self.passes = max(np.count_nonzero(order[1:] & ~order[:-1]), 1)
+        self.passes = max(int(np.count_nonzero(order[1:] & ~order[:-1])), 1)
 
     def are_occasional(self, places: Ids) -> bool:
         """Whether those calls lie in at most half of the steps."""
