@@ -49,10 +49,10 @@ def judge_edges(trace: Trace) -> None:
 
 
 def _start_with_own_work(trace: Trace) -> None:
-    """A recording that begins on a busy device lacks the work that its first step queues behind. Where that step is
-    the only one, or a server's, setting it aside would lose it. So it starts when that work ends."""
+    """A recording of a running server lacks the work that its first iteration queues behind. That may be the only
+    one of its mode, so rather than being set aside it starts when that work ends."""
     events, steps = trace.events, trace.steps
-    if not trace.work_by_device or (len(steps) > 1 and not len(events.with_role(Role.ITERATION))):
+    if not trace.work_by_device or not len(events.with_role(Role.ITERATION)):
         return
     starts = []
     for device, work in trace.work_by_device.items():
