@@ -64,8 +64,10 @@ def _describe_producer(capture: Capture) -> None:
     if producer := next(producers, None):
         capture.framework, capture.advice = producer.framework, dict(producer.advice)
         # An export holds its options as plain English. The producer's equal texts can also be translated.
-        own = {key: text for key, text in capture.options.items() if text != producer.options.get(key)}
-        capture.options = {**producer.options, **own}
+        usual = dict(producer.options)
+        for enabled in capture.enabled_options:
+            usual |= producer.already_on.get(enabled, {})
+        capture.options = usual | {key: text for key, text in capture.options.items() if text != usual.get(key)}
         capture.classifies_events = producer.classifies_events
         capture.annotates_compilation = producer.annotates_compilation
 

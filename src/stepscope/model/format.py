@@ -73,6 +73,8 @@ class Producer(NamedTuple):
     advice: Mapping[str, str] = _NOTHING  # by finding code, where the default wording does not fit
     classifies_events: bool = True  # if not, operators cannot be told from other slices
     annotates_compilation: bool = False  # whenever it records operators
+    # By one of `Capture.enabled_options`: what replaces those `options` that would advise turning it on.
+    already_on: Mapping[str, Mapping[str, str]] = MappingProxyType({})
 
 
 class Layout(NamedTuple):

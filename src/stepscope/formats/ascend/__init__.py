@@ -36,7 +36,7 @@ def sidecars_of(source: Source) -> list[Source]:
     return source.neighbours(_SIDECARS, int(is_in_place))
 
 
-TORCH = Producer("PyTorch on Ascend", "pytorch", _OPTIONS, _ADVICE)
+TORCH = Producer("PyTorch on Ascend", "pytorch", _OPTIONS, _ADVICE, already_on=pytorch.ALREADY_ON)
 MSPROF = Producer("msprof on Ascend", None, _OPTIONS, _ADVICE)
 FORMAT = Format(
     "ascend",

@@ -34,7 +34,13 @@ _ADVICE = {
     "low-precision": say("Use torch.autocast(device_type='hpu', dtype=torch.bfloat16)."),
 }
 
-TORCH = Producer("PyTorch on Intel Gaudi", "pytorch", {**pytorch.PYTORCH.options, **_TORCH_OPTIONS}, _ADVICE)
+TORCH = Producer(
+    "PyTorch on Intel Gaudi",
+    "pytorch",
+    {**pytorch.PYTORCH.options, **_TORCH_OPTIONS},
+    _ADVICE,
+    already_on=pytorch.ALREADY_ON,
+)
 SYNAPSE = Producer("Intel Gaudi's Synapse profiler", None, _SYNAPSE_OPTIONS, _ADVICE)
 FORMAT = Format(
     "gaudi",

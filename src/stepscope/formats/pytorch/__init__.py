@@ -11,9 +11,28 @@ _OPTIONS = {
     "memory": say("record with profile_memory=True"),
     "names": say("save with stepscope.trace_handler, which restores them"),
 }
+ALREADY_ON = {
+    "shapes": {
+        "shapes": say("record operators on the host, outside any graph replay (record_shapes was already on)"),
+        "messages": say("record with a PyTorch and a backend that write them (record_shapes was already on)"),
+    },
+    "stacks": {
+        "stacks": say("start the profiler on the Python thread that does the work (with_stack was already on)"),
+        "modules": say("call the model as an nn.Module, outside compiled code and graphs (with_stack was already on)"),
+    },
+    "memory": {
+        "memory": say("start the profiler on the thread that allocates, before it does (profile_memory was already on)")
+    },
+    "device": {
+        "device": say(
+            "synchronise before stopping, and check that no other profiler or missing permission blocks the device's "
+            "tracer (device activity was already on)"
+        )
+    },
+}
 _TIMELINE = "a PyTorch memory timeline; open the file from export_chrome_trace, recorded with profile_memory=True"
 
-PYTORCH = Producer("PyTorch", "pytorch", _OPTIONS, annotates_compilation=True)
+PYTORCH = Producer("PyTorch", "pytorch", _OPTIONS, annotates_compilation=True, already_on=ALREADY_ON)
 FORMAT = Format(
     "pytorch",
     json_readers=(f"{__name__}.kineto",),
