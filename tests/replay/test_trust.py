@@ -187,6 +187,7 @@ def test_they_agree_on_real_jobs_too(name):
 
 @pytest.mark.corpus
 def test_a_step_cut_from_a_real_trace_is_not_idle():
-    rows = stepscope.load(CORPUS / "tracelens/inference/sglang_decode").summary().rows("breakdown")
-    shares = {row["part"]: row["share"] for row in rows if row["device_id"] is not None}
-    assert (shares["unrecorded"] > 0.97, shares["idle"] < 0.01) == (True, True)
+    rows = stepscope.load(CORPUS / "tracelens/inference/sglang_decode").summary().rows("devices")
+    [device] = (row for row in rows if row["span_ns"])
+    assert device["unrecorded_ns"] > 0.97 * device["span_ns"]
+    assert device["idle_ns"] < 0.01 * device["span_ns"]
