@@ -31,8 +31,12 @@ def forbidden_findings(subject: Subject, limit: Limit, summary: Answer) -> Itera
         yield Reading(doubt=sentences(doubt, preconditions.why_no_device_time(subject) or ""))
     else:
         searched = say("None in {steps}.", steps=counted(replays[0]["steps"], "step"))
+        [conclusion] = summary["conclusion"].rows()
+        if conclusion["outcome"] != "none":
+            searched = sentences(searched, conclusion["message"] or "")
         if limit.target != ANY:
-            yield Reading(0, searched, _unsearched(subject, limit.target, len(summary["replay"])))
+            undecided = conclusion["message"] if limit.target in conclusion["undecided"] else None
+            yield Reading(0, searched, _unsearched(subject, limit.target, len(summary["replay"])) or undecided)
             return
         rest = [code for code in rules() if _unsearched(subject, code, len(summary["replay"]))]
         unsought = say("This trace could not show {codes}.", codes=joined(", ", rest)) if rest else ""

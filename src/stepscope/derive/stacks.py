@@ -4,7 +4,8 @@ import re
 
 import numpy as np
 
-from stepscope.model.arrays import Ids, follow, group_numbers
+from stepscope.derive.memo import once_per_trace
+from stepscope.model.arrays import UNKNOWN, Ids, Mask, follow, group_numbers
 from stepscope.model.kinds import Kind
 from stepscope.model.trace import Events, Trace
 
@@ -20,6 +21,21 @@ def frame_paths(events: Events) -> Ids:
         number, examples = group_numbers(follow(path, events.parent[level]), events.name[level])
         path[level], count = count + number, count + len(examples)
     return path
+
+
+def open_at_start(trace: Trace, rows: Ids) -> Mask:
+    """Which of `rows` are frames that were already running when the profiler started.
+
+    Their line is the one that ran then. The profiler lists them first, before any frame has returned.
+    """
+    return (trace.events.kind[rows] == int(Kind.PYTHON)) & (trace.events.start[rows] <= _profiler_start(trace))
+
+
+@once_per_trace
+def _profiler_start(trace: Trace) -> int:
+    events = trace.events
+    first_step = trace.steps.host_start[0] if len(trace.steps) else UNKNOWN
+    return int(events.end(events.timed(events.of_kind(Kind.PYTHON))).min(initial=first_step + 1) - 1)
 
 
 def frames_around(trace: Trace, event: int) -> list[str]:

@@ -1,13 +1,12 @@
-"""Copies to the device that hold the host until they are done."""
+"""Copies between host and device that hold the host until they are done, or that hold up the device."""
 
 from dataclasses import replace
-
-import numpy as np
 
 from stepscope.derive.waits.table import Why
 from stepscope.findings import preconditions
 from stepscope.findings.candidate import Candidate, Case
-from stepscope.findings.waiting import waiting
+from stepscope.findings.waiting import blocking_uploads, uploads_only_scalars, waiting
+from stepscope.knowledge.pytorch_names import stays_on_devices
 from stepscope.model.finding import FindingRule
 from stepscope.model.kinds import Kind
 from stepscope.model.message import say
@@ -16,16 +15,37 @@ from stepscope.replay.graph import Change
 
 
 def propose(case: Case) -> Candidate | None:
+    return _holding_the_host(case) or _holding_the_device(case)
+
+
+def _holding_the_host(case: Case) -> Candidate | None:
     # Fixed, the copy runs on a stream of its own, beside the previous step.
-    events, queues, waits = case.trace.events, case.rank.graph.queues, case.rank.graph.waits.rows
-    if not len(calls := waits.event[waits.why == Why.UPLOAD]):
+    if not (case.rank.graph.waits.rows.why == Why.UPLOAD).any() or uploads_only_scalars(case):
         return None
-    operators = events.operator[calls][events.operator[calls] >= 0]
-    copies = (events.kind[queues.event] == int(Kind.COPY)) & np.isin(events.operator[queues.event], operators)
-    copies |= queues.blocks & np.isin(queues.call, calls)
-    copying = duration(case.per_step(events.covered(queues.event[copies])))
-    candidate = waiting(case, (Why.UPLOAD,), say("The copies themselves take {time}.", time=copying))
-    return candidate and replace(candidate, change=Change(work=((copies, 0),), without_waits=(Why.UPLOAD,)))
+    copies = blocking_uploads(case)
+    copying = duration(case.per_step(case.trace.events.covered(case.rank.graph.queues.event[copies])))
+    found = waiting(case, (Why.UPLOAD,), say("The copies themselves take {time}.", time=copying))
+    return found and replace(found, change=Change(work=((copies, 0),)) + (found.change or Change()))
+
+
+def _holding_the_device(case: Case) -> Candidate | None:
+    events, work = case.trace.events, case.rank.graph.queues.event
+    copies = events.kind[work] == int(Kind.COPY)
+    copies[copies] = ~case.trace.names.classify(events.name[work[copies]], stays_on_devices, bool)
+    if not copies.any():
+        return None
+    exposed = events.covered(work[copies]) - events.covered(work[~copies])
+    if not case.matters(amount := case.per_step(exposed)):
+        return None
+    own = case.own(work[copies])
+    evidence = say(
+        "Copies run {times}, and for {portion} no compute runs beside them.",
+        times=case.times(own),
+        portion=case.portion(amount),
+    )
+    advice = say("Copy less, or start each copy ahead of its use, on a stream of its own, so that compute hides it.")
+    title = say("The device waits for copies")
+    return case.candidate(evidence, Change(work=((copies, 0),)), amount, own, title=title, advice=advice)
 
 
 RULE = FindingRule(

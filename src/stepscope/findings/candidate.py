@@ -5,19 +5,24 @@ from functools import cached_property
 
 import numpy as np
 
-from stepscope.model.arrays import Ids
+from stepscope.derive.startup import startup_of
+from stepscope.findings.holders import Holders
+from stepscope.findings.host_work import HostWork, host_work, idle_server
+from stepscope.model.arrays import Floats, Ids, Mask, Times
 from stepscope.model.intervals import Intervals
-from stepscope.model.kinds import Kind
+from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say, sentences
 from stepscope.model.source_line import SourceLine
 from stepscope.model.trace import Trace
 from stepscope.model.units import duration, percent
 from stepscope.replay.graph import Change
 from stepscope.replay.host_time import HostTime
+from stepscope.replay.predictions import Estimate
 from stepscope.replay.ranks import Rank
 
 LEAST_SAVING = 0.1  # of the step; every job has something smaller
 _MOST_EVENTS = 20
+_SLOW_FACTOR = 2
 
 
 @dataclass(frozen=True)
@@ -30,20 +35,52 @@ class Candidate:
     # Left empty, these are the rule's.
     title: str = ""
     advice: str = ""
+    # For a candidate without a change: the time a step by which it is ranked, and a saving that needs no replay.
+    at_stake_ns: float = 0
+    measured_saving: Estimate | None = None
+    lacks_stacks: bool = False  # they would have given its line
+
+
+def are_slow(steps: Times | Floats) -> Mask:
+    """Which steps are far slower than the rest. They are never more than half."""
+    return steps > _SLOW_FACTOR * np.sort(steps)[(len(steps) - 1) // 2]
 
 
 @dataclass(frozen=True)
 class Case:
-    """One rank's trace and graph. Figures are per typical step, and `rows` are event ids."""
+    """One rank's trace and graph. Figures are per step of `steps`, and `rows` are event ids."""
 
     trace: Trace
     rank: Rank
     host: HostTime
     source_root: str | None
+    typical: Ids  # all typical steps, of which the graph may hold only some
+    with_slow_steps: bool = False
 
     @cached_property
     def steps(self) -> Ids:
-        return self.rank.graph.steps[self.rank.typical]
+        steps = self.rank.graph.steps[self.rank.typical]
+        return (
+            steps if self.with_slow_steps else steps[~are_slow((self.trace.steps.end - self.trace.steps.start)[steps])]
+        )
+
+    @cached_property
+    def holders(self) -> Holders:
+        return Holders(self.trace, self.host.rows)
+
+    @cached_property
+    def allocation(self) -> Intervals:
+        return self.trace.events.covered(self.host.events_with(Role.ALLOCATION)) - startup_of(self.trace)[0]
+
+    @cached_property
+    def explained(self) -> Intervals:
+        """Host time that is neither work nor launching: start-up, the allocator, and a server's wait for requests."""
+        return startup_of(self.trace)[0] | self.allocation | idle_server(self.holders)
+
+    @cached_property
+    def host_work(self) -> HostWork:
+        explained = self.explained | self.rank.graph.blocked | self.host.pauses
+        return host_work(self.holders, self.host.long_work, explained, self.steps)
 
     @cached_property
     def step_ns(self) -> float:
@@ -81,14 +118,15 @@ class Case:
         *,
         where: int | None = None,
         title: str = "",
+        advice: str = "",
     ) -> Candidate:
-        """The source is that of `where`, or else of the longest event."""
+        """The source is that of `where`, or else of the longest event. With -1 it has none."""
         columns = self.trace.events
         longest = events[np.argsort(-columns.duration[events], kind="stable")[:_MOST_EVENTS]].tolist()
         where = longest[0] if where is None and longest else where
         if where is not None and columns.launch[where] >= 0:
             where = int(columns.launch[where])
-        source = None
+        source, lacks_stacks = None, where != -1 and not self.has_stacks
         if where is not None and where >= 0 and self.has_stacks:
             from stepscope.findings.source import locate
 
@@ -97,4 +135,4 @@ class Case:
             evidence = sentences(
                 evidence, say("The trace has no steps, so all of it counts as one, any start-up included.")
             )
-        return Candidate(evidence, change, amount_ns, longest, source, title)
+        return Candidate(evidence, change, amount_ns, longest, source, title, advice, lacks_stacks=lacks_stacks)

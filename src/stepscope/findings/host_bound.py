@@ -1,60 +1,77 @@
-"""Long host work that is not a loader."""
+"""Host work in every step that is neither the model nor a loader."""
 
 import numpy as np
 
 from stepscope.findings import preconditions
+from stepscope.findings.advice import advice_for
 from stepscope.findings.candidate import Candidate, Case
-from stepscope.knowledge.python_frames import BUILT_IN_PREFIX, called_name
-from stepscope.knowledge.pytorch_names import is_anonymous_frame
+from stepscope.findings.host_work import trains
+from stepscope.findings.side_work import advice_on
+from stepscope.knowledge.host_activity import is_logging
+from stepscope.knowledge.python_frames import is_blocking_frame, is_sleep
 from stepscope.model.finding import FindingRule
-from stepscope.model.kinds import Kind
-from stepscope.model.message import joined, say
+from stepscope.model.intervals import Intervals
+from stepscope.model.kinds import Kind, Role
+from stepscope.model.message import say
 from stepscope.replay.graph import Change
+
+_TOPICS = {Role.CHECKPOINT: "checkpoint", Role.EVALUATION: "evaluation", Role.OPTIMIZER: "optimizer"}
+_MANY_OPERATORS = 200  # a step
 
 
 def propose(case: Case) -> Candidate | None:
-    trace, time = case.trace, case.host.long_work
+    trace, holders, time = case.trace, case.holders, case.host_work.blamed
     # With no operators at all, as in a server's front end, there is no other work to compare it with.
     if not case.matters(amount := case.per_step(time)) or not np.isin(trace.events.kind, (Kind.OP, Kind.RUNTIME)).any():
         return None
-    holders = case.host.frames_holding(time)
-    names = [name for row in holders if not is_anonymous_frame(name := trace.names[trace.events.name[row]])]
+    holding = holders.holding_most(time)
     if trace.devices:
         spent = say("The host spends {portion} in long stretches launching nothing", portion=case.portion(amount))
     else:
-        spent = say("The host spends {portion} in long stretches outside operators", portion=case.portion(amount))
-    title = RULE.title
-    if names:
-        frames = joined(", under ", map(_shortened, names[:3]))
-        evidence = say("{spent}, most of it in {frames}.", spent=spent, frames=frames)
-        title = say("{title}: {name}", title=title, name=called_name(names[0]) or names[0])
-    elif not holders and (option := trace.capture.options.get("stacks")):
-        evidence = say("{spent}. To see where, {option}.", spent=spent, option=option)
-    else:
-        evidence = say("{phrase}.", phrase=spent)
-    return case.candidate(
-        evidence,
-        Change(host=((time, 0),)),
-        amount,
-        np.array(holders, int),
-        where=next(iter(holders), None),
-        title=title,
-    )
+        spent = say("The host spends {portion} on work beside the model", portion=case.portion(amount))
+    title, evidence = RULE.title, say("{phrase}.", phrase=spent)
+    if blamed := holders.blamed(holding):
+        culprit = holders.culprit(blamed)
+        evidence = say("{spent}, most of it in {frames}.", spent=spent, frames=holders.described(blamed, culprit))
+        title = say("{title}: {name}", title=title, name=holders.function(culprit))
+    where, advice = next(iter(holding), None), _advice(case, time, blamed)
+    change = Change(host=((time, 0),))
+    return case.candidate(evidence, change, amount, np.array(holding, int), where=where, title=title, advice=advice)
 
 
-def _shortened(name: str) -> str:
-    """A frame without its folders, or a built-in without its address. The user's own labels stay whole."""
-    if not (called := called_name(name)):
-        return name
-    return called if name.startswith(BUILT_IN_PREFIX) else name.rpartition("/")[2]
+def _advice(case: Case, time: Intervals, blamed: list[int]) -> str:
+    """Empty if the rule's own fits."""
+    trace, events = case.trace, case.trace.events
+    names = [case.holders.name(row) for row in blamed]
+    is_users = any(case.holders.is_users[np.searchsorted(case.holders.rows, blamed)])
+    for role, topic in _TOPICS.items():
+        # The optimizer may be running the user's closure.
+        is_inside = (time & events.covered(case.host.events_with(role))).length > time.length / 2
+        if is_inside and not (role == Role.OPTIMIZER and is_users):
+            return advice_on(trace, topic)
+    operators = case.own(case.host.rows[events.kind[case.host.rows] == int(Kind.OP)])
+    if np.count_nonzero(time.contains(events.start[operators])) > _MANY_OPERATORS * len(case.steps):
+        return say("It calls many tiny operators. Work on whole tensors in place of a loop, or do it less often.")
+    if any(map(is_logging, names)):
+        return advice_on(trace, "logging")
+    if names and (is_sleep(names[0]) or is_blocking_frame(names[0])):
+        return say("The thread sleeps or waits here. Remove the wait, or leave it to another thread.")
+    if len(events.with_role(Role.ITERATION)):
+        return advice_on(trace, "scheduling")
+    if not names and not case.has_stacks:
+        unknown = say("Nothing was recorded in that time, so first find what runs then.")
+        or_idle = say("Nothing was recorded in that time. If the job was waiting for requests, it needs no fix.")
+        return unknown if trains(trace) else or_idle
+    ahead = say("Vectorise or cache this work, or do it for the next input in a thread while the model runs.")
+    return "" if trains(trace) else advice_for(trace, RULE.code, ahead)
 
 
 RULE = FindingRule(
     code="host-bound",
     title=say("Host work holds up the step"),
     advice=say(
-        "Move this work out of the step: into the loader's workers, onto the device, or into a thread; or do it "
-        "less often."
+        "Vectorise or cache this work, or do it only every few steps. If it prepares inputs, move it into the "
+        "dataset, for the loader's workers to do."
     ),
     propose=propose,
     preconditions=(preconditions.why_no_host_calls,),

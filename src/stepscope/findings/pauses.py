@@ -16,7 +16,7 @@ def pause(case: Case, role: Role, what: str, *, names_inner_frame: bool = False)
         return None
     rows = case.own(outermost(case.trace.events, case.host.events_with(role)))
     evidence = say("{what} {times}, for {portion}.", what=what, times=case.times(rows), portion=case.portion(amount))
-    where = next(iter(case.host.frames_holding(time)), None) if names_inner_frame else None
+    where = next(iter(case.holders.holding_most(time)), None) if names_inner_frame else None
     return case.candidate(evidence, Change(host=((time, 0),)), amount, rows, where=where)
 
 

@@ -1,25 +1,29 @@
 """Tries every proposed fix in the replay, and keeps those that buy something."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from stepscope.findings import exposed_communication, straggler
+from stepscope.findings import exposed_communication, input_pipeline, profiler_overhead, straggler
 from stepscope.findings.advice import advice_for
-from stepscope.findings.candidate import LEAST_SAVING, Candidate, Case
+from stepscope.findings.candidate import LEAST_SAVING, Candidate, Case, are_slow
 from stepscope.findings.registry import rules
-from stepscope.model.arrays import Floats
-from stepscope.model.finding import Finding
-from stepscope.model.message import say
+from stepscope.model.arrays import Floats, Mask
+from stepscope.model.finding import Finding, FindingRule
+from stepscope.model.message import say, sentences
 from stepscope.replay.graph import Change
+from stepscope.replay.overhead import UNCERTAINTY
 from stepscope.replay.predictions import Estimate, estimate, savings
-from stepscope.replay.ranks import Fix, Rank, Ranks
+from stepscope.replay.ranks import Fix, Ranks
 from stepscope.replay.stragglers import find_stragglers, lateness
 from stepscope.sources import plugins
 
 _MOST_TITLES = 8
+_LEAST_WORK = 10  # kernels and copies, in a lone step
+_OVERHEAD = profiler_overhead.RULE.code
+_HOW_TO_GET_A_LINE = say("For the line, record with `stepscope record --stacks`, or with_stack=True.")
 
 Proposals = dict[str, Candidate]
 
@@ -27,10 +31,14 @@ Proposals = dict[str, Candidate]
 def proposals(case: Case) -> tuple[Proposals, list[str]]:
     """Candidates by code, and a note for each plug-in's rule that failed. Figures known to be wrong give none."""
     found, failures = {}, list[str]()
+    cases = {False: case, True: replace(case, with_slow_steps=True)}
+    cases[True] = case if len(cases[True].steps) == len(case.steps) else cases[True]  # to share what is derived
     for code, rule in rules().items() if case.step_ns and not case.rank.lacking else ():
         try:
-            if each := rule.propose(case):
+            if each := rule.propose(cases[rule.is_sporadic]):
                 advice = each.advice or advice_for(case.trace, code, rule.advice)
+                if each.lacks_stacks and case.trace.capture.framework == "pytorch":
+                    advice = sentences(advice, _HOW_TO_GET_A_LINE)
                 found[code] = replace(each, title=each.title or rule.title, advice=advice)
         except Exception as error:
             if not any(rule in plugin.specs for plugin in plugins.installed()):
@@ -48,7 +56,13 @@ def failure_of(code: str, notes: Sequence[str]) -> str | None:
     return next((note for note in notes if _failure(code, "") in note), None)
 
 
-def findings(ranks: Ranks, proposed: Sequence[Proposals]) -> list[Finding]:
+class Search(NamedTuple):
+    findings: list[Finding]
+    undecided: list[str]  # the codes that these steps neither show nor rule out
+    is_fragment: bool  # too little was recorded to tell anything
+
+
+def findings(ranks: Ranks, proposed: Sequence[Proposals]) -> Search:
     late = lateness(ranks)
     step = float(ranks.typical(ranks.job.as_recorded.steps).mean())
     stragglers = [
@@ -56,49 +70,89 @@ def findings(ranks: Ranks, proposed: Sequence[Proposals]) -> list[Finding]:
         for each in find_stragglers(ranks, late)
         if each.cost.value > LEAST_SAVING * step and not ranks.ranks[each.index].lacking
     ]
-    weighed, reasons = [], {code: rule.straggler_reason for code, rule in rules().items()}
+    weighed: list[tuple[float, Finding]] = []
+    reasons = {code: rule.straggler_reason for code, rule in rules().items()}
     for each in (each for each in stragglers if each.leads):
         rank = ranks.ranks[each.index]
         causes = {reason: cause for code, cause in proposed[each.index].items() if (reason := reasons[code])}
         candidate = straggler.described(rank, late, each, causes)
-        weighed.append((each.cost.value, _finding(rank, straggler.RULE.code, candidate, each.cost, True)))
+        weighed.append((each.cost.value, _finding(ranks, each.index, straggler.RULE.code, candidate, each.cost, True)))
     # What slows only a straggler is that straggler's cause, and no second finding.
-    weighed += _others(ranks, proposed, [each.fix for each in stragglers], step)
+    judge = _Judge(ranks, proposed, [each.fix for each in stragglers])
+    codes = sorted({code for each in proposed for code in each})
+    for code in sorted(codes, key=lambda code: (rules()[code].is_residual, code == _OVERHEAD)):
+        weighed += judge.weighed(code)
     found = [finding for _, finding in sorted(weighed, key=lambda pair: -pair[0])]
-    if ranks.are_trusted:
-        return found
-    return [replace(each, saving_ns=None, saving_low_ns=None, saving_high_ns=None) for each in found]
+    return Search(found, judge.undecided, judge.is_fragment)
 
 
-def _others(
-    ranks: Ranks, proposed: Sequence[Proposals], fixes: list[Fix], step: float
-) -> Iterator[tuple[int, Finding]]:
-    """Each finding with the time at stake, by which it is ranked even where no saving can be given."""
-    before, fixed = ranks.typical(ranks.baseline(fixes)), {fix.index for fix in fixes}
-    host_fixes: list[Change] = []
-    for code in sorted(
-        {code for each in proposed for code in each}, key=lambda code: (rules()[code].is_residual, code)
-    ):
-        trials = [_trial(ranks, proposed, code, having, fixes) for having in _alike(proposed, code, fixed)]
+class _Judge:
+    """Weighs one code after another, for the job without its stragglers and without the profiler's overhead."""
+
+    def __init__(self, ranks: Ranks, proposed: Sequence[Proposals], fixes: list[Fix]) -> None:
+        self.ranks, self.proposed, self.fixes = ranks, proposed, fixes
+        self.undecided: list[str] = []
+        self._measured = ranks.typical(ranks.job.as_recorded.steps)
+        work = max(int((~rank.graph.queues.on_host).sum()) for rank in ranks.ranks)
+        self.is_fragment = len(self._measured) == 1 and 0 < work < _LEAST_WORK
+        self._host_fixes: list[Change] = []
+
+    def weighed(self, code: str) -> list[tuple[float, Finding]]:
+        """The finding, if any, with the time at stake, by which it is ranked even where no saving can be given."""
+        ranks, rule = self.ranks, rules()[code]
+        done = self.fixes if code == _OVERHEAD else [*self.fixes, *ranks.without_overhead]
+        groups = _alike(self.proposed, code, {fix.index for fix in self.fixes})
+        trials = [_trial(ranks, self.proposed, code, having, done) for having in groups]
         having, changes, saved = max(trials, key=lambda trial: trial.saved[0].mean() if trial.saved else 0)
-        candidate, saving, at_stake = proposed[having[0]][code], None, 0
-        if change := candidate.change:
-            if rules()[code].is_residual and host_fixes:
-                others, both = (savings(ranks, each, fixes) for each in (host_fixes, _added(host_fixes, changes)))
-                saved = [np.minimum(alone, two - one) for alone, one, two in zip(saved, others, both, strict=True)]
-            most = max(saved, key=np.mean)
-            is_for_absent_peers = change.transfer != 1 and ranks.share_lacking_peers * step > most.mean() / 2
-            judged = most if is_for_absent_peers else saved[0]
-            if not _is_worth_saying(judged, before - judged, step, rules()[code].is_sporadic):
-                continue
-            at_stake = round(float(judged.mean()))
-            if is_for_absent_peers:
-                candidate = exposed_communication.with_absent_peers(candidate, ranks.has_every_rank)
-            else:
-                saving = estimate(ranks, saved)
-            if change.host or change.without_waits:
-                host_fixes = _added(host_fixes, changes)
-        yield at_stake, _finding(ranks.ranks[having[0]], code, candidate, saving, len(having) == 1)
+        index, candidate = having[0], self.proposed[having[0]][code]
+        if not (change := candidate.change):
+            finding = _finding(ranks, index, code, candidate, candidate.measured_saving, len(having) == 1)
+            return [(candidate.at_stake_ns, finding)]
+        if self.is_fragment or not self._leaves_room(change, having):
+            return []
+
+        counts = np.ones(len(self._measured), bool) if rule.is_sporadic else ~are_slow(self._measured)
+        steps = ranks.typical(ranks.baseline(done))[counts]
+        saved = [each[counts] for each in self._after_host_fixes(code, changes, done, saved)]
+        most = max(saved, key=np.mean)
+        is_for_absent_peers = change.transfer != 1 and ranks.share_lacking_peers * steps.mean() > most.mean() / 2
+        judged = most if is_for_absent_peers else saved[0]
+        least = (profiler_overhead.LEAST_SHARE if code == _OVERHEAD else LEAST_SAVING) * float(steps.mean())
+        if judged.mean() <= least:
+            return []
+        if not _is_usual(judged, least, rule):
+            self.undecided.append(code)
+            return []
+        saving = None
+        if is_for_absent_peers:
+            candidate = exposed_communication.with_absent_peers(candidate, ranks.has_every_rank)
+        else:
+            saving = estimate(ranks, [*saved, *self._if_overhead_differs(code, changes, saved[0], counts)])
+        if (change.host or change.without_waits) and code != _OVERHEAD:
+            self._host_fixes = _added(self._host_fixes, changes)
+        return [(float(judged.mean()), _finding(ranks, index, code, candidate, saving, len(having) == 1))]
+
+    def _leaves_room(self, change: Change, having: list[int]) -> bool:
+        """No fix on the host gains more than the time in which the device does not compute, whatever a replay says."""
+        if change.work or change.transfer != 1:
+            return True
+        return any(self.ranks.ranks[index].workload.busy_share < 1 - LEAST_SAVING for index in having)
+
+    def _after_host_fixes(self, code: str, changes: list[Change], done: list[Fix], saved: list[Floats]) -> list[Floats]:
+        """Launches, and the cost of recording the code that is to go, get only what the other fixes leave."""
+        if not self._host_fixes or not (rules()[code].is_residual or code == _OVERHEAD):
+            return saved
+        others, both = (
+            savings(self.ranks, each, done) for each in (self._host_fixes, _added(self._host_fixes, changes))
+        )
+        return [np.minimum(alone, two - one) for alone, one, two in zip(saved, others, both, strict=True)]
+
+    def _if_overhead_differs(self, code: str, changes: list[Change], saved: Floats, counts: Mask) -> list[Floats]:
+        """The savings if recording cost less than is estimated, and if it cost more."""
+        if not self.ranks.without_overhead or (rules()[code].is_residual and self._host_fixes):
+            return []
+        overhead = saved if code == _OVERHEAD else savings(self.ranks, changes, self.fixes)[0][counts] - saved
+        return [saved + overhead * UNCERTAINTY, saved - overhead * UNCERTAINTY]
 
 
 def _alike(proposed: Sequence[Proposals], code: str, fixed: set[int]) -> list[list[int]]:
@@ -130,15 +184,20 @@ def _added(first: list[Change], second: list[Change]) -> list[Change]:
     return [one + other for one, other in zip(first, second, strict=True)] if first else second
 
 
-def _is_worth_saying(saving: Floats, after: Floats, step: float, is_sporadic: bool) -> bool:
-    """The noise is what still varies from step to step once the fix is made."""
-    noise = 2 * float(after.std(ddof=1)) / np.sqrt(len(after)) if len(after) > 2 else 0
-    usual = saving.mean() if is_sporadic else min(saving.mean(), np.median(saving))
-    return bool(usual > LEAST_SAVING * step and saving.mean() > noise)
+def _is_usual(saving: Floats, least: float, rule: FindingRule) -> bool:
+    """Whether the saving is more than one unlucky step. Noise among the steps only widens its range."""
+    if np.median(saving) > least:
+        return True
+    if rule.code == input_pipeline.RULE.code:  # one slow batch is a stall, or a busy machine
+        return int(np.count_nonzero(saving > least)) > 1
+    return rule.is_sporadic
 
 
-def _finding(rank: Rank, code: str, candidate: Candidate, saving: Estimate | None, is_one_rank: bool) -> Finding:
-    identity, (value, low, high) = rank.identity, saving or (None, None, None)
+def _finding(
+    ranks: Ranks, index: int, code: str, candidate: Candidate, saving: Estimate | None, is_one_rank: bool
+) -> Finding:
+    saving = saving if ranks.are_trusted else candidate.measured_saving
+    identity, (value, low, high) = ranks.ranks[index].identity, saving or (None, None, None)
     return Finding(
         code=code,
         title=candidate.title,

@@ -20,6 +20,10 @@ BUILT_IN = (
     "garbage_collection",
     "low_precision",
     "memory_growth",
+    "cold_start",
+    "allocator_churn",
+    "occasional_stall",
+    "profiler_overhead",
 )
 
 

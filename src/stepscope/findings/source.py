@@ -3,7 +3,9 @@
 import ast
 from dataclasses import replace
 
-from stepscope.derive.stacks import frames_around
+import numpy as np
+
+from stepscope.derive.stacks import frames_around, open_at_start
 from stepscope.findings import syntax
 from stepscope.knowledge import python_frames
 from stepscope.knowledge.python_frames import Frame
@@ -19,18 +21,23 @@ def locate(trace: Trace, event: int, source_root: str | None) -> SourceLine | No
     """The user's innermost frame at `event`, or None if the trace has none there.
 
     A frame whose file is under the root is preferred to an inner one whose file is not, which may be some library's.
+    A frame that was open when the profiler started is never shown at the line that was running then.
     """
     root, unread = SourceRoot(source_root), None
     stack = _stack(trace, event)
+    rows = np.array([row for _, row in stack], int)
+    was_open = ((rows >= 0) & open_at_start(trace, rows)).tolist()
     for depth, (name, row) in enumerate(stack):
         frame = python_frames.parse(name)
         if frame is None or python_frames.is_installed(frame.file):
             continue
+        if depth and was_open[depth - 1]:
+            break  # it only started a framework's loop
         code, scope = _find(root, frame)
         if code and scope:
             clue = _clue(trace, event, row, [name for name, _ in reversed(stack[:depth])])
-            return _underlined(code, scope, frame, clue, is_call_site=row < 0)
-        if not python_frames.has_library_name(frame.file):
+            return _underlined(code, scope, frame, clue, is_call_site=row < 0, was_open=was_open[depth]) or unread
+        if not python_frames.has_library_name(frame.file, trace.capture.framework) and not was_open[depth]:
             if code:
                 return SourceLine(code.path, frame.line, frame.function)
             unread = unread or SourceLine(*frame)
@@ -97,7 +104,9 @@ def _outermost_operator(trace: Trace, event: int, frame: int) -> int:
     return found
 
 
-def _underlined(code: PythonFile, scope: ast.AST, frame: Frame, clue: syntax.Clue, *, is_call_site: bool) -> SourceLine:
+def _underlined(
+    code: PythonFile, scope: ast.AST, frame: Frame, clue: syntax.Clue, *, is_call_site: bool, was_open: bool
+) -> SourceLine | None:
     calls = syntax.candidates(scope, clue)
     if is_call_site:
         calls = syntax.on_line(calls, frame.line)
@@ -108,6 +117,6 @@ def _underlined(code: PythonFile, scope: ast.AST, frame: Frame, clue: syntax.Clu
     else:
         span = syntax.name_span(scope, code.lines)
     if span is None:
-        return SourceLine(code.path, frame.line, frame.function)
+        return None if was_open else SourceLine(code.path, frame.line, frame.function)
     line, column, end_column = span
     return SourceLine(code.path, line, frame.function, code.lines[line - 1].rstrip(), column, end_column)

@@ -5,8 +5,8 @@ import numpy as np
 from stepscope.derive.nesting import nearest, outermost
 from stepscope.derive.waits.table import Certainty, Waits, Why
 from stepscope.findings.candidate import Candidate, Case
-from stepscope.model.arrays import Ids, sum_by
-from stepscope.model.kinds import Kind
+from stepscope.model.arrays import Ids, Mask, sum_by
+from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say, sentences
 from stepscope.replay.graph import Change
 
@@ -15,12 +15,30 @@ _INFERRED = {
     Why.THREAD: say("another thread, which waits for the device"),
     Why.SPIN: say("a wait that leaves no event, and ends with the device's work"),
 }
+_LARGEST_SCALAR_BYTES = 1024
+
+
+def blocking_uploads(case: Case) -> Mask:
+    """A mask over the graph's queues, of the uploads that the host waited for."""
+    events, queues, waits = case.trace.events, case.rank.graph.queues, case.rank.graph.waits.rows
+    calls = waits.event[waits.why == Why.UPLOAD]
+    operators = events.operator[calls][events.operator[calls] >= 0]
+    copies = (events.kind[queues.event] == int(Kind.COPY)) & np.isin(events.operator[queues.event], operators)
+    return copies | (queues.blocks & np.isin(queues.call, calls))
+
+
+def uploads_only_scalars(case: Case) -> bool:
+    """Then the copying costs nothing, and each upload is a sync in disguise."""
+    trace, copies = case.trace, case.rank.graph.queues.event[blocking_uploads(case)]
+    sizes = trace.arguments.as_floats(trace.cells(copies, "bytes"))
+    return len(sizes) > 0 and bool((sizes <= _LARGEST_SCALAR_BYTES).all())
 
 
 def waiting(case: Case, whys: tuple[Why, ...], *more: str) -> Candidate | None:
-    """Proposes to remove the waits of these kinds. `more` are further sentences of evidence."""
+    """Proposes to remove the waits of these kinds, but for the allocator's. `more` is further evidence."""
     events, graph, waits = case.trace.events, case.rank.graph, case.rank.graph.waits.rows
-    is_chosen = np.isin(waits.why, whys) & (waits.certainty >= Certainty.LIKELY)
+    removed = np.isin(waits.why, whys) & (events.role[waits.event] != int(Role.ALLOCATION))
+    is_chosen = removed & (waits.certainty >= Certainty.LIKELY)
     step = np.searchsorted(case.trace.steps.host_start, waits.begin, "right") - 1
     if not len(own := waits.take(is_chosen & np.isin(step, case.steps))):
         return None
@@ -31,7 +49,7 @@ def waiting(case: Case, whys: tuple[Why, ...], *more: str) -> Candidate | None:
         name=_INFERRED.get(Why(own.why[worst])) or case.trace.names[events.name[callers[worst]]],
         portion=case.portion(amount),
     )
-    change = Change(without_waits=whys)
+    change = Change(without_waits=(removed,))
     return case.candidate(sentences(evidence, *more), change, amount, own.event, where=int(callers[worst]))
 
 

@@ -64,16 +64,23 @@ def is_installed(file: str) -> bool:
     return file.startswith("<") or bool(_INSTALLED.search(file))
 
 
-def has_library_name(file: str) -> bool:
+def has_library_name(file: str, framework: str | None = None) -> bool:
     """Whether the file is named like a library's. The user may still have a `datasets/` or a `profile.py`."""
     top = file.partition("/")[0].removesuffix(".py")
-    is_known = _PACKAGES.fullmatch(top) or _MODULES.fullmatch(file) or _CHECKOUTS.search(file)
+    is_known = (
+        _PACKAGES.fullmatch(top) or (framework != "pytorch" and _MODULES.fullmatch(file)) or _CHECKOUTS.search(file)
+    )
     return top in sys.stdlib_module_names or bool(is_known)
 
 
 def is_in_library_package(file: str) -> bool:
     """Like `has_library_name`, but a lone module such as `api.py` or `test.py` is taken for the user's."""
     return "/" in file and has_library_name(file)
+
+
+def is_users(name: str, framework: str | None) -> bool:
+    """Whether the frame is of the user's own code, as far as its name tells."""
+    return bool((frame := parse(name)) and not is_installed(frame.file) and not has_library_name(frame.file, framework))
 
 
 def called_name(name: str) -> str | None:

@@ -114,6 +114,10 @@ def is_upload(copy: str) -> bool:
     return bool(re.search("HtoD|H2D", copy))
 
 
+def stays_on_devices(copy: str) -> bool:
+    return bool(re.search("DtoD|D2D|PtoP|P2P", copy))
+
+
 def touches_pageable_memory(copy: str) -> bool:
     return "Pageable" in copy
 

@@ -43,7 +43,7 @@ class Change:
 
     host: tuple[tuple[Intervals, float], ...] = ()
     work: tuple[tuple[Mask, float], ...] = ()  # masks over the rows of Queues
-    without_waits: tuple[Why, ...] = ()
+    without_waits: tuple[Mask, ...] = ()  # masks over the rows of Waits
     transfer: float = 1  # on the part of each collective or message that is not waiting for a peer
 
     def __add__(self, other: "Change") -> "Change":

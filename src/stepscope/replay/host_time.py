@@ -6,8 +6,8 @@ import numpy as np
 
 from stepscope.derive.host_collectives import host_collectives
 from stepscope.derive.threads import driving_tracks, polls_of
-from stepscope.model.arrays import Ids, group_numbers, sum_by
-from stepscope.model.intervals import Intervals, covered_by
+from stepscope.model.arrays import Ids
+from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import PAUSES, Kind, Role
 from stepscope.model.trace import Trace
 from stepscope.replay.graph import Graph
@@ -15,7 +15,6 @@ from stepscope.replay.graph import Graph
 # Python spends microseconds between two launches or operators. A longer stretch is work of its own.
 _LONG_NS = 1_000_000
 _SHORTEST_LONG_NS = 200_000
-_MOST = 0.6
 
 
 class HostTime:
@@ -41,6 +40,10 @@ class HostTime:
         return self.trace.events.covered(self.events_with(role)) - self._covered(PAUSES[: PAUSES.index(role)])
 
     @cached_property
+    def pauses(self) -> Intervals:
+        return self._covered(PAUSES)
+
+    @cached_property
     def long_work(self) -> Intervals:
         """Long stretches that give the device nothing; with no device, that are outside operators."""
         events, graph = self.trace.events, self._graph
@@ -53,35 +56,14 @@ class HostTime:
         hosted = host_collectives(self.trace)
         calls = self.events_with(Role.COMMUNICATION)
         busy = np.append(busy, calls[~np.isin(calls, hosted.event[hosted.is_message])])
-        quiet = self.whole - (events.covered(busy) | graph.blocked | self._covered(PAUSES))
+        quiet = self.whole - (events.covered(busy) | graph.blocked | self.pauses)
         step = int(self.whole.length / len(graph.steps))
         return quiet.at_least(min(max(step // 20, _SHORTEST_LONG_NS), _LONG_NS))
 
     @cached_property
     def dispatch(self) -> Intervals:
         """What is left on a job with a device: the Python, operators and calls that launch work."""
-        return self.whole - (self.long_work | self._covered(PAUSES)) if self.trace.work_by_device else Intervals.none()
-
-    def frames_holding(self, time: Intervals) -> list[int]:
-        """An example of each host event whose name holds most of `time`, innermost first."""
-        events = self.trace.events
-        rows = self.rows[
-            np.isin(events.kind[self.rows], (Kind.PYTHON, Kind.ANNOTATION, Kind.PHASE, Kind.OP, Kind.RUNTIME))
-        ]
-        held = time.within(events.start[rows], events.end(rows))
-        rows, held = rows[held > 0], held[held > 0]
-        totals = sum_by(events.name[rows], held, len(self.trace.names))
-        is_large = (totals >= max(_MOST * time.length, 1))[events.name[rows]]
-        rows, held = rows[is_large], held[is_large]
-        name, firsts = group_numbers(events.name[rows])
-        start, end, count = events.start[rows], events.end(rows), len(firsts)
-        order = np.lexsort((-held, name))
-        example = rows[order[np.searchsorted(name[order], np.arange(count))]]
-        # A wrapper that calls itself at many depths has been counted at each.
-        holds = covered_by(name, time.before(start), time.before(end), count) >= _MOST * time.length
-        order = np.lexsort((example, -events.depth[example], covered_by(name, start, end, count)))
-        holders: list[int] = example[order[holds[order]]].tolist()
-        return holders
+        return self.whole - (self.long_work | self.pauses) if self.trace.work_by_device else Intervals.none()
 
     def _covered(self, roles: tuple[Role, ...]) -> Intervals:
         events = self.trace.events

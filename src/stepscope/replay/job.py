@@ -123,8 +123,8 @@ class Job:
             for chosen, factor in change.work:
                 edges = graph.work_edge(np.flatnonzero(chosen))
                 own[edges] = (own[edges] * factor).round()
-            removed = np.isin(graph.waits.rows.why[graph.wait_edges.waiter], change.without_waits)
-            own[graph.wait_edge(np.flatnonzero(removed))] = UNKNOWN
+            for removed in change.without_waits:
+                own[graph.wait_edge(np.flatnonzero(removed[graph.wait_edges.waiter]))] = UNKNOWN
         if any(change.transfer != 1 for change in changes):
             self._scale_transfers(weight, np.array([change.transfer for change in changes]), reading)
         weight[len(weight) - len(self._transfers) :] = weight[self._transfers]

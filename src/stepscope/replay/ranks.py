@@ -15,11 +15,13 @@ from stepscope.replay import trust
 from stepscope.replay.graph import Change, Graph, Link, build_graph
 from stepscope.replay.host_time import HostTime
 from stepscope.replay.job import Job, Outcome
+from stepscope.replay.overhead import recording_overhead
 from stepscope.replay.steady_state import settled
 from stepscope.replay.workload import Workload, workload_of
 
 _EVENTS_OF_A_JOB = 2_000_000
 _LEAST_SAMPLED_STEPS = 4
+_LEAST_OVERHEAD = 0.02  # of the host's time
 LIMITS = {
     Link.HOST: "host",
     Link.DATA_LOADING: "data-loading",
@@ -43,15 +45,16 @@ class Rank:
     lacking: str | None  # what its trace lacks for a replay
     contradiction: str | None
     suspect: Intervals | None  # given a contradiction, the host time that may hide a wait
+    overhead: Intervals  # of recording stacks and shapes, where it is worth counting
 
     @property
     def numbers(self) -> Integers:
         return self.graph.numbers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fix:
-    """Makes one rank as fast as its peers: by a change, or else by letting nobody wait for it."""
+    """A change to one rank. Without one, the rank is made as fast as its peers by letting nobody wait for it."""
 
     index: int
     change: Change | None = None
@@ -77,7 +80,10 @@ def rank_of(trace: Trace, identity: Identity, typical: Ids, steps: Ids | None = 
     lacking = trust.what_is_lacking(trace, graph, steps[places])
     contradiction = trust.contradiction(trace, graph, host, steps[places])
     suspect = host.long_work if contradiction else None
-    return Rank(identity, graph, places, workload_of(trace, graph, host), lacking, contradiction, suspect), host
+    overhead = recording_overhead(trace, host.rows) & host.whole
+    overhead = overhead if overhead.length > _LEAST_OVERHEAD * host.whole.length else Intervals.none()
+    workload = workload_of(trace, graph, host)
+    return Rank(identity, graph, places, workload, lacking, contradiction, suspect, overhead), host
 
 
 class Ranks:
@@ -85,6 +91,12 @@ class Ranks:
         self.ranks = ranks
         self.job = Job([rank.graph for rank in ranks])
         self._baselines: dict[tuple[object, ...], list[Array]] = {}
+
+    @cached_property
+    def without_overhead(self) -> list[Fix]:
+        """What gives the job as it runs when no stacks or shapes are recorded."""
+        overheads = enumerate(rank.overhead for rank in self.ranks)
+        return [Fix(index, Change(host=((time, 0),))) for index, time in overheads if time.length]
 
     def readings(self, changes: Sequence[Change] = ()) -> list[Certainty]:
         has_suspects = any(rank.suspect for rank in self.ranks)
@@ -94,7 +106,7 @@ class Ranks:
         """Each rank's steps with no other change."""
         if not fixes and reading == Certainty.LIKELY:
             return self.job.unchanged.steps
-        if (key := (reading, *((fix.index, fix.change is None) for fix in fixes))) not in self._baselines:
+        if (key := (reading, *fixes)) not in self._baselines:
             self._baselines[key] = self.replay((), fixes, reading)[1]
         return self._baselines[key]
 

@@ -21,6 +21,7 @@ class Workload:
     elements: Integers | None  # in the inputs of its operators, if shapes were recorded
     is_matrix_work: Mask  # a mask over the graph's queues
     removals: dict[str, Change]  # the change that removes all of each of `times`
+    busy_share: float  # of its steps, for the device that computes least; 0 without one
 
 
 def workload_of(trace: Trace, graph: Graph, host: HostTime) -> Workload:
@@ -59,7 +60,16 @@ def workload_of(trace: Trace, graph: Graph, host: HostTime) -> Workload:
         elements,
         np.isin(events.family[graph.queues.event], (Family.MATMUL, Family.CONVOLUTION, Family.ATTENTION)),
         removals,
+        _busy_share(trace, work, start, end),
     )
+
+
+def _busy_share(trace: Trace, work: Ids, start: Times, end: Times) -> float:
+    events = trace.events
+    work = work[events.family[work] != int(Family.COMMUNICATION)]
+    device = trace.track_device[events.track[work]]
+    busy = (int(events.covered(work[device == each]).within(start, end).sum()) for each in np.unique(device))
+    return min(busy, default=0) / max(int((end - start).sum()), 1)
 
 
 def _elements(shapes: object, depth: int = 0) -> int:

@@ -21,9 +21,11 @@ from stepscope.analyses.replay_report import (
     uncertainty_notes,
     with_replay_checks,
 )
+from stepscope.analyses.summary.conclusion import CONCLUSION, conclusion_table
 from stepscope.findings.candidate import Case
 from stepscope.findings.ranking import Proposals, findings, proposals
 from stepscope.model.answer import TRACE_ID, Answer, Row, Schema, Table
+from stepscope.model.finding import Finding
 from stepscope.model.intervals import partition
 from stepscope.model.message import say
 from stepscope.model.subject import Subject
@@ -68,7 +70,7 @@ BREAKDOWN = Schema.of(
     mean_ns=("ns", "Its time in the mean step."),
     share=("share", "Its part of the step."),
 ).shown_as("Step breakdown")
-TABLES = (DEVICES, STEP_TIME, BREAKDOWN, kernels.KERNELS, ops.OPS, CHECKS, DAMAGE, TRACES, REPLAY)
+TABLES = (DEVICES, STEP_TIME, BREAKDOWN, kernels.KERNELS, ops.OPS, CHECKS, DAMAGE, TRACES, REPLAY, CONCLUSION)
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def per_trace(subject: Subject, *, source_root: str | None = None) -> _SummaryPa
     tables = [_devices(subject), _step_time(subject), _breakdown(subject), _operators(subject)]
     tables += [check_table(subject), damage_table(subject), trace_table(subject)]
     kernel_sums, sample = kernels.kernel_sums(subject, with_averages=False), sampled_rank(subject)
-    replayed = sample and (sample[0], *proposals(Case(subject.trace, *sample, source_root)))
+    replayed = sample and (sample[0], *proposals(Case(subject.trace, *sample, source_root, subject.typical_steps)))
     return _SummaryPart(Answer(tables), kernel_sums, replayed)
 
 
@@ -93,13 +95,15 @@ def merge(parts: Sequence[_SummaryPart], **_: Any) -> Answer:
         "ops": ops.merge_operators(whole["ops"]),
         "replay": REPLAY.table([]),
     }
-    found, notes = [], []
+    found, notes, search = list[Finding](), list[str](), None
     if replayed := [part.replayed for part in parts if part.replayed]:
         ranks = Ranks([rank for rank, _, _ in replayed])
-        pooled["replay"], found = replay_table(ranks), findings(ranks, [each for _, each, _ in replayed])
+        pooled["replay"], search = replay_table(ranks), findings(ranks, [each for _, each, _ in replayed])
+        found = search.findings
         pooled["checks"] = with_replay_checks(whole["checks"], pooled["replay"])
         notes = [*uncertainty_notes(ranks)] if any(each.saving_ns for each in found) else []
         notes += dict.fromkeys(failure for _, _, failures in replayed for failure in failures)
+    pooled["conclusion"] = conclusion_table(search, whole["step_time"], whole["breakdown"], pooled["replay"])
     tables = [pooled[schema.name] if schema.name in pooled else whole[schema.name] for schema in TABLES]
     return Answer(tables, [*trust_warnings(pooled["replay"]), *notes], found)
 

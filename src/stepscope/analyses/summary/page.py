@@ -35,13 +35,12 @@ def draw_head(answer: Answer, context: PageContext) -> Head:
 def _verdict(answer: Answer, context: PageContext) -> Markup:
     checks = checks_by_name(answer)
     warnings = [same for same in checks if same[0]["level"] == "warning"]
-    replay = answer["replay"]
     return context.render(
         os.path.join(os.path.dirname(__file__), "head.html"),
         tiles=[_step(answer, context), *_busy(answer, context), _saving(answer, context), _trust(warnings, context)],
         lead=messages.translate(verdict_of(answer["breakdown"].rows()), context.language),
         findings=answer.findings,
-        was_searched=len(replay) > 0 and all(replay.columns["trusted"]),
+        conclusions=[*filter(None, answer["conclusion"].columns["message"])],
         warnings=warnings,
         remarks=[same for same in checks if same[0]["level"] != "warning"],
     )

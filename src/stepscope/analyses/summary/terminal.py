@@ -98,8 +98,8 @@ def _draw_step(screen: Screen, answer: Answer) -> None:
     _entry(screen, say("Step"), *_step_phrases(answer["step_time"].rows()))
     if sentence := verdict_of(answer["breakdown"].rows()):
         _entry(screen, "", sentence)
-    if not answer.findings and len(answer["replay"]) and all(answer["replay"].columns["trusted"]):
-        _entry(screen, "", (say("No findings: none of the known faults would save a tenth of the step."), "dim"))
+    for message in filter(None, answer["conclusion"].columns["message"]):
+        _entry(screen, "", (message, "dim"))
 
 
 def _step_phrases(rows: list[Row]) -> list[Cell]:

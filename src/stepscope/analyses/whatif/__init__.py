@@ -14,7 +14,12 @@ ANALYSIS = Analysis.in_package(
             repeats=True,
             metavar="PATTERN=FACTOR",
         ),
-        Option("without", "remove data-loading, syncs, launch-overhead or stragglers", repeats=True, metavar="WHAT"),
+        Option(
+            "without",
+            "remove data-loading, syncs, launch-overhead, stragglers or profiler-overhead",
+            repeats=True,
+            metavar="WHAT",
+        ),
         Option("bandwidth", "multiply the speed of collectives' transfers", float, metavar="FACTOR"),
     ),
     long_tables=("prediction",),

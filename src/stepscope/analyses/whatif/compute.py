@@ -18,10 +18,11 @@ from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import say, term
 from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
+from stepscope.model.units import duration
 from stepscope.replay.graph import Change, Link
 from stepscope.replay.host_time import HostTime
 from stepscope.replay.predictions import predict
-from stepscope.replay.ranks import Rank, Ranks, rank_of
+from stepscope.replay.ranks import Fix, Rank, Ranks, rank_of
 from stepscope.replay.stragglers import find_stragglers, lateness
 
 PREDICTION = Schema.of(
@@ -51,7 +52,7 @@ VERDICT = Schema.of(
     next_limit_share=("share", "Its part of that path."),
 ).shown_as("Predicted mean step")
 TABLES = (PREDICTION, VERDICT, REPLAY)
-REMOVABLE = ("data-loading", "syncs", "launch-overhead", "stragglers")
+REMOVABLE = ("data-loading", "syncs", "launch-overhead", "stragglers", "profiler-overhead")
 
 _LARGEST_FACTOR = 1e6
 _MOST_WITH_ABSENT_PEERS = 0.05  # of the step
@@ -89,9 +90,7 @@ def per_trace(
     for name in removed:
         removal = _removal(name, rank, host)
         change += removal
-        waits = rank.graph.waits.rows
-        has_waits = np.isin(waits.why, removal.without_waits).any()
-        if has_waits or any(each.length for each, _ in removal.host):
+        if any(each.any() for each in removal.without_waits) or any(each.length for each, _ in removal.host):
             matched.add(name)
     is_collective = rank.graph.link[rank.graph.work_edge(np.arange(len(queues)))] == Link.COMMUNICATION
     if bandwidth and is_collective.any():
@@ -156,7 +155,9 @@ def _removal(name: str, rank: Rank, host: HostTime) -> Change:
     if name == "data-loading":
         return Change(host=((host.trace.events.covered(host.events_with(Role.DATA_LOADING)), 0),))
     if name == "syncs":
-        return Change(without_waits=(*SYNCS, Why.UPLOAD))
+        return Change(without_waits=(np.isin(rank.graph.waits.rows.why, (*SYNCS, Why.UPLOAD)),))
+    if name == "profiler-overhead":
+        return Change(host=((rank.overhead, 0),))
     return Change(host=((host.dispatch, 0),)) if name == "launch-overhead" else Change()
 
 
@@ -210,5 +211,18 @@ def merge(
     if bandwidth and "--bandwidth" not in matched:
         notes.append(say("The trace has no collectives for bandwidth to change."))
     notes += uncertainty_notes(ranks)
+    if ranks.are_trusted and ranks.without_overhead and "profiler-overhead" not in removed:
+        notes.append(_without_overhead(ranks, [part.change for part in parts], fixes))
     tables = [PREDICTION.table(rows), VERDICT.table([verdict]), replay]
     return Answer(tables, [*trust_warnings(replay), *notes], needs_all_workers=True)
+
+
+def _without_overhead(ranks: Ranks, changes: list[Change], fixes: list[Fix]) -> str:
+    before = ranks.typical(ranks.baseline(ranks.without_overhead)).mean()
+    after = ranks.typical(ranks.replay(changes, [*fixes, *ranks.without_overhead])[1]).mean()
+    return say(
+        "These steps hold the cost of recording stacks or shapes. Without it, expect about {before} before the "
+        "change and {after} after.",
+        before=duration(float(before)),
+        after=duration(float(after)),
+    )

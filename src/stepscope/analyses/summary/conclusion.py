@@ -1,0 +1,50 @@
+"""What it means that a summary has no finding. "No findings" is said only where the steps show that there are none."""
+
+from statistics import median
+
+from stepscope.findings.ranking import Search
+from stepscope.model.answer import Schema, Table
+from stepscope.model.message import joined, say
+
+CONCLUSION = Schema.of(
+    "conclusion",
+    "What the search for findings came to.",
+    outcome=(
+        "text",
+        "`findings`; `none`; `too-few-steps`; `unexplained` if time is lost to no known fault; or `unknown` if the "
+        "replay is not trusted.",
+    ),
+    undecided=("json", "The codes that these steps neither show nor rule out."),
+    message=("text", "The outcome in words, where there is no finding."),
+).shown_as("Conclusion")
+
+_MANY_STEPS = 20
+_LOST_SHARE = 0.25
+_UNEVEN = 1.25  # the mean step over the median
+
+
+def conclusion_table(search: Search | None, step_time: Table, breakdown: Table, replay: Table) -> Table:
+    outcome, message = "unknown", None
+    if search and search.findings:
+        outcome = "findings"
+    elif search and all(replay.columns["trusted"]):
+        outcome, message = _without_findings(search, step_time, breakdown)
+    return CONCLUSION.table([{"outcome": outcome, "undecided": search.undecided if search else [], "message": message}])
+
+
+def _without_findings(search: Search, step_time: Table, breakdown: Table) -> tuple[str, str]:
+    is_uneven = any(row["mean_ns"] > _UNEVEN * row["median_ns"] for row in step_time.rows())
+    has_few = min(step_time.columns["steps"]) < _MANY_STEPS
+    if search.is_fragment:
+        return "too-few-steps", say("Too few steps to tell what is slow, and only a few kernels. Record more.")
+    if search.undecided and has_few:
+        codes = joined(", ", search.undecided)
+        return "too-few-steps", say("Too few steps to tell whether {codes} matters. Record more.", codes=codes)
+    if is_uneven and has_few:
+        return "too-few-steps", say("Too few steps to tell why some are so much slower than the rest. Record more.")
+    if is_uneven or search.undecided:
+        return "unexplained", say("Some steps are much slower than the rest, and no known fault explains that.")
+    computing = [row["share"] for row in breakdown.where(part="compute")]
+    if computing and median(computing) < 1 - _LOST_SHARE:
+        return "unexplained", say("No single known fault explains the time in which the device does not compute.")
+    return "none", say("No findings: none of the known faults would save a tenth of the step.")

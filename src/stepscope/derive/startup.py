@@ -1,0 +1,86 @@
+"""Host time that a process spends only once: contexts, library loads, first launches, autotuning and compilation."""
+
+import numpy as np
+
+from stepscope.derive.memo import once_per_trace
+from stepscope.derive.phases import host_windows
+from stepscope.derive.threads import driving_tracks
+from stepscope.derive.waits.account import waits_of
+from stepscope.knowledge import host_activity
+from stepscope.model.arrays import Ids, follow, max_by, sum_by
+from stepscope.model.intervals import Intervals
+from stepscope.model.kinds import Kind, Role
+from stepscope.model.trace import Trace
+
+_SLOW_CALL_NS = 1_000_000
+_SLOW_OPERATOR_NS = 20_000_000  # longer than a busy machine keeps a thread from running
+_TIMES_SLOWER = 10
+
+
+@once_per_trace
+def startup_of(trace: Trace) -> tuple[Intervals, Ids]:
+    """That time, without waits for the device or for peers, and the events that show it."""
+    events = trace.events
+    slow = events.timed(np.flatnonzero(events.duration >= _SLOW_CALL_NS))
+    slow = slow[driving_tracks(trace)[events.track[slow]]]
+    if not len(trace.steps):
+        return Intervals.none(), slow[:0]
+    first_end = host_windows(trace)[1][0]
+    early = _only_at_first(trace, slow, first_end)
+    is_named = trace.names.classify(events.name[early], host_activity.is_startup, bool)
+    is_named |= events.role[early] == int(Role.COMPILATION)
+    if len(trace.steps) > 1:  # an allocator fills its pool
+        is_named |= events.role[early] == int(Role.ALLOCATION)
+    found = np.concatenate([early[is_named], _first_launches(trace, slow), _first_operators(trace, early)])
+    time = events.covered(found) | _around_loads(trace, first_end)
+    if time.length:
+        time -= waits_of(trace).for_device | waits_of(trace).for_peers
+    return time, found[time.within(events.start[found], events.end(found)) > 0]
+
+
+def _only_at_first(trace: Trace, slow: Ids, first_end: int) -> Ids:
+    """Those of the slow events that begin by the end of the first step, and whose name is seldom slow after it."""
+    events = trace.events
+    name, is_early = events.name[slow], events.start[slow] < first_end
+    early, later = (sum_by(name, events.duration[slow] * each, len(trace.names)) for each in (is_early, ~is_early))
+    return slow[is_early & (early > _TIMES_SLOWER * later / max(len(trace.steps) - 1, 1))[name]]
+
+
+def _first_launches(trace: Trace, slow: Ids) -> Ids:
+    """The slow launches that were the first of their kernel, and so loaded it."""
+    events = trace.events
+    launches = slow[events.role[slow] == int(Role.LAUNCH)]
+    if not len(launches):
+        return launches
+    kernels = events.work[events.launch[events.work] >= 0]
+    name, launched = events.name[kernels], events.start[events.launch[kernels]]
+    firsts = kernels[-launched == max_by(name, -launched, len(trace.names))[name]]
+    return np.intersect1d(launches, events.launch[firsts])
+
+
+def _first_operators(trace: Trace, early: Ids) -> Ids:
+    """Operators whose first call was far slower than all later ones, as when it tunes or builds its kernel."""
+    events, steps = trace.events, trace.steps
+    early = early[(events.kind[early] == int(Kind.OP)) & (events.duration[early] >= _SLOW_OPERATOR_NS)]
+    early = early[np.isin(events.role[early], (Role.NONE, Role.SETUP))]
+    if not len(early) or (steps.method == "markers" and steps.number[0] > 0):  # it was warmed up
+        return early[:0]
+    if len(steps) == 1:
+        # On the CPU, a call with larger inputs is slower too. On a device only its kernels are.
+        early = early[np.isin(early, events.operator[events.of_kind(Kind.KERNEL)])]
+    calls = events.timed(events.of_kind(Kind.OP))
+    name, start = events.name[calls], events.start[calls]
+    is_first = -start == max_by(name, -start, len(trace.names))[name]
+    longest = max_by(name[~is_first], events.duration[calls[~is_first]], len(trace.names))[events.name[early]]
+    return early[(longest >= 0) & (events.duration[early] // _TIMES_SLOWER >= longest)]
+
+
+def _around_loads(trace: Trace, first_end: int) -> Intervals:
+    """A library reads and unpacks its kernels just before it asks the runtime to load them."""
+    events = trace.events
+    calls = events.timed(np.flatnonzero((events.kind == int(Kind.RUNTIME)) & (events.start < first_end)))
+    calls = calls[driving_tracks(trace)[events.track[calls]]]
+    calls = calls[np.argsort(events.start[calls], kind="stable")]
+    loads = np.flatnonzero(trace.names.classify(events.name[calls], host_activity.loads_kernels, bool))
+    since = np.where(loads > 0, follow(events.end(calls), loads - 1), events.start[calls[loads]])
+    return Intervals.union_of(np.minimum(since, events.start[calls[loads]]), events.end(calls[loads]))

@@ -1,0 +1,88 @@
+"""The host work that every step does beside its model, told apart from random pauses and idle time."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stepscope.findings.holders import Holders
+from stepscope.knowledge.host_activity import waits_for_requests
+from stepscope.knowledge.pytorch_names import is_anonymous_frame
+from stepscope.model.arrays import Ids, follow, group_numbers, sum_by
+from stepscope.model.intervals import Intervals
+from stepscope.model.kinds import Kind, Role
+from stepscope.model.trace import Trace
+
+_LEAST_SHARE = 0.05  # of the step, for one function or place
+_COMPUTING_NS = 200_000  # a shorter operator is mostly dispatch
+
+
+class HostWork(NamedTuple):
+    blamed: Intervals
+    scattered: Intervals  # it comes back in every step, but no one function holds much of it
+
+
+def trains(trace: Trace) -> bool:
+    return any((trace.events.role == int(role)).any() for role in (Role.BACKWARD, Role.OPTIMIZER))
+
+
+def idle_server(holders: Holders) -> Intervals:
+    """When a job that does not train waited for requests."""
+    trace, frames = holders.trace, holders.rows[holders.is_frame]
+    frames = frames[trace.names.classify(trace.events.name[frames], waits_for_requests, bool)]
+    return trace.events.covered(frames) if len(frames) and not trains(trace) else Intervals.none()
+
+
+def host_work(holders: Holders, long: Intervals, explained: Intervals, steps: Ids) -> HostWork:
+    """`long` are the long stretches of these steps, and `explained` is the time that has another cause."""
+    trace, events, rows = holders.trace, holders.trace.events, holders.rows
+    least = _LEAST_SHARE * int((trace.steps.end - trace.steps.start)[steps].sum())
+    recurring = _recurring(holders, long - explained, steps, 0 if trace.devices else least)
+    if not holders.is_frame.any():
+        return HostWork(recurring, Intervals.none())
+    time = recurring if trace.devices else recurring | (_in_small_operators(holders) - explained)
+    rows = rows[~holders.is_loop]
+    held = sum_by(events.name[rows], time.within(events.start[rows], events.end(rows)), len(trace.names))
+    rows = rows[held[events.name[rows]] >= least]
+    rows = rows[~trace.names.classify(events.name[rows], is_anonymous_frame, bool)]
+    blamed = (time & events.covered(rows)) | (recurring & _own_lines_of_loops(holders))
+    return HostWork(blamed, recurring - blamed)
+
+
+def _recurring(holders: Holders, long: Intervals, steps: Ids, least_ns: float) -> Intervals:
+    """The stretches at places where most steps have one. A busy machine stops a thread at any place."""
+    trace, events = holders.trace, holders.trace.events
+    if len(steps) < 2 or not long.length:
+        return long
+    calls = holders.rows[np.isin(events.kind[holders.rows], (Kind.OP, Kind.RUNTIME))]
+    calls = calls[np.argsort(events.start[calls], kind="stable")]
+    following = np.searchsorted(events.start[calls], long.end)
+    place, firsts = group_numbers(follow(events.name, follow(calls, np.where(following < len(calls), following, -1))))
+    step = np.searchsorted(trace.steps.host_start, (long.start + long.end) // 2, "right") - 1
+    counts = np.isin(step, steps)
+    per_step = np.zeros((len(firsts), len(steps)))
+    np.add.at(per_step, (place[counts], np.searchsorted(steps, step[counts])), (long.end - long.start)[counts])
+    # What ends a step comes before the next one's first call, which the last step lacks.
+    usual = np.quantile(per_step, 0.5, axis=1, method="lower") * len(steps)
+    is_last = following >= len(calls)
+    return long.where(counts & ((usual > least_ns)[place] | (is_last & (usual > least_ns).any())))
+
+
+def _in_small_operators(holders: Holders) -> Intervals:
+    """The user's functions beside the model, less their heavy operators. A loop over a tensor has no long stretch."""
+    events, rows = holders.trace.events, holders.rows
+    if not len(holders.model_events):
+        return Intervals.none()
+    heavy = rows[(events.kind[rows] == int(Kind.OP)) & (events.duration[rows] >= _COMPUTING_NS)]
+    own = events.covered(rows[holders.is_users & ~holders.is_loop])
+    return own - events.covered(np.append(heavy, holders.model_events))
+
+
+def _own_lines_of_loops(holders: Holders) -> Intervals:
+    """When one of the user's loops ran its own lines, and no call."""
+    events, frames = holders.trace.events, holders.rows[holders.is_frame]
+    loops = holders.rows[holders.is_users & holders.is_loop]
+    time = Intervals.none()
+    for depth in np.unique(events.depth[loops]).tolist():
+        own = loops[events.depth[loops] == depth]
+        time |= events.covered(own) - events.covered(frames[np.isin(events.parent[frames], own)])
+    return time

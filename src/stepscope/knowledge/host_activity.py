@@ -1,0 +1,49 @@
+"""What the name of a runtime call, an annotation or a Python frame says about the host's work in it."""
+
+import re
+
+_LOAD = r"(cuda|cu|hip|musa|ze|ur)(ModuleLoad|LibraryLoad|ModuleCreate|ProgramBuild|LinkComplete)\w*"
+_STARTUP = (
+    rf"{_LOAD}|(cuda|cu|hip|musa)(Init|SetDevice|GetDevice|DeviceGet|DevicePrimaryCtxRetain|CtxCreate|StreamCreate"
+    r"|FuncGetAttribute|FuncSetAttribute|ModuleGetFunction|GetSymbolAddress|GetDriverEntryPoint|StreamIsCapturing"
+    r"|GraphInstantiate|Occupancy)\w*"
+    r"|<frozen importlib\._bootstrap>\(\d+\): _find_and_load|torch/cuda/__init__\.py\(\d+\): _lazy_init"
+    r"|.*triton/(compiler/compiler\.py\(\d+\): compile|runtime/autotuner\.py\(\d+\): _bench)"
+)
+_REQUEST_WAITS = (
+    r"selectors\.py\(\d+\): select|<built-in method (poll|select|accept|_accept) of (select\.|_socket\.|socket ).*"
+    r"|.*zmq/.*\(\d+\): (poll|recv\w*)|.*uvloop.*\(\d+\): run"
+    r"|.*vllm/.*\(\d+\): (_process_input_queue|dequeue|acquire_read)"
+    r"|.*sglang/.*\(\d+\): (recv_requests|maybe_sleep_on_idle|self_check_during_idle|check_memory)"
+)
+_LOGGING = r"(?<![a-z])(log|logs|logger|logging|wandb|tensorboardx?|mlflow|tqdm|print|progress|metrics?)(?![a-z])"
+
+
+def is_startup(name: str) -> bool:
+    """Whether the call is slow only while a process starts: it makes a context, or imports, loads or tunes code."""
+    return bool(re.fullmatch(_STARTUP, name[:300]))
+
+
+def loads_kernels(call: str) -> bool:
+    return bool(re.fullmatch(_LOAD, call[:100]))
+
+
+def is_free(allocator_call: str) -> bool:
+    return bool(re.search("Free|Unmap|Release", allocator_call))
+
+
+def allocates_host_memory(allocator_call: str) -> bool:
+    return "Host" in allocator_call
+
+
+def empties_the_cache(frame: str) -> bool:
+    return bool(re.search(r"empty_?[cC]ache", frame[-200:]))
+
+
+def waits_for_requests(frame: str) -> bool:
+    """Whether a server is idle in this frame. In a training job, the same frames wait for data."""
+    return bool(re.fullmatch(_REQUEST_WAITS, frame[:300]))
+
+
+def is_logging(name: str) -> bool:
+    return "log_softmax" not in name and bool(re.search(_LOGGING, name[-200:].lower()))
