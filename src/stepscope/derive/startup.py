@@ -7,7 +7,7 @@ from stepscope.derive.phases import host_windows
 from stepscope.derive.threads import driving_tracks
 from stepscope.derive.waits.account import waits_of
 from stepscope.knowledge import host_activity
-from stepscope.model.arrays import Ids, follow, max_by, sum_by
+from stepscope.model.arrays import Ids, max_by, sum_by
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
@@ -76,11 +76,25 @@ def _first_operators(trace: Trace, early: Ids) -> Ids:
 
 
 def _around_loads(trace: Trace, first_end: int) -> Intervals:
-    """A library reads and unpacks its kernels just before it asks the runtime to load them."""
+    """A library reads and unpacks its kernels before it asks the runtime to load them, and between such calls."""
     events = trace.events
     calls = events.timed(np.flatnonzero((events.kind == int(Kind.RUNTIME)) & (events.start < first_end)))
     calls = calls[driving_tracks(trace)[events.track[calls]]]
     calls = calls[np.argsort(events.start[calls], kind="stable")]
-    loads = np.flatnonzero(trace.names.classify(events.name[calls], host_activity.loads_kernels, bool))
-    since = np.where(loads > 0, follow(events.end(calls), loads - 1), events.start[calls[loads]])
-    return Intervals.union_of(np.minimum(since, events.start[calls[loads]]), events.end(calls[loads]))
+    loads, sets_up = (
+        trace.names.classify(events.name[calls], test, bool)
+        for test in (host_activity.loads_kernels, host_activity.is_startup)
+    )
+    is_loading = loads[1:] | (loads[:-1] & sets_up[1:])
+    end = np.maximum.accumulate(events.end(calls))
+    return Intervals.union_of(end[:-1][is_loading], end[1:][is_loading])
+
+
+def capture_time(trace: Trace) -> Intervals:
+    """When launches were being recorded into a graph, and not run."""
+    events = trace.events
+    begins, ends = (
+        np.sort(events.start[events.placed(events.with_role(role))]) for role in (Role.CAPTURE_BEGIN, Role.CAPTURE_END)
+    )
+    following = np.searchsorted(ends, begins)
+    return Intervals.union_of(begins[following < len(ends)], ends[following[following < len(ends)]])

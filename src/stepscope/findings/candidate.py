@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from stepscope.derive.startup import startup_of
+from stepscope.derive.startup import capture_time, startup_of
 from stepscope.findings.holders import Holders
 from stepscope.findings.host_work import HostWork, host_work, idle_server
 from stepscope.model.arrays import Floats, Ids, Mask, Times
@@ -74,8 +74,8 @@ class Case:
 
     @cached_property
     def explained(self) -> Intervals:
-        """Host time that is neither work nor launching: start-up, the allocator, and a server's wait for requests."""
-        return startup_of(self.trace)[0] | self.allocation | idle_server(self.holders)
+        """Host time that is neither work nor launching: start-up, graph capture, the allocator, an idle server."""
+        return startup_of(self.trace)[0] | capture_time(self.trace) | self.allocation | idle_server(self.holders)
 
     @cached_property
     def host_work(self) -> HostWork:

@@ -13,12 +13,13 @@ from stepscope.model.message import say, sentences
 from stepscope.model.units import counted, duration, percent
 
 _ENOUGH_STEPS = 3
+_SHORTEST_NS = 5_000_000  # the profiler's own start makes the first launch take a millisecond or two
 
 
 def propose(case: Case) -> Candidate | None:
     """Start-up that was set aside needs no finding, unless it leaves too little to judge."""
     trace, steps, (time, rows) = case.trace, case.trace.steps, startup_of(case.trace)
-    if not time.length:
+    if time.length < _SHORTEST_NS:
         return None
     judged = Intervals.union_of(steps.start[case.typical], steps.end[case.typical])
     whole = (time | Intervals(steps.start[:1], steps.end[-1:])).length

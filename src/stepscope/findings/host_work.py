@@ -13,6 +13,7 @@ from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
 
 _LEAST_SHARE = 0.05  # of the step, for one function or place
+_SHORTEST_UNNAMED_NS = 500_000  # a framework can take nearly this long between two launches
 _COMPUTING_NS = 200_000  # a shorter operator is mostly dispatch
 
 
@@ -38,7 +39,8 @@ def host_work(holders: Holders, long: Intervals, explained: Intervals, steps: Id
     least = _LEAST_SHARE * int((trace.steps.end - trace.steps.start)[steps].sum())
     recurring = _recurring(holders, long - explained, steps, 0 if trace.devices else least)
     if not holders.is_frame.any():
-        return HostWork(recurring, Intervals.none())
+        blamed = recurring.at_least(_SHORTEST_UNNAMED_NS) if trace.devices else recurring
+        return HostWork(blamed, recurring - blamed)
     time = recurring if trace.devices else recurring | (_in_small_operators(holders) - explained)
     rows = rows[~holders.is_loop]
     held = sum_by(events.name[rows], time.within(events.start[rows], events.end(rows)), len(trace.names))

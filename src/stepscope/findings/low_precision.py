@@ -4,7 +4,7 @@ import numpy as np
 
 from stepscope.findings import preconditions
 from stepscope.findings.candidate import Candidate, Case
-from stepscope.knowledge.tensor_cores import could_use_tensor_cores
+from stepscope.knowledge.tensor_cores import could_use_tensor_cores, has_matrix_units
 from stepscope.model.finding import FindingRule
 from stepscope.model.kinds import Family
 from stepscope.model.message import say
@@ -30,7 +30,7 @@ def propose(case: Case) -> Candidate | None:
 
 def _units_unknown(subject: Subject) -> str | None:
     trace = subject.trace
-    is_known = any(track.engine for track in trace.tracks) or all(each.capability for each in trace.devices)
+    is_known = any(track.engine for track in trace.tracks) or has_matrix_units(trace) is not None
     return None if is_known else say("The trace does not say whether its device has matrix units.")
 
 

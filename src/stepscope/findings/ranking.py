@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from stepscope.findings.registry import rules
 from stepscope.model.arrays import Floats, Mask
 from stepscope.model.finding import Finding, FindingRule
 from stepscope.model.message import say, sentences
+from stepscope.model.units import duration
 from stepscope.replay.graph import Change
 from stepscope.replay.overhead import UNCERTAINTY
 from stepscope.replay.predictions import Estimate, estimate, savings
@@ -21,7 +23,7 @@ from stepscope.replay.stragglers import find_stragglers, lateness
 from stepscope.sources import plugins
 
 _MOST_TITLES = 8
-_LEAST_WORK = 10  # kernels and copies, in a lone step
+_LEAST_WORK = 10  # kernels and copies, in a lone step or in inferred ones
 _OVERHEAD = profiler_overhead.RULE.code
 _HOW_TO_GET_A_LINE = say("For the line, record with `stepscope record --stacks`, or with_stack=True.")
 
@@ -82,7 +84,7 @@ def findings(ranks: Ranks, proposed: Sequence[Proposals]) -> Search:
     codes = sorted({code for each in proposed for code in each})
     for code in sorted(codes, key=lambda code: (rules()[code].is_residual, code == _OVERHEAD)):
         weighed += judge.weighed(code)
-    found = [finding for _, finding in sorted(weighed, key=lambda pair: -pair[0])]
+    found = [finding for _, finding in sorted(weighed, key=lambda pair: -pair[0])] or judge.together()
     return Search(found, judge.undecided, judge.is_fragment)
 
 
@@ -94,7 +96,8 @@ class _Judge:
         self.undecided: list[str] = []
         self._measured = ranks.typical(ranks.job.as_recorded.steps)
         work = max(int((~rank.graph.queues.on_host).sum()) for rank in ranks.ranks)
-        self.is_fragment = len(self._measured) == 1 and 0 < work < _LEAST_WORK
+        self.is_fragment = 0 < work < _LEAST_WORK and (len(self._measured) == 1 or not ranks.ranks[0].has_markers)
+        self._too_small: list[tuple[float, str, _Trial]] = []
         self._host_fixes: list[Change] = []
 
     def weighed(self, code: str) -> list[tuple[float, Finding]]:
@@ -119,6 +122,8 @@ class _Judge:
         judged = most if is_for_absent_peers else saved[0]
         least = (profiler_overhead.LEAST_SHARE if code == _OVERHEAD else LEAST_SAVING) * float(steps.mean())
         if judged.mean() <= least:
+            if not rule.is_sporadic and not is_for_absent_peers and code != _OVERHEAD:
+                self._too_small.append((float(judged.mean()), code, _Trial(having, changes, saved)))
             return []
         if not _is_usual(judged, least, rule):
             self.undecided.append(code)
@@ -131,6 +136,33 @@ class _Judge:
         if (change.host or change.without_waits) and code != _OVERHEAD:
             self._host_fixes = _added(self._host_fixes, changes)
         return [(float(judged.mean()), _finding(ranks, index, code, candidate, saving, len(having) == 1))]
+
+    def together(self) -> list[Finding]:
+        """Where host and device take about as long, a fix on either gains little alone. These gain much together.
+
+        The device's comes first, since it is busy for most of the step.
+        """
+        ranks, counts = self.ranks, ~are_slow(self._measured)
+        done = [*self.fixes, *ranks.without_overhead]
+        sides = [[each for each in self._too_small if bool(each[2].change.work) == side] for side in (True, False)]
+        pairs = [
+            (savings(ranks, _added(one[2].changes, two[2].changes), done), one, two) for one, two in product(*sides)
+        ]
+        if not pairs or not ranks.are_trusted:
+            return []
+        saved, on_device, on_host = max(pairs, key=lambda pair: pair[0][0][counts].mean())
+        if np.median(saved[0][counts]) <= 2 * LEAST_SAVING * ranks.typical(ranks.baseline(done))[counts].mean():
+            return []
+        found, time = [], duration(float(saved[0][counts].mean()))
+        for (at_stake, code, trial), (_, other, _) in ((on_device, on_host), (on_host, on_device)):
+            candidate = self.proposed[trial.having[0]][code]
+            both = say(
+                "Alone this gains little. With the fix for {other}, the two save {time} a step.", other=other, time=time
+            )
+            candidate = replace(candidate, evidence=sentences(candidate.evidence, both))
+            alone = estimate(ranks, trial.saved) if at_stake >= 1 else None
+            found.append(_finding(ranks, trial.having[0], code, candidate, alone, len(trial.having) == 1))
+        return found
 
     def _leaves_room(self, change: Change, having: list[int]) -> bool:
         """No fix on the host gains more than the time in which the device does not compute, whatever a replay says."""
@@ -171,6 +203,10 @@ class _Trial(NamedTuple):
     having: list[int]
     changes: list[Change]
     saved: list[Floats]  # empty if the fix would not save time
+
+    @property
+    def change(self) -> Change:
+        return self.changes[self.having[0]]
 
 
 def _trial(ranks: Ranks, proposed: Sequence[Proposals], code: str, having: list[int], fixes: list[Fix]) -> _Trial:

@@ -18,6 +18,7 @@ _WITH = (
     r"|^cijk_\w*_mi\d+x|mfma|xdl|^igemm_\w+_gtcx"
 )
 _RULES = ((r"simt|ffma", False), (_WITH, True), (_WITHOUT, False))
+_NEWER_ARCHITECTURE = r"(volta|turing|ampere|hopper|sm[789]\d|sm1\d\d)_"
 _LONGEST_NAME = 4096
 
 
@@ -35,13 +36,24 @@ def tensor_core_verdicts(names: Texts, column: Integers) -> Integers:
     return np.array([*(verdict for _, verdict in _RULES), -1], np.int8)[found][np.searchsorted(used, column)]
 
 
+def has_matrix_units(trace: Trace) -> bool | None:
+    """None if the trace does not tell. Old ones describe no device, but NVIDIA names kernels for their architecture."""
+    if all(device.capability for device in trace.devices):
+        return all(float(device.capability or 0) >= 7 for device in trace.devices)
+    names = trace.events.name[trace.events.work]
+    return (
+        bool(trace.names.classify_by_words(names, lambda name: bool(re.match(_NEWER_ARCHITECTURE, name)), bool).any())
+        or None
+    )
+
+
 def could_use_tensor_cores(trace: Trace, kernels: Ids) -> Mask:
     """Which of these matrix kernels are known to work in plain 32-bit floats, on a device that has faster types."""
     events, arguments = trace.events, trace.arguments
     if any(track.engine for track in trace.tracks):
         dtypes = arguments.cells_of(events, kernels, "dataType", "dtype", "Data Type")
         return np.array(arguments.described(dtypes, lambda dtype: dtype in ("float32", "f32", "fp32", "float")), bool)
-    if not all(float(device.capability or 0) >= 7 for device in trace.devices):
+    if not has_matrix_units(trace):
         return np.zeros(len(kernels), bool)
 
     def is_single_precision(name: str) -> bool:

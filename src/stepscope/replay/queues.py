@@ -73,7 +73,7 @@ def queues_of(trace: Trace, waits: Waits, begin: int, end: int, last: int) -> Qu
     work = events.timed(events.work)
     work = work[events.end(work) >= begin]
     event = np.concatenate([work, hosted.event])
-    call = np.concatenate([events.launch[work], np.where(hosted.is_inline, hosted.event, hosted.call)])
+    call = np.concatenate([_launches(trace, work), np.where(hosted.is_inline, hosted.event, hosted.call)])
     start = np.append(events.start[work], hosted.posted)
     # What a driving thread posts goes on side by side, so each has a queue of its own.
     own_queue = len(trace.tracks) + np.arange(len(hosted.event))
@@ -91,6 +91,19 @@ def queues_of(trace: Trace, waits: Waits, begin: int, end: int, last: int) -> Qu
     rows = queues.rows_of(waits.work)
     np.minimum.at(queues.end, rows[rows >= 0], np.maximum(waits.end, follow(start, rows))[rows >= 0])
     return queues
+
+
+def _launches(trace: Trace, work: Ids) -> Ids:
+    """Each piece's launch. What a runtime starts by itself has no correlation id, and goes with the latest launch."""
+    events = trace.events
+    launch = events.launch[work]
+    own = np.flatnonzero(launch < 0)
+    if len(own) and trace.capture.launch_evidence == "id" and (keys := trace.capture.argument_keys.get("correlation")):
+        own = own[trace.arguments.integers(events, work[own], *keys) <= 0]
+        calls = events.placed(launch[launch >= 0])
+        calls = calls[np.argsort(events.start[calls], kind="stable")]
+        launch[own] = follow(calls, np.searchsorted(events.start[calls], events.start[work[own]], "right") - 1)
+    return launch
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ class Rank:
     contradiction: str | None
     suspect: Intervals | None  # given a contradiction, the host time that may hide a wait
     overhead: Intervals  # of recording stacks and shapes, where it is worth counting
+    has_markers: bool
 
     @property
     def numbers(self) -> Integers:
@@ -83,7 +84,9 @@ def rank_of(trace: Trace, identity: Identity, typical: Ids, steps: Ids | None = 
     overhead = recording_overhead(trace, host.rows) & host.whole
     overhead = overhead if overhead.length > _LEAST_OVERHEAD * host.whole.length else Intervals.none()
     workload = workload_of(trace, graph, host)
-    return Rank(identity, graph, places, workload, lacking, contradiction, suspect, overhead), host
+    return Rank(
+        identity, graph, places, workload, lacking, contradiction, suspect, overhead, trace.steps.method == "markers"
+    ), host
 
 
 class Ranks:
