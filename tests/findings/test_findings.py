@@ -62,7 +62,7 @@ def test_findings_lead_the_summary_and_their_events_can_be_queried(tmp_path):
     assert names.rows() == [{"name": "cudaMemcpyAsync"}]
 
 
-@pytest.mark.parametrize("call", ["cudaMalloc", "cudaFree", "cudaFuncGetAttributes"])
+@pytest.mark.parametrize("call", ["cudaIpcOpenMemHandle", "cudaFuncGetAttributes"])
 def test_one_slow_runtime_call_is_not_launch_overhead(call):
     events = []
     for step in range(4):

@@ -127,9 +127,8 @@ def test_a_function_entered_before_the_profiler(project, monkeypatch):
     assert located(run, "aten::tan", None).text == "def already_running():"
 
 
-def test_a_module_has_no_name_to_underline(project, recorded):
-    source = located(recorded, "aten::tan", project)
-    assert (source.function, source.text) == ("<module>", None)
+def test_the_line_that_ran_when_the_profiler_started_is_never_shown(project, recorded):
+    assert located(recorded, "aten::tan", project) is None
 
 
 @pytest.mark.parametrize("content", [None, "\n" * 9 + PROGRAM, PROGRAM.replace("__getitem__", "get")])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from stepscope.budget.evidence import Reading
 from stepscope.budget.format import ANY, Limit
 from stepscope.findings import preconditions
-from stepscope.findings.ranking import failure_of
+from stepscope.findings.proposing import failure_of
 from stepscope.findings.registry import rules
 from stepscope.model.answer import Answer
 from stepscope.model.message import joined, say, sentences

@@ -33,9 +33,11 @@ def open_at_start(trace: Trace, rows: Ids) -> Mask:
 
 @once_per_trace
 def _profiler_start(trace: Trace) -> int:
-    events = trace.events
-    first_step = trace.steps.host_start[0] if len(trace.steps) else UNKNOWN
-    return int(events.end(events.timed(events.of_kind(Kind.PYTHON))).min(initial=first_step + 1) - 1)
+    events, steps = trace.events, trace.steps
+    frames = events.timed(events.of_kind(Kind.PYTHON))
+    start = int(events.end(frames).min(initial=(steps.host_start[0] if len(steps) else UNKNOWN) + 1) - 1)
+    names = trace.names.take(events.name[frames[events.start[frames] <= start][:_MOST_FRAMES]])
+    return start if steps.method == "markers" or any("profiler" in name for name in names) else UNKNOWN
 
 
 def frames_around(trace: Trace, event: int) -> list[str]:

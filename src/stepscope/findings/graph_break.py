@@ -57,7 +57,7 @@ def propose(case: Case) -> Candidate | None:
     if len(breaks) > 1:
         others = (f"{each.file.rpartition('/')[2]}:{each.line}" for each in breaks[1 : _MOST_NAMED + 1])
         evidence = sentences(evidence, say("It also breaks at {places}.", places=joined(", ", others)))
-    candidate = case.candidate(evidence, None, cost, regions[is_extra], where=-1)
+    candidate = replace(case.candidate(evidence, None, cost, regions[is_extra], where=-1), at_stake_ns=cost)
     return replace(candidate, source=source_of(breaks[0], case.source_root)) if breaks else candidate
 
 

@@ -17,6 +17,7 @@ from stepscope.replay.graph import Change
 
 _TOPICS = {Role.CHECKPOINT: "checkpoint", Role.EVALUATION: "evaluation", Role.OPTIMIZER: "optimizer"}
 _MANY_OPERATORS = 200  # a step
+_TINY_NS = 50_000
 
 
 def propose(case: Case) -> Candidate | None:
@@ -50,7 +51,8 @@ def _advice(case: Case, time: Intervals, blamed: list[int]) -> str:
         if is_inside and not (role == Role.OPTIMIZER and is_users):
             return advice_on(trace, topic)
     operators = case.own(case.host.rows[events.kind[case.host.rows] == int(Kind.OP)])
-    if np.count_nonzero(time.contains(events.start[operators])) > _MANY_OPERATORS * len(case.steps):
+    count = np.count_nonzero(time.contains(events.start[operators]))
+    if count > max(_MANY_OPERATORS * len(case.steps), time.length / _TINY_NS):
         return say("It calls many tiny operators. Work on whole tensors in place of a loop, or do it less often.")
     if any(map(is_logging, names)):
         return advice_on(trace, "logging")

@@ -37,17 +37,18 @@ def host_work(holders: Holders, long: Intervals, explained: Intervals, steps: Id
     """`long` are the long stretches of these steps, and `explained` is the time that has another cause."""
     trace, events, rows = holders.trace, holders.trace.events, holders.rows
     least = _LEAST_SHARE * int((trace.steps.end - trace.steps.start)[steps].sum())
-    recurring = _recurring(holders, long - explained, steps, 0 if trace.devices else least)
+    found = _recurring(holders, long - explained, steps, 0 if trace.devices else least)
+    recurring = found - _calls_beside_a_busy_device(holders)
     if not holders.is_frame.any():
         blamed = recurring.at_least(_SHORTEST_UNNAMED_NS) if trace.devices else recurring
-        return HostWork(blamed, recurring - blamed)
+        return HostWork(blamed, found - blamed)
     time = recurring if trace.devices else recurring | (_in_small_operators(holders) - explained)
     rows = rows[~holders.is_loop]
     held = sum_by(events.name[rows], time.within(events.start[rows], events.end(rows)), len(trace.names))
     rows = rows[held[events.name[rows]] >= least]
     rows = rows[~trace.names.classify(events.name[rows], is_anonymous_frame, bool)]
     blamed = (time & events.covered(rows)) | (recurring & _own_lines_of_loops(holders))
-    return HostWork(blamed, recurring - blamed)
+    return HostWork(blamed, found - blamed)
 
 
 def _recurring(holders: Holders, long: Intervals, steps: Ids, least_ns: float) -> Intervals:
@@ -67,6 +68,16 @@ def _recurring(holders: Holders, long: Intervals, steps: Ids, least_ns: float) -
     usual = np.quantile(per_step, 0.5, axis=1, method="lower") * len(steps)
     is_last = following >= len(calls)
     return long.where(counts & ((usual > least_ns)[place] | (is_last & (usual > least_ns).any())))
+
+
+def _calls_beside_a_busy_device(holders: Holders) -> Intervals:
+    """A runtime call that lasts for as long as the device works is likelier a wait than work."""
+    events = holders.trace.events
+    calls = holders.rows[(events.kind[holders.rows] == int(Kind.RUNTIME)) & (events.duration[holders.rows] >= _SHORTEST_UNNAMED_NS)]
+    if not len(calls):
+        return Intervals.none()
+    busy = events.covered(events.work).within(events.start[calls], events.end(calls))
+    return events.covered(calls[busy > 0.9 * events.duration[calls]])
 
 
 def _in_small_operators(holders: Holders) -> Intervals:

@@ -1,6 +1,7 @@
 """What the findings share whose host time is marked by a role: loading, garbage collection, compilation, fallbacks."""
 
 from stepscope.derive.nesting import outermost
+from stepscope.derive.startup import startup_of
 from stepscope.findings.candidate import Candidate, Case
 from stepscope.findings.preconditions import marks
 from stepscope.model.kinds import Role
@@ -11,7 +12,7 @@ from stepscope.replay.graph import Change
 
 def pause(case: Case, role: Role, what: str, *, names_inner_frame: bool = False) -> Candidate | None:
     """Proposes to remove the time in events with this role. `what` begins the evidence."""
-    time = case.host.of_role(role)
+    time = case.host.of_role(role) - startup_of(case.trace)[0]
     if not case.matters(amount := case.per_step(time)):
         return None
     rows = case.own(outermost(case.trace.events, case.host.events_with(role)))

@@ -53,6 +53,8 @@ class HostTime:
             launched = np.bincount(graph.queues.call[graph.queues.call >= 0], minlength=len(events))
             busy = busy[(events.duration[busy] < 5 * _LONG_NS) | (launched[busy] > 1)]
             busy = np.append(busy[~np.isin(busy, polls_of(self.trace))], events.with_role(Role.RELAY))
+            feeding = graph.queues.call[(graph.queues.call >= 0) & ~graph.queues.on_host]
+            busy = np.append(busy, feeding[events.kind[feeding] == int(Kind.OP)])
         hosted = host_collectives(self.trace)
         calls = self.events_with(Role.COMMUNICATION)
         busy = np.append(busy, calls[~np.isin(calls, hosted.event[hosted.is_message])])

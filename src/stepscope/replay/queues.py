@@ -9,6 +9,7 @@ import numpy as np
 
 from stepscope.derive.host_collectives import host_collectives
 from stepscope.derive.launches import passed_on
+from stepscope.derive.threads import driving_tracks
 from stepscope.derive.waits.calls import blocking_copies
 from stepscope.derive.waits.table import Certainty, Waits, Why
 from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, latest_match
@@ -94,13 +95,15 @@ def queues_of(trace: Trace, waits: Waits, begin: int, end: int, last: int) -> Qu
 
 
 def _launches(trace: Trace, work: Ids) -> Ids:
-    """Each piece's launch. What a runtime starts by itself has no correlation id, and goes with the latest launch."""
+    """Each piece's launch. What a runtime starts by itself has no correlation id, and goes with the latest operator."""
     events = trace.events
     launch = events.launch[work]
-    own = np.flatnonzero(launch < 0)
-    if len(own) and trace.capture.launch_evidence == "id" and (keys := trace.capture.argument_keys.get("correlation")):
-        own = own[trace.arguments.integers(events, work[own], *keys) <= 0]
-        calls = events.placed(launch[launch >= 0])
+    keys, own = trace.capture.argument_keys.get("correlation"), np.flatnonzero(launch < 0)
+    if not keys or trace.capture.launch_evidence != "id" or len(own) == len(work):
+        return launch
+    if len(own := own[trace.arguments.integers(events, work[own], *keys) <= 0]):
+        calls = events.timed(events.of_kind(Kind.OP))
+        calls = calls[driving_tracks(trace)[events.track[calls]]]
         calls = calls[np.argsort(events.start[calls], kind="stable")]
         launch[own] = follow(calls, np.searchsorted(events.start[calls], events.start[work[own]], "right") - 1)
     return launch

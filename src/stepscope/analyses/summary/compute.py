@@ -23,7 +23,8 @@ from stepscope.analyses.replay_report import (
 )
 from stepscope.analyses.summary.conclusion import CONCLUSION, conclusion_table
 from stepscope.findings.candidate import Case
-from stepscope.findings.ranking import Proposals, findings, proposals
+from stepscope.findings.proposing import Proposals, proposals
+from stepscope.findings.ranking import findings
 from stepscope.model.answer import TRACE_ID, Answer, Row, Schema, Table
 from stepscope.model.finding import Finding
 from stepscope.model.intervals import partition
