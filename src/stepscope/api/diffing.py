@@ -9,7 +9,7 @@ from stepscope.analyses.diff.compare import Gate, compare
 from stepscope.analyses.diff.pairing import pair_steps
 from stepscope.analyses.diff.profile import profile_of
 from stepscope.analyses.diff.side import DiffSide
-from stepscope.engine.trace_set import TraceSet
+from stepscope.engine.trace_set import TraceSet, not_read
 from stepscope.model.answer import Answer
 from stepscope.model.errors import FileError, UsageError
 
@@ -40,7 +40,8 @@ def diff(before: TraceSet, after: TraceSet, gate: Gate | None) -> Answer:
     if pairing := pair_steps(old.shared_steps, new.shared_steps):
         old, new = _narrowed(before, old, pairing.steps[0]), _narrowed(after, new, pairing.steps[1])
     answer = compare(old, new, gate, pairing, [[error.path for error in each.errors] for each in (before, after)])
-    return replace(before, errors=[*before.errors, *after.errors]).with_read_errors(answer)
+    decisions = dict.fromkeys([*before.decisions(), *after.decisions()])
+    return replace(answer, notes=[*answer.notes, *decisions, *map(not_read, [*before.errors, *after.errors])])
 
 
 def _side(traces: TraceSet) -> DiffSide:
