@@ -32,6 +32,8 @@ ifndef TRACE
 	$(BIN)/python bench/timeline.py
 	$(BIN)/python bench/replay.py
 	$(BIN)/python bench/planted.py
+	$(BIN)/python bench/scorecard.py
+	$(BIN)/python bench/overhead.py
 	$(BIN)/python bench/predictions.py
 	$(BIN)/python bench/gates.py
 	$(BIN)/python bench/gate_statistics.py

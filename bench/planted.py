@@ -1,8 +1,14 @@
-"""Real CPU recordings with one planted fault each, and healthy ones: how often does the first finding name it?"""
+"""Real CPU recordings with one planted fault each, and healthy ones: how often does the first finding name it?
+
+Everything is recorded twice: on an idle machine, and beside a spinning process for each core.
+"""
 
 import gc
+import importlib
 import itertools
 import shutil
+import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -12,12 +18,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
-from training import MODELS, loader_of, record_with, recordings_folder
+from training import MODELS, busy_cores, loader_of, record_with, recordings_folder
 
 import stepscope
 
 HEALTHY = "healthy"
-WARM_STEPS, RECORDED_STEPS = 2, 6
+WARM_STEPS, RECORDED_STEPS, STALLED_STEP = 2, 6, 7
+LATE_IMPORTS = ("pandas", "openpyxl")
 
 
 class Case(NamedTuple):
@@ -28,11 +35,21 @@ class Case(NamedTuple):
     model: str
     scale: float  # of the batch
     stacks: bool
-    ranks: int = 1
+    ranks: int
+    number: int
 
     @property
     def name(self) -> str:
-        parts = [self.code, self.fault, self.place, self.severity, self.model, f"x{self.scale}", f"{self.ranks}ranks"]
+        parts = [
+            self.number,
+            self.code,
+            self.fault,
+            self.place,
+            self.severity,
+            self.model,
+            f"x{self.scale}",
+            f"{self.ranks}ranks",
+        ]
         return "_".join(map(str, parts)) + "_stacks" * self.stacks
 
 
@@ -52,8 +69,13 @@ def cases() -> list[Case]:
         " sleep loader 1, big_batch start 2",
         ("exposed-communication", 2): "all_reduce end 16, all_gather start 16, all_reduce middle 32, wide start 0,"
         " all_reduce start 64, all_gather end 32",
-        (HEALTHY, 1): ", ".join(["none start 0"] * 7 + ["memory start 0"] * 2 + ["compiled start 1"]),
-        (HEALTHY, 2): "none start 0, none start 0, none start 0",
+        ("occasional-stall", 1): "checkpoint end 1, checkpoint start 2, sleep_once middle 6, sleep_once end 20,"
+        " evaluate end 30, python_once start 10",
+        ("cold-start", 1): "compiled start 1, compiled middle 2, late_import end 1, late_import start 1",
+        ("graph-break", 1): "broken start 0, broken start 0, broken start 0",
+        ("profiler-overhead", 1): "calls start 0, calls start 0, calls start 0",
+        (HEALTHY, 1): ", ".join(["none start 0"] * 13 + ["memory start 0"] * 2 + ["compiled start 1"]),
+        (HEALTHY, 2): ", ".join(["none start 0"] * 4),
     }
     # Cycles of lengths with no common factor, so that the combinations vary.
     models = itertools.cycle(["mlp", "cnn", "transformer", "lstm"])
@@ -61,10 +83,12 @@ def cases() -> list[Case]:
     found = []
     for (code, ranks), plan in plans.items():
         for fault, place, severity in (each.split() for each in plan.split(",")):
-            model = "wide" if fault == "wide" else next(models)
+            model = fault if fault in MODELS else next(models)
             if (code, ranks, model) == (HEALTHY, 2, "mlp"):
                 model = "cnn"  # the other's gradients are large for its work, which is a fault
-            found.append(Case(code, fault, place, float(severity), model, next(scales), next(stacks), ranks))
+            # Only stacks show an import, and only they cost that much.
+            has_stacks = next(stacks) or fault in ("late_import", "calls")
+            found.append(Case(code, fault, place, float(severity), model, next(scales), has_stacks, ranks, len(found)))
     return found
 
 
@@ -75,13 +99,14 @@ def scaled(values, mode):
 class Faults:
     """Each public method is one step's worth of a fault."""
 
-    def __init__(self, case: Case, step_seconds: float) -> None:
+    def __init__(self, case: Case, step_seconds: float, model, batch) -> None:
         self._severity, self._seconds = case.severity, case.severity * step_seconds
         self._turns, self._kept = itertools.count(1), []
         self._numbers = np.random.default_rng(0).random(200_000)
-        if case.fault in ("python", "numpy", "tensors"):
+        self._model, self._batch = model, batch
+        if (work := case.fault.removesuffix("_once")) in ("python", "numpy", "tensors"):
             self._repeats = 1
-            self._repeats = max(1, round(self._seconds / fastest(getattr(self, case.fault))))
+            self._repeats = max(1, round(self._seconds / fastest(getattr(self, work))))
         elif case.fault in ("new_constant", "new_shape", "compiled"):
             torch.compiler.reset()
             torch._dynamo.config.recompile_limit = 100
@@ -104,6 +129,29 @@ class Faults:
     def tensors(self) -> None:
         for _ in range(self._repeats):
             torch.nn.functional.interpolate(torch.ones(1, 3, 64, 64), scale_factor=4, mode="bicubic")
+
+    def sleep_once(self) -> None:
+        if next(self._turns) == STALLED_STEP:
+            self.sleep()
+
+    def python_once(self) -> None:
+        if next(self._turns) == STALLED_STEP:
+            self.python()
+
+    def checkpoint(self) -> None:
+        if next(self._turns) == STALLED_STEP:
+            with tempfile.TemporaryFile() as file:
+                torch.save([self._model.state_dict(), np.zeros(int(self._severity * 2**25))], file)
+
+    def evaluate(self) -> None:
+        if next(self._turns) == STALLED_STEP:
+            with torch.no_grad():
+                for _ in range(int(self._severity)):
+                    self._model(self._batch[0])
+
+    def late_import(self) -> None:
+        if next(self._turns) == 1:
+            importlib.import_module(next(name for name in LATE_IMPORTS if name not in sys.modules))
 
     def collect(self) -> None:
         if next(self._turns) % round(1 / self._severity) == 0:
@@ -155,31 +203,35 @@ def train_step(model, optimizer, batch, faults: dict[str, Callable[[], None]]) -
     faults.get("end", nothing)()
 
 
-def record(case: Case, folder: Path, rank: int, number: int) -> None:
-    model = MODELS[case.model][0]()
+def record(case: Case, folder: Path, rank: int) -> None:
+    model, number = MODELS[case.model][0](), case.number
+    if case.code == "graph-break":
+        torch.compiler.reset()
+        model = torch.compile(model, backend="aot_eager")
     optimizer = (torch.optim.AdamW if number % 2 else torch.optim.SGD)(model.parameters(), lr=1e-3)
     batch = next(iter(loader_of(case.model, case.scale)))
     step_seconds = fastest(lambda: train_step(model, optimizer, batch, {}))
     is_faulty = case.code != "straggler" or rank == number % 2
-    faults = {case.place: getattr(Faults(case, step_seconds), case.fault, nothing)} if is_faulty else {}
+    faults = {case.place: getattr(Faults(case, step_seconds, model, batch), case.fault, nothing)} if is_faulty else {}
     scale = case.scale * (1 + case.severity if case.fault == "big_batch" and is_faulty else 1)
     loader = loader_of(case.model, scale, faults.get("loader", nothing))
     if case.ranks > 1:
         model = torch.nn.parallel.DistributedDataParallel(model, forward_sync_buffers=False)
     # With stacks, one compilation is tens of thousands of frames.
     steps = 3 if case.code == "recompilation" and case.stacks else RECORDED_STEPS
+    wait, warm_steps, steps = (0, 0, 3) if case.code == "cold-start" else (1, WARM_STEPS, steps)
     options = {"stacks": case.stacks, "shapes": number % 3 == 0, "memory": case.fault in ("keep", "memory")}
     gc.collect()  # of the last case's garbage, which would be a second fault
-    with stepscope.profile(folder, wait=1, warmup=WARM_STEPS, active=steps, **options) as profile:
-        for batch in itertools.islice(loader, 1 + WARM_STEPS + steps):
+    with stepscope.profile(folder, wait=wait, warmup=warm_steps, active=steps, **options) as profile:
+        for batch in itertools.islice(loader, wait + warm_steps + steps):
             train_step(model, optimizer, batch, faults)
             profile.step()
 
 
 def record_all(folder: Path, rank: int, ranks: int) -> None:
-    for number, case in enumerate(cases()):
+    for case in cases():
         if case.ranks == ranks:
-            record(case, folder / case.name, rank, number)
+            record(case, folder / case.name, rank)
 
 
 def score(folder: Path) -> None:
@@ -198,12 +250,20 @@ def score(folder: Path) -> None:
     print(f"({named.total() / totals.total():.0%}). {healthy - quiet} of {healthy} healthy runs have a finding.")
 
 
+def record_missing(folder: Path) -> None:
+    for ranks in (1, 2):
+        group = [case for case in cases() if case.ranks == ranks]
+        if any(len(list((folder / case.name).glob("*.json.gz"))) != ranks for case in group):
+            for case in group:
+                shutil.rmtree(folder / case.name, ignore_errors=True)
+            record_with(ranks, record_all, folder)
+
+
 if __name__ == "__main__":
     with recordings_folder(__doc__) as folder:
-        for ranks in (1, 2):
-            group = [case for case in cases() if case.ranks == ranks]
-            if any(len(list((folder / case.name).glob("*.json.gz"))) != ranks for case in group):
-                for case in group:
-                    shutil.rmtree(folder / case.name, ignore_errors=True)
-                record_with(ranks, record_all, folder)
-        score(folder)
+        record_missing(folder / "idle")
+        with busy_cores():
+            record_missing(folder / "busy")
+        for load in ("idle", "busy"):
+            print(f"With {load} cores:")
+            score(folder / load)

@@ -25,6 +25,8 @@ def judged(case: dict, corpus: Path) -> tuple[str, str]:
         return first, "agrees"
     if first in case["also_true"]:
         return first, "also true"
+    if first in case.get("true_on_review", ()):
+        return first, "true on review"
     return first, "silent" if first == NONE and "No findings" not in str(summary) else "misleading"
 
 
@@ -39,7 +41,7 @@ if __name__ == "__main__":
         first, verdict = judged(case, corpus)
         verdicts[verdict] += 1
         if verdict != "agrees":
-            print(f"{verdict:11}{case['paths'][0]}: {first}, where {case['expected']} was expected")
+            print(f"{verdict:16}{case['paths'][0]}: {first}, where {case['expected']} was expected")
     print(f"Of {len(cases)} cases:", ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()))
     label, count = Counter(case["expected"] for case in cases).most_common(1)[0]
     print(f"{verdicts['agrees'] / len(cases):.0%} agree. Always answering {label} scores {count / len(cases):.0%}.")

@@ -3,6 +3,7 @@
 import argparse
 import datetime
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -24,6 +25,31 @@ class Recurrent(nn.Module):
 
     def forward(self, sequences):
         return self.head(self.lstm(sequences)[0][:, -1])
+
+
+class Branching(nn.Module):
+    """Each test of a tensor breaks the graph."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second, self.head = nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, CLASSES)
+
+    def forward(self, values):
+        values = self.first(values).relu()
+        if values.sum() > 0:
+            values = values * 2
+        return self.head(self.second(values))
+
+
+class Wrapped(nn.Module):
+    """Far more Python calls than work, as under many hooks and wrappers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Identity() for _ in range(1500)), nn.Linear(64, CLASSES))
+
+    def forward(self, values):
+        return self.layers(values)
 
 
 def mlp(width: int = 512) -> nn.Module:
@@ -49,6 +75,8 @@ MODELS = {
     "transformer": (transformer, (48, 64), 16),
     "lstm": (Recurrent, (32, 32), 64),
     "wide": (lambda: mlp(2048), (256,), 8),  # many gradients for little work
+    "broken": (Branching, (64,), 64),
+    "calls": (Wrapped, (64,), 8),
 }
 
 
@@ -90,6 +118,17 @@ def _rank(rank: int, ranks: int, job: Callable[[Path, int, int], None], folder: 
     if ranks > 1:
         dist.barrier()
         dist.destroy_process_group()
+
+
+@contextmanager
+def busy_cores() -> Iterator[None]:
+    spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in os.sched_getaffinity(0)]
+    try:
+        yield
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
 
 
 @contextmanager

@@ -39,7 +39,7 @@ class Job:
         for _ in range(20):
             if self.on_device:
                 self.launch(kernel_us=length // 20)
-                self.now += length // 20 - 6
+                self.spend(length // 20 - 8, "aten::view", make=op)
             else:
                 self.spend(length // 20, "aten::mm", make=op)
         if trains:
@@ -57,7 +57,9 @@ class Job:
         opened = [frame(name, depth, self.now + 10 - 2 * depth) for depth, name in enumerate(open_frames)]
         result = load(opened + self.events, **header).summary()
         found = [SimpleNamespace(**each) for each in result.findings]
-        return SimpleNamespace(found=found, codes=[each.code for each in found], result=result, **result.rows("conclusion")[0])
+        return SimpleNamespace(
+            found=found, codes=[each.code for each in found], result=result, **result.rows("conclusion")[0]
+        )
 
 
 def job_with(extra, steps=6, **options):
@@ -75,7 +77,11 @@ def test_a_stall_is_named_with_how_often_and_its_average_cost(on_device, steps, 
     job = job_with(lambda job, index: index in slow and job.spend(2_000_000, *names), steps, on_device=on_device)
     summary = job.summary(OPEN_FRAMES[:1])
     [found] = summary.found
-    assert (found.code, found.title.endswith(function), found.source["function"]) == ("occasional-stall", True, function)
+    assert (found.code, found.title.endswith(function), found.source["function"]) == (
+        "occasional-stall",
+        True,
+        function,
+    )
     assert advice in found.advice
     assert ("Once in" if len(slow) == 1 else f"{len(slow)} of {steps} steps") in found.evidence
     assert found.saving_ns == pytest.approx(2e9 * len(slow) / steps, rel=0.01)
@@ -84,7 +90,7 @@ def test_a_stall_is_named_with_how_often_and_its_average_cost(on_device, steps, 
 
 def test_a_stall_fails_a_budget_that_forbids_any_finding(tmp_path):
     job = job_with(lambda job, index: index == 3 and job.spend(500_000))
-    budget = write(tmp_path / "b.toml", b'version = 1\n[findings]\ncodes = ["any"]\n'.replace(b"findings", b"forbid"))
+    budget = write(tmp_path / "b.toml", b'version = 1\n[forbidden_findings]\ncodes = ["any"]\n')
     outcome = cli("check", write(tmp_path / "t.json", job.events), "--budget", budget)
     assert (outcome.status, "occasional-stall" in outcome.out) == (1, True)
     assert "--stacks" in job.summary().found[0].advice
@@ -126,7 +132,9 @@ def test_a_server_that_waits_for_requests_is_not_at_fault(name, pause):
 def test_noise_widens_a_saving_and_keeps_the_finding(seed):
     chance, job = random.Random(seed), Job()
     lengths = chance.sample([10_000, 12_000, 19_000], 3)
-    job.steps(3, lambda index: (job.spend(chance.randint(5000, 9000), LOADER, make=annotation), job.model(lengths[index])))
+    job.steps(
+        3, lambda index: (job.spend(chance.randint(5000, 9000), LOADER, make=annotation), job.model(lengths[index]))
+    )
     [found] = job.summary().found
     assert found.code == "input-pipeline"
     assert found.saving_low_ns < found.saving_ns < found.saving_high_ns
@@ -285,7 +293,9 @@ def test_an_upload_of_a_few_bytes_is_a_sync(size, code):
         for _ in range(5):
             job.launch(kernel_us=1000)
             job.call("cudaMemcpy", 1010, "aten::to")
-            copy = kernel("Memcpy HtoD (Pageable -> Device)", job.now - 8, 2, job.launches, category="gpu_memcpy", bytes=size)
+            copy = kernel(
+                "Memcpy HtoD (Pageable -> Device)", job.now - 8, 2, job.launches, category="gpu_memcpy", bytes=size
+            )
             job.events.append(copy)
             job.spend(400, "aten::view", make=op)
 
@@ -296,7 +306,11 @@ def test_an_upload_of_a_few_bytes_is_a_sync(size, code):
 def test_copies_that_hold_only_the_device_are_found(direction, codes):
     events = []
     for step in range(6):
-        events += [marker(step, step * 100, 100), op("aten::to", step * 100 + 1, 40), op("aten::mm", step * 100 + 50, 40)]
+        events += [
+            marker(step, step * 100, 100),
+            op("aten::to", step * 100 + 1, 40),
+            op("aten::mm", step * 100 + 50, 40),
+        ]
         events += [launch(2 * step + 1, step * 100 + 5, 4, "cudaMemcpyAsync"), launch(2 * step + 2, step * 100 + 55)]
         events.append(kernel(f"Memcpy {direction}", 15 + step * 10_002, 4000, 2 * step + 1, category="gpu_memcpy"))
         events.append(kernel("gemm", 4016 + step * 10_002, 6000, 2 * step + 2))

@@ -36,13 +36,14 @@ def idle_server(holders: Holders) -> Intervals:
 def host_work(holders: Holders, long: Intervals, explained: Intervals, steps: Ids) -> HostWork:
     """`long` are the long stretches of these steps, and `explained` is the time that has another cause."""
     trace, events, rows = holders.trace, holders.trace.events, holders.rows
-    least = _LEAST_SHARE * int((trace.steps.end - trace.steps.start)[steps].sum())
+    windows = Intervals.union_of(trace.steps.start[steps], trace.steps.end[steps])
+    least = _LEAST_SHARE * windows.length
     found = _recurring(holders, long - explained, steps, 0 if trace.devices else least)
     recurring = found - _calls_beside_a_busy_device(holders)
     if not holders.is_frame.any():
         blamed = recurring.at_least(_SHORTEST_UNNAMED_NS) if trace.devices else recurring
         return HostWork(blamed, found - blamed)
-    time = recurring if trace.devices else recurring | (_in_small_operators(holders) - explained)
+    time = recurring if trace.devices else recurring | ((_in_small_operators(holders) & windows) - explained)
     rows = rows[~holders.is_loop]
     held = sum_by(events.name[rows], time.within(events.start[rows], events.end(rows)), len(trace.names))
     rows = rows[held[events.name[rows]] >= least]
@@ -73,7 +74,9 @@ def _recurring(holders: Holders, long: Intervals, steps: Ids, least_ns: float) -
 def _calls_beside_a_busy_device(holders: Holders) -> Intervals:
     """A runtime call that lasts for as long as the device works is likelier a wait than work."""
     events = holders.trace.events
-    calls = holders.rows[(events.kind[holders.rows] == int(Kind.RUNTIME)) & (events.duration[holders.rows] >= _SHORTEST_UNNAMED_NS)]
+    calls = holders.rows[
+        (events.kind[holders.rows] == int(Kind.RUNTIME)) & (events.duration[holders.rows] >= _SHORTEST_UNNAMED_NS)
+    ]
     if not len(calls):
         return Intervals.none()
     busy = events.covered(events.work).within(events.start[calls], events.end(calls))

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.findings import exposed_communication, input_pipeline, profiler_overhead, straggler
-from stepscope.findings.advice import advice_for
-from stepscope.findings.candidate import LEAST_SAVING, Candidate, Case, are_slow
+from stepscope.findings.candidate import LEAST_SAVING, Candidate, are_slow
 from stepscope.findings.proposing import Proposals
 from stepscope.findings.registry import rules
 from stepscope.model.arrays import Floats, Mask
@@ -21,11 +20,11 @@ from stepscope.replay.overhead import UNCERTAINTY
 from stepscope.replay.predictions import Estimate, estimate, savings
 from stepscope.replay.ranks import Fix, Ranks
 from stepscope.replay.stragglers import find_stragglers, lateness
-from stepscope.sources import plugins
 
 _MOST_TITLES = 8
 _LEAST_WORK = 10  # kernels and copies, in a lone step or in inferred ones
 _OVERHEAD = profiler_overhead.RULE.code
+
 
 class Search(NamedTuple):
     findings: list[Finding]
@@ -80,7 +79,7 @@ class _Judge:
         if not (change := candidate.change):
             finding = _finding(ranks, index, code, candidate, candidate.measured_saving, len(having) == 1)
             return [(candidate.at_stake_ns, finding)]
-        if self.is_fragment or not self._leaves_room(change, having):
+        if self.is_fragment:
             return []
 
         counts = np.ones(len(self._measured), bool) if rule.is_sporadic else ~are_slow(self._measured)
@@ -90,7 +89,7 @@ class _Judge:
         is_for_absent_peers = change.transfer != 1 and ranks.share_lacking_peers * steps.mean() > most.mean() / 2
         judged = most if is_for_absent_peers else saved[0]
         least = (profiler_overhead.LEAST_SHARE if code == _OVERHEAD else LEAST_SAVING) * float(steps.mean())
-        if judged.mean() <= least:
+        if judged.mean() <= least or not self._leaves_room(change, having):
             if not rule.is_sporadic and not is_for_absent_peers and code != _OVERHEAD:
                 self._too_small.append((float(judged.mean()), code, _Trial(having, changes, saved)))
             return []

@@ -12,7 +12,9 @@ from stepscope.replay.ranks import Rank
 from stepscope.replay.stragglers import Lateness, Straggler
 
 _ADVICE = {
-    "more-work": say("Balance the ranks: batch samples by length, and share out any work that only this rank does."),
+    "more-work": say(
+        "Balance the ranks: give each inputs of like length, and share out any work that only this rank does."
+    ),
     "slower": say(
         "Check this rank's device and host for throttling, errors or another tenant, or replace the machine."
     ),
