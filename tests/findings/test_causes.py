@@ -243,7 +243,8 @@ def retry(job):
     ],
 )
 def test_the_allocator_gets_its_own_finding_and_cause(churn, words):
-    [found] = job_with(lambda job, index: churn(job), on_device=True).summary().found
+    job = Job(on_device=True)
+    [found] = job.steps(6, lambda index: (churn(job), job.launch(), job.launch())).summary().found
     assert (found.code, words in found.evidence + found.advice) == ("allocator-churn", True)
     assert found.saving_ns == pytest.approx(8e6, rel=0.1)
 

@@ -28,7 +28,8 @@ def open_at_start(trace: Trace, rows: Ids) -> Mask:
 
     Their line is the one that ran then. The profiler lists them first, before any frame has returned.
     """
-    return (trace.events.kind[rows] == int(Kind.PYTHON)) & (trace.events.start[rows] <= _profiler_start(trace))
+    chosen: Mask = (trace.events.kind[rows] == int(Kind.PYTHON)) & (trace.events.start[rows] <= _profiler_start(trace))
+    return chosen
 
 
 @once_per_trace

@@ -43,7 +43,8 @@ def _only_at_first(trace: Trace, slow: Ids, first_end: int) -> Ids:
     events = trace.events
     name, is_early = events.name[slow], events.start[slow] < first_end
     early, later = (sum_by(name, events.duration[slow] * each, len(trace.names)) for each in (is_early, ~is_early))
-    return slow[is_early & (early > _TIMES_SLOWER * later / max(len(trace.steps) - 1, 1))[name]]
+    found: Ids = slow[is_early & (early > _TIMES_SLOWER * later / max(len(trace.steps) - 1, 1))[name]]
+    return found
 
 
 def _first_launches(trace: Trace, slow: Ids) -> Ids:
@@ -51,7 +52,7 @@ def _first_launches(trace: Trace, slow: Ids) -> Ids:
     events = trace.events
     launches = slow[events.role[slow] == int(Role.LAUNCH)]
     if not len(launches):
-        return launches
+        return np.zeros(0, int)
     kernels = events.work[events.launch[events.work] >= 0]
     name, launched = events.name[kernels], events.start[events.launch[kernels]]
     firsts = kernels[-launched == max_by(name, -launched, len(trace.names))[name]]
@@ -64,7 +65,7 @@ def _first_operators(trace: Trace, early: Ids) -> Ids:
     early = early[(events.kind[early] == int(Kind.OP)) & (events.duration[early] >= _SLOW_OPERATOR_NS)]
     early = early[np.isin(events.role[early], (Role.NONE, Role.SETUP))]
     if not len(early) or (steps.method == "markers" and steps.number[0] > 0):  # it was warmed up
-        return early[:0]
+        return np.zeros(0, int)
     if len(steps) == 1:
         # On the CPU, a call with larger inputs is slower too. On a device only its kernels are.
         early = early[np.isin(early, events.operator[events.of_kind(Kind.KERNEL)])]
@@ -72,7 +73,8 @@ def _first_operators(trace: Trace, early: Ids) -> Ids:
     name, start = events.name[calls], events.start[calls]
     is_first = -start == max_by(name, -start, len(trace.names))[name]
     longest = max_by(name[~is_first], events.duration[calls[~is_first]], len(trace.names))[events.name[early]]
-    return early[(longest >= 0) & (events.duration[early] // _TIMES_SLOWER >= longest)]
+    found: Ids = early[(longest >= 0) & (events.duration[early] // _TIMES_SLOWER >= longest)]
+    return found
 
 
 def _around_loads(trace: Trace, first_end: int) -> Intervals:

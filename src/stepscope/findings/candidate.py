@@ -43,7 +43,8 @@ class Candidate:
 
 def are_slow(steps: Times | Floats) -> Mask:
     """Which steps are far slower than the rest. They are never more than half."""
-    return steps > _SLOW_FACTOR * np.sort(steps)[(len(steps) - 1) // 2]
+    chosen: Mask = steps > _SLOW_FACTOR * np.sort(steps)[(len(steps) - 1) // 2]
+    return chosen
 
 
 @dataclass(frozen=True)

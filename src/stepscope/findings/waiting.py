@@ -24,7 +24,8 @@ def blocking_uploads(case: Case) -> Mask:
     calls = waits.event[waits.why == Why.UPLOAD]
     operators = events.operator[calls][events.operator[calls] >= 0]
     copies = (events.kind[queues.event] == int(Kind.COPY)) & np.isin(events.operator[queues.event], operators)
-    return copies | (queues.blocks & np.isin(queues.call, calls))
+    chosen: Mask = copies | (queues.blocks & np.isin(queues.call, calls))
+    return chosen
 
 
 def uploads_only_scalars(case: Case) -> bool:
