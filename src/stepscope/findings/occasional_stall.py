@@ -130,8 +130,8 @@ def _layers(holders: Holders, windows: Intervals, lost_ns: float) -> dict[str, I
     calls = events.covered(np.flatnonzero(is_call & driving_tracks(trace)[events.track]))
     functions = holders.rows[holders.is_users & ~holders.is_loop & (events.duration[holders.rows] > lost_ns / 4)]
     return {
-        "checkpoint": marked(Role.CHECKPOINT, getattr(Phase, "CHECKPOINT", 99)),
-        "evaluation": marked(Role.EVALUATION, getattr(Phase, "EVALUATION", 99)),
+        "checkpoint": marked(Role.CHECKPOINT, Phase.CHECKPOINT),
+        "evaluation": marked(Role.EVALUATION, Phase.EVALUATION),
         "start-up": startup_of(trace)[0],
         "idle": idle_server(holders),
         **{code: events.covered(events.with_role(role)) for code, role in _ROLES.items()},

@@ -16,14 +16,14 @@ Proposals = dict[str, Candidate]
 
 def proposals(case: Case) -> tuple[Proposals, list[str]]:
     """Candidates by code, and a note for each plug-in's rule that failed. Figures known to be wrong give none."""
-    found, failures = {}, list[str]()
+    found, failures, capture = {}, list[str](), case.trace.capture
     cases = {False: case, True: replace(case, with_slow_steps=True)}
     cases[True] = case if len(cases[True].steps) == len(case.steps) else cases[True]  # to share what is derived
     for code, rule in rules().items() if case.step_ns and not case.rank.lacking else ():
         try:
             if each := rule.propose(cases[rule.is_sporadic]):
                 advice = each.advice or advice_for(case.trace, code, rule.advice)
-                if each.lacks_stacks and case.trace.capture.framework == "pytorch":
+                if each.lacks_stacks and capture.framework == "pytorch" and "stacks" not in capture.enabled_options:
                     advice = sentences(advice, _HOW_TO_GET_A_LINE)
                 found[code] = replace(each, title=each.title or rule.title, advice=advice)
         except Exception as error:
