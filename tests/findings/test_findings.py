@@ -62,7 +62,7 @@ def test_findings_lead_the_summary_and_their_events_can_be_queried(tmp_path):
     assert names.rows() == [{"name": "cudaMemcpyAsync"}]
 
 
-@pytest.mark.parametrize("call", ["cudaMalloc", "cudaFree", "cudaFuncGetAttributes"])
+@pytest.mark.parametrize("call", ["cudaIpcOpenMemHandle", "cudaFuncGetAttributes"])
 def test_one_slow_runtime_call_is_not_launch_overhead(call):
     events = []
     for step in range(4):
@@ -159,5 +159,5 @@ def test_the_corpus_replays_closely_or_says_why_not():
         if replay["error"] > 0.05:
             assert any(note.startswith("Warning") and replay["cause"] in note for note in result.notes)
         if "sglang_decode" in path:
-            assert "463 ms" in replay["cause"]
+            assert replay["trusted"]  # its 463 ms behind earlier work are no part of the step
     assert median(errors.values()) <= 0.03

@@ -144,7 +144,8 @@ def lacks_records(trace: Trace) -> Mask:
     untimed = np.setdiff1d(events.work, events.timed(events.work), assume_unique=True)
     if np.count_nonzero(events.step[untimed] < 0) > max(0.05 * len(events.work), 2):
         partial[:] = True
-    return partial | _cut_off(trace) | (steps.host_end == UNKNOWN)
+    partial |= _cut_off(trace) | (steps.host_end == UNKNOWN)
+    return partial
 
 
 def _caught_in_part(trace: Trace) -> Mask:
