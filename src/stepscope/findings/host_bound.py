@@ -58,7 +58,7 @@ def _advice(case: Case, time: Intervals, blamed: list[int]) -> str:
         return advice_on(trace, "logging")
     if names and (is_sleep(names[0]) or is_blocking_frame(names[0])):
         return say("The thread sleeps or waits here. Remove the wait, or leave it to another thread.")
-    if len(events.with_role(Role.ITERATION)):
+    if case.rank.serves:
         return advice_on(trace, "scheduling")
     if not names and not case.has_stacks:
         unknown = say("Nothing was recorded in that time, so first find what runs then.")

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from stepscope.derive.phases import find_phases
+from stepscope.derive.side_work import side_work_of
 from stepscope.derive.startup import startup_of
 from stepscope.derive.threads import driving_tracks
 from stepscope.derive.waits.account import waits_of
@@ -19,7 +19,7 @@ from stepscope.knowledge.host_activity import is_logging
 from stepscope.model.arrays import Ids, is_any
 from stepscope.model.finding import FindingRule
 from stepscope.model.intervals import Intervals, partition
-from stepscope.model.kinds import Kind, Phase, Role
+from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import joined, say, sentences
 from stepscope.model.trace import Trace
 from stepscope.model.units import duration, percent
@@ -120,30 +120,21 @@ def _long_events(trace: Trace) -> Holders:
 
 def _layers(holders: Holders, windows: Intervals, lost_ns: float) -> dict[str, Intervals]:
     """When the host was in each cause. Where they overlap, the first counts."""
-    trace, events, phases = holders.trace, holders.trace.events, find_phases(holders.trace)
-
-    def marked(role: Role, phase: Phase) -> Intervals:
-        inferred = Intervals(phases.start, phases.end).where(phases.phase == phase)
-        return events.covered(holders.rows[events.role[holders.rows] == int(role)]) | inferred
-
+    trace, events, side_work = holders.trace, holders.trace.events, side_work_of(holders.trace)
     is_call = is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))
     calls = events.covered(np.flatnonzero(is_call & driving_tracks(trace)[events.track]))
     functions = holders.rows[holders.is_users & ~holders.is_loop & (events.duration[holders.rows] > lost_ns / 4)]
     return {
-        "checkpoint": marked(Role.CHECKPOINT, Phase.CHECKPOINT),
-        "evaluation": marked(Role.EVALUATION, Phase.EVALUATION),
+        "checkpoint": side_work.checkpoint,
+        "evaluation": side_work.evaluation,
         "start-up": startup_of(trace)[0],
         "idle": idle_server(holders),
         **{code: events.covered(events.with_role(role)) for code, role in _ROLES.items()},
         "peers": waits_of(trace).for_peers,
         "device": waits_of(trace).for_device,
-        "host": (windows - calls).at_least(_SHORTEST_NS) - _device_busy(trace) | events.covered(functions),
+        "host": (windows - calls).at_least(_SHORTEST_NS) - events.covered(events.work) | events.covered(functions),
         "operators": calls,
     }
-
-
-def _device_busy(trace: Trace) -> Intervals:
-    return trace.events.covered(trace.events.work)
 
 
 def _is_a_stall(case: Case, cause: str, slow: Ids, times_slower: float) -> bool:
@@ -151,7 +142,6 @@ def _is_a_stall(case: Case, cause: str, slow: Ids, times_slower: float) -> bool:
     if cause in _ROLES:
         is_replayed = np.isin(slow, case.rank.graph.steps).all()
         return not is_replayed or (cause == "input-pipeline" and len(slow) == 1)
-    is_server = len(trace.events.with_role(Role.ITERATION)) > 0
     if cause in ("peers", "device", "operators"):
         # A prefill is slower than a decode, and a step that updates than one that accumulates.
         updates = np.unique(trace.events.step[trace.events.with_role(Role.OPTIMIZER)])
@@ -161,7 +151,7 @@ def _is_a_stall(case: Case, cause: str, slow: Ids, times_slower: float) -> bool:
             and not np.isin(np.intersect1d(updates, case.typical), slow).all()
         )
     # With nothing recorded in it, a server's pause is likelier a lack of requests.
-    return cause in _DOING and (case.has_stacks or not is_server)
+    return cause in _DOING and (case.has_stacks or not case.rank.serves)
 
 
 def _how_often(trace: Trace, slow: Ids, count: int, slow_ns: float, usual_ns: float) -> str:

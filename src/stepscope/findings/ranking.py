@@ -30,6 +30,7 @@ class Search(NamedTuple):
     findings: list[Finding]
     undecided: list[str]  # the codes that these steps neither show nor rule out
     is_fragment: bool  # too little was recorded to tell anything
+    serves: bool
 
 
 def findings(ranks: Ranks, proposed: Sequence[Proposals]) -> Search:
@@ -52,8 +53,8 @@ def findings(ranks: Ranks, proposed: Sequence[Proposals]) -> Search:
     codes = sorted({code for each in proposed for code in each})
     for code in sorted(codes, key=lambda code: (rules()[code].is_residual, code == _OVERHEAD)):
         weighed += judge.weighed(code)
-    found = [finding for _, finding in sorted(weighed, key=lambda pair: -pair[0])] or judge.together()
-    return Search(found, judge.undecided, judge.is_fragment)
+    found = [finding for _, finding in sorted(weighed, key=lambda pair: -pair[0])] + judge.together()
+    return Search(found, judge.undecided, judge.is_fragment, ranks.ranks[0].serves)
 
 
 class _Judge:

@@ -10,6 +10,7 @@ from stepscope.derive.waits.table import Certainty
 from stepscope.model.arrays import Array, Floats, Ids, Integers, Times
 from stepscope.model.identity import Identity
 from stepscope.model.intervals import Intervals
+from stepscope.model.kinds import Role
 from stepscope.model.trace import Trace
 from stepscope.replay import trust
 from stepscope.replay.graph import Change, Graph, Link, build_graph
@@ -47,6 +48,7 @@ class Rank:
     suspect: Intervals | None  # given a contradiction, the host time that may hide a wait
     overhead: Intervals  # of recording stacks and shapes, where it is worth counting
     has_markers: bool
+    serves: bool  # its steps are a server's iterations, which differ by their batches
 
     @property
     def numbers(self) -> Integers:
@@ -84,9 +86,8 @@ def rank_of(trace: Trace, identity: Identity, typical: Ids, steps: Ids | None = 
     overhead = recording_overhead(trace, host.rows) & host.whole
     overhead = overhead if overhead.length > _LEAST_OVERHEAD * host.whole.length else Intervals.none()
     workload = workload_of(trace, graph, host)
-    return Rank(
-        identity, graph, places, workload, lacking, contradiction, suspect, overhead, trace.steps.method == "markers"
-    ), host
+    kind = trace.steps.method == "markers", len(trace.events.with_role(Role.ITERATION)) > 0
+    return Rank(identity, graph, places, workload, lacking, contradiction, suspect, overhead, *kind), host
 
 
 class Ranks:

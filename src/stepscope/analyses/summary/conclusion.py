@@ -33,7 +33,7 @@ def conclusion_table(search: Search | None, step_time: Table, breakdown: Table, 
 
 
 def _without_findings(search: Search, step_time: Table, breakdown: Table) -> tuple[str, str]:
-    is_uneven = any(row["mean_ns"] > _UNEVEN * row["median_ns"] for row in step_time.rows())
+    is_uneven = not search.serves and any(row["mean_ns"] > _UNEVEN * row["median_ns"] for row in step_time.rows())
     has_few = min(step_time.columns["steps"]) < _MANY_STEPS
     if search.is_fragment:
         return "too-few-steps", say("Too few steps to tell what is slow, and only a few kernels. Record more.")
