@@ -60,7 +60,8 @@ def _names(some: list[Identity], everyone: list[Identity]) -> str:
 
 
 def _notes(whole: Answer, traces: list[Identity], recordings: int, is_pooled: bool) -> Iterator[str]:
-    names = [table.schema.name for table in whole.tables if len(table) and "trace_id" not in table.columns]
+    tables = (table for table in whole.tables if len(table) and not table.schema.is_about_job)
+    names = [table.schema.name for table in tables if "trace_id" not in table.columns]
     if recordings > 1:
         yield say(
             "There are {count} recordings here, which are never pooled. Choose one with --run and --span; "

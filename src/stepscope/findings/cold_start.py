@@ -24,7 +24,7 @@ def propose(case: Case) -> Candidate | None:
     judged = Intervals.union_of(steps.start[case.typical], steps.end[case.typical])
     whole = (time | Intervals(steps.start[:1], steps.end[-1:])).length
     inside = (time & judged).length
-    if inside <= LEAST_SAVING * judged.length and (len(case.typical) >= _ENOUGH_STEPS or time.length < whole / 2):
+    if inside <= LEAST_SAVING * judged.length and (len(case.typical) >= _ENOUGH_STEPS or time.length < whole / 4):
         return None
     evidence = say(
         "Work that a process does only once takes {time}, {share} of the recording.",

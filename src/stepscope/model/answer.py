@@ -31,6 +31,7 @@ class Schema:
     instant: str | None = None  # a column that holds a point in time
     of_devices: bool = False  # a null `device_id` is unknown, and not the host
     coloured: bool = True  # a `kind`, `cause` or the like has the colour that charts give it
+    is_about_job: bool = False  # it has no rows of workers to pool
     is_query: bool = False  # the user chose the columns, so their names imply nothing
 
     @classmethod

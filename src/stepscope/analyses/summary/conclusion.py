@@ -16,7 +16,7 @@ CONCLUSION = Schema.of(
     ),
     undecided=("json", "The codes that these steps neither show nor rule out."),
     message=("text", "The outcome in words, where there is no finding."),
-).shown_as("Conclusion")
+).shown_as("Conclusion", is_about_job=True)
 
 _MANY_STEPS = 20
 _LOST_SHARE = 0.25
