@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from stepscope.capture.collectors import Collectors
 from stepscope.capture.raw_export import RawExport
 from stepscope.capture.safety import signals_deferred, warn
 from stepscope.engine.repairing import write_repaired
@@ -26,12 +27,12 @@ def trace_handler(
     folder = os.path.abspath(dir)
 
     def handle(profiler: Any) -> None:
-        save(profiler, folder, worker_name, use_gzip)
+        save(profiler, folder, worker_name, use_gzip, Collectors())
 
     return handle
 
 
-def save(profiler: Any, folder: str, worker_name: str | None, use_gzip: bool) -> str | None:
+def save(profiler: Any, folder: str, worker_name: str | None, use_gzip: bool, collectors: Collectors) -> str | None:
     """Exports and repairs a recording. Returns the saved file, or after a failure the raw one, or None."""
     raw = None
     with signals_deferred():
@@ -41,7 +42,7 @@ def save(profiler: Any, folder: str, worker_name: str | None, use_gzip: bool) ->
             if not os.path.getsize(raw):
                 raise FileError(raw, "the exporter did not finish; is the disk full?")
             final = raw.removesuffix(".tmp") + ".gz" * use_gzip
-            faults = write_repaired(RawExport(raw, profiler), final, refuse_cut=True).faults
+            faults = write_repaired(RawExport(raw, profiler, collectors), final, refuse_cut=True).faults
             kinds = (kind for kind, *_ in faults.tally() if kind != Damage.NOT_AN_EVENT)
             if lost := [str(kind.label) for kind in kinds if kind.severity == "lost"]:
                 warn(f"some of the export was past repair ({', '.join(lost)}), so {raw} is kept beside {final}")

@@ -9,6 +9,7 @@ from contextlib import ContextDecorator, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from stepscope.capture.accelerators import available_kind, import_torch, lazy_submitter
+from stepscope.capture.collectors import Collector, Collectors
 from stepscope.capture.handler import save
 from stepscope.capture.raw_export import rank_and_world_size
 from stepscope.capture.safety import signals_deferred, warn
@@ -67,6 +68,7 @@ class profile(ContextDecorator):
         self._options = {"record_shapes": shapes, "with_stack": stacks, "profile_memory": memory}
         self._ranks = None if ranks is None else {ranks} if isinstance(ranks, int) else set(ranks)
         self._profiler: Any = None
+        self._collectors = Collectors()
         self._is_started = False
         self._steps = self._saves = 0
         self._collection: Any = None
@@ -91,6 +93,8 @@ class profile(ContextDecorator):
             self._profiler = api.profile(
                 activities=activities, schedule=schedule, on_trace_ready=self._save, **self._options
             )
+            self._collectors = Collectors(self._new_collectors())
+            self._collectors.each(lambda each: each.start())
             self._profiler.start()
             gc.callbacks.append(self._mark_collection)
 
@@ -104,7 +108,9 @@ class profile(ContextDecorator):
             self._steps += 1
             # Only a change of state does much, and only then are the guards worth their place in the recording.
             try:
-                if self._profiler.schedule(self._steps) == self._profiler.current_action != self._saving_action:
+                action, coming = self._profiler.current_action, self._profiler.schedule(self._steps)
+                self._collectors.each(lambda each: each.step(action.name != "NONE", coming.name.startswith("RECORD")))
+                if coming == action != self._saving_action:
                     self._profiler.step()
                     return
             except Exception as error:
@@ -134,6 +140,10 @@ class profile(ContextDecorator):
     def __exit__(self, error_type: object, *_: object) -> None:
         self._finish(body_failed=error_type is not None)
 
+    def _new_collectors(self) -> list[Collector]:
+        collectors: list[Collector] = []
+        return collectors
+
     def _finish(self, *, body_failed: bool) -> None:
         if self._profiler and self._is_on_another_thread():
             return
@@ -141,6 +151,7 @@ class profile(ContextDecorator):
         if self._profiler:
             with self._guarded():
                 self._release().stop()
+            self._collectors.stop()
             if not self._saves and not body_failed:
                 warn(self._why_nothing())
             elif not self._steps and not body_failed and self._cycle["active"] != _UNTIL_STOPPED:
@@ -172,11 +183,12 @@ class profile(ContextDecorator):
     def _give_up(self, error: Exception) -> None:
         with suppress(Exception):
             self._release().stop()
+        self._collectors.stop()
         warn(f"the profiler failed, and the job goes on without it: {type(error).__name__}: {error}")
 
     def _save(self, profiler: Any) -> None:
         self._saves += 1
-        if path := save(profiler, *self._save_as):
+        if path := save(profiler, *self._save_as, self._collectors):
             self.paths.append(path)
 
     def _mark_collection(self, phase: str, details: dict[str, int]) -> None:
