@@ -1,6 +1,7 @@
 """Saves a finished torch.profiler recording, and loses as little as possible when something goes wrong."""
 
 import os
+import re
 import socket
 import tempfile
 import time
@@ -14,6 +15,10 @@ from stepscope.capture.safety import signals_deferred, warn
 from stepscope.engine.repairing import write_repaired
 from stepscope.model.damage import Damage
 from stepscope.model.errors import FileError
+from stepscope.sources.atomic import replacing
+from stepscope.sources.compression import writer_for
+from stepscope.sources.content import Content
+from stepscope.sources.source import LocalSource
 
 
 def trace_handler(
@@ -54,6 +59,18 @@ def save(profiler: Any, folder: str, worker_name: str | None, use_gzip: bool, co
             where = f"The raw export is kept at {kept}, and stepscope can open it" if kept else "Nothing was written"
             warn(f"could not save the trace: {type(error).__name__}: {error}. {where}.")
             return kept
+
+
+def replace_in_header(path: str, key: str, value: str) -> None:
+    """Gives a saved trace's field, an object with no other inside it, new JSON text. A failure leaves it as it was."""
+    with signals_deferred(), suppress(OSError, FileError):
+        chunks = Content(LocalSource(path)).chunks()
+        first = next(chunks, b"")
+        if found := re.search(rb'"%b":\s*(\{[^{}]*\})' % key.encode(), first):
+            with replacing(os.path.realpath(path)) as file, writer_for(path, file) as write:
+                write(first[: found.start(1)] + value.encode() + first[found.end(1) :])
+                for chunk in chunks:
+                    write(chunk)
 
 
 def _reserve(folder: str, worker: str) -> str:

@@ -13,6 +13,7 @@ from stepscope.capture.collectors import Collector, Collectors
 from stepscope.capture.handler import save
 from stepscope.capture.raw_export import rank_and_world_size
 from stepscope.capture.safety import signals_deferred, warn
+from stepscope.capture.step_timer import StepTimer
 from stepscope.model.errors import UsageError
 from stepscope.model.units import counted
 
@@ -69,6 +70,8 @@ class profile(ContextDecorator):
         self._ranks = None if ranks is None else {ranks} if isinstance(ranks, int) else set(ranks)
         self._profiler: Any = None
         self._collectors = Collectors()
+        self._first_job_step: int | None = None  # how many steps the program took before `start`, if that is known
+        self._timer = StepTimer()
         self._is_started = False
         self._steps = self._saves = 0
         self._collection: Any = None
@@ -93,10 +96,12 @@ class profile(ContextDecorator):
             self._profiler = api.profile(
                 activities=activities, schedule=schedule, on_trace_ready=self._save, **self._options
             )
-            self._collectors = Collectors(self._new_collectors())
+            self._timer = StepTimer(self._first_job_step)
+            self._collectors = Collectors([self._timer, *self._new_collectors()])
             self._collectors.each(lambda each: each.start())
             self._profiler.start()
             gc.callbacks.append(self._mark_collection)
+            self._begin_timing()
 
     def step(self) -> None:
         """Ends one step, and begins the next."""
@@ -118,6 +123,7 @@ class profile(ContextDecorator):
                 return
             with self._guarded():
                 self._profiler.step()
+                self._begin_timing()
 
     def stop(self) -> None:
         """Saves what has been recorded and not yet saved."""
@@ -143,6 +149,10 @@ class profile(ContextDecorator):
     def _new_collectors(self) -> list[Collector]:
         collectors: list[Collector] = []
         return collectors
+
+    def _begin_timing(self) -> None:
+        if self._profiler:
+            self._timer.begin_step(is_recording=self._profiler.current_action.name.startswith("RECORD"))
 
     def _finish(self, *, body_failed: bool) -> None:
         if self._profiler and self._is_on_another_thread():
@@ -190,6 +200,7 @@ class profile(ContextDecorator):
         self._saves += 1
         if path := save(profiler, *self._save_as, self._collectors):
             self.paths.append(path)
+        self._timer.saved(path, is_last=not self._schedule and self._saves == self._cycle["repeat"])
 
     def _mark_collection(self, phase: str, details: dict[str, int]) -> None:
         if phase == "start" and self._torch.autograd._profiler_enabled():

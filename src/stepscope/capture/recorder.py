@@ -19,7 +19,7 @@ class Recorder:
     def __init__(self, torch: Any, settings: dict[str, Any], at_end: Callable[[], None]) -> None:
         self._torch, self._settings, self._at_end = torch, settings, at_end
         self._profile: profile | None = None
-        self._is_wanted = False
+        self._is_wanted = self._is_wanted_again = False
         self._announced_paths = 0
         self._thread: threading.Thread | None = None
         self._steps = StepFinder(torch, self._before_work, self._end_step)
@@ -28,12 +28,13 @@ class Recorder:
 
     def request(self) -> None:
         if self._is_wanted:
+            self._is_wanted_again = self._has_saved_all()
             return
         self._is_wanted = True
         self._steps.start()
 
     def finish(self) -> None:
-        self._is_wanted = False
+        self._is_wanted = self._is_wanted_again = False
         self._steps.stop()
         if recording := self._profile:
             self._profile = None
@@ -52,7 +53,8 @@ class Recorder:
         def make_way_and_prepare(profiler: Any, *arguments: Any, **keywords: Any) -> Any:
             ours = self._profile and self._profile._profiler
             if self._is_wanted and profiler is not getattr(ours, "profiler", None):
-                tell("the program starts a profiler of its own, so this recording ends here")
+                if not self._has_saved_all():
+                    tell("the program starts a profiler of its own, so this recording ends here")
                 self.finish()
             return prepare(profiler, *arguments, **keywords)
 
@@ -70,6 +72,8 @@ class Recorder:
         from stepscope.capture.profiler import profile
 
         self._profile = profile(self._settings["dir"], **self._settings["profile"])
+        # Without an optimizer, nothing counts the steps before a signal.
+        self._profile._first_job_step = self._steps.ended or (None if self._settings["on_signal"] else 0)
         self._announced_paths, self._thread = 0, threading.current_thread()
         if self._thread is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._terminate)
@@ -96,8 +100,16 @@ class Recorder:
         elif threading.current_thread() is self._thread:
             self._profile.step()
             self._announce_saved(self._profile)
-            if 0 < self._settings["profile"]["repeat"] <= self._profile._saves:
+            if self._is_wanted_again:
                 self.finish()
+                self.request()
+                self._begin()
+            elif self._has_saved_all() and not self._profile._timer.is_timing:
+                self.finish()
+
+    def _has_saved_all(self) -> bool:
+        """After that, the profile only times some unprofiled steps."""
+        return self._profile is not None and 0 < self._settings["profile"]["repeat"] <= self._profile._saves
 
     def _announce_saved(self, recording: "profile") -> None:
         for path in recording.paths[self._announced_paths :]:

@@ -22,6 +22,7 @@ class StepFinder:
         self._model = ModelCalls()
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._closing_optimizer = 0
+        self.ended = 0  # steps so far, watched or not, if an optimizer ends them
         self._depths = threading.local()
         self._watch_optimizers()
 
@@ -81,8 +82,10 @@ class StepFinder:
             self._closing_optimizer = id(optimizer)
             self._remove_module_hooks()
         # An optimizer that joins another belongs to the iteration which that one has already ended.
-        if self._is_watching and id(optimizer) == self._closing_optimizer and not (is_new and has_closer):
-            self._at_step_end()
+        if id(optimizer) == self._closing_optimizer and not (is_new and has_closer):
+            self.ended += 1
+            if self._is_watching:
+                self._at_step_end()
 
     def _before_module(self, module: Any, _: object) -> None:
         if self._is_tracing():
