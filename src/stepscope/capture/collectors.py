@@ -20,6 +20,12 @@ class Collector:
     def step(self, is_profiled: bool, will_record: bool) -> None:
         """A step has ended, in which the profiler was on or not. It is called before the profiler acts on that."""
 
+    def before_change(self) -> None:
+        """The profiler is about to change its state, which may end the recording and save it."""
+
+    def after_change(self, is_recording: bool) -> None:
+        """The profiler has changed its state."""
+
     def stop(self) -> None:
         """The profile has ended, and its last trace is saved."""
 

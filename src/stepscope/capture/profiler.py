@@ -13,6 +13,7 @@ from stepscope.capture.collectors import Collector, Collectors
 from stepscope.capture.handler import save
 from stepscope.capture.raw_export import rank_and_world_size
 from stepscope.capture.safety import signals_deferred, warn
+from stepscope.capture.sampling_collector import StackSampler
 from stepscope.model.errors import UsageError
 from stepscope.model.units import counted
 
@@ -43,6 +44,7 @@ class profile(ContextDecorator):
         shapes: bool = False,
         stacks: bool = False,
         memory: bool = False,
+        sampling: bool = True,
         ranks: int | Iterable[int] | None = None,
         worker_name: str | None = None,
         use_gzip: bool = True,
@@ -66,6 +68,7 @@ class profile(ContextDecorator):
         self._cycle = {"wait": wait, "warmup": warmup, "active": active or _UNTIL_STOPPED, "repeat": repeat}
         self._schedule = schedule
         self._options = {"record_shapes": shapes, "with_stack": stacks, "profile_memory": memory}
+        self._sampling = sampling
         self._ranks = None if ranks is None else {ranks} if isinstance(ranks, int) else set(ranks)
         self._profiler: Any = None
         self._collectors = Collectors()
@@ -142,6 +145,7 @@ class profile(ContextDecorator):
 
     def _new_collectors(self) -> list[Collector]:
         collectors: list[Collector] = []
+        collectors += [StackSampler()] if self._sampling else []
         return collectors
 
     def _finish(self, *, body_failed: bool) -> None:
@@ -176,7 +180,10 @@ class profile(ContextDecorator):
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", message=".*Profiler (won't be using warmup|clears events)")
+                    self._collectors.each(lambda each: each.before_change())
                     yield
+                is_recording = bool(self._profiler and self._profiler.current_action.name.startswith("RECORD"))
+                self._collectors.each(lambda each: each.after_change(is_recording))
             except Exception as error:
                 self._give_up(error)
 

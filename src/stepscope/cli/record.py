@@ -48,6 +48,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         ("memory", "allocations"),
     ):
         parser.add_argument(f"--{name}", action="store_true", help=f"record {meaning}")
+    parser.add_argument(
+        "--no-sampling", dest="sampling", action="store_false", help="do not sample Python stacks for source lines"
+    )
     parser.add_argument("--ranks", metavar="N", type=_ranks, help="record only these ranks, such as 0,2-5")
     parser.add_argument(
         "--on-signal", action="store_true", help="record only when the process gets SIGUSR1, each time that it does"
@@ -82,7 +85,7 @@ def record(options: Namespace) -> int:
         raise UsageError(f"--{given[0].replace('_', '-')} needs --gaudi gaudi2 or --gaudi gaudi3")
     cycle = {
         name: getattr(options, name)
-        for name in ("wait", "warmup", "active", "repeat", "shapes", "stacks", "memory", "ranks")
+        for name in ("wait", "warmup", "active", "repeat", "shapes", "stacks", "memory", "sampling", "ranks")
     }
     settings = {"dir": folder, "profile": cycle, "on_signal": options.on_signal, "summary": not options.no_summary}
     settings |= {"pid": os.getpid(), "python": sys.executable, "since_ns": time.time_ns()}

@@ -8,6 +8,7 @@ import numpy as np
 
 from stepscope import _native
 from stepscope.derive.forest import Forest
+from stepscope.derive.samples import is_sample
 from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, follow, sum_by
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind, Role
 from stepscope.model.subject import Subject
@@ -56,6 +57,7 @@ def events_of_side(subject: Subject, side: str) -> Mask:
     trace, events = subject.trace, subject.trace.events
     is_work = events.kind >= int(FIRST_WORK_KIND)
     on_host = (trace.track_device < 0)[events.track] & (events.role != int(Role.PROFILER)) & ~is_work
+    on_host &= ~is_sample(events)
     counts = np.zeros(len(events), bool)
     counts[subject.chosen(np.flatnonzero(is_work if side == "device" else on_host))] = True
     return counts

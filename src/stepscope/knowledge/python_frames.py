@@ -5,6 +5,9 @@ import sys
 from typing import NamedTuple
 
 BUILT_IN_PREFIX = "<built-in "
+# Of the frames that we sample: docs/formats/recordings.md.
+SAMPLE_CATEGORY = "python_sample"
+SAMPLED_THREAD_KEY, LOADER_WORKER_KEY = "Sampled thread", "Loader worker"
 
 # The profiler strips every entry of sys.path from a file's name, so a library shows only by its top package.
 _PACKAGES = re.compile(

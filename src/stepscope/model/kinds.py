@@ -60,6 +60,8 @@ class Role(Labelled):
     PROGRAM = 25  # runs a whole compiled program, which may hold every phase of a step
     CHECKPOINT = 26  # saves the model or the training state; not activation checkpointing
     EVALUATION = 27  # runs the model on held-out data
+    SAMPLE = 28  # a sampled Python frame, on a track of its own; see `derive/samples.py`
+    WORKER_SAMPLE = 29  # the same, of a loader's worker process
 
 
 # Host time that says what it is for. Where these overlap, the first gets the time.

@@ -9,6 +9,7 @@ from stepscope.analyses.merging import concatenated, largest_first, stacked, tot
 from stepscope.analyses.phases.annotations import ANNOTATIONS, annotation_table, merge_annotations
 from stepscope.analyses.set_aside import counted_by_reason
 from stepscope.derive.phases import Phases, find_phases, host_windows
+from stepscope.derive.samples import is_sample
 from stepscope.derive.side_work import side_work_of
 from stepscope.model.answer import (
     TRACE_AND_DEVICE,
@@ -184,6 +185,7 @@ def _event_phases(subject: Subject, phases: Phases, stretches: list[Intervals]) 
     events = trace.events
     # Steps, phases, modules and frames are the structure that the other events are sorted into.
     counts = (events.kind > int(Kind.PHASE)) & ~is_any(events.role, int(Role.MODULE), int(Role.PROFILER))
+    counts &= ~is_sample(events)
     counts &= (trace.track_device < 0)[events.track] | (events.kind >= int(FIRST_WORK_KIND))
     if trace.capture.launch_evidence != "id":
         counts[events.work] = False

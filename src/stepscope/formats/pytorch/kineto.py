@@ -13,6 +13,7 @@ from stepscope.formats.draft import as_epoch_ns
 from stepscope.formats.pytorch import PYTORCH, merged, options, probing, rocm, unrecorded_device
 from stepscope.formats.slices import latest
 from stepscope.knowledge import pytorch_names
+from stepscope.knowledge.python_frames import LOADER_WORKER_KEY, SAMPLE_CATEGORY
 from stepscope.model.arguments import as_integer
 from stepscope.model.arrays import UNKNOWN, is_any, present
 from stepscope.model.kinds import Family, Kind, Role
@@ -110,6 +111,9 @@ def classify(draft: JsonDraft) -> None:
         rows = events.of_kind(kind)
         events.role[rows] = names.classify_by_words(events.name[rows], role_of)
     events.role[draft.in_category("Trace", "overhead")] = Role.PROFILER
+    if len(samples := np.flatnonzero(draft.in_category(SAMPLE_CATEGORY))):
+        of_worker = draft.arguments.cells_of(events, samples, LOADER_WORKER_KEY) != UNKNOWN
+        events.role[samples] = np.where(of_worker, Role.WORKER_SAMPLE, Role.SAMPLE)
 
 
 def _find_devices(draft: JsonDraft) -> None:
