@@ -66,8 +66,8 @@ class StepTimer(Collector):
     def is_timing(self) -> bool:
         return self._path is not None
 
-    def begin_step(self, *, is_recording: bool) -> None:
-        """The profiler has changed its state, which is no part of the step."""
+    def after_change(self, is_recording: bool) -> None:
+        """The change is no part of the step."""
         self._is_recording, self._began = is_recording, self._read(with_device=False)
         if is_recording and self._path:
             self.stop()
