@@ -85,6 +85,22 @@ def with_replay_checks(checks: Table, replay: Table) -> Table:
     return stacked([CHECKS.table(failed, check="untrusted-replay", level="warning"), checks])
 
 
+def unprofiled_notes(ranks: Ranks) -> list[str]:
+    """Which steps the savings are for, where unprofiled ones were timed."""
+    if not ranks.unprofiled_ns or not ranks.are_trusted:
+        return []
+    if ranks.is_like_unprofiled:
+        return [say("Savings are for the job as it runs unprofiled.")]
+    return [
+        say(
+            "Without the profiler's cost, the profiled steps would take {profiled}, but unprofiled ones take "
+            "{unprofiled}. What is found here may not hold for those: record more steps (--active), or later (--wait).",
+            profiled=duration(float(ranks.typical(ranks.baseline(ranks.without_overhead)).mean())),
+            unprofiled=duration(ranks.unprofiled_ns),
+        )
+    ]
+
+
 def uncertainty_notes(ranks: Ranks) -> Iterator[str]:
     """Notes on what makes a prediction's range wide: unclear waits, and absent ranks."""
     step = float(ranks.typical(ranks.job.as_recorded.steps).mean())

@@ -37,9 +37,15 @@ def _threshold(fail_above: str | float) -> float:
 
 def diff(before: TraceSet, after: TraceSet, gate: Gate | None) -> Answer:
     old, new = _side(before), _side(after)
-    if pairing := pair_steps(old.shared_steps, new.shared_steps):
+    unprofiled = None
+    if (timed_old := old.unprofiled()) and (timed_new := new.unprofiled()):
+        if pairing := pair_steps(timed_old.shared_steps, timed_new.shared_steps):
+            timed_old, timed_new = old.unprofiled(pairing.steps[0]), new.unprofiled(pairing.steps[1])
+        unprofiled = timed_old and timed_new and (timed_old, timed_new)
+    elif pairing := pair_steps(old.shared_steps, new.shared_steps):
         old, new = _narrowed(before, old, pairing.steps[0]), _narrowed(after, new, pairing.steps[1])
-    answer = compare(old, new, gate, pairing, [[error.path for error in each.errors] for each in (before, after)])
+    unread = [[error.path for error in each.errors] for each in (before, after)]
+    answer = compare(old, new, gate, pairing, unread, unprofiled)
     decisions = dict.fromkeys([*before.decisions(), *after.decisions()])
     return replace(answer, notes=[*answer.notes, *decisions, *map(not_read, [*before.errors, *after.errors])])
 

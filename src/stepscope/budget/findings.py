@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from stepscope.budget.evidence import Reading
 from stepscope.budget.format import ANY, Limit
-from stepscope.findings import preconditions
+from stepscope.findings import cpu_starvation, preconditions
 from stepscope.findings.proposing import failure_of
 from stepscope.findings.registry import rules
 from stepscope.model.answer import Answer
@@ -12,10 +12,13 @@ from stepscope.model.message import joined, say, sentences
 from stepscope.model.subject import Subject
 from stepscope.model.units import counted
 
+_OF_THE_MACHINE = cpu_starvation.RULE.code  # so `any` leaves it out: a busy runner is no regression
+
 
 def forbidden_findings(subject: Subject, limit: Limit, summary: Answer) -> Iterator[Reading]:
     """`summary` is that of the subject's whole recording."""
-    forbidden = [each for each in summary.findings if limit.target in (ANY, each.code)]
+    covered = [code for code in rules() if limit.target == ANY and code != _OF_THE_MACHINE]
+    forbidden = [each for each in summary.findings if each.code == limit.target or each.code in covered]
     if own := [each for each in forbidden if each.trace_id == subject.trace_id]:
         basis = say("{title} [{code}]. {evidence}", title=own[0].title, code=own[0].code, evidence=own[0].evidence)
         yield Reading(len(own), basis, is_lower_bound=True)
@@ -38,9 +41,9 @@ def forbidden_findings(subject: Subject, limit: Limit, summary: Answer) -> Itera
             undecided = conclusion["message"] if limit.target in conclusion["undecided"] else None
             yield Reading(0, searched, _unsearched(subject, limit.target, len(summary["replay"])) or undecided)
             return
-        rest = [code for code in rules() if _unsearched(subject, code, len(summary["replay"]))]
+        rest = [code for code in covered if _unsearched(subject, code, len(summary["replay"]))]
         unsought = say("This trace could not show {codes}.", codes=joined(", ", rest)) if rest else ""
-        yield Reading(0, sentences(searched, unsought), None if len(rest) < len(rules()) else unsought)
+        yield Reading(0, sentences(searched, unsought), None if len(rest) < len(covered) else unsought)
 
 
 def _unsearched(subject: Subject, code: str, ranks: int) -> str | None:

@@ -13,6 +13,7 @@ from stepscope.budget import evidence
 from stepscope.budget.evidence import Reading
 from stepscope.budget.format import Limit
 from stepscope.derive.steps import launches_that_run
+from stepscope.derive.timed_steps import unprofiled_steps_of
 from stepscope.findings import preconditions
 from stepscope.model.arrays import Array
 from stepscope.model.intervals import partition
@@ -31,14 +32,10 @@ def over_steps(subject: Subject, values: Array, statistic: str, whole: Array | N
         return Reading(doubt=preconditions.too_few_steps(statistic, least, len(values)))
     if whole is not None and not whole.all():
         return Reading(doubt=say("A step has no length, so it has no shares."))
-    ordered = np.sort(values if whole is None else values / whole)
-    if statistic == "mean":
-        value = float(values.mean() if whole is None else values.sum() / whole.sum())
-    elif statistic == "median":
-        value = float(np.median(ordered))
+    if statistic == "mean" and whole is not None:
+        value = float(values.sum() / whole.sum())
     else:
-        percent = {"min": 0, "p90": 90, "p99": 99, "max": 100}[statistic]
-        value = float(ordered[max(-(-len(ordered) * percent // 100) - 1, 0)])
+        value = _statistic(np.sort(values if whole is None else values / whole), statistic)
     basis = [
         say("{statistic} of {steps}", statistic=_WORDS.get(statistic, statistic), steps=counted(len(values), "step"))
     ]
@@ -48,6 +45,13 @@ def over_steps(subject: Subject, values: Array, statistic: str, whole: Array | N
     if subject.trace.steps.method == "repetition":
         basis.append(say("inferred from repetition"))
     return Reading(int(value) if value.is_integer() else value, joined(", ", basis))
+
+
+def _statistic(ordered: Array, statistic: str) -> float:
+    if statistic in ("mean", "median"):
+        return float(ordered.mean() if statistic == "mean" else np.median(ordered))
+    percent = {"min": 0, "p90": 90, "p99": 99, "max": 100}[statistic]
+    return float(ordered[max(-(-len(ordered) * percent // 100) - 1, 0)])
 
 
 def _on(device: int | None, reading: Reading) -> Reading:
@@ -60,6 +64,9 @@ def step_time(subject: Subject, limit: Limit) -> Iterator[Reading]:
         yield Reading(doubt=doubt)
         return
     found, rows, mode = subject.trace.steps, subject.typical_steps, limit.settings["mode"]
+    if mode == "all" and (unprofiled := _unprofiled_step_time(subject, limit.settings["statistic"])):
+        yield unprofiled
+        return
     if mode != "all":
         numbers = [row["step"] for row in steps.per_trace(subject)["steps"].where(mode=mode, partial=False)]
         rows = np.flatnonzero(np.isin(found.number, numbers))
@@ -69,6 +76,18 @@ def step_time(subject: Subject, limit: Limit) -> Iterator[Reading]:
     reading = over_steps(subject, (found.end - found.start)[rows], limit.settings["statistic"])
     # A step lasts until its device work is done, which may be long after its marker.
     yield replace(reading, doubt=reading.doubt or preconditions.why_no_device_time(subject), is_lower_bound=True)
+
+
+def _unprofiled_step_time(subject: Subject, statistic: str) -> Reading | None:
+    timed = unprofiled_steps_of(subject)
+    if not timed or len(timed) < _LEAST_STEPS.get(statistic, 1):
+        return None
+    value = _statistic(np.sort(timed.length), statistic)
+    if statistic == "max":  # a stall among the profiled steps counts too
+        profiled = (subject.trace.steps.end - subject.trace.steps.start)[subject.typical_steps]
+        value = max(value, float(profiled.max() - max(np.median(profiled) - np.median(timed.length), 0)))
+    word = _WORDS.get(statistic, statistic)
+    return Reading(round(value), say("{statistic} of {count:,} unprofiled steps", statistic=word, count=len(timed)))
 
 
 def _part(subject: Subject, limit: Limit, device: int | None, part: Array) -> Reading:

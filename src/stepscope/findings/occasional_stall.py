@@ -8,6 +8,7 @@ import numpy as np
 from stepscope.derive.side_work import side_work_of
 from stepscope.derive.startup import startup_of
 from stepscope.derive.threads import driving_tracks
+from stepscope.derive.timed_steps import timed_steps
 from stepscope.derive.waits.account import waits_of
 from stepscope.findings import preconditions
 from stepscope.findings.advice import advice_for
@@ -63,7 +64,8 @@ _ADVICE = {
 def propose(case: Case) -> Candidate | None:
     trace, typical = case.trace, case.typical
     length = (trace.steps.end - trace.steps.start)[typical]
-    is_slow = are_slow(length)
+    # A step that is slow only for lack of a core has no stall.
+    is_slow = are_slow(length) & are_slow(length - np.nan_to_num(timed_steps(trace).profiled.queued[typical]))
     usual = float(np.median(length[~is_slow]))
     slow, lost = typical[is_slow], float((length[is_slow] - usual).sum())
     if lost <= LEAST_SAVING * length.sum() or lost < _SHORTEST_NS * len(slow):

@@ -16,6 +16,8 @@ def propose(case: Case) -> Candidate | None:
         return None
     kind = events.kind[case.own(case.host.rows)]
     frames, operators = (int((kind == int(each)).sum()) // len(case.steps) for each in (Kind.PYTHON, Kind.OP))
+    if not frames and not case.trace.capture.has_shapes:
+        return None  # nothing could be left out, and the step line gives both times
     advice = ""
     if frames > operators * case.trace.capture.has_shapes:
         what = say("{count:,} Python calls a step", count=frames)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepscope.findings import exposed_communication, input_pipeline, profiler_overhead, straggler
+from stepscope.findings import cpu_starvation, exposed_communication, input_pipeline, profiler_overhead, straggler
 from stepscope.findings.candidate import LEAST_SAVING, Candidate, are_slow
 from stepscope.findings.proposing import Proposals
 from stepscope.findings.registry import rules
@@ -54,11 +54,13 @@ def findings(ranks: Ranks, proposed: Sequence[Proposals]) -> Search:
     for code in sorted(codes, key=lambda code: (rules()[code].is_residual, code == _OVERHEAD)):
         weighed += judge.weighed(code)
     found = [finding for _, finding in sorted(weighed, key=lambda pair: -pair[0])] + judge.together()
+    # The others are faults on any machine.
+    found.sort(key=lambda finding: finding.code == cpu_starvation.RULE.code)
     return Search(found, judge.undecided, judge.is_fragment, ranks.ranks[0].serves)
 
 
 class _Judge:
-    """Weighs one code after another, for the job without its stragglers and without the profiler's overhead."""
+    """Weighs one code after another, for the job without its stragglers, the profiler's overhead and starvation."""
 
     def __init__(self, ranks: Ranks, proposed: Sequence[Proposals], fixes: list[Fix]) -> None:
         self.ranks, self.proposed, self.fixes = ranks, proposed, fixes
@@ -72,7 +74,7 @@ class _Judge:
     def weighed(self, code: str) -> list[tuple[float, Finding]]:
         """The finding, if any, with the time at stake, by which it is ranked even where no saving can be given."""
         ranks, rule = self.ranks, rules()[code]
-        done = self.fixes if code == _OVERHEAD else [*self.fixes, *ranks.without_overhead]
+        done = self.fixes if code == _OVERHEAD else [*self.fixes, *ranks.unstarved]
         groups = _alike(self.proposed, code, {fix.index for fix in self.fixes})
         trials = [_trial(ranks, self.proposed, code, having, done) for having in groups]
         having, changes, saved = max(trials, key=lambda trial: trial.saved[0].mean() if trial.saved else 0)
@@ -101,7 +103,11 @@ class _Judge:
         if is_for_absent_peers:
             candidate = exposed_communication.with_absent_peers(candidate, ranks.has_every_rank)
         else:
-            saving = estimate(ranks, [*saved, *self._if_overhead_differs(code, changes, saved[0], counts)])
+            others = [
+                *self._if_overhead_differs(code, changes, saved[0], counts),
+                *self._if_starved(code, changes, counts),
+            ]
+            saving = estimate(ranks, [*saved, *others])
         if (change.host or change.without_waits) and code != _OVERHEAD:
             self._host_fixes = _added(self._host_fixes, changes)
         return [(float(judged.mean()), _finding(ranks, index, code, candidate, saving, len(having) == 1))]
@@ -112,7 +118,7 @@ class _Judge:
         The device's comes first, since it is busy for most of the step.
         """
         ranks, counts = self.ranks, ~are_slow(self._measured)
-        done = [*self.fixes, *ranks.without_overhead]
+        done = [*self.fixes, *ranks.unstarved]
         sides = [[each for each in self._too_small if bool(each[2].change.work) == side] for side in (True, False)]
         pairs = [
             (savings(ranks, _added(one[2].changes, two[2].changes), done), one, two) for one, two in product(*sides)
@@ -152,8 +158,22 @@ class _Judge:
         """The savings if recording cost less than is estimated, and if it cost more."""
         if not self.ranks.without_overhead or (rules()[code].is_residual and self._host_fixes):
             return []
-        overhead = saved if code == _OVERHEAD else savings(self.ranks, changes, self.fixes)[0][counts] - saved
+        overhead = saved
+        if code != _OVERHEAD:
+            [unprofiled] = self._if_starved(code, changes, counts) or [saved]
+            overhead = savings(self.ranks, changes, self.fixes)[0][counts] - unprofiled
         return [saved + overhead * UNCERTAINTY, saved - overhead * UNCERTAINTY]
+
+    def _if_starved(self, code: str, changes: list[Change], counts: Mask) -> list[Floats]:
+        """The saving on a host that stays starved."""
+        ranks = self.ranks
+        if (
+            ranks.unstarved is ranks.without_overhead
+            or code == _OVERHEAD
+            or (rules()[code].is_residual and self._host_fixes)
+        ):
+            return []
+        return [savings(ranks, changes, [*self.fixes, *ranks.without_overhead])[0][counts]]
 
 
 def _alike(proposed: Sequence[Proposals], code: str, fixed: set[int]) -> list[list[int]]:

@@ -25,6 +25,7 @@ BUILT_IN = (
     "allocator_churn",
     "occasional_stall",
     "profiler_overhead",
+    "cpu_starvation",
 )
 
 

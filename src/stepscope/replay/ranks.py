@@ -13,16 +13,16 @@ from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Role
 from stepscope.model.trace import Trace
 from stepscope.replay import trust
+from stepscope.replay.calibration import Calibration, calibration_of
 from stepscope.replay.graph import Change, Graph, Link, build_graph
 from stepscope.replay.host_time import HostTime
 from stepscope.replay.job import Job, Outcome
-from stepscope.replay.overhead import recording_overhead
 from stepscope.replay.steady_state import settled
 from stepscope.replay.workload import Workload, workload_of
 
 _EVENTS_OF_A_JOB = 2_000_000
 _LEAST_SAMPLED_STEPS = 4
-_LEAST_OVERHEAD = 0.02  # of the host's time
+_UNLIKE = 1.25
 LIMITS = {
     Link.HOST: "host",
     Link.DATA_LOADING: "data-loading",
@@ -46,13 +46,17 @@ class Rank:
     lacking: str | None  # what its trace lacks for a replay
     contradiction: str | None
     suspect: Intervals | None  # given a contradiction, the host time that may hide a wait
-    overhead: Intervals  # of recording stacks and shapes, where it is worth counting
+    calibration: Calibration
     has_markers: bool
     serves: bool  # its steps are a server's iterations, which differ by their batches
 
     @property
     def numbers(self) -> Integers:
         return self.graph.numbers
+
+    @property
+    def overhead(self) -> Intervals:
+        return self.calibration.overhead
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,11 +87,10 @@ def rank_of(trace: Trace, identity: Identity, typical: Ids, steps: Ids | None = 
     lacking = trust.what_is_lacking(trace, graph, steps[places])
     contradiction = trust.contradiction(trace, graph, host, steps[places])
     suspect = host.long_work if contradiction else None
-    overhead = recording_overhead(trace, host.rows) & host.whole
-    overhead = overhead if overhead.length > _LEAST_OVERHEAD * host.whole.length else Intervals.none()
+    calibration = calibration_of(trace, graph, host, steps[places])
     workload = workload_of(trace, graph, host)
     kind = trace.steps.method == "markers", len(trace.events.with_role(Role.ITERATION)) > 0
-    return Rank(identity, graph, places, workload, lacking, contradiction, suspect, overhead, *kind), host
+    return Rank(identity, graph, places, workload, lacking, contradiction, suspect, calibration, *kind), host
 
 
 class Ranks:
@@ -98,9 +101,35 @@ class Ranks:
 
     @cached_property
     def without_overhead(self) -> list[Fix]:
-        """What gives the job as it runs when no stacks or shapes are recorded."""
-        overheads = enumerate(rank.overhead for rank in self.ranks)
-        return [Fix(index, Change(host=((time, 0),))) for index, time in overheads if time.length]
+        """What gives the job as it runs unprofiled; or, where that was not timed, without stacks and shapes."""
+        return self._calibrated([rank.calibration.as_it_runs for rank in self.ranks])
+
+    @cached_property
+    def unstarved(self) -> list[Fix]:
+        """The same, and with no starved rank waiting for a core."""
+        if not any(rank.calibration.is_starved for rank in self.ranks):
+            return self.without_overhead
+        return self._calibrated([rank.calibration.unstarved for rank in self.ranks])
+
+    def _calibrated(self, changes: list[Change]) -> list[Fix]:
+        overheads = (Change(host=((rank.overhead, 0),) * bool(rank.overhead.length)) for rank in self.ranks)
+        both = (one + other for one, other in zip(overheads, changes, strict=True))
+        return [Fix(index, change) for index, change in enumerate(both) if change.host]
+
+    @cached_property
+    def unprofiled_ns(self) -> float | None:
+        """The mean unprofiled step, if every rank timed it."""
+        means = [mean for rank in self.ranks if (mean := rank.calibration.unprofiled_ns)]
+        return float(np.mean(means)) if len(means) == len(self.ranks) else None
+
+    @cached_property
+    def is_like_unprofiled(self) -> bool:
+        """Whether the profiled steps, without the overhead, come near enough to speak for the unprofiled ones."""
+        if not self.unprofiled_ns:
+            return False
+        return bool(
+            1 / _UNLIKE < self.typical(self.baseline(self.without_overhead)).mean() / self.unprofiled_ns < _UNLIKE
+        )
 
     def readings(self, changes: Sequence[Change] = ()) -> list[Certainty]:
         has_suspects = any(rank.suspect for rank in self.ranks)

@@ -14,9 +14,11 @@ from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import Answer, Row
 from stepscope.model.columns import computed
 from stepscope.model.message import say, term
-from stepscope.model.units import counted, share_of
+from stepscope.model.units import counted, duration, share_of
 
 _NOTHING = Amount()
+_DRIFT = 0.02  # of the step. Two runs differ by about this, which hundreds of steps would call a change.
+_UNEQUAL_LOAD = 0.1  # of the step
 _PEAK_COLUMNS = {"allocated": "allocated_bytes", "reserved": "max_reserved_bytes", "change": "change_bytes"}
 
 
@@ -28,30 +30,46 @@ class Gate:
 
 
 def compare(
-    before: DiffSide, after: DiffSide, gate: Gate | None, pairing: Pairing | None, unread: Sequence[Sequence[str]]
+    before: DiffSide,
+    after: DiffSide,
+    gate: Gate | None,
+    pairing: Pairing | None,
+    unread: Sequence[Sequence[str]],
+    unprofiled: tuple[DiffSide, DiffSide] | None = None,
 ) -> Answer:
-    """With a `pairing`, the sides hold only its steps. `unread` has each side's files that could not be read."""
-    sides = before, after
+    """With a `pairing`, the sides hold only its steps. `unread` has each side's files that could not be read.
+
+    With `unprofiled`, the change and its interval are those sides', and the profiled steps only explain it.
+    """
+    sides, timed = (before, after), unprofiled or (before, after)
     on_device = before.has_devices and after.has_devices
     hosts = before.view(on_device=False), after.view(on_device=False)
     views = (before.view(on_device=True), after.view(on_device=True)) if on_device else hosts
-    change = round(after.mean_ns) - round(before.mean_ns)
+    change, profiled_change = (round(new.mean_ns) - round(old.mean_ns) for old, new in (timed, sides))
     direction = -1 if change < 0 else 1
 
     by_shapes = before.records("shapes") and after.records("shapes")
     by_operator = before.fact("format") == after.fact("format") and all(map(_has_operators, views))
     slower = "slower-kernels" if on_device else "slower-operators"
-    parts = rounded(split_change(views, hosts, by_operator=by_operator, by_shapes=by_shapes, slower=slower), change)
+    parts = rounded(
+        split_change(views, hosts, by_operator=by_operator, by_shapes=by_shapes, slower=slower), profiled_change
+    )
+    parts |= {"unattributed": change - profiled_change} if unprofiled else {}
     causes = [row | {"cause": term(row["name"])} for row in _moved(views[0].idle, views[1].idle, direction)]
     main = max(parts, key=lambda part: direction * parts[part])
     # Device time cannot explain a device's idleness, so the lists then turn to the host.
     measured_on, listed = ("device", views) if on_device and main != "idle" else ("host", hosts)
 
-    doubt = _why_inconclusive(before, after)
-    margin = None if doubt else noise.margin(before.step_times, after.step_times, pairing.margin if pairing else None)
+    doubt = _why_inconclusive(*timed)
+    margin = (
+        None if doubt else noise.margin(timed[0].step_times, timed[1].step_times, pairing.margin if pairing else None)
+    )
+    if unprofiled and margin is not None and len(before.recordings) == len(after.recordings) == 1:
+        margin = math.hypot(margin, _DRIFT * timed[0].mean_ns)
     critical_t = None if margin is None else noise.critical_t(sum(len(s) - 1 for e in sides for s in e.step_times) or 1)
     checked = aspects(before, after, hosts, unread)
-    row: Row = _change(before, after, change, margin) | {
+    row: Row = _change(*timed, change, margin) | {
+        "unprofiled": unprofiled is not None,
         "main_cause": (causes[0]["cause"] if main == "idle" and causes else term(main)) if change else None,
         "comparable": not any(each.get("same") is False for each in checked if each["aspect"] in MUST_AGREE),
         "paired": margin is not None and pairing is not None,
@@ -62,7 +80,7 @@ def compare(
         for name, host in zip(("calls_before", "calls_after"), hosts, strict=True):
             each[name] = round(host.operators.get(each["name"], _NOTHING).calls, 3)
     moved_kernels = _moved(before.kernels, after.kernels, direction, critical_t) if on_device else []
-    if pairing and margin is not None:
+    if pairing and margin is not None and not unprofiled:
         # A name's own variance includes the pattern, and would hide the very name that moved.
         for each in (*operators, *moved_kernels):
             each["margin_ns"] = min(each["margin_ns"], round(pairing.margin))
@@ -177,6 +195,23 @@ def _memory(before: DiffSide, after: DiffSide) -> list[Row]:
 def _notes(
     before: DiffSide, after: DiffSide, row: Row, pairing: Pairing | None, knows_shapes: bool, on_device: bool
 ) -> Iterator[str]:
+    if row["unprofiled"]:
+        yield say(
+            "The parts and the lists are from the profiled steps, which went from {before} to {after}.",
+            before=duration(before.mean_ns),
+            after=duration(after.mean_ns),
+        )
+    elif any(profile.unprofiled for side in (before, after) for profile in side.profiles):
+        yield say(
+            "Not every trace has enough unprofiled steps, so profiled ones are compared, the profiler's cost included."
+        )
+    if abs(before.queued_share - after.queued_share) > _UNEQUAL_LOAD:
+        yield say(
+            "The host waited for a core {before:.0%} of the time before and {after:.0%} after. Unless the change did "
+            "that, the machine's load differed, and so did the step.",
+            before=before.queued_share,
+            after=after.queued_share,
+        )
     if pairing and any(pairing.left_out):
         old, new = (counted(count, "step") for count in pairing.left_out)
         yield say("Left out for lack of a partner: {before} before and {after} after.", before=old, after=new)

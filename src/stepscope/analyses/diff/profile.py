@@ -16,6 +16,7 @@ from stepscope.analyses.modules import compute as modules
 from stepscope.analyses.operator_totals import is_own_call
 from stepscope.derive.nesting import nearest
 from stepscope.derive.threads import driving_tracks
+from stepscope.derive.timed_steps import timed_steps, unprofiled_steps_of
 from stepscope.knowledge.generated_names import stable_name
 from stepscope.model.answer import Row
 from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, group_numbers, is_any, runs_of, sum_by
@@ -68,6 +69,8 @@ class Profile:
     kernels: dict[str, Amount]
     peaks: list[Row]  # of the `peaks` table
     facts: dict[str, list[Any]]
+    unprofiled: dict[int, int]  # as `steps`; empty if too few were timed
+    queued_share: float  # of the step, spent waiting for a core; NaN if unknown
 
 
 def profile_of(chosen: Subject, only: Mapping[int, list[int]] | None = None) -> Profile | None:
@@ -84,6 +87,8 @@ def profile_of(chosen: Subject, only: Mapping[int, list[int]] | None = None) -> 
     tallies = _Tallies(trace, steps.start[typical], steps.end[typical])
     by_module = modules.per_trace(subject)["modules"].rows()
     kernels = trace.events.timed(trace.events.of_kind(Kind.KERNEL))
+    unprofiled = unprofiled_steps_of(chosen)
+    usual = unprofiled.without_lone_stall if unprofiled else timed_steps(trace).profiled[typical]
     return Profile(
         chosen.identity,
         dict(zip(keys.tolist(), (steps.end - steps.start)[typical].tolist(), strict=True)),
@@ -94,6 +99,8 @@ def profile_of(chosen: Subject, only: Mapping[int, list[int]] | None = None) -> 
         tallies.by_name(kernels, trace.events.name[kernels], trace.events.duration[kernels], on_devices=True),
         memory.per_trace(chosen, limit=1)["peaks"].rows(),
         _facts(chosen),
+        dict(zip(map(int, usual.number), map(int, usual.length), strict=True)) if unprofiled else {},
+        usual.queued_share,
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -50,6 +51,22 @@ class DiffSide:
     def mean_ns(self) -> float:
         means = (fmean(profile.steps.values()) for profile in self.profiles)
         return sum(mean * weight for mean, weight in zip(means, self._weights, strict=True))
+
+    def unprofiled(self, kept: list[list[int]] | None = None) -> "DiffSide | None":
+        """The side with the times of its unprofiled steps, or of those `kept` of each run. None if a trace has none."""
+        if not all(profile.unprofiled for profile in self.profiles):
+            return None
+        return DiffSide(
+            [
+                replace(each, steps={n: each.unprofiled[n] for n in (kept[index] if kept else each.unprofiled)})
+                for index, group in enumerate(self.recordings)
+                for each in group
+            ]
+        )
+
+    @property
+    def queued_share(self) -> float:
+        return sum(each.queued_share * weight for each, weight in zip(self.profiles, self._weights, strict=True))
 
     @property
     def has_devices(self) -> bool:

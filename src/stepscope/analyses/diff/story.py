@@ -54,6 +54,7 @@ def story_of(answer: Answer, top: int) -> Story:
     before, after = duration(row["before_ns"]), duration(row["after_ns"])
     change, share = signed(row["change_ns"]), signed_share(row["change_share"])
     step = say("{before} to {after}: {change} ({share})", before=before, after=after, change=change, share=share)
+    step = say("{change}, unprofiled", change=step) if row["unprofiled"] else step
     return Story(
         (row["before"], row["after"]),
         comparability,

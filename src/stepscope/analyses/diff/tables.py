@@ -37,6 +37,7 @@ CHANGE = Schema.of(
     ruled_out=("flag", "Whether the interval rules out a slowdown past the threshold; unknown without either."),
     more_steps=("count", "With one run a side: how many more steps on each would probably settle the gate."),
     more_runs=("count", "With several runs: how many more on each side would probably settle the gate."),
+    unprofiled=("flag", "True if these figures are of steps timed with the profiler off. All other tables are not."),
 ).hiding("before", "after")
 COMPARABILITY = Schema.of(
     "comparability",
@@ -56,7 +57,8 @@ PARTS = Schema.of(
     part=(
         "text",
         "`added-work`, `removed-work`, `changed-shapes`, `slower-kernels` or on the host `slower-operators`, "
-        "`slower-communication`, `lost-overlap`, `idle` or, where it differs, `unrecorded`.",
+        "`slower-communication`, `lost-overlap`, `idle`; where it differs, `unrecorded`; and `unattributed` for what "
+        "the unprofiled steps show beyond the profiled ones.",
     ),
     change_ns=("ns", "Its share of the change; negative for a gain."),
 ).shown_as("Parts of the change")

@@ -9,6 +9,7 @@ from stepscope.analyses.activity import DEVICE_PARTS, UNRECORDED_COLLECTIVES, de
 from stepscope.analyses.merging import stacked
 from stepscope.analyses.set_aside import edge_notes
 from stepscope.derive.nesting import outermost
+from stepscope.derive.timed_steps import timed_steps
 from stepscope.knowledge.pytorch_names import serving_batch
 from stepscope.model.answer import TRACE_AND_RANK, Answer, Schema, Table
 from stepscope.model.arrays import UNKNOWN, listed
@@ -37,6 +38,9 @@ STEPS = Schema.of(
     warm_up=("flag", "True for a slow first step."),
     partial=("flag", "True if it was recorded only in part, so that lost work reads as idle."),
     inferred=("flag", "True if the trace has no markers."),
+    job_step=("id", "How many steps the process had taken before it; known under `stepscope record`."),
+    cpu_ns=("ns", "The CPU time of the thread that takes the steps, where stepscope recorded it."),
+    queued_ns=("ns", "How long that thread was ready to run but had no core."),
 ).hiding("warm_up", "partial", "inferred")
 STATISTICS = Schema.of(
     "statistics",
@@ -70,6 +74,11 @@ def per_trace(subject: Subject) -> Answer:
         "warm_up": warm_up,
         "partial": partial,
     }
+    timed = timed_steps(trace)
+    for name, times in (("cpu_ns", timed.profiled.cpu[chosen]), ("queued_ns", timed.profiled.queued[chosen])):
+        columns[name] = listed(np.nan_to_num(times).round().astype(np.int64), np.isfinite(times))
+    if timed.first_job_step is not None:
+        columns["job_step"] = steps.number[chosen] + timed.first_job_step
     shared = {"trace_id": subject.trace_id, "rank": subject.identity.rank, "inferred": steps.method != "markers"}
     sides = {device: device_layers(trace, work) for device, work in trace.work_by_device.items()}
     tables = []

@@ -20,10 +20,12 @@ from stepscope.analyses.replay_report import (
     sampled_rank,
     trust_warnings,
     uncertainty_notes,
+    unprofiled_notes,
     with_replay_checks,
 )
 from stepscope.analyses.set_aside import REASONS, count_column
 from stepscope.analyses.summary.conclusion import CONCLUSION, conclusion_table
+from stepscope.derive.timed_steps import timed_steps, unprofiled_steps_of
 from stepscope.findings.candidate import Case
 from stepscope.findings.proposing import Proposals, proposals
 from stepscope.findings.ranking import findings
@@ -66,6 +68,12 @@ STEP_TIME = Schema.of(
     start_up_steps=("count", "1 if the first step is set aside for start-up that the others lack."),
     empty_tail_steps=("count", "1 if the last step is set aside for time at its end with nothing recorded."),
     shutdown_steps=("count", "1 if the last step is set aside because the program ended in it."),
+    unprofiled_steps=("count", "How many steps were timed with the profiler off; unknown if too few were."),
+    unprofiled_median_ns=("ns", "Their median."),
+    unprofiled_mean_ns=("ns", "Their mean, without a lone stall."),
+    unprofiled_min_ns=("ns", "The shortest of them."),
+    unprofiled_max_ns=("ns", "The longest."),
+    first_job_step=("id", "The job's own number, from 0, for the first profiled step that the figures rest on."),
 )
 BREAKDOWN = Schema.of(
     "breakdown",
@@ -108,6 +116,9 @@ def merge(parts: Sequence[_SummaryPart], **_: Any) -> Answer:
         found = search.findings
         pooled["checks"] = with_replay_checks(whole["checks"], pooled["replay"])
         notes = [*uncertainty_notes(ranks)] if any(each.saving_ns for each in found) else []
+        notes += (
+            unprofiled_notes(ranks) if any(each.saving_ns for each in found) or not ranks.is_like_unprofiled else []
+        )
         notes += dict.fromkeys(failure for _, _, failures in replayed for failure in failures)
     pooled["conclusion"] = conclusion_table(search, whole["step_time"], whole["breakdown"], pooled["replay"])
     tables = [pooled[schema.name] if schema.name in pooled else whole[schema.name] for schema in TABLES]
@@ -153,6 +164,14 @@ def _step_time(subject: Subject) -> Table:
         "max_ns": int(length.max()),
         "stdev_ns": round(float(length.std(ddof=1))) if len(length) > 1 else None,
     }
+    if unprofiled := unprofiled_steps_of(subject):
+        times = unprofiled.length
+        figures = {"median": np.median(times), "min": times.min(), "max": times.max()}
+        figures["mean"] = unprofiled.without_lone_stall.length.mean()
+        row |= {f"unprofiled_{name}_ns": round(float(time)) for name, time in figures.items()}
+        row["unprofiled_steps"] = len(times)
+    if (first := timed_steps(subject.trace).first_job_step) is not None:
+        row["first_job_step"] = first + int(steps.number[typical[0]])
     return STEP_TIME.table([row], trace_id=subject.trace_id)
 
 

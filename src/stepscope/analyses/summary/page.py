@@ -72,6 +72,11 @@ def _step(answer: Answer, context: PageContext) -> Tile:
     remarks += [messages.translate(aside, context.language)] if (aside := set_aside_phrase(step)) else []
     remarks += [t("inferred")] * (step["method"] == "repetition") + [t("slowest worker")] * (len(rows) > 1)
     remarks += [t("partial, so the real one may be longer")] * (not step["complete"])
+    if count := step["unprofiled_steps"]:
+        both = t("over {count} steps; {time} profiled", count=f"{count:,}", time=length)
+        return Tile(
+            t("Median step, unprofiled"), units.duration(step["unprofiled_median_ns"]), " · ".join([both, *remarks])
+        )
     return Tile(t("Median step"), length, " · ".join(remarks), "" if step["complete"] else "warning")
 
 

@@ -116,7 +116,18 @@ def _draw_trust(screen: Screen, answer: Answer, trace_count: int) -> None:
 
 
 def _draw_step(screen: Screen, answer: Answer) -> None:
-    _entry(screen, say("Step"), *_step_phrases(answer["step_time"].rows()))
+    rows = answer["step_time"].rows()
+    if rows and (step := slowest_step(rows))["unprofiled_steps"]:
+        spread = say(
+            " median unprofiled, {low} to {high} over {steps:,} steps",
+            low=duration(step["unprofiled_min_ns"]),
+            high=duration(step["unprofiled_max_ns"]),
+            steps=step["unprofiled_steps"],
+        )
+        _entry(screen, say("Step"), (duration(step["unprofiled_median_ns"]), "bold"), spread)
+        _entry(screen, "", say("Profiled, as in the figures below: "), *_step_phrases(rows))
+    else:
+        _entry(screen, say("Step"), *_step_phrases(rows))
     if sentence := verdict_of(answer["breakdown"].rows()):
         _entry(screen, "", sentence)
     for message in filter(None, answer["conclusion"].columns["message"]):
@@ -139,6 +150,8 @@ def _step_phrases(rows: list[Row]) -> list[Cell]:
         remarks.append(say("an iteration that the server marked"))
     elif step["anchor"]:
         remarks.append(say("inferred from the repetition of {name}", name=short_name(step["anchor"])[:60]))
+    if step["first_job_step"] is not None:
+        remarks.append(say("from the job's step {number:,}", number=step["first_job_step"]))
     remarks += [say("the slowest worker")] if len(rows) > 1 else []
     remark = say(" ({remark})", remark=joined("; ", remarks)) if remarks else ""
     return [length, spread if step["steps"] > 1 else say(" (one step, so no spread)"), (remark, "dim")]

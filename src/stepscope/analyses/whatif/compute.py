@@ -8,7 +8,7 @@ from fnmatch import translate
 
 import numpy as np
 
-from stepscope.analyses.replay_report import REPLAY, replay_table, trust_warnings, uncertainty_notes
+from stepscope.analyses.replay_report import REPLAY, replay_table, trust_warnings, uncertainty_notes, unprofiled_notes
 from stepscope.derive.waits.table import SYNCS, Why
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import TRACE_AND_RANK, Answer, Row, Schema
@@ -50,6 +50,11 @@ VERDICT = Schema.of(
     replay_error=("share", "The largest of the ranks' replay errors."),
     next_limit=("text", "What has most of the critical path after the changes."),
     next_limit_share=("share", "Its part of that path."),
+    unprofiled_ns=("ns", "As measured with the profiler off, where that was timed."),
+    predicted_unprofiled_ns=(
+        "ns",
+        "As predicted with the profiler off; unknown if the profiled steps are unlike those.",
+    ),
 ).shown_as("Predicted mean step")
 TABLES = (PREDICTION, VERDICT, REPLAY)
 REMOVABLE = ("data-loading", "syncs", "launch-overhead", "stragglers", "profiler-overhead")
@@ -210,18 +215,30 @@ def merge(
     if bandwidth and "--bandwidth" not in matched:
         notes.append(say("The trace has no collectives for bandwidth to change."))
     notes += uncertainty_notes(ranks)
-    if ranks.are_trusted and ranks.without_overhead and "profiler-overhead" not in removed:
+    verdict["unprofiled_ns"] = ranks.unprofiled_ns and round(ranks.unprofiled_ns)
+    if ranks.unprofiled_ns and ranks.is_like_unprofiled and verdict.get("speedup"):
+        before, after = _unprofiled(ranks, [part.change for part in parts], fixes)
+        verdict["predicted_unprofiled_ns"] = round(ranks.unprofiled_ns * after / before)
+    elif ranks.unprofiled_ns:
+        notes += [] if ranks.is_like_unprofiled else unprofiled_notes(ranks)
+    elif ranks.are_trusted and ranks.without_overhead and "profiler-overhead" not in removed:
         notes.append(_without_overhead(ranks, [part.change for part in parts], fixes))
     tables = [PREDICTION.table(rows), VERDICT.table([verdict]), replay]
     return Answer(tables, [*trust_warnings(replay), *notes], needs_all_workers=True)
 
 
-def _without_overhead(ranks: Ranks, changes: list[Change], fixes: list[Fix]) -> str:
+def _unprofiled(ranks: Ranks, changes: list[Change], fixes: list[Fix]) -> tuple[float, float]:
+    """The mean step without the profiler's cost, before the changes and after."""
     before = ranks.typical(ranks.baseline(ranks.without_overhead)).mean()
     after = ranks.typical(ranks.replay(changes, [*fixes, *ranks.without_overhead])[1]).mean()
+    return float(before), float(after)
+
+
+def _without_overhead(ranks: Ranks, changes: list[Change], fixes: list[Fix]) -> str:
+    before, after = _unprofiled(ranks, changes, fixes)
     return say(
         "These steps hold the cost of recording stacks or shapes. Without it, expect about {before} before the "
         "change and {after} after.",
-        before=duration(float(before)),
-        after=duration(float(after)),
+        before=duration(before),
+        after=duration(after),
     )

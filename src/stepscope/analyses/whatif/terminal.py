@@ -31,6 +31,14 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     for row in answer["verdict"].rows():
         if len(answer["verdict"]) > 1:
             screen.line((say("{run}, span {span}", run=row["run"], span=row["span"]), "bold cyan"))
+        if row["predicted_unprofiled_ns"] is not None:
+            rest = say(
+                " a step, from {before}. The figures below hold the profiler's cost.",
+                before=duration(row["unprofiled_ns"]),
+            )
+            screen.paragraph(
+                screen.padded(say("Unprofiled"), _LABEL), (duration(row["predicted_unprofiled_ns"]), "bold"), rest
+            )
         screen.paragraph(screen.padded(say("Predicted"), _LABEL), *_prediction(row))
         replay = say(
             "{measured} measured, {replayed} replayed: replay error {error}",
