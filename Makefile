@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 NATIVE := $(wildcard native/*) CMakeLists.txt
 
-.PHONY: demo test types lint fuzz bench docs release-check clean
+.PHONY: demo test types lint fuzz bench frameworks docs release-check clean
 
 demo: .venv/.built
 	$(BIN)/stepscope summary examples/demo.pt.trace.json.gz
@@ -49,6 +49,10 @@ ifndef TRACE
 	$(BIN)/python bench/handlers.py --peers .venv-peers/bin/python
 endif
 
+# Real training and serving libraries, which the tests do without.
+frameworks: .venv-frameworks/.built
+	.venv-frameworks/bin/python bench/frameworks.py
+
 docs: .venv/.built
 	$(BIN)/python docs/write_reference.py
 
@@ -57,7 +61,7 @@ release-check:
 	$(PYTHON) tests/release_check.py --newest $(or $(NEWEST),$(PYTHON))
 
 clean:
-	rm -rf .venv .venv-peers build dist
+	rm -rf .venv .venv-peers .venv-frameworks build dist
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -80,4 +84,9 @@ $(BIN)/python:
 .venv-peers/.built: bench/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+.venv-frameworks/.built: bench/frameworks.txt pyproject.toml $(NATIVE)
+	$(PYTHON) -m venv .venv-frameworks
+	.venv-frameworks/bin/python -m pip install --quiet --requirement $< --editable .
 	touch $@
