@@ -13,6 +13,8 @@ from stepscope.capture.collectors import Collector, Collectors
 from stepscope.capture.handler import save
 from stepscope.capture.raw_export import rank_and_world_size
 from stepscope.capture.safety import signals_deferred, warn
+from stepscope.capture.sampling_collector import StackSampler
+from stepscope.capture.step_timer import StepTimer
 from stepscope.model.errors import UsageError
 from stepscope.model.units import counted
 
@@ -43,6 +45,7 @@ class profile(ContextDecorator):
         shapes: bool = False,
         stacks: bool = False,
         memory: bool = False,
+        sampling: bool = True,
         ranks: int | Iterable[int] | None = None,
         worker_name: str | None = None,
         use_gzip: bool = True,
@@ -66,9 +69,12 @@ class profile(ContextDecorator):
         self._cycle = {"wait": wait, "warmup": warmup, "active": active or _UNTIL_STOPPED, "repeat": repeat}
         self._schedule = schedule
         self._options = {"record_shapes": shapes, "with_stack": stacks, "profile_memory": memory}
+        self._sampling = sampling
         self._ranks = None if ranks is None else {ranks} if isinstance(ranks, int) else set(ranks)
         self._profiler: Any = None
         self._collectors = Collectors()
+        self._first_job_step: int | None = None  # how many steps the program took before `start`, if that is known
+        self._timer = StepTimer()
         self._is_started = False
         self._steps = self._saves = 0
         self._collection: Any = None
@@ -93,7 +99,8 @@ class profile(ContextDecorator):
             self._profiler = api.profile(
                 activities=activities, schedule=schedule, on_trace_ready=self._save, **self._options
             )
-            self._collectors = Collectors(self._new_collectors())
+            self._timer = StepTimer(self._first_job_step)
+            self._collectors = Collectors([self._timer, *self._new_collectors()])
             self._collectors.each(lambda each: each.start())
             self._profiler.start()
             gc.callbacks.append(self._mark_collection)
@@ -142,6 +149,7 @@ class profile(ContextDecorator):
 
     def _new_collectors(self) -> list[Collector]:
         collectors: list[Collector] = []
+        collectors += [StackSampler()] if self._sampling else []
         return collectors
 
     def _finish(self, *, body_failed: bool) -> None:
@@ -176,7 +184,10 @@ class profile(ContextDecorator):
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", message=".*Profiler (won't be using warmup|clears events)")
+                    self._collectors.each(lambda each: each.before_change())
                     yield
+                is_recording = bool(self._profiler and self._profiler.current_action.name.startswith("RECORD"))
+                self._collectors.each(lambda each: each.after_change(is_recording))
             except Exception as error:
                 self._give_up(error)
 
@@ -190,6 +201,7 @@ class profile(ContextDecorator):
         self._saves += 1
         if path := save(profiler, *self._save_as, self._collectors):
             self.paths.append(path)
+        self._timer.saved(path, is_last=not self._schedule and self._saves == self._cycle["repeat"])
 
     def _mark_collection(self, phase: str, details: dict[str, int]) -> None:
         if phase == "start" and self._torch.autograd._profiler_enabled():
