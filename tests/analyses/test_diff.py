@@ -265,5 +265,5 @@ def test_losing_the_loaders_workers_is_blamed_on_data_loading():
     result = before.diff(after, fail_above="5%")
     [change] = result.rows("change")
     assert (result.passed, change["main_cause"]) == (False, "data-loading")
-    assert change["change_share"] == pytest.approx(0.25, abs=0.02)
+    assert change["change_share"] == pytest.approx(0.34, abs=0.02)  # without the first step and its 45 ms copy
     assert all(abs(row["change_ns"]) < change["change_ns"] / 10 for row in result.rows("parts")[1:])
