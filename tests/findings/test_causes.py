@@ -125,7 +125,90 @@ def test_a_step_that_updates_is_no_stall_among_steps_that_accumulate():
 def test_a_server_that_waits_for_requests_is_not_at_fault(name, pause):
     job = Job()
     job.steps(6, lambda index: (job.model(trains=False), job.spend(pause(index), name)))
-    assert job.summary(OPEN_FRAMES[:1]).codes == []
+    summary = job.summary(OPEN_FRAMES[:1])
+    assert (summary.codes, summary.outcome, "under load" in summary.message) == ([], "idle", True)
+
+
+@pytest.mark.parametrize(("pause", "outcome"), [(60_000, "idle"), (4000, "findings")])
+def test_without_stacks_a_long_empty_gap_between_iterations_is_idle_and_a_short_one_work(pause, outcome):
+    job = Job()
+    for _ in range(8):
+        job.events.append(annotation("execute_context_0(0)_generation_4(4)", job.now, 10_000))
+        job.model(trains=False)
+        job.now += pause
+    assert job.summary().outcome == outcome
+
+
+@pytest.mark.parametrize("every", [2, 3, 5])
+def test_named_work_in_some_steps_is_found_though_they_are_not_twice_as_long(every):
+    job = Job()
+    job.steps(15, lambda index: (job.model(50_000), index % every == 1 and job.spend(45_000, "train.py(7): bleu")))
+    [found] = job.summary(OPEN_FRAMES[:1]).found
+    assert (found.code, found.title.endswith("bleu")) == ("occasional-stall", True)
+
+
+def test_each_cause_of_stalls_is_named_and_a_merely_noisy_step_is_left_out():
+    work = {2: "train.py(1): save_checkpoint", 5: "train.py(9): log_images"}
+    job = Job()
+    job.steps(
+        12,
+        lambda index: (job.model(35_000 if index == 8 else 10_000), index in work and job.spend(300_000, work[index])),
+    )
+    [found] = job.summary(OPEN_FRAMES[:1]).found
+    assert all(words in found.evidence for words in ("2 of 12 steps", "save_checkpoint", "log_images"))
+
+
+@pytest.mark.parametrize(("names", "make"), [((LOADER,), annotation), ((), frame)])
+def test_a_first_step_that_stalls_after_the_schedules_warm_up_is_judged(names, make):
+    job = job_with(lambda job, index: job.spend(200_000 if index == 0 else 50, *names, make=make), 5)
+    assert job.summary().codes == ["occasional-stall"]
+
+
+def test_workers_that_restart_with_each_epoch_are_seen_without_stacks():
+    fetch = LOADER.replace("SingleProcess", "MultiProcessing")
+    job = job_with(
+        lambda job, index: [
+            job.spend(each, fetch, make=annotation) for each in ((900, 90_000) if index % 4 == 2 else (50,))
+        ],
+        12,
+    )
+    assert "persistent_workers=True" in job.summary().found[0].advice
+
+
+@pytest.mark.parametrize(("name", "is_logging"), [("log_metrics", True), ("log_mel_spectrogram", False)])
+def test_a_logarithm_is_not_logging(name, is_logging):
+    [found] = job_with(lambda job, index: job.spend(6000, f"train.py(3): {name}")).summary(OPEN_FRAMES[:1]).found
+    assert ("log metrics" in found.advice) == is_logging
+
+
+def test_launches_under_another_thread_id_than_their_operators_still_count():
+    job = job_with(lambda job, index: None, on_device=True)
+    for each in job.events:
+        if each["cat"] == "cpu_op" and each["name"] == "aten::mm":
+            each["args"]["External id"] = external = each["ts"]
+        elif each["cat"] == "cuda_runtime":
+            each["args"]["External id"], each["tid"] = external, 2
+    assert "host-bound" not in job.summary().codes
+
+
+def test_a_rank_that_stalls_is_named_and_its_peers_alone_blame_another_rank(tmp_path):
+    def rank(number):
+        job = Job(on_device=True)
+
+        def step(index):
+            job.model()
+            job.spend(300_000 * (index == 3 and number == 1) + 5)
+            length = 300_000 * (index == 3 and number == 0) + 100
+            job.launch("ncclDevKernel_AllReduce_Sum_f32_RING_LL", kernel_us=length)
+            job.call("cudaStreamSynchronize", length + 5)
+
+        header = {"backend": "nccl", "rank": number, "world_size": 2}
+        return write(tmp_path / f"rank{number}.json", job.steps(8, step).events, distributedInfo=header)
+
+    paths = [rank(0), rank(1)]
+    first, alone = (stepscope.load(each).summary().findings[0] for each in (paths, paths[0]))
+    assert (first["code"], first["rank"], first["title"].endswith("rank 1")) == ("occasional-stall", 1, True)
+    assert "Another rank stalled" in alone["advice"]
 
 
 @pytest.mark.parametrize("seed", range(5))

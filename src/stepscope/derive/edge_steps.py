@@ -26,6 +26,7 @@ _MOSTLY = 0.75
 _FIRST_WORK = 0.01  # of a step's kernel time: a stray kernel on another stream is not yet its start
 _LONGEST_TAIL_NS, _LONGEST_TAIL_STEPS = 1_000_000_000, 5  # past both, the job stalled
 _MOST_NEW_OPERATORS = 3
+_LONG_PAUSE_NS = 20_000_000
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
@@ -198,7 +199,22 @@ class _Judge:
             rows = rows[events.step[rows] > 0]
         starting = np.flatnonzero(is_any(events.role, int(Role.COMPILATION), int(Role.DATA_LOADING)))
         own = events.covered(rows) - events.covered(np.append(starting, imports))
-        return (own | side_work_of(self.trace).whole).within(steps.start, steps.end)
+        return (own | side_work_of(self.trace).whole | self._pauses_when_warm()).within(steps.start, steps.end)
+
+    def _pauses_when_warm(self) -> Intervals:
+        """After the schedule's own warm-up, a wait for data or a long pause between two calls is the job's."""
+        events, steps = self.events, self.steps
+        if steps.method != "markers" or steps.number[0] == 0:
+            return Intervals.none()
+        loading = events.covered(events.with_role(Role.DATA_LOADING))
+        rows = np.flatnonzero((events.kind >= int(Kind.OP)) & (events.start <= steps.end[0] + self.length.min()))
+        calls = events.covered(rows)
+        first = Intervals(steps.start[:1], steps.end[:1])
+        pauses = Intervals(calls.end[:-1], calls.start[1:]).at_least(max(_LONG_PAUSE_NS, int(self.length.min())))
+        # What the loader takes in every step says nothing about one.
+        waits = loading.within(steps.start, steps.end)
+        is_starved = waits[0] > 2 * np.median(waits)
+        return first & (pauses | loading if is_starved else pauses)
 
     def _are_rare(self, rows: Ids) -> Mask:
         """Which of `rows` have a name, numbers aside, that occurs in at most half of the steps."""

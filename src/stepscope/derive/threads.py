@@ -29,6 +29,10 @@ def driving_tracks(trace: Trace) -> Mask:
     driving = np.zeros(count, bool)
     driving[events.track[leading]] = True
     driving[events.track[steps.marker[steps.marker >= 0]]] = True
+    # Under some sandboxes a thread's runtime calls get another thread id than its operators.
+    linked = events.of_kind(Kind.RUNTIME)
+    linked = linked[(events.operator[linked] >= 0) & (events.parent[linked] < 0)]
+    driving[events.track[linked[driving[events.track[events.operator[linked]]]]]] = True
     is_launch = is_any(events.role, int(Role.LAUNCH), int(Role.GRAPH_LAUNCH))
     is_operator = events.kind == int(Kind.OP)
     if not is_operator.any():  # then only its launches give the backward pass's thread away

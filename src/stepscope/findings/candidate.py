@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
+from stepscope.derive.idle_server import idle_time
 from stepscope.derive.startup import capture_time, startup_of
 from stepscope.findings.holders import Holders
-from stepscope.findings.host_work import HostWork, host_work, idle_server
+from stepscope.findings.host_work import HostWork, host_work
 from stepscope.model.arrays import Floats, Ids, Mask, Times
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Role
@@ -38,6 +39,7 @@ class Candidate:
     # For a candidate without a change: the time a step by which it is ranked, and a saving that needs no replay.
     at_stake_ns: float = 0
     measured_saving: Estimate | None = None
+    unless: str | None = None  # the code of a finding that would say the same
     lacks_stacks: bool = False  # they would have given its line
 
 
@@ -76,7 +78,7 @@ class Case:
     @cached_property
     def explained(self) -> Intervals:
         """Host time that is neither work nor launching: start-up, graph capture, the allocator, an idle server."""
-        return startup_of(self.trace)[0] | capture_time(self.trace) | self.allocation | idle_server(self.holders)
+        return startup_of(self.trace)[0] | capture_time(self.trace) | self.allocation | idle_time(self.trace)
 
     @cached_property
     def host_work(self) -> HostWork:

@@ -1,17 +1,24 @@
 """Python's garbage collector, which stops every thread."""
 
+from dataclasses import replace
 from functools import partial
 
 from stepscope.findings import preconditions
 from stepscope.findings.candidate import Candidate, Case
 from stepscope.findings.pauses import pause, unmarked
+from stepscope.knowledge.python_frames import BUILT_IN_PREFIX
 from stepscope.model.finding import FindingRule
 from stepscope.model.kinds import Role
 from stepscope.model.message import say
 
 
 def propose(case: Case) -> Candidate | None:
-    return pause(case, Role.GARBAGE_COLLECTION, say("Python's collector runs"))
+    found, events = pause(case, Role.GARBAGE_COLLECTION, say("Python's collector runs")), case.trace.events
+    calls = case.host.events_with(Role.GARBAGE_COLLECTION)
+    calls = calls[case.trace.names.classify(events.name[calls], lambda name: name.startswith(BUILT_IN_PREFIX), bool)]
+    if found and case.per_step(events.covered(calls)) > found.amount_ns / 2:
+        return replace(found, advice=say("Remove gc.collect() from the step, or call it every few hundred steps."))
+    return found
 
 
 RULE = FindingRule(

@@ -2,21 +2,22 @@
 
 import numpy as np
 
+from stepscope.derive.idle_server import trains
 from stepscope.findings import preconditions
 from stepscope.findings.advice import advice_for
 from stepscope.findings.candidate import Candidate, Case
-from stepscope.findings.host_work import trains
 from stepscope.findings.side_work import advice_on
 from stepscope.knowledge.host_activity import is_logging
 from stepscope.knowledge.python_frames import is_blocking_frame, is_sleep
 from stepscope.model.finding import FindingRule
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Role
-from stepscope.model.message import say
+from stepscope.model.message import say, sentences
 from stepscope.replay.graph import Change
 
 _TOPICS = {Role.CHECKPOINT: "checkpoint", Role.EVALUATION: "evaluation", Role.OPTIMIZER: "optimizer"}
 _MANY_OPERATORS = 200  # a step
+_LONGEST_SCHEDULING_NS = 20_000_000
 _TINY_NS = 50_000
 
 
@@ -58,12 +59,12 @@ def _advice(case: Case, time: Intervals, blamed: list[int]) -> str:
         return advice_on(trace, "logging")
     if names and (is_sleep(names[0]) or is_blocking_frame(names[0])):
         return say("The thread sleeps or waits here. Remove the wait, or leave it to another thread.")
-    if case.rank.serves:
+    if case.rank.serves and (names or time.length < _LONGEST_SCHEDULING_NS * len(case.steps)):
         return advice_on(trace, "scheduling")
     if not names and not case.has_stacks:
         unknown = say("Nothing was recorded in that time, so first find what runs then.")
-        or_idle = say("Nothing was recorded in that time. If the job was waiting for requests, it needs no fix.")
-        return unknown if trains(trace) else or_idle
+        may_be_idle = not trains(trace) and not len(case.rank.graph.collectives)
+        return sentences(unknown, say("A wait for requests needs no fix.") if may_be_idle else "")
     ahead = say("Vectorise or cache this work, or do it for the next input in a thread while the model runs.")
     return "" if trains(trace) else advice_for(trace, RULE.code, ahead)
 

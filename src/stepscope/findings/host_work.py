@@ -5,12 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.findings.holders import Holders
-from stepscope.knowledge.host_activity import waits_for_requests
 from stepscope.knowledge.pytorch_names import is_anonymous_frame
 from stepscope.model.arrays import Ids, follow, group_numbers, sum_by
 from stepscope.model.intervals import Intervals
-from stepscope.model.kinds import Kind, Role
-from stepscope.model.trace import Trace
+from stepscope.model.kinds import Kind
 
 _LEAST_SHARE = 0.05  # of the step, for one function or place
 _SHORTEST_UNNAMED_NS = 500_000  # a framework can take nearly this long between two launches
@@ -20,17 +18,6 @@ _COMPUTING_NS = 200_000  # a shorter operator is mostly dispatch
 class HostWork(NamedTuple):
     blamed: Intervals
     scattered: Intervals  # it comes back in every step, but no one function holds much of it
-
-
-def trains(trace: Trace) -> bool:
-    return any((trace.events.role == int(role)).any() for role in (Role.BACKWARD, Role.OPTIMIZER))
-
-
-def idle_server(holders: Holders) -> Intervals:
-    """When a job that does not train waited for requests."""
-    trace, frames = holders.trace, holders.rows[holders.is_frame]
-    frames = frames[trace.names.classify(trace.events.name[frames], waits_for_requests, bool)]
-    return trace.events.covered(frames) if len(frames) and not trains(trace) else Intervals.none()
 
 
 def host_work(holders: Holders, long: Intervals, explained: Intervals, steps: Ids) -> HostWork:

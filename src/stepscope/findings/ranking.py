@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepscope.findings import exposed_communication, input_pipeline, profiler_overhead, straggler
+from stepscope.findings import (
+    cold_start,
+    exposed_communication,
+    input_pipeline,
+    occasional_stall,
+    profiler_overhead,
+    straggler,
+)
 from stepscope.findings.candidate import LEAST_SAVING, Candidate, are_slow
 from stepscope.findings.proposing import Proposals
 from stepscope.findings.registry import rules
@@ -23,7 +30,7 @@ from stepscope.replay.stragglers import find_stragglers, lateness
 
 _MOST_TITLES = 8
 _LEAST_WORK = 10  # kernels and copies, in a lone step or in inferred ones
-_OVERHEAD = profiler_overhead.RULE.code
+_OVERHEAD, _STALL = profiler_overhead.RULE.code, occasional_stall.RULE.code
 
 
 class Search(NamedTuple):
@@ -51,9 +58,13 @@ def findings(ranks: Ranks, proposed: Sequence[Proposals]) -> Search:
     # What slows only a straggler is that straggler's cause, and no second finding.
     judge = _Judge(ranks, proposed, [each.fix for each in stragglers])
     codes = sorted({code for each in proposed for code in each})
-    for code in sorted(codes, key=lambda code: (rules()[code].is_residual, code == _OVERHEAD)):
-        weighed += judge.weighed(code)
-    found = [finding for _, finding in sorted(weighed, key=lambda pair: -pair[0])] + judge.together()
+    for code in sorted(codes, key=lambda code: (code == _STALL, rules()[code].is_residual, code == _OVERHEAD)):
+        weighed += judge.weighed(code, {finding.code for _, finding in weighed})
+    pair = judge.together()
+    weighed += [(finding.saving_ns or 0, finding) for finding in pair if weighed]
+    found = [finding for _, finding in sorted(weighed, key=lambda pair: -pair[0])] or pair
+    if found and found[0].code == cold_start.RULE.code:  # what is left is too little to predict from
+        found = [replace(each, saving_ns=None, saving_low_ns=None, saving_high_ns=None) for each in found]
     return Search(found, judge.undecided, judge.is_fragment, ranks.ranks[0].serves)
 
 
@@ -69,7 +80,7 @@ class _Judge:
         self._too_small: list[tuple[float, str, _Trial]] = []
         self._host_fixes: list[Change] = []
 
-    def weighed(self, code: str) -> list[tuple[float, Finding]]:
+    def weighed(self, code: str, found: set[str]) -> list[tuple[float, Finding]]:
         """The finding, if any, with the time at stake, by which it is ranked even where no saving can be given."""
         ranks, rule = self.ranks, rules()[code]
         done = self.fixes if code == _OVERHEAD else [*self.fixes, *ranks.without_overhead]
@@ -79,7 +90,7 @@ class _Judge:
         index, candidate = having[0], self.proposed[having[0]][code]
         if not (change := candidate.change):
             finding = _finding(ranks, index, code, candidate, candidate.measured_saving, len(having) == 1)
-            return [(candidate.at_stake_ns, finding)]
+            return [] if candidate.unless in found else [(candidate.at_stake_ns, finding)]
         if self.is_fragment:
             return []
 

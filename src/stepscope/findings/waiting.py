@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from stepscope.derive.idle_server import idle_time
 from stepscope.derive.nesting import nearest, outermost
 from stepscope.derive.waits.table import Certainty, Waits, Why
 from stepscope.findings.candidate import Candidate, Case
@@ -38,6 +39,8 @@ def uploads_only_scalars(case: Case) -> bool:
 def waiting(case: Case, whys: tuple[Why, ...], *more: str) -> Candidate | None:
     """Proposes to remove the waits of these kinds, but for the allocator's. `more` is further evidence."""
     events, graph, waits = case.trace.events, case.rank.graph, case.rank.graph.waits.rows
+    if case.matters(case.per_step(idle_time(case.trace))):
+        return None  # a host that went on would only wait longer for the next request
     removed = np.isin(waits.why, whys) & (events.role[waits.event] != int(Role.ALLOCATION))
     is_chosen = removed & (waits.certainty >= Certainty.LIKELY)
     step = np.searchsorted(case.trace.steps.host_start, waits.begin, "right") - 1

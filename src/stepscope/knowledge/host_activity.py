@@ -16,7 +16,9 @@ _REQUEST_WAITS = (
     r"|.*vllm/.*\(\d+\): (_process_input_queue|dequeue|acquire_read)"
     r"|.*sglang/.*\(\d+\): (recv_requests|maybe_sleep_on_idle|self_check_during_idle|check_memory)"
 )
-_LOGGING = r"(?<![a-z])(log|logs|logger|logging|wandb|tensorboardx?|mlflow|tqdm|print|progress|metrics?)(?![a-z])"
+# Bare "log" before most words is a logarithm.
+_LOGGED = r"metric|image|stat|scalar|weight|grad|dict|step|result|hist|artifact|table|text|video|sample|train|save|to_"
+_LOGGING = rf": _*log$|(?<![a-z])(log_({_LOGGED})|(logs|logger|logging|wandb|tensorboardx?|mlflow|tqdm|print)(?![a-z]))"
 
 
 def is_startup(name: str) -> bool:
@@ -46,4 +48,4 @@ def waits_for_requests(frame: str) -> bool:
 
 
 def is_logging(name: str) -> bool:
-    return "log_softmax" not in name and bool(re.search(_LOGGING, name[-200:].lower()))
+    return bool(re.search(_LOGGING, name[-200:].lower()))

@@ -110,7 +110,14 @@ class JobSettings:
     @cached_property
     def starts_workers(self) -> bool:
         """Whether the loader's workers were started during the recording."""
-        return self._names.has("): _get_iterator\n") and self._names.has("): _Popen\n")
+        if self._names.has("): _get_iterator\n") and self._names.has("): _Popen\n"):
+            return True
+        # An epoch ends with a call that gives no batch, so its step has one call more than the others.
+        fetches = self._names.rows("MultiProcessingDataLoaderIter.__")
+        fetches = fetches[self._events.step[fetches] >= 0]
+        step = self._events.step[fetches]
+        counts = np.bincount(step)[step]
+        return len(step) > 0 and self._time(fetches[counts == counts.min() + 1]) > 0.75 * self._time(fetches)
 
     @cached_property
     def pins(self) -> bool:

@@ -23,7 +23,7 @@ from stepscope.analyses.replay_report import (
     with_replay_checks,
 )
 from stepscope.analyses.set_aside import REASONS, count_column
-from stepscope.analyses.summary.conclusion import CONCLUSION, conclusion_table
+from stepscope.analyses.summary.conclusion import CONCLUSION, conclusion_table, idle_notes, idle_share_of
 from stepscope.findings.candidate import Case
 from stepscope.findings.proposing import Proposals, proposals
 from stepscope.findings.ranking import findings
@@ -84,6 +84,7 @@ class _SummaryPart:
     answer: Answer
     kernels: Table
     replayed: tuple[Rank, Proposals, list[str]] | None
+    idle_share: float
 
 
 def per_trace(subject: Subject, *, source_root: str | None = None) -> _SummaryPart:
@@ -91,7 +92,7 @@ def per_trace(subject: Subject, *, source_root: str | None = None) -> _SummaryPa
     tables += [check_table(subject), damage_table(subject), trace_table(subject)]
     kernel_sums, sample = kernels.kernel_sums(subject, with_averages=False), sampled_rank(subject)
     replayed = sample and (sample[0], *proposals(Case(subject.trace, *sample, source_root, subject.typical_steps)))
-    return _SummaryPart(Answer(tables), kernel_sums, replayed)
+    return _SummaryPart(Answer(tables), kernel_sums, replayed, idle_share_of(subject))
 
 
 def merge(parts: Sequence[_SummaryPart], **_: Any) -> Answer:
@@ -109,7 +110,9 @@ def merge(parts: Sequence[_SummaryPart], **_: Any) -> Answer:
         pooled["checks"] = with_replay_checks(whole["checks"], pooled["replay"])
         notes = [*uncertainty_notes(ranks)] if any(each.saving_ns for each in found) else []
         notes += dict.fromkeys(failure for _, _, failures in replayed for failure in failures)
-    pooled["conclusion"] = conclusion_table(search, whole["step_time"], whole["breakdown"], pooled["replay"])
+    idle = min(part.idle_share for part in parts)
+    pooled["conclusion"] = conclusion_table(search, whole["step_time"], whole["breakdown"], pooled["replay"], idle)
+    notes += idle_notes(idle, found)
     tables = [pooled[schema.name] if schema.name in pooled else whole[schema.name] for schema in TABLES]
     return Answer(tables, [*trust_warnings(pooled["replay"]), *notes], found)
 

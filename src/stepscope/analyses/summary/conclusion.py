@@ -2,17 +2,20 @@
 
 from statistics import median
 
+from stepscope.derive.idle_server import idle_time
 from stepscope.findings.ranking import Search
 from stepscope.model.answer import Schema, Table
+from stepscope.model.finding import Finding
 from stepscope.model.message import joined, say
+from stepscope.model.subject import Subject
 
 CONCLUSION = Schema.of(
     "conclusion",
     "What the search for findings came to.",
     outcome=(
         "text",
-        "`findings`; `none`; `too-few-steps`; `unexplained` if time is lost to no known fault; or `unknown` if the "
-        "replay is not trusted.",
+        "`findings`; `none`; `too-few-steps`; `idle` if a server mostly waited for requests; `unexplained` if time is "
+        "lost to no known fault; or `unknown` if the replay is not trusted.",
     ),
     undecided=("json", "The codes that these steps neither show nor rule out."),
     message=("text", "The outcome in words, where there is no finding."),
@@ -23,13 +26,35 @@ _LOST_SHARE = 0.25
 _UNEVEN = 1.25  # the mean step over the median
 
 
-def conclusion_table(search: Search | None, step_time: Table, breakdown: Table, replay: Table) -> Table:
+def conclusion_table(
+    search: Search | None, step_time: Table, breakdown: Table, replay: Table, idle_share: float
+) -> Table:
     outcome, message = "unknown", None
     if search and search.findings:
         outcome = "findings"
+    elif idle_share > _LOST_SHARE:
+        outcome, message = "idle", _idle(idle_share)
     elif search and all(replay.columns["trusted"]):
         outcome, message = _without_findings(search, step_time, breakdown)
     return CONCLUSION.table([{"outcome": outcome, "undecided": search.undecided if search else [], "message": message}])
+
+
+def idle_share_of(subject: Subject) -> float:
+    """The part of the typical steps in which a server waited for requests."""
+    start, end = (side[subject.typical_steps] for side in (subject.trace.steps.start, subject.trace.steps.end))
+    return int(idle_time(subject.trace).within(start, end).sum()) / max(int((end - start).sum()), 1)
+
+
+def idle_notes(idle_share: float, found: list[Finding]) -> list[str]:
+    return [_idle(idle_share)] if found and idle_share > _LOST_SHARE else []
+
+
+def _idle(share: float) -> str:
+    return say(
+        "The server seems to wait for requests {share:.0%} of the time, which these steps include. Record it under "
+        "load.",
+        share=share,
+    )
 
 
 def _without_findings(search: Search, step_time: Table, breakdown: Table) -> tuple[str, str]:
