@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from stepscope.derive.idle_server import idle_time
 from stepscope.derive.memo import once_per_trace
 from stepscope.model.arguments import header_fields, parse_json
 from stepscope.model.arrays import Floats, Ids, Mask
@@ -15,6 +16,7 @@ STARVED_SHARE = 0.2  # of the step, spent waiting for a core
 _LEAST_STEPS = 4
 _START_UP_STEPS = 2
 _STALL_FACTOR = 3
+_MOST_IDLE = 0.1
 _LARGEST = 2**48
 
 
@@ -79,17 +81,19 @@ def timed_steps(trace: Trace) -> TimedSteps:
     is_on, is_off = (np.array([each == state for each in states], bool) & (wall > 0) for state in ("on", "off"))
     timed = StepClocks(number, wall, np.minimum(cpu, wall), np.minimum(queued, wall), throttled)
 
-    # A marker and our clock begin at slightly different moments, so times carry over as shares.
     on = timed[is_on & (number >= 0)]
     on = on[np.argsort(on.number)]
     place = np.where(np.isin(steps.number, on.number), np.searchsorted(on.number, steps.number), -1)
     length = (steps.end - steps.start).astype(float)
-    parts = (np.append(each / on.length, np.nan)[place] * length for each in (on.cpu, on.queued, on.throttled))
-    profiled = StepClocks(steps.number.astype(float), length, *parts)
+    clocked, *parts = (np.append(each, np.nan)[place] for each in (on.length, on.cpu, on.queued, on.throttled))
+    profiled = StepClocks(steps.number.astype(float), length, *(np.minimum(each, length) for each in parts))
 
     # The host may run ahead of a device, so there only the device's clock tells how long a step takes.
     off = StepClocks(number, device if trace.devices else wall, timed.cpu, timed.queued, throttled)
     off = off[is_off & (off.length > 0) & (number >= 0)]
+    # Our clock runs on while a server waits for requests, and would then measure the traffic.
+    if len(off) and (idle_time(trace).length > _MOST_IDLE * length.sum() or np.nansum(clocked) > 2 * length.sum()):
+        off = off[:0]
     first_job_step, cores = (_count(fields.get(name)) for name in ("first_job_step", "cores"))
     return TimedSteps(profiled, _settled(off, on.number.min(initial=np.inf)), first_job_step, cores)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stepscope.derive.timed_steps import StepClocks, timed_steps, unprofiled_steps
+from stepscope.knowledge.job_settings import JobSettings
 from stepscope.model.arrays import Floats, Ids
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Role
@@ -21,6 +22,7 @@ _LEAST_OVERHEAD = 0.02  # of the host's time
 _DRIFT = 0.05  # of the step: what a machine's speed varies by, however many steps are timed
 _MOST_DRIFT = 1.5  # as a factor. Past it, the unprofiled steps did other work.
 _LEAST_WAIT = 0.05  # of the step
+_LEAST_WAITING = 0.1  # of the steps
 _FACTOR_STEP = 0.02  # steps whose factors round alike share a layer
 
 
@@ -32,6 +34,7 @@ class Calibration:
     unstarved: Change = field(default_factory=Change)
     unprofiled_ns: float | None = None  # the mean step
     is_starved: bool = False
+    more_loading_ns: float = 0  # what unprofiled steps wait for the loader, beyond the profiled ones
 
 
 def calibration_of(trace: Trace, graph: Graph, host: HostTime, typical: Ids) -> Calibration:
@@ -49,11 +52,11 @@ def calibration_of(trace: Trace, graph: Graph, host: HostTime, typical: Ids) -> 
     overhead = _if_notable(overhead, host)
     as_it_runs = _rescaled(trace, graph, host, clocks[graph.steps], speed * _stretch(usual))
     unstarved = _rescaled(trace, graph, host, clocks[graph.steps], speed) if usual.is_starved else as_it_runs
-    waits = Change() if trace.devices else _loader_wait(trace, host, typical, profiled, usual)
+    waits, more = (Change(), 0) if trace.devices else _loader_wait(trace, host, typical, profiled, usual)
     mean = float(unprofiled.length.mean()) if unprofiled else None
     if usual is profiled:
         as_it_runs, unstarved = Change(), unstarved if usual.is_starved else Change()
-    return Calibration(overhead, as_it_runs + waits, unstarved + waits, mean, usual.is_starved)
+    return Calibration(overhead, as_it_runs + waits, unstarved + waits, mean, usual.is_starved, more)
 
 
 def _if_notable(overhead: Intervals, host: HostTime) -> Intervals:
@@ -75,7 +78,8 @@ def _overhead_and_speed(
     )
     cost, scale = float(np.median(on) - np.median(off)), count * _stretch(profiled)
     error = np.hypot(off.std() * np.sqrt(1 / len(on) + 1 / len(off)), _DRIFT * np.median(on))
-    overhead = measured_overhead(trace, host.rows, modelled.length, cost * scale, error * scale) & host.whole
+    overhead = measured_overhead(trace, host.rows, modelled.length, cost * scale, error * scale, scale / count)
+    overhead &= host.whole
     if trace.devices:  # what it costs while the device is busy does not show in the step
         return max(overhead, modelled, key=lambda time: time.length), 1.0
     speed = float(np.median(off) / max(np.median(on) - overhead.length / scale, 1))
@@ -106,12 +110,17 @@ def _rounded(factors: Floats) -> Floats:
     return np.exp(np.round(np.log(factors.clip(1e-3)) / _FACTOR_STEP) * _FACTOR_STEP)
 
 
-def _loader_wait(trace: Trace, host: HostTime, typical: Ids, profiled: StepClocks, usual: StepClocks) -> Change:
+def _loader_wait(
+    trace: Trace, host: HostTime, typical: Ids, profiled: StepClocks, usual: StepClocks
+) -> tuple[Change, float]:
     """Workers deliver in bursts, and go on while the profiler slows the step, so a few steps misjudge the wait."""
     time = host.of_role(Role.DATA_LOADING)
     loading = float(time.within(trace.steps.start[typical], trace.steps.end[typical]).mean())
     waited, more = profiled.blocked.mean(), float(usual.blocked.mean() - profiled.blocked.mean())
     least = _LEAST_WAIT * profiled.length.mean()
-    if waited <= least or loading < 0.8 * waited or abs(more) <= least:
-        return Change()
-    return Change(host=((time, max(1 + more / loading, 0)),))
+    if not loading or loading < 0.8 * waited - least or abs(more) <= least:
+        return Change(), 0
+    # With no wait to go by, it takes workers, and waits more frequent than checkpoints are.
+    if waited <= least and not (JobSettings(trace).has_workers and (usual.blocked > least).mean() > _LEAST_WAITING):
+        return Change(), 0
+    return Change(host=((time, max(1 + more / loading, 0)),)), more

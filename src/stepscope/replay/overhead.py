@@ -28,12 +28,15 @@ def recording_overhead(trace: Trace, rows: Ids) -> Intervals:
     return time
 
 
-def measured_overhead(trace: Trace, rows: Ids, modelled_ns: float, measured_ns: float, error_ns: float) -> Intervals:
-    """Spreads a measured cost evenly over these events. The noisier it is, the more the model counts."""
+def measured_overhead(trace: Trace, rows: Ids, modelled_ns: float, measured_ns: float, error_ns: float, stretch: float) -> Intervals:
+    """Spreads a measured cost evenly over these events. The noisier it is, the more the model counts.
+
+    `stretch` is how much longer everything takes on this host for lack of a core.
+    """
     kind = trace.events.kind[rows]
     is_call = is_any(kind, int(Kind.OP), int(Kind.RUNTIME))
     start = np.sort(trace.events.start[rows[is_call | (kind == int(Kind.PYTHON))]])
-    expected = modelled_ns + _EVENT_NS * int(is_call.sum())
+    expected = modelled_ns + _EVENT_NS * stretch * int(is_call.sum())
     if len(start) < 2 or not expected:
         return Intervals.none()
     weight = expected**2 / (expected**2 + error_ns**2)
