@@ -31,4 +31,5 @@ class ModelCalls:
 
 
 def _has_parameters(module: Any) -> bool:
-    return next(module.parameters(), None) is not None
+    """What is no module, such as a compiled function or a pipeline's schedule, is taken to have some."""
+    return not hasattr(module, "parameters") or next(module.parameters(), None) is not None
