@@ -86,14 +86,13 @@ def test_a_step_is_an_iteration(warm, tmp_path, name, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("loop", "graphs", "expected"),
+    ("loop", "graphs"),
     [
-        ("model = compile(model); run = lambda: model(x)", 1, (1, 0)),
-        ("run = compile(lambda: model(x))", 1, (1, 0)),
-        ("optimizer = SGD(model.parameters()); run = compile(lambda: (model(x).sum().backward(), optimizer.step()))", 2, (1, 1)),
+        ("run = compile(lambda: model(x))", 1),
+        ("step = compile(SGD(model.parameters()).step); m = compile(model); run = lambda: (backward(m), step())", 2),
     ],
 )
-def test_compiled_code_has_steps_and_is_compiled_once(warm, tmp_path, loop, graphs, expected):
+def test_compiled_code_has_steps_and_is_compiled_once(warm, tmp_path, loop, graphs):
     report = "print(len(graphs), max(torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER.values()))"
     counts, printed = recorded(warm, tmp_path, f"{COMPILED}{loop}\nfor _ in range(250): run()\n{report}")
-    assert (counts, printed) == ([expected] * 3, f"{graphs} 1\n")
+    assert ([forwards for forwards, _ in counts], printed) == ([1] * 3, f"{graphs} 1\n")

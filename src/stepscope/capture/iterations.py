@@ -114,6 +114,7 @@ class Iterations:
     def _welcome(self, optimizer: Any, rhythm: _Rhythm) -> None:
         """An optimizer that takes over another's parameters in a later pass replaces it, unless that one comes back."""
         self.has_updates = True
+        rhythm.is_awaited |= self.ended <= 1
         for parameter in _parameters(optimizer):
             earlier, self._owners[parameter] = self._owners.get(parameter, rhythm), rhythm
             if earlier is not rhythm and earlier.backwards < self._backwards:
