@@ -11,14 +11,16 @@ from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, compress
-from operator import call
+from itertools import chain, compress, takewhile
+from operator import attrgetter, call
 from types import CodeType, FrameType
 from typing import Any
 
 NO_STACK = -1
 Frame = tuple[str, int, str]  # file, running line, function
+_Stack = tuple[tuple[int, ...], tuple[int, ...]]  # each frame's code's id, and its instruction; innermost first
 
+_CALLER, _CODE, _INSTRUCTION = map(attrgetter, ("f_back", "f_code", "f_lasti"))
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
 _PROFILER_CALLS = ("profile.start", "profile.step", "profile._finish")  # time in these is no line's
 _INTERVAL_NS = 2_000_000
@@ -29,6 +31,7 @@ _MOST_THREADS = 256
 # A thread that asks for the interpreter's lock gets it after the switch interval, or as soon as an operator lets go of
 # it. With the usual 5 ms, operators would get the time of all the Python that runs before them.
 _SWITCH_SECONDS = 2**-14
+_MOST_RIVALRY = 0.25  # the recent share of samples in which several threads had moved
 _STILL_SAMPLES = 8
 
 
@@ -60,15 +63,15 @@ class Sampler:
 
     def __init__(self, *, since_ns: int | None = None, slowdown: int = 1, root: CodeType | None = None) -> None:
         self.home = threading.get_ident()
-        self.threads: list[ThreadSamples] = []
+        self.threads = [ThreadSamples(threading.get_native_id(), str(threading.current_thread().name))]  # home first
         self.since_ns = self.last_ns = time.time_ns()
         self.count = 0
         self.error: Exception | None = None
         self._born_ns, self._slowdown, self._root = since_ns or self.since_ns, slowdown, root
         self._live: dict[int, ThreadSamples] = {}
         self._codes: dict[int, CodeType] = {}  # kept, so that their ids stay theirs
-        self._numbers: dict[tuple[int, ...], int] = {}
-        self._stacks: list[tuple[int, ...]] = []  # a code's id and an instruction for each frame, innermost first
+        self._numbers: dict[_Stack, int] = {}
+        self._stacks: list[_Stack] = []
         self._frames: dict[tuple[int, int], Frame | None] = {}
         self._jitter = random.Random()  # a fixed interval could fall in step with a loop
         self._cost_ns = self._rivalry = 0.0
@@ -102,8 +105,7 @@ class Sampler:
         """Outermost first, and without our own."""
         if stack == NO_STACK:
             return []
-        numbers = self._stacks[stack]
-        places = list(zip(numbers[::2], numbers[1::2], strict=True))
+        places = list(takewhile(lambda place: place[0] != id(self._root), zip(*self._stacks[stack], strict=True)))
         if any(self._codes[code].co_qualname in _PROFILER_CALLS and _is_own(self._codes[code]) for code, _ in places):
             return []
         for place in places:
@@ -122,33 +124,37 @@ class Sampler:
         return max(max(_INTERVAL_NS, by_age) * self._slowdown, self._cost_ns / _MOST_CPU_SHARE)
 
     def _sample(self, interval_ns: float) -> None:
-        now, cpu_before = max(time.time_ns(), self.last_ns), time.thread_time_ns()
+        # The stack that matters most is read at once, since its thread soon takes the lock back and moves on.
+        cpu_before, tops = time.thread_time_ns(), _current_frames()
+        home_stack = self._number_of(tops.pop(self.home, None))
+        now = max(time.time_ns(), self.last_ns)
         # A sample that comes late was kept waiting by the line that it finds, so that line gets the delay.
         since = self.last_ns + int(min(interval_ns, now - self.last_ns) / 2) if self.count else self.last_ns
-        tops = _current_frames()
+        self.threads[0].note(since, home_stack)
         del tops[threading.get_ident()]
-        if self._root:
-            tops = {ident: top for ident, top in tops.items() if ident == self.home}
-        for ident in self._live.keys() - tops.keys():
-            self._live.pop(ident).note(since, NO_STACK)
-        moving = 0
-        for ident, top in tops.items():
-            if thread := self._thread_of(ident, since):
-                place, was = id(top) + top.f_lasti, thread.top
-                is_parked = ident != self.home and place == was and thread.unchanged > _STILL_SAMPLES
-                is_skipped = is_parked and thread.unchanged % _STILL_SAMPLES
-                thread.note(since, thread.stacks[-1] if is_skipped else self._number_of(top))
-                thread.top = place
-                moving += ident != self.home and not thread.unchanged
-        # Threads that compete for the lock must go on doing so as they do unsampled.
-        is_home_active = (home := self._live.get(self.home)) and home.unchanged < 10 * _STILL_SAMPLES
-        self._rivalry += ((moving + bool(is_home_active) > 1) - self._rivalry) / 16
-        if self._rivalry > 0.25:
-            _switching.restore()
-        elif self._rivalry < 0.05:
-            _switching.hurry()
+        if not self._root and (tops or self._live):
+            self._sample_others(tops, since)
         self.last_ns, self.count = now, self.count + 1
         self._cost_ns += (time.thread_time_ns() - cpu_before - self._cost_ns) / 16
+
+    def _sample_others(self, tops: dict[int, FrameType], since_ns: int) -> None:
+        for ident in self._live.keys() - tops.keys():
+            self._live.pop(ident).note(since_ns, NO_STACK)
+        moving = int(self.threads[0].unchanged < 10 * _STILL_SAMPLES)
+        for ident, top in tops.items():
+            if thread := self._thread_of(ident, since_ns):
+                # A thread that has long stood still, as in an idle pool, is read in full only now and then.
+                place = id(top) + top.f_lasti
+                is_skipped = place == thread.top and thread.unchanged > _STILL_SAMPLES and self.count % _STILL_SAMPLES
+                thread.note(since_ns, thread.stacks[-1] if is_skipped else self._number_of(top))
+                thread.top = place
+                moving += not thread.unchanged and len(thread.stacks) > 1
+        # Threads that compete for the lock must go on doing so as they do unsampled.
+        self._rivalry += ((moving > 1) - self._rivalry) / 16
+        if self._rivalry < _MOST_RIVALRY:
+            _switching.hurry()
+        else:
+            _switching.restore()
 
     def _thread_of(self, ident: int, since_ns: int) -> ThreadSamples | None:
         thread = getattr(threading, "_active", {}).get(ident)
@@ -160,23 +166,22 @@ class Sampler:
         if thread is None:  # such as autograd's, which is in Python only now and then
             known = next((each for each in self.threads if each.name == f"thread {ident}"), None)
         if thread is not None or not known:
-            if len(self.threads) >= _MOST_THREADS and ident != self.home:
+            if len(self.threads) >= _MOST_THREADS:
                 return None
             known = ThreadSamples(native_id, str(thread.name) if thread else f"thread {ident}")
-            self.threads.insert(0 if ident == self.home else len(self.threads), known)
+            self.threads.append(known)
         self._live[ident] = known
         return known
 
-    def _number_of(self, frame: FrameType | None) -> int:
-        numbers: list[int] = []
-        codes, root = [], self._root
-        while frame is not None and (code := frame.f_code) is not root:
-            numbers += id(code), frame.f_lasti
-            codes.append(code)
-            frame = frame.f_back
-        key = tuple(numbers[-2 * _MOST_FRAMES :])
+    def _number_of(self, top: FrameType | None) -> int:
+        if top is None:
+            return NO_STACK
+        frames = [top]
+        frames.extend(filter(None, map(_CALLER, frames)))  # the list feeds itself, with no bytecode in between
+        instructions, codes = tuple(map(_INSTRUCTION, frames)), list(map(_CODE, frames))
+        key = tuple(map(id, codes[-_MOST_FRAMES:])), instructions[-_MOST_FRAMES:]
         if (number := self._numbers.get(key)) is None:
-            self._codes.update(zip(numbers[::2], codes, strict=True))
+            self._codes.update(zip(map(id, codes), codes, strict=True))
             number = self._numbers[key] = len(self._stacks)
             self._stacks.append(key)
         return number
