@@ -62,7 +62,7 @@ def judged(folder: Path, framework: str, fault: str) -> tuple[bool, bool, float 
     before, after = (recorded(folder, framework, each) for each in (fault, "none"))
     first = next(iter(before.summary(source_root=str(JOB.parent)).findings), {})
     line, saving = (first.get("source") or {}).get("line"), first.get("saving_ns")
-    verdict, truth = before.diff(after).rows("change")[0]["verdict"], true_saving(folder, framework, fault)
+    verdict, truth = before.diff(after).rows("change")[0]["outcome"], true_saving(folder, framework, fault)
     error = saving / truth - 1 if saving else None
     print(
         f"{framework:11}{fault:16}{first.get('code', 'no finding'):17}line {line} of {line_of(fault)}, {verdict}, "

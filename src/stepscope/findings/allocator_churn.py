@@ -33,7 +33,9 @@ def propose(case: Case) -> Candidate | None:
     )
     why, advice, shown = _cause(case, calls[~frees], calls[frees])
     change = Change(host=((time, 0),), without_waits=(np.isin(case.rank.graph.waits.rows.event, calls),))
-    return case.candidate(sentences(evidence, why), change, amount, shown, advice=advice)
+    return case.candidate(
+        sentences(evidence, why), change, amount, shown, advice=advice, sampled=case.sampled_in(events.covered(shown))
+    )
 
 
 def _cause(case: Case, mallocs: Ids, frees: Ids) -> tuple[str, str, Ids]:

@@ -6,9 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from stepscope.derive.idle_server import idle_time
+from stepscope.derive.phases import host_windows
 from stepscope.derive.startup import capture_time, startup_of
 from stepscope.findings.holders import Holders
 from stepscope.findings.host_work import HostWork, host_work
+from stepscope.findings.sampled import SampledLine, samples_of
 from stepscope.model.arrays import Floats, Ids, Mask, Times
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Role
@@ -93,6 +95,10 @@ class Case:
     def has_stacks(self) -> bool:
         return self.trace.capture.has_stacks or bool(len(self.trace.events.of_kind(Kind.PYTHON)))
 
+    def sampled_in(self, time: Intervals) -> SampledLine | None:
+        windows = Intervals.union_of(*(side[self.steps] for side in host_windows(self.trace)))
+        return samples_of(self.trace).blame(time & windows) if samples_of(self.trace) else None
+
     def per_step(self, time: Intervals) -> float:
         return float(time.within(self.trace.steps.start[self.steps], self.trace.steps.end[self.steps]).mean())
 
@@ -122,8 +128,12 @@ class Case:
         where: int | None = None,
         title: str = "",
         advice: str = "",
+        sampled: SampledLine | None = None,
     ) -> Candidate:
-        """The source is that of `where`, or else of the longest event. With -1 it has none."""
+        """The source is that of `where`, or else of the longest event. With -1 it has none.
+
+        `sampled` is the line that ran in the time concerned, which only samples can tell exactly.
+        """
         columns = self.trace.events
         longest = events[np.argsort(-columns.duration[events], kind="stable")[:_MOST_EVENTS]].tolist()
         where = longest[0] if where is None and longest else where
@@ -134,6 +144,10 @@ class Case:
             from stepscope.findings.source import locate
 
             source = locate(self.trace, where, self.source_root)
+        if sampled and sampled.is_users and (not source or source.line != sampled.frame.line):
+            from stepscope.findings.source import locate_sample
+
+            source, lacks_stacks = locate_sample(sampled, self.source_root), False
         if self.trace.steps.method == "window":
             evidence = sentences(
                 evidence, say("The trace has no steps, so all of it counts as one, any start-up included.")

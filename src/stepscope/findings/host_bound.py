@@ -32,20 +32,27 @@ def propose(case: Case) -> Candidate | None:
     else:
         spent = say("The host spends {portion} on work beside the model", portion=case.portion(amount))
     title, evidence = RULE.title, say("{phrase}.", phrase=spent)
-    if blamed := holders.blamed(holding):
+    blamed, sampled = holders.blamed(holding), case.sampled_in(time)
+    names = [holders.name(row) for row in blamed]
+    is_users = any(holders.is_users[np.searchsorted(holders.rows, blamed)])
+    if sampled and not is_users and (sampled.is_users or not blamed):
+        evidence = say("{spent}, most of it in {frames}.", spent=spent, frames=sampled.described)
+        title = say("{title}: {name}", title=title, name=sampled.frame.function)
+        names, is_users = sampled.names, sampled.is_users
+    elif blamed:
         culprit = holders.culprit(blamed)
         evidence = say("{spent}, most of it in {frames}.", spent=spent, frames=holders.described(blamed, culprit))
         title = say("{title}: {name}", title=title, name=holders.function(culprit))
-    where, advice = next(iter(holding), None), _advice(case, time, blamed)
+    where, advice = next(iter(holding), None), _advice(case, time, names, is_users)
     change = Change(host=((time, 0),))
-    return case.candidate(evidence, change, amount, np.array(holding, int), where=where, title=title, advice=advice)
+    return case.candidate(
+        evidence, change, amount, np.array(holding, int), where=where, title=title, advice=advice, sampled=sampled
+    )
 
 
-def _advice(case: Case, time: Intervals, blamed: list[int]) -> str:
+def _advice(case: Case, time: Intervals, names: list[str], is_users: bool) -> str:
     """Empty if the rule's own fits."""
     trace, events = case.trace, case.trace.events
-    names = [case.holders.name(row) for row in blamed]
-    is_users = any(case.holders.is_users[np.searchsorted(case.holders.rows, blamed)])
     for role, topic in _TOPICS.items():
         # The optimizer may be running the user's closure.
         is_inside = (time & events.covered(case.host.events_with(role))).length > time.length / 2

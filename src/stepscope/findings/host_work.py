@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.findings.holders import Holders
+from stepscope.findings.sampled import samples_of
 from stepscope.knowledge.pytorch_names import is_anonymous_frame
 from stepscope.model.arrays import Ids, follow, group_numbers, sum_by
 from stepscope.model.intervals import Intervals
@@ -12,6 +13,7 @@ from stepscope.model.kinds import Kind
 
 _LEAST_SHARE = 0.05  # of the step, for one function or place
 _SHORTEST_UNNAMED_NS = 500_000  # a framework can take nearly this long between two launches
+_SAMPLED_FROM_NS = 6_000_000  # a few samples
 _COMPUTING_NS = 200_000  # a shorter operator is mostly dispatch
 
 
@@ -29,6 +31,11 @@ def host_work(holders: Holders, long: Intervals, explained: Intervals, steps: Id
     recurring = found - _calls_beside_a_busy_device(holders)
     if not holders.is_frame.any():
         blamed = recurring.at_least(_SHORTEST_UNNAMED_NS) if trace.devices else recurring
+        if samples := samples_of(trace):
+            if not trace.devices:
+                blamed |= (samples.beside_the_model(windows) & windows) - (explained | _heavy_operators(holders))
+            # What no one function holds is a framework's own loop.
+            blamed = blamed if samples.blame(blamed) or blamed.length < _SAMPLED_FROM_NS else Intervals.none()
         return HostWork(blamed, found - blamed)
     time = recurring if trace.devices else recurring | ((_in_small_operators(holders) & windows) - explained)
     rows = rows[~holders.is_loop]
@@ -75,9 +82,13 @@ def _in_small_operators(holders: Holders) -> Intervals:
     events, rows = holders.trace.events, holders.rows
     if not len(holders.model_events):
         return Intervals.none()
-    heavy = rows[(events.kind[rows] == int(Kind.OP)) & (events.duration[rows] >= _COMPUTING_NS)]
     own = events.covered(rows[holders.is_users & ~holders.is_loop])
-    return own - events.covered(np.append(heavy, holders.model_events))
+    return own - (_heavy_operators(holders) | events.covered(holders.model_events))
+
+
+def _heavy_operators(holders: Holders) -> Intervals:
+    events, rows = holders.trace.events, holders.rows
+    return events.covered(rows[(events.kind[rows] == int(Kind.OP)) & (events.duration[rows] >= _COMPUTING_NS)])
 
 
 def _own_lines_of_loops(holders: Holders) -> Intervals:

@@ -9,6 +9,7 @@ from stepscope.findings import preconditions
 from stepscope.findings.advice import advice_for
 from stepscope.findings.candidate import LEAST_SAVING, Candidate, Case
 from stepscope.findings.holders import Holders
+from stepscope.findings.sampled import SampledLine, samples_of
 from stepscope.findings.side_work import advice_on
 from stepscope.findings.slow_steps import ROLES, SlowSteps, slow_steps
 from stepscope.knowledge.host_activity import is_logging
@@ -52,10 +53,14 @@ def propose(case: Case) -> Candidate | None:
     holding = {cause: [] if cause in _OWN_WORK else holders.holding_most(slow.time[cause]) for cause in causes}
     # Where the cause has a name of its own, an operator's adds nothing to it.
     blamed = {cause: holders.blamed(rows) * (case.has_stacks or cause in _UNNAMED) for cause, rows in holding.items()}
+    samples = samples_of(case.trace)
+    sampled = {
+        cause: samples.blame(slow.time[cause]) for cause in causes if cause not in _OWN_WORK and not case.has_stacks
+    }
     main, cost = causes[0], lost / len(case.typical)
     evidence = sentences(
         _how_often(case, slow),
-        *(_described(slow, cause, blamed[cause]) for cause in causes),
+        *(_described(slow, cause, blamed[cause], sampled.get(cause)) for cause in causes),
         say(
             "Averaged over these steps it costs {time} a step ({share}), and less if the whole run has it more rarely.",
             time=duration(cost),
@@ -63,7 +68,9 @@ def propose(case: Case) -> Candidate | None:
         ),
     )
     title = RULE.title
-    if blamed[main]:
+    if (line := sampled.get(main)) and (line.is_users or main in _UNNAMED):
+        title = say("{title}: {name}", title=title, name=line.frame.function)
+    elif blamed[main]:
         title = say("{title}: {name}", title=title, name=holders.function(_culprit(holders, blamed[main])))
     elif main not in (*_UNNAMED, *_OWN_WORK):
         title = say("{title}: {name}", title=title, name=_DOING[main])
@@ -74,7 +81,7 @@ def propose(case: Case) -> Candidate | None:
     # A run of this length could as well have held one stall fewer, or one more.
     saving = (min(cost * (1 + more / len(slow.steps)), whole / len(case.typical)) for more in (0, -1, 1))
     return replace(
-        case.candidate(evidence, None, cost, rows, where=where, title=title, advice=advice),
+        case.candidate(evidence, None, cost, rows, where=where, title=title, advice=advice, sampled=line),
         amount_ns=0 if main == "peers" else cost,  # a rank that stalled by itself is quoted first
         at_stake_ns=cost,
         measured_saving=Estimate(*map(round, saving)),
@@ -101,14 +108,14 @@ def _how_often(case: Case, slow: SlowSteps) -> str:
     )
 
 
-def _described(slow: SlowSteps, cause: str, blamed: list[int]) -> str:
+def _described(slow: SlowSteps, cause: str, blamed: list[int], sampled: SampledLine | None) -> str:
     lost = slow.lost[cause][slow.lost[cause] > 0]
     spent = say("{time} is spent {doing}", time=duration(float(lost.mean())), doing=_DOING[cause])
     if len(lost) < len(slow.steps):
         spent = say("In {count:,} of them, {spent}", count=len(lost), spent=spent)
-    if not blamed:
+    if not blamed and not sampled:
         return say("{phrase}.", phrase=spent)
-    frames = slow.holders.described(blamed, _culprit(slow.holders, blamed))
+    frames = sampled.described if sampled else slow.holders.described(blamed, _culprit(slow.holders, blamed))
     return say("{spent}, most of it in {frames}.", spent=spent, frames=frames)
 
 

@@ -4,8 +4,9 @@ from stepscope.derive.nesting import outermost
 from stepscope.derive.startup import startup_of
 from stepscope.findings.candidate import Candidate, Case
 from stepscope.findings.preconditions import marks
+from stepscope.findings.sampled import in_loader_workers
 from stepscope.model.kinds import Role
-from stepscope.model.message import say
+from stepscope.model.message import say, sentences
 from stepscope.model.subject import Subject
 from stepscope.replay.graph import Change
 
@@ -18,7 +19,11 @@ def pause(case: Case, role: Role, what: str, *, names_inner_frame: bool = False)
     rows = case.own(outermost(case.trace.events, case.host.events_with(role)))
     evidence = say("{what} {times}, for {portion}.", what=what, times=case.times(rows), portion=case.portion(amount))
     where = next(iter(case.holders.holding_most(time)), None) if names_inner_frame else None
-    return case.candidate(evidence, Change(host=((time, 0),)), amount, rows, where=where)
+    sampled = case.sampled_in(time)
+    if role == Role.DATA_LOADING and (in_workers := in_loader_workers(case.trace)):
+        sampled = in_workers
+        evidence = sentences(evidence, say("Its workers are mostly in {frames}.", frames=sampled.described))
+    return case.candidate(evidence, Change(host=((time, 0),)), amount, rows, where=where, sampled=sampled)
 
 
 def unmarked(role: Role, subject: Subject) -> str | None:

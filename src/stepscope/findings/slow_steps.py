@@ -10,6 +10,7 @@ from stepscope.derive.startup import startup_of
 from stepscope.derive.threads import driving_tracks
 from stepscope.derive.waits.account import waits_of
 from stepscope.findings.holders import Holders
+from stepscope.findings.sampled import samples_of
 from stepscope.model.arrays import Floats, Ids, is_any, sum_by
 from stepscope.model.intervals import Intervals, partition
 from stepscope.model.kinds import Family, Kind, Role
@@ -79,6 +80,8 @@ def _rare_functions(holders: Holders, usual: Ids, least_ns: float) -> Ids:
     events, rows = holders.trace.events, holders.rows
     is_label = (events.kind[rows] == int(Kind.ANNOTATION)) & (events.role[rows] == int(Role.NONE))
     rows = rows[(holders.is_users | is_label) & ~holders.is_loop & (events.duration[rows] > least_ns)]
+    if samples := samples_of(holders.trace):
+        rows = np.append(rows, samples.long_lines(least_ns))
     calls = sum_by(events.name[rows], np.isin(events.step[rows], usual), len(holders.trace.names))
     found: Ids = rows[calls[events.name[rows]] <= len(usual) / 2]
     return found

@@ -7,6 +7,7 @@ import numpy as np
 
 from stepscope.derive.stacks import frames_around, open_at_start
 from stepscope.findings import syntax
+from stepscope.findings.sampled import SampledLine
 from stepscope.knowledge import python_frames
 from stepscope.knowledge.python_frames import Frame
 from stepscope.model.kinds import Kind, Role
@@ -42,6 +43,16 @@ def locate(trace: Trace, event: int, source_root: str | None) -> SourceLine | No
                 return SourceLine(code.path, frame.line, frame.function)
             unread = unread or SourceLine(*frame)
     return unread
+
+
+def locate_sample(line: SampledLine, source_root: str | None) -> SourceLine | None:
+    """A sample has the line that was running, so only the call on it has to be found."""
+    code, scope = _find(SourceRoot(source_root), line.frame)
+    if not code or not scope:
+        return SourceLine(code.path if code else line.frame.file, *line.frame[1:])
+    called = (python_frames.called_name(name) or "" for name in line.callees)
+    clue = syntax.Clue(calls=tuple(name for name in called if not python_frames.is_wrapper(name))[:1])
+    return _underlined(code, scope, line.frame, clue, is_call_site=True, was_open=False)
 
 
 def _stack(trace: Trace, event: int) -> list[tuple[str, int]]:

@@ -54,7 +54,10 @@ def waiting(case: Case, whys: tuple[Why, ...], *more: str) -> Candidate | None:
         portion=case.portion(amount),
     )
     change = Change(without_waits=(removed,))
-    return case.candidate(sentences(evidence, *more), change, amount, own.event, where=int(callers[worst]))
+    sampled = case.sampled_in(graph.waits.blocked(is_chosen))
+    return case.candidate(
+        sentences(evidence, *more), change, amount, own.event, where=int(callers[worst]), sampled=sampled
+    )
 
 
 def _callers(case: Case, waits: Waits) -> tuple[Ids, int]:

@@ -1,0 +1,90 @@
+"""Findings take their lines from sampled stacks, when no stacks were recorded."""
+
+import pytest
+from support import annotation, event, load, marker, op
+
+LOADER = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
+SOURCE = """def augment(batch):
+    batch = batch.flip(0)
+    return normalise(blur(batch))
+"""
+LOOP = ("job.py(40): <module>", "transformers/trainer.py(9): train")
+
+
+def sampled(start, length, *frames, pid=100, **args):
+    args = args or {"Sampled_thread": 1}
+    return [event("python_sample", name, start, length, tid=1_000_000_000, pid=pid, **args) for name in frames]
+
+
+def job(extra, steps=3):
+    """Each step trains for 10 ms, and then spends 10 ms as `extra` says."""
+    events = []
+    for step in range(steps):
+        at = step * 20_000
+        events += [marker(step + 2, at, 20_000), *(op("aten::mm", at + each * 400, 390) for each in range(20))]
+        events += [op("autograd::engine::evaluate_function: MmBackward0", at + 8000, 1500)]
+        events += [annotation("Optimizer.step#SGD.step", at + 9500, 400), *sampled(at, 19_990, *LOOP)]
+        events += extra(at + 10_000, step)
+    return events
+
+
+def first_finding(events, root):
+    (root / "job.py").write_text(SOURCE)
+    return next(iter(load(events).summary(source_root=str(root)).findings), None)
+
+
+def underlined(source):
+    return source["text"][source["column"] : source["end_column"]]
+
+
+def test_the_hottest_line_of_the_users_function_is_named_with_the_call_on_it(tmp_path):
+    def extra(at, step):
+        return sampled(at, 2000, "job.py(2): augment") + sampled(
+            at + 2000, 7900, "job.py(3): augment", "PIL/a.py(5): blur"
+        )
+
+    found = first_finding(job(extra), tmp_path)
+    assert (found["code"], found["title"].endswith(": augment"), "--stacks" in found["advice"]) == (
+        "host-bound",
+        True,
+        False,
+    )
+    assert (found["source"]["line"], underlined(found["source"])) == (3, "blur(batch)")
+
+
+def test_a_loop_of_tiny_operators_is_found_by_its_samples(tmp_path):
+    def extra(at, step):
+        return [
+            *(op("aten::item", at + each * 20, 10) for each in range(490)),
+            *sampled(at, 9900, "job.py(2): augment"),
+        ]
+
+    found = first_finding(job(extra), tmp_path)
+    assert (found["code"], found["source"]["line"]) == ("host-bound", 2)
+
+
+def test_the_line_that_starts_a_frameworks_loop_is_never_named(tmp_path):
+    assert first_finding(job(lambda at, step: []), tmp_path) is None
+    found = first_finding(job(lambda at, step: sampled(at, 9900, "wandb/run.py(3): log")), tmp_path)
+    assert (found["title"].endswith(": log"), found["source"]) == (True, None)
+
+
+def test_a_loader_with_workers_is_blamed_on_their_line(tmp_path):
+    def extra(at, step):
+        frames = ("torch/utils/data/_utils/fetch.py(3): fetch", "job.py(3): augment")
+        return [annotation(LOADER, at, 9900), *sampled(at - 9000, 18_000, *frames, pid=101, Loader_worker=0)]
+
+    found = first_finding(job(extra), tmp_path)
+    assert (found["code"], found["source"]["line"], "workers" in found["evidence"]) == ("input-pipeline", 3, True)
+
+
+@pytest.mark.parametrize("length", [30_000, 900_000])
+def test_a_stall_gets_its_line(tmp_path, length):
+    events = job(lambda at, step: [], 4)
+    for each in events:
+        if each["ts"] >= 40_000:
+            each["ts"] += length
+        elif each["ts"] == 20_000 and each["dur"] > 19_000:
+            each["dur"] += length
+    found = first_finding(events + sampled(39_000, length, "job.py(2): augment"), tmp_path)
+    assert (found["code"], found["source"]["line"]) == ("occasional-stall", 2)
