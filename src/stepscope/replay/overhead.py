@@ -28,7 +28,9 @@ def recording_overhead(trace: Trace, rows: Ids) -> Intervals:
     return time
 
 
-def measured_overhead(trace: Trace, rows: Ids, modelled_ns: float, measured_ns: float, error_ns: float, stretch: float) -> Intervals:
+def measured_overhead(
+    trace: Trace, rows: Ids, modelled_ns: float, measured_ns: float, error_ns: float, stretch: float
+) -> Intervals:
     """Spreads a measured cost evenly over these events. The noisier it is, the more the model counts.
 
     `stretch` is how much longer everything takes on this host for lack of a core.
