@@ -1,0 +1,88 @@
+"""Hooks on torch's classes that are in place only while steps are recorded, and that torch.compile leaves alone."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+from stepscope.capture.collectors import Collector
+from stepscope.knowledge.recorded_labels import CATEGORY
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_INHERITED = object()
+
+
+class Label(NamedTuple):
+    """Arguments for one of the profiler's own events, which cannot be given any."""
+
+    name: str  # of that event
+    time_ns: int
+    thread: int
+    arguments: dict[str, Any]
+
+
+class Hooks(Collector):
+    def __init__(self) -> None:
+        self._torch: Any = sys.modules["torch"]
+        self._replaced: dict[tuple[type, str], tuple[Any, Any]] = {}
+        self._labels: list[Label] = []
+
+    def install(self) -> None:
+        """Called before every recorded step, since the job may have imported more since the last."""
+
+    def start(self) -> None:
+        self.install()
+
+    def step(self, is_profiled: bool, will_record: bool) -> None:
+        if will_record:
+            self.install()
+        else:
+            self.stop()
+
+    def stop(self) -> None:
+        while self._replaced:
+            (owner, name), (original, hook) = self._replaced.popitem()
+            if vars(owner).get(name) is not hook:
+                continue  # the job has wrapped it in turn; with no profiler running, it only passes calls on
+            if original is _INHERITED:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+    def events(self, base_ns: int) -> list[dict[str, Any]]:
+        labels, self._labels = self._labels, []
+        common = {"ph": "i", "s": "t", "cat": CATEGORY, "pid": os.getpid()}
+        return [
+            common | {"name": name, "tid": thread, "ts": (time_ns - base_ns) / 1000, "args": arguments}
+            for name, time_ns, thread, arguments in labels
+        ]
+
+    def wrap(self, owner: type | None, name: str, make_hook: Callable[[Any], Any]) -> None:
+        """Replaces a method with `make_hook(method)`, once. One that this torch lacks is skipped."""
+        if owner and (owner, name) not in self._replaced and (method := getattr(owner, name, None)):
+            self.put(owner, name, self.uncompiled(make_hook(method), callees=False))
+
+    def put(self, owner: type, name: str, hook: object) -> None:
+        if (owner, name) not in self._replaced:
+            original = vars(owner).get(name, _INHERITED)
+            with suppress(AttributeError, TypeError):  # the class is immutable
+                setattr(owner, name, hook)
+                self._replaced[owner, name] = original, hook
+
+    def uncompiled(self, function: _Function, *, callees: bool = True) -> _Function:
+        """Dynamo takes any frame that runs after a graph break for a function to compile, unless told to skip it."""
+        frames = self._torch._C._dynamo.eval_frame
+        if hasattr(frames, "set_code_exec_strategy"):
+            skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+            frames.set_code_exec_strategy(
+                function.__code__, frames._FrameExecStrategy(skip, skip if callees else default)
+            )
+        elif hasattr(frames, "skip_code"):
+            frames.skip_code(function.__code__)
+        return function
+
+
+def imported(module: str, name: str) -> Any:
+    """None unless the job has imported the module, and it has that name."""
+    return getattr(sys.modules.get(module), name, None)
