@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from stepscope.model.errors import UsageError
@@ -23,6 +24,15 @@ def available_kind() -> str | None:
     """The kind of accelerator in use. An HPU appears in torch only once the program has imported its bridge."""
     torch = sys.modules.get("torch")
     return next((kind for kind in KINDS if hasattr(torch, kind) and getattr(torch, kind).is_available()), None)
+
+
+def profiler_options() -> dict[str, Any]:
+    """On CUDA, the profiler can say which stream or event each synchronisation waited for."""
+    torch = import_torch()
+    if available_kind() == "cuda" and not torch.version.hip:
+        with suppress(AttributeError, TypeError):
+            return {"experimental_config": torch._C._profiler._ExperimentalConfig(enable_cuda_sync_events=True)}
+    return {}
 
 
 def lazy_submitter() -> Callable[[], None] | None:

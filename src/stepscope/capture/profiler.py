@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ContextDecorator, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self
 
-from stepscope.capture.accelerators import available_kind, import_torch, lazy_submitter
+from stepscope.capture.accelerators import available_kind, import_torch, lazy_submitter, profiler_options
 from stepscope.capture.collectors import Collector, Collectors
 from stepscope.capture.handler import save
+from stepscope.capture.hooks import new_hooks
 from stepscope.capture.raw_export import rank_and_world_size
 from stepscope.capture.safety import signals_deferred, warn
 from stepscope.capture.sampling_collector import StackSampler
@@ -94,7 +95,11 @@ class profile(ContextDecorator):
             activities = [getattr(api.ProfilerActivity, kind.upper()) for kind in ("cpu", available_kind()) if kind]
             schedule = self._schedule or api.schedule(**self._cycle)
             self._profiler = api.profile(
-                activities=activities, schedule=schedule, on_trace_ready=self._save, **self._options
+                activities=activities,
+                schedule=schedule,
+                on_trace_ready=self._save,
+                **self._options,
+                **profiler_options(),
             )
             self._collectors = Collectors(self._new_collectors())
             self._collectors.each(lambda each: each.start())
@@ -146,6 +151,7 @@ class profile(ContextDecorator):
     def _new_collectors(self) -> list[Collector]:
         collectors: list[Collector] = []
         collectors += [StackSampler()] if self._sampling else []
+        collectors += new_hooks()
         return collectors
 
     def _finish(self, *, body_failed: bool) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stepscope.capture.accelerators import cache_flusher, graph_of, import_torch, lazy_submitter
@@ -23,12 +23,27 @@ class Stopwatch:
     method: str
 
 
-def stopwatch(work: Callable[[], object], kind: str, *, flush_cache: bool, graph: bool) -> Stopwatch:
+def stopwatch(work: Callable[[], object], kind: str, index: int | None, *, flush_cache: bool, graph: bool) -> Stopwatch:
     if kind == "cpu":
         if graph:
             raise UsageError("graph=True needs an accelerator")
         return _on_host(work)
-    return _on_device(work, kind, flush_cache, graph)
+    device: Any = getattr(import_torch(), kind, None)  # torch.cuda, torch.xpu or torch.hpu
+    if device is None or not device.is_available():
+        raise UsageError(f"no {kind} device is available")
+    if index is None:
+        return _on_device(work, device, kind, flush_cache, graph)
+    if index >= device.device_count():
+        raise UsageError(f"there is no {kind}:{index}")
+    # Events, sleeps, flushes and graphs all go to the current device.
+    with device.device(index):
+        watch = _on_device(work, device, kind, flush_cache, graph)
+
+    def sample() -> float:
+        with device.device(index):
+            return watch.sample()
+
+    return replace(watch, sample=sample, method=f"{watch.method}, on {kind}:{index}")
 
 
 def _warm_up(work: Callable[[], object], wait: Callable[[], None]) -> int:
@@ -56,10 +71,7 @@ def _on_host(work: Callable[[], object]) -> Stopwatch:
     return Stopwatch(sample, calls, "cpu", "host clock, warm cache")
 
 
-def _on_device(work: Callable[[], object], kind: str, flush_cache: bool, graph: bool) -> Stopwatch:
-    device: Any = getattr(import_torch(), kind, None)  # torch.cuda, torch.xpu or torch.hpu
-    if device is None or not device.is_available():
-        raise UsageError(f"no {kind} device is available")
+def _on_device(work: Callable[[], object], device: Any, kind: str, flush_cache: bool, graph: bool) -> Stopwatch:
     submit = lazy_submitter() if kind == "hpu" else None
 
     def call() -> object:

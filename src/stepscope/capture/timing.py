@@ -1,13 +1,15 @@
 """`stepscope.time_kernel`: how long a callable takes on its device, and how sure that figure is."""
 
 import math
+import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
-from stepscope.capture.accelerators import KINDS, available_kind
+from stepscope.capture.accelerators import KINDS, available_kind, import_torch
+from stepscope.capture.safety import warn
 from stepscope.capture.stopwatches import Stopwatch, stopwatch
 from stepscope.model.errors import UsageError
 from stepscope.model.units import duration
@@ -45,7 +47,7 @@ class Timing:
 def time_kernel(
     fn: Work,
     *,
-    device: DeviceKind | None = None,
+    device: DeviceKind | str | None = None,
     flush_cache: bool = True,
     graph: bool = False,
     precision: float = 0.01,
@@ -55,7 +57,7 @@ def time_kernel(
 def time_kernel(
     fn: Mapping[str, Work],
     *,
-    device: DeviceKind | None = None,
+    device: DeviceKind | str | None = None,
     flush_cache: bool = True,
     graph: bool = False,
     precision: float = 0.01,
@@ -64,7 +66,7 @@ def time_kernel(
 def time_kernel(
     fn: Work | Mapping[str, Work],
     *,
-    device: DeviceKind | None = None,
+    device: DeviceKind | str | None = None,
     flush_cache: bool = True,
     graph: bool = False,
     precision: float = 0.01,
@@ -73,17 +75,21 @@ def time_kernel(
     """Times `fn()` after warming it up. Given a mapping of names to callables, it times them in turns.
 
     Sampling ends when the interval is within `precision` of the median, or after `max_seconds` for each callable, but
-    not before ten samples. `device` defaults to that of the tensor returned, else to the accelerator present, else to
-    the CPU. On an accelerator, `flush_cache` empties the cache before each call, and `graph` times the replay of many
-    captured calls, with a warm cache.
+    not before ten samples. `device`, such as "cuda" or "cuda:1", defaults to that of the tensor returned, else to the
+    accelerator in use, else to the CPU. On an accelerator, `flush_cache` empties the cache before each call, and
+    `graph` times the replay of many captured calls, with a warm cache.
     """
     works = dict(fn) if isinstance(fn, Mapping) else {"": fn}
     if not works or not all(map(callable, works.values())):
         raise UsageError("time_kernel takes a callable, such as `lambda: a @ b`, or a mapping of names to callables")
-    if device not in (None, "cpu", *KINDS) or not precision > 0 or not max_seconds > 0:
-        raise UsageError(f"device must be cpu or one of {', '.join(KINDS)}, and precision and max_seconds above 0")
+    is_device = device is None or re.fullmatch(rf"cpu|({'|'.join(KINDS)})(:[0-9]+)?", str(device))
+    if not is_device or not precision > 0 or not max_seconds > 0:
+        raise UsageError(
+            f"device must be cpu or one of {', '.join(KINDS)}, as in cuda or cuda:1, and precision and max_seconds "
+            "above 0"
+        )
     watches = [
-        stopwatch(work, device or _device_of(work()), flush_cache=flush_cache, graph=graph) for work in works.values()
+        stopwatch(work, *_device_of(work, device), flush_cache=flush_cache, graph=graph) for work in works.values()
     ]
     samples = _sample(watches, precision, max_seconds * len(watches))
     timings = [_summary(watch, own) for watch, own in zip(watches, samples, strict=True)]
@@ -97,11 +103,39 @@ def time_kernel(
     return dict(zip(works, timings, strict=True))
 
 
-def _device_of(output: object) -> str:
-    kind = getattr(getattr(output, "device", None), "type", None)
-    if kind not in (None, "cpu", *KINDS):
-        raise UsageError(f"the callable ran on {kind}, which cannot be timed; a host clock would only see its launch")
-    return str(kind or available_kind() or "cpu")
+def _device_of(work: Work, given: str | None) -> tuple[str, int | None]:
+    """The kind of device that `work` runs on, and its index, unless it is the current one."""
+    kind, _, index = str(given or "").partition(":")
+    if kind == "cpu" or index:
+        return kind, int(index) if index else None
+    output = work()
+    own = getattr(getattr(output, "device", None), "type", None)
+    if not kind and own not in (None, "cpu", *KINDS):
+        raise UsageError(f"the callable ran on {own}, which cannot be timed; a host clock would only see its launch")
+    kind = kind or own or available_kind() or "cpu"
+    return kind, None if kind == "cpu" else _index_of(kind, output)
+
+
+def _index_of(kind: str, output: object) -> int | None:
+    """The device that holds the output, else the only one that holds any tensor."""
+    module: Any = getattr(import_torch(), kind, None)
+    if not hasattr(module, "device_count") or module.device_count() < 2:
+        return None
+    used = {each.index for each in _devices_in(output) if each.type == kind}
+    used = used or {index for index in range(module.device_count()) if module.memory_allocated(index)}
+    current = module.current_device()
+    index = current if current in used else min(used, default=current)
+    if len(used) > 1:
+        warn(f"the callable may run on any of {len(used)} devices, and is timed on {kind}:{index}; device= chooses")
+    return None if index == current else int(index)
+
+
+def _devices_in(output: object, depth: int = 3) -> Iterator[Any]:
+    if hasattr(device := getattr(output, "device", None), "type"):
+        yield device
+    elif depth and isinstance(output, Mapping | list | tuple):
+        for part in output.values() if isinstance(output, Mapping) else output:
+            yield from _devices_in(part, depth - 1)
 
 
 def _sample(watches: list[Stopwatch], precision: float, seconds: float) -> list[list[float]]:

@@ -9,9 +9,12 @@ from stepscope.derive.nesting import outermost
 from stepscope.derive.silences import quiet_since
 from stepscope.derive.threads import driving_tracks
 from stepscope.knowledge import collectives as producers
+from stepscope.knowledge.recorded_labels import WAIT, WORK_KEY
 from stepscope.model.arrays import Ids, Mask, Times, follow, max_by
 from stepscope.model.kinds import Kind, Operation, Role
 from stepscope.model.trace import Trace
+
+_AT_ONCE_NS = 200_000  # from posting a message to waiting for it, in a call that does both
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class HostCollectives:
     # a collective on device tensors begins with a wait for the device.
     blocked_from: Times
     posted: Times  # a message can be on its way before its own event starts, from that of its call
+    wait: Ids  # the `Work.wait` for it, which only our recorder marks; else -1
 
 
 @once_per_trace
@@ -61,10 +65,26 @@ def host_collectives(trace: Trace) -> HostCollectives:
     since = quiet_since(trace, events.end(event[spans]))
     posted_by = np.maximum(start[spans], follow(events.end(call.clip(0)), np.where(call[spans] >= 0, spans, -1), 0))
     blocked_from[spans] = np.where(since > posted_by, since, start[spans])
+    wait = _recorded_waits(trace, event)
+    waited_from = follow(events.start, wait[spans], 0)
+    is_at_once = waited_from <= posted_by + _AT_ONCE_NS
+    waited_from = np.where(is_at_once, start[spans], np.minimum(waited_from, events.end(event[spans])))
+    blocked_from[spans] = np.where(wait[spans] >= 0, waited_from, blocked_from[spans])
     posted = blocked_from.copy()
     is_in_call = (call[spans] >= 0) & (start[spans] <= events.end(call[spans]))
     posted[spans] = np.where(is_in_call, events.start[call[spans]], start[spans])
-    return HostCollectives(event, call, is_inline, is_message[order], blocked_from, posted)
+    return HostCollectives(event, call, is_inline, is_message[order], blocked_from, posted, wait)
+
+
+def _recorded_waits(trace: Trace, transfers: Ids) -> Ids:
+    events, name = trace.events, trace.names.find(WAIT) if len(transfers) else -1
+    if name < 0:
+        return np.full(len(transfers), -1)
+    waits = events.timed(np.flatnonzero(events.name == name))
+    numbers, wanted = (trace.arguments.integers(events, rows, WORK_KEY) for rows in (waits, transfers))
+    order = np.argsort(numbers, kind="stable")
+    found = follow(order, np.searchsorted(numbers[order], wanted, "right") - 1)
+    return np.where((wanted >= 0) & (follow(numbers, found) == wanted), follow(waits, found), -1)
 
 
 def _callers(trace: Trace, calls: Ids, starts: Times) -> Ids:

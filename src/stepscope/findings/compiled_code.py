@@ -3,6 +3,7 @@
 import numpy as np
 
 from stepscope.knowledge import dynamo_names, python_frames
+from stepscope.knowledge.compilations import CompiledFunction, compiled_function
 from stepscope.knowledge.name_search import NameSearch
 from stepscope.knowledge.python_frames import Frame
 from stepscope.model.arrays import Ids
@@ -21,9 +22,16 @@ def regions_of(trace: Trace) -> Ids:
     return rows[np.lexsort((events.depth[rows], events.start[rows], events.track[rows]))]
 
 
+def function_of(trace: Trace, region: int) -> CompiledFunction | None:
+    number = dynamo_names.frame_number(trace.names[trace.events.name[region]])
+    return compiled_function(trace, number) if number >= 0 else None
+
+
 def frame_of(trace: Trace, region: int) -> Frame | None:
-    """The function that a region runs, under Dynamo's name for it. None without stacks."""
+    """The function that a region runs, under Dynamo's name for it. None without stacks or our recorder's notes."""
     events = trace.events
+    if function := function_of(trace, region):
+        return function.frame
     frames = events.of_kind(Kind.PYTHON)
     offset = events.start[frames] - events.start[region]
     frames = frames[(events.track[frames] == events.track[region]) & (offset >= 0) & (offset < events.duration[region])]
@@ -32,12 +40,12 @@ def frame_of(trace: Trace, region: int) -> Frame | None:
     return python_frames.parse(trace.names[events.name[frames[events.duration[frames].argmax()]]])
 
 
-def source_of(frame: Frame, source_root: str | None) -> SourceLine:
-    """The line of the break for the rest of a function, else the function's name."""
+def source_of(frame: Frame, source_root: str | None, *, is_break: bool = False) -> SourceLine:
+    """The line of a break, as also for the rest of a function after one; else the function's name."""
     from stepscope.findings import syntax
     from stepscope.sources.code import SourceRoot
 
-    at_break = dynamo_names.resumed(frame)
+    at_break = dynamo_names.resumed(frame) or (frame if is_break else None)
     frame, root = at_break or frame, SourceRoot(source_root)
     named = root.read(frame.file)
     files = [named] if named else [] if python_frames.has_library_name(frame.file) else root.candidates_for(frame.file)

@@ -12,8 +12,9 @@ from stepscope.findings import preconditions
 from stepscope.findings.candidate import Candidate, Case
 from stepscope.findings.compiled_code import frame_of, regions_of, source_of
 from stepscope.knowledge import dynamo_names
+from stepscope.knowledge.compilations import graph_break_at
 from stepscope.knowledge.name_search import NameSearch
-from stepscope.knowledge.python_frames import Frame
+from stepscope.knowledge.python_frames import Frame, is_installed
 from stepscope.model.arrays import Ids, is_any
 from stepscope.model.finding import FindingRule
 from stepscope.model.intervals import Intervals
@@ -53,12 +54,23 @@ def propose(case: Case) -> Candidate | None:
         say("What one graph would save is not known, since the compiler may then fuse more."),
     )
     # A region that follows a sibling only continues a caller, after a break in the function that it called.
-    breaks = _breaks(trace, regions[1:][around[1:] == regions[:-1]])
+    reasons = dict(_explained(trace, each) for each in _breaks(trace, regions[1:][around[1:] == regions[:-1]]))
+    if (breaks := list(reasons)) and (reason := reasons[breaks[0]]):
+        evidence = sentences(evidence, say("Dynamo's reason: {reason}.", reason=reason.rstrip(".")))
     if len(breaks) > 1:
         others = (f"{each.file.rpartition('/')[2]}:{each.line}" for each in breaks[1 : _MOST_NAMED + 1])
         evidence = sentences(evidence, say("It also breaks at {places}.", places=joined(", ", others)))
     candidate = replace(case.candidate(evidence, None, cost, regions[is_extra], where=-1), at_stake_ns=cost)
-    return replace(candidate, source=source_of(breaks[0], case.source_root)) if breaks else candidate
+    return replace(candidate, source=source_of(breaks[0], case.source_root, is_break=True)) if breaks else candidate
+
+
+def _explained(trace: Trace, frame: Frame) -> tuple[Frame, str | None]:
+    """The user's innermost line in the break after which `frame` goes on, and its reason, if they were recorded."""
+    if not (found := graph_break_at(trace, dynamo_names.resumed(frame) or frame)):
+        return frame, None
+    if own := [each for each in found.stack if not is_installed(each.file)]:
+        frame = own[-1]._replace(function=(dynamo_names.resumed(own[-1]) or own[-1]).function)
+    return frame, dynamo_names.plain_reason(found.reason)
 
 
 def _switching(trace: Trace, regions: Ids) -> Intervals:

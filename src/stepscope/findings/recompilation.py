@@ -8,10 +8,11 @@ import numpy as np
 from stepscope.derive.nesting import outermost
 from stepscope.findings import preconditions
 from stepscope.findings.candidate import Candidate, Case
-from stepscope.findings.compiled_code import frame_of, regions_of, source_of
+from stepscope.findings.compiled_code import frame_of, function_of, regions_of, source_of
 from stepscope.findings.pauses import pause
 from stepscope.knowledge import dynamo_names
 from stepscope.knowledge.name_search import NameSearch
+from stepscope.knowledge.python_frames import is_installed
 from stepscope.model.arrays import Ids
 from stepscope.model.finding import FindingRule
 from stepscope.model.kinds import Kind, Role
@@ -37,17 +38,25 @@ def _at_compiled_function(case: Case, candidate: Candidate) -> Candidate:
     if (region := _costliest(trace, compilations, regions)) is None:
         return candidate
     frame, version = frame_of(trace, region), dynamo_names.version_of(trace.names[events.name[region]])
-    more: list[str] = []
+    function, more = function_of(trace, region), list[str]()
     if version and version[1]:
         count = version[1] + 1
         if frame:
             name = (dynamo_names.resumed(frame) or frame).function
+            if function and function.qualified_name and not dynamo_names.resumed(frame):
+                name = function.qualified_name
             more.append(say("{name} has been compiled {count} times.", name=name, count=count))
         else:
             more.append(say("Frame {frame} has been compiled {count} times.", frame=version[0], count=count))
-        more.append(_changed_shape(trace, regions, version[0]))
-    source = source_of(frame, case.source_root) if frame else candidate.source
-    return replace(candidate, evidence=sentences(candidate.evidence, *more), source=source)
+        if function and function.failed_guard:
+            more.append(say("The guard that failed last: {guard}.", guard=function.failed_guard.rstrip(".")))
+        else:
+            more.append(_changed_shape(trace, regions, version[0]))
+    candidate = replace(candidate, evidence=sentences(candidate.evidence, *more))
+    # A library's own forward says less than the line that called it.
+    if not frame or (function and is_installed(frame.file) and candidate.source):
+        return candidate
+    return replace(candidate, source=source_of(frame, case.source_root), lacks_stacks=False)
 
 
 def _costliest(trace: Trace, compilations: Ids, regions: Ids) -> int | None:

@@ -38,7 +38,9 @@ def graph_break_at(trace: Trace, place: Frame) -> GraphBreak | None:
         listed, reason = each.get("stack"), _text(each.get("reason"))
         stack = [frame for frame in map(_frame, listed if isinstance(listed, list) else ()) if frame]
         # The profiler shortens the names of files.
-        if reason and any(frame.line == place.line and f"/{frame.file}".endswith(f"/{place.file.lstrip('/')}") for frame in stack):
+        if reason and any(
+            frame.line == place.line and f"/{frame.file}".endswith(f"/{place.file.lstrip('/')}") for frame in stack
+        ):
             return GraphBreak(reason, stack)
     return None
 

@@ -18,6 +18,11 @@ def resumed(frame: Frame) -> Frame | None:
     return Frame(frame.file, int(match[2] or frame.line), match[1]) if match else None
 
 
+def plain_reason(reason: str) -> str:
+    """Dynamo's own heading for a break that it files under the name of its handler."""
+    return "Data-dependent branching" if reason.startswith("generic_jump") else reason
+
+
 def version_of(region: str) -> tuple[int, int] | None:
     """Which frame a region runs, and how often that had been compiled before."""
     match = re.fullmatch(rf"{REGION}: (\d{{1,9}})/(\d{{1,9}})", region)

@@ -6,8 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from stepscope.knowledge.loaders import Loader, slowest_loader
 from stepscope.knowledge.name_search import NameSearch
 from stepscope.knowledge.pytorch_names import is_upload, touches_pageable_memory
+from stepscope.knowledge.recorded import recorded_fields
 from stepscope.model.arrays import Ids, is_any, present
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.trace import Trace
@@ -46,7 +48,9 @@ class JobSettings:
 
     @cached_property
     def loop(self) -> Loop:
-        names = self._names
+        names, recorded = self._names, str(recorded_fields(self._trace).get("loop")).upper()
+        if recorded in Loop.__members__ and Loop[recorded] is not Loop.TORCH:
+            return Loop[recorded]
         if names.has("\n[pl][") or names.has_frame_in(
             "lightning/pytorch/loops/", "pytorch_lightning/loops/", "pytorch_lightning/trainer/"
         ):
@@ -89,8 +93,15 @@ class JobSettings:
         return bool(len(self._events.with_role(Role.DATA_LOADING)))
 
     @cached_property
+    def loader(self) -> Loader | None:
+        """The recorded settings of the loader that takes the most time."""
+        return slowest_loader(self._trace)
+
+    @cached_property
     def has_workers(self) -> bool | None:
         """Of the kind of loader that takes the most time: training's may have workers and evaluation's none."""
+        if self.loader:
+            return self.loader.workers > 0
         several = self._time(self._names.rows("MultiProcessingDataLoaderIter.__"))
         single = self._time(self._names.rows("SingleProcessDataLoaderIter.__"))
         return several > single if several or single else None
@@ -98,6 +109,8 @@ class JobSettings:
     @cached_property
     def workers(self) -> int | None:
         """Each worker gets its indices through a queue, which has a thread of its own in this process."""
+        if self.loader:
+            return self.loader.workers
         names, events = self._names, self._events
         feeders = events.track[names.rows("): _feed\n")]
         sends = names.rows("): send_bytes\n")
@@ -110,11 +123,15 @@ class JobSettings:
     @cached_property
     def starts_workers(self) -> bool:
         """Whether the loader's workers were started during the recording."""
+        if self.loader and self.loader.is_persistent is not None:
+            return self.loader.workers > 0 and self.loader.starts_over and not self.loader.is_persistent
         return self._names.has("): _get_iterator\n") and self._names.has("): _Popen\n")
 
     @cached_property
     def pins(self) -> bool:
         """Whether anything is seen to pin memory, as a loader with pin_memory=True does."""
+        if self.loader and self.loader.pins:
+            return True
         return self._names.has("\naten::pin_memory\n", "\naten::_pin_memory\n", "/_utils/pin_memory.py(")
 
     @cached_property

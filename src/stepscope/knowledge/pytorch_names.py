@@ -111,7 +111,8 @@ def serving_batch(name: str) -> tuple[str | None, int | None]:
 
 
 def is_upload(copy: str) -> bool:
-    return bool(re.search("HtoD|H2D", copy))
+    """On XPU, H is pinned host memory, and M is memory that the runtime did not allocate."""
+    return bool(re.search(r"HtoD|H2D|\bM2D\b", copy))
 
 
 def stays_on_devices(copy: str) -> bool:
@@ -119,7 +120,7 @@ def stays_on_devices(copy: str) -> bool:
 
 
 def touches_pageable_memory(copy: str) -> bool:
-    return "Pageable" in copy
+    return bool(re.search(r"Pageable|\b(M2D|D2M)\b", copy))
 
 
 def is_synchronous_call(call: str) -> bool:

@@ -12,6 +12,7 @@ _SPELLINGS = {
         Loop.TRAINER: "TrainingArguments(dataloader_num_workers=...)",
     },
     "persistent": {Loop.TORCH: "persistent_workers=True", Loop.TRAINER: "dataloader_persistent_workers=True"},
+    "prefetch": {Loop.TORCH: "prefetch_factor", Loop.TRAINER: "dataloader_prefetch_factor"},
     "pin": {Loop.TORCH: "DataLoader(pin_memory=True)", Loop.TRAINER: "TrainingArguments(dataloader_pin_memory=True)"},
     "non_blocking": {
         Loop.TORCH: ".to(device, non_blocking=True)",
@@ -93,7 +94,17 @@ def _input_pipeline(job: JobSettings) -> str:
     else:
         has = say("The loader already has workers, and they do not keep up.")
     more = say("Raise {setting} only if cores are idle.", setting=workers)
-    return sentences(has, ahead, more)
+    return sentences(has, ahead, more, _prefetching(job))
+
+
+def _prefetching(job: JobSettings) -> str:
+    if not job.loader or not job.loader.prefetch or job.starts_workers:
+        return ""
+    return say(
+        "{setting} is {count}; raising it helps only if some batches take far longer than others.",
+        setting=_spelt(job, "prefetch"),
+        count=job.loader.prefetch,
+    )
 
 
 def _pinning(job: JobSettings) -> str:
@@ -134,6 +145,8 @@ def _launch_bound(job: JobSettings) -> str:
         batch = say("Raise per_device_train_batch_size, so that each kernel does more.")
     else:
         batch = say("Raise the batch size, so that each kernel does more.")
+    if job.loader and job.loader.batch_size:
+        batch = sentences(batch, say("The loader's is now {size}.", size=job.loader.batch_size))
     return sentences(graphs, batch, _fuse(job) if job.optimizer is Optimizer.FUSABLE else "")
 
 

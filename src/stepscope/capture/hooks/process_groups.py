@@ -22,10 +22,19 @@ _C10D, _NATIVE = "torch.distributed.distributed_c10d", "torch._C._distributed_c1
 _GROUP = ARGUMENT_KEYS["group"]
 # Gloo's event for each method of a process group, under the names of several releases.
 _EVENTS = {
-    "gloo:all_reduce": ("allreduce", "allreduce_coalesced", "reduce_scatter", "reduce_scatter_single", "_reduce_scatter_base"),
+    "gloo:all_reduce": (
+        "allreduce",
+        "allreduce_coalesced",
+        "reduce_scatter",
+        "reduce_scatter_single",
+        "_reduce_scatter_base",
+    ),
     "gloo:all_gather": ("allgather", "allgather_coalesced", "all_gather_single", "_allgather_base"),
     "gloo:all_to_all": ("alltoall", "alltoall_base", "all_to_all_single"),
-    **{f"gloo:{method}": (method,) for method in ("broadcast", "reduce", "gather", "scatter", "barrier", "send", "recv")},
+    **{
+        f"gloo:{method}": (method,)
+        for method in ("broadcast", "reduce", "gather", "scatter", "barrier", "send", "recv")
+    },
     "gloo:recvAnySource": ("recv_anysource",),
 }
 _PEER_KEYS = {"gloo:send": ARGUMENT_KEYS["destination"], "gloo:recv": ARGUMENT_KEYS["source"], "gloo:recvAnySource": ""}

@@ -11,7 +11,7 @@ from stepscope.derive.memo import once_per_trace
 from stepscope.derive.silences import Silences, silences_between_calls, silences_of
 from stepscope.derive.threads import driving_tracks
 from stepscope.derive.waits.calls import waiting_calls
-from stepscope.derive.waits.peers import untimed_waits, waits_for_collectives, waits_in_transfers
+from stepscope.derive.waits.peers import marked_waits, untimed_waits, waits_for_collectives, waits_in_transfers
 from stepscope.derive.waits.polling import polling_loops
 from stepscope.derive.waits.silent import waits_for_threads, waits_for_work
 from stepscope.derive.waits.table import Certainty, Waits, Why
@@ -46,7 +46,9 @@ class HostWaits:
 @once_per_trace
 def waits_of(trace: Trace) -> HostWaits:
     hosted, streams = host_collectives(trace), streams_of(trace)
-    recorded = waiting_calls(trace) + polling_loops(trace) + waits_in_transfers(trace, hosted)
+    recorded = (
+        waiting_calls(trace) + polling_loops(trace) + waits_in_transfers(trace, hosted) + marked_waits(trace, hosted)
+    )
     drives = driving_tracks(trace)[trace.events.track[recorded.event]]
     found = own = recorded.take(drives)
     if streams or not hosted.is_inline.all():
@@ -80,7 +82,7 @@ def _extended(found: Waits, more: Waits) -> Waits:
 
 def _as_streams(trace: Trace, hosted: HostCollectives) -> list[Stream]:
     """Collectives take whichever thread is free, so those of all threads count as one stream."""
-    events, rows = trace.events, np.flatnonzero(~hosted.is_inline & (hosted.call >= 0))
+    events, rows = trace.events, np.flatnonzero(~hosted.is_inline & (hosted.call >= 0) & (hosted.wait < 0))
     rows = rows[np.argsort(events.end(hosted.event[rows]), kind="stable")]
     issued = np.minimum.accumulate(follow(events.start, hosted.call[rows])[::-1])[::-1]
     return [Stream(hosted.event[rows], issued, events.end(hosted.event[rows]))] if len(rows) else []

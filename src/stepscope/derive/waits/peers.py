@@ -1,4 +1,7 @@
-"""Waits for collectives, sends and receives that the host performs, as Gloo does. `Work.wait()` leaves no event."""
+"""Waits for collectives, sends and receives that the host performs, as Gloo does.
+
+`Work.wait()` leaves no event, unless our recorder marked it.
+"""
 
 import numpy as np
 
@@ -28,10 +31,19 @@ def waits_in_transfers(trace: Trace, hosted: HostCollectives) -> Waits:
     return Waits.of(hosted.blocked_from[rows], trace.events.end(event), why, event, work=event)
 
 
+def marked_waits(trace: Trace, hosted: HostCollectives) -> Waits:
+    """The marked waits for transfers on other threads. What follows the transfer's end is host time."""
+    events, rows = trace.events, np.flatnonzero(~hosted.is_inline & (hosted.wait >= 0))
+    wait, event = hosted.wait[rows], hosted.event[rows]
+    done = np.clip(events.end(event), events.start[wait], events.end(wait))
+    return Waits.of(events.start[wait], done, Why.COLLECTIVE, wait, work=event)
+
+
 def waits_for_collectives(trace: Trace, silences: Silences, hosted: HostCollectives) -> Waits:
     """Waits for transfers that run on threads of their own, found in otherwise unexplained silences."""
     events = trace.events
-    event, call = hosted.event[~hosted.is_inline], hosted.call[~hosted.is_inline]
+    is_unmarked = ~hosted.is_inline & (hosted.wait < 0)
+    event, call = hosted.event[is_unmarked], hosted.call[is_unmarked]
     if not len(event) or not len(silences := silences.take(_is_between_work(trace, silences))):
         return Waits.none()
     done, issued = events.end(event), np.where(call >= 0, follow(events.start, call), events.start[event])

@@ -10,7 +10,7 @@ from stepscope.formats.autograd import forward_operators
 from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.formats.device_properties import describe_devices
 from stepscope.formats.draft import as_epoch_ns
-from stepscope.formats.pytorch import PYTORCH, merged, options, probing, rocm, unrecorded_device
+from stepscope.formats.pytorch import PYTORCH, labels, merged, options, probing, rocm, unrecorded_device
 from stepscope.formats.slices import latest
 from stepscope.knowledge import pytorch_names
 from stepscope.knowledge.python_frames import LOADER_WORKER_KEY, SAMPLE_CATEGORY
@@ -71,6 +71,7 @@ def _read_part(part: merged.Part) -> tuple[Trace, Links]:
 def _read_process(draft: JsonDraft) -> tuple[Trace, Links]:
     classify(draft)
     _find_devices(draft)
+    labels.apply(draft)
     draft.scratch.release_pages()
     draft.memory = memory_of(draft)
     draft.scratch.release_pages()

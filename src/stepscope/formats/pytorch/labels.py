@@ -1,4 +1,4 @@
-"""Gives events the arguments that our recorder's hooks noted for them. A label that fits no event surely is left out."""
+"""Gives events the arguments that our recorder's hooks noted for them. A label whose event is in doubt is unused."""
 
 import numpy as np
 
