@@ -15,6 +15,7 @@ from stepscope.capture.hooks import new_hooks
 from stepscope.capture.raw_export import rank_and_world_size
 from stepscope.capture.safety import signals_deferred, warn
 from stepscope.capture.sampling_collector import StackSampler
+from stepscope.capture.step_timer import StepTimer
 from stepscope.model.errors import UsageError
 from stepscope.model.units import counted
 
@@ -73,6 +74,8 @@ class profile(ContextDecorator):
         self._ranks = None if ranks is None else {ranks} if isinstance(ranks, int) else set(ranks)
         self._profiler: Any = None
         self._collectors = Collectors()
+        self._first_job_step: int | None = None  # how many steps the program took before `start`, if that is known
+        self._timer = StepTimer()
         self._is_started = False
         self._steps = self._saves = 0
         self._collection: Any = None
@@ -101,7 +104,8 @@ class profile(ContextDecorator):
                 **self._options,
                 **profiler_options(),
             )
-            self._collectors = Collectors(self._new_collectors())
+            self._timer = StepTimer(self._first_job_step)
+            self._collectors = Collectors([self._timer, *self._new_collectors()])
             self._collectors.each(lambda each: each.start())
             self._profiler.start()
             gc.callbacks.append(self._mark_collection)
@@ -203,6 +207,7 @@ class profile(ContextDecorator):
         self._saves += 1
         if path := save(profiler, *self._save_as, self._collectors):
             self.paths.append(path)
+        self._timer.saved(path, is_last=not self._schedule and self._saves == self._cycle["repeat"])
 
     def _mark_collection(self, phase: str, details: dict[str, int]) -> None:
         if phase == "start" and self._torch.autograd._profiler_enabled():
