@@ -29,6 +29,10 @@ _LEAST_COST = 0.05
 _LONGEST_SWITCH_NS = 2_000_000  # a longer stretch is work of its own
 _MOST_LOOKED_UP = 20
 _MOST_NAMED = 3
+_FIX = say(
+    "Replace an `if` on a tensor with torch.where or torch.cond, and move .item() and print out of the compiled "
+    "function. fullgraph=True keeps breaks out."
+)
 
 
 def propose(case: Case) -> Candidate | None:
@@ -55,12 +59,14 @@ def propose(case: Case) -> Candidate | None:
     )
     # A region that follows a sibling only continues a caller, after a break in the function that it called.
     reasons = dict(_explained(trace, each) for each in _breaks(trace, regions[1:][around[1:] == regions[:-1]]))
-    if (breaks := list(reasons)) and (reason := reasons[breaks[0]]):
+    breaks = list(reasons)
+    if reason := breaks and reasons[breaks[0]]:
         evidence = sentences(evidence, say("Dynamo's reason: {reason}.", reason=reason.rstrip(".")))
     if len(breaks) > 1:
         others = (f"{each.file.rpartition('/')[2]}:{each.line}" for each in breaks[1 : _MOST_NAMED + 1])
         evidence = sentences(evidence, say("It also breaks at {places}.", places=joined(", ", others)))
     candidate = replace(case.candidate(evidence, None, cost, regions[is_extra], where=-1), at_stake_ns=cost)
+    candidate = replace(candidate, advice=_FIX) if reason else candidate
     return replace(candidate, source=source_of(breaks[0], case.source_root, is_break=True)) if breaks else candidate
 
 
@@ -107,10 +113,7 @@ def _unrecorded(subject: Subject) -> str | None:
 RULE = FindingRule(
     code="graph-break",
     title=say("A graph break splits the compiled code"),
-    advice=say(
-        "TORCH_LOGS=graph_breaks gives each break's line and reason. Replace an `if` on a tensor with torch.where or "
-        "torch.cond, and move .item() and print out of the compiled function. fullgraph=True keeps breaks out."
-    ),
+    advice=sentences(say("TORCH_LOGS=graph_breaks gives each break's line and reason."), _FIX),
     propose=propose,
     preconditions=(_unrecorded,),
 )

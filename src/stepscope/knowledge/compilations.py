@@ -32,6 +32,10 @@ def compiled_function(trace: Trace, number: int) -> CompiledFunction | None:
     return None
 
 
+def has_failed_guards(trace: Trace) -> bool:
+    return any(_text(each.get("failed_guard")) for each in _objects(trace, "compiled_functions"))
+
+
 def graph_break_at(trace: Trace, place: Frame) -> GraphBreak | None:
     """The break that happened on that line, or in what it calls."""
     for each in reversed(_objects(trace, "graph_breaks")):

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from stepscope.knowledge.compilations import has_failed_guards
 from stepscope.knowledge.loaders import Loader, slowest_loader
 from stepscope.knowledge.name_search import NameSearch
 from stepscope.knowledge.pytorch_names import is_upload, touches_pageable_memory
@@ -151,6 +152,10 @@ class JobSettings:
         return self._names.has(
             "\nTorch-Compiled Region", "\nTorchDynamo ", "Call CompiledFxGraph", "\ntriton_poi_", "\ntriton_red_"
         )
+
+    @cached_property
+    def knows_failed_guards(self) -> bool:
+        return has_failed_guards(self._trace)
 
     @cached_property
     def launches_graphs(self) -> bool:

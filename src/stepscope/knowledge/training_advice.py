@@ -232,10 +232,14 @@ def _garbage_collection(job: JobSettings) -> str | None:
 
 def _recompilation(job: JobSettings) -> str | None:
     if job.loop is not Loop.TRAINER:
-        return None
-    return say(
-        "Find the failing guard with TORCH_LOGS=recompiles. Pad batches to a few lengths, with the collator's "
-        "pad_to_multiple_of or padding='max_length', and set dataloader_drop_last=True."
+        pad = say("Pad inputs to a few shapes or mark them dynamic, and pass changing numbers as tensors.")
+        return pad if job.knows_failed_guards else None
+    return sentences(
+        "" if job.knows_failed_guards else say("Find the failing guard with TORCH_LOGS=recompiles."),
+        say(
+            "Pad batches to a few lengths, with the collator's pad_to_multiple_of or padding='max_length', and set "
+            "dataloader_drop_last=True."
+        ),
     )
 
 

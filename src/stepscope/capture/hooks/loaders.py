@@ -1,11 +1,9 @@
 """The settings of the DataLoader behind each batch."""
 
-import threading
-import time
 from contextlib import suppress
 from typing import Any
 
-from stepscope.capture.hooks.patching import Hooks, Label, imported
+from stepscope.capture.hooks.patching import Hooks, imported
 
 # An iterator reads this, the name of its annotation, for each batch. A hook on it stays out of the loader's stacks.
 _NAME = "_profile_name"
@@ -32,7 +30,7 @@ class LoaderHooks(Hooks):
                 settings["batch_size"] = getattr(state.get("_index_sampler"), "batch_size", None)
                 settings["first_batch"] = state.get("_num_yielded") == 0
                 known = {key: value for key, value in settings.items() if type(value) in (int, bool)}
-                self._labels.append(Label(str(state[_NAME]), time.time_ns(), threading.get_native_id(), known))
+                self.label(str(state[_NAME]), known)
         return state[_NAME]
 
 

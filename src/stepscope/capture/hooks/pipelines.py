@@ -1,11 +1,9 @@
 """An annotation around each microbatch of a stage of torch.distributed.pipelining, whatever the schedule."""
 
 import functools
-import threading
-import time
 from typing import Any
 
-from stepscope.capture.hooks.patching import Hooks, Label, imported
+from stepscope.capture.hooks.patching import Hooks, imported
 
 # Each method's annotation, and its argument that numbers the microbatch.
 _METHODS = {
@@ -22,19 +20,19 @@ class PipelineHooks(Hooks):
             self.wrap(stage_type, method, functools.partial(self._annotated, name, keyword))
 
     def _annotated(self, name: str, keyword: str, method: Any) -> Any:
-        autograd = self._torch.autograd
+        autograd, place_of = self._torch.autograd, self.uncompiled(_place_of)
 
         @functools.wraps(method)
         def wrapper(stage: Any, *arguments: Any, **keywords: Any) -> Any:
             if not autograd._profiler_enabled():
                 return method(stage, *arguments, **keywords)
-            place = {
-                "stage": getattr(stage, "stage_index", None),
-                "microbatch": arguments[0] if arguments else keywords.get(keyword),
-            }
-            known = {key: value for key, value in place.items() if type(value) is int}
             with autograd.profiler.record_function(name):
-                self._labels.append(Label(name, time.time_ns(), threading.get_native_id(), known))
+                self.label(name, place_of(stage, arguments[0] if arguments else keywords.get(keyword)))
                 return method(stage, *arguments, **keywords)
 
         return wrapper
+
+
+def _place_of(stage: Any, microbatch: object) -> dict[str, Any]:
+    place = {"stage": getattr(stage, "stage_index", None), "microbatch": microbatch}
+    return {key: value for key, value in place.items() if type(value) is int}

@@ -111,7 +111,7 @@ class ProcessGroupHooks(Hooks):
             if (number := number_of(work)) is None:
                 return method(work, *arguments, **keywords)
             with autograd.profiler.record_function(WAIT):
-                self._labels.append(Label(WAIT, time.time_ns(), threading.get_native_id(), {WORK_KEY: number}))
+                self.label(WAIT, {WORK_KEY: number})
                 return method(work, *arguments, **keywords)
 
         return wrapper
