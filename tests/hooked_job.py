@@ -90,7 +90,7 @@ class Net(torch.nn.Module):
 
 def alone(_):
     model = torch.compile(Net(), backend="eager", dynamic=False)
-    record("break", lambda _: [model(torch.ones(1)) for _ in range(50)])
+    record("break", lambda _: model(torch.ones(1)))
     record("shapes", lambda number: model(torch.ones(min(max(number, 1), 3))))
 
 

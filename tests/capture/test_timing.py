@@ -96,6 +96,40 @@ def test_a_short_kernel_is_timed_and_not_its_launch(machine, monkeypatch, kind, 
     assert method in result.method
 
 
+@pytest.mark.parametrize(
+    ("output", "holding", "given", "warns"),
+    [
+        (lambda tensor: tensor, {0, 1}, None, False),
+        (lambda tensor: {"loss": (3, tensor)}, {0, 1}, "cuda", False),
+        (lambda _: None, {1}, None, False),
+        (lambda _: None, {0, 1}, "cuda:1", False),
+        (lambda _: None, {1, 2}, None, True),
+    ],
+)
+def test_work_is_timed_on_its_own_device(machine, monkeypatch, recwarn, output, holding, given, warns):
+    modules, current = [Machine().module("_sleep"), machine.module("_sleep")], [0]
+
+    class Cuda:
+        def __getattr__(self, name):
+            return lambda *arguments, **keywords: getattr(modules[current[-1]], name)(*arguments, **keywords)
+
+        @contextlib.contextmanager
+        def device(self, index):
+            current.append(index)
+            yield
+            current.pop()
+
+    cuda = Cuda()
+    vars(cuda).update(device_count=lambda: 3, current_device=lambda: current[-1], memory_allocated=holding.__contains__)
+    monkeypatch.setattr(torch, "cuda", cuda)
+    tensor = types.SimpleNamespace(device=torch.device("cuda:1"))
+    result = stepscope.time_kernel(lambda: machine.kernel() or output(tensor), device=given)
+    assert (result.device, result.median_ns, current) == ("cuda", pytest.approx(3000, rel=0.02), [0])
+    assert ("on cuda:1" in result.method, bool(recwarn)) == (True, warns)
+    with pytest.raises(stepscope.StepscopeError, match="no cuda:3"):
+        stepscope.time_kernel(machine.kernel, device="cuda:3")
+
+
 def test_lazy_mode_runs_only_work_whose_output_is_held(machine, monkeypatch):
     pending = weakref.WeakSet()
 

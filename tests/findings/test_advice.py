@@ -26,8 +26,15 @@ def loader(kind, start=40, duration=9):
     return [annotation(f"enumerate(DataLoader)#_{kind}DataLoaderIter.__next__", start, duration)]
 
 
+def batch(start=40, duration=9, **settings):
+    """As our recorder labels it."""
+    [event] = loader("MultiProcessing" if settings["num_workers"] else "SingleProcess", start, duration)
+    return [event, event | {"ph": "i", "cat": "stepscope_label", "args": settings}]
+
+
 def upload(memory):
-    copy = kernel(f"Memcpy HtoD ({memory} -> Device)", 63, 5, 6, category="gpu_memcpy")
+    name = "Memcpy M2D (MEMORY(Unknown) -> DEVICE)" if memory == "M2D" else f"Memcpy HtoD ({memory} -> Device)"
+    copy = kernel(name, 63, 5, 6, category="gpu_memcpy")
     return [launch(6, 60, name="cudaMemcpyAsync"), copy]
 
 
@@ -83,6 +90,15 @@ def default(topic):
         (SEVERAL + batches(7, 3), "input-pipeline", "already has 3 workers", "give it"),
         (SEVERAL + batches(3, 8), "input-pipeline", "already has workers", r"\d"),
         (SEVERAL + RESTART, "input-pipeline", "persistent_workers", "keep up"),
+        (batch(num_workers=6, prefetch_factor=2), "input-pipeline", "6 workers", "give it"),
+        (batch(num_workers=6, prefetch_factor=2), "input-pipeline", "prefetch_factor is 2", "persistent"),
+        (batch(num_workers=6) + batch(50, 20, num_workers=2), "input-pipeline", "has 2 workers", "6"),
+        (batch(num_workers=2, persistent_workers=False, first_batch=True), "input-pipeline", "persistent", "keep up"),
+        (batch(num_workers=2, persistent_workers=True, first_batch=True), "input-pipeline", "keep up", "persistent"),
+        (batch(num_workers="many", prefetch_factor=[]), "input-pipeline", "already has workers", "many|prefetch"),
+        (batch(num_workers=2, pin_memory=True) + upload("Pageable"), "blocking-copy", "already", "pin_memory=True"),
+        (batch(num_workers=0, batch_size=48), "launch-bound", "now 48", "already"),
+        (SINGLE + upload("M2D"), "input-pipeline", "pin_memory", "already"),
         (SINGLE + loader("MultiProcessing", 50, 1), "input-pipeline", "main process", "already"),
         (SINGLE + upload("Pageable"), "input-pipeline", "pin_memory", "already"),
         (SINGLE + upload("Pinned"), "input-pipeline", "num_workers", "pin"),
@@ -106,6 +122,20 @@ def test_advice_fits_the_framework_and_its_settings(events, topic, said, unsaid)
     advice = adviser(events)(topic)
     assert said in advice
     assert not re.search(unsaid, advice)
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        ({"version": 1, "loop": "trainer"}, "TrainingArguments"),
+        ({"version": 1, "loop": "lightning"}, "Trainer(precision"),
+        ({"version": 1, "loop": ["trainer"]}, "autocast"),
+        ({"version": 2, "loop": "trainer"}, "autocast"),
+        ("trainer", "autocast"),
+    ],
+)
+def test_a_recording_names_its_framework_without_stacks(fields, said):
+    assert said in adviser([], stepscope=fields)("low-precision")
 
 
 def test_a_device_without_bfloat16_is_not_told_to_use_it():

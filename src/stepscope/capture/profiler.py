@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from stepscope.capture.accelerators import available_kind, import_torch, lazy_submitter, profiler_options
 from stepscope.capture.collectors import Collector, Collectors
+from stepscope.capture.compiled_code import uncompiled
 from stepscope.capture.handler import save
 from stepscope.capture.hooks import new_hooks
 from stepscope.capture.raw_export import rank_and_world_size
@@ -108,7 +109,7 @@ class profile(ContextDecorator):
             self._collectors = Collectors([self._timer, *self._new_collectors()])
             self._collectors.each(lambda each: each.start())
             self._profiler.start()
-            gc.callbacks.append(self._mark_collection)
+            gc.callbacks.append(uncompiled(self._torch, self._mark_collection))
 
     def step(self) -> None:
         """Ends one step, and begins the next."""

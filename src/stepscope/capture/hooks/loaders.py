@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
+from stepscope.capture.compiled_code import uncompiled
 from stepscope.capture.hooks.patching import Hooks, imported
 
 # An iterator reads this, the name of its annotation, for each batch. A hook on it stays out of the loader's stacks.
@@ -19,7 +20,11 @@ class LoaderHooks(Hooks):
     def install(self) -> None:
         iterator_type = imported("torch.utils.data.dataloader", "_BaseDataLoaderIter")
         if iterator_type and not hasattr(iterator_type, _NAME):
-            self.put(iterator_type, _NAME, property(self.uncompiled(self._read_name), self.uncompiled(_write_name)))
+            self.put(
+                iterator_type,
+                _NAME,
+                property(uncompiled(self._torch, self._read_name), uncompiled(self._torch, _write_name)),
+            )
 
     def _read_name(self, iterator: Any) -> Any:
         if _NAME not in (state := vars(iterator)):

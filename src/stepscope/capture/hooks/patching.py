@@ -7,12 +7,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from stepscope.capture.collectors import Collector
+from stepscope.capture.compiled_code import uncompiled
 from stepscope.knowledge.recorded_labels import CATEGORY
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _INHERITED = object()
 
 
@@ -34,7 +34,7 @@ class Hooks(Collector):
         self._replaced: dict[tuple[type, str], tuple[Any, Any]] = {}
         self._labels: list[Label] = []
         self._callbacks: Any = None
-        self.uncompiled(Hooks.label)
+        uncompiled(self._torch, Hooks.label)
 
     def install(self) -> None:
         """Called before every recorded step, since the job may have imported more since the last."""
@@ -89,7 +89,7 @@ class Hooks(Collector):
     def wrap(self, owner: type | None, name: str, make_hook: Callable[[Any], Any]) -> None:
         """Replaces a method with `make_hook(method)`, once. One that this torch lacks is skipped."""
         if owner and (owner, name) not in self._replaced and (method := getattr(owner, name, None)):
-            self.put(owner, name, self.uncompiled(make_hook(method), callees=False))
+            self.put(owner, name, uncompiled(self._torch, make_hook(method), callees=False))
 
     def put(self, owner: type, name: str, hook: object) -> None:
         if (owner, name) not in self._replaced and not _has_broken_a_graph(owner):
@@ -97,18 +97,6 @@ class Hooks(Collector):
             with suppress(AttributeError, TypeError):  # the class is immutable
                 setattr(owner, name, hook)
                 self._replaced[owner, name] = original, hook
-
-    def uncompiled(self, function: _Function, *, callees: bool = True) -> _Function:
-        """Dynamo takes any frame that runs after a graph break for a function to compile, unless told to skip it."""
-        frames = self._torch._C._dynamo.eval_frame
-        if hasattr(frames, "set_code_exec_strategy"):
-            skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-            frames.set_code_exec_strategy(
-                function.__code__, frames._FrameExecStrategy(skip, skip if callees else default)
-            )
-        elif hasattr(frames, "skip_code"):
-            frames.skip_code(function.__code__)
-        return function
 
 
 def _has_broken_a_graph(owner: type) -> bool:

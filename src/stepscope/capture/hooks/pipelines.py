@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from stepscope.capture.compiled_code import uncompiled
 from stepscope.capture.hooks.patching import Hooks, imported
 
 # Each method's annotation, and its argument that numbers the microbatch.
@@ -20,7 +21,7 @@ class PipelineHooks(Hooks):
             self.wrap(stage_type, method, functools.partial(self._annotated, name, keyword))
 
     def _annotated(self, name: str, keyword: str, method: Any) -> Any:
-        autograd, place_of = self._torch.autograd, self.uncompiled(_place_of)
+        autograd, place_of = self._torch.autograd, uncompiled(self._torch, _place_of)
 
         @functools.wraps(method)
         def wrapper(stage: Any, *arguments: Any, **keywords: Any) -> Any:

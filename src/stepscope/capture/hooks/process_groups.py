@@ -14,6 +14,7 @@ import weakref
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from stepscope.capture.compiled_code import uncompiled
 from stepscope.capture.hooks.patching import Hooks, Label, imported
 from stepscope.knowledge.collectives import ARGUMENT_KEYS, SEQUENCE_KEY
 from stepscope.knowledge.recorded_labels import WAIT, WORK_KEY
@@ -49,7 +50,8 @@ class ProcessGroupHooks(Hooks):
     def __init__(self) -> None:
         super().__init__()
         self._calls: list[_Call] = []
-        self._pending: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        # By id. A WeakKeyDictionary would run a callback in the midst of compiled code.
+        self._pending: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._numbers = itertools.count()
         self._since_ns = time.time_ns()
 
@@ -77,7 +79,7 @@ class ProcessGroupHooks(Hooks):
         return super().events(base_ns)
 
     def _noted(self, name: str, method: Any) -> Any:
-        is_enabled, note = self._torch.autograd._profiler_enabled, self.uncompiled(self._note)
+        is_enabled, note = self._torch.autograd._profiler_enabled, uncompiled(self._torch, self._note)
 
         def wrapper(group: Any, *arguments: Any, **keywords: Any) -> Any:
             start_ns = time.time_ns()
@@ -102,10 +104,10 @@ class ProcessGroupHooks(Hooks):
             if key := _PEER_KEYS.get(name):
                 known[key] = next(rank for rank, place in world.pg_group_ranks[group].items() if place == arguments[1])
             self._calls.append(_Call(Label(name, start_ns, threading.get_native_id(), known), end_ns))
-            self._pending[work] = known[WORK_KEY]
+            self._pending[id(work)] = weakref.ref(work), known[WORK_KEY]
 
     def _annotated(self, method: Any) -> Any:
-        autograd, number_of = self._torch.autograd, self.uncompiled(self._number_of)
+        autograd, number_of = self._torch.autograd, uncompiled(self._torch, self._number_of)
 
         def wrapper(work: Any, *arguments: Any, **keywords: Any) -> Any:
             if (number := number_of(work)) is None:
@@ -117,10 +119,8 @@ class ProcessGroupHooks(Hooks):
         return wrapper
 
     def _number_of(self, work: Any) -> int | None:
-        with suppress(TypeError):  # a subclass that cannot be hashed
-            if self._torch.autograd._profiler_enabled():
-                return self._pending.pop(work, None)
-        return None
+        found = self._pending.pop(id(work), None)
+        return found[1] if found and found[0]() is work and self._torch.autograd._profiler_enabled() else None
 
 
 def _uses_gloo() -> bool:
