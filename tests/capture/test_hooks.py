@@ -32,7 +32,7 @@ def recorded(tmp_path_factory):
 
 
 def finding(run, code):
-    return next(row for row in run.summary().rows("findings") if row["code"] == code)
+    return next(row for row in run.summary().findings if row["code"] == code)
 
 
 def test_collectives_of_two_groups_match_by_sequence(recorded):
@@ -55,7 +55,7 @@ def test_a_pipeline_has_stages_microbatches_and_matched_messages(recorded, tmp_p
     run = stepscope.load(recorded / "pipeline")
     if form == "chrome":
         for rank in (0, 1):
-            assert cli("export", recorded / "pipeline", "--rank", rank, "-o", tmp_path / f"{rank}.json")[0] == 0
+            assert cli("export", recorded / "pipeline", "--rank", rank, "-o", tmp_path / f"{rank}.json").status == 0
         run = stepscope.load(tmp_path)
     query = "select name, args->>'stage', args->>'microbatch', count(*) from events where name like 'PipelineStage.%'"
     assert rows(run, f"{query} group by all order by all") == [
@@ -75,12 +75,12 @@ def line_of(text):
 def test_a_graph_break_from_before_the_profile_has_its_line_and_reason(recorded, monkeypatch):
     monkeypatch.setattr(graph_break, "_LEAST_COST", 0)
     found = finding(stepscope.load(recorded / "break"), "graph-break")
-    assert (found["line"], "Data-dependent branching" in found["evidence"]) == (line_of("# the break"), True)
+    assert (found["source"]["line"], "Data-dependent branching" in found["evidence"]) == (line_of("# the break"), True)
 
 
 def test_a_recompilation_has_its_function_and_guard(recorded):
     found = finding(stepscope.load(recorded / "shapes"), "recompilation")
-    assert found["file"].endswith("hooked_job.py")
+    assert found["source"]["file"].endswith("hooked_job.py")
     assert "size mismatch at index 0. expected 2, actual 3" in found["evidence"]
     assert "TORCH_LOGS" not in found["advice"]
 
