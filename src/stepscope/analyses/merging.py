@@ -7,6 +7,7 @@ from operator import add
 from typing import Any
 
 from stepscope.model.answer import Answer, Table
+from stepscope.model.finding import Finding
 
 
 def stacked(tables: Sequence[Table]) -> Table:
@@ -20,8 +21,12 @@ def stacked(tables: Sequence[Table]) -> Table:
 def concatenated(answers: Sequence[Answer]) -> Answer:
     """One answer with the tables stacked, repeated notes dropped, and findings in order of saving."""
     tables = [stacked(same) for same in zip(*(answer.tables for answer in answers), strict=True)]
-    findings = list(merge(*(answer.findings for answer in answers), key=lambda each: -(each.saving_ns or 0)))
+    findings = list(merge(*(answer.findings for answer in answers), key=_urgency))
     return Answer(tables, [*dict.fromkeys(note for answer in answers for note in answer.notes)], findings)
+
+
+def _urgency(finding: Finding) -> tuple[bool, int]:
+    return finding.code != "exception", -(finding.saving_ns or 0)
 
 
 def totalled(table: Table, keys: Sequence[str], **joins: Callable[[Any, Any], Any]) -> Table:

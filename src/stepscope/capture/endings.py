@@ -68,6 +68,13 @@ def described(error: BaseException, step: int | None) -> dict[str, Any]:
     }
 
 
+def add_exception(path: str, exception: dict[str, Any]) -> None:
+    """To a trace that was saved before the program raised."""
+    from stepscope.capture.handler import add_to_header
+
+    add_to_header(path, "exception", json.dumps(exception))
+
+
 class FatalErrors:
     """Finds the exception that ends a program. `at_uncaught` is called before Python prints one, in its thread."""
 

@@ -63,10 +63,19 @@ def save(profiler: Any, folder: str, worker_name: str | None, use_gzip: bool, co
 
 def replace_in_header(path: str, key: str, value: str) -> None:
     """Gives a saved trace's field, an object with no other inside it, new JSON text. A failure leaves it as it was."""
+    _edit_header(path, rb'"%b":\s*(\{[^{}]*\})' % key.encode(), value)
+
+
+def add_to_header(path: str, key: str, value: str) -> None:
+    """Adds JSON text to the "stepscope" field of a saved trace."""
+    _edit_header(path, rb'"stepscope":\s*\{\s*"version":\s*\d+()', f', "{key}": {value}')
+
+
+def _edit_header(path: str, pattern: bytes, value: str) -> None:
     with signals_deferred(), suppress(OSError, FileError):
         chunks = Content(LocalSource(path)).chunks()
         first = next(chunks, b"")
-        if found := re.search(rb'"%b":\s*(\{[^{}]*\})' % key.encode(), first):
+        if found := re.search(pattern, first):
             with replacing(os.path.realpath(path)) as file, writer_for(path, file) as write:
                 write(first[: found.start(1)] + value.encode() + first[found.end(1) :])
                 for chunk in chunks:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from stepscope.capture.accelerators import available_kind, import_torch, lazy_submitter
 from stepscope.capture.collectors import Collector, Collectors
+from stepscope.capture.endings import Ending, add_exception
 from stepscope.capture.handler import save
 from stepscope.capture.raw_export import rank_and_world_size
 from stepscope.capture.safety import signals_deferred, warn
@@ -75,6 +76,7 @@ class profile(ContextDecorator):
         self._collectors = Collectors()
         self._first_job_step: int | None = None  # how many steps the program took before `start`, if that is known
         self._timer = StepTimer()
+        self._ending = Ending()
         self._is_started = False
         self._steps = self._saves = 0
         self._collection: Any = None
@@ -100,7 +102,8 @@ class profile(ContextDecorator):
                 activities=activities, schedule=schedule, on_trace_ready=self._save, **self._options
             )
             self._timer = StepTimer(self._first_job_step)
-            self._collectors = Collectors([self._timer, *self._new_collectors()])
+            self._ending = Ending()
+            self._collectors = Collectors([self._timer, self._ending, *self._new_collectors()])
             self._collectors.each(lambda each: each.start())
             self._profiler.start()
             gc.callbacks.append(self._mark_collection)
@@ -144,8 +147,23 @@ class profile(ContextDecorator):
         self.start()
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
-        self._finish(body_failed=error_type is not None)
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None:
+            self._finish(body_failed=False)
+        else:
+            self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
+        """Stops because the program does. An exception goes into the last trace, or else into one of its own."""
+        is_running = bool(self._profiler) and threading.current_thread() is self._thread
+        saves = self._saves
+        self._ending.note(error, (self._first_job_step or 0) + self._steps)
+        self._finish(body_failed=error is not None)
+        if is_running and self._ending.exception and self._saves == saves:
+            if saves and self.paths:
+                add_exception(self.paths[-1], self._ending.exception)
+            elif path := save(self._ending, *self._save_as, Collectors([self._ending])):
+                self.paths.append(path)
 
     def _new_collectors(self) -> list[Collector]:
         collectors: list[Collector] = []

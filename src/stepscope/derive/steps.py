@@ -5,10 +5,13 @@ import numpy as np
 from stepscope.derive.programs import program_steps
 from stepscope.derive.repetition import infer_steps
 from stepscope.knowledge.python_frames import is_shutdown
+from stepscope.knowledge.recorded import recorded_fields
 from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, ids, is_any, max_by, pieces, sum_by
 from stepscope.model.kinds import Edge, Kind, Role
 from stepscope.model.trace import Events, Links, Steps, Trace
 from stepscope.sources.scratch import Scratch
+
+_SLOWEST_FAILURE_NS = 1_000_000_000  # making an exception's text can take long too
 
 
 def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
@@ -32,6 +35,7 @@ def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
     steps.end = np.maximum.accumulate(np.maximum(np.maximum(_host_limit(trace), last_work), first))
     steps.start = np.concatenate([[first], steps.end[:-1]])
     steps.partial = lacks_records(trace) | _caught_in_part(trace)
+    steps.partial[-1] |= _is_unfinished(trace)
 
 
 def _marked_steps(trace: Trace, links: Links) -> Steps | None:
@@ -45,14 +49,41 @@ def _marked_steps(trace: Trace, links: Links) -> Steps | None:
     opens = np.ones(len(markers), bool)
     opens[1:] = (np.diff(events.name[markers]) != 0) | (start[1:] >= np.maximum.accumulate(end)[:-1])
     end = np.maximum.reduceat(end, np.flatnonzero(opens))
-    markers = markers[opens]
+    markers, start = markers[opens], start[opens]
+    if _is_after_the_loop(trace, start[-1]):
+        markers, start, end = markers[:-1], start[:-1], end[:-1]
+        if not len(markers):
+            return None
     number = np.array([links.step_numbers.get(name, -1) for name in events.name[markers].tolist()], np.int64)
     if number.min() < 0 or len(np.unique(number)) < len(number):
         number = np.arange(len(markers))
     host_end = np.where(events.duration[markers] < 0, UNKNOWN, end)
-    steps = Steps(number, host_start=start[opens], host_end=host_end, marker=markers.astype(np.int32), method="markers")
+    steps = Steps(number, host_start=start, host_end=host_end, marker=markers.astype(np.int32), method="markers")
     steps.are_on_device = bool((trace.track_device[events.track[markers]] >= 0).all())
     return steps
+
+
+def _is_after_the_loop(trace: Trace, start: int) -> bool:
+    """Whether our recorder's last marker holds only what the program did after its last step, and its shutdown."""
+    if recorded_fields(trace).get("cut_short_by") != "exit":
+        return False
+    return not (trace.events.start[trace.events.with_role(Role.BACKWARD)] >= start).any()
+
+
+def _is_unfinished(trace: Trace) -> bool:
+    """Whether the program was stopped in its last step. If it had stalled there, that step still counts."""
+    cause, length = recorded_fields(trace).get("cut_short_by"), trace.steps.end - trace.steps.start
+    if cause not in ("exit", "exception", "interruption") or trace.steps.method != "markers":
+        return False
+    if cause == "exit" and trace.steps.marker[-1] != _last_marker(trace.events):
+        return False
+    least_stall = max(2 * length[:-1].max(initial=0), 0 if cause == "interruption" else _SLOWEST_FAILURE_NS)
+    return bool(length[-1] <= least_stall)
+
+
+def _last_marker(events: Events) -> int:
+    markers = events.of_kind(Kind.STEP)
+    return int(markers[events.start[markers].argmax()])
 
 
 def _one_window(events: Events) -> Steps | None:

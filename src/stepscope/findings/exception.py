@@ -105,7 +105,6 @@ def _when(subject: Subject, step: int | None, quoted: str) -> str:
 def _source(frames: Any, source_root: str | None) -> SourceLine | None:
     """The innermost frame whose file is under the root, or else the innermost that is no library's."""
     from stepscope.findings import syntax
-    from stepscope.findings.source import find_frame
     from stepscope.sources.code import SourceRoot
 
     root, unread = SourceRoot(source_root), None
@@ -113,8 +112,9 @@ def _source(frames: Any, source_root: str | None) -> SourceLine | None:
         name = f"{each.get('file')}({each.get('line')}): {each.get('function')}" if isinstance(each, dict) else ""
         if not (frame := python_frames.parse(name)) or not python_frames.is_users(name, "pytorch"):
             continue
-        code, scope = find_frame(root, frame)
-        if code and scope and 1 <= frame.line <= len(code.lines):
+        codes = [named] if (named := root.read(frame.file)) else root.candidates_for(frame.file)
+        codes = [code for code in codes if code.tree and syntax.scope_of(code.tree, frame)]
+        if len(codes) == 1 and 1 <= frame.line <= len((code := codes[0]).lines):
             text = code.lines[frame.line - 1].rstrip()
             span = _span(text, each.get("bytes")) or syntax.line_span(frame.line, code.lines)[1:]
             return SourceLine(code.path, frame.line, frame.function, text, *span)

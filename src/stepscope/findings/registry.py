@@ -8,6 +8,7 @@ from stepscope.sources import plugins
 
 # Each is a module here that defines `RULE`.
 BUILT_IN = (
+    "exception",
     "input_pipeline",
     "host_bound",
     "host_sync",

@@ -25,8 +25,9 @@ from stepscope.analyses.replay_report import (
 from stepscope.analyses.set_aside import REASONS, count_column
 from stepscope.analyses.summary.conclusion import CONCLUSION, conclusion_table, idle_notes, idle_share_of
 from stepscope.findings.candidate import Case
+from stepscope.findings.exception import Raised, first_raised, raised_in
 from stepscope.findings.proposing import Proposals, proposals
-from stepscope.findings.ranking import findings
+from stepscope.findings.ranking import Search, findings
 from stepscope.model.answer import TRACE_ID, Answer, Row, Schema, Table
 from stepscope.model.finding import Finding
 from stepscope.model.intervals import partition
@@ -85,6 +86,7 @@ class _SummaryPart:
     kernels: Table
     replayed: tuple[Rank, Proposals, list[str]] | None
     idle_share: float
+    raised: Raised | None
 
 
 def per_trace(subject: Subject, *, source_root: str | None = None) -> _SummaryPart:
@@ -92,7 +94,7 @@ def per_trace(subject: Subject, *, source_root: str | None = None) -> _SummaryPa
     tables += [check_table(subject), damage_table(subject), trace_table(subject)]
     kernel_sums, sample = kernels.kernel_sums(subject, with_averages=False), sampled_rank(subject)
     replayed = sample and (sample[0], *proposals(Case(subject.trace, *sample, source_root, subject.typical_steps)))
-    return _SummaryPart(Answer(tables), kernel_sums, replayed, idle_share_of(subject))
+    return _SummaryPart(Answer(tables), kernel_sums, replayed, idle_share_of(subject), raised_in(subject, source_root))
 
 
 def merge(parts: Sequence[_SummaryPart], **_: Any) -> Answer:
@@ -110,6 +112,9 @@ def merge(parts: Sequence[_SummaryPart], **_: Any) -> Answer:
         pooled["checks"] = with_replay_checks(whole["checks"], pooled["replay"])
         notes = [*uncertainty_notes(ranks)] if any(each.saving_ns for each in found) else []
         notes += dict.fromkeys(failure for _, _, failures in replayed for failure in failures)
+    if raised := first_raised((part.raised for part in parts), len(parts)):
+        found = raised + found
+        search = (search or Search([], [], False, False))._replace(findings=found)
     idle = min(part.idle_share for part in parts)
     pooled["conclusion"] = conclusion_table(search, whole["step_time"], whole["breakdown"], pooled["replay"], idle)
     notes += idle_notes(idle, found)
