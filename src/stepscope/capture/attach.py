@@ -60,7 +60,7 @@ class _TorchWatcher:
 
     def finish(self) -> None:
         if self._recorder:
-            self._recorder.finish()
+            self._recorder.end()
         if os.getpid() == self._settings["pid"]:
             _summarise(self._settings)
 
@@ -97,6 +97,7 @@ def _summarise(settings: dict[str, Any]) -> None:
             if settings["on_signal"]
             else "it needs more optimizer steps or module calls than --wait and --warmup skip"
         )
+        needs = "the program was stopped before any step was recorded" if hasattr(sys, "last_value") else needs
         tell(f"no trace was saved in {settings['dir']}: {needs}")
     elif settings["summary"]:
         with suppress(OSError, ValueError):  # the program may have closed it

@@ -1,9 +1,11 @@
 """How the program ended, for the trace: by an exception, an interruption, or the end of its code."""
 
 import functools
+import glob
 import json
 import os
 import re
+import socket
 import sys
 import threading
 import time
@@ -68,6 +70,13 @@ def described(error: BaseException, step: int | None) -> dict[str, Any]:
     }
 
 
+def latest_trace(folder: str, since_ns: int) -> str | None:
+    """The last that this process has saved there."""
+    own = os.path.join(glob.escape(folder), glob.escape(f"{socket.gethostname()}_{os.getpid()}"))
+    stamps = {path: path.rsplit(".", 5)[1] for path in glob.glob(f"{own}.*.pt.trace.json.gz")}
+    return max((path for path, stamp in stamps.items() if stamp.isdecimal() and int(stamp) >= since_ns), default=None)
+
+
 def add_exception(path: str, exception: dict[str, Any]) -> None:
     """To a trace that was saved before the program raised."""
     from stepscope.capture.handler import add_to_header
@@ -79,7 +88,8 @@ class FatalErrors:
     """Finds the exception that ends a program. `at_uncaught` is called before Python prints one, in its thread."""
 
     def __init__(self, at_uncaught: Callable[[BaseException], None]) -> None:
-        self._before_exit: BaseException | None = None
+        self._error: BaseException | None = None
+        self._is_taken = False
         print_uncaught, print_in_thread, exit = sys.excepthook, threading.excepthook, sys.exit
 
         def note_and_print(kind: Any, error: BaseException, trace: Any) -> None:
@@ -100,13 +110,20 @@ class FatalErrors:
             """Hydra, Lightning and `torch.multiprocessing.spawn` catch an exception, print it and exit."""
             error = sys.exception()
             if threading.current_thread() is threading.main_thread():
-                self._before_exit = error if status or isinstance(error, KeyboardInterrupt) else None
+                self._error = error if status or isinstance(error, KeyboardInterrupt) else None
             exit(status)
 
         self._hook = sys.excepthook = note_and_print
         threading.excepthook, sys.exit = note_and_print_in_thread, note_and_exit
 
-    def at_exit(self) -> BaseException | None:
-        """The exception, if any, that `at_uncaught` has not been told of."""
+    def keep(self, error: BaseException) -> None:
+        self._error = error
+
+    def take(self) -> BaseException | None:
+        """The exception, once, however many of Python's ways to end a process ask for it."""
         unseen = getattr(sys, "last_value", None) if sys.excepthook is not self._hook else None
-        return self._before_exit or unseen or sys.exception()  # the last is a `multiprocessing.Process`'s
+        error = self._error or unseen or sys.exception()  # the last is a `multiprocessing.Process`'s
+        if self._is_taken:
+            return None
+        self._is_taken = isinstance(error, Exception)
+        return error

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from stepscope.capture.endings import FatalErrors, add_exception, described, latest_trace
 from stepscope.capture.notices import tell
 from stepscope.capture.steps import StepFinder
 
@@ -23,6 +24,7 @@ class Recorder:
         self._announced_paths = 0
         self._thread: threading.Thread | None = None
         self._steps = StepFinder(torch, self._before_work, self._end_step)
+        self._errors = FatalErrors(self._at_uncaught)
         self._watch_profilers()
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -43,6 +45,26 @@ class Recorder:
         is_main_thread = threading.current_thread() is threading.main_thread()
         if is_main_thread and signal.getsignal(signal.SIGTERM) == self._terminate:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def end(self) -> None:
+        """Finishes because the program does, and keeps its exception."""
+        error, recording = self._errors.take(), self._profile
+        if recording and threading.current_thread() is self._thread:
+            self._profile = None
+            recording._end(error)
+            self._announce_saved(recording)
+            error = None
+        self.finish()
+        if isinstance(error, Exception) and (path := latest_trace(self._settings["dir"], self._settings["since_ns"])):
+            add_exception(path, described(error, self._steps.ended or None))
+
+    def _at_uncaught(self, error: BaseException) -> None:
+        """The recording ends before the traceback is printed and other threads are waited for."""
+        thread = threading.current_thread()
+        if thread in (self._thread, threading.main_thread()):
+            self._errors.keep(error)
+            if thread is self._thread:
+                self.end()
 
     def _watch_profilers(self) -> None:
         """Ends our recording when the program starts a profiler of its own, since only one can run."""
@@ -79,7 +101,7 @@ class Recorder:
             signal.signal(signal.SIGTERM, self._terminate)
         if self._thread is not threading.main_thread():
             self._finish_with(self._thread)
-        multiprocessing.util.Finalize(None, self.finish, exitpriority=0)  # a forked worker ends without atexit
+        multiprocessing.util.Finalize(None, self.end, exitpriority=0)  # a forked worker ends without atexit
         self._profile.start()
 
     def _finish_with(self, thread: Any) -> None:
@@ -88,7 +110,7 @@ class Recorder:
         def finish_and_delete() -> None:
             try:
                 if self._profile and self._thread is thread:
-                    self.finish()
+                    self.end()
             finally:
                 type(thread)._delete(thread)
 
@@ -120,6 +142,7 @@ class Recorder:
         try:
             # A scheduler signals the loader's workers too, and their deaths must not interrupt the save.
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._errors.keep(KeyboardInterrupt())
             self._at_end()
         finally:
             signal.signal(number, signal.SIG_DFL)
