@@ -1,6 +1,7 @@
 """Real CPU recordings with one planted fault each, and healthy ones: how often does the first finding name it?
 
-Everything is recorded twice: on an idle machine, and beside a spinning process for each core.
+Everything is recorded twice: on an idle machine, and beside a spinning process for each core. There
+`cpu-starvation` is true of every run, so it is no false alarm; but a planted fault must come before it.
 """
 
 import gc
@@ -12,6 +13,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +24,7 @@ from training import MODELS, busy_cores, loader_of, record_with, recordings_fold
 
 import stepscope
 
-HEALTHY = "healthy"
+HEALTHY, STARVED = "healthy", "cpu-starvation"
 WARM_STEPS, RECORDED_STEPS, STALLED_STEP = 2, 6, 7
 LATE_IMPORTS = ("pandas", "openpyxl")
 
@@ -76,6 +78,7 @@ def cases() -> list[Case]:
         ("profiler-overhead", 1): "calls start 0, calls start 0, calls start 0",
         (HEALTHY, 1): ", ".join(["none start 0"] * 13 + ["memory start 0"] * 2 + ["compiled start 1"]),
         (HEALTHY, 2): ", ".join(["none start 0"] * 4),
+        (STARVED, 1): "none start 2, none start 2, none start 3, none start 4",  # spinning processes a core
     }
     # Cycles of lengths with no common factor, so that the combinations vary.
     models = itertools.cycle(["mlp", "cnn", "transformer", "lstm"])
@@ -222,7 +225,10 @@ def record(case: Case, folder: Path, rank: int) -> None:
     wait, warm_steps, steps = (0, 0, 3) if case.code == "cold-start" else (1, WARM_STEPS, steps)
     options = {"stacks": case.stacks, "shapes": number % 3 == 0, "memory": case.fault in ("keep", "memory")}
     gc.collect()  # of the last case's garbage, which would be a second fault
-    with stepscope.profile(folder, wait=wait, warmup=warm_steps, active=steps, **options) as profile:
+    with ExitStack() as stack:
+        for _ in range(int(case.severity) if case.code == STARVED else 0):
+            stack.enter_context(busy_cores())
+        profile = stack.enter_context(stepscope.profile(folder, wait=wait, warmup=warm_steps, active=steps, **options))
         for batch in itertools.islice(loader, wait + warm_steps + steps):
             train_step(model, optimizer, batch, faults)
             profile.step()
@@ -234,10 +240,13 @@ def record_all(folder: Path, rank: int, ranks: int) -> None:
             record(case, folder / case.name, rank)
 
 
-def score(folder: Path) -> None:
-    totals, named = Counter(), Counter()
+def score(folder: Path, *, is_busy: bool) -> None:
+    totals, named, starved = Counter(), Counter(), 0
     for case in cases():
         codes = [finding["code"] for finding in stepscope.load(folder / case.name).summary().findings]
+        if is_busy and case.code == HEALTHY:
+            starved += STARVED in codes
+            codes = [code for code in codes if code != STARVED]
         is_right = codes[:1] == ([] if case.code == HEALTHY else [case.code])
         totals[case.code] += 1
         named[case.code] += is_right
@@ -248,6 +257,8 @@ def score(folder: Path) -> None:
         print(f"{code:24}{named[code]:3} of {total}")
     print(f"The first finding names the fault in {named.total()} of {totals.total()}", end=" ")
     print(f"({named.total() / totals.total():.0%}). {healthy - quiet} of {healthy} healthy runs have a finding.")
+    if is_busy:
+        print(f"That is beside {STARVED}, which {starved} of them have.")
 
 
 def record_missing(folder: Path) -> None:
@@ -266,4 +277,4 @@ if __name__ == "__main__":
             record_missing(folder / "busy")
         for load in ("idle", "busy"):
             print(f"With {load} cores:")
-            score(folder / load)
+            score(folder / load, is_busy=load == "busy")
