@@ -10,11 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from stepscope.capture.accelerators import available_kind, import_torch, lazy_submitter, profiler_options
 from stepscope.capture.collectors import Collector, Collectors
-<<<<<<< HEAD
 from stepscope.capture.compiled_code import uncompiled
-=======
 from stepscope.capture.endings import Ending, add_exception
->>>>>>> next
 from stepscope.capture.handler import save
 from stepscope.capture.hooks import new_hooks
 from stepscope.capture.raw_export import rank_and_world_size

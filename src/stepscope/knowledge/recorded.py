@@ -10,10 +10,7 @@ _VERSION = 1
 
 def recorded_fields(trace: Trace) -> dict[str, Any]:
     """Empty for another recorder's trace, or one in a version that we do not know."""
-<<<<<<< HEAD
     if trace.capture.process is not None:
         return {}  # a merged file has the header of only one of its processes
-=======
->>>>>>> next
     fields = parse_json(header_fields(trace.header).get("stepscope", "null"))
     return fields if isinstance(fields, dict) and fields.get("version") == _VERSION else {}
