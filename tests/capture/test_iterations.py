@@ -11,7 +11,7 @@ class Optimizer:
 
 
 def replayed(script, made, shared=""):
-    """`.` is a backward pass, and a letter a call of that optimizer: a capital if skipped, after `^` in a hook."""
+    """`.` is a backward pass, `0` a reset, a letter an optimizer's call: a capital if skipped, after `^` in a hook."""
     iterations, common = Iterations(), object()
     optimizers = {name: Optimizer(common if name in shared else object()) for name in "abcdg"}
     for name in made:
@@ -20,6 +20,8 @@ def replayed(script, made, shared=""):
     for sign in script:
         if sign == ".":
             seen += "|" * iterations.before_backward() + "." + "|" * iterations.after_backward()
+        elif sign == "0":
+            seen += "|" * iterations.before_reset() + sign
         elif sign == "^":
             seen += sign
         elif is_in_hook:
@@ -39,6 +41,9 @@ def replayed(script, made, shared=""):
         pytest.param(".a|aa.aaa|.aaa|.aaa|", "a", "", id="a call for each group"),
         pytest.param(".a|a.aa|.a|.a|.a|", "a", "", id="fewer calls from some point"),
         pytest.param(".A|.A|.a|.A|.a|", "a", "", id="overflows"),
+        pytest.param("..a|0..|0..a|0", "a", "", id="skipped by the program"),
+        pytest.param("0.0.a|" * 3, "a", "", id="a pass for an adversarial input"),
+        pytest.param("0.d0.g|" * 3, "dg", "", id="each resets its own"),
         pytest.param(".d.g|.D.g|.d.G|.d.g|", "dg", "", id="overflows of one of two"),
         pytest.param(".d.d.d.d.d.g|" * 3, "dg", "", id="five updates of a critic"),
         pytest.param(".d.g|" + ".d.d.d.g|" * 3, "dg", "", id="the generator in the first of every three"),

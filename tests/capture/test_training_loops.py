@@ -24,7 +24,7 @@ LOOPS = {
 optimizer, scaler = SGD(model.parameters()), torch.amp.GradScaler("cpu")
 for step in range(6):
     scaler.scale(model(x).sum() * (torch.inf if step == 3 else 1)).backward()
-    scaler.step(optimizer); scaler.update(); optimizer.zero_grad()
+    scaler.step(optimizer); scaler.update(); model.zero_grad()
 """,
         [(1, 1), (1, 0), (1, 1)],
     ),

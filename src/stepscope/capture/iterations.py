@@ -43,6 +43,8 @@ class Iterations:
         self._closer: _Rhythm | None = None
         self._unfinished: set[_Rhythm] = set()  # updates with fewer calls than usual so far
         self._backwards = self._backwards_at_end = 0
+        self._usual_backwards = 0  # in an iteration that resets no gradients before its update; else 0
+        self._has_discarded = False
         self._follows_backward = self._stepped_in_backward = False
 
     def add(self, optimizer: Any) -> None:
@@ -83,6 +85,16 @@ class Iterations:
         if optimizer is not None and optimizer in self._rhythms:
             return self.after_call(optimizer)
         return self._backwards > self._backwards_at_end and self._end()
+
+    def before_reset(self) -> bool:
+        """Gradients are about to be reset. If a lone optimizer has not used them, as it usually has, it was skipped."""
+        passes = self._backwards - self._backwards_at_end
+        if not passes or self._unfinished:
+            return False
+        if passes == self._usual_backwards and len(list(self._awaited())) == 1:
+            return self._end()
+        self._has_discarded = True
+        return False
 
     def after_call(self, optimizer: Any) -> bool:
         rhythm = self._rhythms.setdefault(optimizer, _Rhythm())
@@ -145,6 +157,8 @@ class Iterations:
 
     def _end(self) -> bool:
         self.ended += 1
+        self._usual_backwards = 0 if self._has_discarded else self._backwards - self._backwards_at_end
+        self._has_discarded = False
         self._backwards_at_end = self._backwards
         for rhythm in self._rhythms.values():
             rhythm.updates = 0

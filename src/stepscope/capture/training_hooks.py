@@ -62,6 +62,7 @@ class TrainingHooks:
 
         optimizer_type.profile_hook_step = staticmethod(annotate_and_watch)
         self._wrap(optimizer_type, "__init__", self._watched_creation)
+        self._wrap(optimizer_type, "zero_grad", self._watched_reset)
 
     def _watched_creation(self, initialise: Any) -> Any:
         def create(optimizer: Any, *arguments: Any, **keywords: Any) -> None:
@@ -70,6 +71,14 @@ class TrainingHooks:
                 self._report(self.iterations.add, optimizer)
 
         return create
+
+    def _watched_reset(self, reset: Any) -> Any:
+        def zero_grad(*arguments: Any, **keywords: Any) -> Any:
+            if not self._is_tracing() and self._thread.in_optimizer is None:
+                self._report(self.iterations.before_reset)
+            return reset(*arguments, **keywords)
+
+        return zero_grad
 
     def _watched_step(self, annotated: Any) -> Any:
         def counted_step(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
