@@ -267,3 +267,60 @@ def test_losing_the_loaders_workers_is_blamed_on_data_loading():
     assert (result.passed, change["main_cause"]) == (False, "data-loading")
     assert change["change_share"] == pytest.approx(0.34, abs=0.02)  # without the first step and its 45 ms copy
     assert all(abs(row["change_ns"]) < change["change_ns"] / 10 for row in result.rows("parts")[1:])
+
+
+def timed(lengths, inside=lambda step, at: []):
+    """Steps of these lengths in milliseconds, with a kernel in the first 9 of each, and what `inside` adds."""
+    events, at = [], 0
+    for step, length in enumerate(lengths):
+        events += [marker(step + 1, at, length * 1000), op("aten::mm", at + 1, 4), launch(step + 1, at + 2)]
+        events += [kernel("gemm", at + 10, 9000, step + 1), *inside(step, at)]
+        at += length * 1000
+    return events
+
+
+def test_the_steps_set_aside_are_listed_for_each_side():
+    notes = load(timed([10] * 5)).diff(load(timed([90, 10, 10, 10, 10]))).notes
+    assert [note for note in notes if "Set aside" in note] == ["Set aside after: step 1 (warm-up, 90.0 ms)."]
+
+
+@pytest.mark.parametrize(
+    ("label", "doing", "status"),
+    [("save_checkpoint", "saving a checkpoint", 1), (None, "outside operators", 0)],
+)
+def test_a_stall_on_one_side_is_named_and_is_no_noise(tmp_path, label, doing, status):
+    def inside(step, at):
+        return [annotation(label, at + 10_000, 500_000)] if label and step in (2, 5) else []
+
+    even = write(tmp_path / "a/t.json", timed([10] * 8))
+    stalled = write(tmp_path / "b/t.json", timed([10, 10, 510, 10, 10, 510, 10, 10], inside))
+    for sides, side, expected in (((even, stalled), "after", status), ((stalled, even), "before", 0)):
+        outcome = cli("diff", *sides, "--fail-above", "5%")
+        text = " ".join(outcome.out.split())
+        assert f"stall on the {side} side only (3, 6): 510 ms each" in text
+        assert f"500 ms {doing}" in text
+        assert "Within noise" not in text
+        assert outcome.status == expected
+    assert stepscope.load(stalled).diff(stepscope.load(stalled)).rows("change")[0]["stall"] is None
+
+
+def served(plan, prefill_us=5000):
+    events, at = [], 0
+    for number, letter in enumerate(plan, 1):
+        name, length = ("step[EXTEND bs=1]", prefill_us) if letter == "P" else ("step[DECODE bs=4]", 500)
+        events += [annotation(name, at, length), op("aten::mm", at + 1, length - 1), launch(number, at + 2)]
+        events.append(kernel("gemm", at + 10, length - 20, number))
+        at += length
+    return load(events)
+
+
+@pytest.mark.parametrize(("prefill_us", "mode", "passed"), [(5000, "decode", True), (7000, "prefill", False)])
+def test_a_servers_modes_are_compared_one_by_one(prefill_us, mode, passed):
+    result = served("DDDDP" * 3 + "D" * 20).diff(served("DDDP" * 4 + "D", prefill_us), fail_above="5%")
+    assert (result.rows("change")[0]["mode"], result.passed) == (mode, passed)
+    mix = {"aspect": "mix", "same": False, "before": "32 decode, 3 prefill", "after": "13 decode, 4 prefill"}
+    assert mix in result.rows("comparability")
+
+
+def test_servers_with_no_mode_in_common_are_not_comparable():
+    assert not served("DDDD").diff(served("PPPP")).rows("change")[0]["comparable"]

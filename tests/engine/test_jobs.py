@@ -197,3 +197,35 @@ def test_a_merged_file_is_split_into_its_ranks(tmp_path, events, ranks):
 def test_a_programs_own_rank_argument_splits_nothing(tmp_path):
     path = save(tmp_path / "t.json", 1, events=[op("send", 0, 1, rank=0), op("send", 1, 1, rank=3), *training()])
     assert rows(stepscope.load(path), "select rank from traces") == [(1,)]
+
+
+@pytest.mark.parametrize(
+    ("hosts", "spans"), [("aaaa", [1, 1, 1, 0]), ("aabb", [1, 1, 1, 0]), ("aaab", [0, 0, 0, 0])], ids=str
+)
+def test_ranks_on_one_host_that_do_not_overlap_are_not_one_recording(tmp_path, hosts, spans):
+    for rank, host in enumerate(hosts):
+        save(tmp_path / f"rank{rank}.json", rank, 4, at=0 if rank == 3 else 300, host_name=host)
+    assert [span for _, span, _ in sorted(places(tmp_path), key=lambda place: place[2])] == spans
+
+
+@pytest.mark.parametrize(("apart", "warned"), [(0, []), (20, [2])])
+def test_summary_warns_of_a_rank_that_proves_to_be_recorded_apart(tmp_path, apart, warned):
+    for rank in range(3):
+        save(tmp_path / f"rank{rank}.json", rank, 3, at=apart * (rank == 2), host_name="a")
+    checks = stepscope.load(tmp_path).summary().rows("checks")
+    assert [row["trace_id"] for row in checks if row["check"] == "recorded-apart"] == warned
+
+
+def test_summary_warns_of_a_rank_that_matches_no_collective(tmp_path):
+    other = json.loads(json.dumps(training()).replace("AllReduce", "Broadcast").replace("all_reduce", "broadcast"))
+    other = [each | {"name": each["name"].replace("allreduce", "broadcast")} for each in other]
+    for rank in range(3):
+        save(tmp_path / f"rank{rank}.json", rank, 3, events=other if rank == 2 else None)
+    checks = stepscope.load(tmp_path).summary().rows("checks")
+    assert [row["trace_id"] for row in checks if row["check"] == "unmatched-rank"] == [2]
+
+
+def test_a_note_says_which_span_is_which_stage(tmp_path):
+    for stage in ("EXTEND", "DECODE"):
+        save(tmp_path / f"1790000001.5-TP-0-{stage}.trace.json", 0)
+    assert any("span 0 is DECODE, span 1 is EXTEND" in note for note in stepscope.load(tmp_path).steps().notes)

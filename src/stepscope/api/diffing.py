@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from functools import partial
 
+from stepscope.analyses.diff import serving
 from stepscope.analyses.diff.compare import Gate, compare
 from stepscope.analyses.diff.pairing import pair_steps
 from stepscope.analyses.diff.profile import profile_of
@@ -36,12 +37,22 @@ def _threshold(fail_above: str | float) -> float:
 
 
 def diff(before: TraceSet, after: TraceSet, gate: Gate | None) -> Answer:
-    old, new = _side(before), _side(after)
-    if pairing := pair_steps(old.shared_steps, new.shared_steps):
-        old, new = _narrowed(before, old, pairing.steps[0]), _narrowed(after, new, pairing.steps[1])
-    answer = compare(old, new, gate, pairing, [[error.path for error in each.errors] for each in (before, after)])
+    sides = old, new = _side(before), _side(after)
+    if not serving.mix_differs(sides):
+        answer = _compared(before, after, old, new, gate)
+    elif modes := sorted(serving.modes_of(old) & serving.modes_of(new)):
+        pairs = {mode: (_of_mode(before, old, mode), _of_mode(after, new, mode)) for mode in modes}
+        answer = serving.by_mode({mode: _compared(before, after, *pair, gate) for mode, pair in pairs.items()}, sides)
+    else:
+        answer = serving.with_mix(_compared(before, after, old, new, gate), sides)
     decisions = dict.fromkeys([*before.decisions(), *after.decisions()])
     return replace(answer, notes=[*answer.notes, *decisions, *map(not_read, [*before.errors, *after.errors])])
+
+
+def _compared(before: TraceSet, after: TraceSet, old: DiffSide, new: DiffSide, gate: Gate | None) -> Answer:
+    if pairing := pair_steps(old.shared_steps, new.shared_steps):
+        old, new = _narrowed(before, old, pairing.steps[0]), _narrowed(after, new, pairing.steps[1])
+    return compare(old, new, gate, pairing, [[error.path for error in each.errors] for each in (before, after)])
 
 
 def _side(traces: TraceSet) -> DiffSide:
@@ -54,6 +65,14 @@ def _side(traces: TraceSet) -> DiffSide:
 def _narrowed(traces: TraceSet, side: DiffSide, steps: list[list[int]]) -> DiffSide:
     """The side over only these steps of each recording, so that the parts still add up to the change."""
     only = {each.identity.trace_id: kept for group, kept in zip(side.recordings, steps, strict=True) for each in group}
+    return _only(traces, side, only)
+
+
+def _of_mode(traces: TraceSet, side: DiffSide, mode: str) -> DiffSide:
+    return _only(traces, side, serving.steps_in(side, mode))
+
+
+def _only(traces: TraceSet, side: DiffSide, only: dict[int, list[int]]) -> DiffSide:
     if all(len(each.steps) == len(only[each.identity.trace_id]) for each in side.profiles):
         return side
     return DiffSide([profile for _, profile in traces.map(partial(profile_of, only=only)) if profile])

@@ -48,6 +48,14 @@ def decisions(
     for run, why in list(parted.items())[:_MOST_NAMED]:
         yield say("The files of {run} are not all one job: {why}.", run=run, why=why)
 
+    stages = defaultdict[str, dict[int, str]](dict)
+    for file in workers:
+        if file.name.stage and len(spans[file.run]) > 1:
+            stages[file.run][file.span] = file.name.stage
+    for run, by_span in list(stages.items())[:_MOST_NAMED]:
+        named = (say("span {span} is {stage}", span=span, stage=stage) for span, stage in sorted(by_span.items()))
+        yield say("In {run}, {stages}. Stages are not numbered by time.", run=run, stages=listed(named, most=8))
+
     recordings = defaultdict[tuple[str, int], dict[str, DiscoveredFile]](dict)
     for file in workers:
         recordings[file.run, file.span][file.source.path] = file

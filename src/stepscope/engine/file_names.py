@@ -23,6 +23,7 @@ class FileName:
     rank: int | None = None
     folders: int = 0  # how many of the folders above the file are its producer's, and so no part of the run's name
     role: str | None = None
+    stage: str | None = None  # of a server that records each in a file of its own
 
 
 def _layouts() -> list[Layout]:
@@ -61,6 +62,7 @@ def parse(path: str) -> FileName:
         int(rank[1]) if rank else None,
         folders,
         next(roles, None),
+        (parts.get("stage") or "").lstrip("-") or None,
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from itertools import pairwise, zip_longest
+from statistics import median_high
 
 from stepscope.engine.clocks import clustered, recorded_times, start_times, time_apart
 from stepscope.engine.discovered_file import DiscoveredFile
@@ -103,16 +104,43 @@ def _days(job: list[DiscoveredFile]) -> list[list[DiscoveredFile]]:
 
 
 def _launches(group: list[DiscoveredFile]) -> list[list[DiscoveredFile]]:
-    """Splits a span whose files, with no ranks to tie them together, were not recorded at the same time."""
-    if len(group) < 2 or any(file.rank[0] is not None and not file.is_session for file in group):
+    """Splits a span whose files were not recorded at the same time."""
+    if len(group) < 2:
         return [group]
+    if any(file.rank[0] is not None and not file.is_session for file in group):
+        return _parted(_without_leftovers(group))
     if not (times := recorded_times(group)):
         times = start_times(group)
         is_ranked = any(file.rank[0] is not None for file in group)
         return _parted(clustered(group, times, _NAMES_APART_S)) if times and not is_ranked else [group]
+    return _parted(_overlapping(group, times))
+
+
+def _without_leftovers(ranks: list[DiscoveredFile]) -> list[list[DiscoveredFile]]:
+    """Ranks on one host share a clock, so there those that do not overlap are of different recordings."""
+    if not (times := recorded_times(ranks)):
+        return [ranks]
+    began, usual = dict(zip(map(id, ranks), times, strict=True)), median_high(times)
+    hosts, leftovers = defaultdict(list), list[DiscoveredFile]()
+    for file in ranks:
+        if file.probe and file.probe.host and file.rank[0] is not None:
+            hosts[file.probe.host].append(file)
+    for files in hosts.values():
+        parts = _overlapping(files, [began[id(file)] for file in files], by_process=False)
+        kept = min(parts, key=lambda part: abs(began[id(part[0])] - usual))
+        leftovers += [file for part in parts if part is not kept for file in part]
+    others = _overlapping(leftovers, [began[id(file)] for file in leftovers], by_process=False)
+    left = set(map(id, leftovers))
+    return [[file for file in ranks if id(file) not in left], *others]
+
+
+def _overlapping(
+    group: list[DiscoveredFile], times: list[float], *, by_process: bool = True
+) -> list[list[DiscoveredFile]]:
+    """Groups of files that were recording at once, in order of time."""
     launches, reach, processes = list[list[DiscoveredFile]](), 0.0, dict[tuple[str | None, int], float]()
     for began, at in sorted((time, at) for at, time in enumerate(times)):
-        process = _process(group[at])
+        process = _process(group[at]) if by_process else None
         is_again = process is not None and processes.get(process, began) < began  # as before and after, in one script
         if not launches or is_again or began > reach + _CLOCKS_AGREE_WITHIN_S:
             launches.append([])
@@ -121,7 +149,7 @@ def _launches(group: list[DiscoveredFile]) -> list[list[DiscoveredFile]]:
             processes[process] = began
         launches[-1].append(group[at])
         reach = max(reach, began + _length(group[at]))
-    return _parted(launches)
+    return launches
 
 
 def _length(file: DiscoveredFile) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from stepscope.knowledge import side_work
 from stepscope.model.kinds import Kind, Role
 
+_ITERATION = r"execute_(\d+_)?context_\d.*|step\[[A-Z_]+ .*\]"  # of vLLM and SGLang
 # The keys under which its profiler records each argument, by meaning.
 ARGUMENT_KEYS = {
     "shapes": ["Input Dims", "Input dims"],
@@ -37,7 +38,7 @@ _OPERATOR_ROLES = {
     Role.FORWARD: r"(Distributed|FullySharded)?DataParallel\.forward",
     Role.MODULE: r"\[pl\]\[module\].*",
     Role.COMMUNICATION: _COLLECTIVE + r"|c10d::.*|_c10d_functional::.*|record_param_comms",
-    Role.ITERATION: r"execute_(\d+_)?context_\d.*|step\[[A-Z_]+ .*\]",
+    Role.ITERATION: _ITERATION,
     Role.COMPILATION: r".*\(dynamo_timed\)|entire_frame_compile|_compile\.compile_inner|backend_compile",
     Role.GARBAGE_COLLECTION: r"Python GC.*",
     Role.SETUP: r"aten::(empty|zeros?|ones|full|rand|randn|randint|arange|tensor|fill|uniform|normal|random|lift_fresh"
@@ -97,6 +98,10 @@ def kind_on_mtia(name: str) -> Kind:
     if name.startswith("dma_"):
         return Kind.COPY
     return Kind.SYNC if name in ("event_wait", "event_record") else Kind.KERNEL
+
+
+def is_iteration(name: str) -> bool:
+    return bool(re.fullmatch(_ITERATION, name[:1000]))
 
 
 def serving_batch(name: str) -> tuple[str | None, int | None]:

@@ -14,19 +14,20 @@ _IN_FULL = 2
 _INDENT = " " * 3
 
 
-def draw_findings(screen: Screen, findings: Sequence[Finding], *, with_runs: bool = False) -> None:
+def draw_findings(screen: Screen, findings: Sequence[Finding], places: Sequence[str] = ()) -> None:
+    """`places` says for each finding which recordings it holds in, where there are several."""
     for number, finding in enumerate(findings, 1):
         time, low, high = map(duration, (finding.saving_ns, finding.saving_low_ns, finding.saving_high_ns))
         saving = say("saves {time} a step ({low} to {high})", time=time, low=low, high=high)
-        where = say("{run}, span {span}: ", run=finding.run, span=finding.span) if with_runs else ""
         screen.paragraph(
             (f"{number}. ", "bold"),
-            where,
             (finding.title, "bold"),
             (f"  [{finding.code}]  ", "dim"),
             (saving if finding.saving_ns else "", "bold green"),
         )
-        if number <= _IN_FULL and not with_runs:
+        if places:
+            screen.paragraph(_INDENT, (places[number - 1], "dim"))
+        if number <= _IN_FULL:
             screen.paragraph(_INDENT, finding.evidence)
             if finding.source:
                 _draw_source(screen, finding.source)

@@ -13,6 +13,7 @@ _MOST_CHARACTERS = 200
 _MOST_FILES = 3
 # A new version may be the very change under test.
 MUST_AGREE = ("device", "workers", "format", "options", "steps", "shapes", "unread")
+MIX = "mix"  # of a server's modes, which are then compared one by one
 
 
 def aspects(

@@ -10,11 +10,12 @@ from stepscope.analyses.diff.pairing import Pairing
 from stepscope.analyses.diff.parts import rounded, split_change
 from stepscope.analyses.diff.profile import Amount, StepView
 from stepscope.analyses.diff.side import DiffSide
+from stepscope.analyses.diff.stalls import Stall
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import Answer, Row
 from stepscope.model.columns import computed
-from stepscope.model.message import say, term
-from stepscope.model.units import counted, share_of
+from stepscope.model.message import listed, say, term
+from stepscope.model.units import counted, duration, share_of
 
 _NOTHING = Amount()
 _PEAK_COLUMNS = {"allocated": "allocated_bytes", "reserved": "max_reserved_bytes", "change": "change_bytes"}
@@ -45,7 +46,7 @@ def compare(
     causes = [row | {"cause": term(row["name"])} for row in _moved(views[0].idle, views[1].idle, direction)]
     main = max(parts, key=lambda part: direction * parts[part])
     # Device time cannot explain a device's idleness, so the lists then turn to the host.
-    measured_on, listed = ("device", views) if on_device and main != "idle" else ("host", hosts)
+    measured_on, shown = ("device", views) if on_device and main != "idle" else ("host", hosts)
 
     doubt = _why_inconclusive(before, after)
     margin = None if doubt else noise.margin(before.step_times, after.step_times, pairing.margin if pairing else None)
@@ -53,11 +54,14 @@ def compare(
     checked = aspects(before, after, hosts, unread)
     row: Row = _change(before, after, change, margin) | {
         "main_cause": (causes[0]["cause"] if main == "idle" and causes else term(main)) if change else None,
-        "comparable": not any(each.get("same") is False for each in checked if each["aspect"] in MUST_AGREE),
+        "comparable": not any(each.get("same") is False for each in checked if each["aspect"] in MUST_AGREE)
+        and _share_a_mode(before, after),
         "paired": margin is not None and pairing is not None,
     }
     row |= _gated(row, margin, gate) if gate else {}
-    operators = _moved(listed[0].operators, listed[1].operators, direction, critical_t)
+    if stall := _lone_stall(before, after, change):
+        row |= _with_stall(row, stall, gate)
+    operators = _moved(shown[0].operators, shown[1].operators, direction, critical_t)
     for each in operators:
         for name, host in zip(("calls_before", "calls_after"), hosts, strict=True):
             each[name] = round(host.operators.get(each["name"], _NOTHING).calls, 3)
@@ -67,7 +71,7 @@ def compare(
         for each in (*operators, *moved_kernels):
             each["margin_ns"] = min(each["margin_ns"], round(pairing.margin))
     kernels = tables.KERNELS.table(moved_kernels).columns
-    modules = _moved(listed[0].modules, listed[1].modules, direction) if all(v.modules for v in listed) else []
+    modules = _moved(shown[0].modules, shown[1].modules, direction) if all(v.modules for v in shown) else []
     knows_shapes = by_shapes and by_operator
     return Answer(
         [
@@ -93,6 +97,29 @@ def _has_operators(view: StepView) -> bool:
     """Whether at least half of the work's time is attributed to an operator."""
     owned = sum(amount.time for key, amount in view.work.items() if key[1])
     return owned >= sum(amount.time for amount in view.work.values()) / 2
+
+
+def _share_a_mode(before: DiffSide, after: DiffSide) -> bool:
+    old, new = ({mode for each in side.profiles for mode in each.modes.values()} for side in (before, after))
+    return not (old and new and old.isdisjoint(new))
+
+
+def _lone_stall(before: DiffSide, after: DiffSide, change: int) -> Stall | None:
+    """A stall of the slower side alone that makes most of the change, from a worker that shows its cause."""
+    slower, faster = (after, before) if change > 0 else (before, after)
+    if not change or faster.stall_ns or slower.stall_ns < abs(change) / 2:
+        return None
+    return max((each.stall for each in slower.profiles if each.stall), key=lambda s: (s.is_own_work, s.cost_ns))
+
+
+def _with_stall(row: Row, stall: Stall, gate: Gate | None) -> Row:
+    """These steps do not tell how often it comes. Only the job's own work fails a gate: a busy machine stalls too."""
+    columns: Row = {"stall": stall.described(is_after=row["change_ns"] > 0)}
+    if row["outcome"] == "within-noise":
+        columns["outcome"] = term("inconclusive")
+        if gate and stall.is_own_work and row["change_share"] > gate.threshold:
+            columns["passed"] = gate.allows_inconclusive
+    return columns
 
 
 def _why_inconclusive(before: DiffSide, after: DiffSide) -> str | None:
@@ -174,9 +201,24 @@ def _memory(before: DiffSide, after: DiffSide) -> list[Row]:
     return rows
 
 
+def _set_aside(side: DiffSide) -> str:
+    """The steps that the side's mean leaves out, longest first, each at its longest among the workers and runs."""
+    longest: dict[tuple[int, str], int] = {}
+    for number, why, length in sorted((each for p in side.profiles for each in p.set_aside), key=lambda s: -s[2]):
+        longest.setdefault((number, why), length)
+    return listed(
+        say("step {number} ({why}, {time})", number=number, why=term(why), time=duration(length))
+        for (number, why), length in longest.items()
+    )
+
+
 def _notes(
     before: DiffSide, after: DiffSide, row: Row, pairing: Pairing | None, knows_shapes: bool, on_device: bool
 ) -> Iterator[str]:
+    if steps := _set_aside(before):
+        yield say("Set aside before: {steps}.", steps=steps)
+    if steps := _set_aside(after):
+        yield say("Set aside after: {steps}.", steps=steps)
     if pairing and any(pairing.left_out):
         old, new = (counted(count, "step") for count in pairing.left_out)
         yield say("Left out for lack of a partner: {before} before and {after} after.", before=old, after=new)

@@ -10,10 +10,12 @@ import numpy as np
 
 from stepscope.analyses.activity import DEVICE_PARTS, device_layers, host_layers
 from stepscope.analyses.checks import check_table
+from stepscope.analyses.diff.stalls import Stall, stall_of
 from stepscope.analyses.idle import compute as idle
 from stepscope.analyses.memory import compute as memory
 from stepscope.analyses.modules import compute as modules
 from stepscope.analyses.operator_totals import is_own_call
+from stepscope.analyses.steps.compute import batches_of
 from stepscope.derive.nesting import nearest
 from stepscope.derive.threads import driving_tracks
 from stepscope.knowledge.generated_names import stable_name
@@ -68,6 +70,9 @@ class Profile:
     kernels: dict[str, Amount]
     peaks: list[Row]  # of the `peaks` table
     facts: dict[str, list[Any]]
+    set_aside: list[tuple[int, str, int]]  # each such step's number, reason and length
+    stall: Stall | None
+    modes: dict[int, str]  # of a server's iterations, by the keys of `steps`
 
 
 def profile_of(chosen: Subject, only: Mapping[int, list[int]] | None = None) -> Profile | None:
@@ -84,6 +89,9 @@ def profile_of(chosen: Subject, only: Mapping[int, list[int]] | None = None) -> 
     tallies = _Tallies(trace, steps.start[typical], steps.end[typical])
     by_module = modules.per_trace(subject)["modules"].rows()
     kernels = trace.events.timed(trace.events.of_kind(Kind.KERNEL))
+    batches, used = batches_of(trace), set(chosen.typical_steps.tolist())
+    modes = (batches.get(row, (None,))[0] for row in typical.tolist())
+    aside = {row: why for row, why in chosen.set_aside.items() if row not in used}
     return Profile(
         chosen.identity,
         dict(zip(keys.tolist(), (steps.end - steps.start)[typical].tolist(), strict=True)),
@@ -94,6 +102,9 @@ def profile_of(chosen: Subject, only: Mapping[int, list[int]] | None = None) -> 
         tallies.by_name(kernels, trace.events.name[kernels], trace.events.duration[kernels], on_devices=True),
         memory.per_trace(chosen, limit=1)["peaks"].rows(),
         _facts(chosen),
+        [(int(steps.number[row]), why, int(steps.end[row] - steps.start[row])) for row, why in aside.items()],
+        stall_of(trace, typical),
+        {key: mode for key, mode in zip(keys.tolist(), modes, strict=True) if mode},
     )
 
 

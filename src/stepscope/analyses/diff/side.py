@@ -52,6 +52,12 @@ class DiffSide:
         return sum(mean * weight for mean, weight in zip(means, self._weights, strict=True))
 
     @property
+    def stall_ns(self) -> float:
+        """What stalls add to the mean step."""
+        weighed = zip(self.profiles, self._weights, strict=True)
+        return sum(profile.stall.cost_ns * weight for profile, weight in weighed if profile.stall)
+
+    @property
     def has_devices(self) -> bool:
         return all(profile.device for profile in self.profiles)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stepscope.analyses.diff.comparability import MUST_AGREE
+from stepscope.analyses.diff.comparability import MIX, MUST_AGREE
 from stepscope.model.answer import Answer, Row, Table
 from stepscope.model.message import joined, say, sentences, term
 from stepscope.model.units import counted, duration, share_of, size
@@ -43,7 +43,7 @@ def signed_share(share: float | None) -> str:
 
 def story_of(answer: Answer, top: int) -> Story:
     [row] = answer["change"].rows()
-    checked = [each for each in answer["comparability"].rows() if each["aspect"] in (*MUST_AGREE, "versions")]
+    checked = [each for each in answer["comparability"].rows() if each["aspect"] in (*MUST_AGREE, "versions", MIX)]
     differences = [_difference(each) for each in checked if each["same"] is False]
     unknown = [each["aspect"] for each in checked if each["same"] is None and each["aspect"] in MUST_AGREE]
     comparability = say("Not like for like, so the change may not be the code's.")
@@ -54,13 +54,14 @@ def story_of(answer: Answer, top: int) -> Story:
     before, after = duration(row["before_ns"]), duration(row["after_ns"])
     change, share = signed(row["change_ns"]), signed_share(row["change_share"])
     step = say("{before} to {after}: {change} ({share})", before=before, after=after, change=change, share=share)
+    step = say("{step}, in {mode} iterations", step=step, mode=row["mode"]) if row["mode"] else step
     return Story(
         (row["before"], row["after"]),
         comparability,
         differences,
         step,
         _certainty(row),
-        _cause(answer, row),
+        row["stall"] or _cause(answer, row),
         _gate(row),
         "bad" if not row["passed"] else "good" if row["ruled_out"] and row["comparable"] else "warning",
         {"slower": "bad", "faster": "good", "inconclusive": "warning"}.get(row["outcome"], ""),
@@ -72,13 +73,16 @@ def _difference(row: Row) -> str:
     before, after = (row[side] or term("none") for side in ("before", "after"))
     if row["aspect"] == "unread":
         return say("files that could not be read: {before} before; {after} after", before=before, after=after)
+    if row["aspect"] == MIX:
+        return say("the mix of iterations differs: {before} before; {after} after", before=before, after=after)
     return say("{aspect}: {before} before; {after} after", aspect=row["aspect"], before=before, after=after)
 
 
 def _certainty(row: Row) -> str:
-    if row["outcome"] == "inconclusive":
+    if row["low_share"] is None:
         return say("Inconclusive: there is no interval.")
-    outcome = {"slower": say("Slower."), "faster": say("Faster.")}.get(row["outcome"], say("Within noise."))
+    unsure = say("Inconclusive: it depends on how often the stall comes.") if row["stall"] else say("Within noise.")
+    outcome = {"slower": say("Slower."), "faster": say("Faster.")}.get(row["outcome"], unsure)
     interval = say(
         "{outcome} 95% interval {low} to {high}, from {before} against {after}.",
         **{side: _sample(row[f"steps_{side}"], row[f"runs_{side}"]) for side in ("before", "after")},
@@ -111,7 +115,7 @@ def _gate(row: Row) -> str | None:
     if row["passed"] is None:
         return None
     threshold = f"{100 * row['threshold_share']:g}%"
-    if row["outcome"] == "inconclusive":
+    if row["low_share"] is None:
         return say("Passed, as inconclusive is allowed.") if row["passed"] else say("Failed as inconclusive.")
     if row["outcome"] == "slower" and row["change_share"] > row["threshold_share"]:
         return say("Failed: more than {threshold} slower.", threshold=threshold)

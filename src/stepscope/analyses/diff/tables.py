@@ -18,7 +18,8 @@ _MEASURED: tuple[Unit, str] = ("text", "Whose self time this is: `device` or `ho
 CHANGE = Schema.of(
     "change",
     "The mean step on each side, without the steps set aside, and what to make of the difference.",
-    outcome=("text", "`slower` or `faster` if the interval excludes zero, else `within-noise`, or `inconclusive`."),
+    outcome=("text", "`slower` or `faster` if the interval excludes zero, else `within-noise`; `inconclusive` without an interval, "
+        "or with a `stall`."),
     **_TIMES,
     change_share=("share", "The change, as a part of the step before."),
     low_share=("share", "The low end of its 95% interval; unknown with too few steps."),
@@ -37,14 +38,16 @@ CHANGE = Schema.of(
     ruled_out=("flag", "Whether the interval rules out a slowdown past the threshold; unknown without either."),
     more_steps=("count", "With one run a side: how many more steps on each would probably settle the gate."),
     more_runs=("count", "With several runs: how many more on each side would probably settle the gate."),
+    stall=("text", "Which steps stall on one side only, and in what, if that is most of the change."),
+    mode=("text", "Where a server's mix of iterations differs: the mode that all figures are for."),
 ).hiding("before", "after")
 COMPARABILITY = Schema.of(
     "comparability",
     "What should be the same on both sides, if the change is to be the code's.",
     aspect=(
         "text",
-        "`device`, `workers`, `format`, `options`, `steps`, `shapes`, `versions`, `warnings`, or `unread` for files "
-        "that could not be read.",
+        "`device`, `workers`, `format`, `options`, `steps`, `shapes`, `versions`, `warnings`, `unread` for files "
+        "that could not be read, or `mix` for a server's modes.",
     ),
     same=("flag", "Whether the sides agree; unknown if a trace does not say."),
     before=("text", "What before has."),

@@ -56,7 +56,7 @@ TABLES = (STEPS, STATISTICS)
 
 def per_trace(subject: Subject) -> Answer:
     trace, steps = subject.trace, subject.trace.steps
-    batches = _batches(trace)
+    batches = batches_of(trace)
     chosen = np.flatnonzero(subject.chosen_steps)
     start, end, host_end = steps.start[chosen], steps.end[chosen], steps.host_end[chosen]
     partial, warm_up = steps.partial[chosen].astype(bool), subject.warm_up[chosen]
@@ -79,7 +79,7 @@ def per_trace(subject: Subject) -> Answer:
     return Answer([stacked(tables), _statistics(subject, batches)], [*_notes(subject)])
 
 
-def _batches(trace: Trace) -> dict[int, tuple[str | None, int | None]]:
+def batches_of(trace: Trace) -> dict[int, tuple[str | None, int | None]]:
     events = trace.events
     rows = outermost(events, events.with_role(Role.ITERATION))
     rows = rows[events.step[rows] >= 0]

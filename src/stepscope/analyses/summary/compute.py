@@ -11,7 +11,7 @@ from stepscope.analyses.activity import DEVICE_PARTS, HOST_PARTS, device_layers,
 from stepscope.analyses.checks import CHECKS, check_table
 from stepscope.analyses.inventory import DAMAGE, TRACES, damage_table, trace_table
 from stepscope.analyses.kernels import compute as kernels
-from stepscope.analyses.merging import concatenated
+from stepscope.analyses.merging import concatenated, stacked
 from stepscope.analyses.operator_totals import calls_of
 from stepscope.analyses.ops import compute as ops
 from stepscope.analyses.replay_report import (
@@ -24,6 +24,7 @@ from stepscope.analyses.replay_report import (
 )
 from stepscope.analyses.set_aside import REASONS, count_column
 from stepscope.analyses.summary.conclusion import CONCLUSION, conclusion_table
+from stepscope.analyses.summary.strangers import stranger_checks
 from stepscope.findings.candidate import Case
 from stepscope.findings.proposing import Proposals, proposals
 from stepscope.findings.ranking import findings
@@ -106,7 +107,8 @@ def merge(parts: Sequence[_SummaryPart], **_: Any) -> Answer:
         ranks = Ranks([rank for rank, _, _ in replayed])
         pooled["replay"], search = replay_table(ranks), findings(ranks, [each for _, each, _ in replayed])
         found = search.findings
-        pooled["checks"] = with_replay_checks(whole["checks"], pooled["replay"])
+        checks = stacked([stranger_checks(whole["traces"], ranks), whole["checks"]])
+        pooled["checks"] = with_replay_checks(checks, pooled["replay"])
         notes = [*uncertainty_notes(ranks)] if any(each.saving_ns for each in found) else []
         notes += dict.fromkeys(failure for _, _, failures in replayed for failure in failures)
     pooled["conclusion"] = conclusion_table(search, whole["step_time"], whole["breakdown"], pooled["replay"])

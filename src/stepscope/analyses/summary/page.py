@@ -11,7 +11,8 @@ from markupsafe import Markup
 from stepscope.analyses.kernels import page as kernels_page
 from stepscope.analyses.ops import page as ops_page
 from stepscope.analyses.set_aside import set_aside_phrase
-from stepscope.analyses.summary.terminal import checks_by_name, slowest_step, verdict_of, whose_checks
+from stepscope.analyses.summary.terminal import are_iterations, checks_by_name, slowest_step, verdict_of, whose_checks
+from stepscope.findings import occasional_stall
 from stepscope.model import units
 from stepscope.model.answer import Answer, Row, grouped
 from stepscope.render import messages
@@ -70,7 +71,9 @@ def _step(answer: Answer, context: PageContext) -> Tile:
     spread = t("{low} to {high} over {count} steps", low=low, high=high, count=f"{step['steps']:,}")
     remarks = [spread if step["steps"] > 1 else t("one step, so no spread")]
     remarks += [messages.translate(aside, context.language)] if (aside := set_aside_phrase(step)) else []
-    remarks += [t("inferred")] * (step["method"] == "repetition") + [t("slowest worker")] * (len(rows) > 1)
+    if step["method"] == "repetition":
+        remarks.append(t("iterations that the server marked") if are_iterations(step) else t("inferred"))
+    remarks += [t("slowest worker")] * (len(rows) > 1)
     remarks += [t("partial, so the real one may be longer")] * (not step["complete"])
     return Tile(t("Median step"), length, " · ".join(remarks), "" if step["complete"] else "warning")
 
@@ -88,6 +91,8 @@ def _saving(answer: Answer, context: PageContext) -> Tile:
     if answer.findings and (best := answer.findings[0]).saving_ns:
         low, high = units.duration(best.saving_low_ns), units.duration(best.saving_high_ns)
         remark = t("a step ({low} to {high}), as predicted by replay", low=low, high=high)
+        if best.code == occasional_stall.RULE.code:
+            remark = t("a step ({low} to {high}), as measured and averaged over the steps", low=low, high=high)
         return Tile(t("The best fix saves"), units.duration(best.saving_ns), remark, "good")
     return Tile(t("Findings"), str(len(answer.findings)))
 

@@ -7,9 +7,9 @@ from statistics import median
 
 from stepscope.analyses.set_aside import set_aside_phrase
 from stepscope.knowledge.kernel_names import short_name
-from stepscope.knowledge.pytorch_names import serving_batch
+from stepscope.knowledge.pytorch_names import is_iteration
 from stepscope.model.answer import Answer, Row, grouped
-from stepscope.model.message import capitalised, joined, listed, say, term
+from stepscope.model.message import capitalised, joined, listed, say, sentences, term
 from stepscope.model.units import counted, duration, percent
 from stepscope.render.cells import TIMES
 from stepscope.render.findings_screen import draw_findings
@@ -33,7 +33,8 @@ _HOST_PHRASES = {
 def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     traces = answer["traces"].rows()
     if len({(trace["run"], trace["span"]) for trace in traces}) > 1:
-        draw_findings(screen, answer.findings[:_MOST_WORKERS], with_runs=True)
+        _draw_shared_findings(screen, answer, traces)
+        _draw_conclusions(screen, answer, traces)
         _draw_workers(screen, answer, traces, with_runs=True)
     else:
         draw_findings(screen, answer.findings)
@@ -49,6 +50,44 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
         _draw_kernels(screen, answer, top)
         _draw_operators(screen, answer, top)
     screen.notes(answer.notes)
+
+
+def _recordings_named(some: list[tuple[str, int]], traces: list[Row]) -> str:
+    if len(some) == len(grouped(traces, "run", "span")):
+        return say("every recording")
+    return listed((say("{run}, span {span}", run=run, span=span) for run, span in some), "; ")
+
+
+def _draw_shared_findings(screen: Screen, answer: Answer, traces: list[Row]) -> None:
+    """Each finding of several recordings once, with the figures of the first that has it."""
+    alike = defaultdict(list)
+    for each in answer.findings:
+        alike[each.code, each.title, each.source and (each.source.file, each.source.line)].append(each)
+    groups, places = list(alike.values())[:_MOST_WORKERS], []
+    for same in groups:
+        holding = list(dict.fromkeys((each.run, each.span) for each in same))
+        figures = say("The figures are those of {run}, span {span}.", run=same[0].run, span=same[0].span)
+        where = say("In {recordings}.", recordings=_recordings_named(sorted(holding), traces))
+        places.append(sentences(where, figures if len(holding) > 1 else ""))
+    draw_findings(screen, [same[0] for same in groups], places)
+
+
+def _draw_conclusions(screen: Screen, answer: Answer, traces: list[Row]) -> None:
+    """What limits each recording, and what it means if it has no finding. Those that agree share a line."""
+    recording_of = {trace["trace_id"]: (trace["run"], trace["span"]) for trace in traces}
+    breakdowns, alike = defaultdict(list), defaultdict(list)
+    for row in answer["breakdown"].rows():
+        breakdowns[recording_of[row["trace_id"]]].append(row)
+    for row in answer["conclusion"].rows():
+        recording = row["run"], row["span"]
+        if text := sentences(verdict_of(breakdowns[recording]), row["message"]):
+            alike[text].append(recording)
+    for text, recordings in list(alike.items())[:_MOST_WORKERS]:
+        screen.paragraph((say("In {recordings}: ", recordings=_recordings_named(recordings, traces)), "bold"), text)
+    if len(alike) > _MOST_WORKERS:
+        screen.line((say("{count:,} more", count=sum(map(len, list(alike.values())[_MOST_WORKERS:]))), "dim"))
+    if alike:
+        screen.line()
 
 
 def _entry(screen: Screen, label: str, *parts: Cell) -> None:
@@ -102,6 +141,11 @@ def slowest_step(rows: list[Row]) -> Row:
     return max(rows, key=lambda row: (row["method"] != "window", row["median_ns"]))
 
 
+def are_iterations(step: Row) -> bool:
+    """Whether a server marked these steps. Each mark is named after its batch, so no one name repeats."""
+    return bool(step["anchor"]) and is_iteration(step["anchor"])
+
+
 def _draw_trust(screen: Screen, answer: Answer, trace_count: int) -> None:
     checks = checks_by_name(answer)
     warned = answer["checks"].where(level="warning")
@@ -135,8 +179,9 @@ def _step_phrases(rows: list[Row]) -> list[Cell]:
     spread = say(" median, {low} to {high} over {steps:,} steps", low=low, high=high, steps=step["steps"])
     remarks = [aside] if (aside := set_aside_phrase(step)) else []
     remarks += [] if step["complete"] else [say("every step is partial, so the real one may be longer")]
-    if step["anchor"] and step["steps"] == 1 and serving_batch(step["anchor"])[0]:
-        remarks.append(say("an iteration that the server marked"))
+    if are_iterations(step):
+        several = say("iterations that the server marked")
+        remarks.append(several if step["steps"] > 1 else say("an iteration that the server marked"))
     elif step["anchor"]:
         remarks.append(say("inferred from the repetition of {name}", name=short_name(step["anchor"])[:60]))
     remarks += [say("the slowest worker")] if len(rows) > 1 else []
