@@ -18,8 +18,11 @@ _MEASURED: tuple[Unit, str] = ("text", "Whose self time this is: `device` or `ho
 CHANGE = Schema.of(
     "change",
     "The mean step on each side, without the steps set aside, and what to make of the difference.",
-    outcome=("text", "`slower` or `faster` if the interval excludes zero, else `within-noise`; `inconclusive` without an interval, "
-        "or with a `stall`."),
+    outcome=(
+        "text",
+        "`slower` or `faster` if the interval excludes zero, else `within-noise`; `inconclusive` without an interval, "
+        "or with a `stall`.",
+    ),
     **_TIMES,
     change_share=("share", "The change, as a part of the step before."),
     low_share=("share", "The low end of its 95% interval; unknown with too few steps."),
