@@ -280,7 +280,8 @@ def timed(lengths, inside=lambda step, at: []):
 
 
 def test_the_steps_set_aside_are_listed_for_each_side():
-    notes = load(timed([10] * 5)).diff(load(timed([90, 10, 10, 10, 10]))).notes
+    cold = timed([90, 10, 10, 10, 10], lambda step, at: [op("aten::conv2d", 100, 89_000)] * (step == 0))
+    notes = load(timed([10] * 5)).diff(load(cold)).notes
     assert [note for note in notes if "Set aside" in note] == ["Set aside after: step 1 (warm-up, 90.0 ms)."]
 
 

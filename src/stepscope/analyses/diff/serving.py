@@ -10,7 +10,7 @@ from stepscope.analyses.diff.side import DiffSide
 from stepscope.analyses.diff.story import signed_share
 from stepscope.analyses.merging import stacked
 from stepscope.model.answer import Answer, Row
-from stepscope.model.message import joined, say, term
+from stepscope.model.message import Message, joined, say, term
 from stepscope.model.units import duration
 
 
@@ -58,7 +58,7 @@ def with_mix(answer: Answer, sides: Sequence[DiffSide], **columns: object) -> An
     return replace(answer, tables=[changed.get(table.schema.name, table) for table in answer.tables])
 
 
-def _other_mode(mode: str, row: Row) -> str:
+def _other_mode(mode: str, row: Row) -> Message:
     return say(
         "The {mode} iterations went from {before} to {after} ({share}, {outcome}).",
         mode=term(mode),

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stepscope.derive.idle_server import idle_time
 from stepscope.derive.side_work import side_work_of
 from stepscope.findings.candidate import LEAST_SAVING, are_slow
 from stepscope.model.arrays import Ids
@@ -57,10 +58,13 @@ def stall_of(trace: Trace, typical: Ids) -> Stall | None:
     own |= {doing: events.covered(events.with_role(role)) for role, doing in _ROLES.items()}
     own[say("copying tensors")] = events.covered(events.of_kind(Kind.COPY))
     others = {say("in kernels"): Kind.KERNEL, say("in operators"): Kind.OP}
-    layers = own | {doing: events.covered(events.of_kind(kind)) for doing, kind in others.items()}
+    layers = own | {say("waiting for requests"): idle_time(trace)}
+    layers |= {doing: events.covered(events.of_kind(kind)) for doing, kind in others.items()}
     parts = zip([*layers, say("outside operators")], partition([*layers.values()], start, end), strict=True)
     extra = {doing: float((part[is_slow] - np.median(part[~is_slow])).mean()) for doing, part in parts}
     largest = sorted(extra, key=extra.__getitem__, reverse=True)[:2]
-    causes = {doing: extra[doing] for doing in largest if extra[doing] > _SEEN_FROM * lost / is_slow.sum()}
+    causes: dict[str, float] = {
+        doing: extra[doing] for doing in largest if extra[doing] > _SEEN_FROM * lost / is_slow.sum()
+    }
     numbers = trace.steps.number[typical[is_slow]].tolist()
     return Stall(numbers, float(length[is_slow].mean()), usual, lost / len(length), causes, bool(own.keys() & causes))
