@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from functools import partial
 
+from stepscope.analyses.diff import serving
 from stepscope.analyses.diff.compare import Gate, compare
 from stepscope.analyses.diff.pairing import pair_steps
 from stepscope.analyses.diff.profile import profile_of
@@ -36,18 +37,33 @@ def _threshold(fail_above: str | float) -> float:
 
 
 def diff(before: TraceSet, after: TraceSet, gate: Gate | None) -> Answer:
-    old, new = _side(before), _side(after)
+    sides = old, new = _side(before), _side(after)
+    if not serving.mix_differs(sides):
+        answer = _compared(before, after, old, new, gate)
+    elif modes := sorted(serving.modes_of(old) & serving.modes_of(new)):
+        pairs = {mode: (_of_mode(before, old, mode), _of_mode(after, new, mode)) for mode in modes}
+        answer = serving.by_mode(
+            {mode: _compared(before, after, *pair, gate, by_mode=True) for mode, pair in pairs.items()}, sides
+        )
+    else:
+        answer = serving.with_mix(_compared(before, after, old, new, gate), sides)
+    decisions = dict.fromkeys([*before.decisions(), *after.decisions()])
+    return replace(answer, notes=[*answer.notes, *decisions, *map(not_read, [*before.errors, *after.errors])])
+
+
+def _compared(
+    before: TraceSet, after: TraceSet, old: DiffSide, new: DiffSide, gate: Gate | None, *, by_mode: bool = False
+) -> Answer:
     unprofiled = None
-    if (timed_old := old.unprofiled()) and (timed_new := new.unprofiled()):
+    # Unprofiled steps have no marks, so they cannot be compared mode by mode.
+    if not by_mode and (timed_old := old.unprofiled()) and (timed_new := new.unprofiled()):
         if pairing := pair_steps(timed_old.shared_steps, timed_new.shared_steps):
             timed_old, timed_new = old.unprofiled(pairing.steps[0]), new.unprofiled(pairing.steps[1])
         unprofiled = timed_old and timed_new and (timed_old, timed_new)
     elif pairing := pair_steps(old.shared_steps, new.shared_steps):
         old, new = _narrowed(before, old, pairing.steps[0]), _narrowed(after, new, pairing.steps[1])
     unread = [[error.path for error in each.errors] for each in (before, after)]
-    answer = compare(old, new, gate, pairing, unread, unprofiled)
-    decisions = dict.fromkeys([*before.decisions(), *after.decisions()])
-    return replace(answer, notes=[*answer.notes, *decisions, *map(not_read, [*before.errors, *after.errors])])
+    return compare(old, new, gate, pairing, unread, unprofiled)
 
 
 def _side(traces: TraceSet) -> DiffSide:
@@ -60,6 +76,14 @@ def _side(traces: TraceSet) -> DiffSide:
 def _narrowed(traces: TraceSet, side: DiffSide, steps: list[list[int]]) -> DiffSide:
     """The side over only these steps of each recording, so that the parts still add up to the change."""
     only = {each.identity.trace_id: kept for group, kept in zip(side.recordings, steps, strict=True) for each in group}
+    return _only(traces, side, only)
+
+
+def _of_mode(traces: TraceSet, side: DiffSide, mode: str) -> DiffSide:
+    return _only(traces, side, serving.steps_in(side, mode))
+
+
+def _only(traces: TraceSet, side: DiffSide, only: dict[int, list[int]]) -> DiffSide:
     if all(len(each.steps) == len(only[each.identity.trace_id]) for each in side.profiles):
         return side
     return DiffSide([profile for _, profile in traces.map(partial(profile_of, only=only)) if profile])

@@ -10,10 +10,12 @@ import numpy as np
 
 from stepscope.analyses.activity import DEVICE_PARTS, device_layers, host_layers
 from stepscope.analyses.checks import check_table
+from stepscope.analyses.diff.stalls import Stall, stall_of
 from stepscope.analyses.idle import compute as idle
 from stepscope.analyses.memory import compute as memory
 from stepscope.analyses.modules import compute as modules
 from stepscope.analyses.operator_totals import is_own_call
+from stepscope.analyses.steps.compute import batches_of
 from stepscope.derive.nesting import nearest
 from stepscope.derive.threads import driving_tracks
 from stepscope.derive.timed_steps import timed_steps, unprofiled_steps_of
@@ -71,6 +73,9 @@ class Profile:
     facts: dict[str, list[Any]]
     unprofiled: dict[int, int]  # as `steps`; empty if too few were timed
     queued_share: float  # of the step, spent waiting for a core; NaN if unknown
+    set_aside: list[tuple[int, str, int]]  # each such step's number, reason and length
+    stall: Stall | None
+    modes: dict[int, str]  # of a server's iterations, by the keys of `steps`
 
 
 def profile_of(chosen: Subject, only: Mapping[int, list[int]] | None = None) -> Profile | None:
@@ -89,6 +94,9 @@ def profile_of(chosen: Subject, only: Mapping[int, list[int]] | None = None) -> 
     kernels = trace.events.timed(trace.events.of_kind(Kind.KERNEL))
     unprofiled = unprofiled_steps_of(chosen)
     usual = unprofiled.without_lone_stall if unprofiled else timed_steps(trace).profiled[typical]
+    batches, used = batches_of(trace), set(chosen.typical_steps.tolist())
+    modes = (batches.get(row, (None,))[0] for row in typical.tolist())
+    aside = {row: why for row, why in chosen.set_aside.items() if row not in used}
     return Profile(
         chosen.identity,
         dict(zip(keys.tolist(), (steps.end - steps.start)[typical].tolist(), strict=True)),
@@ -101,6 +109,9 @@ def profile_of(chosen: Subject, only: Mapping[int, list[int]] | None = None) -> 
         _facts(chosen),
         dict(zip(map(int, usual.number), map(int, usual.length), strict=True)) if unprofiled else {},
         usual.queued_share,
+        [(int(steps.number[row]), why, int(steps.end[row] - steps.start[row])) for row, why in aside.items()],
+        stall_of(trace, typical),
+        {key: mode for key, mode in zip(keys.tolist(), modes, strict=True) if mode},
     )
 
 
