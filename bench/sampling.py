@@ -50,8 +50,8 @@ def loop_of(lines: list[str]) -> Callable[[int, int], list[float]]:
     """A function that runs the lines some times, under some frames, and returns the seconds of each."""
     body = "".join(f"  {line}\n  spent[{index}] -= t - (t := clock())\n" for index, line in enumerate(lines))
     source = (
-        f"def loop(turns, depth):\n if depth: return loop(turns, depth - 1)\n t = clock()\n for _ in range(turns):\n{body}"
-        " return spent"
+        f"def loop(turns, depth):\n if depth: return loop(turns, depth - 1)\n t = clock()\n"
+        f" for _ in range(turns):\n{body} return spent"
     )
     names = dict(NAMES)
     exec(compile(source, FILE, "exec"), names)

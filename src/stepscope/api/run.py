@@ -83,6 +83,10 @@ class Run:
         """Operators' calls and times, and the achieved rates of matmul, convolution and attention."""
         return self._analyse("ops", flags, by=by, peak_tflops=peak_tflops, peak_gbps=peak_gbps)
 
+    def functions(self, **flags: Unpack[Flags]) -> Result:
+        """The time of your own Python functions and lines, in the main process and in loader workers."""
+        return self._analyse("functions", flags)
+
     def kernels(
         self, *, by: Literal["name", "family", "operator", "launch"] = "name", **flags: Unpack[Flags]
     ) -> Result:

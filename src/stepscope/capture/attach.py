@@ -68,6 +68,10 @@ class _TorchWatcher:
         try:
             from stepscope.capture.recorder import Recorder
 
+            if self._settings["profile"].get("sampling"):
+                from stepscope.capture import sampling_workers
+
+                sampling_workers.install()  # now, since workers start before the recording does
             self._recorder = Recorder(torch, self._settings, self.finish)
             if self._is_requested or not self._settings["on_signal"]:
                 self._recorder.request()

@@ -56,14 +56,17 @@ class ThreadSamples:
 
 
 class Sampler:
-    """Samples from `start` to `stop`, once. The thread that makes it is `home`.
+    """Samples from `start` to `stop`, once. `home` is the thread that matters most; by default, the calling one.
 
     With `root`, only that thread is sampled, and only the frames that `root` has called.
     """
 
-    def __init__(self, *, since_ns: int | None = None, slowdown: int = 1, root: CodeType | None = None) -> None:
-        self.home = threading.get_ident()
-        self.threads = [ThreadSamples(threading.get_native_id(), str(threading.current_thread().name))]  # home first
+    def __init__(
+        self, *, home: int | None = None, root: CodeType | None = None, since_ns: int | None = None, slowdown: int = 1
+    ) -> None:
+        self.home = home or threading.get_ident()
+        name = getattr(_thread_object(self.home), "name", "thread")
+        self.threads = [ThreadSamples(None if home else threading.get_native_id(), str(name))]  # home first
         self.since_ns = self.last_ns = time.time_ns()
         self.count = 0
         self.error: Exception | None = None
@@ -74,28 +77,35 @@ class Sampler:
         self._stacks: list[_Stack] = []
         self._frames: dict[tuple[int, int], Frame | None] = {}
         self._jitter = random.Random()  # a fixed interval could fall in step with a loop
-        self._cost_ns = self._rivalry = 0.0
-        self._stopping, self._running = threading.Lock(), threading.Lock()
+        self._cost_ns, self._rivalry = _INTERVAL_NS * _MOST_CPU_SHARE, 0.0
+        self.is_stopped = False
+        self._alarm, self._running = threading.Lock(), threading.Lock()
+        self._alarm.acquire()
         self._pid = os.getpid()
 
     def start(self) -> None:
         # Unlike a `Thread`, this one is hidden from the program's `threading.enumerate`, and from its tracers.
-        self._stopping.acquire()
-        _thread.start_new_thread(self.run, (self._wait,))
+        _thread.start_new_thread(self.run, ())
 
     def stop(self) -> None:
-        if self._stopping.locked() and self._pid == os.getpid():
-            self._stopping.release()
+        if not self.is_stopped and self._pid == os.getpid():  # a forked child has no such thread
+            self.is_stopped = True
+            self._alarm.release()
             if self._running.acquire(timeout=2):
                 self._running.release()
 
-    def run(self, wait: Callable[[float], bool]) -> None:
-        """Samples on this thread while `wait(seconds)` returns True."""
+    def run(self, after_each: Callable[[], bool] = lambda: True) -> None:
+        """Samples on the calling thread, until `stop` or until `after_each` returns False."""
         with self._running:
             try:
-                _switching.hurry()
-                while wait((interval := self._interval_ns()) * (0.5 + self._jitter.random()) / 1e9):
-                    self._sample(interval)
+                if not self.is_stopped:
+                    _switching.hurry()
+                while not self.is_stopped:
+                    interval = self._interval_ns()
+                    if not self._alarm.acquire(timeout=interval * (0.5 + self._jitter.random()) / 1e9):
+                        self._sample(interval)
+                    if not after_each():
+                        break
             except Exception as error:
                 self.error = error
             finally:
@@ -113,15 +123,9 @@ class Sampler:
                 self._frames[place] = _frame_at(self._codes[place[0]], place[1])
         return [frame for place in reversed(places) if (frame := self._frames[place])]
 
-    def _wait(self, seconds: float) -> bool:
-        if not self._stopping.acquire(timeout=seconds):
-            return True
-        self._stopping.release()
-        return False
-
     def _interval_ns(self) -> float:
         by_age = (self.last_ns - self._born_ns) / _SAMPLES_AT_FULL_RATE
-        return max(max(_INTERVAL_NS, by_age) * self._slowdown, self._cost_ns / _MOST_CPU_SHARE)
+        return max(_INTERVAL_NS, by_age, self._cost_ns / _MOST_CPU_SHARE) * self._slowdown
 
     def _sample(self, interval_ns: float) -> None:
         # The stack that matters most is read at once, since its thread soon takes the lock back and moves on.
@@ -135,7 +139,7 @@ class Sampler:
         if not self._root and (tops or self._live):
             self._sample_others(tops, since)
         self.last_ns, self.count = now, self.count + 1
-        self._cost_ns += (time.thread_time_ns() - cpu_before - self._cost_ns) / 16
+        self._cost_ns += (time.thread_time_ns() - cpu_before - self._cost_ns) / 8
 
     def _sample_others(self, tops: dict[int, FrameType], since_ns: int) -> None:
         for ident in self._live.keys() - tops.keys():
@@ -157,7 +161,7 @@ class Sampler:
             _switching.restore()
 
     def _thread_of(self, ident: int, since_ns: int) -> ThreadSamples | None:
-        thread = getattr(threading, "_active", {}).get(ident)
+        thread = _thread_object(ident)
         native_id = getattr(thread, "native_id", None)
         if (known := self._live.get(ident)) and known.native_id == native_id:
             return known
@@ -185,6 +189,12 @@ class Sampler:
             number = self._numbers[key] = len(self._stacks)
             self._stacks.append(key)
         return number
+
+
+def _thread_object(ident: int) -> threading.Thread | None:
+    """`threading.enumerate` takes a lock, which a fork could copy while we hold it."""
+    thread: threading.Thread | None = getattr(threading, "_active", {}).get(ident)
+    return thread
 
 
 def _current_frames() -> dict[int, FrameType]:

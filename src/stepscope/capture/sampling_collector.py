@@ -2,35 +2,47 @@
 
 import os
 import time
+from contextlib import suppress
 from typing import Any
 
+from stepscope.capture import sampling_workers
 from stepscope.capture.collectors import Collector
 from stepscope.capture.sampling import Sampler, ThreadSamples
 from stepscope.capture.sampling_events import EventWriter
-from stepscope.knowledge.python_frames import SAMPLED_THREAD_KEY
+from stepscope.knowledge.python_frames import LOADER_WORKER_KEY, SAMPLED_THREAD_KEY
 
 _MOST_THREADS = 16
+_MOST_EVENTS = 200_000  # no track is begun after these
 
 
 class StackSampler(Collector):
     def __init__(self) -> None:
         self._sampler: Sampler | None = None
-        self._is_sampling = False
+        self._is_sampling = self._has_installed = False
         self._until_ns = 0
+        self._channel: sampling_workers.Channel | None = None
+
+    def start(self) -> None:
+        self._has_installed = sampling_workers.install()
 
     def after_change(self, is_recording: bool) -> None:
         if not is_recording:
-            self.stop()
+            self._discard()
         elif not self._is_sampling:
+            self._discard()
             self._sampler, self._is_sampling = Sampler(), True
+            with suppress(OSError):  # then the workers go unsampled
+                self._channel = sampling_workers.channel()
+                self._channel.open(self._sampler.since_ns)
             self._sampler.start()
 
     def before_change(self) -> None:
         self._until_ns = time.time_ns()
 
     def stop(self) -> None:
-        self._halt()
-        self._sampler = None
+        self._discard()
+        if self._has_installed:
+            sampling_workers.uninstall()
 
     def fields(self) -> dict[str, Any]:
         self._halt()
@@ -46,9 +58,21 @@ class StackSampler(Collector):
             return []
         writer = EventWriter(base_ns, sampler.since_ns, self._until_ns)
         for thread in _working(sampler.threads):
+            if len(writer.events) > _MOST_EVENTS // 2:
+                break
             changes = zip(thread.times, map(sampler.frames_of, thread.stacks), strict=True)
             writer.add_track(changes, os.getpid(), f"Samples of {thread.name}", {SAMPLED_THREAD_KEY: thread.native_id})
+        for pid, worker, stacks in self._channel.read() if self._channel else ():
+            if len(writer.events) > _MOST_EVENTS:
+                break
+            writer.add_track(stacks, pid, "Samples", {LOADER_WORKER_KEY: worker}, f"Loader worker {worker}")
         return writer.events
+
+    def _discard(self) -> None:
+        self._halt()
+        if self._channel:
+            self._channel.close()
+        self._sampler = self._channel = None
 
     def _halt(self) -> None:
         if self._sampler and self._is_sampling:

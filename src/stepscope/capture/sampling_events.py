@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from stepscope.capture.sampling import Frame
-from stepscope.knowledge.python_frames import SAMPLE_CATEGORY
+from stepscope.knowledge.python_frames import INSTALLED_KEY, SAMPLE_CATEGORY, is_installed
 
 Change = tuple[int, Sequence[Frame]]  # from this time on, this was the stack
 
@@ -37,9 +37,12 @@ class EventWriter:
             if text:
                 stamp = (slices[0][0] - self._base_ns) / 1000
                 self.events.append({"ph": "M", "name": kind, "ts": stamp, **track, "args": {"name": text}})
+        files = {frame[0] for *_, frame in slices}
+        marked = arguments | {INSTALLED_KEY: True}
+        of_file = {file: marked if is_installed(file.replace(os.sep, "/")) else arguments for file in files}
         self.events += (
             {"ph": "X", "cat": SAMPLE_CATEGORY, "name": self._name_of(frame), **track}
-            | {"ts": (start - self._base_ns) // 1000, "dur": (end - start) // 1000, "args": arguments}
+            | {"ts": (start - self._base_ns) // 1000, "dur": (end - start) // 1000, "args": of_file[frame[0]]}
             for start, _, end, frame in slices
         )
 

@@ -3,8 +3,10 @@
 import numpy as np
 
 from stepscope.derive.memo import once_per_trace
-from stepscope.knowledge.python_frames import SAMPLED_THREAD_KEY
-from stepscope.model.arrays import UNKNOWN, Ids, Mask, is_any
+from stepscope.knowledge.python_frames import INSTALLED_KEY, SAMPLED_THREAD_KEY, can_be_users, is_users_function
+from stepscope.model.arrays import UNKNOWN, Ids, Mask, Times, is_any
+from stepscope.model.intervals import Intervals
+from stepscope.model.subject import Subject
 from stepscope.model.kinds import Role
 from stepscope.model.trace import Events, Trace
 
@@ -27,3 +29,28 @@ def sampled_track(trace: Trace) -> Ids:
             found[track] = real.get((trace.tracks[track].process, str(thread)), -1)
     found[np.isin(found, tracks)] = -1
     return found
+
+
+@once_per_trace
+def users_samples(trace: Trace) -> Ids:
+    """The sampled frames of the user's own code: those whose file was not installed.
+
+    If all but its launcher script was installed, only names can tell it from its libraries.
+    """
+    events = trace.events
+    rows = np.flatnonzero(is_sample(events))
+    is_users = trace.arguments.cells_of(events, rows, INSTALLED_KEY) == UNKNOWN
+    is_users &= trace.names.classify(events.name[rows], can_be_users, bool)
+    if not trace.names.classify(events.name[rows[is_users]], lambda name: ".py(" in name, bool).any():
+        is_users |= trace.names.classify(events.name[rows], is_users_function, bool)
+    found: Ids = rows[is_users]
+    return found
+
+
+def chosen_time(subject: Subject, rows: Ids) -> Times:
+    """How long each frame ran within the chosen steps. Unlike an operator, a frame may last through several."""
+    events, steps, chosen = subject.trace.events, subject.trace.steps, subject.chosen_steps
+    if subject.step_ranges is None:
+        return events.known_duration(rows)
+    end = np.where(steps.host_end == UNKNOWN, steps.end, steps.host_end)
+    return Intervals.union_of(steps.host_start[chosen], end[chosen]).within(events.start[rows], events.end(rows))

@@ -18,6 +18,7 @@ BUILT_IN = (
     "overview",
     "steps",
     "ops",
+    "functions",
     "kernels",
     "idle",
     "phases",

@@ -9,12 +9,14 @@ from typing import Any, Self
 import numpy as np
 
 from stepscope import _native
+from stepscope.derive.samples import chosen_time, is_sample, sampled_track
 from stepscope.derive.stacks import without_address
 from stepscope.flame.stack_tree import FrameLabels, StackTree, events_of_side, merged, tree_of_events
 from stepscope.model.arrays import Array, Ids, Integers, Mask, follow, max_by, sum_by
-from stepscope.model.kinds import Family, Kind
+from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import say
 from stepscope.model.subject import Subject
+from stepscope.model.trace import Trace
 from stepscope.model.units import counted
 
 ROOT = 0
@@ -40,16 +42,35 @@ class _CallTree:
         return type(self)(tree, sum_by(stack, self.count, size), self.longest[first])
 
 
-def _calls_of(subject: Subject, place: int, counts: Mask, labels: FrameLabels, with_frames: bool) -> _CallTree:
-    """Only the events that count, and those above them."""
+def _shown_samples(trace: Trace, side: str, with_frames: bool) -> Ids:
+    """Recorded frames come before samples, since they have the operators under them."""
+    events = trace.events
+    if side == "loader":
+        return events.timed(events.with_role(Role.WORKER_SAMPLE))
+    is_wanted = side == "host" and with_frames and not len(events.of_kind(Kind.PYTHON))
+    return events.timed(events.with_role(Role.SAMPLE)) if is_wanted else np.zeros(0, np.int64)
+
+
+def _calls_of(
+    subject: Subject, place: int, counts: Mask, samples: Ids, labels: FrameLabels, with_frames: bool
+) -> _CallTree:
+    """Only the events that count, and those above them. `samples` take the place of the threads that they sample."""
     events = subject.trace.events
+    if len(samples):
+        time = np.zeros(len(events), np.int64)
+        time[samples] = chosen_time(subject, samples)
+        counts = (counts & ~np.isin(events.track, sampled_track(subject.trace))) | (time > 0)
     tree = tree_of_events(subject.trace, counts, labels, with_frames=with_frames)
+    if len(samples):
+        called = samples[events.parent[samples] >= 0]
+        tree.value[samples] = np.maximum(time - sum_by(events.parent[called], time[called], len(events)), 0)[samples]
     kept = np.flatnonzero(_subtree_sums(tree, np.append(counts, False)))
     number = np.full(len(tree.depth), -1)
     number[kept] = np.arange(len(kept))
     event = np.where(kept < len(events), kept, -1)
+    kind = np.where(is_sample(events), np.uint8(Kind.PYTHON), events.kind)
     longest = [follow(events.duration, event), np.full(len(kept), place), event]
-    longest += [follow(events.kind, event, Kind.OTHER), follow(events.family, event, Family.NONE)]
+    longest += [follow(kind, event, Kind.OTHER), follow(events.family, event, Family.NONE)]
     tree = StackTree(follow(number, tree.parent[kept]), tree.depth[kept], tree.label[kept], tree.value[kept])
     return _CallTree(tree, (event >= 0).astype(np.int64), np.stack(longest, axis=1)).merged()
 
@@ -93,14 +114,19 @@ class FlameGraph:
 
     def __init__(self, subjects: Sequence[Subject], side: str, with_frames: bool) -> None:
         labels, parts, unknown = FrameLabels(without_address), [], 0
-        self.has_frames = False
+        self.has_frames = self.has_workers = self.is_sampled = False
         self.notes: list[str] = []
         for place, subject in enumerate(subjects):
             events, counts = subject.trace.events, events_of_side(subject, side)
             is_frame = events.kind == int(Kind.PYTHON)
-            self.has_frames |= bool(is_frame.any())
-            counts &= with_frames | ~is_frame
-            parts.append(_calls_of(subject, place, counts, labels, with_frames))
+            self.has_frames |= bool(is_frame.any() or len(events.with_role(Role.SAMPLE)))
+            self.has_workers |= bool(len(events.with_role(Role.WORKER_SAMPLE)))
+            counts &= (with_frames | ~is_frame) & (side != "loader")
+            samples = _shown_samples(subject.trace, side, with_frames)
+            self.is_sampled |= bool(len(samples))
+            parts.append(_calls_of(subject, place, counts, samples, labels, with_frames))
+            if side == "host" and len(samples):
+                self.notes.append(say("These stacks are sampled. Turn Python frames off to see operators."))
             unknown += int(np.count_nonzero(counts & (events.duration < 0)))
             if side == "device" and not len(events.work):
                 self.notes.append(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 BUILT_IN_PREFIX = "<built-in "
 # Of the frames that we sample: docs/formats/recordings.md.
 SAMPLE_CATEGORY = "python_sample"
-SAMPLED_THREAD_KEY, LOADER_WORKER_KEY = "Sampled thread", "Loader worker"
+SAMPLED_THREAD_KEY, LOADER_WORKER_KEY, INSTALLED_KEY = "Sampled thread", "Loader worker", "Installed"
 
 # The profiler strips every entry of sys.path from a file's name, so a library shows only by its top package.
 _PACKAGES = re.compile(
@@ -86,6 +86,16 @@ def is_users_function(name: str) -> bool:
     if not frame or is_installed(frame.file) or is_in_library_package(frame.file):
         return False
     return frame.file.removesuffix(".py") not in sys.stdlib_module_names
+
+
+def can_be_users(name: str) -> bool:
+    """For a frame whose file is known not to be installed: False for a framework that is run from its checkout."""
+    frame = parse(name)
+    return bool(frame and not frame.file.startswith("torch/") and not _CHECKOUTS.search(f"/{frame.file}"))
+
+
+def is_comprehension(name: str) -> bool:
+    return name.endswith(("): <listcomp>", "): <dictcomp>", "): <setcomp>", "): <genexpr>"))
 
 
 def names_start_up(name: str) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from stepscope.derive.samples import sampled_track
 from stepscope.model.arrays import Times
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.subject import Subject
@@ -112,7 +113,14 @@ def _groups(index: SliceIndex) -> list[dict[str, Any]]:
     groups: dict[tuple[int, str], dict[str, Any]] = {}
     stepping = set(trace.events.track[trace.steps.marker[trace.steps.marker >= 0]].tolist())
     stepping = stepping or set(trace.events.track[trace.events.with_role(Role.PROGRAM)].tolist())
-    for number in sorted(bands, key=lambda number: (number in stepping, weights[number]), reverse=True):
+    sampled = sampled_track(trace).tolist()
+
+    def importance(number: int) -> tuple[bool, list[float], bool]:
+        """A thread's samples follow it."""
+        leader = number if sampled[number] < 0 else sampled[number]
+        return leader in stepping, weights[leader], leader == number
+
+    for number in sorted(bands, key=importance, reverse=True):
         track = trace.tracks[number]
         key = (-1, track.process) if track.device is None else (track.device, track.engine or "")
         if key not in groups:

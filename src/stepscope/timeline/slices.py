@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from stepscope.model.arrays import Array, Ids
-from stepscope.model.kinds import Family, Kind
+from stepscope.model.arrays import Array, Ids, is_any
+from stepscope.model.kinds import Family, Kind, Role
 from stepscope.timeline.index import SliceIndex
 
 # What a slice is coloured by: a kernel's family, else its kind.
@@ -15,6 +15,7 @@ _INSTANT = len(Kind)
 
 def label_numbers(index: SliceIndex, ids: Ids) -> Array:
     kind, family = index.column("kind", ids, _INSTANT), index.column("family", ids, 0)
+    kind[is_any(index.column("role", ids, 0), int(Role.SAMPLE), int(Role.WORKER_SAMPLE))] = Kind.PYTHON
     return np.where((kind == int(Kind.KERNEL)) & (family > 0), _INSTANT + 1 + family, kind).astype(np.uint8)
 
 

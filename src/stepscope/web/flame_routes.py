@@ -17,8 +17,8 @@ _MOST_PIXELS = 8000
 
 def _view(workspace: Workspace, query: Query) -> dict[str, Any]:
     traces, side = workspace.traces(query), query.text("time", "host")
-    if side not in ("host", "device"):
-        raise UsageError(f"time is host or device, not {side[:40]!r}")
+    if side not in ("host", "device", "loader"):
+        raise UsageError(f"time is host, device or loader, not {side[:40]!r}")
     with_frames, subjects = query.text("python") != "0", traces.subjects()
     flame = workspace.remember(traces, ("flame", side, with_frames), lambda: FlameGraph(subjects, side, with_frames))
     notes, key = list(flame.notes), query.text("node")
@@ -41,6 +41,8 @@ def _view(workspace: Workspace, query: Query) -> dict[str, Any]:
         "longest": longest,
         "traces": len(subjects),
         "has_frames": flame.has_frames,
+        "has_workers": flame.has_workers,
+        "is_sampled": flame.is_sampled,
         "notes": [translate(note, query.language) for note in notes],
     }
 

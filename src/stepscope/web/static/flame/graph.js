@@ -31,6 +31,8 @@ import { t } from "../words.js";
  * @property {{trace: string, event: number, find: string} | null} longest
  * @property {number} traces
  * @property {boolean} has_frames
+ * @property {boolean} has_workers
+ * @property {boolean} is_sampled then calls are not known
  * @property {string[]} notes
  *
  * @typedef {{node: number, isHidden: boolean}} Hit `isHidden` for the block that stands for a node's narrow children

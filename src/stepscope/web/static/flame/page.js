@@ -14,6 +14,7 @@ import { Graph, classLabel, nameOf, shortName } from "./graph.js";
 const CRUMBS = 4;
 
 const isDevice = () => param("time") === "device";
+const isLoader = () => param("time") === "loader";
 
 /** @param {HTMLElement} element */
 export function mount(element) {
@@ -25,6 +26,8 @@ export function mount(element) {
 
   const host = el("button", { type: "button", onclick: () => change({ time: "host" }) }, t("Host time"));
   const device = el("button", { type: "button", onclick: () => change({ time: "device" }) }, t("Device time"));
+  const toLoader = () => change({ time: "loader", node: null });
+  const loader = el("button", { type: "button", hidden: true, onclick: toLoader }, t("Loader workers"));
   const frames = el("input", {
     type: "checkbox",
     checked: param("python") !== "0",
@@ -44,7 +47,7 @@ export function mount(element) {
   const message = el("div", { class: "flame-message" }, el("div", { class: "loading" }, t("Merging stacks…")));
   const footer = el("footer", { class: "muted" });
   const tip = el("div", { class: "flame-tip", role: "tooltip", hidden: true });
-  const sides = el("span", { class: "flame-sides" }, host, device);
+  const sides = el("span", { class: "flame-sides" }, host, loader, device);
   const toolbar = el("div", { class: "toolbar" }, sides, framesLabel, el("span", { class: "grow" }), matched, search);
   const card = el("div", { class: "card" }, el("header", null, crumbs, links), message);
   card.append(graph.element, graph.below);
@@ -56,7 +59,8 @@ export function mount(element) {
    */
   async function change(params) {
     setParams(params);
-    host.ariaPressed = String(!isDevice());
+    host.ariaPressed = String(!isDevice() && !isLoader());
+    loader.ariaPressed = String(isLoader());
     device.ariaPressed = String(isDevice());
     element.ariaBusy = "true";
     askedWidth = element.clientWidth;
@@ -81,7 +85,8 @@ export function mount(element) {
   function show(shown) {
     view = shown;
     tip.hidden = true;
-    framesLabel.hidden = !shown.has_frames;
+    framesLabel.hidden = !shown.has_frames || isLoader();
+    loader.hidden = !shown.has_workers && !isLoader();
     element.dataset.drawn = "true";
     if (!shown.whole_ns) return showInstead(emptyState(shown));
     graph.element.hidden = false;
@@ -193,7 +198,7 @@ function tooltip(view, { node, isHidden }) {
       [t("Self"), !isHidden && duration(self_ns[node])],
       [t("Share of everything"), percent(total / view.whole_ns)],
       [t("Share of this view"), view.depth > 0 && percent(total / total_ns[0])],
-      [t("Calls"), isEvent && count(calls[node])],
+      [t("Calls"), isEvent && !view.is_sampled && count(calls[node])],
     ]),
   ];
 }
