@@ -16,7 +16,7 @@ def draw_charts(answer: Answer, context: PageContext) -> Figures:
         times = [row["self_ns"] * (row["process"] == process) for row in table.rows()]
         bars = []
         for row in largest(table, times):
-            if row["process"] == process:
+            if row["process"] == process and row["self_ns"]:
                 name = f"{row['file']}({row['line']}): {row['function']}"
                 bars.append(Bar(name.rpartition("/")[2], {"host": row["self_ns"]}, context.timeline(find=name), name))
         yield charts.bars(title, bars, context.label)
