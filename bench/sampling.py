@@ -64,8 +64,8 @@ def loop_of(lines: list[str]) -> Callable[[int, int], list[float]]:
 
 
 @contextmanager
-def by_thread(found: Lines, switch_seconds: float) -> Iterator[None]:
-    with mock.patch.object(sampling, "_SWITCH_SECONDS", switch_seconds):
+def by_thread(found: Lines, is_prompt: bool) -> Iterator[None]:
+    with nullcontext() if is_prompt else mock.patch.multiple(sampling, switch_interval=mock.Mock(), wake_promptly=int):
         sampler = sampling.Sampler()
         sampler.start()
         yield
@@ -101,8 +101,8 @@ def by_signal(found: Lines, timer: int, number: int, is_weighted: bool) -> Itera
 SAMPLERS = {
     "SIGPROF, counted": partial(by_signal, timer=signal.ITIMER_PROF, number=signal.SIGPROF, is_weighted=False),
     "SIGALRM, by time": partial(by_signal, timer=signal.ITIMER_REAL, number=signal.SIGALRM, is_weighted=True),
-    "thread": partial(by_thread, switch_seconds=sys.getswitchinterval()),
-    "thread, short switch (ours)": partial(by_thread, switch_seconds=sampling._SWITCH_SECONDS),
+    "thread": partial(by_thread, is_prompt=False),
+    "thread, short switch (ours)": partial(by_thread, is_prompt=True),
 }
 
 

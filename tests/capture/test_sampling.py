@@ -29,7 +29,7 @@ def line_of(function, text):
 
 
 def total_by_line(profile, function, process="main"):
-    found = profile.load().functions()["lines"].to_pylist()
+    found = profile.load().functions().rows("lines")
     return {row["line"]: row["total_ns"] for row in found if (row["function"], row["process"]) == (function, process)}
 
 
@@ -49,17 +49,15 @@ def test_python_between_operators_gets_its_own_time(tmp_path, off_the_main_threa
         profile = pool.submit(train, tmp_path).result() if off_the_main_thread else train(tmp_path)
     times = total_by_line(profile, "train")
     assert max(times, key=times.get) == line_of(train, "spin(")
-    [path] = profile.paths
-    assert not rows(
-        path, "select name from events where category = 'python_sample' and name like '%stepscope/capture%'"
-    )
-    window = one(path, "select min(start_ns), max(end_ns) from events where kind = 'step'")
-    sampled = one(path, "select min(start_ns), max(end_ns) from events where role = 'sample'")
+    run = profile.load()
+    assert not rows(run, "select name from events where category = 'python_sample' and name like '%stepscope/capture%'")
+    window = one(run, "select min(start_ns), max(start_ns + duration_ns) from events where kind = 'step'")
+    sampled = one(run, "select min(start_ns), max(start_ns + duration_ns) from events where role = 'sample'")
     assert window[0] <= sampled[0] < sampled[1] <= window[1]
 
 
 def test_sampling_can_be_turned_off(tmp_path):
-    assert not rows(train(tmp_path, sampling=False).paths[0], "select name from events where role = 'sample'")
+    assert not rows(train(tmp_path, sampling=False).load(), "select name from events where role = 'sample'")
 
 
 def test_the_programs_timers_and_settings_are_left_alone(tmp_path):
@@ -90,7 +88,7 @@ def test_threads_that_work_are_sampled_and_those_that_wait_are_not(tmp_path):
         worker.join()
     done.set()
     assert line_of(work, "spin(") in total_by_line(profile, "work")
-    tracks = {name for (name,) in rows(profile.paths[0], "select name from tracks where name like 'Samples%'")}
+    tracks = {name for (name,) in rows(profile.load(), "select name from tracks where name like 'Samples%'")}
     assert "Samples of worker" in tracks
     assert "Samples of waiter" not in tracks
 
@@ -118,11 +116,11 @@ def test_a_persistent_worker_reaches_each_recording(tmp_path, monkeypatch, start
             assert [int(each) for each in loader] == list(range(8))
             profile.step()
     assert len(profile.paths) == 2
-    for path in profile.paths:
-        [row] = (row for row in stepscope.load(path).functions()["functions"].to_pylist() if row["process"] == "loader")
+    for run in map(stepscope.load, profile.paths):
+        [row] = (row for row in run.functions().rows("functions") if row["process"] == "loader")
         assert (row["function"], row["hottest_line"]) == ("__getitem__", line_of(Slow, "sleep"))
         assert rows(
-            path, "select distinct name like '%_worker_loop' from events where role = 'worker-sample' and depth = 0"
+            run, "select distinct name like '%_worker_loop' from events where role = 'worker-sample' and depth = 0"
         ) == [(True,)]
     assert not list(scratch.iterdir())
 

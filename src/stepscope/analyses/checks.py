@@ -198,7 +198,10 @@ def _of_the_capture(trace: Trace) -> Iterator[Check]:
         "steps": (trace.steps.method != "markers", say("No step markers.")),
         "device": (not trace.devices, say("No device activity: this is a CPU-only trace.")),
         "shapes": (not capture.has_shapes, say("No input shapes.")),
-        "stacks": (not (frames or capture.has_stacks or is_sample(events).any()), say("No call stacks, so no source lines.")),
+        "stacks": (
+            not (frames or capture.has_stacks or is_sample(events).any()),
+            say("No call stacks, so no source lines."),
+        ),
         "memory": (not len(trace.memory.start), say("No memory events.")),
     }
     for feature, (is_missing, message) in lacks.items():

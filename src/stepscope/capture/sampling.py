@@ -9,12 +9,14 @@ import threading
 import time
 from array import array
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, compress, takewhile
-from operator import attrgetter, call
+from functools import partial
+from itertools import chain, compress, islice, takewhile
+from operator import attrgetter, call, itemgetter, methodcaller
 from types import CodeType, FrameType
 from typing import Any
+
+from stepscope.capture.sampling_latency import switch_interval, wake_promptly
 
 NO_STACK = -1
 Frame = tuple[str, int, str]  # file, running line, function
@@ -28,9 +30,9 @@ _SAMPLES_AT_FULL_RATE = 2000  # after these the interval grows with the recordin
 _MOST_CPU_SHARE = 0.015  # for reading stacks, which is slow where they are many or deep
 _MOST_FRAMES = 256
 _MOST_THREADS = 256
-# A thread that asks for the interpreter's lock gets it after the switch interval, or as soon as an operator lets go of
-# it. With the usual 5 ms, operators would get the time of all the Python that runs before them.
-_SWITCH_SECONDS = 2**-14
+# While a C call holds the lock, we wake once per switch interval. Once that costs too much, it is made longer.
+_SWITCH_SECONDS, _CALM_SWITCH_SECONDS = 15.5e-6, 500e-6
+_MOST_WAITING_SHARE, _FREE_WAITING_NS = 0.03, 3_000_000
 _MOST_RIVALRY = 0.25  # the recent share of samples in which several threads had moved
 _STILL_SAMPLES = 8
 
@@ -78,6 +80,7 @@ class Sampler:
         self._frames: dict[tuple[int, int], Frame | None] = {}
         self._jitter = random.Random()  # a fixed interval could fall in step with a loop
         self._cost_ns, self._rivalry = _INTERVAL_NS * _MOST_CPU_SHARE, 0.0
+        self._waiting_ns = 0  # CPU time spent on getting the lock
         self.is_stopped = False
         self._alarm, self._running = threading.Lock(), threading.Lock()
         self._alarm.acquire()
@@ -98,18 +101,16 @@ class Sampler:
         """Samples on the calling thread, until `stop` or until `after_each` returns False."""
         with self._running:
             try:
-                if not self.is_stopped:
-                    _switching.hurry()
+                wake_promptly()
                 while not self.is_stopped:
-                    interval = self._interval_ns()
-                    if not self._alarm.acquire(timeout=interval * (0.5 + self._jitter.random()) / 1e9):
-                        self._sample(interval)
+                    self._choose_switch_interval()
+                    self._wait_and_sample(self._interval_ns())
                     if not after_each():
                         break
             except Exception as error:
                 self.error = error
             finally:
-                _switching.restore()
+                switch_interval.restore()
 
     def frames_of(self, stack: int) -> list[Frame]:
         """Outermost first, and without our own."""
@@ -127,19 +128,30 @@ class Sampler:
         by_age = (self.last_ns - self._born_ns) / _SAMPLES_AT_FULL_RATE
         return max(_INTERVAL_NS, by_age, self._cost_ns / _MOST_CPU_SHARE) * self._slowdown
 
-    def _sample(self, interval_ns: float) -> None:
-        # The stack that matters most is read at once, since its thread soon takes the lock back and moves on.
-        cpu_before, tops = time.thread_time_ns(), _current_frames()
-        home_stack = self._number_of(tops.pop(self.home, None))
+    def _choose_switch_interval(self) -> None:
+        if self._rivalry > _MOST_RIVALRY:  # threads that compete for the lock must go on as they do unsampled
+            switch_interval.restore()
+        elif self._waiting_ns > _FREE_WAITING_NS + _MOST_WAITING_SHARE * (self.last_ns - self.since_ns):
+            switch_interval.shorten(_CALM_SWITCH_SECONDS)
+        else:
+            switch_interval.shorten(_SWITCH_SECONDS)
+
+    def _wait_and_sample(self, interval_ns: float) -> None:
+        wait = partial(self._alarm.acquire, timeout=interval_ns * (0.5 + self._jitter.random()) / 1e9)
+        cpu_asleep = time.thread_time_ns()
+        cpu_awake, tops, frames, instructions = _read_after(wait, self.home)
+        home_stack = self._number_of(frames, instructions)
         now = max(time.time_ns(), self.last_ns)
         # A sample that comes late was kept waiting by the line that it finds, so that line gets the delay.
         since = self.last_ns + int(min(interval_ns, now - self.last_ns) / 2) if self.count else self.last_ns
         self.threads[0].note(since, home_stack)
+        tops.pop(self.home, None)
         del tops[threading.get_ident()]
         if not self._root and (tops or self._live):
             self._sample_others(tops, since)
         self.last_ns, self.count = now, self.count + 1
-        self._cost_ns += (time.thread_time_ns() - cpu_before - self._cost_ns) / 8
+        self._cost_ns += (time.thread_time_ns() - cpu_awake - self._cost_ns) / 8
+        self._waiting_ns += cpu_awake - cpu_asleep
 
     def _sample_others(self, tops: dict[int, FrameType], since_ns: int) -> None:
         for ident in self._live.keys() - tops.keys():
@@ -150,15 +162,10 @@ class Sampler:
                 # A thread that has long stood still, as in an idle pool, is read in full only now and then.
                 place = id(top) + top.f_lasti
                 is_skipped = place == thread.top and thread.unchanged > _STILL_SAMPLES and self.count % _STILL_SAMPLES
-                thread.note(since_ns, thread.stacks[-1] if is_skipped else self._number_of(top))
+                thread.note(since_ns, thread.stacks[-1] if is_skipped else self._number_of(*_stack_of(top)))
                 thread.top = place
                 moving += not thread.unchanged and len(thread.stacks) > 1
-        # Threads that compete for the lock must go on doing so as they do unsampled.
         self._rivalry += ((moving > 1) - self._rivalry) / 16
-        if self._rivalry < _MOST_RIVALRY:
-            _switching.hurry()
-        else:
-            _switching.restore()
 
     def _thread_of(self, ident: int, since_ns: int) -> ThreadSamples | None:
         thread = _thread_object(ident)
@@ -177,13 +184,11 @@ class Sampler:
         self._live[ident] = known
         return known
 
-    def _number_of(self, top: FrameType | None) -> int:
-        if top is None:
+    def _number_of(self, frames: list[FrameType], instructions: list[int]) -> int:
+        if not frames:
             return NO_STACK
-        frames = [top]
-        frames.extend(filter(None, map(_CALLER, frames)))  # the list feeds itself, with no bytecode in between
-        instructions, codes = tuple(map(_INSTRUCTION, frames)), list(map(_CODE, frames))
-        key = tuple(map(id, codes[-_MOST_FRAMES:])), instructions[-_MOST_FRAMES:]
+        codes = list(map(_CODE, frames))
+        key = tuple(map(id, codes[-_MOST_FRAMES:])), tuple(instructions[-_MOST_FRAMES:])
         if (number := self._numbers.get(key)) is None:
             self._codes.update(zip(map(id, codes), codes, strict=True))
             number = self._numbers[key] = len(self._stacks)
@@ -197,14 +202,32 @@ def _thread_object(ident: int) -> threading.Thread | None:
     return thread
 
 
-def _current_frames() -> dict[int, FrameType]:
-    """Python 3.11 can deadlock if it collects garbage in `_current_frames`. No bytecode runs between these calls, so
-    no other thread sees the collector off."""
+def _read_after(wait: Callable[[], bool], home: int) -> tuple[int, dict[int, FrameType], list[FrameType], list[int]]:
+    """Waits. Returns our CPU time then, each thread's innermost frame, and `home`'s frames with their instructions.
+
+    Lazy iterators do it all with no bytecode in between, so the lock cannot be taken back and the stack cannot move on.
+    Nor does another thread see the garbage collector off, without which Python 3.11 can deadlock in `_current_frames`.
+    """
     results: list[Any] = []
-    results.extend(map(call, chain((gc.isenabled, gc.disable, sys._current_frames), compress([gc.enable], results))))
-    frames: dict[int, FrameType] = results[2]
-    results.clear()
-    return frames
+    frames: list[FrameType] = []
+    instructions: list[int] = []
+    top = map(methodcaller("get", home), map(itemgetter(4), [results]))
+    calls: list[Callable[[], Any]] = [wait, time.thread_time_ns, gc.isenabled, gc.disable, sys._current_frames]
+    calls.append(partial(frames.extend, filter(None, chain(top, map(_CALLER, frames)))))  # the list feeds itself
+    calls.append(partial(instructions.extend, map(_INSTRUCTION, frames)))
+    try:
+        results.extend(map(call, chain(calls, compress([gc.enable], islice(results, 2, None)))))
+    except Exception:
+        if any(results[2:3]):
+            gc.enable()
+        raise
+    return results[1], results[4], frames, instructions
+
+
+def _stack_of(top: FrameType) -> tuple[list[FrameType], list[int]]:
+    frames = [top]
+    frames.extend(filter(None, map(_CALLER, frames)))
+    return frames, list(map(_INSTRUCTION, frames))
 
 
 def _is_own(code: CodeType) -> bool:
@@ -220,27 +243,3 @@ def _frame_at(code: CodeType, instruction: int) -> Frame | None:
             break
         line = each or line  # the jump that ends a loop may have no line
     return code.co_filename, line, code.co_name
-
-
-class _Switching:
-    """Shortens the interpreter's switch interval, and puts the program's own back."""
-
-    def __init__(self) -> None:
-        self._own: float | None = None
-        self._short = 0.0
-
-    def hurry(self) -> None:
-        if self._own is None and (own := sys.getswitchinterval()) > _SWITCH_SECONDS:
-            self._own = own
-            sys.setswitchinterval(_SWITCH_SECONDS)
-            self._short = sys.getswitchinterval()
-
-    def restore(self) -> None:
-        own, self._own = self._own, None
-        if own is not None and sys.getswitchinterval() == self._short:  # else the program has set another since
-            sys.setswitchinterval(own + 1e-10)  # it is cut to whole microseconds
-
-
-_switching = _Switching()
-with suppress(AttributeError):  # Windows
-    os.register_at_fork(after_in_child=_switching.restore)

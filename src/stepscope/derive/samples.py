@@ -6,8 +6,8 @@ from stepscope.derive.memo import once_per_trace
 from stepscope.knowledge.python_frames import INSTALLED_KEY, SAMPLED_THREAD_KEY, can_be_users, is_users_function
 from stepscope.model.arrays import UNKNOWN, Ids, Mask, Times, is_any
 from stepscope.model.intervals import Intervals
-from stepscope.model.subject import Subject
 from stepscope.model.kinds import Role
+from stepscope.model.subject import Subject
 from stepscope.model.trace import Events, Trace
 
 

@@ -20,7 +20,8 @@ def stepscope_profile(tmp_path_factory: pytest.TempPathFactory) -> Callable[...,
     from stepscope.testing.block import ProfiledBlock
 
     def profile_block(**options: Any) -> ProfiledBlock:
-        return ProfiledBlock(tmp_path_factory.mktemp("stepscope"), **options)
+        # Samples differ from run to run, and a test should not.
+        return ProfiledBlock(tmp_path_factory.mktemp("stepscope"), **{"sampling": False, **options})
 
     return profile_block
 
