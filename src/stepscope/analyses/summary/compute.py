@@ -20,13 +20,16 @@ from stepscope.analyses.replay_report import (
     sampled_rank,
     trust_warnings,
     uncertainty_notes,
+    unprofiled_notes,
     with_replay_checks,
 )
 from stepscope.analyses.set_aside import REASONS, count_column
 from stepscope.analyses.summary.conclusion import CONCLUSION, conclusion_table, idle_notes, idle_share_of
+from stepscope.derive.timed_steps import timed_steps, unprofiled_steps_of
 from stepscope.findings.candidate import Case
+from stepscope.findings.exception import Raised, first_raised, raised_in
 from stepscope.findings.proposing import Proposals, proposals
-from stepscope.findings.ranking import findings
+from stepscope.findings.ranking import Search, findings
 from stepscope.model.answer import TRACE_ID, Answer, Row, Schema, Table
 from stepscope.model.finding import Finding
 from stepscope.model.intervals import partition
@@ -66,6 +69,12 @@ STEP_TIME = Schema.of(
     start_up_steps=("count", "1 if the first step is set aside for start-up that the others lack."),
     empty_tail_steps=("count", "1 if the last step is set aside for time at its end with nothing recorded."),
     shutdown_steps=("count", "1 if the last step is set aside because the program ended in it."),
+    unprofiled_steps=("count", "How many steps were timed with the profiler off; unknown if too few were."),
+    unprofiled_median_ns=("ns", "Their median."),
+    unprofiled_mean_ns=("ns", "Their mean, without a lone stall."),
+    unprofiled_min_ns=("ns", "The shortest of them."),
+    unprofiled_max_ns=("ns", "The longest."),
+    first_job_step=("id", "The job's own number, from 0, for the first profiled step that the figures rest on."),
 )
 BREAKDOWN = Schema.of(
     "breakdown",
@@ -85,6 +94,7 @@ class _SummaryPart:
     kernels: Table
     replayed: tuple[Rank, Proposals, list[str]] | None
     idle_share: float
+    raised: Raised | None
 
 
 def per_trace(subject: Subject, *, source_root: str | None = None) -> _SummaryPart:
@@ -92,7 +102,7 @@ def per_trace(subject: Subject, *, source_root: str | None = None) -> _SummaryPa
     tables += [check_table(subject), damage_table(subject), trace_table(subject)]
     kernel_sums, sample = kernels.kernel_sums(subject, with_averages=False), sampled_rank(subject)
     replayed = sample and (sample[0], *proposals(Case(subject.trace, *sample, source_root, subject.typical_steps)))
-    return _SummaryPart(Answer(tables), kernel_sums, replayed, idle_share_of(subject))
+    return _SummaryPart(Answer(tables), kernel_sums, replayed, idle_share_of(subject), raised_in(subject, source_root))
 
 
 def merge(parts: Sequence[_SummaryPart], **_: Any) -> Answer:
@@ -109,7 +119,12 @@ def merge(parts: Sequence[_SummaryPart], **_: Any) -> Answer:
         found = search.findings
         pooled["checks"] = with_replay_checks(whole["checks"], pooled["replay"])
         notes = [*uncertainty_notes(ranks)] if any(each.saving_ns for each in found) else []
+        if any(each.saving_ns for each in found) or not ranks.is_like_unprofiled:
+            notes += unprofiled_notes(ranks)
         notes += dict.fromkeys(failure for _, _, failures in replayed for failure in failures)
+    if raised := first_raised((part.raised for part in parts), len(parts)):
+        found = raised + found
+        search = (search or Search([], [], False, False))._replace(findings=found)
     idle = min(part.idle_share for part in parts)
     pooled["conclusion"] = conclusion_table(search, whole["step_time"], whole["breakdown"], pooled["replay"], idle)
     notes += idle_notes(idle, found)
@@ -156,6 +171,14 @@ def _step_time(subject: Subject) -> Table:
         "max_ns": int(length.max()),
         "stdev_ns": round(float(length.std(ddof=1))) if len(length) > 1 else None,
     }
+    if unprofiled := unprofiled_steps_of(subject):
+        times = unprofiled.length
+        figures = {"median": np.median(times), "min": times.min(), "max": times.max()}
+        figures["mean"] = unprofiled.without_lone_stall.length.mean()
+        row |= {f"unprofiled_{name}_ns": round(float(time)) for name, time in figures.items()}
+        row["unprofiled_steps"] = len(times)
+    if (first := timed_steps(subject.trace).first_job_step) is not None:
+        row["first_job_step"] = first + int(steps.number[typical[0]])
     return STEP_TIME.table([row], trace_id=subject.trace_id)
 
 
