@@ -41,7 +41,7 @@ def diff(before: TraceSet, after: TraceSet, gate: Gate | None) -> Answer:
     if (timed_old := old.unprofiled()) and (timed_new := new.unprofiled()):
         if pairing := pair_steps(timed_old.shared_steps, timed_new.shared_steps):
             timed_old, timed_new = old.unprofiled(pairing.steps[0]), new.unprofiled(pairing.steps[1])
-        unprofiled = timed_old and timed_new and (timed_old, timed_new)
+        unprofiled = (timed_old, timed_new) if timed_old and timed_new else None
     elif pairing := pair_steps(old.shared_steps, new.shared_steps):
         old, new = _narrowed(before, old, pairing.steps[0]), _narrowed(after, new, pairing.steps[1])
     unread = [[error.path for error in each.errors] for each in (before, after)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from stepscope.derive.idle_server import idle_time
 from stepscope.derive.memo import once_per_trace
-from stepscope.model.arguments import header_fields, parse_json
+from stepscope.knowledge.recorded import recorded_fields
 from stepscope.model.arrays import Floats, Ids, Mask
 from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
@@ -118,11 +118,9 @@ def _settled(steps: StepClocks, first_profiled: float) -> StepClocks:
 
 
 def _fields(trace: Trace) -> dict[str, Any]:
-    """A merged file has the header of only one of its processes."""
-    if trace.capture.framework != "pytorch" or trace.capture.process is not None or trace.steps.method != "markers":
+    if trace.capture.framework != "pytorch" or trace.steps.method != "markers":
         return {}
-    fields = parse_json(header_fields(trace.header).get("stepscope", "null"))
-    return fields if isinstance(fields, dict) and fields.get("version") == 1 else {}
+    return recorded_fields(trace)
 
 
 def _count(value: object) -> int | None:

@@ -82,7 +82,7 @@ def _overhead_and_speed(
     overhead &= host.whole
     if trace.devices:  # what it costs while the device is busy does not show in the step
         return max(overhead, modelled, key=lambda time: time.length), 1.0
-    speed = float(np.median(off) / max(np.median(on) - overhead.length / scale, 1))
+    speed = float(np.median(off)) / max(float(np.median(on)) - overhead.length / scale, 1)
     return (overhead, speed) if 1 / _MOST_DRIFT < speed < _MOST_DRIFT else (modelled, 1.0)
 
 
@@ -107,7 +107,8 @@ def _rescaled(trace: Trace, graph: Graph, host: HostTime, clocks: StepClocks, fa
 
 
 def _rounded(factors: Floats) -> Floats:
-    return np.exp(np.round(np.log(factors.clip(1e-3)) / _FACTOR_STEP) * _FACTOR_STEP)
+    rounded: Floats = np.exp(np.round(np.log(factors.clip(1e-3)) / _FACTOR_STEP) * _FACTOR_STEP)
+    return rounded
 
 
 def _loader_wait(
