@@ -63,11 +63,26 @@ def test_the_step_is_the_unprofiled_one_and_has_the_jobs_number(tmp_path):
             [(15_000, 5000, 10_000)],
             [("input-pipeline", 2), ("cpu-starvation", 10)],
         ),
+        (
+            (2000, 25_000),
+            (27_000, 5000, 20_000),
+            [(22_000, 4000, 16_000)],
+            [("input-pipeline", 2), ("cpu-starvation", 16)],
+        ),
         ((10_000, 10_000), (20_000, 10_000, 10_000), [(9000, 9000, 0)], [("input-pipeline", 5)]),
         ((100, 10_000), (10_100, 5050, 5050), [(8100, 4050, 4050)], [("cpu-starvation", 4)]),
         ((100, 5000), (5100, 5100, 0), [(4100, 4100, 0), (10_100, 4100, 0)], [("input-pipeline", 3.1)]),
     ],
-    ids=["sleep", "work", "starved sleep", "starved work", "starved window", "only starved", "workers got ahead"],
+    ids=[
+        "sleep",
+        "work",
+        "starved sleep",
+        "starved work",
+        "short sleep",
+        "starved window",
+        "only starved",
+        "workers got ahead",
+    ],
 )
 def test_savings_leave_out_the_profiler_and_starvation_where_those_fell(steps, on, off, expected):
     found = savings(load(profiled(*steps), stepscope=timed(on, off)))
