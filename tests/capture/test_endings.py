@@ -4,7 +4,6 @@ import json
 
 import pytest
 from support import cli, rows
-from warm_record import warm_recorder
 
 import stepscope
 from stepscope.capture.endings import described
@@ -29,12 +28,6 @@ except Exception:
         sys.exit(1)
     raise
 """
-
-
-@pytest.fixture(scope="module")
-def warm(tmp_path_factory):
-    with warm_recorder(tmp_path_factory.mktemp("printed")) as run:
-        yield run
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ import sys
 
 import pytest
 from support import cli, one, rows
-from warm_record import warm_recorder
 
 import stepscope
 
@@ -46,12 +45,6 @@ def train(steps, optimizer=[]):
 """
 COUNTS = "select count(*) filter (name = 'aten::addmm'), count(*) filter (role = 'optimizer')"
 COUNTS += " from events group by step order by step"
-
-
-@pytest.fixture(scope="module")
-def warm(tmp_path_factory):
-    with warm_recorder(tmp_path_factory.mktemp("printed")) as run:
-        yield run
 
 
 @pytest.fixture

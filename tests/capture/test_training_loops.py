@@ -4,7 +4,6 @@ import sys
 
 import pytest
 from support import rows
-from warm_record import warm_recorder
 
 import stepscope
 
@@ -64,12 +63,6 @@ graphs = []
 def compile(function):
     return torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)
 """
-
-
-@pytest.fixture(scope="module")
-def warm(tmp_path_factory):
-    with warm_recorder(tmp_path_factory.mktemp("printed")) as run:
-        yield run
 
 
 def recorded(warm, folder, program):
