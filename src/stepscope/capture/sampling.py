@@ -27,7 +27,8 @@ _OWN_FOLDER = os.path.dirname(__file__) + os.sep
 _PROFILER_CALLS = ("profile.start", "profile.step", "profile._finish")  # time in these is no line's
 _INTERVAL_NS = 2_000_000
 _SAMPLES_AT_FULL_RATE = 2000  # after these the interval grows with the recording's age: an hour has 16,000 samples
-_MOST_CPU_SHARE = 0.015  # for reading stacks, which is slow where they are many or deep
+_MOST_CPU_SHARE = 0.02  # samples cost more where stacks are many or deep, or the machine is slow or busy
+_LONGEST_USUAL_WAIT_NS = 500_000
 _MOST_FRAMES = 256
 _MOST_THREADS = 256
 # While a C call holds the lock, we wake once per switch interval. Once that costs too much, it is made longer.
@@ -150,7 +151,8 @@ class Sampler:
         if not self._root and (tops or self._live):
             self._sample_others(tops, since)
         self.last_ns, self.count = now, self.count + 1
-        self._cost_ns += (time.thread_time_ns() - cpu_awake - self._cost_ns) / 8
+        cost = time.thread_time_ns() - cpu_awake + min(cpu_awake - cpu_asleep, _LONGEST_USUAL_WAIT_NS)
+        self._cost_ns += (cost - self._cost_ns) / 4
         self._waiting_ns += cpu_awake - cpu_asleep
 
     def _sample_others(self, tops: dict[int, FrameType], since_ns: int) -> None:
