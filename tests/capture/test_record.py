@@ -98,6 +98,9 @@ def test_an_interrupted_program_keeps_its_capture(record, tmp_path, number):
 def test_each_signal_records_a_few_steps(record, tmp_path):
     assert "kill -USR1" in record("--on-signal", "--no-summary", "job.py", "SIGUSR1").stderr
     assert rows(stepscope.load(tmp_path / "traces"), "select count(*) from steps group by trace_id") == [(3,), (3,)]
+    # The second signal comes while the first recording is still timing unprofiled steps.
+    steps = stepscope.load(tmp_path / "traces").steps().rows("steps")
+    assert [(row["step"], row["job_step"]) for row in steps[::3]] == [(2, 6), (2, 15)]
 
 
 def test_two_gloo_ranks_under_torchrun_are_matched(record_cold, tmp_path):
