@@ -102,7 +102,7 @@ SAMPLERS = {
     "SIGPROF, counted": partial(by_signal, timer=signal.ITIMER_PROF, number=signal.SIGPROF, is_weighted=False),
     "SIGALRM, by time": partial(by_signal, timer=signal.ITIMER_REAL, number=signal.SIGALRM, is_weighted=True),
     "thread": partial(by_thread, is_prompt=False),
-    "thread, short switch (ours)": partial(by_thread, is_prompt=True),
+    "ours": partial(by_thread, is_prompt=True),
 }
 
 
