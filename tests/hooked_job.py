@@ -52,7 +52,6 @@ def compiled_collectives(rank):
     def exchange(x):
         work = dist.all_reduce(x + 1, async_op=True)
         work.wait()
-        (dist.irecv(x, 0) if rank else dist.isend(x, 1)).wait()
         return functional.all_reduce(x, "sum", dist.group.WORLD) + 1
 
     compiled, counters, counts = torch.compile(exchange, backend="eager"), torch._dynamo.utils.counters, set()
@@ -84,13 +83,15 @@ def positive(x):
 
 
 class Net(torch.nn.Module):
-    def forward(self, x):  # the model
-        return positive(x + 1) + 1
+    def forward(self, x):
+        return x + 1
 
 
 def alone(_):
     model = torch.compile(Net(), backend="eager", dynamic=False)
-    record("break", lambda _: model(torch.ones(1)))
+    broken = torch.compile(lambda x: positive(x + 1), backend="eager")
+    broken(torch.ones(1))
+    record("break", lambda _: broken(torch.ones(1)))
     record("shapes", lambda number: model(torch.ones(min(max(number, 1), 3))))
 
 

@@ -82,10 +82,11 @@ def test_a_recompilation_has_its_function_and_guard(recorded):
     found = finding(stepscope.load(recorded / "shapes"), "recompilation")
     assert found["source"]["file"].endswith("hooked_job.py")
     assert "size mismatch at index 0. expected 2, actual 3" in found["evidence"]
+    assert "Net.forward has been compiled 3 times" in found["evidence"]
     assert "TORCH_LOGS" not in found["advice"]
 
 
-@pytest.mark.parametrize("wrong", [7, [7], [{"frame": 0, "file": 1, "line": "x", "stack": [3, ["a"]], "reason": {}}]])
+@pytest.mark.parametrize("wrong", [7, [7, {"frame": 0, "file": 1, "line": "x", "stack": [3, ["a"]], "reason": {}}]])
 def test_wrong_notes_of_compilation_are_ignored(recorded, tmp_path, wrong):
     trace = json.loads(gzip.decompress(next((recorded / "shapes").iterdir()).read_bytes()))
     trace["stepscope"] |= {"compiled_functions": wrong, "graph_breaks": wrong}
