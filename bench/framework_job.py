@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 
 FRAMEWORK, FAULT, *TIMES = sys.argv[1:]
 BLOCK, SETTLING = 8, 3  # steps; a loader's queue takes a few to follow the switch
-STEPS = 6 * BLOCK if TIMES else 30
+STEPS = (2 if FAULT == "shapes" else 6 if TIMES else 4) * BLOCK  # a compilation is slow enough to tell in few
 RANK, LAST_RANK = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)) - 1
 SWITCH = multiprocessing.Value("b", True, lock=False)  # the loader's workers share it
 NOISE = np.random.default_rng(0).random(400_000)

@@ -16,14 +16,14 @@ def sampled(start, length, *frames, pid=100, **args):
     return [event("python_sample", name, start, length, tid=1_000_000_000, pid=pid, **args) for name in frames]
 
 
-def job(extra, steps=3):
-    """Each step trains for 10 ms, and then spends 10 ms as `extra` says."""
+def job(extra, steps=3, stall=0):
+    """Each step trains for 10 ms, and then spends 10 ms as `extra` says. The second may stall."""
     events = []
     for step in range(steps):
-        at = step * 20_000
-        events += [marker(step + 2, at, 20_000), *(op("aten::mm", at + each * 400, 390) for each in range(20))]
+        at, length = step * 20_000 + stall * (step > 1), 20_000 + stall * (step == 1)
+        events += [marker(step + 2, at, length), *(op("aten::mm", at + each * 400, 390) for each in range(20))]
         events += [op("autograd::engine::evaluate_function: MmBackward0", at + 8000, 1500)]
-        events += [annotation("Optimizer.step#SGD.step", at + 9500, 400), *sampled(at, 19_990, *LOOP)]
+        events += [annotation("Optimizer.step#SGD.step", at + 9500, 400), *sampled(at, length - 10, *LOOP)]
         events += extra(at + 10_000, step)
     return events
 
@@ -80,11 +80,6 @@ def test_a_loader_with_workers_is_blamed_on_their_line(tmp_path):
 
 @pytest.mark.parametrize("length", [30_000, 900_000])
 def test_a_stall_gets_its_line(tmp_path, length):
-    events = job(lambda at, step: [], 4)
-    for each in events:
-        if each["ts"] >= 40_000:
-            each["ts"] += length
-        elif each["ts"] == 20_000 and each["dur"] > 19_000:
-            each["dur"] += length
-    found = first_finding(events + sampled(39_000, length, "job.py(2): augment"), tmp_path)
+    events = job(lambda at, step: sampled(at + 9000, length, "job.py(2): augment") if step == 1 else [], 4, length)
+    found = first_finding(events, tmp_path)
     assert (found["code"], found["source"]["line"]) == ("occasional-stall", 2)
