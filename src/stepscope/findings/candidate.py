@@ -8,6 +8,7 @@ import numpy as np
 from stepscope.derive.idle_server import idle_time
 from stepscope.derive.phases import host_windows
 from stepscope.derive.startup import capture_time, startup_of
+from stepscope.derive.timed_steps import timed_steps
 from stepscope.findings.holders import Holders
 from stepscope.findings.host_work import HostWork, host_work
 from stepscope.findings.sampled import SampledLine, samples_of
@@ -24,6 +25,7 @@ from stepscope.replay.predictions import Estimate
 from stepscope.replay.ranks import Rank
 
 LEAST_SAVING = 0.1  # of the step; every job has something smaller
+_SLEEP_TOLERANCE = 0.3
 _MOST_EVENTS = 20
 _SLOW_FACTOR = 2
 
@@ -107,7 +109,10 @@ class Case:
         return rows[np.isin(self.trace.events.step[rows], self.steps)]
 
     def matters(self, amount_ns: float) -> bool:
-        return amount_ns > LEAST_SAVING * self.step_ns
+        # A sleep does not grow with the wait for a core, so it is held against the step without that.
+        clocks = timed_steps(self.trace).profiled[self.steps]
+        is_sleep = clocks.is_starved and abs(amount_ns - clocks.blocked.mean()) < _SLEEP_TOLERANCE * amount_ns
+        return amount_ns > LEAST_SAVING * (self.step_ns - (float(clocks.queued.mean()) if is_sleep else 0))
 
     def portion(self, amount_ns: float) -> str:
         return say("{time} a step ({share})", time=duration(amount_ns), share=percent(amount_ns / self.step_ns))
