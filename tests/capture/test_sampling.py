@@ -139,3 +139,22 @@ def test_equal_frames_merge_and_nest_within_the_window():
     writer.add_track(zip(range(1000, 13_000, 2000), [[a], [a, b], [a, c], [], [b], [c]], strict=True), 1, "t", {})
     slices = [(event["name"], event["ts"], event["dur"]) for event in writer.events if event["ph"] == "X"]
     assert slices == [("f.py(1): f", 2, 5), ("f.py(2): f", 3, 2), ("f.py(3): f", 5, 2)]
+
+
+def test_no_garbage_is_collected_while_a_stack_is_walked():
+    def collections_under(depth):
+        if depth:
+            return collections_under(depth - 1)
+        before = gc.get_stats()[0]["collections"]
+        assert len(sampling._stack_of(sys._getframe())[0]) > 500
+        return gc.get_stats()[0]["collections"] - before
+
+    thresholds, was_enabled = gc.get_threshold(), gc.isenabled()
+    gc.set_threshold(20)
+    gc.enable()
+    try:
+        assert collections_under(500) < 5
+        assert gc.isenabled()
+    finally:
+        gc.set_threshold(*thresholds)
+        (gc.enable if was_enabled else gc.disable)()

@@ -225,8 +225,12 @@ def _read_after(wait: Callable[[], bool], home: int) -> tuple[int, dict[int, Fra
 
 
 def _stack_of(top: FrameType) -> tuple[list[FrameType], list[int]]:
+    """`f_back` allocates. If that collects garbage, the thread may run on meanwhile, and Python 3.11 then crashes."""
     frames = [top]
-    frames.extend(filter(None, map(_CALLER, frames)))
+    results: list[Any] = []
+    calls: list[Callable[[], Any]] = [gc.isenabled, gc.disable]
+    calls.append(partial(frames.extend, filter(None, map(_CALLER, frames))))
+    results.extend(map(call, chain(calls, compress([gc.enable], results))))
     return frames, list(map(_INSTRUCTION, frames))
 
 
