@@ -103,3 +103,18 @@ def test_the_rank_that_failed_first_leads(tmp_path):
         (2, "On rank 2. After the recorded steps: ValueError: bad label"),
         (None, "On rank 0, rank 1. After the recorded steps: RuntimeError: Connection closed by peer"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("cause", "last_ms", "is_partial"),
+    [("interruption", 9, 1), ("interruption", 500, 0), ("exception", 500, 1), ("exception", 5000, 0), ([], 9, 0)],
+)
+def test_an_unfinished_step_counts_only_if_it_had_stalled(tmp_path, cause, last_ms, is_partial):
+    events = [
+        {"ph": "X", "cat": category, "name": name, "pid": 1, "tid": 1, "ts": step * 10_000, "dur": length * 1000}
+        for step, ms in enumerate([10, 10, last_ms])
+        for category, name, length in [("user_annotation", f"ProfilerStep#{step}", ms), ("cpu_op", "aten::mm", 5)]
+    ]
+    trace = {"schemaVersion": 1, "stepscope": {"version": 1, "cut_short_by": cause}, "traceEvents": events}
+    (tmp_path / "a.json").write_text(json.dumps(trace))
+    assert rows(stepscope.load(tmp_path), "select partial from steps order by step") == [(0,), (0,), (is_partial,)]

@@ -84,7 +84,7 @@ def test_inference_as_a_module(record, tmp_path):
 def test_an_interrupted_program_keeps_its_capture(record, tmp_path, number):
     done = record("--active", "50", "job.py", number.name)
     assert done.returncode == -number
-    assert one(stepscope.load(tmp_path / "traces"), "select count(*) from steps where not partial") >= 2
+    assert rows(stepscope.load(tmp_path / "traces"), "select step from steps") == [(2,), (3,)]
     assert "Step" in done.stdout
 
 

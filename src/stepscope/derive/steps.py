@@ -11,7 +11,8 @@ from stepscope.model.kinds import Edge, Kind, Role
 from stepscope.model.trace import Events, Links, Steps, Trace
 from stepscope.sources.scratch import Scratch
 
-_SLOWEST_FAILURE_NS = 1_000_000_000  # making an exception's text can take long too
+# By how a recording was cut short. Making an exception's text, or shutting down, can take long too.
+_LEAST_STALL_NS = {"interruption": 100_000_000, "exception": 1_000_000_000, "exit": 1_000_000_000}
 
 
 def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
@@ -73,11 +74,11 @@ def _is_after_the_loop(trace: Trace, start: int) -> bool:
 def _is_unfinished(trace: Trace) -> bool:
     """Whether the program was stopped in its last step. If it had stalled there, that step still counts."""
     cause, length = recorded_fields(trace).get("cut_short_by"), trace.steps.end - trace.steps.start
-    if cause not in ("exit", "exception", "interruption") or trace.steps.method != "markers":
+    if cause not in tuple(_LEAST_STALL_NS) or trace.steps.method != "markers":
         return False
     if cause == "exit" and trace.steps.marker[-1] != _last_marker(trace.events):
         return False
-    least_stall = max(2 * length[:-1].max(initial=0), 0 if cause == "interruption" else _SLOWEST_FAILURE_NS)
+    least_stall = max(2 * length[:-1].max(initial=0), _LEAST_STALL_NS[cause])
     return bool(length[-1] <= least_stall)
 
 
