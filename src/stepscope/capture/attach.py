@@ -1,18 +1,17 @@
 """What `stepscope record` does inside the program's processes before torch is imported. It imports nothing heavy."""
 
 import atexit
-import importlib.util
 import json
 import os
 import signal
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from stepscope.capture.imports import when_imported
 from stepscope.capture.notices import tell
+from stepscope.capture.relay import can_relay, relay
 
 SETTINGS_VARIABLE = "STEPSCOPE_RECORD"
 
@@ -21,7 +20,8 @@ def attach() -> None:
     if SETTINGS_VARIABLE not in os.environ:
         return
     settings = json.loads(os.environ[SETTINGS_VARIABLE])
-    sys.meta_path.insert(0, watcher := _TorchWatcher(settings))
+    watcher = _TorchWatcher(settings)
+    when_imported("torch", watcher.start)
     if settings["on_signal"]:
         signal.signal(signal.SIGUSR1, lambda *_: watcher.request())
     atexit.register(watcher.finish)
@@ -33,28 +33,12 @@ class _TorchWatcher:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
         self._recorder: Any = None
-        self._is_finding = self._is_requested = False
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != "torch" or self._is_finding or self._recorder:
-            return None
-        self._is_finding = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_finding = False
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_attach(module: ModuleType) -> None:
-                execute(module)
-                self._start(module)
-
-            spec.loader.exec_module = execute_and_attach  # type: ignore[method-assign]
-        return spec
+        self._is_requested = False
 
     def request(self) -> None:
         self._is_requested = True
+        with suppress(OSError):
+            relay(signal.SIGUSR1)
         if self._recorder:
             self._recorder.request()
 
@@ -64,7 +48,7 @@ class _TorchWatcher:
         if os.getpid() == self._settings["pid"]:
             _summarise(self._settings)
 
-    def _start(self, torch: ModuleType) -> None:
+    def start(self, torch: ModuleType) -> None:
         try:
             from stepscope.capture.recorder import Recorder
 
@@ -72,9 +56,25 @@ class _TorchWatcher:
             if self._is_requested or not self._settings["on_signal"]:
                 self._recorder.request()
             else:
-                tell(f"to record, run: kill -USR1 {os.getpid()}")
+                import stepscope.capture.serving  # noqa: F401  (now, and not while a request waits)
+
+                self._invite()
         except Exception as error:
             tell(f"cannot record this process, which goes on: {type(error).__name__}: {error}")
+
+    def _invite(self) -> None:
+        """Names a process id that works."""
+        rank, ranks = os.environ.get("RANK", ""), self._settings["profile"]["ranks"]
+        if rank.isdecimal() and ranks and int(rank) not in ranks:
+            return
+        if rank.isdecimal() and os.getpid() != self._settings["pid"]:
+            tell(f"to record rank {rank} alone, run: kill -USR1 {os.getpid()}")
+        elif can_relay() or not _is_torchrun():
+            tell(f"to record, run: kill -USR1 {os.getpid()}")
+
+
+def _is_torchrun() -> bool:
+    return any(os.path.basename(word) in ("torchrun", "torch.distributed.run") for word in sys.orig_argv[:3])
 
 
 def _summarise(settings: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from types import FrameType
 from typing import Any
 
 
@@ -28,6 +29,15 @@ class ModelCalls:
             return False
         self._other_calls[id(module)] += 1
         return not _has_parameters(model) or self._other_calls[id(module)] > 2 * self.calls + 1
+
+
+def is_called_by_module(frame: FrameType | None) -> bool:
+    """Whether this frame, a hook's, is under the call of a further module."""
+    calls = 0
+    while frame and calls < 2:
+        calls += frame.f_code.co_name == "_call_impl"
+        frame = frame.f_back
+    return calls == 2
 
 
 def _has_parameters(module: Any) -> bool:

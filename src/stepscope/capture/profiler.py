@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from stepscope.capture.accelerators import available_kind, import_torch, lazy_submitter
 from stepscope.capture.collectors import Collector, Collectors
 from stepscope.capture.handler import save
+from stepscope.capture.hooks.generate import GenerateMarks
 from stepscope.capture.raw_export import rank_and_world_size
 from stepscope.capture.safety import signals_deferred, warn
 from stepscope.capture.sampling_collector import StackSampler
@@ -68,7 +69,8 @@ class profile(ContextDecorator):
         self._save_as = (os.path.abspath(dir), worker_name, use_gzip)
         self._cycle = {"wait": wait, "warmup": warmup, "active": active or _UNTIL_STOPPED, "repeat": repeat}
         self._schedule = schedule
-        self._options = {"record_shapes": shapes, "with_stack": stacks, "profile_memory": memory}
+        self._options: dict[str, Any] = {"record_shapes": shapes, "with_stack": stacks, "profile_memory": memory}
+        self._experimental: dict[str, bool] = {}
         self._sampling = sampling
         self._ranks = None if ranks is None else {ranks} if isinstance(ranks, int) else set(ranks)
         self._profiler: Any = None
@@ -96,6 +98,10 @@ class profile(ContextDecorator):
             api = self._torch.profiler
             activities = [getattr(api.ProfilerActivity, kind.upper()) for kind in ("cpu", available_kind()) if kind]
             schedule = self._schedule or api.schedule(**self._cycle)
+            if self._experimental:
+                self._options["experimental_config"] = self._torch._C._profiler._ExperimentalConfig(
+                    **self._experimental
+                )
             self._profiler = api.profile(
                 activities=activities, schedule=schedule, on_trace_ready=self._save, **self._options
             )
@@ -150,6 +156,7 @@ class profile(ContextDecorator):
     def _new_collectors(self) -> list[Collector]:
         collectors: list[Collector] = []
         collectors += [StackSampler()] if self._sampling else []
+        collectors.append(GenerateMarks())
         return collectors
 
     def _finish(self, *, body_failed: bool) -> None:
@@ -203,8 +210,11 @@ class profile(ContextDecorator):
             self.paths.append(path)
         self._timer.saved(path, is_last=not self._schedule and self._saves == self._cycle["repeat"])
 
+    def _is_enabled(self) -> bool:
+        return bool(self._torch.autograd._profiler_enabled())
+
     def _mark_collection(self, phase: str, details: dict[str, int]) -> None:
-        if phase == "start" and self._torch.autograd._profiler_enabled():
+        if phase == "start" and self._is_enabled():
             self._collection = self._torch._C._profiler._RecordFunctionFast(
                 f"Python GC (generation {details['generation']})"
             )

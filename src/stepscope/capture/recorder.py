@@ -5,14 +5,22 @@ import multiprocessing.util
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from stepscope.capture.imports import when_imported
 from stepscope.capture.notices import tell
+from stepscope.capture.quick_start import spare_inductor_import
+from stepscope.capture.request_calls import Requests
 from stepscope.capture.steps import StepFinder
 
 if TYPE_CHECKING:
     from stepscope.capture.profiler import profile
+
+_SAME_SIGNAL_SECONDS = 0.5  # a rank may get one from the user and another from its launcher
+# Of `generate()`, where torch records only one thread.
+_ITERATIONS = {"wait": 0, "warmup": 0, "active": 64}
 
 
 class Recorder:
@@ -23,19 +31,25 @@ class Recorder:
         self._announced_paths = 0
         self._thread: threading.Thread | None = None
         self._steps = StepFinder(torch, self._before_work, self._end_step)
+        self._requests = Requests(torch, settings, self._may_serve, self._end_iteration, self._after_serving)
+        self._requested_at = 0.0
         self._watch_profilers()
+        spare_inductor_import(torch)
+        when_imported("uvicorn", lambda _: self._catch_sigterm())  # it shuts down, and then raises the signal again
         os.register_at_fork(after_in_child=self._after_fork)
 
     def request(self) -> None:
         if self._is_wanted:
-            self._is_wanted_again = self._has_saved_all()
+            is_another = self._profile and time.monotonic() - self._requested_at > _SAME_SIGNAL_SECONDS
+            self._is_wanted_again |= bool(is_another) or self._has_saved_all() or self._requests.has_begun
             return
-        self._is_wanted = True
+        self._is_wanted, self._requested_at = True, time.monotonic()
         self._steps.start()
 
     def finish(self) -> None:
         self._is_wanted = self._is_wanted_again = False
         self._steps.stop()
+        self._requests.finish()
         if recording := self._profile:
             self._profile = None
             recording.stop()
@@ -52,7 +66,8 @@ class Recorder:
         @functools.wraps(prepare)
         def make_way_and_prepare(profiler: Any, *arguments: Any, **keywords: Any) -> Any:
             ours = self._profile and self._profile._profiler
-            if self._is_wanted and profiler is not getattr(ours, "profiler", None):
+            is_ours = profiler is getattr(ours, "profiler", None) or self._requests.is_own_thread()
+            if self._is_wanted and not is_ours:
                 if not self._has_saved_all():
                     tell("the program starts a profiler of its own, so this recording ends here")
                 self.finish()
@@ -60,23 +75,58 @@ class Recorder:
 
         profiler_type._prepare_trace = make_way_and_prepare
 
+    def _may_serve(self, generates: bool) -> bool:
+        """Whether a recording of requests may begin. It replaces one that has only seen the model warm up."""
+        if not self._is_wanted or self._steps.has_optimizer or self._torch.utils.data.get_worker_info():
+            return False
+        if recording := self._profile:
+            if recording._saves or recording._is_enabled() or threading.current_thread() is not self._thread:
+                return False
+            self._profile = None
+            recording._finish(body_failed=True)
+        if generates:
+            self._steps.ignore_modules()
+        self._catch_sigterm()
+        multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
+        return True
+
+    def _after_serving(self) -> None:
+        self._steps.stop()
+        self._requests.forget()
+        self._is_wanted = False
+        if self._is_wanted_again:
+            self._is_wanted_again = False
+            self.request()
+
+    def _end_iteration(self) -> None:
+        if not self._profile and self._settings.get("has_default_schedule"):
+            self._begin(_ITERATIONS)
+        else:
+            self._step()
+
+    def _catch_sigterm(self) -> None:
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if is_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._terminate)
+
     def _before_work(self) -> None:
-        if not self._settings["on_signal"] and not self._profile:
+        if not self._steps.has_optimizer and self._requests.before_call():
+            return
+        if not self._settings["on_signal"] and not self._profile and not self._requests.is_recording:
             self._begin()
 
-    def _begin(self) -> None:
+    def _begin(self, schedule: dict[str, int] | None = None) -> None:
         if self._torch.utils.data.get_worker_info():
             self._is_wanted = False
             self._steps.stop()
             return
         from stepscope.capture.profiler import profile
 
-        self._profile = profile(self._settings["dir"], **self._settings["profile"])
+        self._profile = profile(self._settings["dir"], **self._settings["profile"] | (schedule or {}))
         # Without an optimizer, nothing counts the steps before a signal.
         self._profile._first_job_step = self._steps.ended or (None if self._settings["on_signal"] else 0)
         self._announced_paths, self._thread = 0, threading.current_thread()
-        if self._thread is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, self._terminate)
+        self._catch_sigterm()
         if self._thread is not threading.main_thread():
             self._finish_with(self._thread)
         multiprocessing.util.Finalize(None, self.finish, exitpriority=0)  # a forked worker ends without atexit
@@ -95,12 +145,19 @@ class Recorder:
         thread._delete = finish_and_delete
 
     def _end_step(self) -> None:
+        if self._steps.has_optimizer:
+            self._requests.finish()
+        elif self._requests.after_call():
+            return
+        self._step()
+
+    def _step(self) -> None:
         if not self._profile:
             self._begin()
         elif threading.current_thread() is self._thread:
             self._profile.step()
             self._announce_saved(self._profile)
-            if self._is_wanted_again:
+            if self._is_wanted_again and self._has_saved_all():
                 self.finish()
                 self.request()
                 self._begin()
@@ -127,6 +184,7 @@ class Recorder:
 
     def _after_fork(self) -> None:
         """Drops a forked child's copy of the parent's recording, without saving it."""
+        self._requests.forget()
         if self._profile:
             self._profile._release()
             self._profile = None

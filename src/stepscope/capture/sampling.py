@@ -125,7 +125,7 @@ class Sampler:
         now, cpu_before = max(time.time_ns(), self.last_ns), time.thread_time_ns()
         # A sample that comes late was kept waiting by the line that it finds, so that line gets the delay.
         since = self.last_ns + int(min(interval_ns, now - self.last_ns) / 2) if self.count else self.last_ns
-        tops = _current_frames()
+        tops = current_frames()
         del tops[threading.get_ident()]
         if self._root:
             tops = {ident: top for ident, top in tops.items() if ident == self.home}
@@ -182,7 +182,7 @@ class Sampler:
         return number
 
 
-def _current_frames() -> dict[int, FrameType]:
+def current_frames() -> dict[int, FrameType]:
     """Python 3.11 can deadlock if it collects garbage in `_current_frames`. No bytecode runs between these calls, so
     no other thread sees the collector off."""
     results: list[Any] = []

@@ -18,6 +18,10 @@ class StackSampler(Collector):
         self._is_sampling = False
         self._until_ns = 0
 
+    @property
+    def sampler(self) -> Sampler | None:
+        return self._sampler
+
     def after_change(self, is_recording: bool) -> None:
         if not is_recording:
             self.stop()

@@ -27,7 +27,7 @@ _KEPT_CONNECTION = r".*/http/server\.py:handle_one_request"
 def step_events(calls: Sequence[Mark], first: int, sampler: Sampler | None, base_ns: int) -> list[dict[str, Any]]:
     """A step for each call of the model, numbered from `first`. Steps never overlap, though calls may.
 
-    Without samples, all time between calls that no request spans is taken as idle.
+    Only the calls of `generate()` have names. Without samples, all time between calls that no request spans is taken as idle.
     """
     calls = sorted(calls, key=lambda call: call.end_ns)
     idle = _idle_spans(sampler, {call.thread for call in calls}) if sampler else None
@@ -35,7 +35,10 @@ def step_events(calls: Sequence[Mark], first: int, sampler: Sampler | None, base
     busy_from = [call.start_ns for call in calls]
     for index in reversed(range(len(calls) - 1)):
         busy_from[index] = min(busy_from[index : index + 2])
-    marks, start = [], busy_from[0]
+    marks, start, until = [], busy_from[0], sampler.last_ns if sampler else 0
+    if sampler and idle is not None:
+        pause = _longest(idle, sampler.since_ns, start)
+        start = pause[1] if pause else start if calls[0].name else min(sampler.since_ns, start)
     for index, call in enumerate(calls):
         end = next_start = call.end_ns
         if index + 1 < len(calls) and (resumed := busy_from[index + 1]) > end:
@@ -45,6 +48,8 @@ def step_events(calls: Sequence[Mark], first: int, sampler: Sampler | None, base
                 marks.append(Mark(IDLE_NAME, _TRACK, *pause))
             elif call.name:  # what a script does between its requests is no part of the next one's prefill
                 end = next_start = resumed
+        elif index + 1 == len(calls) and idle and (pause := _longest(idle, end, max(until, end))):
+            end = pause[0]
         marks.append(Mark(f"ProfilerStep#{first + index}", _TRACK, start, end))
         start = next_start
     naming = {"ph": "M", "name": "thread_name", "pid": os.getpid(), "tid": _TRACK, "args": {"name": "Steps"}}
@@ -54,7 +59,7 @@ def step_events(calls: Sequence[Mark], first: int, sampler: Sampler | None, base
 def _longest(idle: Sequence[Span], start: int, end: int) -> Span | None:
     """The longest pause between two times. It goes on through a moment's work, such as an event loop's timer."""
     pauses: list[Span] = []
-    for low, high in ((max(low, start), min(high, end)) for low, high in idle if low < end and high > start):
+    for low, high in ((max(low, start), min(high, end)) for low, high in idle if max(low, start) < min(high, end)):
         if pauses and low - pauses[-1][1] < min(pauses[-1][1] - pauses[-1][0], high - low):
             low = pauses.pop()[0]
         pauses.append((low, high))

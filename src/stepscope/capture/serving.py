@@ -22,7 +22,7 @@ from stepscope.capture.served_steps import step_events
 _MOST_REQUESTS = 8
 _LEAST_ITERATIONS = 4
 _DRAIN_SECONDS = 2
-_TAIL_SECONDS = 0.05
+_TAIL_SECONDS = 0.3  # for the rest of the last request
 _LONGEST_EXIT_SECONDS = 600
 
 
@@ -43,20 +43,16 @@ class _State(Enum):
     SAVING = auto()
 
 
-def can_record_all_threads(torch: Any) -> bool:
-    try:
-        torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
-    except (AttributeError, TypeError):
-        return False
-    return True
+def _is_model_running() -> bool:
+    """On any thread. Stacks also show the calls that began before we watched."""
+    return any(map(_is_in_forward, current_frames().values()))
 
 
-def is_inside_model(frame: FrameType | None) -> bool:
-    """Whether a module's `forward` is running in this stack, and not merely about to."""
+def _is_in_forward(frame: FrameType | None) -> bool:
     depth = 0
     while frame:
         if frame.f_code is ServingRecorder.before_call.__code__:
-            depth -= 1
+            depth -= 1  # it is held back
         depth += frame.f_code.co_name == "_call_impl"
         frame = frame.f_back
     return depth > 0
@@ -90,17 +86,23 @@ class ServingRecorder:
             if self._state == _State.RECORDING:
                 self._requests += starts_request
                 self._module_calls += modules
-            self._last_seen, self._is_in_call = time.monotonic(), True
+            self._last_seen = time.monotonic()
 
     def after_call(self, call: Mark) -> None:
         with self._changed:
-            self._last_seen, self._is_in_call = time.monotonic(), False
+            self._last_seen = time.monotonic()
             self._number += 1
             if self._state == _State.SKIPPING:
                 self._skipped += 1
+                if not self._by_request and self._has_skipped_enough(starts_request=True):
+                    self._set(_State.STARTING)  # now, so that what precedes the next call is recorded too
             elif self._since_ns and call.start_ns >= self._since_ns and self._state != _State.SAVING:
                 self._first_number = self._first_number if self._calls else self._number - 1
                 self._calls.append(call)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._state != _State.SKIPPING
 
     def finish(self) -> None:
         """Saves what has been recorded. Any thread may call it."""
@@ -114,7 +116,6 @@ class ServingRecorder:
         self._calls: list[Mark] = []
         self._skipped = self._requests = self._module_calls = self._since_ns = self._first_number = 0
         self._born = self._last_seen = self._held_until = time.monotonic()
-        self._is_in_call = False
 
     def _set(self, state: _State) -> None:
         with self._changed:
@@ -181,18 +182,12 @@ class ServingRecorder:
         return not self._is_ending
 
     def _has_gone_quiet(self) -> bool:
-        if not self._calls or self._is_in_call:
-            return False
-        return time.monotonic() - self._last_seen > (
-            _TAIL_SECONDS if self._has_enough(starts_request=True) else self._limits.quiet_seconds
-        )
+        patience = _TAIL_SECONDS if self._has_enough(starts_request=True) else self._limits.quiet_seconds
+        return bool(self._calls) and time.monotonic() - self._last_seen > patience and not _is_model_running()
 
     def _drain(self) -> None:
-        """Waits until no thread runs a module. Stacks also show calls that began before we watched."""
         deadline = time.monotonic() + _DRAIN_SECONDS
-        while not self._is_ending and time.monotonic() < deadline:
-            if not any(map(is_inside_model, current_frames().values())):
-                return
+        while not self._is_ending and time.monotonic() < deadline and _is_model_running():
             time.sleep(0.001)
 
     def _end_window(self) -> tuple[list[Mark], int]:
@@ -224,9 +219,6 @@ class _AllThreads(profile):
         super().start()
         if self._profiler:
             self._profiler.record_steps = False
-            if marker := getattr(self._profiler, "step_rec_fn", None):
-                marker.__exit__(None, None, None)
-                self._profiler.step_rec_fn = None
 
     def close(self) -> None:
         self._finish(body_failed=True)  # an empty recording needs no advice on calling step()

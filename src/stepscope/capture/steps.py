@@ -1,12 +1,13 @@
 """Finds where the steps of a program end, by watching its optimizers and the outermost calls of its modules."""
 
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from stepscope.capture.model_calls import ModelCalls
+from stepscope.capture.model_calls import ModelCalls, is_called_by_module
 
 # A program that has an optimizer, but has called its model this often without using it, is only evaluating.
 _CALLS_WITHOUT_OPTIMIZER = 500
@@ -34,6 +35,13 @@ class StepFinder:
                 modules.register_module_forward_pre_hook(self._before_module),
                 modules.register_module_forward_hook(self._after_module, always_call=True),
             ]
+
+    @property
+    def has_optimizer(self) -> bool:
+        return self._has_optimizer
+
+    def ignore_modules(self) -> None:
+        self._remove_module_hooks()
 
     def stop(self) -> None:
         self._is_watching = False
@@ -90,7 +98,10 @@ class StepFinder:
     def _before_module(self, module: Any, _: object) -> None:
         if self._is_tracing():
             return
-        self._depths.modules = depth = getattr(self._depths, "modules", 0) + 1
+        depth = getattr(self._depths, "modules", 0) + 1
+        if depth == 1 and is_called_by_module(sys._getframe()):  # we began to watch in the middle of that call
+            return
+        self._depths.modules = depth
         if depth == 1:
             self._at_work()
 
@@ -106,4 +117,4 @@ class StepFinder:
     def _remove_module_hooks(self) -> None:
         while self._module_hooks:
             self._module_hooks.pop().remove()
-        self._depths.modules = 0
+        self._depths = threading.local()  # other threads may be inside a module, and will not be seen to leave it

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 import time
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
@@ -12,6 +13,10 @@ from stepscope.model.errors import FileError, UsageError
 EXIT_STATUS = "Exit status: the program's own; 2 for bad usage."
 _GAUDI_ONLY = ("gaudi_mode", "gaudi_template", "forbid_fallback", "dump_graphs", "bridge_logs")
 _MOST_RANKS = 10_000  # they reach the program in one variable, whose size the system limits
+
+
+class _Default(int):
+    """A count that the user did not give."""
 
 
 def _count(text: str) -> int:
@@ -40,7 +45,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         ("repeat", 1, "times to do all that; 0 for ever"),
     ):
         parser.add_argument(
-            f"--{name}", metavar="N", type=_count, default=default, help=f"{meaning} (default: {default})"
+            f"--{name}", metavar="N", type=_count, default=_Default(default), help=f"{meaning} (default: {default})"
         )
     for name, meaning in (
         ("shapes", "input shapes"),
@@ -89,6 +94,8 @@ def record(options: Namespace) -> int:
     }
     settings = {"dir": folder, "profile": cycle, "on_signal": options.on_signal, "summary": not options.no_summary}
     settings |= {"pid": os.getpid(), "python": sys.executable, "since_ns": time.time_ns()}
+    schedule = options.wait, options.warmup, options.active
+    settings["has_default_schedule"] = all(isinstance(count, _Default) for count in schedule)
     boot = os.path.join(os.path.dirname(attach.__file__), "boot")
     environment = {"PYTHONPATH": os.pathsep.join(filter(None, (boot, os.environ.get("PYTHONPATH"))))}
     environment[attach.SETTINGS_VARIABLE] = json.dumps(settings)
@@ -110,6 +117,8 @@ def record(options: Namespace) -> int:
     if setup:
         setup.apply()
     sys.stdout.flush()
+    if options.on_signal:  # inherited, so that the signal kills no launcher that is not Python
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     return os.execve(command[0], command, os.environ | environment)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from stepscope.derive.programs import program_steps
 from stepscope.derive.repetition import infer_steps
+from stepscope.derive.requests import confirm_requests, fit_steps_to_operators, start_after_idle_time
 from stepscope.knowledge.python_frames import is_shutdown
 from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, ids, is_any, max_by, pieces, sum_by
 from stepscope.model.kinds import Edge, Kind, Role
@@ -13,6 +14,7 @@ from stepscope.sources.scratch import Scratch
 
 def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
     events = trace.events
+    confirm_requests(trace)
     events.step = scratch.full(len(events), -1, np.int32)
     steps = _marked_steps(trace, links) or program_steps(trace) or infer_steps(trace) or _one_window(events)
     if steps is None:
@@ -24,6 +26,7 @@ def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
         steps.partial = np.array([trace.capture.is_cut or trace.capture.last_good_ns is not None])
         return
     _end_at_shutdown(trace)
+    fit_steps_to_operators(trace)
     _assign_events(trace)
     work = events.timed(events.work)
     owned = work[events.step[work] >= 0]
@@ -31,6 +34,7 @@ def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
     last_work = max_by(events.step[owned], events.end(owned), len(steps))
     steps.end = np.maximum.accumulate(np.maximum(np.maximum(_host_limit(trace), last_work), first))
     steps.start = np.concatenate([[first], steps.end[:-1]])
+    start_after_idle_time(trace)
     steps.partial = lacks_records(trace) | _caught_in_part(trace)
 
 

@@ -30,7 +30,8 @@ def idle_server(holders: Holders) -> Intervals:
     """When a job that does not train waited for requests."""
     trace, frames = holders.trace, holders.rows[holders.is_frame]
     frames = frames[trace.names.classify(trace.events.name[frames], waits_for_requests, bool)]
-    return trace.events.covered(frames) if len(frames) and not trains(trace) else Intervals.none()
+    rows = np.append(frames, trace.events.with_role(Role.IDLE))
+    return trace.events.covered(rows) if len(rows) and not trains(trace) else Intervals.none()
 
 
 def host_work(holders: Holders, long: Intervals, explained: Intervals, steps: Ids) -> HostWork:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from stepscope.knowledge import side_work
+from stepscope.knowledge import serving_marks, side_work
 from stepscope.model.kinds import Kind, Role
 
 # The keys under which its profiler records each argument, by meaning.
@@ -37,7 +37,9 @@ _OPERATOR_ROLES = {
     Role.FORWARD: r"(Distributed|FullySharded)?DataParallel\.forward",
     Role.MODULE: r"\[pl\]\[module\].*",
     Role.COMMUNICATION: _COLLECTIVE + r"|c10d::.*|_c10d_functional::.*|record_param_comms",
-    Role.ITERATION: r"execute_(\d+_)?context_\d.*|step\[[A-Z_]+ .*\]",
+    Role.ITERATION: r"execute_(\d+_)?context_\d.*|step\[[A-Z_]+ .*\]|" + serving_marks.ITERATION_PATTERN,
+    Role.REQUEST: serving_marks.REQUEST_PATTERN,
+    Role.IDLE: serving_marks.IDLE_NAME,
     Role.COMPILATION: r".*\(dynamo_timed\)|entire_frame_compile|_compile\.compile_inner|backend_compile",
     Role.GARBAGE_COLLECTION: r"Python GC.*",
     Role.SETUP: r"aten::(empty|zeros?|ones|full|rand|randn|randint|arange|tensor|fill|uniform|normal|random|lift_fresh"
@@ -100,7 +102,9 @@ def kind_on_mtia(name: str) -> Kind:
 
 
 def serving_batch(name: str) -> tuple[str | None, int | None]:
-    """The mode and the number of requests that vLLM or SGLang put in the name of an iteration."""
+    """The mode and the number of requests that vLLM, SGLang or our recorder put in the name of an iteration."""
+    if own := re.match(r"generate\[(prefill|decode)\b", name):
+        return own[1], serving_marks.iteration_counts(name).batch
     if counts := re.search(r"context_(\d{1,9})\(.*generation_(\d{1,9})\(", name[:1000]):
         prefill, decode = map(int, counts.groups())
         mode = "mixed" if prefill and decode else "prefill" if prefill else "decode" if decode else None

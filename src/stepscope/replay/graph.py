@@ -10,6 +10,7 @@ from enum import IntEnum
 import numpy as np
 
 from stepscope.derive.collectives import Collectives, collectives_of
+from stepscope.derive.requests import between_steps
 from stepscope.derive.silences import SHORTEST_NS
 from stepscope.derive.threads import driving_tracks
 from stepscope.derive.unrecorded import unrecorded_time
@@ -72,6 +73,7 @@ class Graph:
     certainty: Codes
     wait_edges: WaitEdges = field(repr=False)
     relays: tuple[Ids, Times, Times] = field(repr=False)  # launch edges with host time in them, its start and end
+    idle: Intervals = field(default_factory=Intervals.none)  # between a server's steps; the replay skips it
 
     def wait_edge(self, rows: Ids) -> Ids:
         return len(self.moments) - 1 + len(self.queues) + rows
@@ -83,9 +85,14 @@ class Graph:
     def step_nodes(self) -> Ids:
         return np.arange(len(self.recorded) - len(self.steps) - 1, len(self.recorded))
 
+    @property
+    def recorded_steps(self) -> Times:
+        edges = self.recorded[self.step_nodes]
+        return np.diff(edges) - self.idle.within(edges[:-1], edges[1:])
+
     def host_weights(self, change: Change, waited: Mask) -> Times:
         """`waited` is a mask over the waits; the others count as work."""
-        return _host_time(self.moments, ((self.waits.blocked(waited), 0.0), *change.host))
+        return _host_time(self.moments, ((self.waits.blocked(waited), 0.0), (self.idle, 0.0), *change.host))
 
     def relay_savings(self, change: Change) -> Times:
         """What a change of the host's time takes off each of `relays`."""
@@ -110,6 +117,7 @@ class _Builder:
         begin, end = int(host_start[0]), int(max(host_end.max(), host_start[-1]))
         self.waits = waits = waits_between(trace, begin, end)
         self.blocked = waits.blocked(waits.rows.certainty >= Certainty.LIKELY)
+        self.idle = between_steps(trace)
         self.queues = queues = queues_of(trace, waits.rows, begin, end, int(trace.steps.end[steps[-1]]))
         self.latencies, self.awaits = latencies_of(trace, queues), wait_edges(trace, waits.rows, queues)
         loading = events.with_role(Role.DATA_LOADING)
@@ -141,7 +149,7 @@ class _Builder:
         inputs = queues, self.waits, self.blocked, collectives_of(trace, rank)
         nodes = self.moments, steps, trace.steps.number[steps], self.host_step_nodes, recorded
         relays = first_launch + relayed, since, since + length
-        return Graph(*inputs, *nodes, source, target, weight, link, certainty, self.awaits, relays)
+        return Graph(*inputs, *nodes, source, target, weight, link, certainty, self.awaits, relays, self.idle)
 
     def _node_at(self, times: Times) -> Ids:
         return np.searchsorted(self.moments, times)
@@ -155,7 +163,7 @@ class _Builder:
     def _host_edges(self) -> _Edges:
         nodes = np.arange(len(self.moments))
         link = np.where(self.loads.contains(self.moments[:-1]), Link.DATA_LOADING, Link.HOST)
-        return nodes[:-1], nodes[1:], _host_time(self.moments, ((self.blocked, 0.0),)), link
+        return nodes[:-1], nodes[1:], _host_time(self.moments, ((self.blocked, 0.0), (self.idle, 0.0))), link
 
     def _work_edges(self, done: Times) -> _Edges:
         events, queues = self.trace.events, self.queues

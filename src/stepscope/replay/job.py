@@ -175,7 +175,7 @@ class Job:
         last_edge = np.full(len(self.recorded), -1, np.int32)
         last_edge[self.target[decides]] = decides
         return Outcome(
-            [np.diff(self.recorded[self.step_nodes(rank)]) for rank in range(len(self.graphs))],
+            [graph.recorded_steps for graph in self.graphs],
             self.recorded,
             weight,
             last_edge,

@@ -22,8 +22,11 @@ from stepscope.analyses.replay_report import (
     uncertainty_notes,
     with_replay_checks,
 )
+from stepscope.analyses.serving import REQUESTS, batches_of, requests_table
 from stepscope.analyses.set_aside import REASONS, count_column
+from stepscope.analyses.step_statistics import STATISTICS, statistics_table
 from stepscope.analyses.summary.conclusion import CONCLUSION, conclusion_table
+from stepscope.derive.requests import between_steps
 from stepscope.findings.candidate import Case
 from stepscope.findings.proposing import Proposals, proposals
 from stepscope.findings.ranking import findings
@@ -66,6 +69,8 @@ STEP_TIME = Schema.of(
     start_up_steps=("count", "1 if the first step is set aside for start-up that the others lack."),
     empty_tail_steps=("count", "1 if the last step is set aside for time at its end with nothing recorded."),
     shutdown_steps=("count", "1 if the last step is set aside because the program ended in it."),
+    idle_ns=("ns", "For a server that `record` watched, all its idle time between requests. That is in no step."),
+    idle_share=("share", "That time's part of the whole, from the first step to the last."),
 )
 BREAKDOWN = Schema.of(
     "breakdown",
@@ -76,7 +81,20 @@ BREAKDOWN = Schema.of(
     mean_ns=("ns", "Its time in the mean step."),
     share=("share", "Its part of the step."),
 ).shown_as("Step breakdown")
-TABLES = (DEVICES, STEP_TIME, BREAKDOWN, kernels.KERNELS, ops.OPS, CHECKS, DAMAGE, TRACES, REPLAY, CONCLUSION)
+_OF_SERVERS = (STATISTICS.shown_as("Steps by mode"), REQUESTS)
+TABLES = (
+    DEVICES,
+    STEP_TIME,
+    BREAKDOWN,
+    kernels.KERNELS,
+    ops.OPS,
+    CHECKS,
+    DAMAGE,
+    TRACES,
+    REPLAY,
+    CONCLUSION,
+    *_OF_SERVERS,
+)
 
 
 @dataclass(frozen=True)
@@ -89,6 +107,7 @@ class _SummaryPart:
 def per_trace(subject: Subject, *, source_root: str | None = None) -> _SummaryPart:
     tables = [_devices(subject), _step_time(subject), _breakdown(subject), _operators(subject)]
     tables += [check_table(subject), damage_table(subject), trace_table(subject)]
+    tables += [_modes(subject), requests_table(subject)]
     kernel_sums, sample = kernels.kernel_sums(subject, with_averages=False), sampled_rank(subject)
     replayed = sample and (sample[0], *proposals(Case(subject.trace, *sample, source_root, subject.typical_steps)))
     return _SummaryPart(Answer(tables), kernel_sums, replayed)
@@ -153,7 +172,15 @@ def _step_time(subject: Subject) -> Table:
         "max_ns": int(length.max()),
         "stdev_ns": round(float(length.std(ddof=1))) if len(length) > 1 else None,
     }
+    if idle := between_steps(subject.trace).length:
+        row |= {"idle_ns": idle, "idle_share": idle / int(steps.end[-1] - steps.start[0])}
     return STEP_TIME.table([row], trace_id=subject.trace_id)
+
+
+def _modes(subject: Subject) -> Table:
+    batches = batches_of(subject.trace)
+    rows = statistics_table(subject, batches).rows() if batches else []
+    return _OF_SERVERS[0].table([row for row in rows if row["mode"] != "all"])
 
 
 def _breakdown(subject: Subject) -> Table:

@@ -10,7 +10,8 @@ from markupsafe import Markup
 
 from stepscope.analyses.kernels import page as kernels_page
 from stepscope.analyses.ops import page as ops_page
-from stepscope.analyses.set_aside import set_aside_phrase
+from stepscope.analyses.set_aside import REASONS, count_column, set_aside_phrase
+from stepscope.analyses.summary.serving import modes_of, serving_sentences
 from stepscope.analyses.summary.terminal import checks_by_name, slowest_step, verdict_of, whose_checks
 from stepscope.model import units
 from stepscope.model.answer import Answer, Row, grouped
@@ -37,10 +38,12 @@ def draw_head(answer: Answer, context: PageContext) -> Head:
 def _verdict(answer: Answer, context: PageContext) -> Markup:
     checks = checks_by_name(answer)
     warnings = [same for same in checks if same[0]["level"] == "warning"]
+    steps = answer["step_time"].rows()
+    lead = [*(serving_sentences(answer, slowest_step(steps)) if steps else ()), verdict_of(answer["breakdown"].rows())]
     return context.render(
         os.path.join(os.path.dirname(__file__), "head.html"),
-        tiles=[_step(answer, context), *_busy(answer, context), _saving(answer, context), _trust(warnings, context)],
-        lead=messages.translate(verdict_of(answer["breakdown"].rows()), context.language),
+        tiles=[*_steps(answer, context), *_busy(answer, context), _saving(answer, context), _trust(warnings, context)],
+        lead=" ".join(messages.translate(sentence, context.language) for sentence in lead if sentence),
         findings=answer.findings,
         conclusions=[*filter(None, answer["conclusion"].columns["message"])],
         warnings=warnings,
@@ -58,8 +61,20 @@ def _what_was_recorded(answer: Answer, context: PageContext) -> str:
     return " · ".join([*facts, context.t("{count} events", count=f"{sum(trace['events'] for trace in traces):,}")])
 
 
-def _step(answer: Answer, context: PageContext) -> Tile:
-    t, rows = context.t, answer["step_time"].rows()
+def _steps(answer: Answer, context: PageContext) -> list[Tile]:
+    rows = answer["step_time"].rows()
+    if not rows or not (modes := modes_of(answer, step := slowest_step(rows))):
+        return [_step(rows, context)]
+    step = step | {count_column(reason): 0 for reason in REASONS}
+    return [
+        replace(_step([step | mode] * len(rows), context), label=context.t("Median {mode} step", mode=name))
+        for mode in modes
+        for name in [context.label(mode["mode"])]
+    ]
+
+
+def _step(rows: list[Row], context: PageContext) -> Tile:
+    t = context.t
     if not rows:
         return Tile(t("Step time"), t("unknown"), t("Nothing here has a place in time."))
     step = slowest_step(rows)

@@ -5,7 +5,8 @@ import os
 from collections import Counter, defaultdict
 from statistics import median
 
-from stepscope.analyses.set_aside import set_aside_phrase
+from stepscope.analyses.set_aside import REASONS, count_column, set_aside_phrase
+from stepscope.analyses.summary.serving import modes_of, serving_sentences
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.knowledge.pytorch_names import serving_batch
 from stepscope.model.answer import Answer, Row, grouped
@@ -116,7 +117,17 @@ def _draw_trust(screen: Screen, answer: Answer, trace_count: int) -> None:
 
 
 def _draw_step(screen: Screen, answer: Answer) -> None:
-    _entry(screen, say("Step"), *_step_phrases(answer["step_time"].rows()))
+    rows = answer["step_time"].rows()
+    step = slowest_step(rows) if rows else None
+    if step and (modes := modes_of(answer, step)):
+        for index, mode in enumerate(modes):
+            aside = {count_column(reason): 0 for reason in REASONS} if index + 1 < len(modes) else {}
+            phrases = _step_phrases([step | mode | aside | {"anchor": None}] * len(rows))
+            _entry(screen, "" if index else say("Step"), term(mode["mode"]), " ", *phrases)
+    else:
+        _entry(screen, say("Step"), *_step_phrases(rows))
+    for sentence in serving_sentences(answer, step) if step else ():
+        _entry(screen, "", sentence)
     if sentence := verdict_of(answer["breakdown"].rows()):
         _entry(screen, "", sentence)
     for message in filter(None, answer["conclusion"].columns["message"]):

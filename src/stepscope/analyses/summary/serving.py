@@ -1,0 +1,44 @@
+"""What the summary says of a server, in the terminal and on the page."""
+
+from statistics import median
+
+from stepscope.model.answer import Answer, Row
+from stepscope.model.message import say
+from stepscope.model.units import counted, duration
+
+
+def modes_of(answer: Answer, step: Row) -> list[Row]:
+    """The statistics of each mode of the worker that `step` is of, where one figure would pool several."""
+    rows = answer["statistics"].where(trace_id=step["trace_id"])
+    return rows if len(rows) > 1 else []
+
+
+def serving_sentences(answer: Answer, step: Row) -> list[str]:
+    found = []
+    if requests := answer["requests"].where(trace_id=step["trace_id"]):
+        found.append(
+            say(
+                "{requests} of {prompt} prompt tokens and {new} new ones; the median took {time}.",
+                requests=counted(len(requests), "request"),
+                prompt=_range(requests, "prompt_tokens"),
+                new=_range(requests, "new_tokens"),
+                time=duration(round(median(row["duration_ns"] for row in requests))),
+            )
+        )
+    if step["idle_ns"]:
+        found.append(
+            say(
+                "Idle between requests for {share:.0%} of the time ({time}), which is in no step.",
+                share=step["idle_share"],
+                time=duration(step["idle_ns"]),
+            )
+        )
+    return found
+
+
+def _range(rows: list[Row], column: str) -> str:
+    counts = [row[column] for row in rows if row[column] is not None]
+    if not counts:
+        return "?"
+    low, high = f"{min(counts):,}", f"{max(counts):,}"
+    return low if low == high else say("{low} to {high}", low=low, high=high)
