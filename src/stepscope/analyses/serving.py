@@ -75,7 +75,7 @@ def requests_table(subject: Subject) -> Table:
 
 
 def _steps_spanned(trace: Trace, rows: Ids) -> tuple[Ids, Ids]:
-    """The first and last step of each iteration. They differ only where requests run side by side on several threads."""
+    """The first and last step of each iteration. They differ only where requests run side by side."""
     events, first = trace.events, trace.events.step[rows]
     if not len(events.with_role(Role.REQUEST)) or events.covered(rows).length >= events.known_duration(rows).sum():
         return first, first

@@ -27,7 +27,7 @@ _KEPT_CONNECTION = r".*/http/server\.py:handle_one_request"
 def step_events(calls: Sequence[Mark], first: int, sampler: Sampler | None, base_ns: int) -> list[dict[str, Any]]:
     """A step for each call of the model, numbered from `first`. Steps never overlap, though calls may.
 
-    Only the calls of `generate()` have names. Without samples, all time between calls that no request spans is taken as idle.
+    Only the calls of `generate()` have names. Without samples, all time between requests is taken as idle.
     """
     calls = sorted(calls, key=lambda call: call.end_ns)
     idle = _idle_spans(sampler, {call.thread for call in calls}) if sampler else None

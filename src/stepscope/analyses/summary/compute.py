@@ -22,10 +22,10 @@ from stepscope.analyses.replay_report import (
     uncertainty_notes,
     with_replay_checks,
 )
-from stepscope.analyses.serving import REQUESTS, batches_of, requests_table
+from stepscope.analyses.serving import batches_of, requests_table
 from stepscope.analyses.set_aside import REASONS, count_column
 from stepscope.analyses.step_statistics import STATISTICS, statistics_table
-from stepscope.analyses.summary.conclusion import CONCLUSION, conclusion_table
+from stepscope.analyses.summary.conclusion import CONCLUSION, conclusion_table, idle_notes, idle_share_of
 from stepscope.derive.requests import between_steps
 from stepscope.findings.candidate import Case
 from stepscope.findings.proposing import Proposals, proposals
@@ -81,7 +81,7 @@ BREAKDOWN = Schema.of(
     mean_ns=("ns", "Its time in the mean step."),
     share=("share", "Its part of the step."),
 ).shown_as("Step breakdown")
-_OF_SERVERS = (STATISTICS.shown_as("Steps by mode"), REQUESTS)
+MODES = STATISTICS.shown_as("Steps by mode")
 TABLES = (
     DEVICES,
     STEP_TIME,
@@ -102,6 +102,7 @@ class _SummaryPart:
     answer: Answer
     kernels: Table
     replayed: tuple[Rank, Proposals, list[str]] | None
+    idle_share: float
 
 
 def per_trace(subject: Subject, *, source_root: str | None = None) -> _SummaryPart:
@@ -110,7 +111,7 @@ def per_trace(subject: Subject, *, source_root: str | None = None) -> _SummaryPa
     tables += [_modes(subject), requests_table(subject)]
     kernel_sums, sample = kernels.kernel_sums(subject, with_averages=False), sampled_rank(subject)
     replayed = sample and (sample[0], *proposals(Case(subject.trace, *sample, source_root, subject.typical_steps)))
-    return _SummaryPart(Answer(tables), kernel_sums, replayed)
+    return _SummaryPart(Answer(tables), kernel_sums, replayed, idle_share_of(subject))
 
 
 def merge(parts: Sequence[_SummaryPart], **_: Any) -> Answer:
@@ -128,7 +129,9 @@ def merge(parts: Sequence[_SummaryPart], **_: Any) -> Answer:
         pooled["checks"] = with_replay_checks(whole["checks"], pooled["replay"])
         notes = [*uncertainty_notes(ranks)] if any(each.saving_ns for each in found) else []
         notes += dict.fromkeys(failure for _, _, failures in replayed for failure in failures)
-    pooled["conclusion"] = conclusion_table(search, whole["step_time"], whole["breakdown"], pooled["replay"])
+    idle = min(part.idle_share for part in parts)
+    pooled["conclusion"] = conclusion_table(search, whole["step_time"], whole["breakdown"], pooled["replay"], idle)
+    notes += idle_notes(idle, found)
     tables = [pooled[schema.name] if schema.name in pooled else whole[schema.name] for schema in TABLES]
     return Answer(tables, [*trust_warnings(pooled["replay"]), *notes], found)
 
@@ -180,7 +183,7 @@ def _step_time(subject: Subject) -> Table:
 def _modes(subject: Subject) -> Table:
     batches = batches_of(subject.trace)
     rows = statistics_table(subject, batches).rows() if batches else []
-    return _OF_SERVERS[0].table([row for row in rows if row["mode"] != "all"])
+    return MODES.table([row for row in rows if row["mode"] != "all"])
 
 
 def _breakdown(subject: Subject) -> Table:

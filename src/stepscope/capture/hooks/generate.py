@@ -200,9 +200,9 @@ def _rows_and_length(*tensors: Any, dimensions: int) -> tuple[int, int] | None:
     """Of the first tensor that has so many dimensions. Tokens are whole numbers, and sound is not."""
     tensor_type = sys.modules["torch"].Tensor
     for tensor in tensors:
-        if isinstance(tensor, tensor_type) and tensor.dim() == dimensions and not tensor.is_nested:
-            if dimensions == 3 or not tensor.dtype.is_floating_point:
-                return tensor.shape[0], tensor.shape[1]
+        fits = isinstance(tensor, tensor_type) and tensor.dim() == dimensions and not tensor.is_nested
+        if fits and (dimensions == 3 or not tensor.dtype.is_floating_point):
+            return tensor.shape[0], tensor.shape[1]
     return None
 
 
