@@ -22,7 +22,7 @@ from stepscope.analyses.replay_report import (
     uncertainty_notes,
     with_replay_checks,
 )
-from stepscope.analyses.serving import batches_of, requests_table
+from stepscope.analyses.serving import REQUESTS, batches_of, requests_table
 from stepscope.analyses.set_aside import REASONS, count_column
 from stepscope.analyses.step_statistics import STATISTICS, statistics_table
 from stepscope.analyses.summary.conclusion import CONCLUSION, conclusion_table, idle_notes, idle_share_of
@@ -93,7 +93,8 @@ TABLES = (
     TRACES,
     REPLAY,
     CONCLUSION,
-    *_OF_SERVERS,
+    MODES,
+    REQUESTS,
 )
 
 
