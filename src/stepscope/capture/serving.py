@@ -49,13 +49,11 @@ def _is_model_running() -> bool:
 
 
 def _is_in_forward(frame: FrameType | None) -> bool:
-    depth = 0
-    while frame:
-        if frame.f_code is ServingRecorder.before_call.__code__:
-            depth -= 1  # it is held back
-        depth += frame.f_code.co_name == "_call_impl"
+    while frame and frame.f_code is not ServingRecorder.before_call.__code__:  # there it is held back
+        if frame.f_code.co_name in ("_call_impl", "compile_wrapper"):
+            return True
         frame = frame.f_back
-    return depth > 0
+    return False
 
 
 class ServingRecorder:
