@@ -5,17 +5,18 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.derive.nesting import outermost
+from stepscope.derive.requests import ran_side_by_side
 from stepscope.knowledge.pytorch_names import serving_batch
 from stepscope.knowledge.serving_marks import iteration_counts, request_counts
 from stepscope.model.answer import TRACE_AND_RANK, Row, Schema, Table
-from stepscope.model.arrays import Ids
+from stepscope.model.arrays import Times
 from stepscope.model.kinds import Role
 from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 
 REQUESTS = Schema.of(
     "requests",
-    "Each call of `generate()` that was recorded whole. Counts are for each row of its batch, padding included.",
+    "Each call of `generate()` or a served model that was recorded whole. Tokens are each row's, padding included.",
     **TRACE_AND_RANK,
     step=("id", "The step that it began in."),
     batch=("count", "The prompts in the call."),
@@ -38,15 +39,13 @@ def batches_of(trace: Trace) -> dict[int, Batch]:
     events = trace.events
     rows = outermost(events, events.with_role(Role.ITERATION))
     rows = rows[events.step[rows] >= 0]
-    first, last = _steps_spanned(trace, rows)
     batches: dict[int, Batch] = {}
-    for low, high, name in zip(first.tolist(), last.tolist(), trace.names.take(events.name[rows]), strict=True):
+    are_one = not ran_side_by_side(trace)  # two engines may each mark the one iteration
+    for step, name in zip(events.step[rows].tolist(), trace.names.take(events.name[rows]), strict=True):
         batch = Batch(*serving_batch(name), *iteration_counts(name)[1:])
-        for step in range(low, high + 1):
-            if (earlier := batches.setdefault(step, batch)) is not batch:
-                mode = batch.mode if earlier.mode == batch.mode else "mixed"
-                # Two engines may each mark the one iteration, but requests on several threads have a batch each.
-                batches[step] = Batch(*earlier[:2]) if earlier[:2] == batch[:2] and first is last else Batch(mode)
+        if (earlier := batches.setdefault(step, batch)) is not batch:
+            mode = batch.mode if earlier.mode == batch.mode else "mixed"
+            batches[step] = Batch(*batch[:2]) if are_one and earlier[:2] == batch[:2] else Batch(mode)
     return batches
 
 
@@ -74,9 +73,12 @@ def requests_table(subject: Subject) -> Table:
     return REQUESTS.table(found, trace_id=subject.trace_id, rank=subject.identity.rank)
 
 
-def _steps_spanned(trace: Trace, rows: Ids) -> tuple[Ids, Ids]:
-    """The first and last step of each iteration. They differ only where requests run side by side."""
-    events, first = trace.events, trace.events.step[rows]
-    if not len(events.with_role(Role.REQUEST)) or events.covered(rows).length >= events.known_duration(rows).sum():
-        return first, first
-    return first, np.maximum(np.searchsorted(trace.steps.host_start, events.end(rows)) - 1, first)
+def overlapping_iterations(subject: Subject) -> dict[str, Times]:
+    """Their lengths by mode, if requests ran side by side. Then they share steps, whose times are no mode's."""
+    trace, events = subject.trace, subject.trace.events
+    if not ran_side_by_side(trace):
+        return {}
+    rows = subject.chosen(events.timed(events.with_role(Role.ITERATION)))
+    codes = {"prefill": 1, "decode": 2}
+    mode = trace.names.classify(events.name[rows], lambda name: codes.get(serving_batch(name)[0] or "", 0))
+    return {name: events.duration[rows[mode == code]] for name, code in codes.items() if (mode == code).any()}

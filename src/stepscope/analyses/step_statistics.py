@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from stepscope.analyses.serving import Batch
+from stepscope.analyses.serving import Batch, overlapping_iterations
 from stepscope.model.answer import TRACE_AND_RANK, Schema, Table
 from stepscope.model.subject import Subject
 
@@ -30,8 +30,10 @@ def statistics_table(subject: Subject, batches: dict[int, Batch]) -> Table:
         if mode := batches.get(step, Batch()).mode:
             groups.setdefault(mode, []).append(step)
     rows = []
-    for mode, members in groups.items():
-        length = np.sort((steps.end - steps.start)[members])
+    lengths = {mode: (steps.end - steps.start)[members] for mode, members in groups.items()}
+    if overlapping := overlapping_iterations(subject):
+        lengths = {mode: each for mode, each in lengths.items() if mode == "all"} | overlapping
+    for mode, length in zip(lengths, map(np.sort, lengths.values()), strict=True):
         row = {"mode": mode, "steps": len(length), "min_ns": int(length[0]), "max_ns": int(length[-1])}
         row |= {"median_ns": round(float(np.median(length))), "mean_ns": round(float(length.mean()))}
         for percentile, least_steps in ((90, 10), (99, 100)):

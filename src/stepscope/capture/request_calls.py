@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from stepscope.capture.hooks import generate
 from stepscope.capture.imports import when_imported
 from stepscope.capture.marks import Mark
+from stepscope.knowledge.serving_marks import CALL_NAME
 
 if TYPE_CHECKING:
     from stepscope.capture.serving import ServingRecorder
@@ -50,7 +51,7 @@ class Requests(generate.Listener):
         return bool((recorder := self._recorder) and recorder.has_begun)
 
     def is_own_thread(self) -> bool:
-        return threading.current_thread().name == "stepscope"
+        return threading.current_thread().name == "stepscope" or getattr(self._calls, "is_preparing", False)
 
     def before_call(self) -> bool:
         """Of an outermost module. Returns whether it is dealt with here."""
@@ -67,7 +68,7 @@ class Requests(generate.Listener):
         """Of the model. Returns whether it is dealt with here."""
         start_ns, self._calls.start_ns = getattr(self._calls, "start_ns", 0), 0
         if (recorder := self._recorder) and start_ns and not self._generates:
-            recorder.after_call(Mark.here("", start_ns, time.time_ns()))
+            recorder.after_call(Mark.here(CALL_NAME, start_ns, time.time_ns()))
         return recorder is not None or self._generates
 
     def before_iteration(self, model: Any, *, starts_request: bool) -> None:
@@ -112,7 +113,11 @@ class Requests(generate.Listener):
                 from stepscope.capture.serving import ServingRecorder
 
                 by_request = generates and self._settings.get("has_default_schedule", False)
-                self._recorder = ServingRecorder(self._settings, self._at_end, by_request=by_request)
+                self._calls.is_preparing = True
+                try:
+                    self._recorder = ServingRecorder(self._settings, self._at_end, by_request=by_request)
+                finally:
+                    self._calls.is_preparing = False
             self._generates = generates
 
 

@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 from operator import itemgetter
 from typing import Any
 
 from stepscope.capture.marks import Mark
 from stepscope.capture.sampling import Frame, Sampler
-from stepscope.knowledge.serving_marks import IDLE_NAME
+from stepscope.knowledge.pytorch_names import serving_batch
+from stepscope.knowledge.serving_marks import CALL_NAME, IDLE_NAME
 
 Span = tuple[int, int]
 
@@ -25,35 +26,41 @@ _KEPT_CONNECTION = r".*/http/server\.py:handle_one_request"
 
 
 def step_events(calls: Sequence[Mark], first: int, sampler: Sampler | None, base_ns: int) -> list[dict[str, Any]]:
-    """A step for each call of the model, numbered from `first`. Steps never overlap, though calls may.
+    """A step for each call of the model, numbered from `first`. Calls that overlap share one.
 
-    Only the calls of `generate()` have names. Without samples, all time between requests is taken as idle.
+    Without samples, all time between requests is taken as idle.
     """
-    calls = sorted(calls, key=lambda call: call.end_ns)
+    runs, generates = _merged(calls), calls[0].name != CALL_NAME
     idle = _idle_spans(sampler, {call.thread for call in calls}) if sampler else None
-    # When the earliest of the calls that have yet to end began.
-    busy_from = [call.start_ns for call in calls]
-    for index in reversed(range(len(calls) - 1)):
-        busy_from[index] = min(busy_from[index : index + 2])
-    marks, start, until = [], busy_from[0], sampler.last_ns if sampler else 0
+    marks, start = [] if generates else list(calls), runs[0].start_ns
     if sampler and idle is not None:
         pause = _longest(idle, sampler.since_ns, start)
-        start = pause[1] if pause else start if calls[0].name else min(sampler.since_ns, start)
-    for index, call in enumerate(calls):
-        end = next_start = call.end_ns
-        if index + 1 < len(calls) and (resumed := busy_from[index + 1]) > end:
-            is_in_request = calls[index + 1].name.startswith("generate[decode")
-            if not is_in_request and (pause := (end, resumed) if idle is None else _longest(idle, end, resumed)):
-                end, next_start = pause
-                marks.append(Mark(IDLE_NAME, _TRACK, *pause))
-            elif call.name:  # what a script does between its requests is no part of the next one's prefill
-                end = next_start = resumed
-        elif index + 1 == len(calls) and idle and (pause := _longest(idle, end, max(until, end))):
-            end = pause[0]
-        marks.append(Mark(f"ProfilerStep#{first + index}", _TRACK, start, end))
+        start = pause[1] if pause else start if generates else min(sampler.since_ns, start)
+    for number, (run, following) in enumerate(zip_longest(runs, runs[1:]), first):
+        end = next_start = run.end_ns
+        if not following:
+            end = pause[0] if sampler and idle and (pause := _longest(idle, end, sampler.last_ns)) else end
+        elif serving_batch(following.name)[0] != "decode" and (
+            pause := (end, following.start_ns) if idle is None else _longest(idle, end, following.start_ns)
+        ):
+            end, next_start = pause
+            marks.append(Mark(IDLE_NAME, _TRACK, *pause))
+        elif generates:  # what a script does between its requests is no part of the next one's prefill
+            end = next_start = following.start_ns
+        marks.append(Mark(f"ProfilerStep#{number}", _TRACK, start, end))
         start = next_start
     naming = {"ph": "M", "name": "thread_name", "pid": os.getpid(), "tid": _TRACK, "args": {"name": "Steps"}}
     return [naming, *(mark.event(base_ns) for mark in marks)]
+
+
+def _merged(calls: Sequence[Mark]) -> list[Mark]:
+    runs: list[Mark] = []
+    for call in sorted(calls, key=lambda call: call.start_ns):
+        if runs and call.start_ns < runs[-1].end_ns:
+            runs[-1] = runs[-1]._replace(end_ns=max(runs[-1].end_ns, call.end_ns))
+        else:
+            runs.append(call)
+    return runs
 
 
 def _longest(idle: Sequence[Span], start: int, end: int) -> Span | None:

@@ -69,6 +69,8 @@ class ServingRecorder:
         self._state, self._is_ending = _State.SKIPPING, False
         self._number = 0  # of calls begun
         self._reset()
+        # Kineto complains if it is first prepared on another thread than torch's, but that may take a live request long.
+        self._prepared = None if settings["on_signal"] else self._prepare()
         self.thread = threading.Thread(target=self._run, name="stepscope", daemon=True)
         self.thread.start()
 
@@ -151,10 +153,15 @@ class ServingRecorder:
             if not self._is_ending:
                 self._at_end()
 
-    def _record_once(self) -> bool:
-        """Returns whether another recording can follow."""
+    def _prepare(self) -> "_AllThreads":
         recording = _AllThreads(self._settings, self._end_window)
         recording.start()
+        return recording
+
+    def _record_once(self) -> bool:
+        """Returns whether another recording can follow."""
+        recording, self._prepared = self._prepared or self._prepare(), None
+        recording._thread = threading.current_thread()
         try:
             if not recording._profiler:
                 return False
@@ -191,8 +198,7 @@ class ServingRecorder:
     def _end_window(self) -> tuple[list[Mark], int]:
         """The profiler has stopped, so the program may go on. Returns the calls, and the number of the first."""
         self._set(_State.SAVING)
-        most = len(self._calls) if self._by_request else self._settings["profile"]["active"]
-        return self._calls[:most], self._first_number
+        return self._calls, self._first_number
 
 
 class _ServedSteps(Collector):

@@ -49,6 +49,13 @@ def between_steps(trace: Trace) -> Intervals:
     return Intervals(start[end > start], end[end > start])
 
 
+def ran_side_by_side(trace: Trace) -> bool:
+    """Whether requests that we marked overlap, on several threads."""
+    events = trace.events
+    rows = events.timed(events.with_role(Role.REQUEST))
+    return len(rows) > 1 and events.covered(rows).length < 0.999 * int(events.duration[rows].sum())
+
+
 def _after_idle_time(trace: Trace) -> Ids:
     """The steps that an idle mark comes just before."""
     events, steps = trace.events, trace.steps

@@ -3,9 +3,10 @@
 import re
 from typing import NamedTuple
 
+CALL_NAME = "served model call"
 IDLE_NAME = "idle between requests"
 ITERATION_PATTERN = r"generate\[(prefill|decode|whole)( .*)?\]"
-REQUEST_PATTERN = r"generate\[request( .*)?\]"
+REQUEST_PATTERN = rf"generate\[request( .*)?\]|{CALL_NAME}"
 
 
 class RequestCounts(NamedTuple):

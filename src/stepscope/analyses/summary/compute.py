@@ -26,7 +26,7 @@ from stepscope.analyses.serving import REQUESTS, batches_of, requests_table
 from stepscope.analyses.set_aside import REASONS, count_column
 from stepscope.analyses.step_statistics import STATISTICS, statistics_table
 from stepscope.analyses.summary.conclusion import CONCLUSION, conclusion_table, idle_notes, idle_share_of
-from stepscope.derive.requests import between_steps
+from stepscope.derive.requests import between_steps, ran_side_by_side
 from stepscope.findings.candidate import Case
 from stepscope.findings.proposing import Proposals, proposals
 from stepscope.findings.ranking import findings
@@ -69,6 +69,7 @@ STEP_TIME = Schema.of(
     start_up_steps=("count", "1 if the first step is set aside for start-up that the others lack."),
     empty_tail_steps=("count", "1 if the last step is set aside for time at its end with nothing recorded."),
     shutdown_steps=("count", "1 if the last step is set aside because the program ended in it."),
+    shared=("flag", "True if requests ran side by side, so that a step may hold several."),
     idle_ns=("ns", "For a server that `record` watched, all its idle time between requests. That is in no step."),
     idle_share=("share", "That time's part of the whole, from the first step to the last."),
 )
@@ -167,6 +168,7 @@ def _step_time(subject: Subject) -> Table:
     row = {
         "method": steps.method,
         "anchor": steps.anchor,
+        "shared": ran_side_by_side(subject.trace),
         "steps": len(typical),
         **{count_column(reason): reasons[reason] for reason in REASONS},
         "complete": not steps.partial[typical].any(),

@@ -15,15 +15,25 @@ def modes_of(answer: Answer, step: Row) -> list[Row]:
 
 def serving_sentences(answer: Answer, step: Row) -> list[str]:
     found = []
-    if requests := answer["requests"].where(trace_id=step["trace_id"]):
+    requests = answer["requests"].where(trace_id=step["trace_id"])
+    if any(row["prompt_tokens"] or row["new_tokens"] for row in requests):
         found.append(
             say(
                 "{requests} of {prompt} prompt tokens and {new} new ones; the median took {time}.",
                 requests=counted(len(requests), "request"),
                 prompt=_range(requests, "prompt_tokens"),
                 new=_range(requests, "new_tokens"),
-                time=duration(round(median(row["duration_ns"] for row in requests))),
+                time=_usual(requests),
             )
+        )
+    if step["shared"] and requests:
+        found.append(
+            say(
+                "Requests ran side by side, and those share a step. The median call of the model took {time}.",
+                time=_usual(requests),
+            )
+            if not found
+            else say("Requests ran side by side, so each mode's time is that of its iterations on the host.")
         )
     if step["idle_ns"]:
         found.append(
@@ -34,6 +44,10 @@ def serving_sentences(answer: Answer, step: Row) -> list[str]:
             )
         )
     return found
+
+
+def _usual(requests: list[Row]) -> str:
+    return duration(round(median(row["duration_ns"] for row in requests)))
 
 
 def _range(rows: list[Row], column: str) -> str:
