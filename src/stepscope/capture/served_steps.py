@@ -35,11 +35,14 @@ def step_events(calls: Sequence[Mark], first: int, sampler: Sampler | None, base
     marks, start = [] if generates else list(calls), runs[0].start_ns
     if sampler and idle is not None:
         pause = _longest(idle, sampler.since_ns, start)
+        marks += [Mark(IDLE_NAME, _TRACK, *pause)] if pause else []
         start = pause[1] if pause else start if generates else min(sampler.since_ns, start)
     for number, (run, following) in enumerate(zip_longest(runs, runs[1:]), first):
         end = next_start = run.end_ns
         if not following:
-            end = pause[0] if sampler and idle and (pause := _longest(idle, end, sampler.last_ns)) else end
+            if sampler and idle and (pause := _longest(idle, end, sampler.last_ns)):
+                end = pause[0]
+                marks.append(Mark(IDLE_NAME, _TRACK, *pause))
         elif serving_batch(following.name)[0] != "decode" and (
             pause := (end, following.start_ns) if idle is None else _longest(idle, end, following.start_ns)
         ):

@@ -69,7 +69,7 @@ class ServingRecorder:
         self._state, self._is_ending = _State.SKIPPING, False
         self._number = 0  # of calls begun
         self._reset()
-        # Kineto complains if it is first prepared on another thread than torch's, but that may take a live request long.
+        # Kineto complains if it is first prepared off the main thread. But a live request must not wait for it.
         self._prepared = None if settings["on_signal"] else self._prepare()
         self.thread = threading.Thread(target=self._run, name="stepscope", daemon=True)
         self.thread.start()

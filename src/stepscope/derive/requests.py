@@ -24,18 +24,21 @@ def confirm_requests(trace: Trace) -> None:
 def fit_steps_to_operators(trace: Trace) -> None:
     """Idle time was found by sampling, so a request's first or last operators may lie just inside it."""
     events, steps = trace.events, trace.steps
-    if not len(after := _after_idle_time(trace)):
+    if not len(idle := events.timed(events.with_role(Role.IDLE))) or steps.method != "markers":
         return
     operators = events.covered(events.timed(events.of_kind(Kind.OP)))
     if not operators.length:
         return
-    low, high = steps.host_end[after - 1], steps.host_start[after]
+    low, high = events.start[idle], events.end(idle)
+    before = np.searchsorted(steps.host_start, low) - 1
+    after = (before + 1).clip(max=len(steps) - 1)
+    ends, starts = steps.host_end[before] == low, steps.host_start[after] == high
     reach = np.minimum((high - low) // 2, _SAMPLING_ERROR_NS)
     last = np.searchsorted(operators.start, low + reach) - 1
     low = np.where(last >= 0, operators.end[last].clip(low, high), low)
     first = np.searchsorted(operators.end, high - reach, "right")
     high = np.append(operators.start, high.max())[first].clip(low, high)
-    steps.host_end[after - 1], steps.host_start[after] = low, high
+    steps.host_end[before[ends]], steps.host_start[after[starts]] = low[ends], high[starts]
 
 
 def start_after_idle_time(trace: Trace) -> None:

@@ -62,8 +62,8 @@ class Role(Labelled):
     EVALUATION = 27  # runs the model on held-out data
     SAMPLE = 28  # a sampled Python frame, on a track of its own; see `derive/samples.py`
     WORKER_SAMPLE = 29  # the same, of a loader's worker process
-    REQUEST = 40  # one call of generate(), around its iterations
-    IDLE = 41  # a server waits for requests
+    REQUEST = 30  # a call of generate() around its iterations, or of a served model
+    IDLE = 31  # a server waits for requests
 
 
 # Host time that says what it is for. Where these overlap, the first gets the time.
