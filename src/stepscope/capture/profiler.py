@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ContextDecorator, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Self
 
-from stepscope.capture.accelerators import available_kind, import_torch, lazy_submitter
+from stepscope.capture.accelerators import available_kind, import_torch, lazy_submitter, profiler_options
 from stepscope.capture.collectors import Collector, Collectors
+from stepscope.capture.compiled_code import uncompiled
+from stepscope.capture.endings import Ending, add_exception
 from stepscope.capture.handler import save
-from stepscope.capture.hooks.generate import GenerateMarks
+from stepscope.capture.hooks import new_hooks
 from stepscope.capture.raw_export import rank_and_world_size
 from stepscope.capture.safety import signals_deferred, warn
 from stepscope.capture.sampling_collector import StackSampler
@@ -77,6 +79,7 @@ class profile(ContextDecorator):
         self._collectors = Collectors()
         self._first_job_step: int | None = None  # how many steps the program took before `start`, if that is known
         self._timer = StepTimer()
+        self._ending = Ending()
         self._is_started = False
         self._steps = self._saves = 0
         self._collection: Any = None
@@ -98,18 +101,19 @@ class profile(ContextDecorator):
             api = self._torch.profiler
             activities = [getattr(api.ProfilerActivity, kind.upper()) for kind in ("cpu", available_kind()) if kind]
             schedule = self._schedule or api.schedule(**self._cycle)
-            if self._experimental:
-                self._options["experimental_config"] = self._torch._C._profiler._ExperimentalConfig(
-                    **self._experimental
-                )
             self._profiler = api.profile(
-                activities=activities, schedule=schedule, on_trace_ready=self._save, **self._options
+                activities=activities,
+                schedule=schedule,
+                on_trace_ready=self._save,
+                **self._options,
+                **profiler_options(**self._experimental),
             )
             self._timer = StepTimer(self._first_job_step)
-            self._collectors = Collectors([self._timer, *self._new_collectors()])
+            self._ending = Ending()
+            self._collectors = Collectors([self._timer, self._ending, *self._new_collectors()])
             self._collectors.each(lambda each: each.start())
             self._profiler.start()
-            gc.callbacks.append(self._mark_collection)
+            gc.callbacks.append(uncompiled(self._torch, self._mark_collection))
 
     def step(self) -> None:
         """Ends one step, and begins the next."""
@@ -150,13 +154,28 @@ class profile(ContextDecorator):
         self.start()
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
-        self._finish(body_failed=error_type is not None)
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None:
+            self._finish(body_failed=False)
+        else:
+            self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
+        """Stops because the program does. An exception goes into the last trace, or else into one of its own."""
+        is_running = bool(self._profiler) and threading.current_thread() is self._thread
+        saves = self._saves
+        self._ending.note(error, (self._first_job_step or 0) + self._steps)
+        self._finish(body_failed=error is not None)
+        if is_running and self._ending.exception and self._saves == saves:
+            if saves and self.paths:
+                add_exception(self.paths[-1], self._ending.exception)
+            elif path := save(self._ending, *self._save_as, Collectors([self._ending])):
+                self.paths.append(path)
 
     def _new_collectors(self) -> list[Collector]:
         collectors: list[Collector] = []
         collectors += [StackSampler()] if self._sampling else []
-        collectors.append(GenerateMarks())
+        collectors += new_hooks()
         return collectors
 
     def _finish(self, *, body_failed: bool) -> None:

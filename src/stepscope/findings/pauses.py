@@ -11,10 +11,15 @@ from stepscope.model.subject import Subject
 from stepscope.replay.graph import Change
 
 
-def pause(case: Case, role: Role, what: str, *, names_inner_frame: bool = False) -> Candidate | None:
-    """Proposes to remove the time in events with this role. `what` begins the evidence."""
+def pause(
+    case: Case, role: Role, what: str, *, names_inner_frame: bool = False, unseen_ns: float = 0
+) -> Candidate | None:
+    """Proposes to remove the time in events with this role. `what` begins the evidence.
+
+    `unseen_ns` is how much longer it is in unprofiled steps.
+    """
     time = case.host.of_role(role) - startup_of(case.trace)[0]
-    if not case.matters(amount := case.per_step(time)):
+    if not case.matters((amount := case.per_step(time)) + unseen_ns):
         return None
     rows = case.own(outermost(case.trace.events, case.host.events_with(role)))
     evidence = say("{what} {times}, for {portion}.", what=what, times=case.times(rows), portion=case.portion(amount))

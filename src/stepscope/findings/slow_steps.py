@@ -8,10 +8,11 @@ from stepscope.derive.idle_server import idle_time, trains
 from stepscope.derive.side_work import side_work_of
 from stepscope.derive.startup import startup_of
 from stepscope.derive.threads import driving_tracks
+from stepscope.derive.timed_steps import timed_steps
 from stepscope.derive.waits.account import waits_of
 from stepscope.findings.holders import Holders
 from stepscope.findings.sampled import samples_of
-from stepscope.model.arrays import Floats, Ids, is_any, sum_by
+from stepscope.model.arrays import Floats, Ids, Mask, is_any, sum_by
 from stepscope.model.intervals import Intervals, partition
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.trace import Trace
@@ -42,8 +43,8 @@ class SlowSteps:
 def slow_steps(trace: Trace, typical: Ids, least_share: float) -> SlowSteps | None:
     """None unless they lose that share of all the steps' time."""
     length = (trace.steps.end - trace.steps.start)[typical].astype(float)
-    middle = np.sort(length)[(len(length) - 1) // 2]
-    is_slow = length > max(_NAMED * middle, middle + _SHORTEST_NS)
+    # A step that is slow only for lack of a core has no stall.
+    is_slow = _are_slow(length) & _are_slow(length - np.nan_to_num(timed_steps(trace).profiled.queued[typical]))
     usual = float(np.median(length[~is_slow]))
     excess = length[is_slow] - usual
     if excess.sum() <= least_share * length.sum():
@@ -63,6 +64,12 @@ def slow_steps(trace: Trace, typical: Ids, least_share: float) -> SlowSteps | No
         return None
     time = {cause: layers[cause] & _windows(trace, slow[is_explained][each > 0]) for cause, each in lost.items()}
     return SlowSteps(slow[is_explained], length[is_slow][is_explained], usual, lost, time, holders)
+
+
+def _are_slow(length: Floats) -> Mask:
+    middle = np.sort(length)[(len(length) - 1) // 2]
+    chosen: Mask = length > max(_NAMED * middle, middle + _SHORTEST_NS)
+    return chosen
 
 
 def _windows(trace: Trace, steps: Ids) -> Intervals:

@@ -124,6 +124,15 @@ def _draw_step(screen: Screen, answer: Answer) -> None:
             aside = {count_column(reason): 0 for reason in REASONS} if index + 1 < len(modes) else {}
             phrases = _step_phrases([step | mode | aside | {"anchor": None}] * len(rows))
             _entry(screen, "" if index else say("Step"), term(mode["mode"]), " ", *phrases)
+    elif step and step["unprofiled_steps"]:
+        spread = say(
+            " median unprofiled, {low} to {high} over {steps:,} steps",
+            low=duration(step["unprofiled_min_ns"]),
+            high=duration(step["unprofiled_max_ns"]),
+            steps=step["unprofiled_steps"],
+        )
+        _entry(screen, say("Step"), (duration(step["unprofiled_median_ns"]), "bold"), spread)
+        _entry(screen, "", say("Profiled, as in the figures below: "), *_step_phrases(rows))
     else:
         _entry(screen, say("Step"), *_step_phrases(rows))
     for sentence in serving_sentences(answer, step) if step else ():
@@ -150,6 +159,8 @@ def _step_phrases(rows: list[Row]) -> list[Cell]:
         remarks.append(say("an iteration that the server marked"))
     elif step["anchor"]:
         remarks.append(say("inferred from the repetition of {name}", name=short_name(step["anchor"])[:60]))
+    if step["first_job_step"] is not None:
+        remarks.append(say("from the job's step {number:,}", number=step["first_job_step"]))
     remarks += [say("the slowest worker")] if len(rows) > 1 else []
     remark = say(" ({remark})", remark=joined("; ", remarks)) if remarks else ""
     return [length, spread if step["steps"] > 1 else say(" (one step, so no spread)"), (remark, "dim")]
