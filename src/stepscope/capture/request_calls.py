@@ -36,7 +36,7 @@ class Requests(generate.Listener):
         self._on_one_thread, self._at_end = on_one_thread, at_end
         self._sees_all_threads = _can_record_all_threads(torch)
         self._recorder: ServingRecorder | None = None
-        self._generates = False
+        self._generates = self._has_ended_step = False
         self._calls, self._choosing = threading.local(), threading.RLock()
         self._sizes: dict[int, int] = {}
         generate.listeners.append(self)
@@ -77,7 +77,8 @@ class Requests(generate.Listener):
         if not self._generates:
             return
         if not (recorder := self._recorder):
-            self._on_one_thread()
+            if not starts_request or not self._has_ended_step:
+                self._on_one_thread()
             return
         if id(model) not in self._sizes:
             self._sizes[id(model)] = sum(1 for _ in model.modules())
@@ -87,13 +88,18 @@ class Requests(generate.Listener):
         if (recorder := self._recorder) and self._generates:
             recorder.after_call(mark)
 
+    def after_request(self, mark: Mark) -> None:
+        if self._generates and not self._recorder:
+            self._on_one_thread()
+            self._has_ended_step = self._generates
+
     def finish(self) -> None:
         if recorder := self._recorder:
             recorder.finish()
         self.forget()
 
     def forget(self) -> None:
-        self._recorder, self._generates = None, False
+        self._recorder, self._generates, self._has_ended_step = None, False, False
 
     def _may_be_served(self) -> bool:
         is_on_main_thread = threading.current_thread() is threading.main_thread()
