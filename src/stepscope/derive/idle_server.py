@@ -21,7 +21,7 @@ def trains(trace: Trace) -> bool:
 def idle_time(trace: Trace) -> Intervals:
     """By its frames. Without any, gaps between a server's iterations that are longer than those, and hold nothing."""
     events = trace.events
-    if len(events.with_role(Role.IDLE)):  # our own recording says
+    if len(events.with_role(Role.IDLE)) or len(events.with_role(Role.REQUEST)):  # our own recording says
         return between_steps(trace)
     frames, iterations = events.of_kind(Kind.PYTHON), events.with_role(Role.ITERATION)
     if not (len(frames) or len(iterations)) or trains(trace):
