@@ -226,6 +226,11 @@ def _read_after(wait: Callable[[], bool], home: int) -> tuple[int, dict[int, Fra
     return results[1], results[4], frames, instructions
 
 
+def current_frames() -> dict[int, FrameType]:
+    """`sys._current_frames`, made safe."""
+    return _read_after(bool, 0)[1]
+
+
 def _stack_of(top: FrameType) -> tuple[list[FrameType], list[int]]:
     """`f_back` allocates. If that collects garbage, the thread may run on meanwhile, and Python 3.11 then crashes."""
     frames = [top]

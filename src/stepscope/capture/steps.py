@@ -1,13 +1,14 @@
 """Finds where the steps of a program end, by watching its optimizers and the outermost calls of its modules."""
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from stepscope.capture.compiled_code import CompiledCode, uncompiled, watch_compiled_calls
 from stepscope.capture.imports import when_imported
-from stepscope.capture.model_calls import ModelCalls
+from stepscope.capture.model_calls import ModelCalls, is_called_by_module
 from stepscope.capture.training_hooks import TrainingHooks
 
 # A program that has an optimizer, but has called its model this often without using it, is only evaluating.
@@ -43,6 +44,13 @@ class StepFinder:
     def ended(self) -> int:
         """The steps so far, watched or not, if an optimizer ends them."""
         return self._training.iterations.ended
+
+    @property
+    def has_optimizer(self) -> bool:
+        return self._training.has_optimizer
+
+    def ignore_modules(self) -> None:
+        self._remove_module_hooks()
 
     def start(self) -> None:
         self._is_watching = True
@@ -130,7 +138,10 @@ class StepFinder:
             return
         # The end of its last call is missed if another thread was running compiled code then.
         is_again = id(module) == getattr(self._depths, "outermost", None)
-        self._depths.modules = depth = 1 if is_again else getattr(self._depths, "modules", 0) + 1
+        depth = 1 if is_again else getattr(self._depths, "modules", 0) + 1
+        if depth == 1 and not is_again and is_called_by_module(sys._getframe()):  # it began before we watched
+            return
+        self._depths.modules = depth
         if depth == 1:
             self._depths.outermost = id(module)
             self._at_work()

@@ -4,6 +4,7 @@ import numpy as np
 
 from stepscope.derive.programs import program_steps
 from stepscope.derive.repetition import infer_steps
+from stepscope.derive.requests import confirm_requests, fit_steps_to_operators, start_after_idle_time
 from stepscope.knowledge.python_frames import is_shutdown
 from stepscope.knowledge.recorded import recorded_fields
 from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, ids, is_any, max_by, pieces, sum_by
@@ -17,6 +18,7 @@ _LEAST_STALL_NS = {"interruption": 100_000_000, "exception": 1_000_000_000, "exi
 
 def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
     events = trace.events
+    confirm_requests(trace)
     events.step = scratch.full(len(events), -1, np.int32)
     steps = _marked_steps(trace, links) or program_steps(trace) or infer_steps(trace) or _one_window(events)
     if steps is None:
@@ -28,6 +30,7 @@ def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
         steps.partial = np.array([trace.capture.is_cut or trace.capture.last_good_ns is not None])
         return
     _end_at_shutdown(trace)
+    fit_steps_to_operators(trace)
     _assign_events(trace)
     work = events.timed(events.work)
     owned = work[events.step[work] >= 0]
@@ -35,6 +38,7 @@ def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
     last_work = max_by(events.step[owned], events.end(owned), len(steps))
     steps.end = np.maximum.accumulate(np.maximum(np.maximum(_host_limit(trace), last_work), first))
     steps.start = np.concatenate([[first], steps.end[:-1]])
+    start_after_idle_time(trace)
     steps.partial = lacks_records(trace) | _caught_in_part(trace)
     steps.partial[-1] |= _is_unfinished(trace)
 
