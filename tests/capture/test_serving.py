@@ -5,7 +5,6 @@ import sys
 
 import pytest
 from support import cli, one, rows
-from warm_record import warm_recorder
 
 import stepscope
 from stepscope.capture.relay import can_relay
@@ -51,12 +50,6 @@ def ask(count):
 for _ in range(3):
     threading.Thread(target=serve, daemon=True).start()
 """
-
-
-@pytest.fixture(scope="module")
-def warm(tmp_path_factory):
-    with warm_recorder(tmp_path_factory.mktemp("printed")) as run:
-        yield run
 
 
 @pytest.fixture
