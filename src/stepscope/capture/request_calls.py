@@ -60,6 +60,7 @@ class Requests(generate.Listener):
         if not self._recorder and self._sees_all_threads and self._may_be_served():
             self._begin(generates=False)
         if recorder := self._recorder:
+            _refresh_thread_id()
             recorder.before_call()
             self._calls.start_ns = time.time_ns()
         return recorder is not None
@@ -80,6 +81,7 @@ class Requests(generate.Listener):
             if not starts_request or not self._has_ended_step:
                 self._on_one_thread()
             return
+        _refresh_thread_id()
         if id(model) not in self._sizes:
             self._sizes[id(model)] = sum(1 for _ in model.modules())
         recorder.before_call(starts_request=starts_request, modules=self._sizes[id(model)])
@@ -125,6 +127,11 @@ class Requests(generate.Listener):
                 finally:
                     self._calls.is_preparing = False
             self._generates = generates
+
+
+def _refresh_thread_id() -> None:
+    """Samples are matched to calls by it, and in a forked worker Python keeps the parent's."""
+    vars(threading.current_thread())["_native_id"] = threading.get_native_id()
 
 
 def _can_record_all_threads(torch: Any) -> bool:

@@ -49,7 +49,7 @@ def _is_model_running() -> bool:
 
 
 def _is_in_forward(frame: FrameType | None) -> bool:
-    while frame and frame.f_code is not ServingRecorder.before_call.__code__:  # there it is held back
+    while frame and frame.f_code is not ServingRecorder._hold.__code__:
         if frame.f_code.co_name in ("_call_impl", "compile_wrapper"):
             return True
         frame = frame.f_back
@@ -74,6 +74,11 @@ class ServingRecorder:
         self.thread = threading.Thread(target=self._run, name="stepscope", daemon=True)
         self.thread.start()
 
+    def _reset(self) -> None:
+        self._calls: list[Mark] = []
+        self._skipped = self._requests = self._module_calls = self._since_ns = self._first_number = 0
+        self._born = self._last_seen = self._held_until = time.monotonic()
+
     def before_call(self, *, starts_request: bool = True, modules: int = 0) -> None:
         """Returns when the call may begin. `modules` is the size of the model, where requests are counted."""
         with self._changed:
@@ -81,8 +86,7 @@ class ServingRecorder:
                 self._set(_State.STARTING)
             elif self._state == _State.RECORDING and self._has_enough(starts_request):
                 self._set(_State.STOPPING)
-            if self._state in (_State.STARTING, _State.STOPPING):
-                self._changed.wait_for(self._is_open, self._held_until - time.monotonic())
+            self._hold()
             if self._state == _State.RECORDING:
                 self._requests += starts_request
                 self._module_calls += modules
@@ -96,6 +100,7 @@ class ServingRecorder:
                 self._skipped += 1
                 if not self._by_request and self._has_skipped_enough(starts_request=True):
                     self._set(_State.STARTING)  # now, so that what precedes the next call is recorded too
+                    self._hold()
             elif self._since_ns and call.start_ns >= self._since_ns and self._state != _State.SAVING:
                 self._first_number = self._first_number if self._calls else self._number - 1
                 self._calls.append(call)
@@ -112,15 +117,13 @@ class ServingRecorder:
         if threading.current_thread() is not self.thread:
             self.thread.join(_LONGEST_EXIT_SECONDS)
 
-    def _reset(self) -> None:
-        self._calls: list[Mark] = []
-        self._skipped = self._requests = self._module_calls = self._since_ns = self._first_number = 0
-        self._born = self._last_seen = self._held_until = time.monotonic()
-
     def _set(self, state: _State) -> None:
         with self._changed:
             self._state, self._held_until = state, time.monotonic() + self._limits.hold_seconds
             self._changed.notify_all()
+
+    def _hold(self) -> None:
+        self._changed.wait_for(self._is_open, self._held_until - time.monotonic())
 
     def _is_open(self) -> bool:
         return self._state not in (_State.STARTING, _State.STOPPING)
@@ -207,7 +210,7 @@ class _ServedSteps(Collector):
         self.first_number, self._samples = 0, samples
 
     def events(self, base_ns: int) -> list[dict[str, Any]]:
-        sampler = self._samples and self._samples.sampler
+        sampler = self._samples.sampler if self._samples else None
         return step_events(self.calls, self.first_number, sampler, base_ns) if self.calls else []
 
 

@@ -5,7 +5,8 @@ import numpy as np
 from stepscope.derive.memo import once_per_trace
 from stepscope.derive.requests import between_steps
 from stepscope.derive.threads import driving_tracks
-from stepscope.knowledge.host_activity import waits_for_requests
+from stepscope.knowledge.host_activity import is_thread_support, is_web_server, waits_for_requests
+from stepscope.model.arrays import follow
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
@@ -37,3 +38,21 @@ def idle_time(trace: Trace) -> Intervals:
     is_work = (events.kind > int(Kind.OTHER)) | (events.kind == int(Kind.ANNOTATION))
     usual = max(int(np.median(running.end - running.start)), events.covered(events.work).length // len(running.start))
     return (gaps - events.covered(np.flatnonzero(is_work))).at_least(max(usual, _SHORTEST_GAP_NS))
+
+
+def web_server_time(trace: Trace) -> Intervals:
+    """When samples show a web server carrying requests, and no thread running anything else."""
+    events = trace.events
+    if not len(events.with_role(Role.REQUEST)):
+        return Intervals.none()
+    frames = events.timed(events.with_role(Role.SAMPLE))
+    is_web = trace.names.classify(events.name[frames], is_web_server, bool)
+    carries = np.zeros(len(events), bool)
+    carries[frames] = is_web | trace.names.classify(events.name[frames], is_thread_support, bool)
+    web, others = frames[is_web], frames[~carries[frames]]
+    starts_server = np.zeros(len(events) + 1, bool)  # such as a thread's function that calls `uvicorn.run`
+    starts_server[events.parent[web[events.duration[web] > 0.9 * events.covered(frames).length]]] = True
+    work = events.covered(others[follow(carries, events.parent[others], False) & ~starts_server[others]])
+    for track in np.unique(events.track[others]).tolist():
+        work |= events.covered(others[events.track[others] == track]) - events.covered(web[events.track[web] == track])
+    return events.covered(web) - work

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from stepscope.derive.idle_server import idle_time
+from stepscope.derive.idle_server import idle_time, web_server_time
 from stepscope.derive.phases import host_windows
 from stepscope.derive.startup import capture_time, startup_of
 from stepscope.derive.timed_steps import timed_steps
@@ -82,7 +82,13 @@ class Case:
     @cached_property
     def explained(self) -> Intervals:
         """Host time that is neither work nor launching: start-up, graph capture, the allocator, an idle server."""
-        return startup_of(self.trace)[0] | capture_time(self.trace) | self.allocation | idle_time(self.trace)
+        return (
+            startup_of(self.trace)[0]
+            | capture_time(self.trace)
+            | self.allocation
+            | idle_time(self.trace)
+            | web_server_time(self.trace)
+        )
 
     @cached_property
     def host_work(self) -> HostWork:

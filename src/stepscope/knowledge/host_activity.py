@@ -18,6 +18,10 @@ _REQUEST_WAITS = (
 )
 # Bare "log" before most words is a logarithm.
 _LOGGED = r"metric|image|stat|scalar|weight|grad|dict|step|result|hist|artifact|table|text|video|sample|train|save|to_"
+_WEB_SERVER = (
+    r"(asyncio|anyio|uvloop|uvicorn|h11|starlette|werkzeug|gunicorn)/|fastapi/(?!encoders)|flask/app|http/server\.py"
+    r"|socketserver\.py"
+)
 _LOGGING = rf": _*log$|(?<![a-z])(log_({_LOGGED})|(logs|logger|logging|wandb|tensorboardx?|mlflow|tqdm|print)(?![a-z]))"
 
 
@@ -45,6 +49,15 @@ def empties_the_cache(frame: str) -> bool:
 def waits_for_requests(frame: str) -> bool:
     """Whether a server is idle in this frame. In a training job, the same frames wait for data."""
     return bool(re.fullmatch(_REQUEST_WAITS, frame[:300]))
+
+
+def is_web_server(frame: str) -> bool:
+    """Whether the frame only carries requests to and from their handlers."""
+    return bool(re.match(_WEB_SERVER, frame[:300]))
+
+
+def is_thread_support(frame: str) -> bool:
+    return bool(re.match(r"(threading|queue|selectors|contextlib|socket|concurrent/futures/\w+)\.py\(", frame[:300]))
 
 
 def is_logging(name: str) -> bool:

@@ -182,7 +182,7 @@ def _step_time(subject: Subject) -> Table:
         return STEP_TIME.table([])
     length = (steps.end - steps.start)[typical]
     reasons = Counter(why for row, why in subject.set_aside.items() if why == "partial" or row not in typical)
-    row = {
+    row: Row = {
         "method": steps.method,
         "anchor": steps.anchor,
         "shared": ran_side_by_side(subject.trace),

@@ -14,7 +14,7 @@ def modes_of(answer: Answer, step: Row) -> list[Row]:
 
 
 def serving_sentences(answer: Answer, step: Row) -> list[str]:
-    found = []
+    found: list[str] = []
     requests = answer["requests"].where(trace_id=step["trace_id"])
     if any(row["prompt_tokens"] or row["new_tokens"] for row in requests):
         found.append(

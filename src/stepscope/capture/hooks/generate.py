@@ -147,7 +147,8 @@ class _Request:
         self._has_encoder = bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
         given = _rows_and_length(*arguments[:1], keywords.get("inputs"), keywords.get("input_ids"), dimensions=2)
         embedded = _rows_and_length(keywords.get("inputs_embeds"), dimensions=3)
-        self._rows, self._prompt = embedded or given or (None, None)
+        shape: tuple[int | None, int | None] = embedded or given or (None, None)
+        self._rows, self._prompt = shape
         self._echoed = given[1] if given and not self._has_encoder else None  # the output begins with these tokens
         self._iterations = self._kv_length = self._unlisted = self._start_ns = self._since_ns = 0
         self._name = iteration_name("prefill")
