@@ -98,7 +98,7 @@ def install() -> bool:
 def uninstall() -> bool:
     module: Any = sys.modules.get(_MODULE)
     if is_installed := isinstance(loop := getattr(module, "_worker_loop", None), _WorkerLoop):
-        module._worker_loop = loop.original  # type: ignore[union-attr]
+        module._worker_loop = loop.original
     return is_installed
 
 
