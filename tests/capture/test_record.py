@@ -8,7 +8,6 @@ import sys
 
 import pytest
 from support import cli, one, rows
-from warm_record import warm_recorder
 
 import stepscope
 
@@ -48,12 +47,6 @@ COUNTS = "select count(*) filter (name = 'aten::addmm'), count(*) filter (role =
 COUNTS += " from events group by step order by step"
 
 
-@pytest.fixture(scope="module")
-def warm(tmp_path_factory):
-    with warm_recorder(tmp_path_factory.mktemp("printed")) as run:
-        yield run
-
-
 @pytest.fixture
 def record(warm, tmp_path):
     """With torch already imported. `record_cold` starts a real process, which takes ten times as long."""
@@ -91,7 +84,7 @@ def test_inference_as_a_module(record, tmp_path):
 def test_an_interrupted_program_keeps_its_capture(record, tmp_path, number):
     done = record("--active", "50", "job.py", number.name)
     assert done.returncode == -number
-    assert one(stepscope.load(tmp_path / "traces"), "select count(*) from steps where not partial") >= 2
+    assert rows(stepscope.load(tmp_path / "traces"), "select step from steps") == [(2,), (3,)]
     assert "Step" in done.stdout
 
 

@@ -26,13 +26,14 @@ def available_kind() -> str | None:
     return next((kind for kind in KINDS if hasattr(torch, kind) and getattr(torch, kind).is_available()), None)
 
 
-def profiler_options() -> dict[str, Any]:
+def profiler_options(**experimental: bool) -> dict[str, Any]:
     """On CUDA, the profiler can say which stream or event each synchronisation waited for."""
     torch = import_torch()
     if available_kind() == "cuda" and not torch.version.hip:
         with suppress(AttributeError, TypeError):
-            return {"experimental_config": torch._C._profiler._ExperimentalConfig(enable_cuda_sync_events=True)}
-    return {}
+            config = torch._C._profiler._ExperimentalConfig(enable_cuda_sync_events=True, **experimental)
+            return {"experimental_config": config}
+    return {"experimental_config": torch._C._profiler._ExperimentalConfig(**experimental)} if experimental else {}
 
 
 def lazy_submitter() -> Callable[[], None] | None:

@@ -71,7 +71,8 @@ class profile(ContextDecorator):
         self._save_as = (os.path.abspath(dir), worker_name, use_gzip)
         self._cycle = {"wait": wait, "warmup": warmup, "active": active or _UNTIL_STOPPED, "repeat": repeat}
         self._schedule = schedule
-        self._options = {"record_shapes": shapes, "with_stack": stacks, "profile_memory": memory}
+        self._options: dict[str, Any] = {"record_shapes": shapes, "with_stack": stacks, "profile_memory": memory}
+        self._experimental: dict[str, bool] = {}
         self._sampling = sampling
         self._ranks = None if ranks is None else {ranks} if isinstance(ranks, int) else set(ranks)
         self._profiler: Any = None
@@ -105,7 +106,7 @@ class profile(ContextDecorator):
                 schedule=schedule,
                 on_trace_ready=self._save,
                 **self._options,
-                **profiler_options(),
+                **profiler_options(**self._experimental),
             )
             self._timer = StepTimer(self._first_job_step)
             self._ending = Ending()
@@ -228,8 +229,11 @@ class profile(ContextDecorator):
             self.paths.append(path)
         self._timer.saved(path, is_last=not self._schedule and self._saves == self._cycle["repeat"])
 
+    def _is_enabled(self) -> bool:
+        return bool(self._torch.autograd._profiler_enabled())
+
     def _mark_collection(self, phase: str, details: dict[str, int]) -> None:
-        if phase == "start" and self._torch.autograd._profiler_enabled():
+        if phase == "start" and self._is_enabled():
             self._collection = self._torch._C._profiler._RecordFunctionFast(
                 f"Python GC (generation {details['generation']})"
             )

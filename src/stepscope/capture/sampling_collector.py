@@ -25,6 +25,10 @@ class StackSampler(Collector):
     def start(self) -> None:
         self._has_installed = sampling_workers.install()
 
+    @property
+    def sampler(self) -> Sampler | None:
+        return self._sampler
+
     def after_change(self, is_recording: bool) -> None:
         if not is_recording:
             self._discard()

@@ -3,6 +3,7 @@
 import numpy as np
 
 from stepscope.derive.memo import once_per_trace
+from stepscope.derive.requests import between_steps
 from stepscope.derive.threads import driving_tracks
 from stepscope.knowledge.host_activity import waits_for_requests
 from stepscope.model.intervals import Intervals
@@ -20,6 +21,8 @@ def trains(trace: Trace) -> bool:
 def idle_time(trace: Trace) -> Intervals:
     """By its frames. Without any, gaps between a server's iterations that are longer than those, and hold nothing."""
     events = trace.events
+    if len(events.with_role(Role.IDLE)) or len(events.with_role(Role.REQUEST)):  # our own recording says
+        return between_steps(trace)
     frames, iterations = events.of_kind(Kind.PYTHON), events.with_role(Role.ITERATION)
     if not (len(frames) or len(iterations)) or trains(trace):
         return Intervals.none()

@@ -4,6 +4,7 @@ import numpy as np
 
 from stepscope.derive.programs import program_steps
 from stepscope.derive.repetition import infer_steps
+from stepscope.derive.requests import confirm_requests, fit_steps_to_operators, start_after_idle_time
 from stepscope.knowledge.python_frames import is_shutdown
 from stepscope.knowledge.recorded import recorded_fields
 from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, ids, is_any, max_by, pieces, sum_by
@@ -11,11 +12,13 @@ from stepscope.model.kinds import Edge, Kind, Role
 from stepscope.model.trace import Events, Links, Steps, Trace
 from stepscope.sources.scratch import Scratch
 
-_SLOWEST_FAILURE_NS = 1_000_000_000  # making an exception's text can take long too
+# By how a recording was cut short. Making an exception's text, or shutting down, can take long too.
+_LEAST_STALL_NS = {"interruption": 100_000_000, "exception": 1_000_000_000, "exit": 1_000_000_000}
 
 
 def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
     events = trace.events
+    confirm_requests(trace)
     events.step = scratch.full(len(events), -1, np.int32)
     steps = _marked_steps(trace, links) or program_steps(trace) or infer_steps(trace) or _one_window(events)
     if steps is None:
@@ -27,6 +30,7 @@ def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
         steps.partial = np.array([trace.capture.is_cut or trace.capture.last_good_ns is not None])
         return
     _end_at_shutdown(trace)
+    fit_steps_to_operators(trace)
     _assign_events(trace)
     work = events.timed(events.work)
     owned = work[events.step[work] >= 0]
@@ -34,6 +38,7 @@ def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
     last_work = max_by(events.step[owned], events.end(owned), len(steps))
     steps.end = np.maximum.accumulate(np.maximum(np.maximum(_host_limit(trace), last_work), first))
     steps.start = np.concatenate([[first], steps.end[:-1]])
+    start_after_idle_time(trace)
     steps.partial = lacks_records(trace) | _caught_in_part(trace)
     steps.partial[-1] |= _is_unfinished(trace)
 
@@ -73,11 +78,11 @@ def _is_after_the_loop(trace: Trace, start: int) -> bool:
 def _is_unfinished(trace: Trace) -> bool:
     """Whether the program was stopped in its last step. If it had stalled there, that step still counts."""
     cause, length = recorded_fields(trace).get("cut_short_by"), trace.steps.end - trace.steps.start
-    if cause not in ("exit", "exception", "interruption") or trace.steps.method != "markers":
+    if cause not in tuple(_LEAST_STALL_NS) or trace.steps.method != "markers":
         return False
     if cause == "exit" and trace.steps.marker[-1] != _last_marker(trace.events):
         return False
-    least_stall = max(2 * length[:-1].max(initial=0), 0 if cause == "interruption" else _SLOWEST_FAILURE_NS)
+    least_stall = max(2 * length[:-1].max(initial=0), _LEAST_STALL_NS[cause])
     return bool(length[-1] <= least_stall)
 
 

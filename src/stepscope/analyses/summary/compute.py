@@ -23,9 +23,12 @@ from stepscope.analyses.replay_report import (
     unprofiled_notes,
     with_replay_checks,
 )
+from stepscope.analyses.serving import REQUESTS, batches_of, requests_table
 from stepscope.analyses.set_aside import REASONS, count_column
+from stepscope.analyses.step_statistics import STATISTICS, statistics_table
 from stepscope.analyses.summary.conclusion import CONCLUSION, conclusion_table, idle_notes, idle_share_of
 from stepscope.analyses.summary.strangers import stranger_checks
+from stepscope.derive.requests import between_steps, ran_side_by_side
 from stepscope.derive.timed_steps import timed_steps, unprofiled_steps_of
 from stepscope.findings.candidate import Case
 from stepscope.findings.exception import Raised, first_raised, raised_in
@@ -70,6 +73,9 @@ STEP_TIME = Schema.of(
     start_up_steps=("count", "1 if the first step is set aside for start-up that the others lack."),
     empty_tail_steps=("count", "1 if the last step is set aside for time at its end with nothing recorded."),
     shutdown_steps=("count", "1 if the last step is set aside because the program ended in it."),
+    shared=("flag", "True if requests ran side by side, so that a step may hold several."),
+    idle_ns=("ns", "For a server that `record` watched, all its idle time between requests. That is in no step."),
+    idle_share=("share", "That time's part of the whole, from the first step to the last."),
     unprofiled_steps=("count", "How many steps were timed with the profiler off; unknown if too few were."),
     unprofiled_median_ns=("ns", "Their median."),
     unprofiled_mean_ns=("ns", "Their mean, without a lone stall."),
@@ -86,7 +92,21 @@ BREAKDOWN = Schema.of(
     mean_ns=("ns", "Its time in the mean step."),
     share=("share", "Its part of the step."),
 ).shown_as("Step breakdown")
-TABLES = (DEVICES, STEP_TIME, BREAKDOWN, kernels.KERNELS, ops.OPS, CHECKS, DAMAGE, TRACES, REPLAY, CONCLUSION)
+MODES = STATISTICS.shown_as("Steps by mode")
+TABLES = (
+    DEVICES,
+    STEP_TIME,
+    BREAKDOWN,
+    kernels.KERNELS,
+    ops.OPS,
+    CHECKS,
+    DAMAGE,
+    TRACES,
+    REPLAY,
+    CONCLUSION,
+    MODES,
+    REQUESTS,
+)
 
 
 @dataclass(frozen=True)
@@ -101,6 +121,7 @@ class _SummaryPart:
 def per_trace(subject: Subject, *, source_root: str | None = None) -> _SummaryPart:
     tables = [_devices(subject), _step_time(subject), _breakdown(subject), _operators(subject)]
     tables += [check_table(subject), damage_table(subject), trace_table(subject)]
+    tables += [_modes(subject), requests_table(subject)]
     kernel_sums, sample = kernels.kernel_sums(subject, with_averages=False), sampled_rank(subject)
     replayed = sample and (sample[0], *proposals(Case(subject.trace, *sample, source_root, subject.typical_steps)))
     return _SummaryPart(Answer(tables), kernel_sums, replayed, idle_share_of(subject), raised_in(subject, source_root))
@@ -164,6 +185,7 @@ def _step_time(subject: Subject) -> Table:
     row = {
         "method": steps.method,
         "anchor": steps.anchor,
+        "shared": ran_side_by_side(subject.trace),
         "steps": len(typical),
         **{count_column(reason): reasons[reason] for reason in REASONS},
         "complete": not steps.partial[typical].any(),
@@ -173,6 +195,8 @@ def _step_time(subject: Subject) -> Table:
         "max_ns": int(length.max()),
         "stdev_ns": round(float(length.std(ddof=1))) if len(length) > 1 else None,
     }
+    if idle := between_steps(subject.trace).length:
+        row |= {"idle_ns": idle, "idle_share": idle / int(steps.end[-1] - steps.start[0])}
     if unprofiled := unprofiled_steps_of(subject):
         times = unprofiled.length
         figures = {"median": np.median(times), "min": times.min(), "max": times.max()}
@@ -182,6 +206,12 @@ def _step_time(subject: Subject) -> Table:
     if (first := timed_steps(subject.trace).first_job_step) is not None:
         row["first_job_step"] = first + int(steps.number[typical[0]])
     return STEP_TIME.table([row], trace_id=subject.trace_id)
+
+
+def _modes(subject: Subject) -> Table:
+    batches = batches_of(subject.trace)
+    rows = statistics_table(subject, batches).rows() if batches else []
+    return MODES.table([row for row in rows if row["mode"] != "all"])
 
 
 def _breakdown(subject: Subject) -> Table:

@@ -5,7 +5,8 @@ import os
 from collections import Counter, defaultdict
 from statistics import median
 
-from stepscope.analyses.set_aside import set_aside_phrase
+from stepscope.analyses.set_aside import REASONS, count_column, set_aside_phrase
+from stepscope.analyses.summary.serving import modes_of, serving_sentences
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.knowledge.pytorch_names import is_iteration
 from stepscope.model.answer import Answer, Row, grouped
@@ -161,7 +162,13 @@ def _draw_trust(screen: Screen, answer: Answer, trace_count: int) -> None:
 
 def _draw_step(screen: Screen, answer: Answer) -> None:
     rows = answer["step_time"].rows()
-    if rows and (step := slowest_step(rows))["unprofiled_steps"]:
+    step = slowest_step(rows) if rows else None
+    if step and (modes := modes_of(answer, step)):
+        for index, mode in enumerate(modes):
+            unsaid = {count_column(reason): 0 for reason in REASONS} | {"anchor": None, "first_job_step": None}
+            phrases = _step_phrases([step | mode | (unsaid if index + 1 < len(modes) else {})] * len(rows))
+            _entry(screen, "" if index else say("Step"), term(mode["mode"]), " ", *phrases)
+    elif step and step["unprofiled_steps"]:
         spread = say(
             " median unprofiled, {low} to {high} over {steps:,} steps",
             low=duration(step["unprofiled_min_ns"]),
@@ -172,6 +179,8 @@ def _draw_step(screen: Screen, answer: Answer) -> None:
         _entry(screen, "", say("Profiled, as in the figures below: "), *_step_phrases(rows))
     else:
         _entry(screen, say("Step"), *_step_phrases(rows))
+    for sentence in serving_sentences(answer, step) if step else ():
+        _entry(screen, "", sentence)
     if sentence := verdict_of(answer["breakdown"].rows()):
         _entry(screen, "", sentence)
     for message in filter(None, answer["conclusion"].columns["message"]):

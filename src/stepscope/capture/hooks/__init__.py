@@ -2,6 +2,7 @@
 
 from stepscope.capture.collectors import Collector
 from stepscope.capture.hooks.dynamo import Compilations
+from stepscope.capture.hooks.generate import GenerateMarks
 from stepscope.capture.hooks.loaders import LoaderHooks
 from stepscope.capture.hooks.loops import TrainingLoop
 from stepscope.capture.hooks.pipelines import PipelineHooks
@@ -9,4 +10,4 @@ from stepscope.capture.hooks.process_groups import ProcessGroupHooks
 
 
 def new_hooks() -> list[Collector]:
-    return [TrainingLoop(), LoaderHooks(), ProcessGroupHooks(), PipelineHooks(), Compilations()]
+    return [TrainingLoop(), LoaderHooks(), ProcessGroupHooks(), PipelineHooks(), Compilations(), GenerateMarks()]
