@@ -1,5 +1,6 @@
 """Which line holds some host time, by the Python stacks that were sampled."""
 
+import weakref
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -143,7 +144,7 @@ def samples_of(trace: Trace) -> Samples:
     rows = trace.events.with_role(Role.SAMPLE)
     if len(rows):
         rows = rows[follow(driving_tracks(trace), sampled_track(trace), False)[trace.events.track[rows]]]
-    return Samples(trace, rows)
+    return Samples(weakref.proxy(trace), rows)  # the trace keeps this, and a cycle would keep the trace
 
 
 def in_loader_workers(trace: Trace) -> SampledLine | None:
