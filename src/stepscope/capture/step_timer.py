@@ -36,9 +36,10 @@ class _Step(NamedTuple):
     ended: _Clocks
 
     def microseconds(self, clock: str) -> int | None:
-        began, ended = getattr(self.began, clock), getattr(self.ended, clock)
+        began: int | None = getattr(self.began, clock)
+        ended: int | None = getattr(self.ended, clock)
         is_other_thread = clock != "wall" and self.began.thread != self.ended.thread
-        return None if began is None or ended is None or is_other_thread else int(ended - began) // 1000
+        return None if began is None or ended is None or is_other_thread else (ended - began) // 1000
 
     def on_device(self) -> int | None:
         """The host may run many steps ahead. This never waits for the device, which may be stuck in a collective."""
