@@ -45,7 +45,7 @@ class _Step(NamedTuple):
         """The host may run many steps ahead. This never waits for the device, which may be stuck in a collective."""
         with suppress(Exception):
             if self.began.device and self.ended.device and self.ended.device.query():
-                return round(self.began.device.elapsed_time(self.ended.device) * 1000)
+                return round(float(self.began.device.elapsed_time(self.ended.device)) * 1000)
         return None
 
 
