@@ -41,6 +41,7 @@ ifndef TRACE
 	$(BIN)/python bench/planted.py
 	$(BIN)/python bench/scorecard.py
 	$(BIN)/python bench/overhead.py
+	$(BIN)/python bench/recording.py
 	$(BIN)/python bench/sampling.py
 	$(BIN)/python bench/predictions.py
 	$(BIN)/python bench/gates.py

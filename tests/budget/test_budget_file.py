@@ -56,7 +56,7 @@ def test_the_manual_has_every_key_and_code_and_its_budget_loads(tmp_path):
     assert {word for word in words if f"`{word}`" not in manual} == set()
     assert len(read_budget(saved(tmp_path, re.search(r"(?s)```toml\n(.*?)```", manual)[1])).limits) == 6
     findings = (ROOT / "docs/guide/findings.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"(?m)^\| `([a-z-]+)` \|", findings)) == set(rules())
+    assert set(re.findall(r"(?m)^\| `([a-z-]+)` \|", findings.partition("\n## ")[0])) == set(rules())
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])

@@ -271,7 +271,7 @@ def test_the_users_function_is_named_by_inclusive_time_though_it_has_no_long_str
 
 def test_few_steps_that_disagree_are_too_few_to_tell():
     summary = job_with(lambda job, index: job.spend(9000 if index == 1 else 50, LOADER, make=annotation), 3).summary()
-    assert (summary.codes, summary.outcome, summary.undecided) == ([], "too-few-steps", ["input-pipeline"])
+    assert (summary.codes, summary.outcome, summary.undecided) == ([], "too-few-steps", "input-pipeline")
     assert "No findings" not in str(summary.result)
     assert "oo few steps to tell" in str(summary.result)
 

@@ -13,7 +13,11 @@ LOOP = ("job.py(40): <module>", "transformers/trainer.py(9): train")
 
 def sampled(start, length, *frames, pid=100, **args):
     args = args or {"Sampled_thread": 1}
-    return [event("python_sample", name, start, length, tid=1_000_000_000, pid=pid, **args) for name in frames]
+    flags = [{} if name.startswith("job.py") else {"Installed": True} for name in frames]
+    return [
+        event("python_sample", name, start, length, 1_000_000_000, pid, **args, **flag)
+        for name, flag in zip(frames, flags, strict=True)
+    ]
 
 
 def job(extra, steps=3, stall=0):
@@ -83,3 +87,9 @@ def test_a_stall_gets_its_line(tmp_path, length):
     events = job(lambda at, step: sampled(at + 9000, length, "job.py(2): augment") if step == 1 else [], 4, length)
     found = first_finding(events, tmp_path)
     assert (found["code"], found["source"]["line"]) == ("occasional-stall", 2)
+
+
+def test_a_line_is_named_though_sparse_samples_stretch_it_over_a_step_of_the_model(tmp_path):
+    events = job(lambda at, step: [annotation(LOADER, at, 9900)])
+    events += sampled(10_000, 29_900, "job.py(2): augment") + sampled(50_000, 9900, "job.py(2): augment")
+    assert first_finding(events, tmp_path)["source"]["line"] == 2

@@ -70,7 +70,7 @@ already_running()
 
 
 def located(run, name, root, nth=0):
-    event = rows(run, f"select id from events where name like '{name}' order by start_ns")[nth][0]
+    event = rows(run, f"select id from events where name like '{name}' and kind != 'other' order by start_ns")[nth][0]
     return locate(run._traces.subjects()[0].trace, event, root and str(root))
 
 

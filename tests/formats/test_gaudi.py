@@ -230,7 +230,7 @@ def test_unrelated_files_are_passed_over(tmp_path, content):
 @pytest.mark.parametrize("name", synthetic.FILES)
 def test_damage_anywhere_gives_an_answer_or_a_message(tmp_path, name):
     whole, chance, answered = synthetic.FILES[name](), random.Random(name), 0
-    for attempt in range(24):
+    for attempt in range(80 if name.endswith(".xlsx") else 24):  # a damaged workbook seldom opens
         content = bytearray(whole[: chance.randrange(len(whole))] if attempt % 2 else whole)
         for _ in range(0 if attempt % 2 else 2):
             content[chance.randrange(len(content))] = chance.choice(b'",\n\0\xff9-')

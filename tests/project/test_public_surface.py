@@ -101,3 +101,11 @@ def test_a_version_1_repair_is_still_known_to_be_cut():
     assert one(run, "select count(*) from events where kind = 'kernel'") == 12
     assert "cut-file" in {row["check"] for row in run.health().rows("checks")}
     assert run.check(ROOT / "examples/budget.toml").passed is False
+
+
+def test_a_stored_recording_keeps_its_samples_step_times_settings_and_exception():
+    summary = stepscope.load(STORED / "recorded.json.gz", cache=False).summary()
+    raised, loader, *_ = summary.findings
+    assert (raised["code"], raised["source"]["line"], "no more data" in raised["evidence"]) == ("exception", 19, True)
+    assert (loader["code"], loader["source"]["line"], "one worker" in loader["advice"]) == ("input-pipeline", 10, True)
+    assert "unprofiled" in str(summary)

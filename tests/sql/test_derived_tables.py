@@ -74,7 +74,10 @@ def test_waits_agree_with_the_breakdown(tmp_path, how):
     mean = next(
         row["mean_ns"] for row in run.summary().rows("breakdown") if (row["part"], row["device_id"]) == (part, None)
     )
-    blocked = one(run, "select sum(blocked_ns) / count(distinct step) from waits where trace_id = 0")
+    judged = tuple({row["step"] for row in run.steps().rows("steps") if not row["set_aside"]})
+    blocked = one(
+        run, f"select sum(blocked_ns) / count(distinct step) from waits where trace_id = 0 and step in {judged}"
+    )
     assert blocked == pytest.approx(mean, abs=50_000 if how == "gloo" else 1)  # short gaps go to a running collective
     awaited = "select distinct e.kind from waits w join events e on e.trace_id = w.trace_id and e.id = work_id"
     assert {kind for (kind,) in rows(run, awaited)} <= ({"annotation"} if how == "gloo" else {"kernel", "copy"})

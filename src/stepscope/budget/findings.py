@@ -38,7 +38,7 @@ def forbidden_findings(subject: Subject, limit: Limit, summary: Answer) -> Itera
         if conclusion["outcome"] != "none":
             searched = sentences(searched, conclusion["message"] or "")
         if limit.target != ANY:
-            undecided = conclusion["message"] if limit.target in conclusion["undecided"] else None
+            undecided = conclusion["message"] if limit.target in (conclusion["undecided"] or "").split(",") else None
             yield Reading(0, searched, _unsearched(subject, limit.target, len(summary["replay"])) or undecided)
             return
         rest = [code for code in covered if _unsearched(subject, code, len(summary["replay"]))]

@@ -1,5 +1,7 @@
 """What to do about a finding, in the terms of the job's framework and of the settings that its trace shows."""
 
+import weakref
+
 from stepscope.derive.memo import once_per_trace
 from stepscope.knowledge import serving_advice, training_advice
 from stepscope.knowledge.job_settings import JobSettings, Loop
@@ -31,4 +33,4 @@ def advice_for(trace: Trace, topic: str, default: str) -> str:
 
 @once_per_trace
 def settings_of(trace: Trace) -> JobSettings:
-    return JobSettings(trace)
+    return JobSettings(weakref.proxy(trace))  # the trace keeps this, and a cycle would keep the trace

@@ -56,7 +56,7 @@ RULE = FindingRule(
     title=say("The host waits for a CPU core"),
     advice=say(
         "Stop what else runs on these cores (see `top`), or give the job more. If the job crowds itself out, lower "
-        "OMP_NUM_THREADS or the loader's num_workers until the threads of all ranks fit the cores."
+        "OMP_NUM_THREADS or its number of worker processes until the threads of all ranks fit the cores."
     ),
     propose=propose,
     preconditions=(_why_not_timed,),

@@ -22,6 +22,8 @@ def pause(
     if not case.matters((amount := case.per_step(time)) + unseen_ns):
         return None
     rows = case.own(outermost(case.trace.events, case.host.events_with(role)))
+    if not len(rows):  # they ran between the steps
+        return None
     evidence = say("{what} {times}, for {portion}.", what=what, times=case.times(rows), portion=case.portion(amount))
     where = next(iter(case.holders.holding_most(time)), None) if names_inner_frame else None
     sampled = case.sampled_in(time)

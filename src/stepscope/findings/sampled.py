@@ -2,14 +2,14 @@
 
 import weakref
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from stepscope.derive.memo import once_per_trace
 from stepscope.derive.nesting import nearest
 from stepscope.derive.phases import find_phases
-from stepscope.derive.samples import sampled_track
+from stepscope.derive.samples import sampled_track, users_samples
 from stepscope.derive.threads import driving_tracks
 from stepscope.knowledge import python_frames
 from stepscope.knowledge.python_frames import Frame
@@ -21,7 +21,7 @@ from stepscope.model.message import joined
 from stepscope.model.trace import Trace
 
 _SHORTEST_NS = 1_000_000  # less time may fall between two samples
-_MOST = 0.5
+_MOST, _NEARLY_ALL = 0.5, 0.8
 _MOST_IN_MODEL = 0.25  # of a line's time; a sample also takes some of its neighbours'
 _LEAST_SHARE = 0.03
 
@@ -53,27 +53,24 @@ class Samples:
         self.name, self.start, self.end = events.name[self.rows], events.start[self.rows], events.end(self.rows)
         numbers: dict[tuple[str, str], int] = {}
         self.function = names.classify(self.name, lambda name: numbers.setdefault(_frame(name)[::2], len(numbers)), int)
-        self.is_users = names.classify(self.name, partial(python_frames.is_users, framework="pytorch"), bool)
+        self.is_users = np.isin(self.rows, users_samples(trace)) if len(self.rows) else np.zeros(0, bool)
 
     def __bool__(self) -> bool:
         return len(self.rows) > 0
 
     @cached_property
     def runs_the_step(self) -> Mask:
-        """Lines that hold nearly all operators of a step, such as a framework's loop and the call that starts it."""
-        events, steps = self.trace.events, self.trace.steps
+        """Lines that hold nearly all operators, such as a framework's loop and the call that starts it."""
+        events, is_main = self.trace.events, self.trace.events.role[self.rows] == int(Role.SAMPLE)
         operators = events.placed(events.of_kind(Kind.OP))
-        starts = np.sort(events.start[operators[driving_tracks(self.trace)[events.track[operators]]]])
-        held = np.searchsorted(starts, self.end) - np.searchsorted(starts, self.start)
-        usual = (
-            np.median(np.searchsorted(starts, steps.end) - np.searchsorted(starts, steps.start)) if len(steps) else 0
-        )
-        is_whole = (held >= max(0.9 * usual, 1)) & (events.role[self.rows] == int(Role.SAMPLE))
+        operators = operators[driving_tracks(self.trace)[events.track[operators]] & (events.step[operators] >= 0)]
+        starts = np.sort(events.start[operators])
+        first, last = np.searchsorted(starts, self.start), np.searchsorted(starts, self.end)
+        held = covered_by(self.name, first, last, len(self.trace.names))[self.name]
         # A loop of tiny operators can have nearly all of them too, but it has none of the model's.
-        is_whole &= (self._model.within(self.start, self.end) > 0.5 * self._model.length / max(len(steps), 1)) | (
-            not self._model.length
-        )
-        return np.isin(self.name, self.name[is_whole])
+        in_model = self._inclusive(self.name, self._model, is_main)[self.name]
+        chosen: Mask = is_main & (held > _NEARLY_ALL * len(starts)) & (in_model >= _NEARLY_ALL * self._model.length)
+        return chosen
 
     @cached_property
     def _model(self) -> Intervals:

@@ -17,7 +17,7 @@ CONCLUSION = Schema.of(
         "`findings`; `none`; `too-few-steps`; `idle` if a server mostly waited for requests; `unexplained` if time is "
         "lost to no known fault; or `unknown` if the replay is not trusted.",
     ),
-    undecided=("json", "The codes that these steps neither show nor rule out."),
+    undecided=("text", "The codes that these steps neither show nor rule out, with commas between."),
     message=("text", "The outcome in words, where there is no finding."),
 ).shown_as("Conclusion", is_about_job=True)
 
@@ -36,7 +36,9 @@ def conclusion_table(
         outcome, message = "idle", _idle(idle_share)
     elif search and all(replay.columns["trusted"]):
         outcome, message = _without_findings(search, step_time, breakdown)
-    return CONCLUSION.table([{"outcome": outcome, "undecided": search.undecided if search else [], "message": message}])
+    return CONCLUSION.table(
+        [{"outcome": outcome, "undecided": ",".join(search.undecided if search else []) or None, "message": message}]
+    )
 
 
 def idle_share_of(subject: Subject) -> float:
