@@ -93,3 +93,12 @@ def test_a_line_is_named_though_sparse_samples_stretch_it_over_a_step_of_the_mod
     events = job(lambda at, step: [annotation(LOADER, at, 9900)])
     events += sampled(10_000, 29_900, "job.py(2): augment") + sampled(50_000, 9900, "job.py(2): augment")
     assert first_finding(events, tmp_path)["source"]["line"] == 2
+
+
+def test_entering_a_compiled_graph_is_not_the_functions_own_work(tmp_path):
+    def extra(at, step):
+        regions = [op("Torch-Compiled Region: 0/0", at + each * 1900 + 1500, 300) for each in range(5)]
+        return regions + sampled(at, 9900, "job.py(2): augment")
+
+    events = [each for each in job(extra) if "Optimizer" not in each["name"] and "autograd" not in each["name"]]
+    assert first_finding(events, tmp_path) is None

@@ -11,6 +11,8 @@ from stepscope.model.kinds import Kind
 from stepscope.model.source_line import SourceLine
 from stepscope.model.trace import Trace
 
+LONGEST_SWITCH_NS = 2_000_000  # into or out of a graph; a longer stretch is work of its own
+
 
 def regions_of(trace: Trace) -> Ids:
     """By thread, and then by start."""

@@ -10,7 +10,7 @@ import numpy as np
 from stepscope.derive.nesting import nearest
 from stepscope.findings import preconditions
 from stepscope.findings.candidate import Candidate, Case
-from stepscope.findings.compiled_code import frame_of, regions_of, source_of
+from stepscope.findings.compiled_code import LONGEST_SWITCH_NS, frame_of, regions_of, source_of
 from stepscope.knowledge import dynamo_names
 from stepscope.knowledge.compilations import graph_break_at
 from stepscope.knowledge.name_search import NameSearch
@@ -26,7 +26,6 @@ from stepscope.model.units import duration
 
 # Of the step. It is below the usual tenth, since the cost that shows leaves out what was not fused.
 _LEAST_COST = 0.05
-_LONGEST_SWITCH_NS = 2_000_000  # a longer stretch is work of its own
 _MOST_LOOKED_UP = 20
 _MOST_NAMED = 3
 _FIX = say(
@@ -93,7 +92,7 @@ def _switching(trace: Trace, regions: Ids) -> Intervals:
     gaps = events.covered(calls) - events.covered(np.flatnonzero(is_working))
     edges = np.sort(np.append(events.start[wrappers], events.end(wrappers)))
     has_edge = np.searchsorted(edges, gaps.end, "right") > np.searchsorted(edges, gaps.start)
-    return gaps.where(has_edge & (gaps.end - gaps.start < _LONGEST_SWITCH_NS)) - events.covered(events.work)
+    return gaps.where(has_edge & (gaps.end - gaps.start < LONGEST_SWITCH_NS)) - events.covered(events.work)
 
 
 def _breaks(trace: Trace, regions: Ids) -> list[Frame]:

@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepscope.findings.compiled_code import LONGEST_SWITCH_NS, regions_of
 from stepscope.findings.holders import Holders
-from stepscope.findings.sampled import samples_of
+from stepscope.findings.sampled import FEW_SAMPLES_NS, samples_of
 from stepscope.knowledge.pytorch_names import is_anonymous_frame
 from stepscope.model.arrays import Ids, follow, group_numbers, sum_by
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind
 
 _LEAST_SHARE = 0.05  # of the step, for one function or place
-_SHORTEST_UNNAMED_NS = 500_000  # a framework can take nearly this long between two launches
-_SAMPLED_FROM_NS = 6_000_000  # a few samples
+_SHORTEST_UNNAMED_NS = 500_000  # a framework can take nearly this long between two calls
 _COMPUTING_NS = 200_000  # a shorter operator is mostly dispatch
 
 
@@ -28,14 +28,14 @@ def host_work(holders: Holders, long: Intervals, explained: Intervals, steps: Id
     windows = Intervals.union_of(trace.steps.start[steps], trace.steps.end[steps])
     least = _LEAST_SHARE * windows.length
     found = _recurring(holders, long - explained, steps, 0 if trace.devices else least)
-    recurring = found - _calls_beside_a_busy_device(holders)
+    recurring = found - (_calls_beside_a_busy_device(holders) | _entering_graphs(trace, found))
     if not holders.is_frame.any():
-        blamed = recurring.at_least(_SHORTEST_UNNAMED_NS) if trace.devices else recurring
+        blamed = recurring.at_least(_SHORTEST_UNNAMED_NS)
         if samples := samples_of(trace):
             if not trace.devices:
                 blamed |= (samples.beside_the_model(windows) & windows) - (explained | _heavy_operators(holders))
             # What no one function holds is a framework's own loop.
-            blamed = blamed if samples.blame(blamed) or blamed.length < _SAMPLED_FROM_NS else Intervals.none()
+            blamed = blamed if samples.blame(blamed) or blamed.length < FEW_SAMPLES_NS else Intervals.none()
         return HostWork(blamed, found - blamed)
     time = recurring if trace.devices else recurring | ((_in_small_operators(holders) & windows) - explained)
     rows = rows[~holders.is_loop]
@@ -63,6 +63,13 @@ def _recurring(holders: Holders, long: Intervals, steps: Ids, least_ns: float) -
     usual = np.quantile(per_step, 0.5, axis=1, method="lower") * len(steps)
     is_last = following >= len(calls)
     return long.where(counts & ((usual > least_ns)[place] | (is_last & (usual > least_ns).any())))
+
+
+def _entering_graphs(trace: Trace, stretches: Intervals) -> Intervals:
+    """The brief stretches at the edges of compiled code are torch.compile's own, whichever function is on the stack."""
+    compiled = trace.events.covered(regions_of(trace))
+    touches = compiled.within(stretches.start - _COMPUTING_NS, stretches.end + _COMPUTING_NS) > 0
+    return stretches.where(touches & (stretches.end - stretches.start < LONGEST_SWITCH_NS))
 
 
 def _calls_beside_a_busy_device(holders: Holders) -> Intervals:

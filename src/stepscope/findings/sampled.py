@@ -21,6 +21,7 @@ from stepscope.model.message import joined
 from stepscope.model.trace import Trace
 
 _SHORTEST_NS = 1_000_000  # less time may fall between two samples
+FEW_SAMPLES_NS = 6_000_000
 _MOST, _NEARLY_ALL = 0.5, 0.8
 _MOST_IN_MODEL = 0.25  # of a line's time; a sample also takes some of its neighbours'
 _LEAST_SHARE = 0.03
@@ -131,7 +132,7 @@ class Samples:
         )
         place = place[(in_model < _MOST_IN_MODEL * total)[self.name[place]]]
         by_function = sum_by(self.function[place], windows.within(self.start[place], self.end[place]), len(self.rows))
-        place = place[by_function[self.function[place]] > _LEAST_SHARE * windows.length]
+        place = place[by_function[self.function[place]] > max(_LEAST_SHARE * windows.length, FEW_SAMPLES_NS)]
         return Intervals.union_of(self.start[place], self.end[place]) - self._model
 
 
