@@ -11,6 +11,7 @@ from stepscope.knowledge.pytorch_names import is_anonymous_frame
 from stepscope.model.arrays import Ids, follow, group_numbers, sum_by
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind
+from stepscope.model.trace import Trace
 
 _LEAST_SHARE = 0.05  # of the step, for one function or place
 _SHORTEST_UNNAMED_NS = 500_000  # a framework can take nearly this long between two calls
