@@ -411,3 +411,9 @@ def test_a_runtimes_own_copies_do_not_pin_the_replay():
             job.launch()
 
     assert job.steps(4, step).summary().codes == ["launch-bound"]
+
+
+@pytest.mark.parametrize("file", ["torch/profiler/profiler.py", "stepscope/capture/profiler.py"])
+def test_the_profilers_own_step_is_not_host_work(file):
+    job = job_with(lambda job, index: job.spend(5000, f"{file}(118): step", "<built-in function read>"))
+    assert job.summary(OPEN_FRAMES[:1]).codes == []

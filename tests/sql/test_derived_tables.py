@@ -71,13 +71,20 @@ def test_collectives_name_the_late_rank_and_its_kernels(tmp_path):
 def test_waits_agree_with_the_breakdown(tmp_path, how):
     gloo_job(tmp_path, 40_000) if how == "gloo" else write(tmp_path / "trace.json", Loop(how).build()[0])
     run, part = stepscope.load(tmp_path), "communication" if how == "gloo" else "waiting for the device"
-    mean = next(
-        row["mean_ns"] for row in run.summary().rows("breakdown") if (row["part"], row["device_id"]) == (part, None)
+    steps = run.steps().rows("steps")
+    # `summary` leaves out a step that is set aside, unless it is the only one chosen.
+    groups = [
+        {row["step"] for row in steps if not row["set_aside"]},
+        *({row["step"]} for row in steps if row["set_aside"]),
+    ]
+    total = sum(
+        row["mean_ns"] * len(group)
+        for group in groups
+        for row in run.summary(steps=sorted(group)).rows("breakdown")
+        if (row["trace_id"], row["part"], row["device_id"]) == (0, part, None)
     )
-    judged = tuple({row["step"] for row in run.steps().rows("steps") if not row["set_aside"]})
-    blocked = one(
-        run, f"select sum(blocked_ns) / count(distinct step) from waits where trace_id = 0 and step in {judged}"
-    )
+    mean = total / sum(map(len, groups))
+    blocked = one(run, "select sum(blocked_ns) / count(distinct step) from waits where trace_id = 0")
     assert blocked == pytest.approx(mean, abs=50_000 if how == "gloo" else 1)  # short gaps go to a running collective
     awaited = "select distinct e.kind from waits w join events e on e.trace_id = w.trace_id and e.id = work_id"
     assert {kind for (kind,) in rows(run, awaited)} <= ({"annotation"} if how == "gloo" else {"kernel", "copy"})

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepscope.derive.timed_steps import timed_steps
 from stepscope.findings.compiled_code import LONGEST_SWITCH_NS, regions_of
 from stepscope.findings.holders import Holders
 from stepscope.findings.sampled import FEW_SAMPLES_NS, samples_of
+from stepscope.knowledge.python_frames import is_profiler_frame
 from stepscope.knowledge.pytorch_names import is_anonymous_frame
 from stepscope.model.arrays import Ids, follow, group_numbers, sum_by
 from stepscope.model.intervals import Intervals
@@ -15,6 +17,7 @@ from stepscope.model.trace import Trace
 
 _LEAST_SHARE = 0.05  # of the step, for one function or place
 _SHORTEST_UNNAMED_NS = 500_000  # a framework can take nearly this long between two calls
+_LONGEST_STEPPING_NS = 2_000_000
 _COMPUTING_NS = 200_000  # a shorter operator is mostly dispatch
 
 
@@ -27,6 +30,7 @@ def host_work(holders: Holders, long: Intervals, explained: Intervals, steps: Id
     """`long` are the long stretches of these steps, and `explained` is the time that has another cause."""
     trace, events, rows = holders.trace, holders.trace.events, holders.rows
     windows = Intervals.union_of(trace.steps.start[steps], trace.steps.end[steps])
+    explained = explained | _between_steps(holders, long)
     least = _LEAST_SHARE * windows.length
     found = _recurring(holders, long - explained, steps, 0 if trace.devices else least)
     recurring = found - (_calls_beside_a_busy_device(holders) | _entering_graphs(trace, found))
@@ -64,6 +68,18 @@ def _recurring(holders: Holders, long: Intervals, steps: Ids, least_ns: float) -
     usual = np.quantile(per_step, 0.5, axis=1, method="lower") * len(steps)
     is_last = following >= len(calls)
     return long.where(counts & ((usual > least_ns)[place] | (is_last & (usual > least_ns).any())))
+
+
+def _between_steps(holders: Holders, long: Intervals) -> Intervals:
+    """The time that the profiler takes to go from one step to the next, by its frames or else by its place."""
+    trace, frames = holders.trace, holders.rows[holders.is_frame]
+    if len(frames):
+        return trace.events.covered(frames[trace.names.classify(trace.events.name[frames], is_profiler_frame, bool)])
+    if not np.isfinite(timed_steps(trace).profiled.length).any():  # only our own recorder does much there
+        return Intervals.none()
+    edges = np.append(trace.steps.host_start, trace.steps.host_end[-1:])
+    has_edge = np.searchsorted(edges, long.end, "right") > np.searchsorted(edges, long.start)
+    return long.where(has_edge & (long.end - long.start < _LONGEST_STEPPING_NS))
 
 
 def _entering_graphs(trace: Trace, stretches: Intervals) -> Intervals:

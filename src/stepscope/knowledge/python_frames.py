@@ -67,7 +67,7 @@ def is_import(name: str) -> bool:
 
 
 def is_profiler_frame(name: str) -> bool:
-    return bool(re.search(r"(^|/)torch/(profiler/\w+|autograd/profiler)\.py\(", name[:2000]))
+    return bool(re.search(r"(^|/)(torch/profiler/\w+|(torch/autograd|stepscope/capture)/profiler)\.py\(", name[:2000]))
 
 
 def is_shutdown(name: str) -> bool:

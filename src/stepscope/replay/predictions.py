@@ -12,7 +12,7 @@ from stepscope.replay.job import Outcome
 from stepscope.replay.ranks import Fix, Ranks
 
 # Durations are replayed as recorded, but shift a little from run to run, and more as the load on the machine changes.
-_DRIFT = 0.03  # of the step
+_DRIFT = 0.04  # of the step
 _SIDE_EFFECTS = 0.035  # of the change
 # A GPU that no longer rests lowers its clock. An H200's matmuls slowed by a third of the rise in its busy share.
 _THROTTLING = 0.35
