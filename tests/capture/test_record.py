@@ -232,3 +232,28 @@ def test_the_first_iteration_is_one_step_however_many_optimizers_it_has(record, 
     program += "for _ in range(6): model(x).sum().backward(); [each.step() for each in optimizers]"
     record("--no-summary", "--", "-c", program)
     assert rows(stepscope.load(tmp_path / "traces"), COUNTS)[:3] == [(1, 8)] * 3
+
+
+def test_a_forked_child_exits_and_a_chained_sigterm_handler_keeps_the_job_alive(record, tmp_path):
+    job = """
+import sys
+for _ in range(4):
+    train(2)
+    if not (child := os.fork()):
+        signal.alarm(20)
+        raise SystemExit(7)
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+earlier = signal.signal(signal.SIGTERM, lambda *arguments: callable(earlier) and earlier(*arguments))
+os.kill(os.getpid(), signal.SIGTERM)
+train(1)
+"""
+    (tmp_path / "job.py").write_text(SMALL + job)
+    done = record("--no-summary", "job.py")
+    assert (done.returncode, done.stdout.split()) == (0, ["7"] * 4)
+
+
+def test_training_is_recorded_though_the_model_ran_before_there_was_an_optimizer(record, tmp_path):
+    (tmp_path / "job.py").write_text(SMALL + "for _ in range(10):\n    model(x)\ntrain(12)")
+    assert record("--no-summary", "job.py").returncode == 0
+    latest = stepscope.load(max((tmp_path / "traces").iterdir()))
+    assert one(latest, "select count(*) from events where role = 'optimizer'") == 3

@@ -102,3 +102,12 @@ def test_entering_a_compiled_graph_is_not_the_functions_own_work(tmp_path):
 
     events = [each for each in job(extra) if "Optimizer" not in each["name"] and "autograd" not in each["name"]]
     assert first_finding(events, tmp_path) is None
+
+
+def test_a_line_that_every_sample_finds_is_named(tmp_path):
+    events = sampled(0, 150_000, "job.py(2): augment")
+    for step in range(3):
+        at = step * 50_000
+        events += [marker(step + 2, at, 50_000), op("aten::mm", at + 49_000, 300)]
+        events += [annotation("Optimizer.step#SGD.step", at + 49_400, 300)]
+    assert first_finding(events, tmp_path)["source"]["line"] == 2

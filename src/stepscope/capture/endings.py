@@ -110,7 +110,8 @@ class FatalErrors:
             """Hydra, Lightning and `torch.multiprocessing.spawn` catch an exception, print it and exit."""
             error = sys.exception()
             if threading.current_thread() is threading.main_thread():
-                self._error = error if status or isinstance(error, KeyboardInterrupt) else None
+                failed = isinstance(status, int) and status != 0  # with a message, the program has explained itself
+                self._error = error if failed or isinstance(error, KeyboardInterrupt) else None
             exit(status)
 
         self._hook = sys.excepthook = note_and_print

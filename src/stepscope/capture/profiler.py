@@ -12,6 +12,7 @@ from stepscope.capture.accelerators import available_kind, import_torch, lazy_su
 from stepscope.capture.collectors import Collector, Collectors
 from stepscope.capture.compiled_code import uncompiled
 from stepscope.capture.endings import Ending, add_exception
+from stepscope.capture.forking import protect_forked_children
 from stepscope.capture.handler import save
 from stepscope.capture.hooks import new_hooks
 from stepscope.capture.raw_export import rank_and_world_size
@@ -97,6 +98,7 @@ class profile(ContextDecorator):
             warn("another torch.profiler is already running, so this one records nothing")
             return
         with self._guarded():
+            protect_forked_children()
             # Looked up now, since Gaudi's bridge replaces them when it is imported.
             api = self._torch.profiler
             activities = [getattr(api.ProfilerActivity, kind.upper()) for kind in ("cpu", available_kind()) if kind]

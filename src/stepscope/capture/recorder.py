@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from stepscope.capture.endings import FatalErrors, add_exception, described, latest_trace
+from stepscope.capture.forking import protect_forked_children
 from stepscope.capture.imports import when_imported
 from stepscope.capture.notices import tell
 from stepscope.capture.quick_start import spare_inductor_import
@@ -28,7 +29,7 @@ class Recorder:
     def __init__(self, torch: Any, settings: dict[str, Any], at_end: Callable[[], None]) -> None:
         self._torch, self._settings, self._at_end = torch, settings, at_end
         self._profile: profile | None = None
-        self._is_wanted = self._is_wanted_again = False
+        self._is_wanted = self._is_wanted_again = self._began_before_training = False
         self._announced_paths = 0
         self._thread: threading.Thread | None = None
         self._steps = StepFinder(torch, self._before_work, self._end_step)
@@ -106,6 +107,7 @@ class Recorder:
                 return False
             self._profile = None
             recording._finish(body_failed=True)
+        protect_forked_children()
         if generates:
             self._steps.ignore_modules()
         self._catch_sigterm()
@@ -147,6 +149,7 @@ class Recorder:
         self._profile = profile(self._settings["dir"], **self._settings["profile"] | (schedule or {}))
         # Without an optimizer, nothing counts the steps before a signal.
         self._profile._first_job_step = self._steps.ended or (None if self._settings["on_signal"] else 0)
+        self._began_before_training = not self._steps.has_optimizer
         self._announced_paths, self._thread = 0, threading.current_thread()
         self._catch_sigterm()
         if self._thread is not threading.main_thread():
@@ -169,6 +172,14 @@ class Recorder:
     def _end_step(self) -> None:
         if self._steps.has_optimizer:
             self._requests.finish()
+            if (
+                self._began_before_training
+                and (evaluation := self._profile)
+                and threading.current_thread() is self._thread
+            ):
+                self._profile = None  # it has seen only the model's calls before there was an optimizer
+                evaluation._finish(body_failed=True)
+                self._announce_saved(evaluation)
         elif self._requests.after_call():
             return
         self._step()
@@ -196,6 +207,8 @@ class Recorder:
         self._announced_paths = len(recording.paths)
 
     def _terminate(self, number: int, _: object) -> None:
+        if signal.getsignal(number) != self._terminate:
+            return  # the program's own handler passes the signal on to what it took for an earlier one
         try:
             # A scheduler signals the loader's workers too, and their deaths must not interrupt the save.
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -150,7 +150,7 @@ class Case:
         where = longest[0] if where is None and longest else where
         if where is not None and columns.launch[where] >= 0:
             where = int(columns.launch[where])
-        source, lacks_stacks = None, where != -1 and not self.has_stacks
+        source, lacks_stacks = None, where != -1 and not self.has_stacks and not sampled
         if where is not None and where >= 0 and self.has_stacks:
             from stepscope.findings.source import locate
 

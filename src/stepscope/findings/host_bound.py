@@ -65,7 +65,7 @@ def _advice(case: Case, time: Intervals, names: list[str], is_users: bool) -> st
     if any(map(is_logging, names)):
         return advice_on(trace, "logging")
     if names and (is_sleep(names[0]) or is_blocking_frame(names[0])):
-        return say("The thread sleeps or waits here. Remove the wait, or leave it to another thread.")
+        return say("The thread sleeps or waits here. Remove the wait, or speed up what it waits for.")
     if case.rank.serves and (names or time.length < _LONGEST_SCHEDULING_NS * len(case.steps)):
         return advice_on(trace, "scheduling")
     if not names and not case.has_stacks:

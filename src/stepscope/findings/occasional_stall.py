@@ -57,10 +57,12 @@ def propose(case: Case) -> Candidate | None:
     sampled = {
         cause: samples.blame(slow.time[cause]) for cause in causes if cause not in _OWN_WORK and not case.has_stacks
     }
+    # A library's inner function says less than "a checkpoint" does.
+    shown = {cause: line for cause, line in sampled.items() if line and (line.is_users or cause in _UNNAMED)}
     main, cost = causes[0], lost / len(case.typical)
     evidence = sentences(
         _how_often(case, slow),
-        *(_described(slow, cause, blamed[cause], sampled.get(cause)) for cause in causes),
+        *(_described(slow, cause, blamed[cause], shown.get(cause)) for cause in causes),
         say(
             "Averaged over these steps it costs {time} a step ({share}), and less if the whole run has it more rarely.",
             time=duration(cost),
@@ -68,7 +70,7 @@ def propose(case: Case) -> Candidate | None:
         ),
     )
     title = RULE.title
-    if (line := sampled.get(main)) and (line.is_users or main in _UNNAMED):
+    if line := shown.get(main):
         title = say("{title}: {name}", title=title, name=line.frame.function)
     elif blamed[main]:
         title = say("{title}: {name}", title=title, name=holders.function(_culprit(holders, blamed[main])))
@@ -81,7 +83,7 @@ def propose(case: Case) -> Candidate | None:
     # A run of this length could as well have held one stall fewer, or one more.
     saving = (min(cost * (1 + more / len(slow.steps)), whole / len(case.typical)) for more in (0, -1, 1))
     return replace(
-        case.candidate(evidence, None, cost, rows, where=where, title=title, advice=advice, sampled=line),
+        case.candidate(evidence, None, cost, rows, where=where, title=title, advice=advice, sampled=sampled.get(main)),
         amount_ns=0 if main == "peers" else cost,  # a rank that stalled by itself is quoted first
         at_stake_ns=cost,
         measured_saving=Estimate(*map(round, saving)),

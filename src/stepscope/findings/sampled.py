@@ -23,6 +23,7 @@ from stepscope.model.trace import Trace
 _SHORTEST_NS = 1_000_000  # less time may fall between two samples
 FEW_SAMPLES_NS = 6_000_000
 _MOST, _NEARLY_ALL = 0.5, 0.8
+_SEEN_SHARE = 0.2  # of the steps; samples cannot miss so much
 _MOST_IN_MODEL = 0.25  # of a line's time; a sample also takes some of its neighbours'
 _LEAST_SHARE = 0.03
 
@@ -71,6 +72,11 @@ class Samples:
         # A loop of tiny operators can have nearly all of them too, but it has none of the model's.
         in_model = self._inclusive(self.name, self._model, is_main)[self.name]
         chosen: Mask = is_main & (held > _NEARLY_ALL * len(starts)) & (in_model >= _NEARLY_ALL * self._model.length)
+        # A line that is nearly all of the step can seem to hold a model that fell between two samples.
+        whole = int((self.trace.steps.end - self.trace.steps.start).sum())
+        if chosen.any() and max(events.covered(operators).length, self._model.length) < _SEEN_SHARE * whole:
+            in_torch = events.covered(self.rows[self.trace.names.classify(self.name, _runs_a_model, bool)])
+            chosen &= self._inclusive(self.name, in_torch, is_main)[self.name] > 0
         return chosen
 
     @cached_property
@@ -155,6 +161,10 @@ def in_loader_workers(trace: Trace) -> SampledLine | None:
 
 def _is_named(name: str) -> bool:
     return python_frames.parse(name) is not None and not is_anonymous_frame(name)
+
+
+def _runs_a_model(name: str) -> bool:
+    return name.startswith(("torch/nn/modules/", "torch/autograd/", "torch/optim/"))
 
 
 def _frame(name: str) -> Frame:
