@@ -75,6 +75,7 @@ class Holders:
             | (~self.is_frame[places] & (self.trace.events.role[rows] != int(Role.OPTIMIZER)))
         )
         is_kept |= np.isin(self.trace.events.role[rows], (Role.CHECKPOINT, Role.EVALUATION))
+        is_kept &= self.trace.events.role[rows] != int(Role.REQUEST)
         rows = rows[is_kept & ~open_at_start(self.trace, rows)]
         return [row for row in rows.tolist() if not is_anonymous_frame(self.name(row))]
 
