@@ -144,7 +144,7 @@ def test_examples_run(page, inputs, tmp_path, request, monkeypatch):
         first = stepscope.load(write(Path("sorting.json"), sorting_job())).summary().findings[0]
         assert (first["code"], first["saving_ns"]) == ("slow-sort", pytest.approx(9e6, rel=0.02))
     if page.stem == "tutorial":
-        medians = "select count(*) from events where kind = 'python' and name like '%): median'"
+        medians = "select count(*) from events where role = 'sample' and name like '%): median'"
         counts = [stepscope.load(side).sql(medians).rows()[0].popitem()[1] for side in ("before", "after")]
         assert counts[0] > counts[1] == 0
 
