@@ -110,7 +110,7 @@ def _source(frames: Any, source_root: str | None) -> SourceLine | None:
     root, unread = SourceRoot(source_root), None
     for each in reversed(frames[-_MOST_FRAMES:]) if isinstance(frames, list) else ():
         name = f"{each.get('file')}({each.get('line')}): {each.get('function')}" if isinstance(each, dict) else ""
-        if not (frame := python_frames.parse(name)) or not python_frames.is_users(name, "pytorch"):
+        if not (frame := python_frames.parse(name)) or not python_frames.is_users_function(name):
             continue
         codes = [named] if (named := root.read(frame.file)) else root.candidates_for(frame.file)
         codes = [code for code in codes if code.tree and syntax.scope_of(code.tree, frame)]

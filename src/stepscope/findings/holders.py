@@ -45,7 +45,7 @@ class Holders:
 
     @cached_property
     def is_users(self) -> Mask:
-        is_users = partial(python_frames.is_users, framework=self.trace.capture.framework)
+        is_users = partial(python_frames.is_users_function, framework=self.trace.capture.framework)
         return self.is_frame & self.trace.names.classify(self.trace.events.name[self.rows], is_users, bool)
 
     def holding_most(self, time: Intervals) -> list[int]:

@@ -81,11 +81,13 @@ def is_closure(name: str) -> bool:
     return name.endswith("closure")
 
 
-def is_users_function(name: str) -> bool:
+def is_users_function(name: str, framework: str | None = "pytorch") -> bool:
+    """Whether the frame is of the user's own code, as far as its name tells."""
     frame = parse(name)
     if not frame or is_installed(frame.file) or is_in_library_package(frame.file):
         return False
-    return frame.file.removesuffix(".py") not in sys.stdlib_module_names
+    is_jax_module = framework != "pytorch" and _MODULES.fullmatch(frame.file)
+    return not is_jax_module and frame.file.removesuffix(".py") not in sys.stdlib_module_names
 
 
 def can_be_users(name: str) -> bool:
@@ -121,11 +123,6 @@ def has_library_name(file: str, framework: str | None = None) -> bool:
 def is_in_library_package(file: str) -> bool:
     """Like `has_library_name`, but a lone module such as `api.py` or `test.py` is taken for the user's."""
     return "/" in file and has_library_name(file)
-
-
-def is_users(name: str, framework: str | None) -> bool:
-    """Whether the frame is of the user's own code, as far as its name tells."""
-    return bool((frame := parse(name)) and not is_installed(frame.file) and not has_library_name(frame.file, framework))
 
 
 def called_name(name: str) -> str | None:
