@@ -417,3 +417,15 @@ def test_a_runtimes_own_copies_do_not_pin_the_replay():
 def test_the_profilers_own_step_is_not_host_work(file):
     job = job_with(lambda job, index: job.spend(5000, f"{file}(118): step", "<built-in function read>"))
     assert job.summary(OPEN_FRAMES[:1]).codes == []
+
+
+def test_no_findings_is_not_said_of_a_job_that_is_mostly_outside_operators():
+    job = Job()
+
+    def step(index):
+        for place in range(40):
+            job.spend(50, f"aten::op{place}", make=op)
+            job.now += 300
+
+    summary = job.steps(5, step).summary()
+    assert (summary.codes, summary.outcome) == ([], "unexplained")

@@ -23,6 +23,7 @@ CONCLUSION = Schema.of(
 
 _MANY_STEPS = 20
 _LOST_SHARE = 0.25
+_MOSTLY = 0.5
 _UNEVEN = 1.25  # the mean step over the median
 
 
@@ -74,4 +75,7 @@ def _without_findings(search: Search, step_time: Table, breakdown: Table) -> tup
     computing = [row["share"] for row in breakdown.where(part="compute")]
     if computing and median(computing) < 1 - _LOST_SHARE:
         return "unexplained", say("No single known fault explains the time in which the device does not compute.")
+    outside = [row["share"] for row in breakdown.where(part="outside operators")]
+    if not computing and outside and median(outside) > _MOSTLY:
+        return "unexplained", say("No single known fault explains the time outside operators.")
     return "none", say("No findings: none of the known faults would save a tenth of the step.")
