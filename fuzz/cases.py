@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import pickle
+import random
 import re
 import sqlite3
 import sys
@@ -13,18 +14,26 @@ import tarfile
 import tempfile
 import zipfile
 from contextlib import closing, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
+import jobs
 import mutations
+import numpy as np
 import seeds
 import synthetic_gaudi as gaudi
 import synthetic_nsight as nsight
+from options import VARIANTS
+from renderers import HOSTILE
+
+from stepscope.knowledge import watch_log as log_format
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
+
+ASKED = ".asked"  # the file in which a case names an analysis and its options
 
 
 def _spoiled_json(chance, data):
@@ -32,22 +41,71 @@ def _spoiled_json(chance, data):
     if chance.random() < 0.25:
         document = mutations.everywhere(chance, document)
     elif isinstance(document, list):
-        document = mutations.records(chance, document)
-    elif "traceEvents" in document and chance.random() < 0.75:
-        document["traceEvents"] = mutations.records(chance, document["traceEvents"])
+        document = mutations.events(chance, document)
+    elif "traceEvents" in document and chance.random() < (0.4 if "stepscope" in document else 0.75):
+        document["traceEvents"] = mutations.events(chance, document["traceEvents"])
     else:
         events = {key: document.pop(key) for key in ["traceEvents"] if key in document}
-        header = mutations.value(chance, document)
+        own = {key: document[key] for key in ("stepscope", "distributedInfo") if key in document}
+        header = mutations.value(chance, own if own and chance.random() < 0.6 else document)
+        header = document | header if isinstance(header, dict) and chance.random() < 0.8 else header
         document = header | events if isinstance(header, dict) else events or header
     return mutations.as_json(document)
 
 
-def json_trace(chance):
-    files = dict(chance.choice(list(seeds.json_runs().values())))
+def _spoiled_run(chance, sound):
+    """One or two files are spoiled, or all in the same way. A rank may be absent, or there twice."""
+    files, how, seed = dict(sound), chance.random(), chance.random()
     names = [name for name in files if name.endswith(".json") and not re.search("msprof|communication", name)]
-    for name in {chance.choice(names), chance.choice(names[:2])}:
-        files[name] = _spoiled_json(chance, files[name])
+    for name in names if how < 0.3 else dict.fromkeys([chance.choice(names), chance.choice(names[:2])]):
+        files[name] = _spoiled_json(random.Random(seed) if how < 0.3 else chance, files[name])
+    if how > 0.9 and len(names) > 1:
+        del files[chance.choice(names)]
+    elif how > 0.85:
+        files["again.json"] = sound[chance.choice(names)]
     return files
+
+
+def json_trace(chance):
+    return _spoiled_run(chance, chance.choice(list(seeds.json_runs().values())))
+
+
+def _job(makers, chance):
+    return _spoiled_run(chance, chance.choice(makers)(chance))
+
+
+def options(chance):
+    """A sound job, and an absurd question about it: one of the options, or a part of the model's config."""
+    variant = chance.choice([*VARIANTS, *["efficiency config", "ops config"] * 12])
+    name, given = variant.split()[0], dict(VARIANTS[variant])
+    if "model_config" in given:
+        given = {key: value for key, value in given.items() if chance.random() < 0.7}
+        given["model_config"] = chance.choice(jobs.CONFIGS)
+    for key in chance.choices([*given, *["model_config"] * 4 * ("model_config" in given)], k=chance.choice([1, 1, 3])):
+        given[key] = mutations.option(chance, given[key])
+    makers = jobs.OF_MODELS if name in ("efficiency", "ops") else (*jobs.OF_SEVERAL_RANKS, jobs.own_recording)
+    return chance.choice(makers)(chance) | {ASKED: json.dumps([name, given]).encode()}
+
+
+def hostile(chance):
+    """Any input, with markup and control characters in a share of its texts."""
+    makers = (*jobs.OF_SEVERAL_RANKS, *jobs.OF_MODELS, *jobs.OF_ONE_PROCESS)
+    files = chance.choice(makers)(chance) if chance.random() < 0.4 else chance.choice(list(sound_runs().values()))
+    share = chance.choice([0.1, 0.3, 0.6])
+
+    @cache
+    def change(text):
+        at = chance.choice([0, len(text), len(text), chance.randint(0, len(text))])
+        return text[:at] + "=" * (at == 0) + HOSTILE + text[at:] if chance.random() < share else text
+
+    folder = chance.choice(["", "=" + HOSTILE.replace("/", "") + "/"])
+    return {folder + name: mutations.renamed(name, data, change) for name, data in files.items()}
+
+
+def mixed(chance):
+    """Inputs of several kinds, in one folder."""
+    targets = chance.sample([json_trace, pickled, hang, watch_log, protobuf], chance.choice([2, 3]))
+    return {name: data for target in targets for name, data in target(chance).items()}
 
 
 def names(chance):
@@ -281,7 +339,7 @@ def pickled(chance):
 def hang(chance):
     """One or two of a job's dumps are spoiled, so that they disagree with the rest."""
     files = dict(chance.choice(list(seeds.hangs().values())))
-    for name in {chance.choice(list(files)), chance.choice(list(files))}:
+    for name in dict.fromkeys(chance.choices(list(files), k=2)):
         lines = files[name].split(b"\n")
         at = chance.choice([at for at, line in enumerate(lines) if line.startswith(b"{")])
         document, how = json.loads(lines[at]), chance.random()
@@ -302,14 +360,65 @@ def watch_log(chance):
         if name.endswith(".notes") and chance.random() < 0.7:
             notes = mutations.records(chance, [json.loads(line) for line in files[name].splitlines()])
             files[name] = b"\n".join(map(mutations.as_json, notes))
+        elif name.endswith(".steps") and chance.random() < 0.7:
+            files[name] = _spoiled_steps(chance, files[name])
+        elif name.endswith(".json") and chance.random() < 0.7:
+            files[name] = _spoiled_json(chance, files[name])
         else:
             files[name] = mutations.raw(chance, files[name])
     return files
 
 
-TARGETS = {"protobuf": protobuf, "archive": archive, "csv": csv, "sqlite": sqlite, "json": json_trace, "names": names}
-TARGETS["folder"] = packed_folder
-TARGETS["rpd"] = rpd
-TARGETS["hang"] = hang
-TARGETS["pickle"] = pickled
-TARGETS["watch"] = watch_log
+def _spoiled_steps(chance, data):
+    """The header, or stretches of some columns."""
+    header, body = data[: log_format.HEADER_BYTES], data[log_format.HEADER_BYTES :]
+    if chance.random() < 0.2:
+        return log_format.header_bytes(_spoiled_header(chance, header)) + body
+    rows = np.frombuffer(body, "<i8").reshape(-1, len(log_format.STEP_FIELDS)).copy()
+    for _ in range(chance.choice([1, 2, 4])):
+        first = chance.choice([0, chance.randrange(len(rows))])
+        struck = rows[first : chance.choice([None, first + 1, first + 30]) : chance.choice([1, 1, 2, 10])]
+        column = struck[:, chance.randrange(rows.shape[1])]
+        edge = chance.choice([0, 1, -1, 2, 8, 63, 10**9, 2**50, 2**63 - 1])
+        column[:] = chance.choice([edge, edge, column * 3, column // 1000, column[::-1], column.cumsum()])
+    return header + rows[: chance.choice([None, None, None, 0, 1, 2, 9])].tobytes()
+
+
+def _spoiled_header(chance, header):
+    fields = json.loads(header.removeprefix(log_format.MAGIC))
+    key = chance.choice([*fields, "device", "host", "cwd"])
+    return fields | {key: mutations.value(chance, fields.get(key, "a"))}
+
+
+@cache
+def sound_runs():
+    """One or more for each reader, by a name."""
+    runs = {f"json {name}": files for name, files in seeds.json_runs().items()}
+    runs |= {f"hang {name}": files for name, files in seeds.hangs().items()}
+    runs |= {name: {name: data} for name, data in seeds.protobufs().items()}
+    runs |= {name: {name: pickle.dumps(document)} for name, document in seeds.pickles().items()}
+    runs |= {f"{rows.__name__}.csv": {"t.csv": gaudi.as_csv(rows())} for rows in (gaudi.event_rows, gaudi.node_rows)}
+    hltv = _zipped(random.Random(1), {"t_40.json": seeds.json_runs()["gaudi timeline"]["t.json"]})
+    runs |= {"hltv": {"t.hltv": hltv}, "nsight": {"t.sqlite": _database()}, "watch": seeds.watch_logs()}
+    return runs | {"rpd": {"t.rpd": _written(seeds.rpd_recording(2))}}
+
+
+TARGETS = {
+    "json": json_trace,
+    "ranks": partial(_job, jobs.OF_SEVERAL_RANKS),
+    "models": partial(_job, jobs.OF_MODELS),
+    "recording": partial(_job, jobs.OF_ONE_PROCESS),
+    "options": options,
+    "names": names,
+    "hostile": hostile,
+    "protobuf": protobuf,
+    "archive": archive,
+    "folder": packed_folder,
+    "csv": csv,
+    "sqlite": sqlite,
+    "rpd": rpd,
+    "hang": hang,
+    "pickle": pickled,
+    "watch": watch_log,
+    "mixed": mixed,
+}

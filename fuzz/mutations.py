@@ -4,7 +4,9 @@ import contextlib
 import copy
 import json
 import math
+import pickle
 import re
+import sqlite3
 import struct
 
 from synthetic_xla import varint
@@ -145,6 +147,81 @@ def records(chance, given, spoil=value):
                 for row in struck[: None if is_shared else 60]:
                     row[key] = new if is_shared else spoil(chance, row.get(key))
     return rows
+
+
+def option(chance, old):
+    """Of the same type, as a command line would give it."""
+    if isinstance(old, dict):
+        return new if isinstance(new := value(chance, old), dict) else old
+    if isinstance(old, list):
+        return [option(chance, each) for each in old]
+    if isinstance(old, str):
+        return text(chance, old)
+    return new if isinstance(new := number(chance, old), int | type(old)) else 0
+
+
+def events(chance, given):
+    """Absurd values, or faults that leave each event plausible and so get past the readers' checks."""
+    if chance.random() < 0.5:
+        return records(chance, given)
+    rows = [dict(row) for row in given]
+    for _ in range(chance.choice([1, 2, 4])):
+        if not (timed := [row for row in rows if {type(row.get("ts")), type(row.get("dur"))} <= {int, float}]):
+            return records(chance, given)
+        one, other = chance.choice(timed), chance.choice(timed)
+        key, at = chance.choice(["name", "name", "name", "cat", "tid"]), other["ts"]
+        alike, later = [row for row in timed if row.get(key) == one.get(key)], [row for row in timed if row["ts"] > at]
+        earlier, few = [row for row in timed if row["ts"] <= at], chance.sample(timed, len(timed) // 10)
+        struck = chance.choice([[one], alike, alike, alike[1:], alike[::2], later, earlier, few, timed])
+        how, factor = chance.randrange(8), chance.choice([0, 0, 0.01, 0.5, 3, 100, 10**6])
+        shift = chance.choice([-1, 1]) * chance.choice([1, one["dur"], 10**4, 10**9, 10**12])
+        if how < 2:
+            gone = set(map(id, struck))
+            rows = [row for row in rows if id(row) not in gone]
+        elif how == 2:
+            rows += [row | {"ts": row["ts"] + shift * bool(factor)} for row in struck]
+        for row in struck if how > 2 else ():
+            changes = [{"dur": row["dur"] * factor}, {"ts": row["ts"] + shift}, {"ts": at, "dur": other["dur"]}]
+            row |= [*changes, {key: other.get(key)}, {"args": other.get("args") if factor else {}}][how - 3]
+    return rows
+
+
+def renamed(name, data, change):
+    """A file of any format, with `change` applied to its texts."""
+
+    def walk(part, key=""):
+        if isinstance(part, dict):
+            return {inner: walk(each, inner) for inner, each in part.items()}
+        if isinstance(part, list | tuple):
+            return type(part)(walk(each, key) for each in part)
+        return change(part) if isinstance(part, str) and key not in ("ph", "ts", "kind", "path") else part
+
+    if name.endswith(".pb"):
+        tree = parse_protobuf(data)
+        for _, field in (each for alike in _places(tree, (), {}).values() for each in alike):
+            if field[0] & 7 == 2 and isinstance(field[1], bytes) and field[1].isascii():
+                field[1] = change(field[1].decode()).encode()
+        return _encoded(tree)
+    if name.endswith((".sqlite", ".rpd")):
+        return _renamed_database(data, change)
+    if name.endswith(".pickle"):
+        return pickle.dumps(walk(pickle.loads(data)))
+    if name.endswith(".csv"):
+        return re.sub(r"(?<=,)[A-Za-z][\w/]+", lambda cell: change(cell[0]), data.decode()).encode()
+    with contextlib.suppress(ValueError):
+        return json.dumps(walk(json.loads(data))).encode()
+    return re.sub(rb'(?m)^\{".*\}$', lambda line: json.dumps(walk(json.loads(line[0]))).encode(), data)
+
+
+def _renamed_database(data, change):
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        database.deserialize(data)
+        database.create_function("change", 1, change)
+        columns = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
+        for table, column in database.execute(columns).fetchall():
+            database.execute(f"UPDATE {table} SET [{column}] = change([{column}]) WHERE typeof([{column}]) = 'text'")
+        database.commit()
+        return database.serialize()
 
 
 def _read_varint(data, at):

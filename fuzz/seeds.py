@@ -5,11 +5,13 @@ import json
 import pickle
 import random
 import tempfile
+from collections import Counter
 from functools import cache
 from pathlib import Path
 
 import generate_paddle
 import generate_timeline
+import jobs
 import numpy as np
 import synthetic_ascend
 import synthetic_gaudi
@@ -105,8 +107,16 @@ def names():
 
 def _job(**faults):
     program = synthetic_jobs.Program(1, steps=4, layers=4, **faults)
-    with tempfile.TemporaryDirectory() as folder:
-        return {path.name: path.read_bytes() for path in sorted(synthetic_jobs.save(program, Path(folder)).iterdir())}
+    return jobs.saved(lambda folder: synthetic_jobs.save(program, folder))
+
+
+def _thinned(data):
+    """With a few events of each name, and only the Python frames that wait."""
+    seen, kept = Counter(), []
+    for each in json.loads(data)["traceEvents"]:
+        seen[name := each.get("name", "")] += 1
+        kept += [each] * (each.get("ph") == "M" or (seen[name] < 7 and (name[:1] != "$" or "ready" in name)))
+    return json.dumps({"traceEvents": kept}).encode()
 
 
 def _exported():
@@ -135,6 +145,7 @@ def json_runs():
         "gaudi timeline": {"t.json": as_json(synthetic_gaudi.timeline())},
         "jax tpu": {"t.trace.json": gzip.decompress(synthetic_xla.trace_json(synthetic_xla.tpu_job()))},
         "jax gpu": {"t.trace.json": gzip.decompress(synthetic_xla.trace_json(synthetic_xla.gpu_job()))},
+        "jax cpu": {"t.trace.json": _thinned(_fixture("jax/**/*.trace.json.gz"))},
         "rpd": {"t.json": synthetic_rpd.training(processes=2, steps=3).as_chrome()},
         "bytedance": {"t.json": json.dumps(generate_timeline.Simulation(pipeline).events()).encode()},
         "ascend old": synthetic_ascend.files(ascend[0]),
@@ -157,17 +168,17 @@ def protobufs():
 @cache
 def hangs():
     """Jobs' dumps, all as JSON or lines of it."""
-    jobs = {
+    found = {
         kind: {
             path.stem: gzip.decompress(path.read_bytes())
             for path in sorted(ROOT.glob(f"tests/fixtures/hangs/{kind}/*"))
         }
-        for kind in ("skip", "mismatch", "gil", "dead", "message")
+        for kind in ("skip", "mismatch", "gil", "dead", "message", "lock", "error", "size")
     }
     for fault in ("host", "device"):
         dumps = synthetic_hangs.simulated(0, {1: fault}, stages=2)
-        jobs[fault] = {f"dump_{rank}": json.dumps(dump).encode() for rank, dump in dumps.items()}
-    return jobs
+        found[fault] = {f"dump_{rank}": json.dumps(dump).encode() for rank, dump in dumps.items()}
+    return found
 
 
 @cache
@@ -213,7 +224,8 @@ def pickles():
     """Plain data, by the name of its file."""
     fragmented, short = synthetic_snapshots.fragmented(), synthetic_snapshots.short_of_memory()
     snapshots = [fragmented.dumped(), fragmented.dumped(newest=9), short.dumped(), short.dumped(release="2.0")]
-    snapshots.append(synthetic_snapshots.expandable().dumped())
+    snapshots += [synthetic_snapshots.expandable().dumped(), synthetic_snapshots.training().dumped()]
+    snapshots.append(pickle.loads(_fixture("snapshots/host-v1.snapshot.pickle")))
     return {f"snapshot{number}.pickle": each for number, each in enumerate(snapshots)}
 
 

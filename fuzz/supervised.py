@@ -1,6 +1,7 @@
 """Tries case after case in a child process, so that a crash or a hang is a find like any other."""
 
 import faulthandler
+import gc
 import multiprocessing
 import resource
 import time
@@ -22,6 +23,7 @@ def _save(target, seed, finds, report):
 def _work(target, seed, loaded, found, deadline, finds):
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
     faulthandler.enable()
+    gc.freeze()
     seen = set()
     while time.time() < deadline:
         faulthandler.dump_traceback_later(_LONGEST_CASE_S, exit=True)

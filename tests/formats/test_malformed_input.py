@@ -103,7 +103,7 @@ def test_a_value_too_deep_to_walk_is_not_parsed(opener, closer, tmp_path):
     assert parse_json(json.dumps([[opener]] * 500)) == [[opener]] * 500
     text = kineto(training(), deviceProperties=[{"id": 0, "more": "DEEP"}])
     path = write(tmp_path / "t.json", text.replace(b'"DEEP"', (opener * 900 + "1" + closer * 900).encode()))
-    assert exercise(path, ["overview", "chrome", "cache"])
+    assert exercise(path, ["overview", "export chrome", "cache"])
 
 
 @pytest.mark.parametrize(
