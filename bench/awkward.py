@@ -1,4 +1,4 @@
-"""How the CPU time of every command grows on awkward traces, from a tenth of a size to that size.
+"""How the CPU time of every command grows on awkward inputs, from a tenth of a size to that size.
 
     python bench/awkward.py [--scale 1] [--shapes 'deep-*' ...] [--commands summary 'web-*' ...]
 
@@ -32,13 +32,15 @@ from urllib.parse import urlencode
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+from awkward_inputs import INPUTS
 from awkward_shapes import SHAPES, write_shape
 from measure import WORK
 
 import stepscope
 from stepscope.cli.main import main
-from stepscope.engine.discovery import named_roots
+from stepscope.engine.discovery import discover, named_roots
 from stepscope.engine.registry import ANALYSES
+from stepscope.model.inputs import MEMORY_SNAPSHOT, TIMELINE, Input
 from stepscope.web.server import Server
 
 _BUDGET = """version = 1
@@ -49,16 +51,19 @@ forbidden_events = {patterns = ["*gemm*", "lib::*"]}
 """
 _QUERY = "select kind, name, count(*), sum(duration_ns), max(args) from events group by all order by 4 desc limit 10"
 _LEAST_SIZE = 1_500  # deeper than Python's stack
+_LEAST_SHARE = 0.05  # of the full size of the other inputs
+_CONFIG = {"n_embd": 768, "n_layer": 3, "n_head": 12, "vocab_size": 50257}
+_OF_TIMELINES = ("export", "repair", "check", "web-timeline", "web-flame")
 _SUPERLINEAR, _NOISE_SECONDS = 20, 0.5
 
 Task = Callable[[Path], None]
 
 
-def _command(*words: str) -> Task:
+def _command(*words: str, may_refuse: bool = False) -> Task:
     def task(trace: Path) -> None:
         gc.disable()  # as the program does
         arguments = [word.format(trace=trace, out=trace.with_name("out") / "file") for word in words]
-        if main([arguments[0], str(trace), *arguments[1:]]) > 1:
+        if main([arguments[0], str(trace), *arguments[1:]]) > 1 and not may_refuse:
             raise SystemExit(2)
 
     return task
@@ -109,14 +114,20 @@ def _pages(pages: list[str], get: Callable[..., bytes]) -> None:
 COMMANDS: dict[str, Task] = {
     "cold": _command("summary"),
     **{name: _command(name) for name in ANALYSES},
-    "whatif": _command("whatif", "--scale", "*tep#*=0.5", "--without", "syncs"),
+    "whatif": _command("whatif", "--scale", "*tep#*=0.5", "--without", "syncs", may_refuse=True),
+    "whatif-ranks": _command("whatif", "--without", "stragglers", "--bandwidth", "2", may_refuse=True),
+    "whatif-microbatches": _command("whatif", "--microbatches", "8", may_refuse=True),
+    "efficiency-config": _command(
+        "efficiency", "--model-config={trace}.config", "--peak-tflops=1", "--batch-size=1", "--sequence-length=9"
+    ),
+    "memory-without": _command("memory", "--without", "train.py:2", may_refuse=True),
     **{f"ops-{by}": _command("ops", "--by", by) for by in ("shapes", "stack")},
     **{f"kernels-{by}": _command("kernels", "--by", by) for by in ("operator", "launch")},
     "sql": _command("sql", _QUERY),
     "find": _command("find", "--contains", "gemm"),
     "check": _command("check", "--budget", "{trace}.toml"),
     "diff": _command("diff", "{trace}"),
-    "repair": _command("repair", "--output", "{out}.json"),
+    "repair": _command("repair", "--output", "{out}.json", may_refuse=True),
     **{f"export-{form}": _command("export", "-o", "{out}." + form) for form in ("json", "folded", "parquet")},
     **{f"report-{form}": _command("report", "-o", "{out}." + form) for form in ("html", "xlsx")},
     "web-verdict": _served(partial(_pages, ["summary"])),
@@ -167,9 +178,24 @@ def run(task: Task, trace: Path, timeout: int) -> Outcome:
 
 def measure_shape(shape: str, size: int, commands: list[str], timeout: int) -> dict[str, Outcome]:
     with tempfile.TemporaryDirectory(dir=WORK) as folder:
-        trace = write_shape(Path(folder) / "trace.json", shape, size)
+        if shape in SHAPES:
+            trace = write_shape(Path(folder) / "trace.json", shape, size)
+        else:
+            (trace := Path(folder) / "run").mkdir()
+            INPUTS[shape][1](trace, size)
         Path(f"{trace}.toml").write_text(_BUDGET)
-        return {name: run(COMMANDS[name], trace, timeout) for name in dict.fromkeys(["cold", *commands])}
+        Path(f"{trace}.config").write_text(json.dumps(_CONFIG))
+        kind = discover(named_roots(trace), None).files[0].input
+        names = [name for name in dict.fromkeys(["cold", *commands]) if _takes(name, kind)]
+        return {name: run(COMMANDS[name], trace, timeout) for name in names}
+
+
+def _takes(name: str, kind: Input) -> bool:
+    if analysis := ANALYSES.get(name.partition("-")[0]):
+        return analysis.takes(kind)
+    if name == "diff":
+        return kind in (TIMELINE, MEMORY_SNAPSHOT)
+    return kind == TIMELINE or not name.startswith(_OF_TIMELINES)
 
 
 def report(shape: str, size: int, small: dict[str, Outcome], large: dict[str, Outcome], shown: int) -> list[str]:
@@ -182,7 +208,7 @@ def report(shape: str, size: int, small: dict[str, Outcome], large: dict[str, Ou
         faults += [f"{shape} {name}"] * bool(fault)
         if fault or place < shown or name == "cold":
             print(
-                f"{shape:21}{size:10,} {name:17}{outcome.seconds:8.2f}{growth:7.1f}x{outcome.peak_bytes / 1e6:9.0f}"
+                f"{shape:31}{size:10,} {name:20}{outcome.seconds:8.2f}{growth:7.1f}x{outcome.peak_bytes / 1e6:9.0f}"
                 f"{outcome.written_bytes / 1e6:9.1f}{outcome.lines:7}  {fault}"
             )
     return faults
@@ -206,7 +232,7 @@ def _matching(names: Iterable[str], patterns: list[str]) -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shapes", nargs="+", default=["*"], help=f"globs for {', '.join(SHAPES)}")
+    parser.add_argument("--shapes", nargs="+", default=["*"], help=f"globs for {', '.join(SHAPES | INPUTS)}")
     parser.add_argument("--commands", nargs="+", default=["*"], help=f"globs for {', '.join(COMMANDS)}")
     parser.add_argument("--scale", type=float, default=0.01, help="of the full sizes, such as a million names")
     parser.add_argument("--timeout", type=int, default=120, help="CPU seconds for one run")
@@ -216,11 +242,13 @@ if __name__ == "__main__":
     WORK.mkdir(parents=True, exist_ok=True)
     _warm_up()
     chosen, faults = _matching(COMMANDS, options.commands), []
-    print(f"{'shape':21}{'size':>10} {'command':17}{'CPU s':>8}{'growth':>8}{'peak MB':>9}{'out MB':>9}{'lines':>7}")
+    print(f"{'shape':31}{'size':>10} {'command':20}{'CPU s':>8}{'growth':>8}{'peak MB':>9}{'out MB':>9}{'lines':>7}")
     sys.stdout.flush()
     sizes = {
         name: max(round(SHAPES[name][0] * options.scale), _LEAST_SIZE) for name in _matching(SHAPES, options.shapes)
     }
+    share = max(options.scale, _LEAST_SHARE)
+    sizes |= {name: max(round(INPUTS[name][0] * share), 20) for name in _matching(INPUTS, options.shapes)}
     with ProcessPoolExecutor(options.jobs, get_context("fork")) as pool:
         pairs = [
             [pool.submit(measure_shape, shape, each, chosen, options.timeout) for each in (size // 10, size)]

@@ -224,6 +224,78 @@ def _counters(count: int, samples: int) -> Events:
         yield mark("C", "counter", f"counter {each % count}", each, f',"args":{{"value":{each % 97}}}')
 
 
+_LAYER = ("rms_norm_kernel", GEMM, "flash_fwd_kernel", GEMM, "rms_norm_kernel", GEMM, "act_and_mul_kernel", GEMM)
+
+
+def _iterations(has_layers: bool, n: int) -> Events:
+    """A server whose batch is never the same twice. With layers, each iteration is a graph of its own."""
+    names = (*_LAYER * 3, "argmax_kernel") if has_layers else (GEMM,)
+    count, length = -(-n // len(names)), 4 * len(names) + 20
+    for each in range(count):
+        kind = "DECODE" if each % 5 else "EXTEND"
+        yield host("user_annotation", f"step[{kind} bs={each + 1} toks={each + 1} g_sk={9 * each}]", length * each, 9)
+        yield call(each, length * each + 1, "cudaGraphLaunch")
+        for place, name in enumerate(names):
+            yield kernel(f"{name}_{each}" if has_layers else name, each, length * each + 4 * place + 5, 3)
+
+
+def _requests(n: int) -> Events:
+    for each in range(n):
+        at = 50 * each
+        yield host("user_annotation", f"generate[request bs=1 prompt={each + 1} new=2]", at, 40)
+        for turn, mode in enumerate(("prefill", "decode")):
+            yield host("user_annotation", f"generate[{mode} bs=1 toks=1 kv={each + 1}]", at + 20 * turn + 1, 18)
+            yield from launching(2 * each + turn, at + 20 * turn + 2)
+        yield host("user_annotation", "idle between requests", at + 41, 8)
+
+
+def _layers(is_regular: bool, n: int) -> Events:
+    """`n` kernels a step. Unless it is regular, no two layers are alike."""
+    yield from markers(_STEPS * 10 * n)
+    for each in range(_STEPS * n):
+        name = _LAYER[each % n % 8 if is_regular else int(_tag(each % n), 16) // 2**20 % 8]
+        yield from (call(each, 10 * each), kernel(name, each, 10 * each + 5, 3))
+
+
+def _samples(is_deep: bool, n: int) -> Events:
+    yield from markers(10 * n)
+    for each in range(n):
+        span = (each, 10 * n - 2 * each) if is_deep else (10 * each, 9)
+        yield host("python_sample", f"train.py({each}): part_{each}", *span, '"Sampled thread":1', 10**9)
+        if each % 100 == 0:
+            yield from launching(each, 10 * each)
+
+
+def _regions(n: int) -> Events:
+    """Each is compiled again in every step."""
+    yield from markers(_STEPS * 30 * n)
+    for each in range(_STEPS * n):
+        yield host("user_annotation", "_compile.compile_inner (dynamo_timed)", 30 * each + 1, 15)
+        yield host("cpu_op", f"Torch-Compiled Region: {each % n}/{each // n}", 30 * each + 17, 10)
+        yield from launching(each, 30 * each + 18)
+
+
+def _polls(n: int) -> Events:
+    """The host polls, and `n` other threads each wait once."""
+    yield from markers(100 * n)
+    for each in range(n):
+        yield from (call(9 * each, 100 * each), kernel(GEMM, 9 * each, 100 * each + 5, 80))
+        yield from (call(9 * each + turn, 100 * each + 20 * turn, "cudaEventQuery") for turn in range(1, 5))
+        yield call(9 * each + 5, 100 * each + 9, "cudaEventSynchronize", 78, tid=each + 2)
+
+
+def _labelled_collectives(n: int) -> Events:
+    """On the host, and all outstanding until the step's end."""
+    yield from markers(40 * n, 1)
+    for each in range(n):
+        work = f'"args":{{"Work id":{each},"Process Group Name":"{each % 50}","Seq":{each // 50}}}'
+        yield host("cpu_op", "c10d::allreduce_", 10 * each + 1, 5)
+        yield host("user_annotation", "gloo:all_reduce", 30 * each + 9, 25, tid=2)
+        yield mark("i", "stepscope_label", "gloo:all_reduce", 10 * each + 2, "," + work)
+        yield host("user_annotation", "Work.wait", 30 * n + 9 * each, 8)
+        yield mark("i", "stepscope_label", "Work.wait", 30 * n + 9 * each + 1, "," + work)
+
+
 # By name: the full size, and the generator.
 SHAPES: dict[str, tuple[int, Callable[[int], Events]]] = {
     "operator-names": (1_000_000, partial(_names, "cpu_op", "lib::op_{}")),
@@ -261,6 +333,16 @@ SHAPES: dict[str, tuple[int, Callable[[int], Events]]] = {
     "allocations": (1_000_000, _allocations),
     "counter-samples": (1_000_000, partial(_counters, 1)),
     "counters": (10_000, lambda n: _counters(n, 4 * n)),
+    "iterations": (100_000, partial(_iterations, False)),
+    "iteration-graphs": (1_000_000, partial(_iterations, True)),
+    "requests": (100_000, _requests),
+    "layers": (100_000, partial(_layers, True)),
+    "irregular-layers": (100_000, partial(_layers, False)),
+    "sampled-lines": (1_000_000, partial(_samples, False)),
+    "deep-samples": (10_000, partial(_samples, True)),
+    "compiled-regions": (100_000, _regions),
+    "polls": (10_000, _polls),
+    "labelled-collectives": (100_000, _labelled_collectives),
 }
 
 
