@@ -124,6 +124,7 @@ COMMANDS: dict[str, Task] = {
     **{f"ops-{by}": _command("ops", "--by", by) for by in ("shapes", "stack")},
     **{f"kernels-{by}": _command("kernels", "--by", by) for by in ("operator", "launch")},
     "sql": _command("sql", _QUERY),
+    "ls": _command("ls"),
     "find": _command("find", "--contains", "gemm"),
     "check": _command("check", "--budget", "{trace}.toml"),
     "diff": _command("diff", "{trace}"),

@@ -1,4 +1,4 @@
-"""The options that analyses are tried with, here and in bench/awkward.py."""
+"""The options that analyses are tried with."""
 
 from jobs import CONFIGS
 

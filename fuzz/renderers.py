@@ -13,7 +13,7 @@ from stepscope.render import messages
 from stepscope.render.page.context import PageContext
 from stepscope.render.page.section import draw_section
 
-HOSTILE = "\x1b[2J\x9b\u202e\"'><xss>[/]{0}%s`|"
+HOSTILE = "[/]\x1b[2J\x9b\u202e\"'><xss>{0}%s`|"
 _ACTS_IN_A_TERMINAL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202e]")
 _CODE = re.compile(r"^ *(`{3,})\w*\n.*?^ *\1$|`[^`\n]*`", re.DOTALL | re.MULTILINE)
 _tools = cache(all_tools)

@@ -138,6 +138,7 @@ def json_runs():
         "pytorch ranks": {f"rank{rank}.json": as_json(_pytorch(rank)) for rank in range(2)},
         "pytorch straggler": _job(ranks=2, slow_rank=1, slow_kernels=2),
         "pytorch slow host": _job(load_us=3000, sync_every=1, upload_us=500),
+        "chrome": {"t.json": as_json([each | {"cat": "app"} for each in _pytorch()["traceEvents"]][:60])},
         "our export": {"t.json": _exported()},
         "paddle": {"t.paddle_trace.json": generate_paddle.as_json(generate_paddle.steps(3, 4)).encode()},
         "gaudi merged": {"t.json": as_json(synthetic_gaudi.torch_trace("merged", bridge_calls=True))},

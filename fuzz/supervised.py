@@ -4,13 +4,14 @@ import faulthandler
 import gc
 import multiprocessing
 import resource
+import signal
 import time
 import traceback
 from pathlib import Path
 
 from exercise import try_case, write_case
 
-_LONGEST_CASE_S = 60
+_MOST_CPU_S, _LONGEST_CASE_S = 60, 600  # a busy machine must not make a find of a sound case
 _MOST_BYTES = 3 << 30
 
 
@@ -23,10 +24,12 @@ def _save(target, seed, finds, report):
 def _work(target, seed, loaded, found, deadline, finds):
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
     faulthandler.enable()
+    faulthandler.register(signal.SIGPROF, chain=True)
     gc.freeze()
     seen = set()
     while time.time() < deadline:
         faulthandler.dump_traceback_later(_LONGEST_CASE_S, exit=True)
+        signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_S)
         try:
             loaded.value += try_case(target, seed.value)
         except Exception as error:
