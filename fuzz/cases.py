@@ -398,8 +398,7 @@ def sound_runs():
     runs |= {name: {name: data} for name, data in seeds.protobufs().items()}
     runs |= {name: {name: pickle.dumps(document)} for name, document in seeds.pickles().items()}
     runs |= {f"{rows.__name__}.csv": {"t.csv": gaudi.as_csv(rows())} for rows in (gaudi.event_rows, gaudi.node_rows)}
-    hltv = _zipped(random.Random(1), {"t_40.json": seeds.json_runs()["gaudi timeline"]["t.json"]})
-    runs |= {"hltv": {"t.hltv": hltv}, "nsight": {"t.sqlite": _database()}, "watch": seeds.watch_logs()}
+    runs |= {"hltv": {"t.hltv": gaudi.hltv("zip")}, "nsight": {"t.sqlite": _database()}, "watch": seeds.watch_logs()}
     return runs | {"rpd": {"t.rpd": _written(seeds.rpd_recording(2))}}
 
 

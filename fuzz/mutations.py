@@ -2,13 +2,16 @@
 
 import contextlib
 import copy
+import io
 import json
 import math
 import pickle
 import re
 import sqlite3
 import struct
+import zipfile
 
+from synthetic_gaudi import archive
 from synthetic_xla import varint
 
 _EDGES = [0, 1, 2, 255, 2**15, 2**24, 2**31, 2**32, 2**53, 2**62, 2**63, 2**64]
@@ -204,6 +207,9 @@ def renamed(name, data, change):
         return _encoded(tree)
     if name.endswith((".sqlite", ".rpd")):
         return _renamed_database(data, change)
+    if name.endswith(".hltv"):
+        with zipfile.ZipFile(io.BytesIO(data)) as packed:
+            return archive("zip", {each: renamed(each, packed.read(each), change) for each in packed.namelist()})
     if name.endswith(".pickle"):
         return pickle.dumps(walk(pickle.loads(data)))
     if name.endswith(".csv"):
