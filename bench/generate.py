@@ -153,12 +153,15 @@ class Job:
                 self.stream_free[COMPUTE_STREAM] = max(self.stream_free.values())
                 kernel = "void at::native::(anonymous namespace)::multi_tensor_apply_kernel<FusedAdamMathFunctor>()"
                 self.operator(Operator(("aten::_fused_adamw_",), kernel, 1_900_000, ()), MAIN_THREAD)
-            called, self.now = self.now, max(self.now, *self.stream_free.values()) + 4_000
-            self.correlation += 1
-            call = f'"cbid": 165, "correlation": {self.correlation}'
-            self.device.append(
-                slice_text("cuda_runtime", "cudaDeviceSynchronize", PID, MAIN_THREAD, called, self.now - called, call)
-            )
+            self.synchronize()
+
+    def synchronize(self) -> None:
+        called, self.now = self.now, max(self.now, *self.stream_free.values()) + 4_000
+        self.correlation += 1
+        call = f'"cbid": 165, "correlation": {self.correlation}'
+        self.device.append(
+            slice_text("cuda_runtime", "cudaDeviceSynchronize", PID, MAIN_THREAD, called, self.now - called, call)
+        )
 
     def backward(self, sequence: int, forward: Operator) -> None:
         node = forward.path[-1].removeprefix("aten::").title().replace("_", "") + "Backward0"

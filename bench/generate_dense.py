@@ -6,8 +6,8 @@ python bench/generate_dense.py OUT.json GIGABYTES
 import sys
 from pathlib import Path
 
-from generate import LAYERS, MAIN_THREAD, PID, Job, Operator, closing, layer_operators, microseconds
-from generate_long import repeated
+from generate import LAYERS, MAIN_THREAD, PID, Job, Operator, layer_operators, microseconds
+from generate_long import write_repeated
 
 _STEPS = 4
 
@@ -72,13 +72,8 @@ def write_dense_trace(path: Path, size_bytes: float) -> None:
     began = job.now
     for number in range(_STEPS):
         job.record(job.host, "user_annotation", f"ProfilerStep#{number + 1}", job.train)
-    sides, period_us = ["".join(side).encode() for side in (job.host, job.frames)], (job.now - began) // 1000 + 1
-    count = max(round(size_bytes / sum(len(next(repeated(side, 1, 0))) for side in sides)), 1)
-    with path.open("wb") as file:
-        file.write(b'{"schemaVersion": 1, "deviceProperties": [], "with_stack": 1, "traceEvents": [\n')
-        for side in sides:
-            file.writelines(repeated(side, count, period_us))
-        file.write(closing(began + count * period_us * 1000).encode())
+    head = '{"schemaVersion": 1, "deviceProperties": [], "with_stack": 1, "traceEvents": [\n'
+    write_repeated(path, size_bytes, [job.host, job.frames], began, job.now, head)
 
 
 if __name__ == "__main__":

@@ -13,19 +13,21 @@ from generate import Job, closing, opening
 
 _STEPS = 4
 _ID_BASE = 10**8  # every id starts here, so that it keeps its width
-_NUMBERS = re.compile(rb'("ts": )(\d+)|("(?:External id|correlation|Ev Idx|Sequence number|id)": )(\d+)|(Step#)(\d+)')
+_NUMBERS = re.compile(
+    rb'("ts": )(\d+)|("(?:External id|correlation|Ev Idx|Sequence number|id)": )(\d+)|(Step#)(\d+)|("Seq": )(\d+)'
+)
 
 
 def repeated(text: bytes, count: int, period_us: int) -> Iterator[bytes]:
-    pieces, fields, at, length = [], {1: [], 3: [], 5: []}, 0, 0
+    pieces, fields, at, length = [], {1: [], 3: [], 5: [], 7: []}, 0, 0
     for match in _NUMBERS.finditer(text):
         kind = match.lastindex - 1
-        value = int(match[kind + 1]) + {1: 0, 3: _ID_BASE, 5: 99_999}[kind]
+        value = int(match[kind + 1]) + {1: 0, 3: _ID_BASE, 5: 99_999, 7: _ID_BASE}[kind]
         pieces.append(text[at : match.start(kind + 1)] + str(value).encode())
         at, length = match.end(), length + len(pieces[-1])
         fields[kind].append((length, value))
     block = np.frombuffer(b"".join(pieces) + text[at:], np.uint8).copy()
-    strides = {1: period_us, 3: 30_000, 5: _STEPS}
+    strides = {1: period_us, 3: 30_000, 5: _STEPS, 7: len({value for _, value in fields[7]})}
     columns = [(*np.array(found).T, strides[kind]) for kind, found in fields.items() if found]
     for turn in range(count):
         for ends, values, stride in columns:
@@ -36,18 +38,25 @@ def repeated(text: bytes, count: int, period_us: int) -> Iterator[bytes]:
         yield block.tobytes()
 
 
+def write_repeated(
+    path: Path, size_bytes: float, runs: list[list[str]], began: int, ended: int, head: str = opening()
+) -> None:
+    """Each run of records is repeated on its own, one after the other, as Kineto writes the host's and the device's."""
+    sides, period_us = ["".join(run).encode() for run in runs], (ended - began) // 1000 + 1
+    count = max(round(size_bytes / sum(len(next(repeated(side, 1, 0))) for side in sides)), 1)
+    with path.open("wb") as file:
+        file.write(head.encode())
+        for side in sides:
+            file.writelines(repeated(side, count, period_us))
+        file.write(closing(began + count * period_us * 1000).encode())
+
+
 def write_long_trace(path: Path, size_bytes: float, rank: int = 0) -> None:
     job = Job(rank)
     began = job.now
     for number in range(_STEPS):
         job.step(number + 1)
-    sides, period_us = ["".join(side).encode() for side in (job.host, job.device)], (job.now - began) // 1000 + 1
-    count = max(round(size_bytes / sum(len(next(repeated(side, 1, 0))) for side in sides)), 1)
-    with path.open("wb") as file:
-        file.write(opening(rank).encode())
-        for side in sides:
-            file.writelines(repeated(side, count, period_us))
-        file.write(closing(began + count * period_us * 1000).encode())
+    write_repeated(path, size_bytes, [job.host, job.device], began, job.now, opening(rank))
 
 
 if __name__ == "__main__":

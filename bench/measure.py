@@ -65,12 +65,17 @@ def watching(pid: int) -> Iterator[list[int]]:
 
 
 def measure(
-    command: Sequence[str | Path], *, cache: Path | None = None, times_itself: bool = False, watches: bool = False
+    command: Sequence[str | Path],
+    *,
+    cache: Path | None = None,
+    times_itself: bool = False,
+    watches: bool = False,
+    keeps_output: bool = True,
 ) -> Cost:
     """Without `cache`, stepscope gets an empty one, which it fills."""
     with (
         tempfile.TemporaryDirectory(dir=WORK) as empty,
-        tempfile.TemporaryFile("w+") as out,
+        tempfile.TemporaryFile("w+") if keeps_output else open(os.devnull, "w+") as out,
         tempfile.TemporaryFile("w+") as err,
     ):
         started = time.perf_counter()
