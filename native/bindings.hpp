@@ -28,5 +28,6 @@ void bind_loops(nb::module_& module);
 void bind_signals(nb::module_& module);
 void bind_lock_timer(nb::module_& module);
 void bind_pickle(nb::module_& module);
+void bind_spilling(nb::module_& module);
 
 }  // namespace stepscope

@@ -8,4 +8,5 @@ NB_MODULE(_native, module) {
     stepscope::bind_signals(module);
     stepscope::bind_lock_timer(module);
     stepscope::bind_pickle(module);
+    stepscope::bind_spilling(module);
 }

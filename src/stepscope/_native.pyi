@@ -194,3 +194,13 @@ class LockTimer:
         """
 
     def close(self) -> None: ...
+
+def spilling_allocator(
+    numpy_api: object, folder: bytes, most_bytes: int, least_array_bytes: int, spared_disk_bytes: int, /
+) -> object:
+    """One for NumPy. Once large arrays hold `most_bytes`, it maps new ones from unnamed files, if it can."""
+
+def use_allocator(numpy_api: object, allocator: object, /) -> object:
+    """For the arrays that this thread makes from now on. Returns the one that it had."""
+
+def release_spilled_pages() -> None: ...

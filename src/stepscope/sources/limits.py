@@ -9,7 +9,7 @@ from stepscope.model.errors import FileError, UsageError
 from stepscope.model.message import say
 
 _MAX_BYTES = 200 << 30
-_SPARED_BYTES, _SPARED_SHARE = 1 << 30, 0.05
+SPARED_DISK_BYTES, _SPARED_SHARE = 1 << 30, 0.05
 
 
 class Expansion(NamedTuple):
@@ -59,7 +59,7 @@ def check_expansion(path: str, what: str, size: int, packed_size: int, limit: Ex
 def require_free_space(descriptor: int, size: int) -> None:
     """Raises OSError if `size` more bytes would nearly fill the disk, which the profiled job may need."""
     disk = os.fstatvfs(descriptor)
-    spared = min(_SPARED_BYTES, _SPARED_SHARE * disk.f_blocks * disk.f_frsize)
+    spared = min(SPARED_DISK_BYTES, _SPARED_SHARE * disk.f_blocks * disk.f_frsize)
     # Some file systems state no size at all.
     if disk.f_blocks and disk.f_bavail * disk.f_frsize - size < spared:
         raise OSError(errno.ENOSPC, "Too little space is left on the disk for a temporary copy")

@@ -19,6 +19,10 @@ _DEFAULT_MEMORY_BYTES = 3 << 29
 _LEAST_MEMORY_BYTES = 12 << 20
 
 
+def memory_bytes() -> int:
+    return max(size_setting("STEPSCOPE_MEMORY_BYTES", _DEFAULT_MEMORY_BYTES), _LEAST_MEMORY_BYTES)
+
+
 def release_pages(part: Array) -> None:
     """If these bytes are of a mapped file, they stop counting as resident, and are mapped again when next used."""
     owner: Any = part
@@ -35,8 +39,7 @@ class Scratch:
 
     def __init__(self, folder: str | None = None) -> None:
         self.folder = folder
-        memory = max(size_setting("STEPSCOPE_MEMORY_BYTES", _DEFAULT_MEMORY_BYTES), _LEAST_MEMORY_BYTES)
-        self.spill_bytes = SPILL_BYTES * memory // _DEFAULT_MEMORY_BYTES
+        self.spill_bytes = SPILL_BYTES * memory_bytes() // _DEFAULT_MEMORY_BYTES
         self._mappings: WeakSet[mmap.mmap] = WeakSet()
 
     def mapped(self, file: IO[bytes], size: int, dtype: Any) -> Array:

@@ -1,0 +1,105 @@
+"""Keeps the work on a large trace within STEPSCOPE_MEMORY_BYTES, whatever arrays it makes and columns it reads.
+
+Past the bound, NumPy puts new large arrays in mapped files. A thread drops mapped pages from resident memory as they
+add up. They stay in the system's cache, and are mapped again when next used. Both need Linux.
+"""
+
+import mmap
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from stepscope import _native
+from stepscope.sources.limits import SPARED_DISK_BYTES
+from stepscope.sources.mapping import release_all_pages
+from stepscope.sources.scratch import memory_bytes
+
+_STREAMING_SHARE = 32  # one part in so many
+_LEAST_ARRAY_SHARE = 64  # of the bound
+_MOST_LEAST_ARRAY_BYTES = 4 << 20
+_WATCH_SECONDS = 0.01
+# Pages that are read at random come straight back, at a few times the cost of dropping them.
+_PAUSE_PER_RELEASE = 10
+
+_NUMPY: Any = np.empty.__self__  # type: ignore[attr-defined]  # its C module, whose name changed in NumPy 2
+_folder = ContextVar[str | None]("folder", default=None)
+
+
+@contextmanager
+def within_memory(folder: str | None, share: int = 1) -> Iterator[None]:
+    """For the arrays of the current thread. Without a folder, their files are in the temporary one."""
+    most = memory_bytes() // share
+    least = min(most // _LEAST_ARRAY_SHARE, _MOST_LEAST_ARRAY_BYTES)
+    place = os.fsencode(folder or os.environ.get("TMPDIR") or "/tmp")
+    allocator = _native.spilling_allocator(_NUMPY._ARRAY_API, place, most, least, SPARED_DISK_BYTES)
+    with _watcher.holding_to(most // 2):
+        earlier, token = _native.use_allocator(_NUMPY._ARRAY_API, allocator), _folder.set(folder)
+        try:
+            yield
+        finally:
+            _native.use_allocator(_NUMPY._ARRAY_API, earlier)
+            _folder.reset(token)
+
+
+def streaming() -> AbstractContextManager[None]:
+    """A far lower bound, for a table with a row for each event: writing it out takes longer than spilling does."""
+    return within_memory(_folder.get(), _STREAMING_SHARE)
+
+
+class _PageWatcher:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._limits: list[int] = []
+        self._is_running = False
+        self._others = 0  # the mapped bytes that are not ours, such as libraries
+
+    @contextmanager
+    def holding_to(self, limit: int) -> Iterator[None]:
+        with self._lock:
+            if not self._is_running and sys.platform == "linux":
+                threading.Thread(target=self._watch, name="stepscope-pages", daemon=True).start()
+                self._is_running = True
+            (limits := self._limits).append(limit)
+        try:
+            yield
+        finally:
+            with self._lock:
+                limits.remove(limit)
+
+    def _watch(self) -> None:
+        pause = _WATCH_SECONDS
+        while True:
+            time.sleep(pause)
+            with self._lock:
+                if not self._limits:
+                    self._is_running = False
+                    return
+                limit, pause = min(self._limits), _WATCH_SECONDS
+            if _mapped_bytes() - self._others > limit:
+                began = time.thread_time()
+                release_all_pages()
+                _native.release_spilled_pages()
+                self._others = _mapped_bytes()
+                pause = max(pause, _PAUSE_PER_RELEASE * (time.thread_time() - began))
+
+
+def _mapped_bytes() -> int:
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            return int(file.read(200).split()[2]) * mmap.PAGESIZE
+    except (OSError, MemoryError):
+        return 0
+
+
+_watcher = _PageWatcher()
+os.register_at_fork(after_in_child=_watcher.reset)
