@@ -10,6 +10,7 @@ from generate import LAYERS, MAIN_THREAD, PID, Job, Operator, layer_operators, m
 from generate_long import write_repeated
 
 _STEPS = 4
+_ON_CPU = {"aten::_flash_attention_forward": "aten::_scaled_dot_product_flash_attention_for_cpu"}
 
 
 class CpuJob(Job):
@@ -49,7 +50,8 @@ class CpuJob(Job):
             self.allocate(4096 * (sequence % 1000 + 1), -4096 if is_backward else 4096)
             return
         link = f'"Sequence number": {sequence}, "Fwd thread id": {int(is_backward)}, '
-        self.record(self.host, "cpu_op", path[0], lambda: self.call(path[1:], sequence, is_backward), link)
+        name = _ON_CPU.get(path[0], path[0])
+        self.record(self.host, "cpu_op", name, lambda: self.call(path[1:], sequence, is_backward), link)
 
     def module(self, name: str, operator: Operator, sequence: int) -> None:
         def forward() -> None:

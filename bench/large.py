@@ -23,7 +23,7 @@ from stepscope.sql.derived import DERIVED
 
 MOST_BYTES = 4e9
 MOST_GROWTH = 1.2  # of CPU time, over that of size
-BUDGET = 'version = 1\n[step_time]\nmax = "10 s"\n[[calls]]\noperator = "aten::add"\nmax = 100000\n'
+BUDGET = 'version = 1\n[step_time]\nmax = "10 s"\n[[calls]]\noperator = "aten::add"\nmax = 100000000\n'
 SHAPES = {"long": write_long_trace, "dense": write_dense_trace, "serving": write_serving_trace, "job": write_long_job}
 # These print a row for each event, which takes minutes at 10 GB.
 EVERY_ROW = ("sql, every row", "memory, json", "memory, csv")

@@ -49,7 +49,8 @@ def check(load: Callable[[], TraceSet], budget_path: str, junit_path: str | None
         )
     try:
         budget = read_budget(budget_path)
-        answer = _checked(load(), budget)
+        with (traces := load()).within_memory():
+            answer = _checked(traces, budget)
     except StepscopeError as error:
         # An earlier run's green report must not be left to speak for this one.
         with suppress(FileError):

@@ -89,7 +89,7 @@ def export(
             )
         )
     notes: list[str] = []
-    with file_errors(output, writing=True):
+    with file_errors(output, writing=True), traces.within_memory():
         if form == "parquet":
             written = _write_tables(traces, parts, output)
         else:

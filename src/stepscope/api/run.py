@@ -215,7 +215,8 @@ class Run:
         from stepscope.sql import query as sql
 
         traces = self._chosen(choices)
-        return Result(traces.with_file_notes(sql.query(traces.subjects(), query)), "sql")
+        with traces.within_memory():
+            return Result(traces.with_file_notes(sql.query(traces.subjects(), query)), "sql")
 
     def check(self, budget: Path, *, junit: Path | None = None, lang: str = "en", **choices: Unpack[Choices]) -> Result:
         """Holds each recording to the limits in a TOML file; see `Result.passed`. `junit` names a report to write."""

@@ -21,6 +21,7 @@ from stepscope.model.message import say
 from stepscope.render.messages import chosen_language
 from stepscope.sources.cache import Cache
 from stepscope.sources.listing import open_source
+from stepscope.sources.memory_bound import streaming
 
 _DRAWN = ("table", "markdown")
 
@@ -34,7 +35,8 @@ def execute(options: Namespace) -> int:
         answer = _COMMANDS.get(options.command, _analysis)(options, reader)
     has_unread = warn_of_unread(answer, options.lang)
     try:
-        print_answer(answer, options)
+        with streaming():
+            print_answer(answer, options)
         sys.stdout.flush()
     finally:
         if cache:  # also after `| head`

@@ -17,6 +17,7 @@ from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Progress
+from stepscope.sources.memory_bound import within_memory
 
 if TYPE_CHECKING:
     from stepscope.replay.representatives import Outline
@@ -78,7 +79,8 @@ class TraceTask:
     ) -> tuple[list[TraceHandle] | FileError, list[PartialResult]]:
         """Reads the file and runs the function on its traces, then frees them unless `keep` says otherwise."""
         try:
-            handles = load_handles(self.file, self.cache, progress, keep)
+            with within_memory(self.cache.folder if self.cache else None):
+                handles = load_handles(self.file, self.cache, progress, keep)
         except FileError as error:
             return error, []
         tasks = (replace(self, trace_id=number, handle=each) for number, each in enumerate(handles, self.trace_id))
@@ -88,8 +90,9 @@ class TraceTask:
     def run(self) -> PartialResult:
         """Runs the function on the handle's trace, which is loaded again if it was freed."""
         assert self.function
-        subject = self.subject()
-        result = self.function(subject)
+        with within_memory(self.cache.folder if self.cache else None):
+            subject = self.subject()
+            result = self.function(subject)
         if isinstance(self.function, AnalysisByName):
             result = self.function.lightened(result, self.among)
         return subject.identity, result

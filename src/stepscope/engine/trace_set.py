@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -28,6 +28,7 @@ from stepscope.model.message import joined, say
 from stepscope.model.subject import Subject
 from stepscope.sources.cache import Cache
 from stepscope.sources.content import Progress
+from stepscope.sources.memory_bound import within_memory
 
 NOT_READ = "Not read: "  # starts the note for a file that failed
 
@@ -225,6 +226,10 @@ class TraceSet:
     def subjects(self) -> list[Subject]:
         return [self.subject(number) for number in self.members]
 
+    def within_memory(self) -> AbstractContextManager[None]:
+        """For work on `subjects`. `analyse` and `map` are within it already."""
+        return within_memory(self.cache.folder if self.cache else None)
+
     def analyse(self, analysis: Analysis, options: dict[str, Any]) -> Answer:
         if not analysis.gather:
             chosen = self.needing(analysis.name, *analysis.reads)
@@ -251,7 +256,8 @@ class TraceSet:
         for key, recording in self.recordings().items():
             own = {number: results.pop(number) for number in recording.members}
             again = partial(self._results, function, whole=True)
-            merging[key] = merged(executor, analysis, options, own, again)
+            with self.within_memory():
+                merging[key] = merged(executor, analysis, options, own, again)
         answers, traces = {}, []
         for key, held in merging.items():
             answers[key], notes = held.fetch()

@@ -67,7 +67,7 @@ class _PageWatcher:
     def holding_to(self, limit: int) -> Iterator[None]:
         with self._lock:
             if not self._is_running and sys.platform == "linux":
-                threading.Thread(target=self._watch, name="stepscope-pages", daemon=True).start()
+                threading.Thread(target=self._watch, args=(limit,), name="stepscope-pages", daemon=True).start()
                 self._is_running = True
             (limits := self._limits).append(limit)
         try:
@@ -76,15 +76,13 @@ class _PageWatcher:
             with self._lock:
                 limits.remove(limit)
 
-    def _watch(self) -> None:
-        pause = _WATCH_SECONDS
-        while True:
+    def _watch(self, limit: int) -> None:
+        pause, goes_on = _WATCH_SECONDS, True
+        while goes_on:
             time.sleep(pause)
             with self._lock:
-                if not self._limits:
-                    self._is_running = False
-                    return
-                limit, pause = min(self._limits), _WATCH_SECONDS
+                self._is_running = goes_on = bool(self._limits)
+                limit, pause = min(self._limits, default=limit), _WATCH_SECONDS
             if _mapped_bytes() - self._others > limit:
                 began = time.thread_time()
                 release_all_pages()

@@ -171,6 +171,8 @@ def _picked(choices: Iterable[str | None], codes: Array) -> pa.Array:
 
 
 def _where(is_chosen: Mask, columns: Columns) -> Columns:
+    if is_chosen.all():
+        return columns
     return {name: column.filter(from_numbers(is_chosen)) for name, column in columns.items()}
 
 

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import nullcontext
 
 import duckdb
 import pyarrow as pa
@@ -12,6 +13,7 @@ from stepscope.model.answer import Answer, Schema
 from stepscope.model.answer_arrow import to_arrow
 from stepscope.model.subject import Subject
 from stepscope.sources.cache_paths import cache_folder
+from stepscope.sources.memory_bound import streaming
 from stepscope.sources.scratch import Scratch, Spool
 from stepscope.sources.temporary import temporary_path
 from stepscope.sql.derived import DERIVED
@@ -19,13 +21,17 @@ from stepscope.sql.mistakes import mistake_in
 from stepscope.sql.result import as_table, connect
 from stepscope.sql.tables import ALL_TABLES, holding, parts_of
 
-_BATCH_ROWS = 1 << 15
+_BATCH_ROWS = 1 << 13
 COLUMNS = {schema.name: [column.name for column in schema.columns] for schema in ALL_TABLES}
 
 
 def query(subjects: Sequence[Subject], text: str) -> Answer:
     schemas, with_arguments = needs_of(text)
-    with temporary_path(cache_folder()) as spill, connect(temp_directory=spill) as connection:
+    with (
+        streaming() if with_arguments else nullcontext(),
+        temporary_path(cache_folder()) as spill,
+        connect(temp_directory=spill) as connection,
+    ):
         for schema, needs_rows in schemas.items():
             connection.register(schema.name, table_of(schema, subjects if needs_rows else [], with_arguments))
         try:
@@ -62,7 +68,7 @@ def _spooled(relation: duckdb.DuckDBPyRelation) -> pa.Table:
     with pa.ipc.new_stream(held, batches.schema) as writer:
         for batch in _checked(batches):
             writer.write_batch(batch)
-            if held.tell() > scratch.spill_bytes // 4:
+            if held.tell() > scratch.spill_bytes // 16:
                 spool.spill(memoryview(held.getvalue()))
                 held.seek(0)
                 held.truncate()

@@ -152,19 +152,26 @@ def _labels(column: Codes, labels: type[Labelled]) -> pa.Array:
 
 
 def _objects(trace: Trace, table: Events | Marks, rows: Ids | slice, scope: Scope) -> pa.Array:
-    """Each row's arguments as JSON. Together they are about as large as the trace, so many go to a mapped file."""
-    count = len(table.shape[rows])
+    """Each row's arguments as JSON."""
+
+    def objects_in(piece: slice) -> Texts:
+        return trace.arguments.as_json(table, piece if isinstance(rows, slice) else rows[piece], scope)
+
+    return from_texts(_joined_texts(len(table.shape if isinstance(rows, slice) else rows), objects_in))
+
+
+def _joined_texts(count: int, texts_in: Callable[[slice], Texts]) -> Texts:
+    """A text for each row. Together they can be as large as the trace, so many go to a mapped file."""
     scratch = Scratch(cache_folder())
-    spool, offsets, held = Spool(scratch), scratch.full(count + 1, 0, np.int64), bytearray()
+    spool, offsets, held = Spool(scratch), np.zeros(count + 1, np.int64), bytearray()
     for first in range(0, count, _OBJECTS_AT_ONCE):
-        piece = slice(first, first + _OBJECTS_AT_ONCE)
-        texts = trace.arguments.as_json(table, piece if isinstance(rows, slice) else rows[piece], scope)
+        texts = texts_in(slice(first, first + _OBJECTS_AT_ONCE))
         offsets[first + 1 : first + 1 + len(texts)] = offsets[first] + texts.offsets[1:]
         held += texts.data.data
-        if len(held) > scratch.spill_bytes // 4:
+        if len(held) > scratch.spill_bytes // 16:
             spool.spill(memoryview(held))
             held = bytearray()
-    return from_texts(Texts(offsets, spool.finish(memoryview(held))))
+    return Texts(offsets, spool.finish(memoryview(held)))
 
 
 def _recorded_columns(trace: Trace, table: Events | Marks, rows: Ids | slice, with_arguments: bool) -> Columns:
@@ -182,25 +189,26 @@ def _recorded_columns(trace: Trace, table: Events | Marks, rows: Ids | slice, wi
 
 def _events(subject: Subject, with_arguments: bool) -> pa.Table:
     trace, events = subject.trace, subject.trace.events
-    columns = _recorded_columns(trace, events, slice(None), with_arguments) | {
-        "id": from_numbers(np.arange(len(events), dtype=np.int32)),
-        "kind": _labels(events.kind, Kind),
-        "start_ns": _times(events.start),
-        "duration_ns": _ids(events.duration),
-        "self_ns": _ids(events.self_time),
-        "parent_id": _ids(events.parent),
-        "depth": from_numbers(events.depth),
-        "frame_id": _ids(events.frame),
-        "launch_id": _ids(events.launch),
-        "op_id": _ids(events.operator),
-        "forward_id": _ids(events.forward),
-        "device_id": _ids(trace.track_device[events.track]),
-        "step": _ids(follow(trace.steps.number, events.step)),
-        "family": _labels(events.family, Family),
-        "role": _labels(events.role, Role),
+    ids = np.arange(len(events), dtype=np.int32)
+    rows = slice(None) if subject.step_ranges is None else subject.chosen(ids)
+    columns = _recorded_columns(trace, events, rows, with_arguments) | {
+        "id": from_numbers(ids[rows]),
+        "kind": _labels(events.kind[rows], Kind),
+        "start_ns": _times(events.start[rows]),
+        "duration_ns": _ids(events.duration[rows]),
+        "self_ns": _ids(events.self_time[rows]),
+        "parent_id": _ids(events.parent[rows]),
+        "depth": from_numbers(events.depth[rows]),
+        "frame_id": _ids(events.frame[rows]),
+        "launch_id": _ids(events.launch[rows]),
+        "op_id": _ids(events.operator[rows]),
+        "forward_id": _ids(events.forward[rows]),
+        "device_id": _ids(trace.track_device[events.track[rows]]),
+        "step": _ids(follow(trace.steps.number, events.step[rows])),
+        "family": _labels(events.family[rows], Family),
+        "role": _labels(events.role[rows], Role),
     }
-    table = _assemble(EVENTS, subject, columns)
-    return table if subject.step_ranges is None else table.take(from_numbers(subject.chosen(np.arange(len(events)))))
+    return _assemble(EVENTS, subject, columns)
 
 
 def _marks(schema: Schema, subject: Subject, rows: Ids, with_arguments: bool, **more: pa.Array) -> pa.Table:
@@ -213,10 +221,15 @@ def _cell_texts(subject: Subject, cells: Integers) -> pa.Array:
     """Cells as text, strings without their quotes."""
     import pyarrow.compute as compute
 
-    is_text = (cells & 1) == 1
-    texts = from_texts(subject.trace.arguments.values).take(from_numbers(cells >> 1, ~is_text))
-    numbers = from_numbers(cells >> 1, is_text | (cells == UNKNOWN)).cast(pa.large_string())
-    return compute.coalesce(numbers, compute.utf8_trim(texts, '"'))
+    def texts_in(piece: slice) -> Texts:
+        values, is_text = cells[piece] >> 1, (cells[piece] & 1) == 1
+        texts = from_texts(subject.trace.arguments.values).take(from_numbers(values, ~is_text))
+        numbers = from_numbers(values, is_text | (cells[piece] == UNKNOWN)).cast(pa.large_string())
+        _, bounds, data = compute.coalesce(numbers, compute.utf8_trim(texts, '"')).buffers()
+        offsets = np.frombuffer(bounds, np.int64, len(values) + 1)
+        return Texts(offsets, np.frombuffer(data or b"", np.uint8, offsets[-1]))
+
+    return from_texts(_joined_texts(len(cells), texts_in), cells == UNKNOWN)
 
 
 def _flows(subject: Subject, with_arguments: bool) -> pa.Table:

@@ -14,6 +14,8 @@ from stepscope.model.display import printable
 from stepscope.model.errors import StepscopeError, UsageError
 from stepscope.model.message import say
 from stepscope.render.messages import LANGUAGES, in_language
+from stepscope.sources.cache_paths import cache_folder
+from stepscope.sources.memory_bound import within_memory
 from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace
 
@@ -31,7 +33,8 @@ def route(path: str, handler: Handler, methods: Sequence[str] = ("GET",)) -> Rou
     """`handler` runs on a thread, and returns a response or a value for JSON."""
 
     def respond(workspace: Workspace, query: Query) -> Response:
-        outcome = handler(workspace, query)
+        with within_memory(cache_folder()):
+            outcome = handler(workspace, query)
         return outcome if isinstance(outcome, Response) else json_response(outcome)
 
     async def endpoint(request: Request) -> Response:

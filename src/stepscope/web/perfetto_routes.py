@@ -11,6 +11,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from stepscope.export.trace_part import TracePart
+from stepscope.sources.cache_paths import cache_folder
+from stepscope.sources.memory_bound import within_memory
 from stepscope.web.endpoints import route
 from stepscope.web.query import Query
 from stepscope.web.workspace import Workspace
@@ -44,7 +46,7 @@ class _Export(StreamingResponse):
 
 
 def _write(parts: list[TracePart], descriptor: int) -> None:
-    with suppress(BrokenPipeError), os.fdopen(descriptor, "wb") as pipe:
+    with suppress(BrokenPipeError), os.fdopen(descriptor, "wb") as pipe, within_memory(cache_folder()):
         from stepscope.export import chrome
 
         chrome.write(parts, pipe.write)

@@ -1,6 +1,7 @@
 """How much memory was in use, what filled it at the peak, and whether it grows."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -21,6 +22,7 @@ from stepscope.model.inputs import MEMORY_SNAPSHOT
 from stepscope.model.kinds import Phase, Role
 from stepscope.model.message import say, term
 from stepscope.model.subject import Subject
+from stepscope.sources.memory_bound import streaming
 
 TABLES = (*tables.OF_TRACES, *tables.OF_SNAPSHOTS)
 
@@ -38,13 +40,17 @@ def per_trace(
         return answer_of(subject, limit, [without] if isinstance(without, str) else without or (), source_root)
     answers = []
     if len(trace.memory.start):
-        modules = find_modules(trace)
-        ledgers = find_ledgers(trace, find_phases(trace), modules)
-        views = (_DeviceMemory(subject, ledger, modules.paths) for ledger in ledgers)
-        answers = [view.answer(limit) for view in views if len(view.rows)]
+        with nullcontext() if limit else streaming():
+            answers = [view.answer(limit) for view in _devices(subject) if len(view.rows)]
     whole = concatenated(answers) if answers else Answer.empty(tables.OF_TRACES[:-1], *_why_empty(subject))
     unused = [say("--without needs a memory snapshot; a trace does not say which line allocated.")] if without else []
     return Answer([*whole.tables, _stalls(subject), *Answer.empty(tables.OF_SNAPSHOTS).tables], whole.notes + unused)
+
+
+def _devices(subject: Subject) -> "list[_DeviceMemory]":
+    modules = find_modules(subject.trace)
+    ledgers = find_ledgers(subject.trace, find_phases(subject.trace), modules)
+    return [_DeviceMemory(subject, ledger, modules.paths) for ledger in ledgers]
 
 
 def _why_empty(subject: Subject) -> Iterator[str]:
