@@ -1,5 +1,7 @@
 """The rows of a table that match a search, in a chosen order."""
 
+from collections.abc import Sequence
+
 from stepscope.model.answer import Table
 from stepscope.render.cells import cell, informative_columns
 from stepscope.render.messages import in_language
@@ -19,7 +21,7 @@ def reordered(
 
     A search covers text; and numbers as they are shown, in a query's table or `with_numbers`.
     """
-    rows = list(range(len(table)))
+    rows: Sequence[int] = range(len(table))
     texts = {column.name: table.columns[column.name] for column in table.schema.columns if column.unit == "text"}
     if search is not None:
         wanted = search.casefold()

@@ -54,41 +54,48 @@ def streaming() -> AbstractContextManager[None]:
 
 
 class _PageWatcher:
+    """One thread, for as long as any other asks for it. It keeps to the lowest of their limits."""
+
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self._lock = threading.Lock()
         self._limits: list[int] = []
-        self._is_running = False
         self._others = 0  # the mapped bytes that are not ours, such as libraries
 
     @contextmanager
     def holding_to(self, limit: int) -> Iterator[None]:
         with self._lock:
-            if not self._is_running and sys.platform == "linux":
-                threading.Thread(target=self._watch, args=(limit,), name="stepscope-pages", daemon=True).start()
-                self._is_running = True
-            (limits := self._limits).append(limit)
+            if not (limits := self._limits):
+                self._is_over = threading.Event()
+                self._thread = threading.Thread(None, self._watch, "stepscope-pages", (self._is_over,), daemon=True)
+                self._thread.start()
+            limits.append(limit)
+            thread, is_over = self._thread, self._is_over
         try:
             yield
         finally:
             with self._lock:
                 limits.remove(limit)
+                is_last = not limits
+            if is_last:
+                is_over.set()
+                thread.join()
+                self._release_past(limit)
 
-    def _watch(self, limit: int) -> None:
-        pause, goes_on = _WATCH_SECONDS, True
-        while goes_on:
-            time.sleep(pause)
-            with self._lock:
-                self._is_running = goes_on = bool(self._limits)
-                limit, pause = min(self._limits, default=limit), _WATCH_SECONDS
-            if _mapped_bytes() - self._others > limit:
-                began = time.thread_time()
-                release_all_pages()
-                _native.release_spilled_pages()
-                self._others = _mapped_bytes()
-                pause = max(pause, _PAUSE_PER_RELEASE * (time.thread_time() - began))
+    def _watch(self, is_over: threading.Event) -> None:
+        pause = _WATCH_SECONDS
+        while not is_over.wait(pause):
+            began = time.thread_time()
+            self._release_past(min(self._limits.copy(), default=sys.maxsize))
+            pause = max(_WATCH_SECONDS, _PAUSE_PER_RELEASE * (time.thread_time() - began))
+
+    def _release_past(self, limit: int) -> None:
+        if _mapped_bytes() - self._others > limit:
+            release_all_pages()
+            _native.release_spilled_pages()
+            self._others = _mapped_bytes()
 
 
 def _mapped_bytes() -> int:
