@@ -338,6 +338,8 @@ def pickled(chance):
 
 def hang(chance):
     """One or two of a job's dumps are spoiled, so that they disagree with the rest."""
+    if chance.random() < 0.5:
+        return jobs.hung(chance)
     files = dict(chance.choice(list(seeds.hangs().values())))
     for name in dict.fromkeys(chance.choices(list(files), k=2)):
         lines = files[name].split(b"\n")
@@ -355,8 +357,9 @@ def hang(chance):
 
 
 def watch_log(chance):
-    files = dict(seeds.watch_logs())
-    for name in chance.sample(sorted(files), 2):
+    files = dict(seeds.watch_logs()) if chance.random() < 0.3 else jobs.watched(chance)
+    steps = [name for name in files if name.endswith(".steps")]
+    for name in dict.fromkeys([chance.choice(sorted(files)), chance.choice(steps)][: chance.choice([0, 2, 2, 2])]):
         if name.endswith(".notes") and chance.random() < 0.7:
             notes = mutations.records(chance, [json.loads(line) for line in files[name].splitlines()])
             files[name] = b"\n".join(map(mutations.as_json, notes))

@@ -8,9 +8,12 @@ from pathlib import Path
 
 import generate_3d
 import generate_timeline
+import numpy as np
 import synthetic_ascend
+import synthetic_hangs
 import synthetic_jobs
 import synthetic_layers
+import synthetic_logs
 import synthetic_pipelines
 import synthetic_waits
 from support import ROOT, annotation, event, frame, kernel, kineto, launch, marker, op
@@ -201,6 +204,51 @@ def own_recording(chance):
         fields["cut_short_by"] = chance.choice(["exception", "exception", "interruption", "exit"])
         fields["exception"] = exception | {"frames": [place | {"function": "f", "bytes": [0, 9]}]}
     return {"t.json": kineto(events, stepscope=fields, baseTimeNanoseconds=0)}
+
+
+def watched(chance):
+    """Something in each rank's steps jumps, creeps, recurs or stalls."""
+    step, ranks = np.arange(chance.choice([31, 40, 120, 400])), chance.choice([1, 2, 3])
+    at, size, every = chance.randrange(len(step)), chance.choice([3, 30, 3000]), chance.choice([2, 3, 7])
+    shapes = [step >= at, step < at, step / len(step), step % every == 0, (step * step % 23 == 1) & (step > at)]
+    header = {"world_size": ranks} | ({"device": "cuda:0"} if chance.random() < 0.3 else {})
+    units = dict.fromkeys(("gc_ns", "evaluation_ns", "checkpoint_ns", "host_bytes", "device_bytes"), 10**6)
+    units |= dict.fromkeys(("extra", "load", "backward", "wait", "queued"), 1)
+
+    def save(folder):
+        for rank in range(ranks):
+            faults = {key: chance.choice(shapes) * size * units[key] for key in chance.sample(list(units), 2)}
+            synthetic_logs.write_log(
+                folder, rank, steps=len(step), header=header, parts=chance.choice([1, 2]), **faults
+            )
+
+    return saved(save)
+
+
+def hung(chance):
+    """Dumps whose calls and groups agree only by chance."""
+    ranks, backend = range(chance.choice([2, 3, 4])), chance.choice(["nccl", "gloo"])
+    groups = {"0": ranks, "1": ranks[:2], "2": chance.choice([ranks[1:], ()])}
+    operations = ["all_reduce", "all_reduce", "broadcast", "all_to_all", "coalesced", "send 0->1", "recv 1<-0", "send"]
+    program = [(chance.choice(operations), chance.choice(list(groups))) for _ in range(chance.choice([1, 3]))] * 4
+    files = {}
+    for rank in ranks[chance.random() < 0.2 :]:
+        calls = [call for call in program[: len(program) - chance.choice([0, 0, 1, 3])] if chance.random() < 0.93]
+        entries, done = [], len(calls) - chance.choice([0, 1, 1, 2, 9])
+        for at, (operation, group) in enumerate(calls):
+            number = sum(each[1] == group for each in calls[: at + 1])
+            state = "completed" if at < done else chance.choice(["scheduled", "started"])
+            more = {"size": chance.choice([8] * 20 + [9]), "line": len(operation), "pg_id": int(group)}
+            entry = synthetic_hangs.entry(number, operation, group, state=state, **more)
+            entries.append(entry | {"profiling_name": f"{backend}:{operation}"})
+            if backend == "gloo":
+                entries[-1] |= {"state": "scheduled"}
+        dump = synthetic_hangs.dump(entries[chance.choice([0, 0, max(done, 0)]) :], groups)
+        counters = ("last_enqueued_collective", "last_completed_collective")
+        if chance.random() < 0.5:
+            dump["pg_status"] = {name: {key: chance.randrange(-1, 6) for key in counters} for name in groups}
+        files[f"dump_{rank}"] = json.dumps(dump).encode()
+    return files
 
 
 OF_SEVERAL_RANKS = (pipeline, pipeline, messages, collectives, three_dimensions, straggler, gloo, bytedance, ascend)
