@@ -1,11 +1,38 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <system_error>
+
 #include "bindings.hpp"
-#include "scanner.hpp"
+#include "parallel_scanner.hpp"
 
 namespace stepscope {
 namespace {
+
+// A base class, so that the texts outlive the threads that read them.
+struct HeldTexts {
+    std::deque<nb::bytes> texts;
+    size_t held_bytes = 0;
+};
+
+struct BoundScanner : HeldTexts, ParallelScanner {
+    using ParallelScanner::ParallelScanner;
+};
+
+void feed(BoundScanner& scanner, const nb::bytes& text) {
+    const char* const bytes = text.c_str();
+    const size_t length = text.size();
+    scanner.texts.push_back(text);
+    scanner.held_bytes += length;
+    {
+        const nb::gil_scoped_release release;
+        scanner.feed(bytes, length);
+    }
+    while (!scanner.texts.empty() && scanner.held_bytes - scanner.texts.front().size() >= scanner.waiting_bytes()) {
+        scanner.held_bytes -= scanner.texts.front().size();
+        scanner.texts.pop_front();
+    }
+}
 
 void add_events(nb::dict& batch, const std::string& group, EventColumns& columns) {
     batch[(group + ".phase").c_str()] = hand_over(columns.phase);
@@ -19,7 +46,7 @@ void add_events(nb::dict& batch, const std::string& group, EventColumns& columns
     batch[(group + ".offset").c_str()] = hand_over(columns.offset);
 }
 
-nb::dict take_batch(Scanner& scanner) {
+nb::dict take_batch(BoundScanner& scanner) {
     Records& records = scanner.records;
     nb::dict batch;
     add_events(batch, "slices", records.slices);
@@ -32,18 +59,19 @@ nb::dict take_batch(Scanner& scanner) {
     return batch;
 }
 
-size_t batch_bytes(const Scanner& scanner) {
+size_t batch_bytes(const BoundScanner& scanner) {
     if (!scanner.is_batch_settled()) return 0;
     const Records& records = scanner.records;
     return (records.slices.name.size() + records.marks.name.size()) * 48 + records.cells.size() * 8 +
            records.fault_kind.size() * 17;
 }
 
-nb::dict finish(Scanner& scanner) {
+nb::dict finish(BoundScanner& scanner) {
     {
         const nb::gil_scoped_release release;
         scanner.finish();
     }
+    scanner.texts.clear();
     Records& records = scanner.records;
     nb::dict tables;
     tables["names.bytes"] = hand_over(records.names.bytes);
@@ -62,19 +90,24 @@ nb::dict finish(Scanner& scanner) {
 
 void bind_scanner(nb::module_& module) {
     nb::exception<LimitError>(module, "LimitError");
-    nb::class_<Scanner>(module, "Scanner")
-        .def(nb::init<bool, bool, bool, std::vector<int64_t>>(), nb::arg("rewrite"), nb::arg("timed_names") = false,
-             nb::arg("literal_names") = false, nb::arg("known_seams") = std::vector<int64_t>())
-        .def("feed",
-             [](Scanner& scanner, const nb::bytes& text) {
-                 const char* const bytes = text.c_str();
-                 const size_t length = text.size();
-                 const nb::gil_scoped_release release;
-                 scanner.feed(bytes, length);
-             })
+    nb::register_exception_translator([](const std::exception_ptr& failure, void*) {
+        try {
+            std::rethrow_exception(failure);
+        } catch (const std::system_error& error) {
+            errno = error.code().value();
+            PyErr_SetFromErrno(PyExc_OSError);
+        }
+    });
+    nb::class_<BoundScanner>(module, "Scanner")
+        .def(nb::init<bool, bool, bool, std::vector<int64_t>, size_t, size_t>(), nb::arg("rewrite"),
+             nb::arg("timed_names") = false, nb::arg("literal_names") = false,
+             nb::arg("known_seams") = std::vector<int64_t>(), nb::arg("threads") = 1,
+             nb::arg("piece_bytes") = ParallelScanner::kUsualPieceBytes)
+        .def("feed", &feed)
+        .def("feed_file", &BoundScanner::feed_file, WithoutGil())
         .def("finish", &finish)
         .def("take_batch", &take_batch)
-        .def("take_rewritten", [](Scanner& scanner) { return hand_over(scanner.rewritten); })
+        .def("take_rewritten", [](BoundScanner& scanner) { return hand_over(scanner.rewritten); })
         .def_prop_ro("batch_bytes", &batch_bytes)
         .def_prop_ro("event_count", &Scanner::event_count)
         .def_prop_ro("lost_bytes", &Scanner::lost_bytes)

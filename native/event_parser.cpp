@@ -124,9 +124,12 @@ EventParser::Role EventParser::role_of(int32_t key, char first_of_value) const {
     return text == "args" && first_of_value == '{' ? Role::open_args : Role::cell;
 }
 
+EventParser::Pair EventParser::edge(const Node* parent, int32_t key, Role role) {
+    return {reinterpret_cast<uintptr_t>(parent), static_cast<uint64_t>(key) << 8 | static_cast<uint8_t>(role)};
+}
+
 EventParser::Node* EventParser::child(Node* parent, int32_t key, Role role) {
-    const uint64_t label = static_cast<uint64_t>(key) << 8 | static_cast<uint8_t>(role);
-    Node*& known = children_[{reinterpret_cast<uintptr_t>(parent), label}];
+    Node*& known = children_[edge(parent, key, role)];
     if (!known) {
         const bool in_args = role == Role::open_args || (parent->in_args && role != Role::close_args);
         known = &nodes_.emplace_back(Node{{}, parent, key, -1, 0, role, in_args});
@@ -158,7 +161,7 @@ inline bool EventParser::read_phase(const char*& p) {
 inline bool EventParser::read_text(const char*& p, int32_t& id) {
     const char* const first = p;
     if (*p != '"') {
-        if (!skip_value(p, 1)) return false;
+        if (!skip_value(p, 1) || *p == '\0') return false;  // a number at the end of the text may be cut
         id = *first == 'n' ? 0 : records_.names.intern(first, static_cast<size_t>(p - first));
         return true;
     }
@@ -219,14 +222,98 @@ inline bool EventParser::read_cell(const char*& p, Node& node) {
     } else if (read_small_integer(p, number)) {
         return cell = integer_cell(number), true;
     }
-    if (!skip_value(p, 2)) return false;
-    const auto length = static_cast<size_t>(p - first);
-    Pool& values = records_.values;
-    if (node.novelty > kNeverRepeats && length <= kShortString) return cell = text_cell(values.append(first, length)), true;
-    const size_t known = values.offsets.size();
-    cell = text_cell(values.intern(first, length));
-    if (node.in_args && *first == '"') node.novelty = std::clamp(node.novelty + (values.offsets.size() > known ? 1 : -8), 0, 1 << 20);
+    if (!skip_value(p, 2) || *p == '\0') return false;
+    cell = pool_value(first, static_cast<size_t>(p - first), node);
     return true;
+}
+
+inline Cell EventParser::pool_value(const char* first, size_t length, Node& node) {
+    Pool& values = records_.values;
+    if (node.novelty > kNeverRepeats && length <= kShortString) return text_cell(values.append(first, length));
+    const size_t known = values.offsets.size();
+    const Cell cell = text_cell(values.intern(first, length));
+    if (node.in_args && *first == '"') node.novelty = std::clamp(node.novelty + (values.offsets.size() > known ? 1 : -8), 0, 1 << 20);
+    return cell;
+}
+
+EventParser::Parsed EventParser::set_aside() {
+    name_counterparts_.resize(records_.names.offsets.size(), Pool::kAbsent);
+    value_counterparts_.resize(records_.values.offsets.size(), Pool::kAbsent);
+    records_.cells.extend(pending_cells_);
+    return {event_, last_, records_.cells.size() - pending_cells_};
+}
+
+size_t EventParser::table_bytes() const {
+    const Pool &names = records_.names, &values = records_.values;
+    const size_t texts = names.offsets.size() + values.offsets.size();
+    return names.bytes.size() + values.bytes.size() + texts * 32 + nodes_.size() * 256;
+}
+
+bool EventParser::take_over(EventParser& other, const Parsed& parsed) {
+    event_ = parsed.event;
+    if (!parsed.last->counterpart && !find_counterparts(other, *parsed.last)) return false;
+    if (!find_name(other, event_.category) || !find_identifier(other, event_.process) ||
+        !find_identifier(other, event_.thread)) {
+        return false;
+    }
+    if (!find_name(other, event_.name)) {
+        const std::string_view name = other.records_.names[event_.name];
+        event_.name = records_.names.intern(name.data(), name.size());
+    }
+    last_ = parsed.last->counterpart;
+    const std::vector<Node*>& nodes = parsed.last->cell_counterparts;
+    records_.cells.reserve_more(pending_cells_ = nodes.size());
+    const Cell* const theirs = other.records_.cells.data() + parsed.first_cell;
+    Cell* const cells = records_.cells.data() + records_.cells.size();
+    for (size_t i = 0, count = nodes.size(); i < count; ++i) {
+        if (!((cells[i] = theirs[i]) & 1)) continue;
+        const auto id = static_cast<int32_t>(theirs[i] >> 1);
+        int32_t& known = other.value_counterparts_[id];
+        if (known != Pool::kAbsent && nodes[i]->novelty == 0) {
+            cells[i] = text_cell(known);
+            continue;
+        }
+        const std::string_view text = other.records_.values[id];
+        const bool is_looked_up = nodes[i]->novelty <= kNeverRepeats;
+        cells[i] = pool_value(text.data(), text.size(), *nodes[i]);
+        if (is_looked_up) known = static_cast<int32_t>(cells[i] >> 1);
+    }
+    return true;
+}
+
+bool EventParser::find_counterparts(EventParser& other, Node& last) {
+    std::vector<const Node*> path;
+    for (const Node* theirs = &last; theirs->parent; theirs = theirs->parent) path.push_back(theirs);
+    std::vector<Node*> cells;
+    Node* node = &nodes_.front();
+    for (auto theirs = path.rbegin(); theirs != path.rend(); ++theirs) {
+        int32_t key = (*theirs)->key;
+        if (!find_name(other, key)) return false;
+        const auto found = children_.find(edge(node, key, (*theirs)->role));
+        if (found == children_.end()) return false;
+        node = found->second;
+        if (node->role == Role::cell) cells.push_back(node);
+    }
+    last.counterpart = node;
+    last.cell_counterparts = std::move(cells);
+    return true;
+}
+
+// Turns the other parser's id into ours, if we have that name.
+inline bool EventParser::find_name(EventParser& other, int32_t& id) const {
+    int32_t& known = other.name_counterparts_[id];
+    if (known == Pool::kAbsent) {
+        const std::string_view name = other.records_.names[id];
+        if ((known = records_.names.find(name.data(), name.size())) == Pool::kAbsent) return false;
+    }
+    id = known;
+    return true;
+}
+
+inline bool EventParser::find_identifier(EventParser& other, Cell& cell) const {
+    if (!(cell & 1)) return true;
+    auto id = static_cast<int32_t>(cell >> 1);
+    return find_name(other, id) && (cell = text_cell(id), true);
 }
 
 inline int32_t EventParser::lane() {

@@ -11,12 +11,36 @@
 namespace stepscope {
 
 class EventParser {
+    struct Node;
+
+    struct Event {
+        uint8_t phase = 0;
+        bool name_has_escapes = false, name_is_timed = false;
+        int32_t name = 0, category = 0;
+        Cell process = text_cell(0), thread = text_cell(0);
+        int64_t start = kNoTime, duration = kNoTime;
+    };
+
 public:
+    // An event that was parsed but not committed, in the ids of the parser that read it.
+    struct Parsed {
+        Event event;
+        Node* last;
+        size_t first_cell;
+    };
+
     EventParser(Records& records, bool timed_names);
 
     // `p` is on the opening brace, and moves as the lexer's functions move it. Nothing is added until commit().
     bool parse(const char*& p);
     void commit(int64_t offset);
+
+    // In place of commit(): keeps the event for another parser, which must always be the same one.
+    Parsed set_aside();
+    // In place of parse(), with the same outcome. It declines an event with new keys, or with a new text besides its
+    // name and arguments, since only parse() numbers those in the order in which they stand.
+    bool take_over(EventParser& other, const Parsed& parsed);
+    size_t table_bytes() const;  // roughly
 
     bool is_empty() const { return last_->parent == &nodes_.front(); }
     bool has_phase() const { return event_.phase != 0; }
@@ -47,7 +71,6 @@ private:
         phase, name, category, process, thread, start, duration, cell, open_args, close_args, close_event
     };
     static constexpr unsigned bit(Role role) { return 1u << static_cast<unsigned>(role); }
-    struct Node;
 
     // The bytes that once led from one value to the next, such as `, "pid": `. Writers repeat them exactly, so one
     // comparison usually replaces lexing a comma, spaces, a key and a colon, and looking that key up.
@@ -71,19 +94,14 @@ private:
         bool repeats_own_key = false, has_long_key = false;
         bool is_plain = false;  // neither of those, and with a name, a place and a start
         size_t uses = 0;
+        // In the parser that takes events over: the node of the same keys, and those of its cells.
+        Node* counterpart = nullptr;
+        std::vector<Node*> cell_counterparts{};
     };
 
     using Pair = std::pair<uint64_t, uint64_t>;
     struct PairHash {
         size_t operator()(const Pair& pair) const { return hash_pair(pair.first, pair.second); }
-    };
-
-    struct Event {
-        uint8_t phase = 0;
-        bool name_has_escapes = false, name_is_timed = false;
-        int32_t name = 0, category = 0;
-        Cell process = text_cell(0), thread = text_cell(0);
-        int64_t start = kNoTime, duration = kNoTime;
     };
 
     struct KnownLane {
@@ -100,6 +118,11 @@ private:
     bool read_identifier(const char*& p, Cell& cell);
     bool read_time(const char*& p, int64_t& ns);
     bool read_cell(const char*& p, Node& node);
+    Cell pool_value(const char* first, size_t length, Node& node);
+    bool find_counterparts(EventParser& other, Node& last);
+    bool find_name(EventParser& other, int32_t& id) const;
+    bool find_identifier(EventParser& other, Cell& cell) const;
+    static Pair edge(const Node* parent, int32_t key, Role role);
     int32_t lane();
     int32_t shape();
 
@@ -114,6 +137,7 @@ private:
     Node* last_ = nullptr;
     size_t pending_cells_ = 0;
     size_t count_ = 0;
+    std::vector<int32_t> name_counterparts_, value_counterparts_;  // by id; Pool::kAbsent until it is known
 };
 
 }  // namespace stepscope

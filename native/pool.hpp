@@ -24,7 +24,7 @@ public:
         return slots_[probe(text, length, static_cast<uint32_t>(hash_bytes(text, length)))].id;
     }
 
-    int32_t intern(const char* text, size_t length) {
+    __attribute__((always_inline)) int32_t intern(const char* text, size_t length) {
         const auto hash = static_cast<uint32_t>(hash_bytes(text, length));
         Slot& slot = slots_[probe(text, length, hash)];
         return slot.id != kAbsent ? slot.id : insert(slot, text, length, hash);

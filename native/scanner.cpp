@@ -50,6 +50,28 @@ void Scanner::feed(const char* bytes, size_t length) {
     }
 }
 
+void Scanner::feed(Piece& piece) {
+    const std::string_view text = piece.text();
+    const auto last = piece.events().end();
+    size_t fed = 0;
+    for (auto event = piece.events().begin(); event != last;) {
+        if (end_ - p_ <= kLongUnit) retry_size_ = 0;
+        feed(text.data() + fed, event->begin - fed);
+        fed = event->begin;
+        if (state_ == State::events && p_ == end_ && accept_parsed(piece, *event, 0)) {
+            do {
+                fed = event++->end;
+            } while (event != last && event->gap > 0 && event->begin - event->gap == fed &&
+                     accept_parsed(piece, *event, event->gap));
+        } else {
+            // Damage is judged by what follows it, so the next events must be read as text too.
+            const size_t resume = fed + std::min<size_t>(kLongUnit, text.size() / 16);
+            while (event != last && event->begin <= resume) ++event;
+        }
+    }
+    feed(text.data() + fed, text.size() - fed);
+}
+
 void Scanner::finish() {
     if (std::exchange(finished_, true)) throw std::invalid_argument("the scan has finished");
     run();
@@ -150,13 +172,12 @@ __attribute__((noinline)) void Scanner::judge_gap() {
     doubts_.add(Doubts::Sign::blank_gap, gap_start_, nullptr);
 }
 
-__attribute__((noinline)) void Scanner::judge_event(const char* end, const Mender* mender) {
+__attribute__((noinline)) void Scanner::judge_keys(const Mender* mender) {
     if (parser_.repeats_own_key()) doubts_.add(Doubts::Sign::repeated_key, offset_of(p_), parser_.uses_of_keys());
     if (parser_.has_odd_keys(mender)) doubts_.add(Doubts::Sign::odd_keys, offset_of(p_), parser_.uses_of_keys());
-    judge_text(end, mender);
 }
 
-void Scanner::judge_text(const char* end, const Mender* mender) {
+__attribute__((noinline)) void Scanner::judge_text(const char* end, const Mender* mender) {
     if (mender && !mender->oddity.empty()) doubts_.add(Doubts::Sign::odd_repair, offset_of(p_), mender->oddity);
     if (end <= next_run_) return;
     next_run_ = find_run(end, end_);
@@ -328,7 +349,8 @@ void Scanner::accept_event(const char* text, const char* text_end, const char* n
     if (!known_seams_.empty() && skip_known_seam()) return;
     if (mender) note(mender->faults);
     settle_commas(true);
-    if (mender || next > next_run_ || !parser_.has_usual_keys()) judge_event(next, mender);
+    if (mender || !parser_.has_usual_keys()) judge_keys(mender);
+    if (mender || next > next_run_) judge_text(next, mender);
     last_event_ = {offset_of(p_), parser_.uses_of_keys()};
     if (parser_.has_phase()) {
         parser_.commit(offset_of(p_));
@@ -337,6 +359,25 @@ void Scanner::accept_event(const char* text, const char* text_end, const char* n
     }
     if (rewrite_) write_element({text, static_cast<size_t>(text_end - text)});
     gap_start_ = offset_of(p_ = next);
+}
+
+// As accept_event(), for text that never enters the buffer. Before it come `skipped` bytes, with one comma if any.
+inline bool Scanner::accept_parsed(Piece& piece, const Piece::Event& event, uint32_t skipped) {
+    const int64_t offset = offset_of(p_) + skipped, gap = offset - gap_start_;
+    if (event.has_run && (gap != event.gap || gap >= usual_gap_ + kShortestEvent)) return false;
+    if (!known_seams_.empty() && is_known_seam(offset)) return false;
+    const char* const text = piece.text().data() + event.begin;
+    if (const char* p = text; !parser_.take_over(piece.parser(), event.parsed)) parser_.parse(p);
+    buffer_offset_ += skipped;
+    commas_ += skipped > 0;
+    settle_commas(true);
+    if (!parser_.has_usual_keys()) judge_keys(nullptr);
+    last_event_ = {offset, parser_.uses_of_keys()};
+    parser_.commit(offset);
+    if (rewrite_) write_element({text, event.end - event.begin});
+    buffer_offset_ += event.end - event.begin;
+    gap_start_ = offset_of(p_);
+    return true;
 }
 
 // Valid JSON in the place of an event, such as null, is kept as it is. Anything else is damage.
@@ -451,11 +492,14 @@ bool Scanner::give_up_on_cut_unit() {
 }
 
 bool Scanner::must_wait(const Window& window) {
+    const bool waits = window.reached_end() && !finished_;
+    // Work that will be done again does not count, or the limit would depend on where pieces end.
+    if (waits && static_cast<size_t>(end_ - p_) < kMaxUnitBytes) return true;
     repair_work_ += window.work();
     if (repair_work_ > kRepairWorkAllowance + kRepairWorkPerByte * static_cast<size_t>(offset_of(p_))) {
         throw LimitError("it is too damaged to repair in reasonable time");
     }
-    return window.reached_end() && !finished_;
+    return waits;
 }
 
 void Scanner::note(FaultKind kind, int64_t offset, int64_t length) {

@@ -7,6 +7,7 @@
 
 #include "event_parser.hpp"
 #include "mender.hpp"
+#include "piece.hpp"
 
 namespace stepscope {
 
@@ -22,6 +23,7 @@ public:
           parser_(records, timed_names) {}
 
     void feed(const char* bytes, size_t length);
+    void feed(Piece& piece);  // as feeding its text, but quicker
     void finish();
 
     bool has_event_list() const { return has_event_list_; }
@@ -57,13 +59,14 @@ private:
     bool skip_separators();
     void settle_commas(bool element_follows);
     void judge_gap();
-    void judge_event(const char* end, const Mender* mender);
+    void judge_keys(const Mender* mender);
     void judge_text(const char* end, const Mender* mender);
     bool is_known_seam(int64_t offset) const;
     bool skip_known_seam();
     bool skip_endless_unit();
     void note_unreadable(int64_t offset, int64_t length, bool held_events);
     void accept_event(const char* text, const char* text_end, const char* next, const Mender* mender = nullptr);
+    bool accept_parsed(Piece& piece, const Piece::Event& event, uint32_t skipped);
     void accept_header_field(std::string text, const char* next, const Mender* mender = nullptr);
     void open_events();
     bool close_events();

@@ -13,9 +13,18 @@ class LimitError(Exception): ...
 
 class Scanner:
     def __init__(
-        self, rewrite: bool, timed_names: bool = False, literal_names: bool = False, known_seams: list[int] = ...
+        self,
+        rewrite: bool,
+        timed_names: bool = False,
+        literal_names: bool = False,
+        known_seams: list[int] = ...,
+        threads: int = 1,
+        piece_bytes: int = ...,
     ) -> None: ...
-    def feed(self, text: bytes, /) -> None: ...
+    def feed(self, text: bytes, /) -> None:
+        """With several threads, the last few pieces of the text are scanned only during a later call."""
+
+    def feed_file(self, descriptor: int, offset: int, size: int, /) -> None: ...
     def finish(self) -> dict[str, memoryview]:
         """Ends the scan and gives the tables that batches refer to. Only `take_*` may follow."""
 

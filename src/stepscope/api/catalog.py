@@ -12,8 +12,8 @@ from stepscope.engine.discovered_file import DiscoveredFile
 from stepscope.engine.discovery import Roots, discover, named_roots
 from stepscope.engine.loading import TraceHandle, keep_mode, load_handles
 from stepscope.engine.selection import Choices, Selection
-from stepscope.engine.threads import thread_count
 from stepscope.engine.trace_set import TraceSet, captures_among
+from stepscope.model.cores import core_count
 from stepscope.model.errors import FileError, UsageError
 from stepscope.model.inputs import TIMELINE, WATCH_LOG
 from stepscope.model.message import say
@@ -62,7 +62,7 @@ class Catalog:
         self._cache = Cache() if cache else None
         # Large and remote files have threads of their own, so that they never hold up the quick ones.
         self._pools = {
-            is_slow: ThreadPoolExecutor(max(thread_count(), 2), thread_name_prefix="stepscope-catalog")
+            is_slow: ThreadPoolExecutor(max(core_count(), 2), thread_name_prefix="stepscope-catalog")
             for is_slow in (False, True)
         }
         self._changed = threading.Condition()

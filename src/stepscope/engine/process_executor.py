@@ -13,6 +13,7 @@ from loky.process_executor import ProcessPoolExecutor, TerminatedWorkerError
 
 from stepscope.engine import threads
 from stepscope.engine.executor import LocalExecutor
+from stepscope.model.cores import core_count
 from stepscope.model.errors import StepscopeError
 from stepscope.model.message import say
 from stepscope.sources.abandonment import exit_with_parent
@@ -27,6 +28,7 @@ _CHILD_ENVIRONMENT = {
     "PYTHONFAULTHANDLER": "",  # loky would switch it on, which fails where standard error is closed
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",  # or it would take a large trace for a leak, restart the worker, and warn
     "OPENBLAS_NUM_THREADS": "1",
+    "STEPSCOPE_CORES": "1",  # each worker has one
 }
 _starting = threading.Lock()
 
@@ -36,11 +38,11 @@ class ProcessExecutor(LocalExecutor):
         return source.is_lasting and not source.is_remote and not source.is_private
 
     def map(self, work: Callable[[_Task], _Value], tasks: Sequence[_Task]) -> Iterator[_Value]:
-        (child_end, parent_end), pool = Pipe(duplex=False), None
+        (child_end, parent_end), pool, cores = Pipe(duplex=False), None, core_count()
         try:
             try:
                 with _starting_children():
-                    pool = ProcessPoolExecutor(threads.thread_count(), initializer=_watch_parent, initargs=[child_end])
+                    pool = ProcessPoolExecutor(cores, initializer=_watch_parent, initargs=[child_end])
                     results = pool.map(work, tasks)
             except (OSError, NotImplementedError):  # no semaphores, as without /dev/shm, or no more processes
                 results = threads.in_parallel(work, tasks)

@@ -1,19 +1,15 @@
-"""A thread pool, for work that releases the GIL: scanning, inflating and NumPy do."""
+"""A thread pool for the work on several files."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from stepscope.model.cores import core_count, occupying
 from stepscope.sources.abandonment import stop_when
 
 _Item = TypeVar("_Item")
 _Value = TypeVar("_Value")
-
-
-def thread_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_parallel(work: Callable[[_Item], _Value], items: Sequence[_Item], threads: int = 0) -> Iterator[_Value]:
@@ -22,9 +18,10 @@ def in_parallel(work: Callable[[_Item], _Value], items: Sequence[_Item], threads
         yield from map(work, items)
         return
     is_over = threading.Event()
-    pool = ThreadPoolExecutor(threads or thread_count(), "stepscope", initializer=stop_when, initargs=(is_over,))
+    pool = ThreadPoolExecutor(threads or core_count(), "stepscope", initializer=stop_when, initargs=(is_over,))
     try:
-        yield from pool.map(work, items)
+        with occupying(min(len(items), core_count()) - 1):
+            yield from pool.map(work, items)
     finally:
         is_over.set()
         pool.shutdown(wait=False, cancel_futures=True)

@@ -2,11 +2,12 @@
 
 import codecs
 import io
+import os
 import queue
 import threading
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 
@@ -16,14 +17,27 @@ from stepscope.sources import limits
 from stepscope.sources.abandonment import stop_if_abandoned
 from stepscope.sources.compression import CHUNK_BYTES, Chunks, StreamFlaws, codec_of, decompress
 from stepscope.sources.encoding import encoding_of
-from stepscope.sources.source import Source
+from stepscope.sources.source import LocalSource, Source
 
 HEAD_BYTES = 256 << 10
 _PEEK_BYTES = 64
+_RANGE_BYTES = 4 << 20
 MAX_LAYERS = 3
 _MEMBER_COST_BYTES = 16 << 10  # starting a gzip member or a zstd frame counts as inflating this much
 
 Progress = Callable[[int], None]  # told how many more bytes of the file have been read
+
+
+@dataclass(frozen=True)
+class FileRange:
+    """Content that has yet to be read, from a file that is open until the next one is asked for."""
+
+    descriptor: int
+    offset: int
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
 
 
 class Content:
@@ -94,6 +108,29 @@ class Content:
                 self.check_expansion(say("its data"), text.tell(), limits.HELD)
         return text.getvalue()
 
+    def chunks_or_ranges(self) -> Generator[bytes | FileRange, None, None]:
+        """For a reader that can read a file by itself: ranges of a plain local file, and chunks of anything else."""
+        limits.check_size(self.path, say("its text"), self.source.size)
+        if type(self.source) is LocalSource and len(self.head) == HEAD_BYTES and not (self.is_compressed or self.encoding):
+            return self._ranges()
+        return self.chunks_read_ahead()
+
+    def _ranges(self) -> Generator[FileRange, None, None]:
+        position = 0
+        with self.source.open() as file:
+            while (size := min(os.fstat(file.fileno()).st_size - position, _RANGE_BYTES)) > 0:
+                limits.check_size(self.path, say("its text"), position + size)
+                stop_if_abandoned()
+                self._advance_to(position + size)
+                yield FileRange(file.fileno(), position, size)
+                position += size
+
+    def _advance_to(self, position: int) -> None:
+        if position > self._file_position:
+            if self.progress:
+                self.progress(position - self._file_position)
+            self._file_position = position
+
     def chunks_read_ahead(self) -> Generator[bytes, None, None]:
         """As `chunks`, with reading and decompression on another core."""
         limits.check_size(self.path, say("its text"), self.source.size)
@@ -127,11 +164,7 @@ class Content:
         position, size = 0, CHUNK_BYTES * (8 if self.source.is_remote else 1)
         with self.source.open() as file:
             while chunk := file.read(CHUNK_BYTES // 4 if position == 0 else size):
-                position += len(chunk)
-                if position > self._file_position:
-                    if self.progress:
-                        self.progress(position - self._file_position)
-                    self._file_position = position
+                self._advance_to(position := position + len(chunk))
                 yield chunk
 
     def _unpacked(self, layers: int, flaws: StreamFlaws) -> Chunks:

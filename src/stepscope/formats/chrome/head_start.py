@@ -1,37 +1,30 @@
 """Scans a file on another core while the rest of the program is still being imported."""
 
 import threading
-from collections.abc import Generator
 from contextlib import suppress
 
-from stepscope import _native
-from stepscope.formats.chrome.opening import looks_like_trace, name_style
+from stepscope.formats.chrome.feeding import Feeder
+from stepscope.formats.chrome.opening import looks_like_trace
 from stepscope.model.errors import StepscopeError
 from stepscope.sources.content import Content
 from stepscope.sources.source import Source
 
 _LEAST_BYTES = 1 << 20
-_MOST_BATCH_BYTES = 64 << 20
+_MOST_BATCH_BYTES = 128 << 20
 
 
 class HeadStart:
     def __init__(self, content: Content) -> None:
-        style = name_style(content.head)
-        self.content = content
-        self.scanner = _native.Scanner(False, style.timed, style.literal)
-        self.chunks: Generator[bytes, None, None] = content.chunks_read_ahead()
-        self.size = 0
+        self.feeder = Feeder(content)
         self._is_claimed = self._failed = False
         self._thread = threading.Thread(target=self._feed, name="stepscope-scan", daemon=True)
         self._thread.start()
 
     def _feed(self) -> None:
         try:
-            while not self._is_claimed and self.scanner.batch_bytes < _MOST_BATCH_BYTES:
-                if not (chunk := next(self.chunks, b"")):
+            while not self._is_claimed and self.feeder.scanner.batch_bytes < _MOST_BATCH_BYTES:
+                if not self.feeder.feed_more():
                     return
-                self.scanner.feed(chunk)
-                self.size += len(chunk)
         except Exception:  # the ordinary scan will meet it again, and knows what to say
             self._failed = True
 
@@ -51,6 +44,6 @@ def begin(source: Source) -> None:
             _started[source.identity, source.stamp] = HeadStart(content)
 
 
-def claim(source: Source) -> HeadStart | None:
+def claim(source: Source) -> Feeder | None:
     started = _started.pop((source.identity, source.stamp), None)
-    return started if started and started.stop() else None
+    return started.feeder if started and started.stop() else None

@@ -9,7 +9,7 @@ import numpy as np
 
 from stepscope import _native
 from stepscope.formats.chrome import head_start
-from stepscope.formats.chrome.opening import name_style
+from stepscope.formats.chrome.feeding import Feeder
 from stepscope.model.arrays import Array
 from stepscope.model.damage import Damage, Faults
 from stepscope.model.errors import FileError, NotATraceError
@@ -27,6 +27,8 @@ _SIGNS_OF_CORRUPTION = (
     Damage.BAD_VALUE,
     Damage.UNESCAPED_QUOTE,
 )
+
+_LATER_BATCHES = 64  # once columns go to files, small batches reuse memory that is still in the processor's cache
 
 Sink = Callable[[memoryview], object]
 
@@ -73,33 +75,28 @@ def _start_of_corruption(content: Content, faults: Faults) -> int | None:
 
 
 def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None, seams: list[int]) -> Scan:
-    if started := head_start.claim(content.source) if type(content) is Content and not sink else None:
-        started.content.report_to(content.progress)
-        content, scanner, remaining, size = started.content, started.scanner, started.chunks, started.size
+    if feeder := head_start.claim(content.source) if type(content) is Content and not sink else None:
+        feeder.content.report_to(content.progress)
     else:
-        scanner = _native.Scanner(sink is not None, *name_style(content.head), seams)
-        remaining, size = content.chunks_read_ahead(), 0
+        feeder = Feeder(content, rewrite=sink is not None, seams=seams)
+    content, scanner = feeder.content, feeder.scanner
     spools: dict[str, Spool] = defaultdict(lambda: Spool(scratch))
 
     def wanted(batch: dict[str, memoryview]) -> dict[str, memoryview]:
         return {name: part for name, part in batch.items() if not sink or name.startswith("fault.")}
 
     refusal, spilled_bytes = None, 0
-    with closing(remaining) as chunks:
+    with closing(feeder.remaining) as chunks:
         try:
-            for chunk in chunks:
-                scanner.feed(chunk if end is None else chunk[: end - size])
-                size += len(chunk)
+            while feeder.feed_more(end):
                 if sink:
                     sink(scanner.take_rewritten())
                 content.check_expansion(say("its list of events"), spilled_bytes + scanner.batch_bytes, limits.TABLES)
-                if scanner.batch_bytes > scratch.spill_bytes:
+                if scanner.batch_bytes > scratch.spill_bytes // (_LATER_BATCHES if spilled_bytes else 1):
                     spilled_bytes += scanner.batch_bytes
                     for name, part in wanted(scanner.take_batch()).items():
                         spools[name].spill(part)
-                if end is not None and size >= end:
-                    break
-            columns = {name: np.asarray(table) for name, table in scanner.finish().items()}
+            columns = {name: np.asarray(table) for name, table in feeder.finish().items()}
         except _native.LimitError as error:
             columns, refusal = {}, FileError(content.path, say("past a limit: {cause}", cause=refusal_of(error)))
             # Garbage from a corrupt block can hit a limit too, and only the stream's end tells.
@@ -120,11 +117,11 @@ def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None
     if content.encoding:
         faults = faults.plus(Damage.ENCODING, [0])
     if end is not None or content.flaws.corrupt_from is not None:
-        faults = faults.plus(Damage.CORRUPT_COMPRESSION, [size if end is None else end])
+        faults = faults.plus(Damage.CORRUPT_COMPRESSION, [feeder.size if end is None else end])
     elif content.flaws.is_cut:
-        faults = faults.plus(Damage.CUT_COMPRESSION, [size])
+        faults = faults.plus(Damage.CUT_COMPRESSION, [feeder.size])
     elif content.flaws.has_trailing_data:
-        faults = faults.plus(Damage.TRAILING_DATA, [size])
+        faults = faults.plus(Damage.TRAILING_DATA, [feeder.size])
     is_cut = not scanner.is_event_list_closed
     return Scan(columns, scanner.header, faults, scanner.event_count, is_cut, scanner.lost_bytes, content)
 

@@ -1,0 +1,101 @@
+"""Shares the machine's cores among threads, for work that releases the GIL: scanning, inflating and NumPy do."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from typing import Any, TypeVar, overload
+
+from stepscope.model.errors import UsageError
+from stepscope.model.message import say
+
+_A, _B, _C = TypeVar("_A"), TypeVar("_B"), TypeVar("_C")
+
+LEAST_SHARED_ROWS = 100_000  # with fewer, most of the time goes to Python, which threads cannot share
+
+_counting = threading.Lock()
+_other_threads = 0  # how many are at work besides the first
+
+
+def core_count() -> int:
+    if text := os.environ.get("STEPSCOPE_CORES", "").strip():
+        if not (text.isascii() and text.isdigit() and len(text) < 5 and int(text)):
+            raise UsageError(say("STEPSCOPE_CORES must be a number such as 4, not {text!r}", text=text))
+        return int(text)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def spare_cores() -> int:
+    return max(core_count() - 1 - _other_threads, 0)
+
+
+@contextmanager
+def occupying(cores: int) -> Iterator[None]:
+    """Keeps so many cores from being spare. A thread that only waits lends its own, with -1."""
+    _occupy(cores)
+    try:
+        yield
+    finally:
+        _occupy(-cores)
+
+
+def _occupy(cores: int) -> None:
+    global _other_threads
+    with _counting:
+        _other_threads += cores
+
+
+@overload
+def side_by_side(a: Callable[[], _A], b: Callable[[], _B], /, *, rows: int) -> tuple[_A, _B]: ...
+@overload
+def side_by_side(
+    a: Callable[[], _A], b: Callable[[], _B], c: Callable[[], _C], /, *, rows: int
+) -> tuple[_A, _B, _C]: ...
+def side_by_side(*tasks: Callable[[], Any], rows: int) -> tuple[Any, ...]:
+    """The results of tasks that each work on about so many rows. None may change what another reads."""
+    return tuple(on_spare_cores(lambda task: task(), tasks, rows))
+
+
+def on_spare_cores(work: Callable[[_A], _B], items: Sequence[_A], rows: int, most_threads: int = 4) -> list[_B]:
+    """As `map`, with the help of any core that is or becomes spare. It raises what `map` would have raised first."""
+    if rows < LEAST_SHARED_ROWS or len(items) < 2:
+        return [*map(work, items)]
+    waiting, results, failures = deque(enumerate(items)), dict[int, _B](), dict[int, BaseException]()
+    helpers: list[threading.Thread] = []
+
+    def take_turns(after_taking: Callable[[], None]) -> None:
+        while not failures:
+            try:
+                index, item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                after_taking()
+                results[index] = work(item)
+            except BaseException as error:
+                failures[index] = error
+
+    def assist() -> None:
+        take_turns(lambda: None)
+        _occupy(-1)
+
+    def start_helpers() -> None:
+        for _ in range(min(most_threads - 1 - len(helpers), len(waiting), spare_cores())):
+            _occupy(1)
+            helper = threading.Thread(target=copy_context().run, args=(assist,), name="stepscope-share", daemon=True)
+            with suppress(RuntimeError):  # no more threads can start, so this one does the rest
+                helper.start()
+                helpers.append(helper)
+                continue
+            _occupy(-1)
+
+    take_turns(start_helpers)
+    if all(isinstance(error, Exception) for error in failures.values()):  # Ctrl-C waits for nobody
+        with occupying(-1):
+            for helper in helpers:
+                helper.join()
+    if failures:
+        raise failures[min(failures, key=lambda index: (isinstance(failures[index], Exception), index))]
+    return [results[index] for index in range(len(items))]
