@@ -3,6 +3,7 @@
 
 #include "allocator.hpp"
 #include "longest_paths.hpp"
+#include "lookups.hpp"
 #include "loops.hpp"
 #include "nesting.hpp"
 #include "protobuf.hpp"
@@ -86,6 +87,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const auto call_each = [&](auto... loops) { (call(loops, {data, size}), ...); };
     call_each(nest, inherit, add_to_ancestors, pair_up, longest_paths, trace_back, add_by, raise_by,
               texts_as_floats<parse_float>, objects_as_text, protobuf_fields, first_equal_bytes, lay_out, count_before,
-              total_by_name, highest_in_ranges, run_allocator, allocate_and_free);
+              total_by_name, highest_in_ranges, run_allocator, allocate_and_free, take<uint8_t>, take<int64_t>, mark,
+              search_sorted, find_timed, cover);
     return 0;
 }

@@ -4,6 +4,7 @@
 #include "allocator.hpp"
 #include "bindings.hpp"
 #include "longest_paths.hpp"
+#include "lookups.hpp"
 #include "loops.hpp"
 #include "nesting.hpp"
 #include "protobuf.hpp"
@@ -56,6 +57,13 @@ void bind_loops(nb::module_& module) {
     module.def("trace_back", &trace_back, WithoutGil());
     module.def("add_by", &add_by, WithoutGil());
     module.def("raise_by", &raise_by, WithoutGil());
+    module.def("take", &take<uint8_t>, WithoutGil());
+    module.def("take", &take<int32_t>, WithoutGil());
+    module.def("take", &take<int64_t>, WithoutGil());
+    module.def("mark", &mark, WithoutGil());
+    module.def("search_sorted", &search_sorted, WithoutGil());
+    module.def("find_timed", &find_timed, WithoutGil());
+    module.def("cover", &cover, WithoutGil());
     module.def("texts_as_floats", &texts_as_floats<parse_float>);
     module.def("objects_as_text", &objects_as_text, WithoutGil());
     module.def("protobuf_fields", &protobuf_fields, WithoutGil());

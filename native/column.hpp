@@ -26,8 +26,9 @@ public:
         size_ += count;
     }
     void reserve_more(size_t count) {
-        if (size_ + count > capacity_) grow(size_ + count);
+        if (size_ + count > capacity_) resize_block((size_ + count) * 2 + 256);
     }
+    void reserve_exactly(size_t count) { resize_block(count + 1); }  // of an empty column
     void extend(size_t count) { size_ += count; }  // over values written into reserved room
     void truncate(size_t size) { size_ = size < size_ ? size : size_; }
     size_t size() const { return size_; }
@@ -44,8 +45,7 @@ public:
 
 private:
     // realloc moves large blocks by remapping pages, where std::vector would copy them.
-    __attribute__((noinline)) void grow(size_t needed) {
-        const size_t capacity = needed * 2 + 256;
+    __attribute__((noinline)) void resize_block(size_t capacity) {
         void* grown = std::realloc(data_, capacity * sizeof(T));
         if (!grown) throw std::bad_alloc();
         data_ = static_cast<T*>(grown);

@@ -15,6 +15,6 @@ constexpr uint8_t kFlatLevel = 255;  // has no parent and no children
 // its children. Returns how many slices cross the end of an earlier one in their tree.
 size_t nest(In<int32_t> track, In<int64_t> start, In<int64_t> duration, In<uint8_t> level, uint32_t track_count,
             bool children_first, Out<int32_t> order, Out<int32_t> parent, Out<int32_t> depth, Out<int32_t> frame,
-            Out<int64_t> self_time);
+            Out<int64_t> self_time, size_t threads);
 
 }  // namespace stepscope

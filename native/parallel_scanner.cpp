@@ -9,7 +9,6 @@
 namespace stepscope {
 namespace {
 
-constexpr size_t kMostThreads = 16;      // more would only wait for the one that scans
 constexpr size_t kPiecesPerThread = 24;  // enough to go on with while the caller writes columns to disk
 
 }  // namespace

@@ -83,10 +83,16 @@ def nest(
     depth: _Array,
     frame: _Array,
     self_time: _Array,
+    threads: int,
     /,
 ) -> int:
     """Fills the last five columns, and returns the number of slices that cross another."""
 
+def take(values: _Array, rows: _Array, taken: _Array, /) -> None: ...
+def mark(rows: _Array, marked: _Array, /) -> None: ...
+def search_sorted(ordered: _Array, wanted: _Array, right: bool, places: _Array, /) -> None: ...
+def find_timed(start: _Array, duration: _Array, rows: _Array, is_timed: _Array, /) -> None: ...
+def cover(start: _Array, duration: _Array, rows: _Array, /) -> tuple[memoryview, memoryview]: ...
 def inherit(order: _Array, parent: _Array, values: _Array, /) -> None:
     """Replaces each negative value by that of the nearest ancestor that has one."""
 

@@ -17,7 +17,7 @@ def over(*columns):
 
 # Valid calls. A column is its type and its values; one that holds indices is marked with `*`.
 CALLS = {
-    "nest": ["*i 0 0", "l 0 1", "l 5 1", "B 1 1", 1, False, "i 0 0", "i 0 0", "i 0 0", "i 0 0", "l 0 0"],
+    "nest": ["*i 0 0", "l 0 1", "l 5 1", "B 1 1", 1, False, "i 0 0", "i 0 0", "i 0 0", "i 0 0", "l 0 0", 2],
     "inherit": ["*i 0 1", "*i -1 0", "i 7 -1"],
     "add_to_ancestors": ["*i 0 1", "*i -1 0", "l 1 1"],
     "pair_up": ["l 0 0", "b 1 0", True, "l 0 0"],
@@ -25,6 +25,11 @@ CALLS = {
     "trace_back": ["*i 0", "*i -1 0", "l 0 3", 1, 0],
     "add_by": ["*l 0", "l 1", "l 0"],
     "raise_by": ["*l 0", "l 1", "l 0"],
+    "take": ["l 5 6", "*i 1", "l 0"],
+    "mark": ["*i 1", "b 0 0"],
+    "search_sorted": ["l 1 2", "l 2", False, "l 0"],
+    "find_timed": ["l 0 1", "l 5 1", "*l 1", "b 0"],
+    "cover": ["l 0 1", "l 5 1", "*l 1"],
     "texts_as_floats": ["*l 0 1", "B 49", "*l 0", " us", "d 0"],
     "objects_as_text": ["*i 0", "*l 0", 0, "*l 1", "*l 0 1", "*i 0", "B 0", "*l 0 1", "B 97", "*l 0 1", "B 49"],
     "protobuf_fields": ["B 8 1", "*l 0", "*l 2", "l 0"],
@@ -38,6 +43,7 @@ CALLS = {
     "run_allocator": ["B 5", "l 0", "l 512", "i 1", 2**30, 2**30, False, "l 0", "l 0", "i 0", "l 0"],
     "over": ["*l 0", "*l 2", "l 0", "d 0"],
 }
+OF_ANY_LENGTH = {("count_before", 0), ("total_by_name", 0), ("mark", 0), ("search_sorted", 0), ("cover", 2)}
 
 
 def prepared(name):
@@ -66,7 +72,7 @@ def test_an_empty_column_raises(name):
     loop, valid = prepared(name)
     loop(*valid)
     for place in (place for place, each in enumerate(valid) if isinstance(each, np.ndarray)):
-        if (name, place) not in (("count_before", 0), ("total_by_name", 0)):  # these may have any length
+        if (name, place) not in OF_ANY_LENGTH:
             arguments = prepared(name)[1]
             arguments[place] = arguments[place][:0]
             with pytest.raises((IndexError, ValueError)):

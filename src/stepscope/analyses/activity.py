@@ -7,7 +7,7 @@ from stepscope.derive.silences import silences_of
 from stepscope.derive.threads import driving_tracks
 from stepscope.derive.unrecorded import unrecorded_on
 from stepscope.derive.waits.account import waits_of
-from stepscope.model.arrays import Ids, is_any
+from stepscope.model.arrays import Ids, is_any, take
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import say
@@ -31,14 +31,14 @@ def device_layers(trace: Trace, work: Ids) -> list[Intervals]:
 def host_layers(trace: Trace) -> list[Intervals]:
     """When the host was in each of HOST_PARTS, except the last, which is whatever remains."""
     events, waits, hosted = trace.events, waits_of(trace), host_collectives(trace)
-    driving = driving_tracks(trace)[events.track]
+    driving = take(driving_tracks(trace), events.track)
     # On a GPU job the host's calls only enqueue a collective, as any other operator does its kernel.
     transfers = (events.role == int(Role.COMMUNICATION)) & driving & (not trace.devices)
     transfers[hosted.event[hosted.is_message]] = False
     calls = is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME)) & driving & ~transfers
     rows = np.flatnonzero(calls)
     parent = events.parent[rows]
-    operators = events.covered(rows[(parent < 0) | ~(calls[parent] | transfers[parent])])
+    operators = events.covered(rows[(parent < 0) | ~take(calls | transfers, parent)])
     communication = events.covered(np.flatnonzero(transfers)) | waits.for_peers
     if not trace.devices and len(running := hosted.event[~hosted.is_inline]):
         # Gaps too short to be judged go to the collective that runs in them.

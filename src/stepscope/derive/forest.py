@@ -7,6 +7,7 @@ import numpy as np
 
 from stepscope import _native
 from stepscope.model.arrays import UNKNOWN, Codes, Ids, Integers, Times
+from stepscope.model.cores import threads_for
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Forest:
             depth,
             frame,
             np.empty(count, np.int64),
+            threads_for(count),
         )
         crossed_at = np.full(count, UNKNOWN)
         if crossings:

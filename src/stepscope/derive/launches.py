@@ -35,7 +35,7 @@ class Stream:
 def streams_of(trace: Trace) -> list[Stream]:
     """The busiest streams."""
     events = trace.events
-    work = events.timed(events.order[(events.kind >= int(FIRST_WORK_KIND))[events.order]])
+    work = events.timed(events.in_order(events.kind >= int(FIRST_WORK_KIND)))
     streams = []
     for rows in sorted(np.split(work, np.flatnonzero(np.diff(events.track[work])) + 1), key=len)[-_MOST_STREAMS:]:
         if len(rows):

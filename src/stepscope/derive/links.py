@@ -3,8 +3,9 @@
 import numpy as np
 
 from stepscope.derive.nesting import nearest
-from stepscope.model.arrays import UNKNOWN, Ids, distinct, follow, latest_match, present
-from stepscope.model.kinds import Kind
+from stepscope.model.arrays import UNKNOWN, Ids, distinct, follow, latest_match, present, take
+from stepscope.model.cores import side_by_side
+from stepscope.model.kinds import FIRST_WORK_KIND, Kind
 from stepscope.model.trace import Links, Trace
 from stepscope.sources.scratch import Scratch
 
@@ -13,27 +14,33 @@ _MOST_MERGED = 256
 
 def link(trace: Trace, links: Links, scratch: Scratch) -> None:
     events = trace.events
-    events.launch, events.operator, events.forward = (scratch.full(len(events), -1, np.int32) for _ in range(3))
-
     calls, work = events.of_kind(Kind.RUNTIME), events.work
-    known_calls = calls[links.correlation[calls] != UNKNOWN]
-    events.launch[work] = _launches(trace, links, known_calls, work)
-
-    # Nesting is the better evidence. The producer's word serves where a launch is missing, or on another thread.
-    events.operator[calls] = nearest(events, events.of_kind(Kind.OP))[calls]
     rows, named = (column[links.operators[1] >= 0] for column in links.operators)
-    is_call = events.kind[rows] == int(Kind.RUNTIME)
-    is_work = np.isin(rows, work, kind="table")
-    adopted = (events.operator[rows] < 0) & is_call & (events.start[rows] <= events.end(named))
-    events.operator[rows[adopted]] = named[adopted]
+
+    def link_work_to_calls() -> None:
+        events.launch = scratch.full(len(events), -1, np.int32)
+        events.launch[work] = _launches(trace, links, calls[links.correlation[calls] != UNKNOWN], work)
+
+    def link_calls_to_operators() -> None:
+        """Nesting is the better evidence. The producer's word serves where a launch is on another thread."""
+        events.operator = scratch.full(len(events), -1, np.int32)
+        events.operator[calls] = nearest(events, events.of_kind(Kind.OP))[calls]
+        alone = np.flatnonzero((events.kind[rows] == int(Kind.RUNTIME)) & (events.operator[rows] < 0))
+        adopted = alone[events.start[rows[alone]] <= events.end(named[alone])]
+        events.operator[rows[adopted]] = named[adopted]
+
+    def link_backward_to_forward() -> None:
+        backward, forward = links.forward
+        events.forward = scratch.full(len(events), -1, np.int32)
+        events.forward[backward[forward >= 0]] = forward[forward >= 0]
+
+    side_by_side(link_calls_to_operators, link_work_to_calls, link_backward_to_forward, rows=len(events))
     events.operator[work] = follow(events.operator, events.launch[work])
-    adopted = is_work & ((events.launch[rows] < 0) | (trace.track_device[events.track[named]] >= 0))
+    # It also serves where the launch is missing, and for operators that run on the device.
+    is_work = events.kind[rows] >= int(FIRST_WORK_KIND)
+    adopted = is_work & ((events.launch[rows] < 0) | take(trace.track_device >= 0, events.track[named]))
     events.operator[rows[adopted]] = named[adopted]
-
     events.launch[links.launches[0]] = links.launches[1]
-
-    backward, forward = links.forward
-    events.forward[backward[forward >= 0]] = forward[forward >= 0]
 
 
 def _launches(trace: Trace, links: Links, calls: Ids, work: Ids) -> Ids:
@@ -48,7 +55,7 @@ def _launches(trace: Trace, links: Links, calls: Ids, work: Ids) -> Ids:
 
     numbers: dict[str, int] = {}
     process = np.array([numbers.setdefault(track.process, len(numbers)) for track in trace.tracks], np.int64)
-    caller, device = process[events.track[calls]], process[events.track[work]]
+    caller, device = take(process, events.track[calls]), take(process, events.track[work])
     hosts = present(caller, len(numbers))
     if not 1 < len(hosts) <= _MOST_MERGED or len(distinct(links.correlation[calls])) == len(calls):
         return match(calls)

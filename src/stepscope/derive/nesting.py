@@ -4,7 +4,8 @@ import numpy as np
 
 from stepscope import _native
 from stepscope.derive.forest import Forest
-from stepscope.model.arrays import Array, Ids, Integers, Times, follow, sum_by
+from stepscope.model.arrays import Array, Ids, Integers, Times, follow, sum_by, take
+from stepscope.model.cores import threads_for
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Events, Links, Trace
 from stepscope.sources.scratch import Scratch
@@ -16,7 +17,7 @@ def nest(trace: Trace, links: Links, scratch: Scratch) -> None:
     events = trace.events
     nests = np.array([track.nests for track in trace.tracks], bool)
     # Kinds are numbered from the outside in, with Python frames at the scanner's frame level.
-    level = np.where(nests[events.track], events.kind, np.uint8(_native.FLAT_LEVEL))
+    level = np.where(take(nests, events.track), events.kind, np.uint8(_native.FLAT_LEVEL))
     level[events.role == int(Role.PROFILER)] = _native.FLAT_LEVEL
     events.order, events.parent, events.depth, events.frame = (scratch.empty(len(events), np.int32) for _ in range(4))
     events.self_time = scratch.empty(len(events), np.int64)
@@ -31,6 +32,7 @@ def nest(trace: Trace, links: Links, scratch: Scratch) -> None:
         events.depth,
         events.frame,
         events.self_time,
+        threads_for(len(events)),
     )
     if links.nesting_times:
         children = np.flatnonzero(events.parent >= 0)
@@ -75,7 +77,7 @@ def enclosing(events: Events, track: Ids, time: Times, *, frames: bool = False) 
     on_track = np.zeros(max(events.track.max(initial=0), track.max(initial=0)) + 1, bool)
     on_track[track] = True
     in_tree = ((events.kind == int(Kind.PYTHON)) == frames) & (events.role != int(Role.PROFILER))
-    rows = events.order[(in_tree & on_track[events.track])[events.order]]
+    rows = events.in_order(in_tree & take(on_track, events.track))
     # The times are nested as slices of no length.
     columns = [(events.track, track), (events.start, time), (events.duration, np.zeros(len(time), np.int64))]
     lane, start, duration = (np.append(own[rows], asked.astype(own.dtype)) for own, asked in columns)

@@ -7,7 +7,7 @@ import numpy as np
 
 from stepscope.derive.memo import once_per_trace
 from stepscope.derive.threads import driving_tracks, polls_of
-from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, Times, follow, group_numbers, is_any
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, Times, follow, group_numbers, is_any, search, take
 from stepscope.model.kinds import PAUSES, Kind, Role
 from stepscope.model.trace import Trace
 
@@ -38,10 +38,10 @@ def _driving_events(trace: Trace) -> Ids:
     """Host events by start, without polls or Python frames, since a spin can call functions."""
     events = trace.events
     counts = ~is_any(events.kind, int(Kind.PYTHON), int(Kind.OTHER)) & (events.role != int(Role.PROFILER))
-    counts &= driving_tracks(trace)[events.track] & (events.start != UNKNOWN) & (events.duration >= 0)
+    counts &= take(driving_tracks(trace), events.track) & (events.start != UNKNOWN) & (events.duration >= 0)
     counts[polls_of(trace)] = False
-    rows = events.order[counts[events.order]]
-    ordered: Ids = rows[np.argsort(events.start[rows], kind="stable")]
+    rows = events.in_order(counts)
+    ordered: Ids = rows[np.argsort(take(events.start, rows), kind="stable")]
     return ordered
 
 
@@ -54,18 +54,15 @@ def silences_of(trace: Trace) -> Silences:
 def silences_between_calls(trace: Trace) -> Silences:
     """Like silences, but they may hold operators and short annotations, as a loop that reads a tensor does."""
     events, rows = trace.events, _driving_events(trace)
-    rows = rows[events.kind[rows] != int(Kind.OP)]
+    rows = rows[take(events.kind, rows) != int(Kind.OP)]
     is_short = (events.kind[rows] == int(Kind.ANNOTATION)) & (events.duration[rows] < _LONG_ANNOTATION_NS)
     return _between(trace, rows[~is_short])
 
 
 def _between(trace: Trace, rows: Ids) -> Silences:
     events = trace.events
-    start = events.start[rows]
-    edges = np.concatenate([start, start + events.duration[rows]])
-    edges.sort()
-    long = np.flatnonzero(np.diff(edges) >= SHORTEST_NS)
-    begin, end = edges[long], edges[long + 1]
+    start = take(events.start, rows)
+    begin, end = _long_gaps(start, start + take(events.duration, rows))
     pauses = np.flatnonzero(is_any(events.role, *map(int, PAUSES)))
     pauses = pauses[driving_tracks(trace)[events.track[pauses]] | (events.role[pauses] == Role.GARBAGE_COLLECTION)]
     is_unnamed = events.covered(pauses).within(begin, end) < (end - begin) // 2
@@ -80,6 +77,18 @@ def _between(trace: Trace, rows: Ids) -> Silences:
     )
     entry = group_numbers(first, events.end(before) >= end)[0]
     return Silences(begin, end, before, after, group_numbers(entry, second)[0], entry)
+
+
+def _long_gaps(start: Times, end: Times) -> tuple[Times, Times]:
+    """Between neighbours among all these times. Each lies in a long gap between starts, so few ends need sorting."""
+    if not len(start):
+        return start, end
+    last = np.append(np.flatnonzero(np.diff(start) >= SHORTEST_NS), len(start) - 1)  # the last start before each gap
+    reaches_gap = end > np.repeat(start[last], np.diff(last, prepend=-1))
+    edges = np.sort(np.concatenate([start[last], start[last[:-1] + 1], end[reaches_gap]]))
+    long = np.flatnonzero(np.diff(edges) >= SHORTEST_NS)
+    long = long[search(start, edges[long], "right") == search(start, edges[long + 1])]
+    return edges[long], edges[long + 1]
 
 
 @once_per_trace

@@ -5,10 +5,25 @@ import numpy as np
 from stepscope.derive.iteration_marks import modes_of_steps
 from stepscope.derive.programs import program_steps
 from stepscope.derive.repetition import infer_steps
-from stepscope.derive.requests import confirm_requests, fit_steps_to_operators, start_after_idle_time
+from stepscope.derive.requests import fit_steps_to_operators, start_after_idle_time
 from stepscope.knowledge.python_frames import is_shutdown
 from stepscope.knowledge.recorded import recorded_fields
-from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, ids, is_any, max_by, pieces, sum_by
+from stepscope.model.arrays import (
+    UNKNOWN,
+    Ids,
+    Integers,
+    Mask,
+    Times,
+    follow,
+    ids,
+    is_any,
+    max_by,
+    pieces,
+    search,
+    sum_by,
+    take,
+)
+from stepscope.model.cores import on_spare_cores
 from stepscope.model.kinds import Edge, Kind, Role
 from stepscope.model.trace import Events, Links, Steps, Trace
 from stepscope.sources.scratch import Scratch
@@ -19,7 +34,6 @@ _LEAST_STALL_NS = {"interruption": 100_000_000, "exception": 1_000_000_000, "exi
 
 def find_steps(trace: Trace, links: Links, scratch: Scratch) -> None:
     events = trace.events
-    confirm_requests(trace)
     events.step = scratch.full(len(events), -1, np.int32)
     steps = _marked_steps(trace, links) or program_steps(trace) or infer_steps(trace) or _one_window(events)
     if steps is None:
@@ -127,11 +141,14 @@ def _assign_events(trace: Trace) -> None:
     """Host events belong to the step that they start in; device work to the step of its launch."""
     events, steps = trace.events, trace.steps
     limit, is_host = _host_limit(trace), trace.track_device < 0
-    for piece in pieces(len(events)):
-        latest = np.searchsorted(steps.host_start, events.start[piece], "right") - 1
+
+    def assign(piece: slice) -> None:
+        latest = search(steps.host_start, events.start[piece], "right") - 1
         inside = (latest >= 0) & (events.start[piece] < limit[latest])
-        inside &= is_host.take(events.track[piece]) & (events.role[piece] != int(Role.PROFILER))
+        inside &= take(is_host, events.track[piece]) & (events.role[piece] != int(Role.PROFILER))
         np.copyto(events.step[piece], latest, where=inside, casting="unsafe")
+
+    on_spare_cores(assign, [*pieces(len(events))], len(events))
     marked = np.flatnonzero(steps.marker >= 0)
     events.step[steps.marker[marked]] = marked
     work = events.work

@@ -37,7 +37,7 @@ def overlong_work(events: Events) -> tuple[Ids, Times]:
     """Device work that lasts until the next on its stream has ended, and by how much it passes that one's start."""
     is_work = np.zeros(len(events), bool)
     is_work[events.timed(events.work)] = True
-    rows = events.order[is_work[events.order]]
+    rows = events.in_order(is_work)
     track, start, end, launch = events.track[rows], events.start[rows], events.end(rows), events.launch[rows]
     excess = end[:-1] - start[1:]
     outlasts = (track[:-1] == track[1:]) & (end[:-1] >= end[1:]) & (excess >= _OVERLONG_FROM_NS)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from stepscope.model.arguments import Arguments, as_integer
-from stepscope.model.arrays import UNKNOWN, Array, Ids, Mask, Times, group_numbers, is_any, present
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Mask, Times, group_numbers, is_any, pieces, present, take
+from stepscope.model.cores import on_spare_cores
 from stepscope.model.damage import Damage, Faults
 from stepscope.model.kinds import Kind
 from stepscope.model.texts import Texts
@@ -52,7 +53,7 @@ class Draft:
 
     def on_tracks(self, is_wanted: Callable[[Track], object]) -> Array:
         """A mask of the events whose track passes the test."""
-        return np.array([bool(is_wanted(track)) for track in self.tracks], bool).take(self.events.track)
+        return take(np.array([bool(is_wanted(track)) for track in self.tracks], bool), self.events.track)
 
     def has_argument(self, *keys: str) -> bool:
         """Whether any event or mark has one of these arguments."""
@@ -89,7 +90,7 @@ class Draft:
         old = events.track[rows]
         stays, is_whole = np.ones(len(events), bool), np.ones(len(self.tracks), bool)
         stays[rows] = False
-        is_whole[events.track[stays]] = False
+        is_whole[present(events.track[stays], len(self.tracks))] = False
         group, examples = group_numbers(old, device)
         targets = old[examples]
         for index, (track, number) in enumerate(zip(targets.tolist(), device[examples].tolist(), strict=True)):
@@ -108,8 +109,14 @@ class Draft:
         first = _earliest(self.events.start, self.events.start != UNKNOWN)
         if first is not None and (first >= _EPOCH_TIMES_FROM or base_ns is not None):
             capture.origin_ns = first if first >= _EPOCH_TIMES_FROM else first + (base_ns or 0)
-            for start in (table.start for table in (self.events, self.marks, self.memory) if len(table.start)):
-                np.subtract(start, first, out=start, where=start != UNKNOWN)
+            parts = [
+                table.start[piece]
+                for table in (self.events, self.marks, self.memory)
+                for piece in pieces(len(table.start))
+            ]
+            on_spare_cores(
+                lambda part: np.subtract(part, first, out=part, where=part != UNKNOWN), parts, len(self.events)
+            )
         capture.lost_bytes += self.lost_bytes
         if self.is_cut:
             capture.is_cut = True
@@ -150,7 +157,7 @@ class Draft:
         bad_duration = (events.duration < 0) & ~bad_start & (events.duration != self.UNPAIRED_DURATION)
         self.add_faults(Damage.IMPOSSIBLE_START, events.offset[bad_start])
         self.add_faults(Damage.IMPOSSIBLE_DURATION, events.offset[bad_duration])
-        np.maximum(events.duration, -1, out=events.duration)
+        events.duration[events.duration < -1] = -1
 
     def _forget_impossible_sizes(self) -> None:
         for name in ("size", "allocated", "reserved"):

@@ -14,7 +14,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from stepscope import _native
-from stepscope.model.arrays import UNKNOWN, Array, Codes, Floats, Ids, Integers, by_pieces, ranges
+from stepscope.model.arrays import UNKNOWN, Array, Codes, Floats, Ids, Integers, pieces, ranges, take
+from stepscope.model.cores import on_spare_cores
 from stepscope.model.texts import Texts
 
 _DEEPEST = 100
@@ -91,13 +92,15 @@ class Arguments:
         if slot_of_shape.max() < 0 or not len(self.cells):
             return np.full(len(rows), UNKNOWN, np.int64)
 
-        def cells_in(piece: slice) -> Integers:
-            slots = slot_of_shape.take(events.shape.take(rows[piece]))
-            found: Integers = self.cells.take(events.first_cell.take(rows[piece]) + slots, mode="clip")
-            found[slots < 0] = UNKNOWN
-            return found
+        found = np.empty(len(rows), np.int64)
 
-        return by_pieces(len(rows), np.int64, cells_in)
+        def fill(piece: slice) -> None:
+            slots = take(slot_of_shape, events.shape.take(rows[piece]))
+            self.cells.take(events.first_cell.take(rows[piece]) + slots, mode="clip", out=found[piece])
+            found[piece][slots < 0] = UNKNOWN
+
+        on_spare_cores(fill, [*pieces(len(rows))], len(rows))
+        return found
 
     def integers(self, events: HasArguments, rows: Ids, *keys: str, scope: Scope = Scope.ARGUMENT) -> Integers:
         """The value of the first of `keys` that each row has; UNKNOWN where there is none, or it is no integer."""

@@ -1,7 +1,7 @@
 """Array types, the values that stand for unknown, and a few operations that NumPy lacks."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,8 @@ Array = NDArray[Any]  # for code that takes more than one of the above
 # Any other negative number is a possible start. Durations and ids are unknown whenever they are negative.
 UNKNOWN = np.iinfo(np.int64).min
 PIECE_ROWS = 1 << 16
+_FEW = 1000
+_ITEMS = {1: np.uint8, 4: np.int32, 8: np.int64}
 
 
 def pieces(count: int) -> Iterator[slice]:
@@ -38,11 +40,39 @@ def ids(count: int, fill: int = -1) -> Array:
     return np.full(count, fill, np.int32)
 
 
+def take(values: Array, rows: Array) -> Array:
+    """`values[rows]`, and several times as fast for a long column of 32-bit ids."""
+    item = _ITEMS.get(values.itemsize) if values.dtype.kind in "biu" else None
+    if _is_long(rows, np.int32) and item and _is_plain(values, values.dtype):
+        taken: Array = np.empty(len(rows), values.dtype)
+        _native.take(values.view(item), rows, taken.view(item))
+    else:
+        taken = values[rows]
+    return taken
+
+
+def search(ordered: Array, wanted: Array, side: Literal["left", "right"] = "left") -> Array:
+    """`np.searchsorted`, and several times as fast for 64-bit values that are mostly in order themselves."""
+    if not (_is_long(wanted, np.int64) and _is_plain(ordered, np.int64)):
+        return np.searchsorted(ordered, wanted, side)
+    _native.search_sorted(ordered, wanted, side == "right", places := np.empty(len(wanted), np.int64))
+    return places
+
+
+def _is_long(column: Array, dtype: Any) -> bool:
+    return isinstance(column, np.ndarray) and column.size >= _FEW and _is_plain(column, dtype)
+
+
+def _is_plain(column: Array, dtype: Any) -> bool:
+    """Whether a native loop can use it without a copy."""
+    return bool(column.ndim == 1 and column.flags.c_contiguous and column.dtype == dtype)
+
+
 def follow(column: Array, rows: Array, missing: int = -1) -> Array:
     """`column[rows]`, with `missing` wherever the row is -1."""
     if not len(column):
         return np.full(len(rows), missing, column.dtype)
-    values: Array = column[rows]
+    values = take(column, rows)
     values[rows < 0] = missing
     return values
 
@@ -83,7 +113,10 @@ def median_by(group: Array, values: Array, size: int) -> Array:
 def present(values: Array, size: int) -> Array:
     """The distinct values of a column of ids below `size`, in order."""
     seen = np.zeros(size, bool)
-    seen[values] = True
+    if _is_long(values, np.int32):
+        _native.mark(values, seen)
+    else:
+        seen[values] = True
     return np.flatnonzero(seen)
 
 
@@ -135,13 +168,13 @@ def latest_match(keys: Array, times: Array, wanted_keys: Array, wanted_times: Ar
     if not len(keys):
         return np.full(len(wanted_keys), -1)
     order = np.argsort(keys, kind="stable")
-    first = np.searchsorted(ordered := keys[order], wanted_keys, "left")
+    first = search(ordered := keys[order], wanted_keys)
     if (ordered[1:] != ordered[:-1]).all():
         found = order[np.minimum(first, len(keys) - 1)]
         return np.where((keys[found] == wanted_keys) & (or_next | (times[found] <= wanted_times)), found, -1)
     order = np.lexsort((times, keys))
     keys, times = ordered, times[order]
-    end = np.searchsorted(keys, wanted_keys, "right")
+    end = search(keys, wanted_keys, "right")
     low, high = first.copy(), end.copy()
     while len(unsettled := np.flatnonzero(low < high)):
         middle = (low[unsettled] + high[unsettled]) // 2

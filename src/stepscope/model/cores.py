@@ -31,6 +31,11 @@ def spare_cores() -> int:
     return max(core_count() - 1 - _other_threads, 0)
 
 
+def threads_for(rows: int) -> int:
+    """How many a native loop over so many rows may use."""
+    return 1 + spare_cores() if rows >= LEAST_SHARED_ROWS else 1
+
+
 @contextmanager
 def occupying(cores: int) -> Iterator[None]:
     """Keeps so many cores from being spare. A thread that only waits lends its own, with -1."""

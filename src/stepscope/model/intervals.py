@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from stepscope.model.arrays import Ids, Mask, Times, sum_by
+from stepscope.model.arrays import Ids, Mask, Times, search, sum_by
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,14 @@ class Intervals:
         return self.before(end) - self.before(start)
 
     def contains(self, times: Times) -> Mask:
-        return np.searchsorted(self.start, times, "right") > np.searchsorted(self.end, times, "right")
+        return search(self.start, times, "right") > search(self.end, times, "right")
 
     def before(self, times: Times) -> Times:
         """The length covered up to each time."""
         if not len(self.start):
             return np.zeros(len(times), np.int64)
         times = np.maximum(times, self.start[0])
-        last = np.searchsorted(self.start, times, "right") - 1
+        last = search(self.start, times, "right") - 1
         covered: Times = self._through[last] - np.maximum(self.end[last] - times, 0)
         return covered
 

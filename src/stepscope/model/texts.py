@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from stepscope import _native
-from stepscope.model.arrays import Array, Floats, Ids, Integers, present
+from stepscope.model.arrays import Array, Floats, Ids, Integers, present, take
 
 _MANY = 10_000
 
@@ -63,7 +63,7 @@ class Texts:
         used = present(column, len(self))
         classes = np.zeros(len(self), dtype)
         classes[used] = [classifier(text) for text in self.take(used)]
-        return classes[column]
+        return take(classes, column)
 
     def classify_by_words(self, column: Integers, classifier: Callable[[str], int], dtype: Any = np.uint8) -> Array:
         """For a classifier that reads no number of three or more digits, beyond its length and first digit.
@@ -83,7 +83,7 @@ class Texts:
             texts = self._with_numbers_rounded.take(used)
             found = dict(zip(unlike := [*dict.fromkeys(texts)], classifier(unlike), strict=True))
             classes[used] = [*map(found.__getitem__, texts)]
-        return classes[column]
+        return take(classes, column)
 
     @property
     def _with_numbers_rounded(self) -> "Texts":

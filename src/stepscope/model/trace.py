@@ -6,8 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from stepscope import _native
 from stepscope.model.arguments import Arguments
-from stepscope.model.arrays import UNKNOWN, Array, Codes, Floats, Ids, Integers, Mask, Times, by_pieces, is_any, present
+from stepscope.model.arrays import (
+    UNKNOWN,
+    Array,
+    Codes,
+    Floats,
+    Ids,
+    Integers,
+    Mask,
+    Times,
+    by_pieces,
+    is_any,
+    present,
+    take,
+)
 from stepscope.model.damage import Faults
 from stepscope.model.inputs import TIMELINE
 from stepscope.model.intervals import Intervals
@@ -60,6 +74,11 @@ class Events:
         """The ids of kernels, copies and memsets."""
         return np.flatnonzero(self.kind >= int(FIRST_WORK_KIND))
 
+    def in_order(self, chosen: Mask) -> Ids:
+        """The chosen events by track and start, parents first."""
+        rows: Ids = self.order[take(chosen, self.order)]
+        return rows
+
     def placed(self, rows: Ids) -> Ids:
         """Those of `rows` whose start is known."""
         kept: Ids = rows[self.start[rows] != UNKNOWN]
@@ -67,7 +86,8 @@ class Events:
 
     def timed(self, rows: Ids) -> Ids:
         """Those of `rows` whose start and end are both known."""
-        kept: Ids = rows[(self.start[rows] != UNKNOWN) & (self.duration[rows] >= 0)]
+        _native.find_timed(self.start, self.duration, rows, is_timed := np.empty(len(rows), bool))
+        kept: Ids = rows.copy() if is_timed.all() else rows[is_timed]
         return kept
 
     def origin(self, work: Ids) -> Ids:
@@ -75,11 +95,11 @@ class Events:
         return np.where(self.launch[work] >= 0, self.launch[work], self.operator[work])
 
     def known_duration(self, rows: Ids) -> Times:
-        return np.maximum(self.duration[rows], 0)
+        return np.maximum(take(self.duration, rows), 0)
 
     def end(self, rows: Ids) -> Times:
         """The end of each row, or its start where the duration is unknown."""
-        return self.start[rows] + self.known_duration(rows)
+        return take(self.start, rows) + self.known_duration(rows)
 
     def touching(self, begin: int, end: int) -> Mask:
         """A mask of the events that have an instant from `begin` to `end`, both included."""
@@ -91,8 +111,8 @@ class Events:
         return by_pieces(len(self), bool, touches)
 
     def covered(self, rows: Ids) -> Intervals:
-        rows = self.timed(rows)
-        return Intervals.union_of(self.start[rows], self.end(rows))
+        start, end = _native.cover(self.start, self.duration, rows)
+        return Intervals(np.frombuffer(start, np.int64), np.frombuffer(end, np.int64))
 
 
 @dataclass

@@ -111,7 +111,11 @@ class Content:
     def chunks_or_ranges(self) -> Generator[bytes | FileRange, None, None]:
         """For a reader that can read a file by itself: ranges of a plain local file, and chunks of anything else."""
         limits.check_size(self.path, say("its text"), self.source.size)
-        if type(self.source) is LocalSource and len(self.head) == HEAD_BYTES and not (self.is_compressed or self.encoding):
+        if (
+            type(self.source) is LocalSource
+            and len(self.head) == HEAD_BYTES
+            and not (self.is_compressed or self.encoding)
+        ):
             return self._ranges()
         return self.chunks_read_ahead()
 

@@ -38,6 +38,7 @@ from stepscope.findings.exception import Raised, first_raised, raised_in
 from stepscope.findings.proposing import Proposals, proposals
 from stepscope.findings.ranking import Search, findings
 from stepscope.model.answer import TRACE_ID, Answer, Row, Schema, Table
+from stepscope.model.cores import side_by_side
 from stepscope.model.finding import Finding
 from stepscope.model.intervals import partition
 from stepscope.model.message import say
@@ -133,13 +134,19 @@ class _SummaryPart:
 
 
 def per_trace(subject: Subject, *, source_root: str | None = None) -> _SummaryPart:
-    tables = [_devices(subject), _step_time(subject), _breakdown(subject), _operators(subject)]
-    tables += [check_table(subject), damage_table(subject), trace_table(subject)]
-    tables += [_modes(subject), requests_table(subject)]
-    kernel_sums, sample = kernels.kernel_sums(subject, with_details=False), sampled_rank(subject)
-    replayed = [(sample[0], *proposals(Case(subject, *sample, source_root, subject.typical_steps)))] if sample else []
+    def diagnose() -> tuple[Table, list[tuple[Rank, Proposals, list[str]]]]:
+        breakdown, sample = _breakdown(subject), sampled_rank(subject)
+        cases = [Case(subject, *sample, source_root, subject.typical_steps)] if sample else []
+        return breakdown, [(case.rank, *proposals(case)) for case in cases]
+
+    def totals() -> tuple[list[Table], Table]:
+        tables = [_devices(subject), _step_time(subject), _operators(subject)]
+        tables += [check_table(subject), damage_table(subject), trace_table(subject)]
+        return [*tables, _modes(subject), requests_table(subject)], kernels.kernel_sums(subject, with_details=False)
+
+    (breakdown, replayed), (tables, kernel_sums) = side_by_side(diagnose, totals, rows=len(subject.trace.events))
     return _SummaryPart(
-        Answer(tables),
+        Answer([*tables, breakdown]),
         kernel_sums,
         replayed,
         idle_share_of(subject),

@@ -15,7 +15,8 @@ from stepscope.formats.slices import latest
 from stepscope.knowledge import pytorch_names
 from stepscope.knowledge.python_frames import LOADER_WORKER_KEY, SAMPLE_CATEGORY
 from stepscope.model.arguments import as_integer
-from stepscope.model.arrays import UNKNOWN, is_any, present
+from stepscope.model.arrays import UNKNOWN, Ids, is_any, present, take
+from stepscope.model.cores import on_spare_cores, side_by_side
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.message import say
 from stepscope.model.trace import Capture, Device, Links, Memory, Trace
@@ -34,6 +35,12 @@ _KIND_OF_CATEGORY = {
     "gpu_memset": Kind.MEMSET,
     "Memset": Kind.MEMSET,
     "cuda_sync": Kind.SYNC,
+}
+_ROLE_OF_NAME = {
+    Kind.OP: pytorch_names.role_of_operator,
+    Kind.ANNOTATION: pytorch_names.role_of_annotation,
+    Kind.RUNTIME: pytorch_names.role_of_call,
+    Kind.PYTHON: pytorch_names.role_of_frame,
 }
 _DEVICE_ECHOES = ("gpu_user_annotation", "cuda_profiler_range")
 _LEGACY_HOST, _LEGACY_DEVICE = "CPU functions", "CUDA functions"
@@ -73,9 +80,9 @@ def _read_process(draft: JsonDraft) -> tuple[Trace, Links]:
     _find_devices(draft)
     labels.apply(draft)
     draft.scratch.release_pages()
-    draft.memory = memory_of(draft)
+    draft.memory, capture = side_by_side(lambda: memory_of(draft), lambda: capture_of(draft), rows=len(draft.events))
     draft.scratch.release_pages()
-    capture, links = capture_of(draft), links_of(draft)
+    links = links_of(draft)
     draft.scratch.release_pages()
     options.note_device_activity(draft, capture)
     devices = devices_of(draft)
@@ -103,14 +110,12 @@ def classify(draft: JsonDraft) -> None:
     named = np.flatnonzero(is_any(events.kind, int(Kind.OP), int(Kind.ANNOTATION)))
     by_name = names.classify_by_words(events.name[named], pytorch_names.kind_on_host)
     events.kind[named] = np.minimum(events.kind[named], by_name)
-    for kind, role_of in (
-        (Kind.OP, pytorch_names.role_of_operator),
-        (Kind.ANNOTATION, pytorch_names.role_of_annotation),
-        (Kind.RUNTIME, pytorch_names.role_of_call),
-        (Kind.PYTHON, pytorch_names.role_of_frame),
-    ):
+
+    def assign_roles(kind: Kind) -> None:
         rows = events.of_kind(kind)
-        events.role[rows] = names.classify_by_words(events.name[rows], role_of)
+        events.role[rows] = names.classify_by_words(events.name[rows], _ROLE_OF_NAME[kind])
+
+    on_spare_cores(assign_roles, [*_ROLE_OF_NAME], len(events))
     events.role[draft.in_category("Trace", "overhead")] = Role.PROFILER
     if len(samples := np.flatnonzero(draft.in_category(SAMPLE_CATEGORY))):
         of_worker = draft.arguments.cells_of(events, samples, LOADER_WORKER_KEY) != UNKNOWN
@@ -123,9 +128,9 @@ def _find_devices(draft: JsonDraft) -> None:
 
     # Some versions repeat annotations on a stream under the host's category, and MTIA puts runtime waits there.
     is_stream = np.array([track.process == _LEGACY_DEVICE for track in tracks], bool)
-    is_stream[events.track[events.work]] = True
-    is_stream[events.track[is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))]] = False
-    echoes = is_stream[events.track] & ~on_device
+    is_stream[present(events.track[events.work], len(tracks))] = True
+    is_stream[present(events.track[is_any(events.kind, int(Kind.OP), int(Kind.RUNTIME))], len(tracks))] = False
+    echoes = take(is_stream, events.track) & ~on_device
     calls = np.flatnonzero(draft.in_category("mtia_runtime"))
     labelled = np.array([draft.process_labels.get(track.process, "").startswith("MTIA") for track in tracks], bool)
     echoes[calls[labelled[events.track[calls]]]] = True
@@ -228,20 +233,20 @@ def _why_device_time_is_missing(draft: JsonDraft) -> str | None:
 
 def links_of(draft: JsonDraft) -> Links:
     events, arguments = draft.events, draft.arguments
-    rows = np.flatnonzero(events.kind >= int(Kind.RUNTIME))
-    correlation = draft.scratch.full(len(events), UNKNOWN, np.int64)
-    found = arguments.integers(events, rows, "correlation")
-    correlation[rows] = np.where(found > 0, found, UNKNOWN)
-
     operators = events.placed(events.of_kind(Kind.OP))
-    external = arguments.integers(events, rows, "External id", "external id")
-    # PyTorch 2.0 copied the correlation into the external id, where it names the wrong operator.
-    usable = (external > 0) & (external != found)
-    own = arguments.integers(events, operators, "External id")
 
-    return Links(
-        correlation,
-        operators=(rows[usable], latest(events, operators, own, rows[usable], external[usable])),
-        forward=forward_operators(draft, operators),
-        step_numbers=draft.step_numbers(r"#(\d+)"),
+    def by_ids() -> tuple[Ids, tuple[Ids, Ids]]:
+        rows = np.flatnonzero(events.kind >= int(Kind.RUNTIME))
+        correlation = draft.scratch.full(len(events), UNKNOWN, np.int64)
+        found = arguments.integers(events, rows, "correlation")
+        correlation[rows] = np.where(found > 0, found, UNKNOWN)
+        external = arguments.integers(events, rows, "External id", "external id")
+        # PyTorch 2.0 copied the correlation into the external id, where it names the wrong operator.
+        usable = (external > 0) & (external != found)
+        rows, external, own = rows[usable], external[usable], arguments.integers(events, operators, "External id")
+        return correlation, (rows, latest(events, operators, own, rows, external))
+
+    (correlation, named), forward, step_numbers = side_by_side(
+        by_ids, lambda: forward_operators(draft, operators), lambda: draft.step_numbers(r"#(\d+)"), rows=len(events)
     )
+    return Links(correlation, operators=named, forward=forward, step_numbers=step_numbers)
