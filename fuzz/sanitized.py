@@ -9,15 +9,21 @@ from pathlib import Path
 import seeds
 from support import ROOT, write
 
-_SCANNER = ("scanner", "event_parser", "lexer", "mender", "mend_string", "window", "holes", "cell_text")
+_SCANNER = ("scanner", "parallel_scanner", "piece", "event_parser", "lexer", "mender", "mend_string", "window", "holes")
 # A harness's sources in native/, and its seeds.
 HARNESSES = {
-    "scanner": (_SCANNER, seeds.for_scanner),
+    "scanner": ((*_SCANNER, "cell_text"), seeds.for_scanner),
     "wire": ((), seeds.for_wire),
     "opcodes": ((), seeds.for_opcodes),
     "loops": (("nesting", "longest_paths", "cell_text", "lexer"), seeds.for_loops),
 }
-_FLAGS = ["-std=c++17", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
+_FLAGS = [
+    "-std=c++17",
+    "-pthread",
+    "-fsanitize=address,undefined",
+    "-fno-sanitize-recover=all",
+    "-D_GLIBCXX_ASSERTIONS",
+]
 # Tracing comparisons costs more than it gives where there is a dictionary.
 _GUIDED = ["-O2", "-g1", "-fsanitize=fuzzer", "-fno-sanitize-coverage=trace-cmp,stack-depth"]
 _WORDS = ROOT / "fuzz/words.dict"

@@ -1,6 +1,4 @@
 // The scanner's promises, on any bytes. An input's last byte chooses the style of names and the sizes of pieces.
-#include "scanner.hpp"
-
 #include <algorithm>
 #include <map>
 #include <optional>
@@ -8,6 +6,7 @@
 #include <tuple>
 
 #include "cell_text.hpp"
+#include "parallel_scanner.hpp"
 #include "require.hpp"
 
 namespace stepscope {
@@ -23,8 +22,10 @@ struct Reading {
     std::vector<std::tuple<FaultKind, int64_t, int64_t>> faults;
     std::string rewritten;
     bool has_list, is_closed;
+    std::vector<int64_t> seams;
+    int64_t lost_bytes;
 
-    auto parts() const { return std::tie(events, header, faults, rewritten, has_list, is_closed); }
+    auto parts() const { return std::tie(events, header, faults, rewritten, has_list, is_closed, seams, lost_bytes); }
 };
 
 bool is_json(std::string text) {
@@ -86,9 +87,13 @@ void take_batch(Records& records, std::vector<Cell>& cells, Reading& reading) {
     records.fault_length.truncate(0);
 }
 
+enum class Way { plain, parsed_ahead, on_threads };
+
 // Nothing, if the text is past a limit. With `longest_piece` 0, it is fed whole.
-std::optional<Reading> read(std::string_view text, Style style, size_t longest_piece = 0) {
-    Scanner scanner(true, style.timed_names, style.literal_names);
+std::optional<Reading> read(std::string_view text, Style style, size_t longest_piece = 0, Way way = Way::plain,
+                            const std::vector<int64_t>& seams = {}) {
+    ParallelScanner scanner(true, style.timed_names, style.literal_names, seams, way == Way::on_threads ? 2 : 1, 256);
+    Piece ahead(style.timed_names, style.literal_names);  // on threads, chance decides which pieces are parsed ahead
     Records& records = scanner.records;
     Reading reading;
     std::vector<Cell> cells;
@@ -96,7 +101,13 @@ std::optional<Reading> read(std::string_view text, Style style, size_t longest_p
     try {
         for (std::string_view rest = text; !rest.empty();) {
             const std::string_view piece = rest.substr(0, longest_piece ? 1 + chance() % longest_piece : rest.size());
-            scanner.feed(piece.data(), piece.size());
+            if (way == Way::parsed_ahead) {
+                std::memcpy(ahead.reset(piece.size()), piece.data(), piece.size());
+                ahead.parse();
+                scanner.Scanner::feed(ahead);
+            } else {
+                scanner.feed(piece.data(), piece.size());
+            }
             rest.remove_prefix(piece.size());
             if (longest_piece && chance() % 4 == 0 && scanner.is_batch_settled()) take_batch(records, cells, reading);
         }
@@ -124,16 +135,24 @@ std::optional<Reading> read(std::string_view text, Style style, size_t longest_p
     reading.rewritten.assign(scanner.rewritten.data(), scanner.rewritten.size());
     reading.has_list = scanner.has_event_list();
     reading.is_closed = scanner.is_event_list_closed();
+    reading.seams = scanner.seams();
+    reading.lost_bytes = scanner.lost_bytes();
     return reading;
 }
 
 void check(std::string_view text, uint8_t choice) {
     const Style style{choice % 4 >= 2, choice % 4 == 3};
     const auto whole = read(text, style);
-    const auto pieces = read(text, style, size_t{1} << (choice / 4 % 10));
-    if (!whole || !pieces) return;  // work thrown away at the end of a piece counts towards the limit on repairs
-    require(whole->parts() == pieces->parts(), "results do not depend on where pieces end");
-    if (!whole->has_list) return;
+    const auto is_same = [](const auto& a, const auto& b) { return a && b ? a->parts() == b->parts() : !a == !b; };
+    const size_t longest = size_t{1} << (choice / 4 % 10);
+    require(is_same(whole, read(text, style, longest)), "results do not depend on where pieces end");
+    const Way way = text.size() % 16 ? Way::parsed_ahead : Way::on_threads;  // starting a thread is slow
+    require(is_same(whole, read(text, style, longest * 64, way)), "results do not depend on what is parsed ahead");
+    if (whole && !whole->seams.empty()) {
+        const auto plain = read(text, style, 0, Way::plain, whole->seams);
+        require(is_same(plain, read(text, style, longest * 64, way, whole->seams)), "nor do those of a second scan");
+    }
+    if (!whole || !whole->has_list) return;
 
     require(is_json(whole->rewritten), "the repair is valid JSON");
     const auto again = read(whole->rewritten, {style.timed_names, false});

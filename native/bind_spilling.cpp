@@ -11,6 +11,10 @@
 #include <unordered_map>
 #include <utility>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include "bindings.hpp"
 
 namespace stepscope {
@@ -157,9 +161,19 @@ void release_spilled_pages() {
     for (const auto& [block, size] : arrays.spilled) madvise(block, size, MADV_DONTNEED);
 }
 
+// glibc gives each large block back at once, and clearing its pages for the next takes a third of a summary's time.
+void keep_freed_memory() {
+#ifdef __GLIBC__
+    mallopt(M_ARENA_MAX, 1);  // the others cannot hold large blocks
+    mallopt(M_MMAP_MAX, 0);
+    mallopt(M_TRIM_THRESHOLD, 1 << 30);
+#endif
+}
+
 }  // namespace
 
 void bind_spilling(nb::module_& module) {
+    module.def("keep_freed_memory", keep_freed_memory);
     module.def("spilling_allocator", spilling_allocator);
     module.def("use_allocator", use_allocator);
     module.def("release_spilled_pages", release_spilled_pages);

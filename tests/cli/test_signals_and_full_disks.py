@@ -193,8 +193,8 @@ def test_busy_workers_end_with_their_parent(folder, number):
     write(folder / "lib" / "busy.py", b"import os, time\ndef work(_):\n os.write(2, b'.')\n time.sleep(600)")
     setup = """
 sys.path.append("lib")
-import busy, stepscope.engine.threads, stepscope.engine.process_executor as p, stepscope.cli.commands as c
-stepscope.engine.threads.thread_count = lambda: 2
+import busy, stepscope.engine.process_executor as p, stepscope.cli.commands as c
+p.core_count = lambda: 2
 c.execute = lambda _: list(p.ProcessExecutor().map(busy.work, [1, 2]))
 """
     with started(setup, "ls", ".", bufsize=0) as process:
@@ -211,8 +211,8 @@ def test_ctrl_c_while_workers_start(folder, monkeypatch):
     write(folder / "lib" / "sitecustomize.py", stall)
     monkeypatch.setenv("PYTHONPATH", str(folder / "lib"))
     setup = """
-import time, stepscope.engine.threads, stepscope.engine.process_executor as p, stepscope.cli.commands as c
-stepscope.engine.threads.thread_count = lambda: 2
+import time, stepscope.engine.process_executor as p, stepscope.cli.commands as c
+p.core_count = lambda: 2
 c.execute = lambda _: list(p.ProcessExecutor().map(time.sleep, [600, 600]))
 """
     with started(setup, "ls", ".", bufsize=0) as process:
@@ -300,7 +300,6 @@ def test_the_library_raises_keyboard_interrupt_from_a_database(folder, monkeypat
 
 
 def test_the_library_stops_its_threads(folder, monkeypatch):
-    from stepscope.engine import threads
     from stepscope.sources.content import Content
 
     reading, readers, is_over = threading.Barrier(2), [], threading.Event()
@@ -314,7 +313,7 @@ def test_the_library_stops_its_threads(folder, monkeypatch):
             yield b" "
 
     write(folder / "u.json", support.training(2))
-    monkeypatch.setattr(threads, "thread_count", lambda: 2)
+    monkeypatch.setenv("STEPSCOPE_CORES", "2")
     monkeypatch.setattr(Content, "_file_chunks", endless)
     earlier = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     try:

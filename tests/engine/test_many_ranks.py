@@ -20,7 +20,7 @@ from generate_ranks import slow_rank, write_job
 from support import TIMELINE_ANALYSES, cli, write
 
 import stepscope
-from stepscope.engine import dask_executor, loading, process_executor, threads
+from stepscope.engine import dask_executor, loading, process_executor
 from stepscope.engine.dask_executor import DaskExecutor
 from stepscope.engine.executor import THREADS
 from stepscope.engine.process_executor import ProcessExecutor
@@ -28,6 +28,7 @@ from stepscope.engine.registry import ANALYSES
 from stepscope.engine.selection import Selection
 from stepscope.engine.tasks import AnalysisByName
 from stepscope.engine.trace_set import TraceSet
+from stepscope.model.cores import core_count
 from stepscope.model.trace import Events, Trace
 from stepscope.sources.cache import Cache
 
@@ -50,7 +51,7 @@ def expected(job):
 
 @pytest.fixture
 def two_cores(monkeypatch):
-    monkeypatch.setattr(threads, "thread_count", lambda: 2)
+    monkeypatch.setenv("STEPSCOPE_CORES", "2")
 
 
 def test_the_straggler_is_named_among_several_groups_on_one_screen(job, expected):
@@ -108,7 +109,7 @@ def test_the_cache_is_not_listed_for_every_entry(job, monkeypatch):
     monkeypatch.setattr(Cache, "_evict", lambda self, real=Cache._evict: listings.append(real(self)))
     monkeypatch.setattr("stepscope.sources.cache._RECOUNT_AFTER_S", 1000)
     stepscope.load(job)
-    assert len(listings) <= threads.thread_count()
+    assert len(listings) <= core_count()
 
 
 @pytest.fixture(scope="module")

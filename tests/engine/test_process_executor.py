@@ -57,7 +57,7 @@ def test_a_worker_that_grows_is_not_restarted(monkeypatch):
         return os.getpid()
 
     monkeypatch.setenv("LOKY_MAX_MEMORY_LEAK_SIZE", "1e6")
-    monkeypatch.setattr(process_executor.threads, "thread_count", lambda: 1)
+    monkeypatch.setenv("STEPSCOPE_CORES", "1")
     assert len(set(results(grow, 0, 1.1, 0))) == 1
 
 

@@ -13,7 +13,7 @@ LEAST_SHARED_BYTES = 1 << 20  # a smaller file is scanned on one core
 
 class Feeder:
     def __init__(self, content: Content, *, rewrite: bool = False, seams: Sequence[int] = ()) -> None:
-        threads = 1 + spare_cores() if content.source.size >= LEAST_SHARED_BYTES else 1
+        threads = 1 + spare_cores() * (content.source.size >= LEAST_SHARED_BYTES)
         self.content = content
         self.scanner = _native.Scanner(rewrite, *name_style(content.head), [*seams], threads)
         self.remaining = content.chunks_or_ranges()
