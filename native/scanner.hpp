@@ -29,7 +29,7 @@ public:
     bool has_event_list() const { return has_event_list_; }
     bool is_event_list_closed() const { return has_event_list_ && !in_events_; }
     // Past the list's end, faults are counted from it, and taken back if it proves to be no end.
-    bool is_batch_settled() const { return !is_event_list_closed(); }
+    bool is_batch_settled() const { return finished_ || !is_event_list_closed(); }
     bool is_bare_array() const { return is_bare_array_; }
     size_t event_count() const { return parser_.count(); }
     // Of the text that should have been events, how much could not be read.

@@ -315,6 +315,7 @@ def test_the_library_stops_its_threads(folder, monkeypatch):
     write(folder / "u.json", support.training(2))
     monkeypatch.setenv("STEPSCOPE_CORES", "2")
     monkeypatch.setattr(Content, "_file_chunks", endless)
+    monkeypatch.setattr(Content, "chunks_or_ranges", Content.chunks_read_ahead)
     earlier = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

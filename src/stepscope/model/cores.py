@@ -11,7 +11,9 @@ from typing import Any, TypeVar, overload
 from stepscope.model.errors import UsageError
 from stepscope.model.message import say
 
-_A, _B, _C = TypeVar("_A"), TypeVar("_B"), TypeVar("_C")
+_A = TypeVar("_A")
+_B = TypeVar("_B")
+_C = TypeVar("_C")
 
 LEAST_SHARED_ROWS = 100_000  # with fewer, most of the time goes to Python, which threads cannot share
 

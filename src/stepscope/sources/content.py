@@ -111,11 +111,8 @@ class Content:
     def chunks_or_ranges(self) -> Generator[bytes | FileRange, None, None]:
         """For a reader that can read a file by itself: ranges of a plain local file, and chunks of anything else."""
         limits.check_size(self.path, say("its text"), self.source.size)
-        if (
-            type(self.source) is LocalSource
-            and len(self.head) == HEAD_BYTES
-            and not (self.is_compressed or self.encoding)
-        ):
+        is_local = type(self) is Content and type(self.source) is LocalSource  # a subclass may give only a part of it
+        if is_local and len(self.head) == HEAD_BYTES and not (self.is_compressed or self.encoding):
             return self._ranges()
         return self.chunks_read_ahead()
 

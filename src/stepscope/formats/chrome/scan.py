@@ -85,25 +85,28 @@ def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None
     def wanted(batch: dict[str, memoryview]) -> dict[str, memoryview]:
         return {name: part for name, part in batch.items() if not sink or name.startswith("fault.")}
 
+    def pass_on() -> None:
+        nonlocal spilled_bytes
+        if sink:
+            sink(scanner.take_rewritten())
+        content.check_expansion(say("its list of events"), spilled_bytes + scanner.batch_bytes, limits.TABLES)
+        if scanner.batch_bytes > scratch.spill_bytes // (_LATER_BATCHES if spilled_bytes else 1):
+            spilled_bytes += scanner.batch_bytes
+            for name, part in wanted(scanner.take_batch()).items():
+                spools[name].spill(part)
+
     refusal, spilled_bytes = None, 0
     with closing(feeder.remaining) as chunks:
         try:
             while feeder.feed_more(end):
-                if sink:
-                    sink(scanner.take_rewritten())
-                content.check_expansion(say("its list of events"), spilled_bytes + scanner.batch_bytes, limits.TABLES)
-                if scanner.batch_bytes > scratch.spill_bytes // (_LATER_BATCHES if spilled_bytes else 1):
-                    spilled_bytes += scanner.batch_bytes
-                    for name, part in wanted(scanner.take_batch()).items():
-                        spools[name].spill(part)
+                pass_on()
             columns = {name: np.asarray(table) for name, table in feeder.finish().items()}
+            pass_on()
         except _native.LimitError as error:
             columns, refusal = {}, FileError(content.path, say("past a limit: {cause}", cause=refusal_of(error)))
             # Garbage from a corrupt block can hit a limit too, and only the stream's end tells.
             for _ in chunks if scanner.event_count and content.is_compressed else ():
                 pass
-    if sink:
-        sink(scanner.take_rewritten())
     columns |= {name: spools[name].finish(part) for name, part in wanted(scanner.take_batch()).items()}
 
     faults = Faults(*(columns.pop(f"fault.{part}") for part in ("kind", "offset", "length")))
