@@ -56,7 +56,7 @@ def interrupt(arguments: list[str], after_s: float, cache: str) -> tuple[float, 
         with subprocess.Popen(
             [STEPSCOPE, *arguments],
             cwd=folder,
-            env=os.environ | {"STEPSCOPE_CACHE_DIR": cache, "TMPDIR": str(out)},
+            env=os.environ | {"STEPSCOPE_CACHE_DIR": cache, "STEPSCOPE_CACHE_ANSWERS": "0", "TMPDIR": str(out)},
             stdout=subprocess.PIPE if arguments[0] == "serve" else subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,

@@ -20,7 +20,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_log(Path(scratch, "run"), steps=STEPS, parts=8, extra=3 * (np.arange(STEPS) >= 600_000))
         for command in ("history", "summary"):
-            environment = os.environ | {"STEPSCOPE_CACHE_DIR": f"{scratch}/{command}"}
+            environment = os.environ | {"STEPSCOPE_CACHE_DIR": f"{scratch}/{command}", "STEPSCOPE_CACHE_ANSWERS": "0"}
             for state in ("uncached", "cached"):
                 began, before = time.monotonic(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
                 arguments = [sys.executable, "-m", "stepscope", command, str(folder)]

@@ -65,18 +65,25 @@ def watching(pid: int) -> Iterator[list[int]]:
 
 
 def measure(
-    command: Sequence[str | Path], *, cache: Path | None = None, times_itself: bool = False, watches: bool = False
+    command: Sequence[str | Path],
+    *,
+    cache: Path | None = None,
+    answers: bool = False,
+    times_itself: bool = False,
+    watches: bool = False,
 ) -> Cost:
-    """Without `cache`, stepscope gets an empty one, which it fills."""
+    """Without `cache`, stepscope gets an empty one, which it fills. Of a given one it uses only the tables, unless
+    it is allowed `answers` too.
+    """
     with (
         tempfile.TemporaryDirectory(dir=WORK) as empty,
         tempfile.TemporaryFile("w+") as out,
         tempfile.TemporaryFile("w+") as err,
     ):
+        settings = {"STEPSCOPE_CACHE_DIR": str(cache or empty)}
+        settings["STEPSCOPE_CACHE_ANSWERS"] = "1" if answers or not cache else "0"
         started = time.perf_counter()
-        process = subprocess.Popen(
-            command, stdout=out, stderr=err, env=_ENVIRONMENT | {"STEPSCOPE_CACHE_DIR": str(cache or empty)}
-        )
+        process = subprocess.Popen(command, stdout=out, stderr=err, env=_ENVIRONMENT | settings)
         with watching(process.pid) if watches else nullcontext([0]) as samples:
             _, status, usage = os.wait4(process.pid, 0)
             seconds = time.perf_counter() - started

@@ -4,6 +4,7 @@ import argparse
 import gzip
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from generate import write_trace
@@ -52,12 +53,14 @@ def main() -> None:
     WORK.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=WORK) as name:
         plain, packed = prepare(options.trace, folder := Path(name))
-        measure([STEPSCOPE, "summary", plain], cache=folder / "cache")
+        cached = partial(measure, [STEPSCOPE, "summary", plain], cache=folder / "cache")
+        cached(answers=True)
         cases = {
             "json.load": lambda: json_load(plain),
             "summary, cold": lambda: measure([STEPSCOPE, "summary", plain]),
             "summary, cold, gzip": lambda: measure([STEPSCOPE, "summary", packed]),
-            "summary, from cache": lambda: measure([STEPSCOPE, "summary", plain], cache=folder / "cache"),
+            "summary, from cached tables": cached,
+            "summary, repeated": partial(cached, answers=True),
         }
         costs = interleaved(cases, options.rounds)
         if options.peers:

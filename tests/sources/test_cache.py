@@ -105,7 +105,7 @@ def test_processes_that_fill_it_at_once_all_answer_rightly(trace, cache_folder):
     command = [sys.executable, "-m", "stepscope", "summary", trace, "--format", "json"]
     running = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(5)]
     assert [strict_json(process.communicate()[0]) for process in running] == [summary(trace, cache=False)] * 5
-    assert len(os.listdir(cache_folder)) == 1
+    assert len(os.listdir(cache_folder)) == 2  # the tables and the answer
 
 
 @pytest.mark.parametrize("ending", [b"", b'{"ph":' * 2000], ids=["whole", "past a limit"])

@@ -7,7 +7,7 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
@@ -21,11 +21,15 @@ _SIGNS_OF_NO_MEMORY = ("can't start new thread", "failed to map segment", "Out o
 
 def main(arguments: Sequence[str]) -> int:
     """Runs one command, and returns its exit status."""
+    return _reporting_failures(_execute, arguments)
+
+
+def _reporting_failures(execute: Callable[[Sequence[str]], int], arguments: Sequence[str]) -> int:
     from stepscope.model.errors import FileError, StepscopeError, cause_of
     from stepscope.model.message import say
 
     try:
-        status = _execute(arguments)
+        status = execute(arguments)
         sys.stdout.flush()
     except SystemExit as stop:
         return int(stop.code or 0)
@@ -40,6 +44,12 @@ def main(arguments: Sequence[str]) -> int:
             raise
         return _fail(say("there is not enough memory for this; choose fewer steps or ranks"), arguments)
     return status
+
+
+def _execute_unless_cached(arguments: Sequence[str]) -> int:
+    from stepscope.cli.cached_answers import print_or_run
+
+    return print_or_run(arguments, _execute)
 
 
 def _execute(arguments: Sequence[str]) -> int:
@@ -97,7 +107,7 @@ def run() -> NoReturn:
     from stepscope.cli import streams
 
     streams.take_over()
-    status = main(sys.argv[1:])
+    status = _reporting_failures(_execute_unless_cached, sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, SystemExit):
             stream.flush()

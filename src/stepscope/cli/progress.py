@@ -44,8 +44,11 @@ def _start_bar() -> "rich.progress.Progress":
     from rich import progress
     from rich.console import Console
 
+    from stepscope.cli.streams import stderr_for_progress
+
     columns = ("Reading", progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
-    bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    console = Console(file=stderr_for_progress())
+    bar = progress.Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
     bar.add_task("")
     bar.start()
     bar.console.show_cursor()  # a signal ends the process with no chance to bring it back

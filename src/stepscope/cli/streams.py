@@ -9,7 +9,26 @@ from typing import Any, TextIO
 PIPE_CLOSED = 141
 
 
+class Transcript:
+    """The bytes that reach stdout, up to a limit, and whether any reached stderr."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self.output = bytearray()
+        self.is_whole, self.has_warnings = True, False
+        self._most_bytes = most_bytes
+
+    def add(self, descriptor: int, data: memoryview) -> None:
+        if descriptor == 2:
+            self.has_warnings = True
+        elif self.is_whole and len(self.output) + len(data) <= self._most_bytes:
+            self.output += data
+        else:
+            self.is_whole = False
+
+
 class _Stdout(io.FileIO):
+    transcript: Transcript | None = None
+
     def write(self, data: Any) -> int:
         try:
             while (count := super().write(data)) is None:
@@ -19,6 +38,8 @@ class _Stdout(io.FileIO):
         except BrokenPipeError:
             # Not an OSError, which libraries swallow, or turn into the status of a failed gate.
             raise SystemExit(PIPE_CLOSED) from None
+        if self.transcript:
+            self.transcript.add(self.fileno(), memoryview(data)[:count])
         return count
 
 
@@ -27,6 +48,8 @@ class _Stderr(_Stdout):
         """Ignores failures, so that a closed stderr does not stop the command."""
         with suppress(OSError, SystemExit):
             return super().write(data)
+        if self.transcript:
+            self.transcript.has_warnings = True
         return len(data)
 
 
@@ -37,6 +60,18 @@ def take_over() -> None:
     os.close(descriptor)
     sys.stdout = _as_text(_Stdout(1, "w", closefd=False), sys.stdout, by_line=os.isatty(1))
     sys.stderr = _as_text(_Stderr(2, "w", closefd=False), sys.stderr, by_line=True)
+
+
+def start_transcript(most_bytes: int) -> Transcript:
+    _Stdout.transcript = Transcript(most_bytes)
+    return _Stdout.transcript
+
+
+def stderr_for_progress() -> TextIO:
+    """What is written here is wiped again, so it stays out of the transcript."""
+    raw = _Stderr(sys.stderr.fileno(), "w", closefd=False)
+    raw.transcript = None
+    return _as_text(raw, sys.stderr, by_line=True)
 
 
 def _as_text(raw: io.FileIO, earlier: TextIO | None, *, by_line: bool) -> TextIO:

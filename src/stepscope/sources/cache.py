@@ -5,7 +5,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from typing import Any, BinaryIO
@@ -49,8 +49,14 @@ class Cache:
         return traces
 
     def put(self, identity: str, fingerprint: str, traces: list[Trace]) -> None:
+        self._put(identity, lambda file: write_traces(file, entry_key(identity, fingerprint), traces))
+
+    def put_bytes(self, identity: str, data: bytes) -> None:
+        self._put(identity, lambda file: file.write(data))
+
+    def _put(self, identity: str, write: Callable[[BinaryIO], object]) -> None:
         with suppress(OSError, RecursionError, MemoryError), self._new_entry(identity) as file:
-            write_traces(file, entry_key(identity, fingerprint), traces)
+            write(file)
             if file.tell() > self._capacity:
                 raise OSError("larger than the whole cache")
             self._free_bytes -= file.tell()

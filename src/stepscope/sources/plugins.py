@@ -26,7 +26,7 @@ class Plugin(NamedTuple):
 @cache
 def installed() -> list[Plugin]:
     """Each entry point names a spec, or a list of them. One that fails is left out, with a warning."""
-    if not _any_is_declared():
+    if not any_is_declared():
         return []
     from importlib.metadata import entry_points
 
@@ -73,8 +73,8 @@ def warn(message: str) -> None:
         logging.getLogger("stepscope").warning("stepscope: warning: %s", printable(message))
 
 
-def _any_is_declared() -> bool:
-    """Importing `importlib.metadata` would add a tenth to every cached answer."""
+def any_is_declared() -> bool:
+    """Importing `importlib.metadata` would add a tenth to every command."""
     for folder in sys.path:
         for path in glob.glob(os.path.join(glob.escape(folder), "*-info", "entry_points.txt")):
             with suppress(OSError), open(path, "rb") as file:

@@ -15,12 +15,12 @@ from isal.isal_zlib import crc32
 
 from stepscope.model.errors import FileError, LinkError, cause_of, file_errors
 from stepscope.model.message import say
+from stepscope.sources.cache_paths import SAMPLE_BYTES
 from stepscope.sources.compression import StreamFlaws
 from stepscope.sources.limits import Expansion, check_size, require_free_space
 from stepscope.sources.temporary import temporary_errors
 
 NEVER_LOGS = {".git", "__pycache__", "node_modules", "site-packages"}
-_SAMPLE_BYTES = 256 << 10
 
 
 class Source(ABC):
@@ -110,9 +110,9 @@ class LocalSource(Source):
         # The samples catch a rewrite within one tick of a coarse clock.
         with self.open() as file:
             status = os.fstat(file.fileno())
-            sample = crc32(file.read(_SAMPLE_BYTES))
-            file.seek(max(status.st_size - _SAMPLE_BYTES, file.tell()))
-            return f"{_stamp(status)} {crc32(file.read(_SAMPLE_BYTES), sample)}"
+            sample = crc32(file.read(SAMPLE_BYTES))
+            file.seek(max(status.st_size - SAMPLE_BYTES, file.tell()))
+            return f"{_stamp(status)} {crc32(file.read(SAMPLE_BYTES), sample)}"
 
     def neighbours(self, pattern: str, levels_up: int = 0) -> list[Source]:
         folder = os.path.normpath(os.path.join(self._location, *[os.pardir] * (levels_up + 1)))
