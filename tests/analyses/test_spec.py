@@ -128,6 +128,7 @@ def test_summary_imports_only_the_analyses_that_it_quotes(trace):
     quoted = {"summary", "inference", "kernels", "ops"}
     assert {name for name in BUILT_IN if f"stepscope.analyses.{name}" in modules} == quoted
     assert not [name for name in modules if name.startswith("stepscope") and ".page" in name]
+    assert not {"stepscope.capture", "stepscope.cli.serve"} & modules
 
 
 def test_no_front_branches_on_the_name_of_an_analysis():

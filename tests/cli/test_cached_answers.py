@@ -320,7 +320,7 @@ def test_a_full_disk_is_told_for_a_cached_answer(program):
 
 # The recorder cannot see the clock, chance, standard input, the machine, or what a directory entry says of its file.
 UNSEEN = re.compile(
-    r"\b(time\.(time|localtime|strftime|monotonic|perf_counter)|datetime\.(now|utcnow)|date\.today|entry\.stat"
+    r"\b(time\.(time|localtime|strftime|monotonic|perf_counter)|datetime\.(now|utcnow)|date\.today|entry\.stat\("
     r"|(random|uuid|platform)\.\w|sys\.stdin|os\.(urandom|uname|getpid|getlogin|environb|getenvb)"
     r"|from (time|random|uuid|platform) import|from os import .*(stat|access|readlink))"
 )

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from stepscope import __version__
-from stepscope.cli import attach, mcp, record, serve, watch
 from stepscope.engine.registry import ANALYSES, BUILT_IN, output_of
 from stepscope.model.analysis import MODEL_CONFIG, PEAK_OPTIONS, SOURCE_ROOT, Option
 from stepscope.model.display import printable
@@ -63,7 +62,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     word = arguments[0] if arguments else ""
-    parser = build_parser([word] if word in BUILT_IN else [])
+    parser = build_parser([word], others=False) if word in BUILT_IN else build_parser([])
     if word not in parser.commands:  # only help, a slip or a plug-in's command needs every analysis to be imported
         parser = build_parser()
     # Flags may stand between paths, or before a query. argparse allows that only to a parser without subcommands,
@@ -80,7 +79,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(arguments or ["--help"])
 
 
-def build_parser(analyses: Iterable[str] = ANALYSES) -> _Parser:
+def build_parser(analyses: Iterable[str] = ANALYSES, *, others: bool = True) -> _Parser:
+    """With `others`, it has the commands that are not analyses too."""
     parser = _Parser(
         prog="stepscope",
         description="Opens profiler traces, and says why the step is slow. Start with `stepscope summary PATH`.",
@@ -103,6 +103,10 @@ def build_parser(analyses: Iterable[str] = ANALYSES) -> _Parser:
             each.add_argument("--strict", action="store_true", help=f"exit with 1 if there is any {table}")
         _add_options(each, _SCHEDULER)
         _add_output(each, shaping=True)
+    if not others:
+        return parser
+
+    from stepscope.cli import attach, mcp, record, serve, watch
 
     each = command("sql", "a DuckDB query over the trace's tables")
     _add_input(each)

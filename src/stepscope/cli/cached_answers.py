@@ -1,6 +1,6 @@
 """What an analysis printed, kept so that the same command prints it again without importing NumPy.
 
-An entry is named by the command and its surroundings, and is used only while all that the command consulted is unchanged.
+An entry is named by the command and its surroundings. It is used only while all that was consulted is unchanged.
 """
 
 import hashlib
