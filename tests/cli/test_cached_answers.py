@@ -94,7 +94,7 @@ def test_the_first_repeat_imports_nothing_that_reads_or_draws(tmp_path):
     prelude = "import os, sys; os._exit = lambda _: print(*sys.modules, file=sys.stderr); import stepscope.__main__"
     command = [sys.executable, "-c", prelude, "summary", tmp_path]
     settings = {"capture_output": True, "text": True, "env": os.environ | {"STEPSCOPE_CACHE_DIR": f"{tmp_path}/cache"}}
-    cold, again = (subprocess.run(command, check=True, **settings) for _ in range(2))
+    cold, again = (subprocess.run(command, check=True, cwd=tmp_path, **settings) for _ in range(2))
     assert again.stdout == cold.stdout == cli("summary", tmp_path, "--no-cache").out
     heavy = {"numpy", "rich", "argparse", "stepscope.engine"}
     assert (heavy & {*cold.stderr.split()}, heavy & {*again.stderr.split()}) == (heavy, set())
