@@ -71,13 +71,14 @@ def measure(
     answers: bool = False,
     times_itself: bool = False,
     watches: bool = False,
+    keeps_output: bool = True,
 ) -> Cost:
     """Without `cache`, stepscope gets an empty one, which it fills. Of a given one it uses only the tables, unless
     it is allowed `answers` too.
     """
     with (
         tempfile.TemporaryDirectory(dir=WORK) as empty,
-        tempfile.TemporaryFile("w+") as out,
+        tempfile.TemporaryFile("w+") if keeps_output else open(os.devnull, "w+") as out,
         tempfile.TemporaryFile("w+") as err,
     ):
         settings = {"STEPSCOPE_CACHE_DIR": str(cache or empty)}

@@ -32,6 +32,7 @@ _UNRECORDED_CALLERS = {
     "importlib._bootstrap",
     "importlib._bootstrap_external",
     "stepscope.sources.cache",
+    "stepscope.sources.memory_bound",
     "stepscope.sources.scratch",
     "stepscope.sources.temporary",
     __name__,
