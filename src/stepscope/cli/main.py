@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
@@ -49,10 +50,10 @@ def _reporting_failures(execute: Callable[[Sequence[str]], int], arguments: Sequ
 def _execute_unless_cached(arguments: Sequence[str]) -> int:
     from stepscope.cli.cached_answers import print_or_run
 
-    return print_or_run(arguments, _execute)
+    return print_or_run(arguments, partial(_execute, owns_process=True))
 
 
-def _execute(arguments: Sequence[str]) -> int:
+def _execute(arguments: Sequence[str], *, owns_process: bool = False) -> int:
     from stepscope.cli.arguments import parse
 
     try:
@@ -60,7 +61,13 @@ def _execute(arguments: Sequence[str]) -> int:
     except SystemExit as stop:  # after help, which may yet fail to be written
         return int(stop.code or 0)
     # A command that prints no answer names a handler of its own.
-    return int(getattr(options, "_handler", _answer)(options))
+    if handler := getattr(options, "_handler", None):
+        return int(handler(options))
+    if owns_process:
+        from stepscope import _native
+
+        _native.keep_freed_memory()
+    return _answer(options)
 
 
 def _answer(options: "Namespace") -> int:

@@ -81,6 +81,7 @@ def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None
         feeder = Feeder(content, rewrite=sink is not None, seams=seams)
     content, scanner = feeder.content, feeder.scanner
     spools: dict[str, Spool] = defaultdict(lambda: Spool(scratch))
+    spilled_bytes = 0
 
     def wanted(batch: dict[str, memoryview]) -> dict[str, memoryview]:
         return {name: part for name, part in batch.items() if not sink or name.startswith("fault.")}
@@ -95,7 +96,7 @@ def _scan(content: Content, scratch: Scratch, sink: Sink | None, end: int | None
             for name, part in wanted(scanner.take_batch()).items():
                 spools[name].spill(part)
 
-    refusal, spilled_bytes = None, 0
+    refusal = None
     with closing(feeder.remaining) as chunks:
         try:
             while feeder.feed_more(end):

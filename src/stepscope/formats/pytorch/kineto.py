@@ -246,7 +246,7 @@ def links_of(draft: JsonDraft) -> Links:
         rows, external, own = rows[usable], external[usable], arguments.integers(events, operators, "External id")
         return correlation, (rows, latest(events, operators, own, rows, external))
 
-    (correlation, named), forward, step_numbers = side_by_side(
+    linked, forward, step_numbers = side_by_side(
         by_ids, lambda: forward_operators(draft, operators), lambda: draft.step_numbers(r"#(\d+)"), rows=len(events)
     )
-    return Links(correlation, operators=named, forward=forward, step_numbers=step_numbers)
+    return Links(*linked, forward=forward, step_numbers=step_numbers)
