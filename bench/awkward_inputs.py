@@ -18,6 +18,7 @@ import numpy as np
 import synthetic_ascend as ascend
 import synthetic_gaudi as gaudi
 import synthetic_hangs as hangs
+import synthetic_layers as layers
 import synthetic_logs as logs
 import synthetic_nsight as nsight
 import synthetic_pipelines as pipelines
@@ -25,7 +26,7 @@ import synthetic_rpd as rpd
 import synthetic_snapshots as snapshots
 import synthetic_waits as waits
 import synthetic_xla as xla
-from support import annotation, kernel, launch, marker, op, training, write
+from support import annotation, event, kernel, launch, marker, op, training, write
 
 import stepscope
 
@@ -184,6 +185,26 @@ def _watch_log(strain: str, folder: Path, n: int) -> None:
         )
 
 
+def _served_model() -> list[dict]:
+    """With layers, iterations and allocations, so that most analyses have rows for it."""
+    events = layers.events_of([layers.decode(["full mlp"] * 2)] * 3, graphs=True, marks=True)
+    events = [each | {"name": "step[DECODE bs=2]"} if each["cat"] == "user_annotation" else each for each in events]
+    for each in range(100):
+        block = {"Addr": each, "Bytes": 512, "Device_Type": 1, "Device_Id": 0, "Total_Allocated": 512 * (each + 1)}
+        events.append(event("cpu_instant_event", "[memory]", 9 * each, 0, **block) | {"ph": "i"})
+    return events
+
+
+def _servers(folder: Path, n: int) -> None:
+    for rank in range(n):
+        write(folder / f"rank{rank}.json", _served_model(), distributedInfo={"rank": rank, "world_size": n})
+
+
+def _runs(fill: Callable[[Path, int], object], size: int, folder: Path, n: int) -> None:
+    for each in range(n):
+        fill(folder / f"run{each}", size)
+
+
 def _variants(prefix: str, make: Callable[..., None], **sizes: int) -> dict[str, tuple[int, Callable[..., None]]]:
     return {f"{prefix}-{strain}": (size, partial(make, strain)) for strain, size in sizes.items()}
 
@@ -231,4 +252,8 @@ INPUTS: dict[str, tuple[int, Callable[[Path, int], object]]] = {
     "hang-threads": (100_000, _saved_hang),
     **_variants("watch", _watch_log, steps=10**6, levels=10**6, stalls=200_000, stacks=200_000, parts=2000),
     **_variants("watch", _watch_log, ranks=1000, attempts=300),
+    "server-ranks": (2000, _servers),
+    "runs-of-traces": (1000, partial(_runs, _servers, 1)),
+    "runs-of-snapshots": (1000, partial(_runs, partial(_snapshot, "blocks"), 50)),
+    "runs-of-dumps": (1000, partial(_runs, partial(_dumps, "entries"), 5)),
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from stepscope.model.columns import PIECE_ROWS, Encoded
@@ -91,10 +92,21 @@ class Table:
         return Table(self.schema, {name: taken(column) for name, column in self.columns.items()})
 
     def where(self, **wanted: Any) -> list[dict[str, Any]]:
-        matching: Iterable[int] = range(len(self))
-        for key, value in wanted.items():
-            matching = [index for index in matching if self.columns[key][index] == value]
+        matching = self.rows_by(*wanted).get(tuple(wanted.values()), ()) if wanted else range(len(self))
         return [{key: column[index] for key, column in self.columns.items()} for index in matching]
+
+    def rows_by(self, *keys: str) -> Mapping[tuple[Any, ...], list[int]]:
+        """Row numbers by the values in those columns. It is kept, since layouts look up each rank's rows in turn."""
+        if keys not in self._indexes:
+            index: dict[tuple[Any, ...], list[int]] = {}
+            for row, values in enumerate(zip(*(self.columns[key] for key in keys), strict=True) if len(self) else ()):
+                index.setdefault(values, []).append(row)
+            self._indexes[keys] = index
+        return self._indexes[keys]
+
+    @cached_property
+    def _indexes(self) -> dict[tuple[str, ...], dict[tuple[Any, ...], list[int]]]:
+        return {}
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,8 @@ class Texts:
         candidates = np.flatnonzero(np.diff(self.offsets) == len(wanted))
         for position, byte in enumerate(wanted):
             candidates = candidates[self.data[self.offsets[candidates] + position] == byte]
+            if not len(candidates):
+                break
         return int(candidates[0]) if len(candidates) else -1
 
     def floats(self, indices: Ids, unit: str = "") -> Floats:

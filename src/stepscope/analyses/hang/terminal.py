@@ -1,5 +1,7 @@
 """`hang` in a terminal: the culprits, and then the other ranks by what they wait in."""
 
+from collections import defaultdict
+
 from stepscope.analyses.hang.wording import named, spans
 from stepscope.model.answer import Answer, grouped
 from stepscope.model.message import listed, say, sentences
@@ -36,6 +38,9 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     recordings = grouped(answer["ranks"].rows(), "run", "span")
     if not recordings:
         screen.line(gist(answer))
+    findings = defaultdict(list)
+    for finding in answer.findings:
+        findings[finding.run, finding.span].append(finding)
     for rows in recordings:
         place = {key: rows[0][key] for key in ("run", "span") if key in rows[0]}
         own = Answer([answer["ranks"].schema.table(rows)])
@@ -43,8 +48,7 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
             screen.line((say("{run}, span {span}", **place), "bold cyan"))
         screen.paragraph("", (gist(own), "bold"))
         screen.line()
-        is_here = [all(getattr(finding, key) == value for key, value in place.items()) for finding in answer.findings]
-        draw_findings(screen, [finding for finding, here in zip(answer.findings, is_here, strict=True) if here])
+        draw_findings(screen, findings[place["run"], place["span"]] if place else answer.findings)
         _draw_waiting(screen, own, top)
         if rows is not recordings[-1]:
             screen.line()

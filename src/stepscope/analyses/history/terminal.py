@@ -101,23 +101,24 @@ def _named(rows: list[Row]) -> str:
 
 
 def draw(screen: Screen, answer: Answer, top: int | None) -> None:
-    recordings = {row["trace_id"]: (row["run"], row["span"]) for row in answer["traces"].rows()}
-    places = list(dict.fromkeys(recordings.values()))
-    for index, place in enumerate(places):
-        if len(places) > 1:
+    recordings = grouped(answer["traces"].rows(), "run", "span")
+    for index, traces in enumerate(recordings):
+        if len(recordings) > 1:
             if index:
                 screen.line()
-            screen.line((say("{run}, span {span}", run=place[0], span=place[1]), "bold cyan"))
-        _draw_recording(screen, _of_recording(answer, place, recordings), top)
+            screen.line((say("{run}, span {span}", run=traces[0]["run"], span=traces[0]["span"]), "bold cyan"))
+        _draw_recording(screen, _of_recording(answer, traces), top)
     screen.notes(answer.notes)
 
 
-def _of_recording(answer: Answer, place: tuple[str, int], recordings: dict[int, tuple[str, int]]) -> Answer:
+def _of_recording(answer: Answer, traces: list[Row]) -> Answer:
+    place = traces[0]["run"], traces[0]["span"]
+
     def own(table: Table) -> Table:
-        places = (
-            recordings[row["trace_id"]] if "trace_id" in row else (row["run"], row["span"]) for row in table.rows()
-        )
-        return table.take([index for index, each in enumerate(places) if each == place])
+        if "trace_id" in table.columns:
+            by_trace = table.rows_by("trace_id")
+            return table.take(sorted(row for trace in traces for row in by_trace.get((trace["trace_id"],), ())))
+        return table.take(table.rows_by("run", "span").get(place, ()))
 
     findings = [each for each in answer.findings if (each.run, each.span) == place]
     return replace(
