@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string_view>
 #include <tuple>
-#include <unordered_map>
+#include <vector>
 
 #include "column.hpp"
 #include "span.hpp"
@@ -72,11 +72,27 @@ inline std::tuple<Column<int32_t>, Column<int32_t>, Column<int64_t>, Column<int6
 }
 
 inline void first_equal_bytes(In<uint8_t> data, In<int64_t> starts, In<int64_t> ends, Out<int64_t> firsts) {
-    std::unordered_map<std::string_view, int64_t> seen;
-    for (size_t i = 0, count = common_size(starts, ends, firsts); i < count; ++i) {
-        const In<uint8_t> bytes = data.slice(starts[i], ends[i]);
-        const std::string_view key(reinterpret_cast<const char*>(bytes.data()), bytes.size());
-        firsts[i] = seen.try_emplace(key, static_cast<int64_t>(i)).first->second;
+    const size_t count = common_size(starts, ends, firsts);
+    const auto text = [&](size_t row) {
+        const In<uint8_t> bytes = data.slice(starts[row], ends[row]);
+        return std::string_view(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+    };
+    struct Slot {
+        size_t hash = 0;
+        int64_t row = -1;
+    };
+    // Open addressing is several times as quick as std::unordered_map, which allocates a node for each text.
+    size_t size = 2;
+    while (size < count + count / 4 + 1) size *= 2;
+    std::vector<Slot> slots(size);
+    for (size_t i = 0; i < count; ++i) {
+        const size_t hash = std::hash<std::string_view>{}(text(i));
+        size_t at = hash & (size - 1);
+        while (slots[at].row >= 0 && (slots[at].hash != hash || text(slots[at].row) != text(i))) {
+            at = (at + 1) & (size - 1);
+        }
+        if (slots[at].row < 0) slots[at] = {hash, static_cast<int64_t>(i)};
+        firsts[i] = slots[at].row;
     }
 }
 

@@ -18,9 +18,11 @@ from stepscope.knowledge import generated_names, kernel_names, layer_names, oper
 from stepscope.model.answer import Schema
 from stepscope.model.arrays import distinct
 from stepscope.model.columns import computed
+from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Family
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Events
+from stepscope.render import screen
 from stepscope.replay import graph
 
 _spec = importlib.util.spec_from_file_location("awkward_shapes", ROOT / "bench" / "awkward_shapes.py")
@@ -133,6 +135,58 @@ def test_no_rule_that_is_applied_by_words_spells_a_long_number():
     assert [rule for rule in rules if re.search(r"\d{3}", rule)] == []
 
 
+def stable_names(names):
+    pool, place = generated_names.stable_names(Texts.of(names), np.arange(len(names)))
+    return pool.take(place)
+
+
+def hashed_names(count):
+    """Hashes, and what only looks like one, between every kind of neighbour."""
+    choose = random.Random(0)
+    words = [
+        "_",
+        "_",
+        ".",
+        "<",
+        " ",
+        "0x",
+        "G",
+        "g",
+        "é",
+        "k",
+        "triton_poi",
+        "fusion",
+        "bf16bf16",
+        "f32f32f32",
+        "7",
+        "0d1d2d3d",
+    ]
+
+    def word():
+        digits = choose.choice(["0123456789abcdef"] * 4 + ["0123456789", "abcdef"])
+        return choose.choice([choose.choice(words), "".join(choose.choices(digits, k=choose.choice([7, 8, 9, 32])))])
+
+    return ["".join(word() for _ in range(choose.randint(0, 4))) for _ in range(count)]
+
+
+def test_only_whole_hashes_are_blanked():
+    names = hashed_names(3000)
+    rule = r"(?<![0-9A-Za-z])(?!bf16|f16|f32|f64|f8)(?=[0-9a-f]*\d)(?=[0-9a-f]*[a-f])[0-9a-f]{8,}(?![0-9A-Za-z])"
+    expected = [re.sub(rule, lambda found: "0".ljust(len(found[0]), "e"), name) for name in names]
+    assert Texts.of(names).with_hashes_blanked().take(np.arange(len(names))) == expected != names
+
+
+def test_many_hashed_names_are_made_stable_as_each_would_be():
+    names = [*hashed_names(MANY), "x" * 5000 + "_0a1b2c3d"]
+    assert stable_names(names) == [*map(generated_names.stable_name, names)]
+
+
+def test_names_that_differ_only_in_a_hash_are_classified_once():
+    names, asked = [f"{('relu', 'gemm')[n % 2]}_{n:07x}a1_kernel" for n in range(MANY)], []
+    found = Texts.of(names).classify_by_words(np.arange(MANY), lambda name: asked.append(name) or "gemm" in name, bool)
+    assert (found.tolist(), len(asked)) == ([False, True] * (MANY // 2), 2)
+
+
 def test_the_quick_search_lets_through_every_name_that_a_rule_would_change(monkeypatch):
     words = ["triton_", "cpp_", "fusion", "all", "copy", "fusedTPCNode", "nvfuser_", "CudaCodeGen::kernel", "hcom_a"]
     words += [
@@ -153,7 +207,7 @@ def test_the_quick_search_lets_through_every_name_that_a_rule_would_change(monke
     choose = random.Random(0)
     names = ["".join(choose.choices(words, k=choose.randint(1, 4))) for _ in range(5000)]
     quick = [*map(generated_names.stable_name, names)]
-    assert generated_names.stable_names(names) == quick
+    assert stable_names(names) == quick
     monkeypatch.setattr(generated_names, "_ANY_SIGN", re.compile(""))
     assert quick == [*map(generated_names.stable_name, names)] != names
 
@@ -167,6 +221,47 @@ def test_many_texts_are_taken_whole(letter):
 def test_a_computed_column_reads_as_a_list_and_crosses_processes():
     column = pickle.loads(pickle.dumps(computed(str, range(MANY))))
     assert (len(column), column[-1], column[2:4], [*column][5]) == (MANY, str(MANY - 1), ["2", "3"], "5")
+
+
+def test_a_computed_column_works_out_slices_together():
+    column = computed(str, range(MANY), lambda numbers: [f"{n}!" for n in numbers])
+    assert (column[1], column[1:3], [*column][-1]) == ("1", ["1!", "2!"], f"{MANY - 1}!")
+
+
+def test_intervals_are_cut_as_sets_of_instants_are():
+    choose = random.Random(0)
+
+    def some():
+        edges = np.array(sorted(choose.choices(range(-8, 8), k=2 * choose.randint(0, 4))), np.int64)
+        return Intervals(edges[::2], edges[1::2])  # some are empty, and some touch
+
+    def instants(intervals):
+        return {time for start, end in zip(intervals.start, intervals.end, strict=True) for time in range(start, end)}
+
+    for one, other in ((some(), some()) for _ in range(300)):
+        for found, expected in (
+            (one - other, instants(one) - instants(other)),
+            (one & other, instants(one) & instants(other)),
+        ):
+            assert instants(found) == expected
+            assert (found.start < found.end).all()
+            assert (found.end[:-1] < found.start[1:]).all()
+
+
+@pytest.mark.parametrize("top", [None, 3])
+@pytest.mark.parametrize("description", ["", "Described."])
+def test_a_table_for_a_file_is_drawn_by_pieces_as_a_grid_would_be(top, description, monkeypatch):
+    monkeypatch.setattr(screen, "PIECE_ROWS", 2)
+    units = {"name": "text", "time_ns": "ns", "ratio": "number", "last": "json"}
+    schema = Schema.of("t", "", **{name: (unit, description) for name, unit in units.items()})
+    names = ["a", "名字😀", None, "\x1b[0m\t", "e\u0301", "", "the longest of all"]
+    table = schema.filled(
+        {"name": names, "time_ns": [None, *range(5), 10**9], "ratio": [1 / 3] * 7, "last": names[::-1]}
+    )
+    by_pieces, as_grid = screen.Screen(), screen.Screen()
+    by_pieces.whole_table(table, [*schema.columns], top)
+    as_grid.fitted_table(table, [*schema.columns], top, cut=False)
+    assert by_pieces.file.getvalue() == as_grid.file.getvalue()
 
 
 def test_distinct_values():

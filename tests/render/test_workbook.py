@@ -13,7 +13,7 @@ from support import load, training
 from stepscope.model.answer import Answer, Schema
 from stepscope.model.finding import Finding
 from stepscope.model.source_line import SourceLine
-from stepscope.render import workbook
+from stepscope.render import sheet_rows, workbook
 from stepscope.render.workbook import write_workbook
 
 THINGS = Schema.of(
@@ -161,11 +161,24 @@ def test_no_temporary_file_is_left(tmp_path, monkeypatch):
     ],
     ids=lambda value: ascii(value)[:20],
 )
-def test_rows_written_in_bulk_read_as_the_last_row_that_xlsxwriter_writes(value, monkeypatch):
-    monkeypatch.setattr(workbook, "_ROWS_AT_ONCE", 2)
-    sheet = read(*({"name": value, "time_ns": number} for number in range(4)))["things"]
-    assert [row[1] for row in sheet.values] == ["time_ns", 0, 1, 2, 3]
-    assert len({(cell.value, cell.quotePrefix or cell.value is None) for cell in sheet["A"][1:]}) == 1
+def test_rows_written_in_bulk_read_as_those_that_xlsxwriter_writes(value, monkeypatch):
+    monkeypatch.setattr(sheet_rows, "_ROWS_AT_ONCE", 2)
+    rows = [{"name": each, "time_ns": number} for number, each in enumerate([value, value, value, None, "a", value])]
+    book = read(summary=Answer([things(rows)], [], [replace(FINDING, title=value)]))
+    assert [row[1] for row in book["things"].values] == ["time_ns", *range(6)]
+    cells = [book["Findings"]["A2"], *(book["things"][f"A{row}"] for row in (2, 3, 4, 7))]
+    assert len({(cell.value, cell.quotePrefix or cell.value is None) for cell in cells}) == 1
+    assert (book["things"]["A5"].value, book["things"].dimensions) == (None, "A1:D7")
+
+
+def test_no_text_can_pass_for_the_mark_of_a_style():
+    text = "".join(map(chr, range(0x0B, 0x20)))
+    assert read({"name": text, "time_ns": 1})["things"]["A2"].value == text.encode("unicode_escape").decode()
+
+
+def test_a_name_of_digits_is_not_flagged_as_a_number():
+    with zipfile.ZipFile(written({"summary": Answer([things([{"name": "007"}])])})) as archive:
+        assert b'numberStoredAsText="1"' in archive.read("xl/worksheets/sheet3.xml")
 
 
 @pytest.mark.parametrize("text", ["word " * 60, "词语" * 75])

@@ -14,8 +14,9 @@ from stepscope.findings.holders import Holders
 from stepscope.findings.host_work import HostWork, host_work
 from stepscope.findings.kernel_work import KernelWork
 from stepscope.findings.sampled import SampledLine, line_that_holds, samples_of
+from stepscope.findings.thresholds import LEAST_SAVING, are_slow
 from stepscope.knowledge.dimensions import Dimension
-from stepscope.model.arrays import Floats, Ids, Mask, Times
+from stepscope.model.arrays import Ids
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say, sentences
@@ -28,10 +29,8 @@ from stepscope.replay.host_time import HostTime
 from stepscope.replay.predictions import Estimate
 from stepscope.replay.rank import Rank
 
-LEAST_SAVING = 0.1  # of the step; every job has something smaller
 _SLEEP_TOLERANCE = 0.3
 _MOST_EVENTS = 20
-_SLOW_FACTOR = 2
 
 
 @dataclass(frozen=True)
@@ -62,12 +61,6 @@ class Candidate:
     lacks_stacks: bool = False  # they would have given its line
     exposure: Exposure | None = None
     source_event: int | None = None  # whose stack gave its line
-
-
-def are_slow(steps: Times | Floats) -> Mask:
-    """Which steps are far slower than the rest. They are never more than half."""
-    chosen: Mask = steps > _SLOW_FACTOR * np.sort(steps)[(len(steps) - 1) // 2]
-    return chosen
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,10 @@ from stepscope.findings import (
     stage_imbalance,
     straggler,
 )
-from stepscope.findings.candidate import LEAST_SAVING, Candidate, are_slow
+from stepscope.findings.candidate import Candidate
 from stepscope.findings.proposing import Proposals
 from stepscope.findings.registry import rules
+from stepscope.findings.thresholds import LEAST_SAVING, are_slow
 from stepscope.model.arrays import Floats, Mask
 from stepscope.model.finding import Finding, FindingRule
 from stepscope.model.message import say, sentences

@@ -2,7 +2,11 @@
 
 import re
 
+import numpy as np
+
 from stepscope.knowledge.rule_search import MANY_NAMES, first_found
+from stepscope.model.arrays import Ids, present
+from stepscope.model.texts import Texts
 
 # A run of digits inside a repeated group is taken whole (`++`), or every way of splitting it would be tried.
 _RULES = [
@@ -43,13 +47,32 @@ def stable_name(name: str) -> str:
     return _from_rule(0, name) if len(name) <= _LONGEST and _ANY_SIGN.search(name) else name
 
 
-def stable_names(names: list[str]) -> list[str]:
-    """`stable_name` of each."""
-    if len(names) < MANY_NAMES:
-        return [*map(stable_name, names)]
+def stable_names(names: Texts, used: Ids) -> tuple[Texts, Ids]:
+    """`stable_name` of the `used` names, whose ids ascend: a pool, and the place of each in it."""
+    first = names.classify_together(used, _first_rules)
+    first[(first == len(_RULES) - 1) & (np.diff(names.offsets)[used] > _LONGEST)] = 0  # so that it is not blanked
+    kept, place = first == len(_RULES), np.empty(len(used), np.int64)
+    place[kept] = np.arange(np.count_nonzero(kept))
+    pool, stable = names.only(used[kept]), list[str]()
+    for rule in present(first[~kept], len(_RULES)).tolist():
+        rows = np.flatnonzero(first == rule)
+        texts = names.only(used[rows])
+        texts = texts.with_hashes_blanked() if rule == len(_RULES) - 1 else texts  # which that rule drops anyway
+        unlike = present(alike := texts.first_equal(np.arange(len(rows))), len(rows))
+        place[rows] = len(pool) + len(stable) + np.searchsorted(unlike, alike)
+        stable += [_from_rule(rule, name) if len(name) <= _LONGEST else name for name in texts.take(unlike)]
+    return pool.plus(stable), place
+
+
+def _first_rules(names: list[str]) -> list[int]:
+    """Per name, the first rule whose sign it shows, or else the number of rules."""
+    if len(names) >= MANY_NAMES:
+        return [*first_found(_SIGNS, names).tolist()]
     return [
-        _from_rule(first, name) if first < len(_RULES) and len(name) <= _LONGEST else name
-        for first, name in zip(first_found(_SIGNS, names).tolist(), names, strict=True)
+        next(rule for rule, sign in enumerate(_SIGNS) if re.search(sign, name))
+        if _ANY_SIGN.search(name)
+        else len(_RULES)
+        for name in names
     ]
 
 

@@ -38,12 +38,18 @@ def uses_tf32(name: str) -> bool:
     return uses_tensor_cores(name) or "tf32" in name
 
 
+def each_uses_tensor_cores(names: list[str]) -> list[bool | None]:
+    if len(names) < MANY_NAMES:
+        return [*map(uses_tensor_cores, names)]
+    found = first_found([rule for rule, _ in _RULES], [name[:_LONGEST_NAME].lower() for name in names])
+    return [*map([*(verdict for _, verdict in _RULES), None].__getitem__, found.tolist())]
+
+
 def tensor_core_verdicts(names: Texts, column: Integers) -> Integers:
     """`uses_tensor_cores` of each name in `column`, as 1, 0, or -1 for None."""
-    if len(used := present(column, len(names))) < MANY_NAMES:
-        return names.classify(column, lambda name: {True: 1, False: 0, None: -1}[uses_tensor_cores(name)], np.int8)
-    found = first_found([rule for rule, _ in _RULES], [name[:_LONGEST_NAME].lower() for name in names.take(used)])
-    return np.array([*(verdict for _, verdict in _RULES), -1], np.int8)[found][np.searchsorted(used, column)]
+    used, verdicts = present(column, len(names)), np.zeros(len(names), np.int8)
+    verdicts[used] = [-1 if each is None else each for each in each_uses_tensor_cores(names.take(used))]
+    return verdicts[column]
 
 
 def has_matrix_units(trace: Trace) -> bool | None:

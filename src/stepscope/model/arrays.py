@@ -115,6 +115,14 @@ def group_numbers(*keys: Array) -> tuple[Array, Array]:
     return numbers, order[opens]
 
 
+def numbers_in_order(*keys: Array) -> tuple[Array, Array]:
+    """As `group_numbers`, but numbered in order of first appearance."""
+    group, firsts = group_numbers(*keys)
+    is_first = np.zeros(len(group), bool)
+    is_first[firsts] = True
+    return (np.cumsum(is_first) - 1)[firsts[group]], np.flatnonzero(is_first)
+
+
 def hashed_group_numbers(*columns: Array) -> tuple[Array, Array]:
     """As `group_numbers`, but in no order: it sorts one hash, however many columns there are."""
     mixed = np.zeros(len(columns[0]), np.uint64)

@@ -19,21 +19,24 @@ class Computed(Sequence[Any]):
 
     function: Callable[[Any], Any]
     inputs: Sequence[Any]
+    together: _Decoder | None = None  # `function` of many inputs, where that is quicker
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.function, self.inputs)
+        return chain.from_iterable(self[first : first + PIECE_ROWS] for first in range(0, len(self), PIECE_ROWS))
 
     def __getitem__(self, index: int | slice) -> Any:
         chosen = self.inputs[index]
-        return [*map(self.function, chosen)] if isinstance(index, slice) else self.function(chosen)
+        if not isinstance(index, slice):
+            return self.function(chosen)
+        return self.together(chosen) if self.together else [*map(self.function, chosen)]
 
 
-def computed(function: Callable[[Any], Any], inputs: Sequence[Any]) -> Sequence[Any]:
-    """`function` of each input: a list, or for many inputs a lazy sequence. `function` must pickle."""
-    return Computed(function, inputs) if len(inputs) > _MOST_EAGER_ROWS else [*map(function, inputs)]
+def computed(function: Callable[[Any], Any], inputs: Sequence[Any], together: _Decoder | None = None) -> Sequence[Any]:
+    """`function` of each input: a list, or for many inputs a lazy sequence. The functions must pickle."""
+    return Computed(function, inputs, together) if len(inputs) > _MOST_EAGER_ROWS else [*map(function, inputs)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,9 @@ from typing import Self
 
 import numpy as np
 
-from stepscope.model.arrays import Ids, Mask, Times, sum_by
+from stepscope.model.arrays import Ids, Mask, Times, ranges, sum_by
+
+_ALWAYS = np.iinfo(np.int64)
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,15 @@ class Intervals:
         return self.union_of(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))
 
     def __sub__(self, other: "Intervals") -> "Intervals":
-        edges = np.sort(np.concatenate([self.start, self.end, other.start, other.end]), kind="stable")
-        kept = self.contains(edges[:-1]) & ~other.contains(edges[:-1]) & (edges[:-1] < edges[1:])
-        return self.union_of(edges[:-1][kept], edges[1:][kept])
+        return self & Intervals(np.append(_ALWAYS.min, other.end), np.append(other.start, _ALWAYS.max))
 
     def __and__(self, other: "Intervals") -> "Intervals":
-        return self - (self - other)
+        first = np.searchsorted(other.end, self.start, "right")
+        count = (np.searchsorted(other.start, self.end) - first).clip(0)
+        met = ranges(first, count)
+        start = np.maximum(np.repeat(self.start, count), other.start[met])
+        end = np.minimum(np.repeat(self.end, count), other.end[met])
+        return self.union_of(start[start < end], end[start < end])
 
     def where(self, kept: Mask) -> "Intervals":
         return Intervals(self.start[kept], self.end[kept])

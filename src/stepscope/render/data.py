@@ -3,14 +3,16 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
+from types import NoneType
 from typing import Any
 
 from stepscope.model.answer import Answer, Table
 from stepscope.model.display import printable
 
 SCHEMA_VERSION = 1
+_FORMULA_SIGNS = ("=", "+", "-", "@")  # a spreadsheet would run what starts with one
 
 
 def as_dict(answer: Answer) -> dict[str, Any]:
@@ -52,7 +54,7 @@ def as_csv(table: Table) -> str:
 def csv_pieces(table: Table) -> Iterator[str]:
     yield _csv_lines([map(_csv_cell, table.columns)])
     for piece in table.pieces():
-        yield _csv_lines(zip(*(map(_csv_cell, column) for column in piece.columns.values()), strict=True))
+        yield _csv_lines(zip(*map(_csv_cells, piece.columns.values()), strict=True))
 
 
 def _csv_lines(rows: Iterable[Iterable[Any]]) -> str:
@@ -61,11 +63,21 @@ def _csv_lines(rows: Iterable[Iterable[Any]]) -> str:
     return text.getvalue()
 
 
+def _csv_cells(values: Sequence[Any]) -> Iterable[Any]:
+    """Most columns need no change, which is far quicker to see for all values at once."""
+    kinds = set(map(type, values)) - {NoneType}
+    if kinds == {str}:
+        texts = {*values} - {None}
+        is_plain = "".join(texts).isprintable() and {text.lstrip()[:1] for text in texts}.isdisjoint(_FORMULA_SIGNS)
+    else:
+        is_plain = kinds <= {int, float}
+    return values if is_plain else map(_csv_cell, values)
+
+
 def _csv_cell(value: Any) -> Any:
     if isinstance(value, bool | list | dict):
         return as_json(value)
     if not isinstance(value, str):
         return value
     text = printable(value, keep="\n\t")
-    # A spreadsheet would run these as formulas.
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_SIGNS) else text

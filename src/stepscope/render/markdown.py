@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.text import Text
 
-from stepscope.model.answer import Column, Schema
+from stepscope.model.answer import Column, Schema, Table
 from stepscope.model.highlight import underlined
 from stepscope.model.message import Message, joined, say, term
 from stepscope.render import cells
@@ -90,6 +90,9 @@ class MarkdownScreen(Screen):
         head = lines.pop(0) if headed else line([""] * len(right))
         self._indent = ""
         self.blocks.append("\n".join([head, "|" + "".join("--:|" if each else "---|" for each in right), *lines]))
+
+    def whole_table(self, table: Table, columns: list[Column], top: int | None) -> None:
+        self.fitted_table(table, columns, top, cut=False)
 
     def column_heading(self, column: Column) -> str:
         text = heading(column, self.language)

@@ -5,7 +5,8 @@ What is a `Message` is put in the screen's language; any other text is a name, a
 
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import IO, Any
 
 from rich.cells import cell_len
@@ -13,6 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from stepscope.model.answer import Answer, Column, Schema, Table
+from stepscope.model.columns import PIECE_ROWS
 from stepscope.model.display import printable
 from stepscope.model.highlight import underlined
 from stepscope.model.message import say
@@ -91,17 +93,39 @@ class Screen:
 
     def table(self, table: Table, top: int | None, *, cut: bool = True, is_later: bool = False) -> None:
         columns = [column for column in informative_columns(table) if not cut or column.name not in table.schema.hidden]
-        if columns:
-            body = ([self.cell(row[column.name], column) for column in columns] for row in table.rows(top))
-            self.grid(
-                [[self.column_heading(column) for column in columns], *body],
-                [is_numeric(column) for column in columns],
-                cut=cut,
-            )
+        if columns and not (cut or self.is_terminal):
+            self.whole_table(table, columns, top)
+        elif columns:
+            self.fitted_table(table, columns, top, cut)
         if top is not None and len(table) > top:
             rows = counted(len(table) - top, "more row")
             alone = say("{rows}: use --table {name}", rows=rows, name=table.schema.name)
             self.line((alone if is_later else say("{rows}: use --top, or --format csv", rows=rows), "dim"))
+
+    def fitted_table(self, table: Table, columns: list[Column], top: int | None, cut: bool) -> None:
+        body = ([self.cell(row[column.name], column) for column in columns] for row in table.rows(top))
+        self.grid([[*map(self.column_heading, columns)], *body], [*map(is_numeric, columns)], cut=cut)
+
+    def whole_table(self, table: Table, columns: list[Column], top: int | None) -> None:
+        """As `grid` would draw it in a file. Rows may be millions, so it goes by pieces, first for the widths."""
+        count = len(table) if top is None else min(top, len(table))
+
+        def pieces() -> Iterator[list[list[str]]]:
+            yield [[printable(self.column_heading(column))] for column in columns]
+            for first in range(0, count, PIECE_ROWS):
+                rows = slice(first, min(first + PIECE_ROWS, count))
+                yield [self._plain_cells(table.columns[column.name][rows], column) for column in columns]
+
+        widths = [*map(max, zip(*([*map(_widest, piece)] for piece in pieces()), strict=True))]
+        for piece in pieces():
+            aligned = map(_aligned, piece, widths, map(is_numeric, columns))
+            self.file.write("\n".join(map(str.rstrip, map("  ".join, zip(*aligned, strict=True)))) + "\n")
+
+    def _plain_cells(self, values: Sequence[Any], column: Column) -> list[str]:
+        is_as_written = not column.description and column.unit in ("text", "id", "number")  # as a query's columns are
+        if is_as_written and "".join(texts := ["-" if each is None else str(each) for each in values]).isprintable():
+            return texts
+        return [printable(in_language(self.cell(value, column), self.language)) for value in values]
 
     def column_heading(self, column: Column) -> str:
         return heading(column, self.language)
@@ -148,6 +172,16 @@ def _line_starts(text: str, width: int) -> list[int]:
 
 def _widths(texts: list[list[Text]]) -> list[int]:
     return [max(cell_len(text.plain) for text in column) for column in zip(*texts, strict=True)]
+
+
+def _widest(texts: list[str]) -> int:
+    return max(map(len if all(map(str.isascii, texts)) else cell_len, texts))
+
+
+def _aligned(texts: list[str], width: int, is_right: bool) -> Iterator[str]:
+    is_narrow = all(map(str.isascii, texts))
+    lengths = repeat(width) if is_narrow else (width - cell_len(text) + len(text) for text in texts)
+    return map(str.rjust if is_right else str.ljust, texts, lengths)
 
 
 def _halves(heading: str) -> tuple[str, str]:

@@ -1,41 +1,33 @@
 """Answers as an Excel workbook: contents, findings, and a sheet per table."""
 
-import json
 import math
 import os
 import re
 import shutil
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import chain, repeat
-from types import NoneType
 from typing import IO, Any
 
 import xlsxwriter
 from xlsxwriter.exceptions import FileCreateError
-from xlsxwriter.utility import xl_col_to_name
 
 from stepscope.model.answer import Answer, Schema, Table
 from stepscope.model.display import printable
 from stepscope.model.finding import Finding
 from stepscope.model.message import say
 from stepscope.render.messages import localised_schema, translate
+from stepscope.render.sheet_rows import EXACT_BELOW, Body, Cells, as_text, fill_sheets
 from stepscope.sources.temporary import temporary_errors, temporary_folder
 
 # Excel's limits.
 _MOST_ROWS = 1_048_575  # below the header
-_LONGEST_CELL = 32_767  # in UTF-16 units
 _LONGEST_NAME = 31
-_EXACT_BELOW = 10**15  # it keeps 15 digits
 
 _NUMBER_FORMATS = {"ns": "#,##0", "bytes": "#,##0", "count": "#,##0", "id": "0", "share": "0.0%", "number": "General"}
 _SOURCE = ("file", "line", "text")
 _WIDEST_COLUMN = 60
-_NEVER_CUT = _LONGEST_CELL // 10  # even if every character is written as an escape
-_ROWS_AT_ONCE = 10_000
-_LIKE_AN_ESCAPE = re.compile("_(?=x[0-9a-fA-F]{4}_)")
 _CONTENTS_WIDTHS = (14, _LONGEST_NAME, 12, 100)
 _LINE_HEIGHT, _HIGHEST_ROW = 15, 409  # in points
 _LINE_FILL = 0.95  # of a column's width, since lines end between words
@@ -51,23 +43,23 @@ def write_workbook(file: IO[bytes], answers: Mapping[str, Answer], language: str
     with ExitStack() as stack:
         # An archive that fails halfway prints a traceback later, so `file` only gets a finished one.
         with temporary_errors():
-            path = os.path.join(folder := stack.enter_context(temporary_folder()), "workbook.xlsx")
-            book = _Book(xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": folder, "use_zip64": True}))
+            folder = stack.enter_context(temporary_folder())
+            outline, path = (os.path.join(folder, name) for name in ("outline.xlsx", "workbook.xlsx"))
+            book = _Book(xlsxwriter.Workbook(outline, {"constant_memory": True, "tmpdir": folder}), folder)
             _write_report(book, answers, language, about)
             try:
                 book.workbook.close()
             except FileCreateError as error:
                 raise error.args[0] from None  # the OSError that it wraps
+            fill_sheets(outline, book.bodies, path)
         with open(path, "rb") as finished:
             shutil.copyfileobj(finished, file)
 
 
 class _Book:
-    """Writes values to cells within Excel's limits, and counts those that it had to cut or store as text."""
-
-    def __init__(self, workbook: Any) -> None:
-        self.workbook = workbook
-        self.cut_cells = self.long_integers = 0
+    def __init__(self, workbook: Any, folder: str) -> None:
+        self.workbook, self.cells, self._folder = workbook, Cells(), folder
+        self.bodies: dict[int, Body] = {}
         self._names = {"history"}  # which Excel keeps for itself
         self._styles: dict[str, Any] = {}
         self.header = self.style(bold=True, font_color="#FFFFFF", bg_color="#2F3E56")
@@ -95,72 +87,19 @@ class _Book:
             elif isinstance(value, float):
                 if math.isfinite(value):
                     sheet.write_number(row, place, value, styles[place])
-            elif isinstance(value, int) and abs(value) < _EXACT_BELOW:
+            elif isinstance(value, int) and abs(value) < EXACT_BELOW:
                 sheet.write_number(row, place, value, styles[place])
             else:
-                self.long_integers += isinstance(value, int)
-                self._text(sheet, row, place, _as_text(value), styles[place])
+                self._text(sheet, row, place, self.cells.text(value), styles[place])
 
     def grid(self, sheet: Any, columns: Sequence[Sequence[Any]], rows: range, styles: Sequence[Any]) -> None:
-        """Writes `rows` of the columns below the header. XlsxWriter takes ten times as long over each cell."""
-        if not rows:
-            return
-        # It holds the latest row back until the sheet is closed, so the others can go to its file before that one.
-        sheet.write_blank(len(rows), 0, None, styles[0])
-        self.row(sheet, len(rows), [column[rows[-1]] for column in columns], styles)
-        for first in range(0, len(rows) - 1, _ROWS_AT_ONCE):
-            piece = rows[:-1][first : first + _ROWS_AT_ONCE]
-            numbers = [*map(str, range(first + 2, first + 2 + len(piece)))]
-            cells = [[f'<row r="{number}">' for number in numbers]]
-            for place, (column, style) in enumerate(zip(columns, styles, strict=True)):
-                values = column[piece.start : piece.stop]
-                if values.count(None) < len(values):
-                    cells.append(self._cells(values, xl_col_to_name(place), numbers, style._get_xf_index()))
-            sheet.fh.write("".join(chain.from_iterable(zip(*cells, repeat("</row>")))))
-
-    def _cells(self, values: Sequence[Any], letters: str, numbers: list[str], style: int) -> list[str]:
-        """The XML of a column's cells."""
-        start, middle = f'<c r="{letters}', f'" s="{style}"'
-        content: Callable[[Any], str] = self._content
-        # Most columns repeat a few values. Integers and long texts are left out, as each may have to be counted.
-        kind = type(next((each for each in values if each is not None), None))
-        if issubclass(kind, str | float | bool) and set(map(type, values)) <= {kind, NoneType}:
-            distinct = {*values} - {None}
-            if not issubclass(kind, str) or max(map(len, distinct)) < _NEVER_CUT:
-                content = {each: self._content(each) for each in distinct}.__getitem__
-        return [
-            ""
-            if value is None
-            else f"{start}{number}{middle}><v>{value}</v></c>"
-            if type(value) is int and -_EXACT_BELOW < value < _EXACT_BELOW
-            else f"{start}{number}{middle}{content(value)}</c>"
-            for number, value in zip(numbers, values, strict=True)
-        ]
-
-    def _content(self, value: Any) -> str:
-        """A cell's XML from its type on, as `row` would write it."""
-        if type(value) is not str or len(value) > _LONGEST_CELL // 2 or not value.isprintable():
-            if isinstance(value, bool):
-                return f' t="b"><v>{value:d}</v>'
-            if isinstance(value, float) or (isinstance(value, int) and abs(value) < _EXACT_BELOW):
-                return f"><v>{value:.16G}</v>" if math.isfinite(value) else ">"
-            self.long_integers += isinstance(value, int)
-            value = self._fitting(_as_text(value))
-        text = value.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-        if "_x" in text:
-            text = _LIKE_AN_ESCAPE.sub("_x005F_", text)
-        text = text.replace("\ufffe", "_xFFFE_").replace("\uffff", "_xFFFF_")  # XML cannot hold them
-        space = ' xml:space="preserve"' if text != text.strip() else ""
-        return f' t="inlineStr"><is><t{space}>{text}</t></is>'
-
-    def _fitting(self, text: str) -> str:
-        if len(text) > _LONGEST_CELL // 2 and len(encoded := text.encode("utf-16-le")) > 2 * _LONGEST_CELL:
-            self.cut_cells += 1
-            return encoded[: 2 * (_LONGEST_CELL - 1)].decode("utf-16-le", "ignore") + "…"
-        return text
+        """Writes `rows` of the columns below the header."""
+        for place, style in enumerate(styles):
+            sheet.write_blank(len(rows), place, None, style)
+        number = self.workbook.worksheets().index(sheet) + 1
+        self.bodies[number] = self.cells.write_body(os.path.join(self._folder, f"{number}.xml"), columns, rows, styles)
 
     def _text(self, sheet: Any, row: int, place: int, text: str, style: Any) -> None:
-        text = self._fitting(text)
         if text.startswith("<r>") and text.endswith("</r>"):
             # Some versions of XlsxWriter take this for their own markup, and write it unescaped.
             sheet.write_rich_string(row, place, text[0], text[1], text[2:], style)
@@ -168,14 +107,10 @@ class _Book:
             sheet.write_string(row, place, text, style)
 
 
-def _as_text(value: Any) -> str:
-    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), keep="\n\t")
-
-
 def _width(value: Any) -> int:
     if isinstance(value, float):
         return 11
-    text = f"{value:,}" if isinstance(value, int) else _as_text(value)[:2000]
+    text = f"{value:,}" if isinstance(value, int) else as_text(value)[:2000]
     if text.isascii():
         return len(text)
     return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in text)
@@ -248,12 +183,12 @@ def _write_tables(book: _Book, answers: Mapping[str, Answer]) -> Iterator[_Line]
 
 def _own_notes(book: _Book, answers: Iterable[Answer]) -> Iterator[str]:
     yield say("Columns ending _ns are nanoseconds, and _bytes are bytes. An empty cell is unknown.")
-    if book.long_integers:
+    if book.cells.long_integers:
         yield say("Integers of more than 15 digits are stored as text, since Excel would round them.")
-    if book.cut_cells:
+    if book.cells.cut:
         yield say(
             "Cells cut to Excel's 32,767 characters, and ending in …: {count}. JSON and CSV hold them whole.",
-            count=book.cut_cells,
+            count=book.cells.cut,
         )
     if any(len(table) > _MOST_ROWS for answer in answers for table in answer.tables):
         yield say("A table with more rows than a sheet holds continues on the next sheet.")
@@ -303,7 +238,7 @@ def _write_grid(book: _Book, sheet: Any, table: Table, rows: range, *, text_wrap
         sheet.set_column(place, place, widths[-1])
         if column.description:
             size = {"width": 320, "height": 40 + 18 * (_width(column.description) // 45), "font_size": 10}
-            sheet.write_comment(0, place, _as_text(column.description), size)
+            sheet.write_comment(0, place, as_text(column.description), size)
     if text_wrap:
         for number, row in enumerate(rows, 1):
             _fit_row(sheet, number, cells := [column[row] for column in values], widths)

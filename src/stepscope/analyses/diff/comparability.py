@@ -4,10 +4,14 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from stepscope.analyses.diff.profile import StepView
 from stepscope.analyses.diff.side import DiffSide
+from stepscope.analyses.diff.tally import Tally
 from stepscope.model.answer import Row
 from stepscope.model.message import as_term, joined, say, term
+from stepscope.model.texts import Texts
 from stepscope.model.units import counted
 
 _SAME_SHAPES_SHARE = 0.9
@@ -21,14 +25,14 @@ MIX = "mix"  # of a server's modes, which are then compared one by one
 
 
 def aspects(
-    before: DiffSide, after: DiffSide, hosts: tuple[StepView, StepView], unread: Sequence[Sequence[str]]
+    before: DiffSide, after: DiffSide, hosts: tuple[StepView, StepView], texts: Texts, unread: Sequence[Sequence[str]]
 ) -> list[Row]:
     """`unread` has the paths of each side's files that could not be read."""
 
     def row(aspect: str, old: Iterable[Any], new: Iterable[Any], *, is_known: bool = True) -> Row:
         word = term if aspect in _OF_OUR_WORDS else str
-        texts = (joined(", ", (word(str(each)) for each in values if each is not None)) for values in (old, new))
-        was, now = (as_term(text) or None for text in texts)
+        lists = (joined(", ", (word(str(each)) for each in values if each is not None)) for values in (old, new))
+        was, now = (as_term(text) or None for text in lists)
         return {"aspect": aspect, "same": was == now if is_known else None, "before": was, "after": now}
 
     sides = before, after
@@ -41,7 +45,7 @@ def aspects(
         row("format", *(side.fact("format") for side in sides)),
         row("options", *(side.fact("options") for side in sides)),
         steps | {"same": before.has_steps == after.has_steps},
-        _shapes(*hosts) if before.records("shapes") and after.records("shapes") else {"aspect": "shapes"},
+        _shapes(*hosts, texts) if before.records("shapes") and after.records("shapes") else {"aspect": "shapes"},
         *_batch(before, after),
         row("versions", *(side.fact("versions") for side in sides), is_known=all(s.fact("versions") for s in sides)),
         row("warnings", *(side.fact("warnings") for side in sides)),
@@ -82,21 +86,22 @@ def _some_files(paths: Sequence[str]) -> list[str]:
     return [path.rpartition("/")[2] for path in paths[:_MOST_FILES]] + ["..."] * (len(paths) > _MOST_FILES)
 
 
-def _shapes(before: StepView, after: StepView) -> Row:
+def _shapes(before: StepView, after: StepView, texts: Texts) -> Row:
     """The `shapes` row. The sides differ if each spends much time on input shapes that the other never has."""
-    seen = [{key[1:3] for key in view.work} for view in (before, after)]
-    operators = [{operator for operator, _ in keys} for keys in seen]
     shares, examples = [], []
-    for view, other_keys, other_operators in zip((before, after), seen[::-1], operators[::-1], strict=True):
-        shared = {key: amount.time for key, amount in view.work.items() if key[2] and key[1] in other_operators}
-        own = {key: time for key, time in shared.items() if key[1:3] not in other_keys}
-        shares.append(1 - sum(own.values()) / (sum(shared.values()) or 1))
+    for work, other in ((before.work, after.work), (after.work, before.work)):
+        shared = work.take((work.keys[2] != 0) & np.isin(work.keys[1], other.keys[1]))
+        own = shared.take(~np.isin(*(each.keys[1] << 32 | each.keys[2] for each in (shared, other))))
+        shares.append(1 - own.time.sum() / (shared.time.sum() or 1))
         examples.append(own)
     if max(shares) >= _SAME_SHAPES_SHARE:
         return {"aspect": "shapes", "same": True}
-    old = max(examples[0], key=examples[0].__getitem__)
-    new = max(examples[1], key=lambda key: (key[1] == old[1], examples[1][key]))
-    texts = [
-        say("such as {operator} {shapes}", operator=key[1], shapes=str(key[2])[:_MOST_CHARACTERS]) for key in (old, new)
-    ]
-    return {"aspect": "shapes", "same": False, "before": texts[0], "after": texts[1]}
+    old, new = examples
+    if (is_alike := new.keys[1] == old.keys[1][old.time.argmax()]).any():
+        new = new.take(is_alike)
+
+    def example(own: Tally) -> str:
+        operator, shapes = (texts[key[own.time.argmax()]] for key in own.keys[1:3])
+        return say("such as {operator} {shapes}", operator=operator or None, shapes=shapes[:_MOST_CHARACTERS])
+
+    return {"aspect": "shapes", "same": False, "before": example(old), "after": example(new)}

@@ -3,22 +3,27 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
 
 from stepscope.analyses.diff import noise, tables
 from stepscope.analyses.diff.comparability import MUST_AGREE, aspects
 from stepscope.analyses.diff.pairing import Pairing
 from stepscope.analyses.diff.parts import rounded, split_change
-from stepscope.analyses.diff.profile import Amount, StepView
-from stepscope.analyses.diff.side import DiffSide
+from stepscope.analyses.diff.profile import StepView
+from stepscope.analyses.diff.side import DiffSide, shared_texts
 from stepscope.analyses.diff.stalls import Stall
+from stepscope.analyses.diff.tally import Tally
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.model.answer import Answer, Row
+from stepscope.model.arrays import Floats, Ids
 from stepscope.model.columns import computed
 from stepscope.model.message import listed, say, term
+from stepscope.model.texts import Texts
 from stepscope.model.units import counted, duration, share_of
 
-_NOTHING = Amount()
+_LONGEST_NS = 9e18  # that int64 holds
 _UNEQUAL_LOAD = 0.1  # of the step
 _PEAK_COLUMNS = {"allocated": "allocated_bytes", "reserved": "max_reserved_bytes", "change": "change_bytes"}
 
@@ -44,8 +49,9 @@ def compare(
     """
     sides, timed = (before, after), unprofiled or (before, after)
     on_device = before.has_devices and after.has_devices
-    hosts = before.view(on_device=False), after.view(on_device=False)
-    views = (before.view(on_device=True), after.view(on_device=True)) if on_device else hosts
+    texts, ids = shared_texts(before, after)
+    hosts = before.view(ids[0], on_device=False), after.view(ids[1], on_device=False)
+    views = (before.view(ids[0], on_device=True), after.view(ids[1], on_device=True)) if on_device else hosts
     change, profiled_change = (round(new.mean_ns) - round(old.mean_ns) for old, new in (timed, sides))
     direction = -1 if change < 0 else 1
 
@@ -56,7 +62,8 @@ def compare(
         split_change(views, hosts, by_operator=by_operator, by_shapes=by_shapes, slower=slower), profiled_change
     )
     parts |= {"unattributed": change - profiled_change} if unprofiled else {}
-    causes = [row | {"cause": term(row["name"])} for row in _moved(views[0].idle, views[1].idle, direction)]
+    idle = _moved(views[0].idle, views[1].idle, texts, direction)
+    causes = [*map(term, idle["name"])]
     main = max(parts, key=lambda part: direction * parts[part])
     # Device time cannot explain a device's idleness, so the lists then turn to the host.
     measured_on, shown = ("device", views) if on_device and main != "idle" else ("host", hosts)
@@ -69,10 +76,10 @@ def compare(
         count, step = min(len(side.step_times[0]) for side in timed), min(side.mean_ns for side in timed)
         margin = math.hypot(margin, noise.drift(margin, count, step, on_device=on_device))
     critical_t = None if margin is None else noise.critical_t(sum(len(s) - 1 for e in sides for s in e.step_times) or 1)
-    checked = aspects(before, after, hosts, unread)
+    checked = aspects(before, after, hosts, texts, unread)
     row: Row = _change(*timed, change, margin) | {
         "unprofiled": unprofiled is not None,
-        "main_cause": (causes[0]["cause"] if main == "idle" and causes else term(main)) if change else None,
+        "main_cause": (causes[0] if main == "idle" and causes else term(main)) if change else None,
         "comparable": not any(each.get("same") is False for each in checked if each["aspect"] in MUST_AGREE)
         and _share_a_mode(before, after),
         "paired": margin is not None and pairing is not None,
@@ -80,18 +87,17 @@ def compare(
     row |= _gated(row, margin, gate) if gate else {}
     if not unprofiled and (stall := _lone_stall(before, after, change)):
         row |= _with_stall(row, stall, gate)
-    operators = _moved(shown[0].operators, shown[1].operators, direction, critical_t)
-    for each in operators:
-        for name, host in zip(("calls_before", "calls_after"), hosts, strict=True):
-            each[name] = round(host.operators.get(each["name"], _NOTHING).calls, 3)
-    moved_kernels = _moved(before.kernels, after.kernels, direction, critical_t) if on_device else []
-    if pairing and margin is not None and not unprofiled:
-        # A name's own variance includes the pattern, and would hide the very name that moved.
-        for each in (*operators, *moved_kernels):
-            each["margin_ns"] = min(each["margin_ns"], round(pairing.margin))
-    kernels = tables.KERNELS.table(moved_kernels).columns
-    modules = _moved(shown[0].modules, shown[1].modules, direction) if all(v.modules for v in shown) else []
-    blocks = _moved(views[0].blocks, views[1].blocks, direction, critical_t) if all(v.blocks for v in views) else []
+    # A name's own variance includes the pattern, and would hide the very name that moved.
+    widest = pairing.margin if pairing and margin is not None and not unprofiled else math.inf
+    calls = hosts[0].operators, hosts[1].operators
+    operators = _moved(shown[0].operators, shown[1].operators, texts, direction, critical_t, widest, calls)
+    kernels = (
+        _moved(before.kernels(ids[0]), after.kernels(ids[1]), texts, direction, critical_t, widest) if on_device else {}
+    )
+    modules = _moved(shown[0].modules, shown[1].modules, texts, direction) if all(v.modules for v in shown) else {}
+    blocks = (
+        _moved(views[0].blocks, views[1].blocks, texts, direction, critical_t) if all(v.blocks for v in views) else {}
+    )
     knows_shapes = by_shapes and by_operator
     return Answer(
         [
@@ -102,12 +108,12 @@ def compare(
                 for part, time in sorted(parts.items(), key=lambda pair: -direction * pair[1])
                 if knows_shapes or time or part != "changed-shapes"
             ),
-            tables.IDLE.table(causes),
-            tables.OPERATORS.table(operators, measured_on=term(measured_on)),
-            tables.KERNELS.filled({**kernels, "short_name": computed(short_name, kernels["name"])}),
-            tables.MODULES.table(modules, measured_on=term(measured_on)),
-            tables.BLOCKS.table(
-                (each | {"block": term(each["name"])} for each in blocks),
+            tables.IDLE.filled(idle | {"cause": causes}),
+            tables.OPERATORS.filled(operators, measured_on=term(measured_on)),
+            tables.KERNELS.filled(kernels | {"short_name": computed(short_name, kernels.get("name", []))}),
+            tables.MODULES.filled(modules, measured_on=term(measured_on)),
+            tables.BLOCKS.filled(
+                blocks | {"block": [*map(term, blocks.get("name", []))]},
                 measured_on=term("device" if on_device else "host"),
             ),
             tables.MEMORY.table(_memory(before, after)),
@@ -120,8 +126,7 @@ def compare(
 
 def _has_operators(view: StepView) -> bool:
     """Whether at least half of the work's time is attributed to an operator."""
-    owned = sum(amount.time for key, amount in view.work.items() if key[1])
-    return owned >= sum(amount.time for amount in view.work.values()) / 2
+    return bool(view.work.time[view.work.keys[1] != 0].sum() >= view.work.time.sum() / 2)
 
 
 def _share_a_mode(before: DiffSide, after: DiffSide) -> bool:
@@ -199,27 +204,43 @@ def _gated(row: Row, margin: float | None, gate: Gate) -> Row:
 
 
 def _moved(
-    old: dict[str, Amount], new: dict[str, Amount], direction: int, critical_t: float | None = None
-) -> list[Row]:
-    """A row for each name's change, largest in `direction` first. `critical_t` scales its margin of error."""
-    rows: list[Row] = []
-    in_thousandths = lru_cache(None, typed=True)(partial(round, ndigits=3))  # slow, and most counts repeat
-    for name in old | new:
-        before, after = old.get(name, _NOTHING), new.get(name, _NOTHING)
-        times = round(before.time), round(after.time)
-        if any(times) or before.calls != after.calls:
-            rows.append(
-                {
-                    "name": name,
-                    "calls_before": in_thousandths(before.calls),
-                    "calls_after": in_thousandths(after.calls),
-                    "before_ns": times[0],
-                    "after_ns": times[1],
-                    "change_ns": times[1] - times[0],
-                    "margin_ns": critical_t and round(critical_t * math.sqrt(before.variance + after.variance)),
-                }
-            )
-    return sorted(rows, key=lambda row: -direction * row["change_ns"])
+    old: Tally,
+    new: Tally,
+    texts: Texts,
+    direction: int,
+    critical_t: float | None = None,
+    widest_margin: float = math.inf,
+    calls: tuple[Tally, Tally] | None = None,
+) -> dict[str, Sequence[Any]]:
+    """The columns of each name's change, largest in `direction` first.
+
+    `critical_t` scales its margin of error. `calls` are other tallies to take the calls from.
+    """
+    names = np.concatenate([old.name, new.name[~np.isin(new.name, old.name)]])
+    before, after = old.at(names), new.at(names)
+    times = np.rint([before.time, after.time])
+    rows = np.flatnonzero(times.any(0) | (before.calls != after.calls))
+    rows = rows[np.argsort(-direction * (times[1] - times[0])[rows], kind="stable")]
+    columns: dict[str, Sequence[Any]] = {"name": computed(texts.__getitem__, names[rows].tolist(), texts.take)}
+    for side, tally, time in zip(("before", "after"), calls or (old, new), times, strict=True):
+        columns |= {f"calls_{side}": _calls(tally, names[rows]), f"{side}_ns": _whole(time[rows])}
+    columns["change_ns"] = _whole((times[1] - times[0])[rows])
+    if critical_t:
+        margins = critical_t * np.sqrt(before.variance + after.variance)[rows]
+        columns["margin_ns"] = _whole(np.minimum(margins, widest_margin))
+    return columns
+
+
+def _whole(times: Floats) -> list[int]:
+    whole: list[int] = np.rint(times.clip(-_LONGEST_NS, _LONGEST_NS)).astype(np.int64).tolist()
+    return whole
+
+
+def _calls(tally: Tally, names: Ids) -> list[float]:
+    """In thousandths. Python rounds them exactly but slowly, and most counts repeat."""
+    counts, place = np.unique(tally.at(names).calls, return_inverse=True)
+    choices = [*(round(count, 3) for count in counts.tolist()), 0]
+    return [*map(choices.__getitem__, np.where(np.isin(names, tally.name), place, len(counts)).tolist())]
 
 
 def _memory(before: DiffSide, after: DiffSide) -> list[Row]:

@@ -1,12 +1,14 @@
 """Splits the change in step time into parts that add up to it."""
 
-from collections import defaultdict
-from math import isclose
-from operator import itemgetter
+from collections.abc import Sequence
+from dataclasses import replace
 
-from stepscope.analyses.diff.profile import Amount, StepView, WorkKey, regrouped
+import numpy as np
 
-_Tally = dict[tuple[str | None, ...], Amount]
+from stepscope.analyses.activity import DEVICE_PARTS
+from stepscope.analyses.diff.profile import StepView
+from stepscope.analyses.diff.tally import Tally
+from stepscope.model.arrays import Floats, Ids, Mask, group_numbers
 
 
 def split_change(
@@ -19,61 +21,73 @@ def split_change(
 ) -> dict[str, float]:
     """The change in step time, by part. `slower` is the name of the part for the same work taking longer."""
     before, after = views
-
-    def key_of(key: WorkKey) -> tuple[str | None, ...]:
-        _, operator, shapes, name = key
-        is_owned = by_operator and operator is not None
-        return (operator, shapes if by_shapes else None, name) if is_owned else (name, None, name)
+    work = [view.work for view in (*views, *hosts)]
+    *works, old_host, new_host = _numbered(work, by_operator, by_shapes)
+    size = sum(map(len, work))
 
     # An operator that is called as often as before does the same job, however many kernels it now takes.
-    steady: set[tuple[str | None, ...]] = set()
-    on_hosts = [regrouped(host.work, key_of) for host in hosts]
-    for depth in (1, 2):
-        old, new = (_by_key_prefix(tally, depth) for tally in on_hosts)
-        steady |= {key for key in old.keys() & new.keys() if isclose(old[key].calls, new[key].calls)}
+    steady = []
+    for depth in (0, 1):
+        (had, old, _), (has, new, _) = (_totals(each, depth, size) for each in (old_host, new_host))
+        steady.append(had & has & _are_close(old, new))
+    steady.append(np.zeros(size, bool))
 
     parts = dict.fromkeys(("added-work", "removed-work", "changed-shapes", slower, "slower-communication"), 0.0)
-    parts |= {"lost-overlap": 0.0, "idle": after.parts["idle"].time - before.parts["idle"].time}
-    if unrecorded := after.parts["unrecorded"].time - before.parts["unrecorded"].time:
+    parts |= {"lost-overlap": 0.0, "idle": after.parts["idle"] - before.parts["idle"]}
+    if unrecorded := after.parts["unrecorded"] - before.parts["unrecorded"]:
         parts["unrecorded"] = unrecorded
     for kind in ("compute", "communication", "copy"):
-        old, new = (
-            regrouped({key: amount for key, amount in view.work.items() if key[0] == kind}, key_of)
-            for view in (before, after)
-        )
-        changes = _changes(old, new, steady, "slower-communication" if kind == "communication" else slower)
-        exposed = after.parts[kind].time - before.parts[kind].time
-        for part, change in _as_exposed(changes, exposed).items():
+        sides = [
+            each.take(view.work.keys[0] == DEVICE_PARTS.index(kind)) for each, view in zip(works, views, strict=True)
+        ]
+        changes = _changes(sides, steady, "slower-communication" if kind == "communication" else slower)
+        for part, change in _as_exposed(changes, after.parts[kind] - before.parts[kind]).items():
             parts[part] += change
     return parts
 
 
-def _by_key_prefix(tally: _Tally, depth: int) -> _Tally:
-    """The tally summed over the first `depth` elements of its keys."""
-    return regrouped(tally, itemgetter(slice(depth)))
+def _numbered(work: Sequence[Tally], by_operator: bool, by_shapes: bool) -> list[Tally]:
+    """With three numbers as keys: of the operator; of that and its shapes; and of those and the kernel.
+
+    Work that has no operator stands for its own.
+    """
+    _, operator, shapes, name = Tally.stacked(work).keys
+    is_owned = (operator != 0) & by_operator
+    columns, numbers = (np.where(is_owned, operator, name), shapes * (is_owned & by_shapes), name), list[Ids]()
+    for column in columns:
+        numbers.append(group_numbers(numbers[-1] << 32 | column if numbers else column)[0])
+    keys = zip(*(np.split(each, np.cumsum([*map(len, work[:-1])])) for each in numbers), strict=True)
+    return [replace(tally, keys=own) for tally, own in zip(work, keys, strict=True)]
 
 
-def _changes(old: _Tally, new: _Tally, steady: set[tuple[str | None, ...]], slower: str) -> dict[str, float]:
+def _totals(tally: Tally, depth: int, size: int) -> tuple[Mask, Floats, Floats]:
+    """For each number of one column of keys: whether the tally has it, its calls, and its time."""
+    count, calls, time = (np.bincount(tally.keys[depth], each, size) for each in (None, tally.calls, tally.time))
+    return count > 0, calls.astype(float), time.astype(float)
+
+
+def _are_close(old: Floats, new: Floats | float) -> Mask:
+    is_close: Mask = np.abs(old - new) <= 1e-9 * np.maximum(old, new)
+    return is_close
+
+
+def _changes(sides: list[Tally], steady: list[Mask], slower: str) -> dict[str, float]:
     """Calls pair up by operator, shapes and kernel; those left by operator and shapes; and then by operator."""
-    changes: dict[str, float] = defaultdict(float)
-    for depth, part in ((3, slower), (2, slower), (1, "changed-shapes")):
-        old, new = (dict(each) if depth == 3 else _by_key_prefix(each, depth) for each in (old, new))
-        for key in old.keys() & new.keys():
-            if old[key].calls == new[key].calls:
-                changes[part] += new.pop(key).time - old.pop(key).time
-                continue
-            paired = min(old[key].calls, new[key].calls)
-            for tally, sign in ((old, -1), (new, 1)):
-                calls, time = tally[key].calls, tally[key].time
-                share = paired / calls if calls and key not in steady else 1
-                changes[part] += sign * share * time
-                if isclose(share, 1):
-                    del tally[key]
-                else:
-                    tally[key] = Amount(calls * (1 - share), time * (1 - share))
-    changes["added-work"] = sum(amount.time for amount in new.values())
-    changes["removed-work"] = -sum(amount.time for amount in old.values())
-    return changes
+    changes = {slower: 0.0, "changed-shapes": 0.0}
+    for depth, part in ((2, slower), (1, slower), (0, "changed-shapes")):
+        if not all(sides):
+            break
+        totals = (had, old_calls, _), (has, new_calls, _) = [_totals(each, depth, len(steady[0])) for each in sides]
+        paired, left, moved = np.minimum(old_calls, new_calls), [], []
+        for tally, (_, calls, time) in zip(sides, totals, strict=True):
+            share = np.divide(paired, calls, out=np.ones(len(calls)), where=(calls != 0) & ~steady[depth]) * (had & has)
+            moved.append(share * time)
+            rest = tally.take(~_are_close(share, 1)[tally.keys[depth]])
+            kept = 1 - share[rest.keys[depth]]
+            left.append(Tally.of(rest.keys, rest.calls * kept, rest.time * kept))
+        changes[part] += float((moved[1] - moved[0]).sum())
+        sides = left
+    return changes | {"added-work": float(sides[1].time.sum()), "removed-work": -float(sides[0].time.sum())}
 
 
 def _as_exposed(changes: dict[str, float], exposed: float) -> dict[str, float]:

@@ -1,16 +1,16 @@
 """What one trace's typical step consists of: a small summary that can be averaged over traces."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from stepscope.analyses.activity import DEVICE_PARTS, device_layers, host_layers
 from stepscope.analyses.checks import check_table
 from stepscope.analyses.diff.stalls import Stall, stall_of
+from stepscope.analyses.diff.tally import Tally, Vocabulary
 from stepscope.analyses.idle import compute as idle
 from stepscope.analyses.memory import compute as memory
 from stepscope.analyses.modules import compute as modules
@@ -24,14 +24,15 @@ from stepscope.knowledge.generated_names import stable_names
 from stepscope.model.answer import Row
 from stepscope.model.arrays import (
     UNKNOWN,
-    Array,
     Ids,
     Integers,
     Mask,
     Times,
+    distinct,
     follow,
     group_numbers,
     is_any,
+    numbers_in_order,
     present,
     runs_of,
     sum_by,
@@ -41,39 +42,30 @@ from stepscope.model.intervals import Intervals, partition
 from stepscope.model.kinds import Block, Family, Kind, Role
 from stepscope.model.message import term
 from stepscope.model.subject import Subject
+from stepscope.model.texts import Texts
 from stepscope.model.trace import Trace
-
-_Key = TypeVar("_Key", bound=Hashable)
-
-# A class of work (one of DEVICE_PARTS), its operator, that one's shapes, and its own name.
-WorkKey = tuple[str, str | None, str | None, str]
-
-
-class Amount(NamedTuple):
-    """Calls and time per step."""
-
-    calls: float = 0
-    time: float = 0
-    variance: float = 0  # of `time` as an estimate, from step-to-step noise
-
-    def plus(self, other: "Amount", weight: float = 1) -> "Amount":
-        return Amount(
-            self.calls + weight * other.calls,
-            self.time + weight * other.time,
-            self.variance + weight**2 * other.variance,
-        )
 
 
 @dataclass(frozen=True)
 class StepView:
     """The step as a device saw it, or as the host did."""
 
-    parts: dict[str, Amount]  # DEVICE_PARTS, which add up to the step
-    work: dict[WorkKey, Amount]
-    idle: dict[str, Amount]  # by cause
-    operators: dict[str, Amount]  # self time
-    modules: dict[str, Amount]  # self time
-    blocks: dict[str, Amount] = field(default_factory=dict)  # of a layered model
+    parts: dict[str, float]  # the times of DEVICE_PARTS, which add up to the step
+    work: Tally  # by its class (an index in DEVICE_PARTS), its operator, that one's shapes, and its own name
+    idle: Tally  # by cause
+    operators: Tally  # self time
+    modules: Tally  # self time
+    blocks: Tally  # of a layered model
+
+    def renamed(self, ids: Ids) -> "StepView":
+        """With `ids[text]` for each text."""
+        part, *texts = self.work.keys
+        work = replace(self.work, keys=(part, *(ids[each] for each in texts)))
+        return StepView(self.parts, work, *(each.renamed(ids) for each in self.tallies[1:]))
+
+    @property
+    def tallies(self) -> tuple[Tally, ...]:
+        return self.work, self.idle, self.operators, self.modules, self.blocks
 
 
 @dataclass(frozen=True)
@@ -84,7 +76,8 @@ class Profile:
     is_complete: bool
     host: StepView
     device: StepView | None
-    kernels: dict[str, Amount]
+    kernels: Tally
+    texts: Texts  # that those three refer to
     peaks: list[Row]  # of the `peaks` table
     facts: dict[str, list[Any]]
     unprofiled: dict[int, int]  # as `steps`; empty if too few were timed
@@ -99,13 +92,13 @@ def profile_of(chosen: Subject, only: Mapping[int, list[int]] | None = None) -> 
     """`only` narrows it to some of the `steps` of an earlier profile, by trace id."""
     trace, steps, typical = chosen.trace, chosen.trace.steps, chosen.typical_steps
     # Numbers can repeat, in a file that holds several recordings.
-    keys = steps.number[typical] if len(np.unique(steps.number[typical])) == len(typical) else typical
+    keys = steps.number[typical] if len(distinct(steps.number[typical])) == len(typical) else typical
     if only is not None:
         is_kept = np.isin(keys, only.get(chosen.trace_id, []))
         typical, keys = typical[is_kept], keys[is_kept]
     if not len(typical):
         return None
-    subject = replace(chosen, step_ranges=runs_of(np.unique(steps.number[typical])))
+    subject = replace(chosen, step_ranges=runs_of(distinct(steps.number[typical])))
     tallies = _Tallies(trace, steps.start[typical], steps.end[typical])
     by_module = modules.per_trace(subject)["modules"].rows()
     kernels = trace.events.timed(trace.events.of_kind(Kind.KERNEL))
@@ -114,9 +107,10 @@ def profile_of(chosen: Subject, only: Mapping[int, list[int]] | None = None) -> 
     batches, used = batches_of(trace), set(chosen.typical_steps.tolist())
     modes = (batches.get(row, (None,))[0] for row in typical.tolist())
     aside = {row: why for row, why in chosen.set_aside.items() if row not in used}
-    host = _host_view(trace, tallies, _module_times(by_module, "host", len(typical)))
-    device = _device_view(subject, tallies, _module_times(by_module, "device", len(typical)))
     blocks = tallies.by_block(layers_of(chosen))
+    host = _host_view(trace, tallies, tallies.by_module(by_module, "host"))
+    device = _device_view(subject, tallies, tallies.by_module(by_module, "device"))
+    by_kernel = tallies.by_name(kernels, trace.events.name[kernels], trace.events.duration[kernels], on_devices=True)
     return Profile(
         chosen.identity,
         dict(zip(keys.tolist(), (steps.end - steps.start)[typical].tolist(), strict=True)),
@@ -124,7 +118,8 @@ def profile_of(chosen: Subject, only: Mapping[int, list[int]] | None = None) -> 
         not steps.partial[typical].any(),
         host if device else replace(host, blocks=blocks),
         device and replace(device, blocks=blocks),
-        tallies.by_name(kernels, trace.events.name[kernels], trace.events.duration[kernels], on_devices=True),
+        by_kernel,
+        tallies.vocabulary.texts,
         memory.per_trace(chosen, limit=1)["peaks"].rows(),
         _facts(chosen),
         dict(zip(map(int, usual.number), map(int, usual.length), strict=True)) if unprofiled else {},
@@ -140,35 +135,6 @@ def profile_of(chosen: Subject, only: Mapping[int, list[int]] | None = None) -> 
     )
 
 
-def mean_of(tallies: Sequence[dict[_Key, Amount]], weights: list[float]) -> dict[_Key, Amount]:
-    if weights == [1]:
-        return tallies[0]
-    mean: dict[_Key, Amount] = defaultdict(Amount)
-    for tally, weight in zip(tallies, weights, strict=True):
-        for key, amount in tally.items():
-            mean[key] = mean[key].plus(amount, weight)
-    return dict(mean)
-
-
-def regrouped(tally: dict[Any, Amount], key_of: Callable[[Any], _Key]) -> dict[_Key, Amount]:
-    return _added(map(key_of, tally), tally.values())
-
-
-def _amounts(*columns: Array) -> Iterable[Amount]:
-    """Several times as quick as a call of `Amount` for each row."""
-    return map(partial(tuple.__new__, Amount), zip(*(column.tolist() for column in columns), strict=True))
-
-
-def _added(keys: Iterable[_Key], amounts: Iterable[Amount]) -> dict[_Key, Amount]:
-    keys, amounts = list(keys), list(amounts)
-    if len(groups := dict(zip(keys, amounts, strict=True))) == len(keys):
-        return groups
-    groups = {}
-    for key, amount in zip(keys, amounts, strict=True):
-        groups[key] = groups[key].plus(amount) if key in groups else amount
-    return groups
-
-
 @dataclass(frozen=True)
 class _Tallies:
     """Sums over the typical steps. Several devices count as their mean, as several workers do."""
@@ -176,23 +142,30 @@ class _Tallies:
     trace: Trace
     start: Times
     end: Times
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
 
     def _divisor(self, on_devices: bool) -> int:
         return len(self.start) * (max(len(self.trace.work_by_device), 1) if on_devices else 1)
 
-    def _stable(self, names: Ids) -> tuple[Ids, list[str]]:
-        used, known = present(names, len(self.trace.names)), self._stable_names
-        new = used[np.equal(known[used], np.array(None))]
-        known[new] = np.array(stable_names(self.trace.names.take(new)), object)
-        texts, ids = known[used].tolist(), np.zeros(len(known), np.int64)
-        numbers = dict(zip(dict.fromkeys(texts), range(len(texts)), strict=False))
-        ids[used] = np.arange(len(used)) if len(numbers) == len(used) else [*map(numbers.__getitem__, texts)]
-        return ids[names], list(numbers)
+    def _stable(self, names: Ids) -> tuple[Ids, Ids]:
+        """Numbers the stable forms of these names. Returns each one's number, and each number's text."""
+        used, known = present(names, len(self.trace.names)), self._text_of_name
+        self._learn(used[known[used] < 0], known)
+        number = np.zeros(len(known), np.int64)
+        number[used], firsts = numbers_in_order(known[used])
+        return number[names], known[used[firsts]]
 
     @cached_property
-    def _stable_names(self) -> Array:
-        """By name; None until it is first needed."""
-        return np.full(len(self.trace.names), None, object)
+    def _text_of_name(self) -> Ids:
+        """-1 until it is needed. All but frames' names are likely to be, and are quicker to look up together."""
+        events, known = self.trace.events, np.full(len(self.trace.names), -1)
+        self._learn(present(events.name[events.kind != int(Kind.PYTHON)], len(known)), known)
+        return known
+
+    def _learn(self, names: Ids, known: Ids) -> None:
+        if len(names):
+            pool, place = stable_names(self.trace.names, names)
+            known[names] = self.vocabulary.add(pool)[place]
 
     def step_of(self, rows: Ids) -> Ids:
         start = self.trace.events.start[rows]
@@ -202,33 +175,39 @@ class _Tallies:
 
     def by_name(
         self, rows: Ids, names: Ids, times: Times, calls: Mask | None = None, *, on_devices: bool = False
-    ) -> dict[str, Amount]:
+    ) -> Tally:
         is_kept = self.step_of(rows) >= 0
         name, texts = self._stable(names[is_kept])
         counted = None if calls is None else calls[is_kept]
         return self._by_label(rows[is_kept], name, texts, times[is_kept], counted, on_devices)
 
-    def by_block(self, found: Layers) -> dict[str, Amount]:
+    def by_block(self, found: Layers) -> Tally:
         if not found.depth:
-            return {}
-        rows, labels = found.rows[self.step_of(found.rows) >= 0], [str(each.label) for each in Block]
+            return self.labelled([], [])
+        rows = found.rows[self.step_of(found.rows) >= 0]
+        labels = self.vocabulary.add_labels([str(each.label) for each in Block])
         block, times = found.block[rows].astype(np.int64), self.trace.events.duration[rows]
         return self._by_label(rows, block, labels, times, None, not found.is_on_host)
 
-    def _by_label(
-        self, rows: Ids, name: Ids, texts: list[str], times: Times, calls: Mask | None, on_devices: bool
-    ) -> dict[str, Amount]:
+    def by_module(self, rows: list[Row], side: str) -> Tally:
+        known = {row["path"]: row for row in rows if row[f"{side}_self_ns"] is not None}
+        times = [row[f"{side}_self_ns"] + (row[f"backward_{side}_self_ns"] or 0) for row in known.values()]
+        calls, steps = np.array([row["calls"] for row in known.values()]), len(self.start)
+        return Tally.of((self.vocabulary.add_labels([*known]),), calls / steps, np.array(times) / steps)
+
+    def labelled(self, labels: Sequence[str], times: Sequence[float]) -> Tally:
+        return Tally.of((self.vocabulary.add_labels(labels),), np.zeros(len(times)), times).summed()
+
+    def _by_label(self, rows: Ids, name: Ids, texts: Ids, times: Times, calls: Mask | None, on_devices: bool) -> Tally:
         count, divisor = len(self.start), self._divisor(on_devices)
         cell, firsts = group_numbers(name, self.step_of(rows))
         per_step = sum_by(cell, times.clip(0), len(firsts)) * (count / divisor)
         mean = np.bincount(name[firsts], per_step, len(texts)) / count
         spread = (np.bincount(name[firsts], per_step**2, len(texts)) / count - mean**2).clip(0) / max(count - 1, 1)
         called = np.bincount(name, calls, len(texts)) / divisor
-        return dict(zip(texts, _amounts(called, mean, spread), strict=True))
+        return Tally((texts,), called, mean, spread)
 
-    def work(
-        self, rows: Ids, part: Integers, operator: Ids, times: Times, *, on_devices: bool
-    ) -> dict[WorkKey, Amount]:
+    def work(self, rows: Ids, part: Integers, operator: Ids, times: Times, *, on_devices: bool) -> Tally:
         """`times` are already cut to the steps."""
         trace, events, divisor = self.trace, self.trace.events, self._divisor(on_devices)
         is_inside = self.step_of(rows) >= 0
@@ -239,21 +218,21 @@ class _Tallies:
         shapes = np.where(operator >= 0, trace.cells(operator, "shapes"), UNKNOWN)
         group, firsts = group_numbers(part, owner, shapes, name)
         calls, total = (sum_by(group, values, len(firsts)) / divisor for values in (is_inside, times))
-        keys = zip(
-            map(DEVICE_PARTS.__getitem__, part[firsts].tolist()),
-            (owners[each] or None for each in owner[firsts].tolist()),
-            trace.arguments.described(shapes[firsts], repr),
-            map(names.__getitem__, name[firsts].tolist()),
-            strict=True,
-        )
-        return _added(keys, _amounts(calls, total, np.zeros(len(calls))))
+        cells, shape = np.unique(shapes[firsts], return_inverse=True)
+        written = self.vocabulary.add_labels([text or "" for text in trace.arguments.described(cells, repr)])
+        keys = part[firsts], owners[owner[firsts]], written[shape], names[name[firsts]]
+        return Tally.of(keys, calls, total).summed()
 
-    def split(self, names: Sequence[str], layers: list[Intervals]) -> dict[str, Amount]:
+    def split(self, names: Sequence[str], layers: list[Intervals]) -> dict[str, float]:
         parts = partition(layers, self.start, self.end)
-        return {name: Amount(time=float(part.mean())) for name, part in zip(names, parts, strict=True)}
+        return {name: float(part.mean()) for name, part in zip(names, parts, strict=True)}
 
 
-def _device_view(subject: Subject, tallies: _Tallies, by_module: dict[str, Amount]) -> StepView | None:
+def mean_parts(parts: Sequence[dict[str, float]], weights: Sequence[float]) -> dict[str, float]:
+    return {name: sum(weight * each[name] for each, weight in zip(parts, weights, strict=True)) for name in parts[0]}
+
+
+def _device_view(subject: Subject, tallies: _Tallies, by_module: Tally) -> StepView | None:
     trace, events = subject.trace, subject.trace.events
     if not (devices := trace.work_by_device):
         return None
@@ -265,15 +244,16 @@ def _device_view(subject: Subject, tallies: _Tallies, by_module: dict[str, Amoun
     causes = idle.per_trace(subject)["idle"].columns
     owned = work[events.operator[work] >= 0]
     return StepView(
-        mean_of(splits, [share] * len(splits)),
+        mean_parts(splits, [share] * len(splits)),
         tallies.work(work, part, events.operator[work], inside, on_devices=True),
-        _added(causes["cause"], (Amount(time=time * share) for time in causes["per_step_ns"])),
+        tallies.labelled(causes["cause"], [time * share for time in causes["per_step_ns"]]),
         tallies.by_name(owned, events.name[events.operator[owned]], events.duration[owned], on_devices=True),
         by_module,
+        tallies.labelled([], []),
     )
 
 
-def _host_view(trace: Trace, tallies: _Tallies, by_module: dict[str, Amount]) -> StepView:
+def _host_view(trace: Trace, tallies: _Tallies, by_module: Tally) -> StepView:
     events = trace.events
     driving = driving_tracks(trace)[events.track]
     own_kind = int(Kind.OP if trace.capture.classifies_events else Kind.OTHER)
@@ -301,22 +281,16 @@ def _host_view(trace: Trace, tallies: _Tallies, by_module: dict[str, Amount]) ->
     )
     named = named[events.role[named] != int(Role.PROFILER)]
     compiled = trace.device_operators  # they have calls, but no time on the host
+    timeless = tallies.by_name(compiled, events.name[compiled], np.zeros(len(compiled), np.int64), on_devices=True)
+    timed = tallies.by_name(named, events.name[named], events.self_time[named], is_own_call(events, named))
     return StepView(
         parts,
         tallies.work(rows, in_transfer[rows].astype(int), rows, times, on_devices=False),
-        causes,
-        tallies.by_name(compiled, events.name[compiled], np.zeros(len(compiled), np.int64), on_devices=True)
-        | tallies.by_name(named, events.name[named], events.self_time[named], is_own_call(events, named)),
+        tallies.labelled([*causes], [*causes.values()]),
+        timeless.updated(timed),
         by_module,
+        tallies.labelled([], []),
     )
-
-
-def _module_times(rows: list[Row], side: str, steps: int) -> dict[str, Amount]:
-    return {
-        row["path"]: Amount(row["calls"] / steps, (own + (row[f"backward_{side}_self_ns"] or 0)) / steps)
-        for row in rows
-        if (own := row[f"{side}_self_ns"]) is not None
-    }
 
 
 def _facts(subject: Subject) -> dict[str, list[Any]]:

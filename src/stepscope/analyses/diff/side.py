@@ -7,7 +7,12 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from stepscope.analyses.diff.profile import Amount, Profile, StepView, mean_of
+import numpy as np
+
+from stepscope.analyses.diff.profile import Profile, StepView, mean_parts
+from stepscope.analyses.diff.tally import Tally, Vocabulary, mean_of
+from stepscope.model.arrays import Ids
+from stepscope.model.texts import Texts
 
 
 class DiffSide:
@@ -82,13 +87,18 @@ class DiffSide:
     def has_steps(self) -> bool:
         return all(profile.method != "window" for profile in self.profiles)
 
-    def view(self, *, on_device: bool) -> StepView:
-        views = [(on_device and profile.device) or profile.host for profile in self.profiles]
-        return StepView(*(mean_of([vars(view)[name] for view in views], self._weights) for name in vars(views[0])))
+    def view(self, text_ids: Sequence[Ids], *, on_device: bool) -> StepView:
+        """`text_ids` are the side's own from `shared_texts`."""
+        views = [
+            ((on_device and profile.device) or profile.host).renamed(ids)
+            for profile, ids in zip(self.profiles, text_ids, strict=True)
+        ]
+        means = (mean_of(each, self._weights) for each in zip(*(view.tallies for view in views), strict=True))
+        return StepView(mean_parts([view.parts for view in views], self._weights), *means)
 
-    @property
-    def kernels(self) -> dict[str, Amount]:
-        return mean_of([profile.kernels for profile in self.profiles], self._weights)
+    def kernels(self, text_ids: Sequence[Ids]) -> Tally:
+        kernels = [profile.kernels.renamed(ids) for profile, ids in zip(self.profiles, text_ids, strict=True)]
+        return mean_of(kernels, self._weights)
 
     def fact(self, name: str) -> list[Any]:
         """The distinct values of one fact among its traces."""
@@ -103,6 +113,13 @@ class DiffSide:
         return all(option in profile.facts["options"] for profile in self.profiles)
 
 
+def shared_texts(before: DiffSide, after: DiffSide) -> tuple[Texts, tuple[list[Ids], list[Ids]]]:
+    """One pool for both sides; and for each profile of each side, the ids that its texts have there."""
+    vocabulary, pools = Vocabulary(), [each.texts for each in (*before.profiles, *after.profiles)]
+    ids = np.split(vocabulary.add(Texts.joined(pools)), np.cumsum([*map(len, pools[:-1])]))
+    return vocabulary.texts, (ids[: len(before.profiles)], ids[len(before.profiles) :])
+
+
 def _without_helpers(group: list[Profile]) -> list[Profile]:
     """Drops a job's helper processes, such as a server's front end, which have no steps or no device."""
     group = [profile for profile in group if profile.method != "window"] or group
@@ -113,6 +130,6 @@ def _without_helpers(group: list[Profile]) -> list[Profile]:
 def _jobs(group: list[Profile]) -> list[list[Profile]]:
     """The group as one job; or, if its traces have no ranks and never communicate, as one job each."""
     views = (view for profile in group for view in (profile.host, profile.device) if view)
-    communicates = any(view.parts["communication"].time for view in views)
+    communicates = any(view.parts["communication"] for view in views)
     is_job = communicates or any(each.identity.rank is not None for each in group)
     return [group] if is_job else [[profile] for profile in group]

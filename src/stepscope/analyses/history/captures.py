@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+import numpy as np
+
 from stepscope.analyses.history.change import Change
 from stepscope.model.answer import Row
 from stepscope.model.errors import FileError
@@ -42,19 +44,24 @@ def captures_of(subject: Subject) -> Iterator[tuple[Row, Callable[[], Subject] |
 
 
 def work_in(captures: list[tuple[Row, Callable[[], Subject] | None]]) -> list[Work]:
-    from stepscope.analyses.diff.profile import profile_of  # a run that never slowed does not pay for this import
+    # A run that never slowed does not pay for these imports.
+    from stepscope.analyses.activity import DEVICE_PARTS
+    from stepscope.analyses.diff.profile import profile_of
 
     found = []
     for row, read in captures[:1] + captures[1:][1 - _MOST_READ :]:
         with suppress(FileError):
             if read and (profile := profile_of(read())):
                 view = profile.device or profile.host
-                work = {key: amount for key, amount in view.work.items() if key[0] != "communication"}
-                names = {key[3] for key in work}
-                amounts = profile.kernels if profile.device else view.operators
-                times = {name: amount.time for name, amount in amounts.items() if name in names}
-                communication = sum(amount.time for key, amount in view.work.items() if key not in work)
-                found.append(Work(row["first_step"], times, {k: a[:2] for k, a in work.items()}, communication))
+                is_own = view.work.keys[0] != DEVICE_PARTS.index("communication")
+                work, texts = view.work.take(is_own), profile.texts
+                named = profile.kernels if profile.device else view.operators
+                named = named.take(np.isin(named.name, work.name))
+                times = dict(zip(texts.take(named.name), named.time.tolist(), strict=True))
+                parts = [DEVICE_PARTS[part] for part in work.keys[0].tolist()]
+                keys = zip(parts, *map(texts.take, work.keys[1:]), strict=True)
+                calls = dict(zip(keys, zip(work.calls.tolist(), work.time.tolist(), strict=True), strict=True))
+                found.append(Work(row["first_step"], times, calls, float(view.work.time[~is_own].sum())))
     return found
 
 

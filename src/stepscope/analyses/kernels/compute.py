@@ -15,7 +15,7 @@ from stepscope.analyses.merging import largest_first, means, ratios, shares, sta
 from stepscope.analyses.operator_totals import UNATTRIBUTED, calls_of
 from stepscope.derive.modules import find_modules
 from stepscope.knowledge.kernel_names import short_name
-from stepscope.knowledge.tensor_cores import uses_tensor_cores
+from stepscope.knowledge.tensor_cores import each_uses_tensor_cores, uses_tensor_cores
 from stepscope.model.answer import Answer, Schema, Table
 from stepscope.model.arguments import as_integer
 from stepscope.model.arrays import Ids, group_numbers, listed, max_by, sum_by
@@ -172,5 +172,5 @@ def merge_kernels(sums: Table, by: str = "name") -> Table:
     if by not in ("family", "operator"):
         columns["short_name"] = computed(short_name, columns["name"])
         if averages:
-            columns["tensor_cores"] = computed(uses_tensor_cores, columns["name"])
+            columns["tensor_cores"] = computed(uses_tensor_cores, columns["name"], each_uses_tensor_cores)
     return Table(_BY_LAUNCH if any(columns["grid"]) else KERNELS, columns)
