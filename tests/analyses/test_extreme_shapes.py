@@ -172,7 +172,9 @@ def hashed_names(count):
 def test_only_whole_hashes_are_blanked():
     names = hashed_names(3000)
     rule = r"(?<![0-9A-Za-z])(?!bf16|f16|f32|f64|f8)(?=[0-9a-f]*\d)(?=[0-9a-f]*[a-f])[0-9a-f]{8,}(?![0-9A-Za-z])"
-    expected = [re.sub(rule, lambda found: "0".ljust(len(found[0]), "e"), name) for name in names]
+    expected = [
+        re.sub(rule, lambda found: ("0" if found[0] < "a" else "e0").ljust(len(found[0]), "e"), name) for name in names
+    ]
     assert Texts.of(names).with_hashes_blanked().take(np.arange(len(names))) == expected != names
 
 

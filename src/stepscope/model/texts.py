@@ -116,7 +116,10 @@ class Texts:
         return blanked.only(unlike), np.searchsorted(unlike, first)
 
     def with_hashes_blanked(self) -> "Texts":
-        """Each word of eight or more hexadecimal digits, with both letters and figures, becomes `0eeeeeee`."""
+        """A hash is a word of eight or more hexadecimal digits, with both figures and letters.
+
+        It keeps its length, and becomes `0eeeeeee`, or `e0eeeeee` if it starts with a letter.
+        """
         data = self.data.copy()
         is_digit, is_letter = data - np.uint8(ord("0")) < 10, data - np.uint8(ord("a")) < 6
         continues = self._continues(is_digit | is_letter)
@@ -135,7 +138,7 @@ class Texts:
             is_hash &= ~np.all([data[start + place] == byte for place, byte in enumerate(name)], 0)
         start, end = start[is_hash], end[is_hash]
         data[ranges(start, end - start)] = ord("e")
-        data[start] = ord("0")
+        data[start + is_letter[start]] = ord("0")
         return Texts(self.offsets, data)
 
     def _continues(self, is_wanted: Mask) -> Mask:
