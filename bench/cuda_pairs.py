@@ -1,7 +1,6 @@
 """Records real jobs on a CUDA device, before and after a change. `predictions.py` scores them, on any machine."""
 
 import argparse
-import gzip
 import json
 import re
 import time
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from cuda_jobs import JOBS, Settings, products
+from shareable_trace import save_shareable
 from torch.profiler import ProfilerActivity, profile, schedule
 
 ROUNDS, WARM_STEPS, STEPS = 3, 4, 8
@@ -94,12 +94,7 @@ def record(pair: Pair, settings: Settings, folder: Path) -> tuple[float, float]:
                 torch.cuda.synchronize()
                 step_ns = (time.perf_counter_ns() - started) / STEPS
             profiler.step()
-    profiler.export_chrome_trace(str(path))
-    trace = json.loads(path.read_text())
-    path.unlink()
-    for private in ("host_name", "traceName"):
-        trace.pop(private, None)
-    path.with_suffix(".json.gz").write_bytes(gzip.compress(json.dumps(trace, separators=(",", ":")).encode(), mtime=0))
+    trace = save_shareable(profiler, path)
     kernels = [each for each in trace["traceEvents"] if each.get("cat") == "kernel"]
     return step_ns, 1e3 * sum(each["dur"] for each in kernels if re.search("nvjet|gemm", each["name"]))
 

@@ -181,6 +181,11 @@ def opening(rank: int = 0, world_size: int = 8) -> str:
     )
 
 
+def ranks_text(members: list[int]) -> str:
+    """A group's ranks, cut as PyTorch cuts a long list."""
+    return str(members) if len(members) <= 30 else f"{str(members[:29])[:-1]}, ..., {members[-1]}]"
+
+
 def closing(time: int) -> str:
     return (
         '  {\n    "name": "Record Window End", "ph": "i", "s": "g",\n'

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from generate import ALL_REDUCE, BACKWARD_THREAD, ELEMENTWISE, MAIN_THREAD, PID, closing, opening
+from generate import ALL_REDUCE, BACKWARD_THREAD, ELEMENTWISE, MAIN_THREAD, PID, closing, opening, ranks_text
 
 _SEND_RECEIVE = "ncclDevKernel_SendRecv(ncclDevKernelArgsStorage<4096ul>)"
 _ADAM = "void at::native::(anonymous namespace)::multi_tensor_apply_kernel<FusedAdamMathFunctor>()"
@@ -231,10 +231,8 @@ def _microseconds(ns: np.ndarray) -> pa.Array:
 
 def _described(groups: dict[str, tuple[str, list[int]]], dimension: str, peer_key: str = "", stage: str = "") -> str:
     name, members = groups[dimension]
-    # As PyTorch cuts a long list.
-    listed = str(members) if len(members) <= 30 else f"{str(members[:29])[:-1]}, ..., {members[-1]}]"
     fields = {"Group size": len(members), "Process Group Name": name}
-    fields |= {"Process Group Description": _DESCRIPTIONS[dimension], "Process Group Ranks": listed}
+    fields |= {"Process Group Description": _DESCRIPTIONS[dimension], "Process Group Ranks": ranks_text(members)}
     fields |= {peer_key: members[int(stage)]} if peer_key else {}  # a rank of the job, and not of the group
     return ", " + json.dumps(fields)[1:-1]
 

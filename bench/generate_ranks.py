@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from generate import ALL_REDUCE, MAIN_THREAD, PID, closing, opening, slice_text
+from generate import ALL_REDUCE, MAIN_THREAD, PID, closing, opening, ranks_text, slice_text
 
 TENSOR_PARALLEL = 8
 _GEMM = "sm90_xmma_gemm_bf16bf16_bf16f32_f32_tn_n_tilesize128x128x64_cublas"
@@ -75,10 +75,12 @@ def write_job(folder: Path, ranks: int, steps: int = 6, layers: int = 12) -> Non
 
 def _group(kind: str, group: np.ndarray, rank: int) -> str:
     members = np.flatnonzero(group == group[rank]).tolist()
-    # As PyTorch cuts a long list.
-    listed = str(members) if len(members) <= 30 else f"{str(members[:29])[:-1]}, ..., {members[-1]}]"
     fields = {"Collective name": "allreduce", "In msg nelems": 1 << 22, "Out msg nelems": 1 << 22, "dtype": "BFloat16"}
-    fields |= {"Group size": len(members), "Process Group Name": f"{kind}{group[rank]}", "Process Group Ranks": listed}
+    fields |= {
+        "Group size": len(members),
+        "Process Group Name": f"{kind}{group[rank]}",
+        "Process Group Ranks": ranks_text(members),
+    }
     return json.dumps(fields)[1:-1]
 
 

@@ -1,7 +1,6 @@
 """Records device-bound jobs before and after a fix, with unprofiled timings. `kernel_savings.py` scores them."""
 
 import argparse
-import gzip
 import json
 import re
 import statistics
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import torch
 from kernel_jobs import DEVELOPMENT, HELD_OUT, ON_GPU, Pair, Step
+from shareable_trace import save_shareable
 from torch.profiler import profile, schedule
 
 ROUNDS, STEPS, RECORDED_STEPS = (5, 8, 4) if ON_GPU else (1, 1, 1)
@@ -35,12 +35,7 @@ def record(step: Step, folder: Path) -> None:
             if ON_GPU and index in (0, RECORDED_STEPS):
                 torch.cuda.synchronize()
             profiler.step()
-    profiler.export_chrome_trace(str(path))
-    trace = json.loads(path.read_text())
-    path.unlink()
-    for private in ("host_name", "traceName"):
-        trace.pop(private, None)
-    path.with_suffix(".json.gz").write_bytes(gzip.compress(json.dumps(trace, separators=(",", ":")).encode(), mtime=0))
+    save_shareable(profiler, path)
 
 
 def record_pair(pair: Pair, folder: Path) -> None:

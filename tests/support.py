@@ -15,6 +15,7 @@ from stepscope.engine.registry import analyses_of
 from stepscope.model.inputs import TIMELINE
 
 ROOT = Path(__file__).resolve().parents[1]
+DEMO = ROOT / "examples/demo.pt.trace.json.gz"
 CORPUS = ROOT.parent / "shared" / "corpus"
 TIMELINE_ANALYSES = analyses_of(TIMELINE)
 T0 = 5_000_000_000  # microseconds, far from zero as real times are

@@ -8,7 +8,7 @@ import synthetic_jobs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from playwright.sync_api import expect
-from support import CORPUS, ROOT, annotation, cli, event, kernel, launch, load, marker, op, write
+from support import CORPUS, DEMO, ROOT, annotation, cli, event, kernel, launch, load, marker, op, write
 from web_support import serving
 
 import stepscope
@@ -252,7 +252,7 @@ def test_the_page_and_the_reports(page, tmp_path):
 
 def test_different_formats_can_be_compared():
     torch, paddle = (
-        stepscope.load(ROOT / "examples/demo.pt.trace.json.gz"),
+        stepscope.load(DEMO),
         stepscope.load(ROOT / "tests/fixtures/paddle"),
     )
     result = torch.diff(paddle)

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 import pytest
 from support import (
     CORPUS,
+    DEMO,
     ROOT,
     T0,
     annotation,
@@ -303,7 +304,7 @@ def test_formats_languages_and_statuses(tmp_path, budget):
 
 
 def test_the_example_breaches_for_its_loader():
-    rows = stepscope.load(ROOT / "examples/demo.pt.trace.json.gz").check(ROOT / "examples/budget.toml").rows()
+    rows = stepscope.load(DEMO).check(ROOT / "examples/budget.toml").rows()
     assert [row["limit"] for row in rows if row["status"] != "passed"] == [
         "step_time",
         "forbidden_findings input-pipeline",

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, annotation, frame, launch, load, op, rows
+from support import DEMO, ROOT, annotation, frame, launch, load, op, rows
 
 import stepscope
 from stepscope.findings.source import locate
@@ -230,5 +230,5 @@ def test_call_stack_arguments_hold_call_sites(tmp_path):
 
 
 def test_the_demo_still_matches_its_script():
-    source = located(stepscope.load(ROOT / "examples/demo.pt.trace.json.gz"), "numpy/%: median", ROOT)
+    source = located(stepscope.load(DEMO), "numpy/%: median", ROOT)
     assert (source.file, marked(source)) == ("examples/train.py", "np.median(self.bursts[index], axis=0)")

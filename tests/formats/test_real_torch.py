@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import ROOT, cli, damage, rows
+from support import DEMO, ROOT, cli, damage, rows
 from torch.profiler import ProfilerActivity, profile, record_function
 
 import stepscope
@@ -46,7 +46,7 @@ def test_a_loop_without_markers_gets_its_steps(tmp_path, training):
 
 
 def test_the_demo():
-    outcome = cli("summary", ROOT / "examples/demo.pt.trace.json.gz", "--source-root", ROOT)
+    outcome = cli("summary", DEMO, "--source-root", ROOT)
     title, _, place, *rest = outcome.out.splitlines()
     assert ("[input-pipeline]" in title, place.split(":")[0].strip()) == (True, "examples/train.py")
     assert_highlighted("\n".join(rest[:2]), "np.median(self.bursts[index], axis=0)")

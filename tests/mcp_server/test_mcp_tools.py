@@ -11,7 +11,7 @@ import pytest
 import synthetic_ascend
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
-from support import ROOT, TIMELINE_ANALYSES, cli, op, training, write
+from support import DEMO, ROOT, TIMELINE_ANALYSES, cli, op, training, write
 from synthetic_jobs import Program, save
 
 from stepscope.engine.registry import ANALYSES
@@ -23,7 +23,6 @@ from stepscope.mcp.replies import NOTICE
 from stepscope.mcp.server import build_server
 from stepscope.mcp.tools import all_tools
 
-DEMO = ROOT / "examples/demo.pt.trace.json.gz"
 NOISY_PLUGIN = b"""
 import os
 from stepscope.model.analysis import Analysis, Option

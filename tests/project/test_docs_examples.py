@@ -19,7 +19,7 @@ import synthetic_ascend
 import synthetic_gaudi
 import synthetic_nsight
 import synthetic_snapshots as snapshots
-from support import ROOT, cli, kernel, launch, marker, training, write
+from support import DEMO, ROOT, cli, kernel, launch, marker, training, write
 from synthetic_jobs import Program, save
 from synthetic_logs import write_log
 from test_docs import PAGES
@@ -64,7 +64,7 @@ def inputs(tmp_path_factory):
     shutil.copy(ROOT / "tests/fixtures/hangs/job.py", folder / "hung")
     write(folder / "trace.json", training())
     write_log(folder / "long-run", extra=np.repeat([0, 4], 1000))
-    shutil.copy(ROOT / "examples/demo.pt.trace.json.gz", folder / "trace.json.gz")
+    shutil.copy(DEMO, folder / "trace.json.gz")
     synthetic_nsight.training().write(folder / "job.sqlite")
     for name, content in synthetic_ascend.files(synthetic_ascend.training()).items():
         write(folder / "result" / name, content)

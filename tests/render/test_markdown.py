@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from support import ROOT, TIMELINE_ANALYSES, annotation, cli, frame, op, training, write
+from support import DEMO, ROOT, TIMELINE_ANALYSES, annotation, cli, frame, op, training, write
 from synthetic_jobs import Program, save
 
 import stepscope
@@ -15,7 +15,6 @@ from stepscope.model.units import counted
 from stepscope.render.markdown import MarkdownScreen
 from stepscope.render.markdown_text import inline
 
-DEMO = ROOT / "examples/demo.pt.trace.json.gz"
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 ODD = "@team #12 `x` <img src=x> [a](https:b) **c** www.example.org \\| &amp;"
 _INERT = {"text", "code_inline", "strong_open", "strong_close"}

@@ -11,13 +11,12 @@ import support
 import synthetic_gaudi
 import synthetic_jobs
 from playwright.sync_api import expect
-from support import CORPUS, ROOT, cli, write
+from support import CORPUS, DEMO, ROOT, cli, write
 from web_support import serving
 
 import stepscope
 from stepscope.engine.registry import ANALYSES
 
-DEMO = ROOT / "examples/demo.pt.trace.json.gz"
 HOSTILE = [
     "<img src=x onerror=alert(1)>",
     "</script><script>alert(2)</script>",

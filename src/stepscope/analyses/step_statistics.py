@@ -6,9 +6,10 @@ import numpy as np
 
 from stepscope.analyses.serving import overlapping_iterations
 from stepscope.knowledge.serving_marks import Batch
-from stepscope.model.answer import TRACE_AND_RANK, Schema, Table
+from stepscope.model.answer import TRACE_AND_RANK, Row, Schema, Table
 from stepscope.model.subject import Subject
 
+LEAST_FOR_PERCENTILE = {"p90": 10, "p99": 100}
 STATISTICS = Schema.of(
     "statistics",
     "Step times, without the steps set aside unless there are no others.",
@@ -37,8 +38,13 @@ def statistics_table(subject: Subject, batches: dict[int, Batch]) -> Table:
     for mode, length in zip(lengths, map(np.sort, lengths.values()), strict=True):
         row = {"mode": mode, "steps": len(length), "min_ns": int(length[0]), "max_ns": int(length[-1])}
         row |= {"median_ns": round(float(np.median(length))), "mean_ns": round(float(length.mean()))}
-        for percentile, least_steps in ((90, 10), (99, 100)):
-            if len(length) >= least_steps:
-                row[f"p{percentile}_ns"] = int(length[math.ceil(len(length) * percentile / 100) - 1])
-        rows.append(row)
+        rows.append(row | tails(length.tolist()))
     return STATISTICS.table(rows, trace_id=subject.trace_id, rank=subject.identity.rank)
+
+
+def tails(ordered: list[int]) -> Row:
+    """`p90_ns` and `p99_ns` by nearest rank, each unknown where the values are too few."""
+    return {
+        f"{name}_ns": ordered[math.ceil(len(ordered) * int(name[1:]) / 100) - 1] if len(ordered) >= least else None
+        for name, least in LEAST_FOR_PERCENTILE.items()
+    }

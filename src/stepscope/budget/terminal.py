@@ -41,7 +41,7 @@ def draw_limits(screen: Screen, rows: list[dict[str, Any]]) -> None:
     recordings = grouped(rows, "run", "span")
     for group in recordings:
         if len(recordings) > 1:
-            screen.line((say("{run}, span {span}", run=group[0]["run"], span=group[0]["span"]), "bold cyan"))
+            screen.recording_title(group[0]["run"], group[0]["span"])
         _draw_recording(screen, group)
         screen.line()
 

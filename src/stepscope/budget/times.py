@@ -8,6 +8,7 @@ import numpy as np
 from stepscope.analyses.activity import device_layers, host_work_layers
 from stepscope.analyses.comms import compute as comms
 from stepscope.analyses.memory import compute as memory
+from stepscope.analyses.step_statistics import LEAST_FOR_PERCENTILE
 from stepscope.analyses.steps import compute as steps
 from stepscope.budget import evidence
 from stepscope.budget.evidence import Reading
@@ -22,13 +23,12 @@ from stepscope.model.message import joined, say, sentences, term
 from stepscope.model.subject import Subject
 from stepscope.model.units import counted
 
-_LEAST_STEPS = {"p90": 10, "p99": 100}
 _WORDS = {"median": term("median"), "mean": term("mean"), "min": term("minimum"), "max": term("maximum")}
 
 
 def over_steps(subject: Subject, values: Array, statistic: str, whole: Array | None = None) -> Reading:
     """A statistic of one value for each step; with `whole`, of their shares of it."""
-    if len(values) < (least := _LEAST_STEPS.get(statistic, 1)):
+    if len(values) < (least := LEAST_FOR_PERCENTILE.get(statistic, 1)):
         return Reading(doubt=preconditions.too_few_steps(statistic, least, len(values)))
     if whole is not None and not whole.all():
         return Reading(doubt=say("A step has no length, so it has no shares."))
@@ -80,7 +80,7 @@ def step_time(subject: Subject, limit: Limit) -> Iterator[Reading]:
 
 def _unprofiled_step_time(subject: Subject, statistic: str) -> Reading | None:
     timed = unprofiled_steps_of(subject)
-    if not timed or len(timed) < _LEAST_STEPS.get(statistic, 1):
+    if not timed or len(timed) < LEAST_FOR_PERCENTILE.get(statistic, 1):
         return None
     value = _statistic(np.sort(timed.length), statistic)
     if statistic == "max":  # a stall among the profiled steps counts too

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from stepscope.cli import launching
+from stepscope.cli.notices import tell
 from stepscope.model.display import printable
 from stepscope.model.errors import FileError, UsageError, cause_of, file_errors
 from stepscope.model.message import say
@@ -91,7 +92,7 @@ def _from_watched(folder: str, timeout_s: int, is_running: Callable[[], bool]) -
             reply, asked_at = ask()
         return bool(captures() - earlier)
 
-    _tell(f"asked the job that is watched into {folder} for a trace; waiting up to {timeout_s} s")
+    tell(f"asked the job that is watched into {folder} for a trace; waiting up to {timeout_s} s")
     if not _wait(has_arrived, timeout_s, is_running):
         has_hung = glob.glob(os.path.join(glob.escape(folder), hang_dump.FOLDER, "*.hang"))
         quoted = shlex.quote(folder)
@@ -114,7 +115,7 @@ def _from_recorded(folder: str, pids: list[int], timeout_s: int, is_running: Cal
             os.kill(pid, prepared.request_signal())
         except OSError as error:
             raise UsageError(say("cannot signal process {pid}: {cause}", pid=pid, cause=cause_of(error))) from error
-    _tell(f"asked the job that records into {folder} for a trace; waiting up to {timeout_s} s")
+    tell(f"asked the job that records into {folder} for a trace; waiting up to {timeout_s} s")
     if not _wait(lambda: bool(traces.sizes()), timeout_s, is_running):
         raise FileError(folder, say("no trace arrived{advice}", advice=_why_none(is_running)))
     return traces.wait(_SETTLE_S).whole
@@ -158,7 +159,7 @@ def _sample(options: Namespace) -> int:
 
     if not options.seconds:
         raise UsageError(say("--seconds must be at least 1"))
-    _tell(
+    tell(
         f"process {options.pid} is not known to be under `stepscope watch` or `stepscope record --on-signal`, so "
         "Python stacks are all that can be had from it: no operators, kernels or steps"
     )
@@ -183,7 +184,3 @@ def _sample(options: Namespace) -> int:
     if len(ordered) > _SHOWN_THREADS:
         screen.line(f"{counted(len(ordered) - _SHOWN_THREADS, 'more thread')}: --output keeps every sample.")
     return 0
-
-
-def _tell(message: str) -> None:
-    print(printable(f"stepscope: {message}"), file=sys.stderr)

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 
 from stepscope.capture.arriving_traces import POLL_S, ArrivingTraces
 from stepscope.capture.profile_routes import TENSORRT_LLM, VLLM, NoReplyError, Server, ServerError, start_body
+from stepscope.cli.notices import tell
 from stepscope.model.display import printable
 from stepscope.model.errors import FileError, UsageError, file_errors, message_of
 from stepscope.model.message import joined, say
@@ -42,7 +43,7 @@ def record(options: Namespace, steps: int | None) -> int:
         )
         return 0
     if engine in (VLLM, TENSORRT_LLM) and (options.shapes or options.stacks):
-        _tell(f"warning: {engine} takes no request for shapes or stacks; its own settings decide")
+        tell(f"warning: {engine} takes no request for shapes or stacks; its own settings decide")
     with file_errors(folder):
         traces = ArrivingTraces(folder)
 
@@ -51,23 +52,19 @@ def record(options: Namespace, steps: int | None) -> int:
         try:
             _start(server, body)
             length = f"{steps} steps or {seconds:g} s, whichever ends first" if steps else f"{seconds:g} s"
-            _tell(f"profiling {engine or 'the server'} for {length}; it needs requests meanwhile")
+            tell(f"profiling {engine or 'the server'} for {length}; it needs requests meanwhile")
             end = time.monotonic() + seconds
             while not signals and time.monotonic() < end and not (steps and traces.sizes()):
                 time.sleep(min(POLL_S, seconds))
             _stop(server, may_have_stopped=bool(steps and traces.sizes()))
         except KeyboardInterrupt:
-            _tell(f"the server may still be profiling; to end that, run: {server.stop_command}")
+            tell(f"the server may still be profiling; to end that, run: {server.stop_command}")
             raise
 
     paths = _whole_traces(traces, folder, engine, min(timeout_s, _PATIENCE_S))
     summary = [sys.executable, "-m", "stepscope", "summary", *paths]
     status = 0 if options.no_summary else subprocess.run(summary, check=False).returncode
     return 128 + signals[0] if signals else status
-
-
-def _tell(message: str) -> None:
-    print(printable(f"stepscope: {message}"), file=sys.stderr)
 
 
 def _start(server: Server, body: dict[str, object]) -> None:
@@ -80,7 +77,7 @@ def _start(server: Server, body: dict[str, object]) -> None:
 
 
 def _stop(server: Server, may_have_stopped: bool) -> None:
-    _tell("waiting for the server to save its traces")
+    tell("waiting for the server to save its traces")
     try:
         server.stop()
     except NoReplyError as error:
@@ -100,10 +97,10 @@ def _stop(server: Server, may_have_stopped: bool) -> None:
 
 def _whole_traces(traces: ArrivingTraces, folder: str, engine: str | None, patience_s: float) -> list[str]:
     if not traces.sizes():
-        _tell(f"no new trace is in {folder} yet; waiting up to {patience_s:g} s")
+        tell(f"no new trace is in {folder} yet; waiting up to {patience_s:g} s")
     found = traces.wait(patience_s)
     for path in found.partial:
-        _tell(f"warning: {path} is not whole, or cannot be read; it is left out")
+        tell(f"warning: {path} is not whole, or cannot be read; it is left out")
     if not found.whole:
         shared = say(
             "If the server is on another machine or in a container, it must have this folder under the same path"
@@ -112,10 +109,10 @@ def _whole_traces(traces: ArrivingTraces, folder: str, engine: str | None, patie
         causes = [own] if engine == VLLM else [own, shared] if engine is None else [shared]
         raise FileError(folder, joined(". ", [say("no whole trace arrived"), *([] if found.partial else causes)]))
     if found.ranks < found.world_size:
-        _tell(
+        tell(
             f"warning: {found.ranks} of {found.world_size} ranks' traces arrived; other nodes may not share the folder"
         )
-    _tell(f"{len(found.whole)} new in {folder}")
+    tell(f"{len(found.whole)} new in {folder}")
     return found.whole
 
 

@@ -8,7 +8,7 @@ from stepscope import _native
 from stepscope.derive.modules import Modules
 from stepscope.derive.nesting import enclosing, nearest, outermost
 from stepscope.derive.phases import Phases, host_windows
-from stepscope.model.arrays import UNKNOWN, Array, Codes, Ids, Integers, Mask, Times, follow, group_numbers
+from stepscope.model.arrays import UNKNOWN, Array, Codes, Ids, Integers, Mask, Times, follow, group_numbers, window_at
 from stepscope.model.kinds import Kind, Phase, Role
 from stepscope.model.trace import Trace
 
@@ -49,9 +49,9 @@ def find_ledgers(trace: Trace, phases: Phases, modules: Modules) -> list[Ledger]
     if (events.kind == int(Kind.PYTHON)).any():
         frame = enclosing(events, memory.track[rows], time, frames=True)
     module = follow(modules.of_event, np.where((operator < 0) & (frame >= 0), frame, owner))
-    phase = follow(phases.phase, _window(phases.start, phases.end, time), Phase.OTHER)
+    phase = follow(phases.phase, window_at(phases.start, phases.end, time), Phase.OTHER)
     phase = np.where(operator >= 0, follow(phases.of_event, operator, 0), phase)
-    step = np.zeros(len(rows), np.int64) if trace.steps.method == "window" else _window(*host_windows(trace), time)
+    step = np.zeros(len(rows), np.int64) if trace.steps.method == "window" else window_at(*host_windows(trace), time)
     step = step if len(trace.steps) else step - 1
 
     ledgers = []
@@ -93,11 +93,6 @@ def _with_uncounted(allocated: Array, size: Array, partner: Array, is_apart: Arr
     latest = np.maximum.accumulate(np.where(is_counted, np.arange(len(size)), -1))
     counted = follow(allocated, latest, max(int((allocated - size)[is_counted][:1].sum()), 0))
     return np.where(counted < 0, UNKNOWN, counted + np.cumsum(size * is_apart))
-
-
-def _window(start: Times, end: Times, time: Times) -> Integers:
-    latest = np.searchsorted(start, time, "right") - 1
-    return np.where(time < follow(end, latest, UNKNOWN), latest, -1)
 
 
 def _pair(address: Integers, size: Integers, is_reservation: Mask) -> tuple[Ids, Ids]:

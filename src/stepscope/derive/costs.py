@@ -29,7 +29,7 @@ from stepscope.model.arrays import (
     is_any,
     sum_by,
 )
-from stepscope.model.kinds import Family, Kind, Labelled
+from stepscope.model.kinds import MATRIX_FAMILIES, Family, Kind, Labelled
 from stepscope.model.subject import Subject
 from stepscope.model.trace import Events, Trace
 
@@ -37,7 +37,6 @@ _SHORTEST_WINDOW = 128  # tokens
 _WINDOWED_TIME = 0.6  # of the slow layers' time
 _CACHE_SPEED_UP, _FASTEST_GBPS = 4, 8000
 _BEYOND_CACHES, _FASTEST_HOST_GBPS = 64 << 20, 1500
-_MATRIX_FAMILIES = (int(Family.MATMUL), int(Family.CONVOLUTION), int(Family.ATTENTION))
 _WRAPS, _NEEDS_SURROUNDINGS, _ATTENDS, _SIZED_INSIDE = (
     np.array(column)
     for column in zip(
@@ -309,7 +308,7 @@ def _table(trace: Trace, work: Ids, distinct: _Distinct, call: Integers, cost: I
     work_row[covered], reason[covered] = np.where(doubt == 0, np.cumsum(doubt == 0) - 1, -1)[row], doubt[row]
     firsts, time = firsts[doubt == 0], time[doubt == 0]
     multiplies = covered[np.array([bool(each.flops) for each in distinct.costs], bool)[cost[covered]]]
-    is_matrix = is_any(events.family[work[multiplies]], *_MATRIX_FAMILIES)
+    is_matrix = is_any(events.family[work[multiplies]], *MATRIX_FAMILIES)
     multiplies = multiplies[np.lexsort((-events.duration[work[multiplies]], ~is_matrix))]
     costs, (numbers, longest) = list(distinct.costs), np.unique(cost[multiplies], return_index=True)
     for number, name in zip(numbers.tolist(), trace.names.take(events.name[work[multiplies[longest]]]), strict=True):

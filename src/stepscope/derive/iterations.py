@@ -8,7 +8,7 @@ from stepscope.derive.iteration_marks import find_iterations
 from stepscope.derive.memo import once_per_trace
 from stepscope.derive.requests import ran_side_by_side
 from stepscope.knowledge.serving_marks import Batch, Sums, known_sum
-from stepscope.model.arrays import UNKNOWN, Ids, Mask, Times, follow, max_by
+from stepscope.model.arrays import UNKNOWN, Ids, Mask, Times, follow, max_by, window_at
 from stepscope.model.trace import Trace
 
 
@@ -32,8 +32,7 @@ class Iterations:
 
     def at(self, host_time: Times) -> Ids:
         """The iteration that the host was in at each time, or -1."""
-        latest = np.searchsorted(self.host_start, host_time, "right") - 1
-        return np.where(host_time < follow(self.host_end, latest, UNKNOWN), latest, -1)
+        return window_at(self.host_start, self.host_end, host_time)
 
     def of_work(self, trace: Trace, work: Ids) -> Ids:
         """The iteration that launched each kernel or copy, or -1."""

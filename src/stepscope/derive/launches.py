@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.derive.memo import once_per_trace
-from stepscope.model.arrays import UNKNOWN, Ids, Times, follow, latest_match
+from stepscope.model.arrays import UNKNOWN, Ids, Times, follow, latest_match, split_by
 from stepscope.model.kinds import FIRST_WORK_KIND, Role
 from stepscope.model.trace import Trace
 
@@ -37,7 +37,7 @@ def streams_of(trace: Trace) -> list[Stream]:
     events = trace.events
     work = events.timed(events.order[(events.kind >= int(FIRST_WORK_KIND))[events.order]])
     streams = []
-    for rows in sorted(np.split(work, np.flatnonzero(np.diff(events.track[work])) + 1), key=len)[-_MOST_STREAMS:]:
+    for rows in sorted(split_by(work, events.track[work]), key=len)[-_MOST_STREAMS:]:
         if len(rows):
             issued = follow(events.start, events.launch[rows], UNKNOWN)
             issued = np.where(issued == UNKNOWN, events.start[rows], issued)

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from stepscope.derive.memo import once_per_trace
-from stepscope.model.arrays import UNKNOWN, Ids, Mask, follow, group_numbers
+from stepscope.model.arrays import UNKNOWN, Ids, Mask, follow, group_numbers, split_by
 from stepscope.model.kinds import Kind
 from stepscope.model.trace import Events, Trace
 
@@ -22,7 +22,7 @@ def frame_paths(events: Events) -> Ids:
     frames = events.of_kind(Kind.PYTHON)
     frames = frames[np.argsort(events.depth[frames], kind="stable")]
     path, count = np.full(len(events), -1, np.int64), 0
-    for level in np.split(frames, np.flatnonzero(np.diff(events.depth[frames])) + 1):
+    for level in split_by(frames, events.depth[frames]):
         number, examples = group_numbers(follow(path, events.parent[level]), events.name[level])
         path[level], count = count + number, count + len(examples)
     return path

@@ -10,7 +10,7 @@ from stepscope.derive.stage_marks import StageMarks
 from stepscope.derive.stage_traffic import Traffic, traffic_of
 from stepscope.knowledge.collectives import Group, declared_groups
 from stepscope.knowledge.stage_names import PIPELINE_GROUP, Pass
-from stepscope.model.arrays import Ids, Integers, group_numbers
+from stepscope.model.arrays import Ids, Integers, earlier_equals, group_numbers
 from stepscope.model.trace import Trace
 
 
@@ -80,10 +80,7 @@ def numbered(marks: StageMarks, step: Ids, place: Place | None) -> StageMarks:
 
 def _counted(*keys: Integers) -> Integers:
     """How many equal rows come before each."""
-    group = group_numbers(*keys)[0]
-    order, turn = np.argsort(group, kind="stable"), np.empty(len(group), np.int64)
-    turn[order] = np.arange(len(group)) - np.searchsorted(group[order], group[order])
-    return turn
+    return earlier_equals(group_numbers(*keys)[0])
 
 
 def _chunks(position: int, size: int, count: int, ahead: int) -> int | None:

@@ -10,7 +10,7 @@ from stepscope.derive.stage_marks import StageMarks, stage_marks
 from stepscope.derive.stage_places import Place, common_place, numbered, possible_places
 from stepscope.derive.waits.account import waits_of
 from stepscope.knowledge.stage_names import Pass
-from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, Mask, Times, follow, max_by
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, Mask, Times, follow, max_by, window_at
 from stepscope.model.intervals import covered_by
 from stepscope.model.kinds import Family
 from stepscope.model.trace import Trace
@@ -41,8 +41,7 @@ class Stages:
 
     def issuing(self, times: Times) -> Ids:
         """The computation that the host was in at each time, or -1."""
-        row = np.searchsorted(self.host_start, times, "right") - 1
-        return np.where(times < follow(self.host_end, row, UNKNOWN), row, -1)
+        return window_at(self.host_start, self.host_end, times)
 
 
 @once_per_trace

@@ -8,6 +8,7 @@ import numpy as np
 from stepscope.derive.idle_server import idle_time
 from stepscope.derive.memo import once_per_trace
 from stepscope.knowledge.recorded import recorded_fields
+from stepscope.model.arguments import as_count
 from stepscope.model.arrays import Floats, Ids, Mask
 from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
@@ -125,7 +126,7 @@ def _fields(trace: Trace) -> dict[str, Any]:
 
 
 def _count(value: object) -> int | None:
-    return value if type(value) is int and 0 <= value < _LARGEST else None
+    return as_count(value, _LARGEST)
 
 
 def _numbers(values: object, count: int) -> Floats:

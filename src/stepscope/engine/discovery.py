@@ -17,6 +17,7 @@ from stepscope.engine.spans import assign_spans
 from stepscope.engine.threads import in_parallel
 from stepscope.model.errors import ArchiveError, FileError, LinkError, NotATraceError, UsageError
 from stepscope.model.format import Probe, bare_name
+from stepscope.model.grouping import grouped_by
 from stepscope.model.inputs import TIMELINE, WATCH_LOG
 from stepscope.model.message import say
 from stepscope.sources.cache import Cache
@@ -89,11 +90,11 @@ def discover(
         if not isinstance(error, LinkError) or file_names.may_lead_to_traces(basename(error.path))
     )
     _skip_converted_files(found)
-    for run in _runs(found):
+    for run in grouped_by(found, lambda file: file.run):
         _pair_twins([file for file in run if file.status == "trace"])
     set_captures_aside([file for file in found if file.status == "trace"])
     join_folders([file for file in found if not file.aside])
-    runs = _runs(found)
+    runs = grouped_by(found, lambda file: file.run)
     for run in runs:
         place_in_run([file for file in run if file.status == "trace" and file.input is TIMELINE])
         _place_other_inputs([file for file in run if file.status == "trace" and file.input is not TIMELINE])
@@ -167,13 +168,6 @@ def _place_other_inputs(files: list[DiscoveredFile]) -> None:
         formats[file.probe and file.probe.format].append(file)
     for same in formats.values():
         assign_spans(same)
-
-
-def _runs(files: list[DiscoveredFile]) -> list[list[DiscoveredFile]]:
-    runs = defaultdict(list)
-    for file in files:
-        runs[file.run].append(file)
-    return list(runs.values())
 
 
 def _sort_key(file: DiscoveredFile) -> tuple[int, bool, bool, int, str, str]:

@@ -2,18 +2,16 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import TypeVar
 
 from stepscope.engine.clocks import clustered, start_times
 from stepscope.engine.discovered_file import DiscoveredFile
 from stepscope.engine.local_ranks import place_hosts
 from stepscope.engine.selection import WITHIN_FOLDER
+from stepscope.model.grouping import grouped_by
 from stepscope.model.message import listed, say
-
-_Item = TypeVar("_Item")
 
 _TOGETHER_S = 60
 _NUMBERED = re.compile(
@@ -41,17 +39,17 @@ class _Folder:
 
 def join_folders(files: list[DiscoveredFile]) -> None:
     """Gives the files of such folders one run. Folders that share a rank, or have none, stay apart."""
-    runs = _grouped((file for file in files if file.status == "trace"), lambda file: file.run)
+    runs = grouped_by((file for file in files if file.status == "trace"), lambda file: file.run)
     if len(runs) < 2:
         return
     folders = [_Folder(_unnumbered(run[0].folder), run[0].given_name, run) for run in runs]
-    named_alike = _grouped(folders, lambda folder: (folder.given_name, folder.path))
+    named_alike = grouped_by(folders, lambda folder: (folder.given_name, folder.path))
     for group in named_alike:
         _take_ranks_from_folders(group)
     folders = [folder for folder in folders if folder.ranked]
     for depth in (1, 2):
         folders = _joined_as_hosts(folders, depth)
-    named_alike = _grouped(folders, lambda folder: (folder.given_name, folder.path, folder.world_sizes))
+    named_alike = grouped_by(folders, lambda folder: (folder.given_name, folder.path, folder.world_sizes))
     folders = [folder for group in named_alike for folder in _joined(group)]
 
     # Any other name, such as a machine's, says nothing, so the world size and the clocks must.
@@ -68,13 +66,6 @@ def join_folders(files: list[DiscoveredFile]) -> None:
     for folder in folders:
         if len(names := [*dict.fromkeys(file.run for file in folder.files)]) > 1:
             _rename([file for name in names for file in by_run[name]], names)
-
-
-def _grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
 
 
 def _unnumbered(path: str) -> tuple[str, ...]:
@@ -119,7 +110,7 @@ def _joined_as_hosts(folders: list[_Folder], depth: int) -> list[_Folder]:
         return folder.given_name, *own[:-depth], *own[len(own) - depth + 1 :]
 
     joined = []
-    for group in _grouped(folders, family):
+    for group in grouped_by(folders, family):
         is_one_job = len(group) > 1 and place_hosts(
             [each.files for each in group], [parts(each)[-depth] for each in group]
         )

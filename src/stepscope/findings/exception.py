@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from stepscope.knowledge import python_frames
 from stepscope.knowledge.memory_errors import bytes_asked_for
 from stepscope.knowledge.recorded import recorded_fields
+from stepscope.model.arguments import as_count
 from stepscope.model.display import printable
 from stepscope.model.finding import Finding, FindingRule
 from stepscope.model.message import listed, say, sentences
@@ -49,7 +50,7 @@ def raised_in(subject: Subject, source_root: str | None) -> Raised | None:
     finding = Finding(
         code=RULE.code,
         title=title,
-        evidence=sentences(amount, _when(subject, _whole(found.get("step")), quoted)),
+        evidence=sentences(amount, _when(subject, as_count(found.get("step")), quoted)),
         advice=advice,
         saving_ns=None,
         rank=identity.rank,
@@ -59,7 +60,7 @@ def raised_in(subject: Subject, source_root: str | None) -> Raised | None:
         run=identity.run,
         span=identity.span,
     )
-    return Raised(finding, identity.label, _whole(found.get("time_ns")) or 0, _is_lost_peer(message))
+    return Raised(finding, identity.label, as_count(found.get("time_ns")) or 0, _is_lost_peer(message))
 
 
 def _is_lost_peer(message: str) -> bool:
@@ -78,10 +79,6 @@ def first_raised(raised: Iterable[Raised | None], workers: int) -> list[Finding]
         rank = first.rank if len(same) == 1 else None
         found.append(replace(first, evidence=sentences(where, first.evidence), rank=rank))
     return found
-
-
-def _whole(value: Any) -> int | None:
-    return value if type(value) is int and 0 <= value < 2**63 else None
 
 
 def _text(text: str, most: int) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from stepscope import _native
 from stepscope.derive.forest import Forest
 from stepscope.derive.samples import is_sample
-from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, follow, sum_by
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, follow, split_by, sum_by
 from stepscope.model.kinds import FIRST_WORK_KIND, Kind, Role
 from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
@@ -121,7 +121,7 @@ def _nest_python_frames(trace: Trace, parent: Ids, depth: Integers, value: Integ
 
 def _levels(depth: Integers) -> list[Integers]:
     order = np.argsort(depth, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(depth[order])) + 1)
+    return split_by(order, depth[order])
 
 
 def merged(tree: StackTree) -> tuple[StackTree, Integers]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stepscope.model.arrays import UNKNOWN, Ids, Integers, follow, latest_match
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, follow, latest_match, split_by
 from stepscope.model.trace import Events
 
 
@@ -19,7 +19,7 @@ def outermost(events: Events, rows: Ids) -> Ids:
 
 def outermost_by_lane(events: Events, rows: Ids, lane: Ids) -> Ids:
     order = in_order(events, rows, lane)
-    parts = np.split(rows := rows[order], np.flatnonzero(np.diff(lane[order])) + 1)
+    parts = split_by(rows := rows[order], lane[order])
     reached = [np.append(UNKNOWN, np.maximum.accumulate(events.end(part)))[:-1] for part in parts]
     return rows[events.start[rows] >= np.concatenate(reached)]
 

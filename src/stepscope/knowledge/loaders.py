@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from stepscope.model.arguments import as_count
 from stepscope.model.arrays import group_numbers, sum_by
 from stepscope.model.kinds import Role
 from stepscope.model.trace import Trace
@@ -41,7 +42,7 @@ def slowest_loader(trace: Trace) -> Loader | None:
 
 
 def _count(value: Any) -> int | None:
-    return value if type(value) is int and 0 <= value < 10**9 else None
+    return as_count(value, 10**9)
 
 
 def _flag(value: Any) -> bool | None:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from stepscope.model.columns import PIECE_ROWS, Encoded
 from stepscope.model.finding import Finding
+from stepscope.model.grouping import grouped_by
 
 # "ns", "bytes" and "count" are integers with a unit; "share" runs from 0 to 1; "id" is an integer that is a name.
 Unit = Literal["ns", "bytes", "count", "id", "share", "number", "text", "flag", "json"]
@@ -116,10 +117,7 @@ class Answer:
 
 def grouped(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
     """The rows that agree in those columns, in order of first appearance."""
-    groups: dict[tuple[Any, ...], list[Row]] = {}
-    for row in rows:
-        groups.setdefault(tuple(row.get(key) for key in keys), []).append(row)
-    return list(groups.values())
+    return grouped_by(rows, lambda row: tuple(row.get(key) for key in keys))
 
 
 TRACE_ID: tuple[Unit, str] = ("id", "The trace, as in the `traces` table.")

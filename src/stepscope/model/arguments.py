@@ -60,6 +60,11 @@ def header_fields(header: Texts) -> dict[str, str]:
     return {parse_json(field[1]): field[2] for field in fields if field}
 
 
+def as_count(value: object, below: int = 2**63) -> int | None:
+    """For what stepscope or PyTorch's own dumps write: an integer from 0, and no flag, float or text."""
+    return value if type(value) is int and 0 <= value < below else None
+
+
 def as_integer(value: Any) -> int | None:
     """Writers give integers as numbers, as whole floats and as strings."""
     if isinstance(value, str):

@@ -115,6 +115,24 @@ def group_numbers(*keys: Array) -> tuple[Array, Array]:
     return numbers, order[opens]
 
 
+def earlier_equals(keys: Array) -> Array:
+    """For each row, how many rows before it have the same key."""
+    order, count = np.argsort(keys, kind="stable"), np.empty(len(keys), np.int64)
+    count[order] = np.arange(len(keys)) - np.searchsorted(ordered := keys[order], ordered)
+    return count
+
+
+def split_by(values: Array, keys: Array) -> list[Array]:
+    """`values`, cut wherever their key changes. No values give one empty part."""
+    return np.split(values, np.flatnonzero(np.diff(keys)) + 1)
+
+
+def window_at(start: Times, end: Times, times: Times) -> Ids:
+    """For each time, the last window to start by then if it has not ended, else -1. `start` is sorted."""
+    latest = np.searchsorted(start, times, "right") - 1
+    return np.where(times < follow(end, latest, UNKNOWN), latest, -1)
+
+
 def hashed_group_numbers(*columns: Array) -> tuple[Array, Array]:
     """As `group_numbers`, but in no order: it sorts one hash, however many columns there are."""
     mixed = np.zeros(len(columns[0]), np.uint64)

@@ -95,6 +95,9 @@ class Family(Labelled):
     ELEMENTWISE = 19
 
 
+MATRIX_FAMILIES = (int(Family.MATMUL), int(Family.CONVOLUTION), int(Family.ATTENTION))
+
+
 class Block(Labelled):
     """The part of a layered model that work belongs to. A block includes its projections."""
 

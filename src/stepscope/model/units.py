@@ -1,5 +1,8 @@
 """Numbers as people read them."""
 
+from collections.abc import Iterable
+from itertools import groupby
+
 from stepscope.model.message import Message, say, term
 
 UNKNOWN_TEXT = term("unknown")
@@ -43,3 +46,9 @@ def share_of(part: int | None, whole: int | None) -> float | None:
 def ranged(value: float, low: float, high: float) -> Message:
     """A modelled duration, with its range."""
     return say("{time} ({low} to {high})", time=duration(value), low=duration(low), high=duration(high))
+
+
+def number_ranges(numbers: Iterable[int]) -> list[str]:
+    """Each run of consecutive numbers, such as "0-3" and "8"."""
+    runs = ([each for _, each in run] for _, run in groupby(enumerate(sorted(set(numbers))), lambda at: at[1] - at[0]))
+    return [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]

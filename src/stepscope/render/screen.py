@@ -112,6 +112,13 @@ class Screen:
     def title(self, schema: Schema) -> None:
         self.paragraph((f"{schema.name}  ", "bold cyan"), (translate(schema.description, self.language), "dim"))
 
+    def recording_title(self, run: str, span: int) -> None:
+        self.line((say("{run}, span {span}", run=run, span=span), "bold cyan"))
+
+    def entry(self, label: str, *parts: Cell) -> None:
+        """A paragraph beside a short label, such as "Step"."""
+        self.paragraph((self.padded(label, 7), "bold cyan"), *parts)
+
     def excerpt(self, indent: int, before: str, span: str, after: str) -> None:
         """A line of a file, with `span` underlined. All three parts must be printable."""
         line, underline = underlined(before, span, after, self.width - indent)

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from stepscope.derive.stages import Pass
-from stepscope.model.arrays import Array, Floats, Ids, Integers, Mask, follow, group_numbers, median_by
+from stepscope.model.arrays import Array, Floats, Ids, Integers, Mask, earlier_equals, follow, group_numbers, median_by
 from stepscope.model.message import say, sentences
 from stepscope.model.units import duration
 from stepscope.replay.graph import Change
@@ -241,9 +241,7 @@ def _typical_transfers(ranks: Ranks) -> list[Change]:
     rows = np.flatnonzero((calls.row >= 0) & (step >= 0) & ((job.is_joined & ~job.lacks_peers) | (name >= 0)))
     name, rank_of_call, size = name[rows], calls.rank[rows], calls.size[rows]
     turn = group_numbers(rank_of_call, step[rows], calls.operation[rows])[0]
-    order = np.argsort(turn, kind="stable")
-    place = np.empty(len(rows), np.int64)
-    place[order] = np.arange(len(rows)) - np.searchsorted(turn[order], turn[order])
+    place = earlier_equals(turn)
     placed = (each * (size < 0) for each in (place, follow(np.bincount(turn), turn)))
     likeness = calls.operation[rows], job.arrivals.group_size[rows], size, *placed
     kind, firsts = group_numbers(name, *(each * (name < 0) for each in likeness))

@@ -12,7 +12,7 @@ from stepscope.derive.launches import passed_on
 from stepscope.derive.threads import driving_tracks
 from stepscope.derive.waits.calls import blocking_copies
 from stepscope.derive.waits.table import Certainty, Waits, Why
-from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, latest_match
+from stepscope.model.arrays import UNKNOWN, Ids, Integers, Mask, Times, follow, latest_match, split_by
 from stepscope.model.kinds import Family, Kind, Role
 from stepscope.model.trace import Trace
 
@@ -64,7 +64,7 @@ class Queues:
     def by_queue(self) -> list[Ids]:
         """The rows of each of the busiest device queues."""
         rows = np.flatnonzero(~self.on_host)
-        queues = np.split(rows, np.flatnonzero(np.diff(self.queue[rows])) + 1) if len(rows) else []
+        queues = split_by(rows, self.queue[rows]) if len(rows) else []
         return sorted(queues, key=len)[-_MOST_STREAMS:]
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, Mask, Times, sum_by
-from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.kinds import MATRIX_FAMILIES, Family, Kind, Role
 from stepscope.model.trace import Trace
 from stepscope.replay.graph import Change, Graph
 from stepscope.replay.host_time import HostTime
@@ -66,7 +66,7 @@ def workload_of(trace: Trace, graph: Graph, host: HostTime) -> Workload:
         {name: layer.within(start, end) for name, layer in layers.items()},
         per_step(computing, np.ones(len(computing))),
         elements,
-        np.isin(events.family[graph.queues.event], (Family.MATMUL, Family.CONVOLUTION, Family.ATTENTION)),
+        np.isin(events.family[graph.queues.event], MATRIX_FAMILIES),
         removals,
         _busy_share(trace, work, start, end),
         passes_of(trace, graph, host) if len(graph.collectives) else None,

@@ -17,11 +17,10 @@ from stepscope.knowledge.operator_costs import costed_family
 from stepscope.model.answer import Row
 from stepscope.model.arrays import Array, Codes, Floats, Ids, Mask, Times, follow, ids, is_any
 from stepscope.model.intervals import Intervals, partition
-from stepscope.model.kinds import Family, Kind
+from stepscope.model.kinds import MATRIX_FAMILIES, Family, Kind
 from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
 
-_MATRIX = (int(Family.MATMUL), int(Family.CONVOLUTION), int(Family.ATTENTION))
 ENOUGH = 0.75  # of the matrix kernels' time must have FLOPs, for any figure that rests on them
 _MOST_CALLS = 200
 
@@ -61,7 +60,7 @@ class DeviceWork:
         self.time = self.calls.time(self.duration)
         # A kernel that no rule knows may be a product too.
         is_unknown = (self.calls.of_event < 0) & (family == int(Family.OTHER))
-        self.is_matrix = is_any(family, *_MATRIX) | self.of_spenders(self.calls.flops > 0) | is_unknown
+        self.is_matrix = is_any(family, *MATRIX_FAMILIES) | self.of_spenders(self.calls.flops > 0) | is_unknown
 
     def of_spenders(self, is_chosen: Mask) -> Mask:
         return follow(is_chosen, self.calls.of_event, False)
@@ -148,7 +147,7 @@ def _outer_operators(subject: Subject, is_typical: Mask) -> tuple[Ids, Codes]:
 
 def _matrix_operators(trace: Trace) -> Ids:
     rows = trace.events.timed(trace.events.of_kind(Kind.OP))
-    kept: Ids = rows[is_any(trace.names.classify_by_words(trace.events.name[rows], costed_family), *_MATRIX)]
+    kept: Ids = rows[is_any(trace.names.classify_by_words(trace.events.name[rows], costed_family), *MATRIX_FAMILIES)]
     return kept
 
 

@@ -15,7 +15,7 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     for job in answer["job"].rows():
         if len(answer["job"]) > 1:
             screen.line()
-            screen.line((say("{run}, span {span}", run=job["run"], span=job["span"]), "bold cyan"))
+            screen.recording_title(job["run"], job["span"])
         if job["devices"] > 1:
             screen.line(say("The mean of {count} workers or devices.", count=job["devices"]))
         rows: list[list[Cell]] = [[(label, "bold"), value, (remark, "dim")] for label, value, remark in figures(job)]

@@ -17,6 +17,7 @@ from stepscope.model.inputs import HANG_DUMP
 from stepscope.model.message import listed, say, sentences, term
 from stepscope.model.source_line import SourceLine
 from stepscope.model.subject import Subject
+from stepscope.model.units import number_ranges
 from stepscope.sources.code import SourceRoot
 
 _SEPARATE_FINDINGS = 2  # more culprits with one reason and one line share a finding
@@ -147,7 +148,7 @@ class _Report:
     def waits(self) -> Iterator[Row]:
         for wait in self._verdict.waits.all:
             sides = {"waiting": wait.waiting, "absent": [] if wait.is_guess else wait.absent, "queued": wait.queued}
-            yield self._call(wait.call) | {key: ",".join(wording.spans(own)) or None for key, own in sides.items()}
+            yield self._call(wait.call) | {key: ",".join(number_ranges(own)) or None for key, own in sides.items()}
 
     def stacks(self) -> Iterator[Row]:
         sharing = defaultdict[tuple[str, tuple[Frame, ...]], list[int]](list)
@@ -155,7 +156,7 @@ class _Report:
             for thread in sorted(state.threads, key=lambda each: not (each.takes_steps or each.holds_lock)):
                 sharing[thread.name, tuple(thread.stack)].append(rank)
         for (name, stack), ranks in sharing.items():
-            shared = {"on_ranks": ",".join(wording.spans(ranks)), "thread": name}
+            shared = {"on_ranks": ",".join(number_ranges(ranks)), "thread": name}
             yield from (shared | {"depth": depth} | frame._asdict() for depth, frame in enumerate(stack))
 
     def findings(self) -> Iterator[Finding]:

@@ -1,9 +1,9 @@
 """`hang` in a terminal: the culprits, and then the other ranks by what they wait in."""
 
-from stepscope.analyses.hang.wording import named, spans
+from stepscope.analyses.hang.wording import named
 from stepscope.model.answer import Answer, grouped
 from stepscope.model.message import listed, say, sentences
-from stepscope.model.units import counted
+from stepscope.model.units import counted, number_ranges
 from stepscope.render.findings_screen import draw_findings
 from stepscope.render.screen import Screen
 
@@ -40,7 +40,7 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
         place = {key: rows[0][key] for key in ("run", "span") if key in rows[0]}
         own = Answer([answer["ranks"].schema.table(rows)])
         if place:
-            screen.line((say("{run}, span {span}", **place), "bold cyan"))
+            screen.recording_title(**place)
         screen.paragraph("", (gist(own), "bold"))
         screen.line()
         is_here = [all(getattr(finding, key) == value for key, value in place.items()) for finding in answer.findings]
@@ -55,10 +55,10 @@ def _draw_waiting(screen: Screen, answer: Answer, top: int | None) -> None:
     waiting = [row for row in answer["ranks"].rows() if row["role"] in ("victim", "waiting")]
     lines: list[list[str]] = [
         [
-            listed(spans(row["rank"] for row in rows), ",", 8),
+            listed(number_ranges(row["rank"] for row in rows), ",", 8),
             rows[0]["operation"],
             listed(dict.fromkeys(row["group"] or "" for row in rows), most=2),
-            listed(spans(row["waits_for"] for row in rows if row["waits_for"] is not None), ",", 8),
+            listed(number_ranges(row["waits_for"] for row in rows if row["waits_for"] is not None), ",", 8),
             "" if rows[0]["because_of"] is None else str(rows[0]["because_of"]),
             f"{rows[0]['file']}:{rows[0]['line']}" if rows[0]["file"] else "",
         ]

@@ -1,7 +1,6 @@
 """The words for a hang: each culprit's evidence, title and advice."""
 
 from collections.abc import Iterable
-from itertools import groupby
 
 from stepscope.analyses.hang import blame as reasons
 from stepscope.analyses.hang.blame import Blame
@@ -9,7 +8,7 @@ from stepscope.analyses.hang.job import Job
 from stepscope.analyses.hang.rank_state import Call, Group, RankState
 from stepscope.knowledge import hang_dump
 from stepscope.model.message import capitalised, listed, say, sentences
-from stepscope.model.units import duration
+from stepscope.model.units import duration, number_ranges
 
 _SAME_ORDER = say(
     "Have every rank issue the same collectives in the same order. Look for a branch, a `continue` or a caught "
@@ -55,17 +54,11 @@ def advice(blame: Blame) -> str:
     return _SAME_ORDER if blame.reason == reasons.MISMATCH and is_elsewhere else _ADVICE[blame.reason]
 
 
-def spans(ranks: Iterable[int]) -> list[str]:
-    """Such as "0-3" and "8"."""
-    runs = ([rank for _, rank in run] for _, run in groupby(enumerate(sorted(set(ranks))), lambda at: at[1] - at[0]))
-    return [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-
-
 def named(ranks: Iterable[int]) -> str:
     ranks = list(ranks)
     if len(ranks) == 1:
         return say("rank {rank}", rank=ranks[0])
-    return say("ranks {ranks}", ranks=listed(spans(ranks), most=8))
+    return say("ranks {ranks}", ranks=listed(number_ranges(ranks), most=8))
 
 
 def title(reason: str, ranks: list[int], is_certain: bool) -> str:

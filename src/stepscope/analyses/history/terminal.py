@@ -107,7 +107,7 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
         if len(places) > 1:
             if index:
                 screen.line()
-            screen.line((say("{run}, span {span}", run=place[0], span=place[1]), "bold cyan"))
+            screen.recording_title(*place)
         _draw_recording(screen, _of_recording(answer, place, recordings), top)
     screen.notes(answer.notes)
 
@@ -125,19 +125,15 @@ def _of_recording(answer: Answer, place: tuple[str, int], recordings: dict[int, 
     )
 
 
-def _entry(screen: Screen, label: str, text: str) -> None:
-    screen.paragraph((screen.padded(label, 7), "bold cyan"), text)
-
-
 def _draw_recording(screen: Screen, answer: Answer, top: int | None) -> None:
     draw_findings(screen, answer.findings)
-    _entry(screen, say("Run"), sentences(gist(answer), doubt(answer) or ""))
+    screen.entry(say("Run"), sentences(gist(answer), doubt(answer) or ""))
     _draw_curve(screen, answer)
     shares = sorted(lost_shares(answer).items(), key=lambda pair: -pair[1])
     if lost := [
         say("{part} {share}", part=term(part), share=percent(share)) for part, share in shares if share > _NOTABLE
     ]:
-        _entry(screen, say("Lost"), joined(", ", lost))
+        screen.entry(say("Lost"), joined(", ", lost))
     changes, stalls = answer["changes"], answer["stalls"]
     order = sorted(
         range(len(changes)),

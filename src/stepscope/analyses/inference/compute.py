@@ -1,6 +1,5 @@
 """A server's iterations by mode, by load and by batch size."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import median, median_low
@@ -8,6 +7,7 @@ from statistics import median, median_low
 from stepscope.analyses.inference.replicas import place, replicas_of
 from stepscope.analyses.inference.tables import BETWEEN_TOKENS, ITERATIONS, LOAD, MODES, SERVING, TABLES
 from stepscope.analyses.inference.worker import Worker, worker_of
+from stepscope.analyses.step_statistics import tails
 from stepscope.knowledge import serving_marks
 from stepscope.model.answer import Answer, Row, grouped
 from stepscope.model.message import say, term
@@ -111,13 +111,8 @@ def _median(values: list[int]) -> int | None:
 
 
 def _spread(values: list[int]) -> Row:
-    """Percentiles are by nearest rank."""
     ordered = sorted(values)
-    tails = {
-        f"p{percentile}_ns": ordered[math.ceil(len(ordered) * percentile / 100) - 1] if len(ordered) >= least else None
-        for percentile, least in ((90, 10), (99, 100))
-    }
-    return tails | {"median_ns": _median(ordered), "max_ns": max(ordered, default=None)}
+    return tails(ordered) | {"median_ns": _median(ordered), "max_ns": max(ordered, default=None)}
 
 
 def _mode(mode: str | None, leaders: list[Worker], whole: int) -> Row:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from stepscope.model.answer import TRACE_AND_DEVICE, Row, Schema, Table
-from stepscope.model.arrays import UNKNOWN, Array, Ids, follow
+from stepscope.model.arrays import UNKNOWN, Array, Ids, follow, split_by
 from stepscope.model.subject import Subject
 
 LAUNCHES = Schema.of(
@@ -27,7 +27,7 @@ def per_trace(subject: Subject) -> Table:
     work = work[follow(events.start, events.launch[work], UNKNOWN) != UNKNOWN]
     work = work[np.argsort(events.track[work], kind="stable")]
     work_per_launch = np.bincount(events.launch[work], minlength=len(events))
-    queues = np.split(work, np.flatnonzero(np.diff(events.track[work])) + 1) if len(work) else []
+    queues = split_by(work, events.track[work]) if len(work) else []
     return LAUNCHES.table((_queue_row(subject, queue, work_per_launch) for queue in queues), trace_id=subject.trace_id)
 
 

@@ -14,6 +14,7 @@ from stepscope.model.arrays import group_numbers, listed, sum_by
 from stepscope.model.kinds import Block
 from stepscope.model.message import say, term
 from stepscope.model.subject import Subject
+from stepscope.model.units import number_ranges
 
 _BLOCK: ColumnSpecs = {"block": ("text", "One of " + ", ".join(f"`{each.label}`" for each in Block) + ".")}
 _TIMES: ColumnSpecs = {
@@ -107,13 +108,10 @@ def _types(rows: list[Row]) -> Table:
     for blocks, numbers in by_type.items():
         times = {key: [row[key] for n in numbers for row in by_layer[n] if row[key] is not None] for key in _TIMES}
         totals = {key: sum(values) for key, values in times.items() if values}
-        types.append({"blocks": blocks or None, "layers": len(numbers), "numbers": _spelt(numbers), **totals})
+        types.append(
+            {"blocks": blocks or None, "layers": len(numbers), "numbers": ", ".join(number_ranges(numbers)), **totals}
+        )
     return LAYER_TYPES.table(types)
-
-
-def _spelt(numbers: list[int]) -> str:
-    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def _is_pipeline_stage(subject: Subject, found: Layers) -> bool:

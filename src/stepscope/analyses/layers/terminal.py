@@ -23,7 +23,7 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
         if index:
             screen.line()
         if len(models) > 1:
-            screen.line((say("{run}, span {span}", **place), "bold cyan"))
+            screen.recording_title(**place)
         screen.line(
             (say("{count} layers, from {method}", count=model["layers"], method=_METHODS[model["found_by"]]), "bold")
         )

@@ -22,7 +22,7 @@ from stepscope.model.kinds import Phase, Role
 from stepscope.model.message import say, term
 from stepscope.model.subject import Subject
 
-TABLES = (*tables.OF_TRACES, *tables.OF_SNAPSHOTS)
+TABLES = tables.ALL
 
 _PHASE_LABELS = [phase.label for phase in Phase]
 

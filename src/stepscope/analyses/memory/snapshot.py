@@ -22,7 +22,6 @@ from stepscope.model.snapshot import Action
 from stepscope.model.subject import Subject
 from stepscope.replay.allocator import EXPANDABLE, Simulated, simulate, starts_afresh
 
-_TABLES = (*tables.OF_TRACES, *tables.OF_SNAPSHOTS)
 _MOST_PINS = 1000
 _MOST_ROWS = 250_000  # of a long table, whose rows as Python objects would take several times the file
 _TRUSTED = 0.9  # the share of addresses that the model must reproduce
@@ -37,7 +36,7 @@ def answer_of(subject: Subject, limit: int, without: Sequence[str], source_root:
     return (
         concatenated(answers)
         if answers
-        else Answer.empty(_TABLES, say("The snapshot is empty: nothing was allocated."))
+        else Answer.empty(tables.ALL, say("The snapshot is empty: nothing was allocated."))
     )
 
 
@@ -75,7 +74,7 @@ class _Device:
         found += self._of_failure(failure) if failure else []
         by_name = {table.schema.name: table for table in found}
         return Answer(
-            [by_name.get(schema.name, schema.table([])) for schema in _TABLES],
+            [by_name.get(schema.name, schema.table([])) for schema in tables.ALL],
             [*self._notes(recorded, limit)],
             [failure.finding(self._subject.identity, source_root)] if failure else [],
         )

@@ -11,7 +11,7 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     recordings = grouped(answer["modules"].rows(), "run", "span")
     for rows in recordings:
         if len(recordings) > 1:
-            screen.line((say("{run}, span {span}", run=rows[0]["run"], span=rows[0]["span"]), "bold cyan"))
+            screen.recording_title(rows[0]["run"], rows[0]["span"])
         _draw_tree(screen, rows, top or len(rows))
         screen.line()
     if len(outside := answer["outside"]):

@@ -14,7 +14,7 @@ from stepscope.knowledge.device_peaks import Peaks, peak_for, peaks_note, peaks_
 from stepscope.knowledge.operator_costs import family_of_kind
 from stepscope.model.answer import Row, Schema, Table
 from stepscope.model.arrays import Codes, Ids, Times, group_numbers, ids, sum_by
-from stepscope.model.kinds import FIRST_WORK_KIND, Family
+from stepscope.model.kinds import FIRST_WORK_KIND, MATRIX_FAMILIES, Family
 from stepscope.model.message import say
 from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
@@ -138,7 +138,7 @@ def _by_name(trace: Trace, rows: Ids, reason: Codes, time: Times) -> Iterator[Ro
 def _matrix_kernels(subject: Subject) -> Ids:
     events = subject.trace.events
     rows = events.timed(subject.chosen(events.work))
-    kept: Ids = rows[np.isin(events.family[rows], (Family.MATMUL, Family.CONVOLUTION, Family.ATTENTION))]
+    kept: Ids = rows[np.isin(events.family[rows], MATRIX_FAMILIES)]
     return kept
 
 

@@ -6,7 +6,7 @@ from stepscope.knowledge.tensor_cores import has_matrix_units, tensor_core_verdi
 from stepscope.model.answer import TRACE_ID, Answer, Row, Schema
 from stepscope.model.arrays import Ids
 from stepscope.model.intervals import Intervals
-from stepscope.model.kinds import Family, Kind
+from stepscope.model.kinds import MATRIX_FAMILIES, Kind
 from stepscope.model.message import say
 from stepscope.model.subject import Subject
 from stepscope.model.trace import Trace
@@ -44,8 +44,6 @@ ENVIRONMENT = Schema.of(
     mean_step_ns=("ns", "The mean of the chosen steps, warm-up and partial ones included."),
 )
 TABLES = (UTILISATION, ENVIRONMENT)
-
-_MATRIX_FAMILIES = (Family.MATMUL, Family.CONVOLUTION, Family.ATTENTION)
 
 
 def per_trace(subject: Subject) -> Answer:
@@ -89,7 +87,7 @@ def _figures(trace: Trace, kernels: Ids, windows: Intervals, notes: list[str]) -
     # A TPU or an NPU states no capability, and its kernels' names never show tensor cores.
     if not (has_matrix_units(trace) or (verdict > 0).any()):
         return figures
-    doubtful = int(inside[(verdict < 0) & np.isin(events.family[kernels], _MATRIX_FAMILIES)].sum()) / int(inside.sum())
+    doubtful = int(inside[(verdict < 0) & np.isin(events.family[kernels], MATRIX_FAMILIES)].sum()) / int(inside.sum())
     if (verdict >= 0).any() or not doubtful:
         figures["tensor_core_share"] = int(inside[verdict > 0].sum()) / int(inside.sum())
     if doubtful >= 0.01:

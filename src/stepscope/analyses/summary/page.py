@@ -13,7 +13,7 @@ from stepscope.analyses.kernels import page as kernels_page
 from stepscope.analyses.ops import page as ops_page
 from stepscope.analyses.set_aside import REASONS, count_column, set_aside_phrase
 from stepscope.analyses.summary.serving import modes_of, serving_sentences
-from stepscope.analyses.summary.terminal import are_iterations, checks_by_name, slowest_step, verdict_of, whose_checks
+from stepscope.analyses.summary.wording import are_iterations, checks_by_name, slowest_step, verdict_of, whose_checks
 from stepscope.findings import occasional_stall
 from stepscope.model import units
 from stepscope.model.answer import Answer, Row, grouped

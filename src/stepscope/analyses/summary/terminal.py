@@ -5,16 +5,15 @@ import os
 from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import islice
-from statistics import median
 
 from stepscope.analyses.inference.sentences import mode_phrases, serving_remarks
 from stepscope.analyses.set_aside import REASONS, count_column, set_aside_phrase
 from stepscope.analyses.summary.serving import modes_of, serving_sentences
+from stepscope.analyses.summary.wording import are_iterations, checks_by_name, slowest_step, verdict_of, whose_checks
 from stepscope.knowledge.kernel_names import short_name
-from stepscope.knowledge.serving_marks import is_engine_iteration
 from stepscope.model.answer import Answer, Row, grouped
 from stepscope.model.inputs import INPUT_OF_FINDING
-from stepscope.model.message import capitalised, joined, listed, say, sentences, term
+from stepscope.model.message import joined, listed, say, sentences, term
 from stepscope.model.units import counted, duration, percent
 from stepscope.render.cells import TIMES
 from stepscope.render.findings_screen import draw_findings
@@ -26,13 +25,6 @@ _USUAL_TOP, _TOP_BELOW_FINDINGS = 5, 3
 _MOST_WORKERS, _MOST_NAMED = 8, 4
 _PART_STYLES = {"compute": "green", "operators": "green", "communication": "blue", "copy": "magenta"}
 _PART_STYLES |= {"idle": "red", "data loading": "yellow", "waiting for the device": "cyan"}
-_HOST_PHRASES = {
-    "data loading": say("loading data"),
-    "waiting for the device": say("waiting for the device"),
-    "operators": say("in operators"),
-    "communication": say("communicating"),
-    "outside operators": say("outside operators (Python, or code that was not recorded)"),
-}
 
 
 def draw(screen: Screen, answer: Answer, top: int | None) -> None:
@@ -120,18 +112,14 @@ def _draw_conclusions(screen: Screen, answer: Answer, traces: list[Row]) -> None
         screen.line()
 
 
-def _entry(screen: Screen, label: str, *parts: Cell) -> None:
-    screen.paragraph((screen.padded(label, 7), "bold cyan"), *parts)
-
-
 def _draw_inference(screen: Screen, answer: Answer) -> None:
     if not len(answer["modes"]):
         return
     for index, phrase in enumerate(islice(mode_phrases(answer), _MOST_WORKERS)):
-        _entry(screen, "" if index else say("Speed"), (phrase, "bold"))
+        screen.entry("" if index else say("Speed"), (phrase, "bold"))
     for sentence in islice(serving_remarks(answer), _MOST_CHECKS):
-        _entry(screen, "", sentence)
-    _entry(screen, "", (say("`stepscope inference` has the details."), "dim"))
+        screen.entry("", sentence)
+    screen.entry("", (say("`stepscope inference` has the details."), "dim"))
     screen.line()
 
 
@@ -153,45 +141,15 @@ def _draw_subject(screen: Screen, answer: Answer, traces: list[Row]) -> None:
     longest = max((trace["duration_ns"] for trace in traces if trace["duration_ns"] is not None), default=None)
     events = counted(sum(trace["events"] for trace in traces), "event")
     facts.append(say("{events} over {time}", events=events, time=duration(longest)) if longest else events)
-    _entry(screen, say("Trace"), (os.path.basename(first["path"]) if len(traces) == 1 else first["run"], "bold"))
-    _entry(screen, "", joined(", ", facts))
-
-
-def checks_by_name(answer: Answer) -> list[list[Row]]:
-    """The rows of each check that failed or left a note, warnings first."""
-    checks = (check for check in answer["checks"].rows() if check["level"] != "missing")
-    return grouped(sorted(checks, key=lambda check: check["level"] != "warning"), "check")
-
-
-def whose_checks(answer: Answer, same: list[Row]) -> str:
-    """The workers that a check concerns, starting with the one whose message is shown."""
-    labels = {
-        row["trace_id"]: row["worker"] if row["rank"] is None else f"rank {row['rank']}"
-        for row in answer["traces"].rows()
-    }
-    first, *others = dict.fromkeys(row["trace_id"] for row in same)
-    everyone = len(others) + 1 == len(labels)
-    if len({row["message"] for row in same}) == 1 or not others:
-        return say("all workers") if everyone else listed(labels[each] for each in (first, *others))
-    rest = say("all workers") if everyone else listed(labels[each] for each in others)
-    return say("{worker}; likewise {others}", worker=labels[first], others=rest)
-
-
-def slowest_step(rows: list[Row]) -> Row:
-    """A worker with no steps, such as a coordinator, does not set the step of those that have them."""
-    return max(rows, key=lambda row: (row["method"] != "window", row["median_ns"]))
-
-
-def are_iterations(step: Row) -> bool:
-    """Whether a server marked these steps. Each mark is named after its batch, so no one name repeats."""
-    return bool(step["anchor"]) and is_engine_iteration(step["anchor"])
+    screen.entry(say("Trace"), (os.path.basename(first["path"]) if len(traces) == 1 else first["run"], "bold"))
+    screen.entry("", joined(", ", facts))
 
 
 def _draw_trust(screen: Screen, answer: Answer, trace_count: int) -> None:
     checks = checks_by_name(answer)
     warned = answer["checks"].where(level="warning")
     verdict = (say("Read with care."), "bold yellow") if warned else (say("Good: no check failed."), "green")
-    _entry(screen, say("Trust"), verdict, (say(" `stepscope health` has the details.") if checks else "", "dim"))
+    screen.entry(say("Trust"), verdict, (say(" `stepscope health` has the details.") if checks else "", "dim"))
     for same in checks[:_MOST_CHECKS]:
         first, where = same[0], say(" ({remark})", remark=whose_checks(answer, same))
         mark = "! " if first["level"] == "warning" else "- "
@@ -207,20 +165,20 @@ def _draw_step(screen: Screen, answer: Answer) -> None:
         for index, mode in enumerate(modes):
             unsaid = {count_column(reason): 0 for reason in REASONS} | {"anchor": None, "first_job_step": None}
             phrases = _step_phrases([step | mode | (unsaid if index + 1 < len(modes) else {})] * len(rows))
-            _entry(screen, "" if index else say("Step"), term(mode["mode"]), " ", *phrases)
+            screen.entry("" if index else say("Step"), term(mode["mode"]), " ", *phrases)
         if step["unprofiled_steps"]:
-            _entry(screen, "", say("All modes: "), duration(step["unprofiled_median_ns"]), _unprofiled_spread(step))
+            screen.entry("", say("All modes: "), duration(step["unprofiled_median_ns"]), _unprofiled_spread(step))
     elif step and step["unprofiled_steps"]:
-        _entry(screen, say("Step"), (duration(step["unprofiled_median_ns"]), "bold"), _unprofiled_spread(step))
-        _entry(screen, "", say("Profiled, as in the figures below: "), *_step_phrases(rows))
+        screen.entry(say("Step"), (duration(step["unprofiled_median_ns"]), "bold"), _unprofiled_spread(step))
+        screen.entry("", say("Profiled, as in the figures below: "), *_step_phrases(rows))
     else:
-        _entry(screen, say("Step"), *_step_phrases(rows))
+        screen.entry(say("Step"), *_step_phrases(rows))
     for sentence in serving_sentences(answer, step) if step else ():
-        _entry(screen, "", sentence)
+        screen.entry("", sentence)
     if sentence := verdict_of(answer["breakdown"].rows()):
-        _entry(screen, "", sentence)
+        screen.entry("", sentence)
     for message in filter(None, answer["conclusion"].columns["message"]):
-        _entry(screen, "", (message, "dim"))
+        screen.entry("", (message, "dim"))
 
 
 def _unprofiled_spread(step: Row) -> str:
@@ -254,45 +212,6 @@ def _step_phrases(rows: list[Row]) -> list[Cell]:
     remarks += [say("the slowest worker")] if len(rows) > 1 else []
     remark = say(" ({remark})", remark=joined("; ", remarks)) if remarks else ""
     return [length, spread if step["steps"] > 1 else say(" (one step, so no spread)"), (remark, "dim")]
-
-
-def verdict_of(breakdown: list[Row]) -> str:
-    """One sentence on what limits the step, from the rows of `breakdown`."""
-
-    def typical(on_device: bool) -> dict[str, float]:
-        rows = (row for row in breakdown if (row["device_id"] is not None) == on_device)
-        return {same[0]["part"]: median(row["share"] for row in same) for same in grouped(rows, "part")}
-
-    device, host = typical(True), typical(False)
-    busiest = max(host, key=host.__getitem__, default=None)
-    if host.get("data loading", 0) > max(device.get("idle", 1) / 2, 0.05):
-        busiest = "data loading"
-    on_host = None
-    if busiest:
-        on_host = say(
-            "the host spends {share:.0%} of the time {doing}", share=host[busiest], doing=_HOST_PHRASES[busiest]
-        )
-    if not device:
-        return capitalised(say("{phrase}.", phrase=on_host)) if on_host else ""
-    if (unrecorded := device.get("unrecorded", 0)) >= 0.1:
-        return say(
-            "For {share:.0%} of the time the device's activity was not recorded, so what limits it is unknown.",
-            share=unrecorded,
-        )
-    worst = max(("idle", "communication", "copy"), key=device.__getitem__)
-    if device[worst] < 0.1:
-        return say(
-            "The device computes {share:.0%} of the time, so its kernels set the step: `stepscope efficiency` shows "
-            "how far they are from its peaks, and `stepscope layers` which blocks of the model take the time.",
-            share=device["compute"],
-        )
-    if worst == "idle":
-        idle = say("The device is idle {share:.0%} of the time", share=device["idle"])
-        return say("{phrase}.", phrase=joined("; ", (idle, on_host or "")))
-    work = say("copies") if worst == "copy" else term(worst)
-    return say(
-        "The device spends {share:.0%} of the time on {work} that no compute hides.", share=device[worst], work=work
-    )
 
 
 def _draw_breakdown(screen: Screen, answer: Answer) -> None:

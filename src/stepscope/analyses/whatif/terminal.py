@@ -30,7 +30,7 @@ def _prediction(row: Row) -> list[str | tuple[str, str]]:
 def draw(screen: Screen, answer: Answer, top: int | None) -> None:
     for row in answer["verdict"].rows():
         if len(answer["verdict"]) > 1:
-            screen.line((say("{run}, span {span}", run=row["run"], span=row["span"]), "bold cyan"))
+            screen.recording_title(row["run"], row["span"])
         if row["predicted_unprofiled_ns"] is not None:
             rest = say(
                 " a step, from {before}. The figures below hold the profiler's cost.",

@@ -9,7 +9,18 @@ from stepscope.derive.silences import SHORTEST_NS, Silences, frames_spanning, wi
 from stepscope.derive.waits.evidence import USUAL_SHARE, certainty_of, tracking
 from stepscope.derive.waits.table import Certainty, Waits, Why
 from stepscope.knowledge.python_frames import is_blocking_frame, is_sleep
-from stepscope.model.arrays import UNKNOWN, Array, Ids, Mask, Times, follow, group_numbers, max_by, median_by, sum_by
+from stepscope.model.arrays import (
+    UNKNOWN,
+    Array,
+    Ids,
+    Mask,
+    Times,
+    earlier_equals,
+    follow,
+    group_numbers,
+    median_by,
+    sum_by,
+)
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.trace import Trace
 
@@ -118,11 +129,7 @@ def _narrowed(trace: Trace, begin: Times, end: Times, done: Times) -> tuple[Time
 def _by_turn(trace: Trace, silences: Silences) -> Ids:
     """Sites that tell a step's first silence at one place from its second, and so on."""
     step = np.searchsorted(trace.steps.host_start, silences.begin, "right")
-    group, firsts = group_numbers(silences.site, step)
-    order = np.argsort(group, kind="stable")
-    turn = np.empty(len(group), np.int64)
-    turn[order] = np.arange(len(group))
-    turn -= -max_by(group, -turn, len(firsts))[group]
+    turn = earlier_equals(group_numbers(silences.site, step)[0])
     return group_numbers(silences.site, turn)[0]
 
 

@@ -9,7 +9,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepscope.formats.bytedance.timeline import Op, Timeline
-from stepscope.model.arrays import Ids, Integers, Mask, Times, follow, group_numbers, is_any, latest_match, max_by
+from stepscope.model.arrays import (
+    Ids,
+    Integers,
+    Mask,
+    Times,
+    earlier_equals,
+    follow,
+    group_numbers,
+    is_any,
+    latest_match,
+    max_by,
+)
 
 _SLACK_NS = 50_000
 
@@ -37,12 +48,12 @@ def order_of(timeline: Timeline) -> Order:
     _order_first_gradients(timeline, after)
     rows = timeline.rows_of(Op.GATHER, Op.SCATTER, Op.SEPARATE, Op.EMBEDDING, Op.CLIP)
     op, step = timeline.op[rows], timeline.step[rows]
-    place = _places(timeline.turn[rows] * len(Op) + op)
+    place = earlier_equals(timeline.turn[rows] * len(Op) + op)
     number, _ = group_numbers(step, op, place, group_of(timeline)[rows])
     meeting[rows] = len(timeline) + number
     # A wrong guess must not make a circle, so nothing waits for what began after it.
     after[follow(timeline.start, after.ravel()).reshape(2, -1) > timeline.end + _SLACK_NS] = -1
-    microbatch = _places(group_numbers(timeline.turn, timeline.op, timeline.chunk)[0])
+    microbatch = earlier_equals(group_numbers(timeline.turn, timeline.op, timeline.chunk)[0])
     return Order(after, peer, meeting, _arrivals(timeline, after, meeting), microbatch)
 
 
@@ -52,14 +63,6 @@ def group_of(timeline: Timeline) -> Ids:
     replicas, pipeline = (group_numbers(each, workers.shard)[0] for each in (workers.stage, workers.replica))
     kinds = [is_any(op, Op.GATHER, Op.SCATTER, Op.SEPARATE), op <= Op.EMBEDDING, op == Op.CLIP]
     return np.select(kinds, [replicas[timeline.worker], pipeline[timeline.worker], 0], timeline.worker)
-
-
-def _places(keys: Integers) -> Ids:
-    """How many earlier rows have the same key."""
-    order = np.argsort(keys, kind="stable")
-    places = np.empty(len(keys), np.int64)
-    places[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-    return places
 
 
 def _last(among: Ids, keys: Ids) -> Ids:
@@ -72,7 +75,7 @@ def _order_steps(timeline: Timeline, after: Ids) -> None:
     """Each stream's first operation waits for the end of the worker's step before."""
     computing = np.flatnonzero(timeline.computes)
     last = max_by(timeline.turn[computing], computing, int(timeline.turn.max()) + 1).clip(-1)
-    firsts = np.flatnonzero((_places(timeline.turn * len(Op) + timeline.stream) == 0) & (timeline.step > 0))
+    firsts = np.flatnonzero((earlier_equals(timeline.turn * len(Op) + timeline.stream) == 0) & (timeline.step > 0))
     firsts = firsts[~timeline.computes[firsts]]
     after[1, firsts] = last[timeline.turn[firsts] - 1]
 
@@ -80,7 +83,7 @@ def _order_steps(timeline: Timeline, after: Ids) -> None:
 def _order_collectives(timeline: Timeline, after: Ids) -> None:
     of_chunk = group_numbers(timeline.turn, timeline.chunk.clip(0))[0]
     forward, backward, gathers = (timeline.rows_of(op) for op in (Op.FORWARD, Op.BACKWARD, Op.GATHER))
-    firsts = forward[_places(of_chunk[forward]) == 0]
+    firsts = forward[earlier_equals(of_chunk[forward]) == 0]
     after[1, firsts] = _last(gathers, of_chunk)[firsts]
     collectives = np.flatnonzero(timeline.stream == Op.GATHER)
     reducing = collectives[timeline.op[collectives] != Op.GATHER]
@@ -106,14 +109,14 @@ def _order_messages(timeline: Timeline, direction: Op, after: Ids) -> tuple[Ids,
             after[0, messages] = computations[own]
         else:
             after[0, computations[own]] = messages
-            has_earlier = _places(timeline.turn[computations])[own] > 0
+            has_earlier = earlier_equals(timeline.turn[computations])[own] > 0
             after[0, messages[has_earlier]] = computations[own[has_earlier] - 1]
         found.append(messages[has_peer[own]])
     sends, receives = found
     pipeline = group_numbers(workers.replica, workers.shard)[0]
     both = np.append(sends, receives)
     to = np.append(workers.stage[timeline.worker[sends]] + onward, workers.stage[timeline.worker[receives]])
-    place = np.append(_places(timeline.turn[sends]), _places(timeline.turn[receives]))
+    place = np.append(earlier_equals(timeline.turn[sends]), earlier_equals(timeline.turn[receives]))
     key = group_numbers(pipeline[timeline.worker[both]], to % timeline.stages, timeline.step[both], place)[0]
     sent, received = key[: len(sends)], key[len(sends) :]
     other = latest_match(received, received, sent, sent)
@@ -124,7 +127,7 @@ def _order_first_gradients(timeline: Timeline, after: Ids) -> None:
     """A step's first receive of gradients is posted as the forward pass before their backward pass begins."""
     passes, turn = timeline.rows_of(Op.FORWARD, Op.BACKWARD), timeline.turn
     place = np.flatnonzero(timeline.op[passes] == Op.BACKWARD)
-    place = place[(_places(turn[passes[place]]) == 0) & (_places(turn[passes])[place] >= 2)]
+    place = place[(earlier_equals(turn[passes[place]]) == 0) & (earlier_equals(turn[passes])[place] >= 2)]
     receives = after[0, passes[place]]
     after[0, receives[receives >= 0]] = passes[place - 2][receives >= 0]
 
@@ -145,7 +148,7 @@ def _served(timeline: Timeline, op: Op, computations: Ids, has_peer: Mask) -> tu
     recorded, needed = (np.bincount(turn[each], minlength=count) for each in (messages, computations[has_peer]))
     served = np.flatnonzero(has_peer | (recorded > needed)[turn[computations]])
     totals = np.bincount(turn[computations[served]], minlength=count)
-    place = _places(turn[messages])
+    place = earlier_equals(turn[messages])
     if op >= Op.FORWARD_RECEIVE:  # the first stage's first can be missing
         place += (totals - recorded).clip(0)[turn[messages]]
     fits = place < totals[turn[messages]]

@@ -12,7 +12,7 @@ from stepscope.formats.bytedance.order import Order, group_of, order_of
 from stepscope.formats.bytedance.timeline import THREAD_NAME, Op, Timeline, timeline_of
 from stepscope.formats.chrome.json_draft import JsonDraft
 from stepscope.knowledge.collectives import ARGUMENT_KEYS, SEQUENCE_KEY
-from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, group_numbers, is_any
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, group_numbers, is_any, split_by
 from stepscope.model.format import Probe
 from stepscope.model.kinds import Family, Kind
 from stepscope.model.message import say
@@ -83,7 +83,7 @@ def _groups(timeline: Timeline, order: Order) -> tuple[Ids, list[_Group | None]]
     kind[timeline.op == Op.OTHER_COLLECTIVE] = 2
     group, firsts = group_numbers(kind, np.where(kind <= 2, timeline.worker, group_of(timeline)) * (kind > 0))
     _, members = group_numbers(group, timeline.worker)
-    ranks = np.split(workers.rank[timeline.worker[members]], np.flatnonzero(np.diff(group[members])) + 1)
+    ranks = split_by(workers.rank[timeline.worker[members]], group[members])
     described = (descriptions[each] for each in kind[firsts].tolist())
     return group, [
         (str(number), description, own.tolist()) if description else None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepscope.formats.records import trace_of_records
+from stepscope.model.arguments import as_count
 from stepscope.model.arrays import UNKNOWN
 from stepscope.model.flight_records import ENTRIES, THREADS
 from stepscope.model.inputs import HANG_DUMP
@@ -24,7 +25,7 @@ def whole_number(value: object) -> int | None:
     """JSON dumps quote some numbers. Negative ones stand for unknown."""
     if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value):
         return int(value)
-    return value if type(value) is int and 0 <= value < 2**63 else None
+    return as_count(value)
 
 
 def text(value: object) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from stepscope.formats.editing import Editor
 from stepscope.formats.slices import enclosing, in_order, outermost
 from stepscope.formats.xla import ROUNDING_NS, cpu, hlo
-from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, follow, hashed_group_numbers
+from stepscope.model.arrays import UNKNOWN, Array, Ids, Integers, follow, hashed_group_numbers, split_by
 from stepscope.model.kinds import Kind, Phase
 from stepscope.model.trace import Track
 
@@ -104,7 +104,7 @@ def _is_container(editor: Editor, rows: Ids, lane: Array, is_control_flow: Array
         return holds
     order = np.flatnonzero((events.duration[rows] > ROUNDING_NS) & (events.start[rows] != UNKNOWN))
     order = order[in_order(events, rows[order], lane[order])]
-    for part in np.split(order, np.flatnonzero(np.diff(lane[order])) + 1):
+    for part in split_by(order, lane[order]):
         start, duration = events.start[rows[part]], events.duration[rows[part]]
         running, after = np.append(0, np.cumsum(duration)), np.arange(len(part)) + 1
         inside = running[np.maximum(np.searchsorted(start, start + duration - ROUNDING_NS), after)] - running[after]
