@@ -189,19 +189,21 @@ def _run_rank(rank: int, store: str, scheme: str, options: argparse.Namespace) -
     os._exit(0)  # Gloo's teardown may wait for ranks that have gone
 
 
-def record(scheme: str, options: argparse.Namespace) -> bool:
-    """Runs the scheme in fresh processes, so that it has only its own groups. Forking spares them the imports."""
+def fork_ranks(count: int, run_rank: Callable[..., None], *arguments: object) -> bool:
+    """Calls `run_rank(rank, store, *arguments)` in a fork for each rank. Returns whether all of them succeeded."""
     with tempfile.TemporaryDirectory() as scratch:
-        context = multiprocessing.get_context("fork")
-        ranks = [
-            context.Process(target=_run_rank, args=(rank, f"{scratch}/store", scheme, options))
-            for rank in range(options.ranks)
-        ]
+        fork = multiprocessing.get_context("fork")
+        ranks = [fork.Process(target=run_rank, args=(rank, f"{scratch}/store", *arguments)) for rank in range(count)]
         for process in ranks:
             process.start()
         for process in ranks:
             process.join()
     return not any(process.exitcode for process in ranks)
+
+
+def record(scheme: str, options: argparse.Namespace) -> bool:
+    """Runs the scheme in fresh processes, so that it has only its own groups. Forking spares them the imports."""
+    return fork_ranks(options.ranks, _run_rank, scheme, options)
 
 
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:

@@ -8,11 +8,9 @@ kernel limits to a rate. That needs Linux, `ip` and `tc`. It runs in a network n
 
 import argparse
 import datetime
-import multiprocessing
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import parallel_jobs
@@ -102,14 +100,7 @@ def _run_rank(rank: int, store: str, scheme: str, out: Path) -> None:
 
 
 def record(scheme: str, out: Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        fork = multiprocessing.get_context("fork")
-        ranks = [fork.Process(target=_run_rank, args=(rank, f"{scratch}/store", scheme, out)) for rank in range(4)]
-        for process in ranks:
-            process.start()
-        for process in ranks:
-            process.join()
-    if any(process.exitcode for process in ranks):
+    if not parallel_jobs.fork_ranks(4, _run_rank, scheme, out):
         sys.exit(f"{scheme} failed")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from stepscope.analyses.replay_report import can_be_replayed
 from stepscope.budget.evidence import Reading
 from stepscope.budget.format import ANY, Limit
-from stepscope.findings import cpu_starvation, preconditions
+from stepscope.findings import preconditions
 from stepscope.findings.proposing import failure_of
 from stepscope.findings.registry import rules
 from stepscope.model.answer import Answer
@@ -15,15 +15,13 @@ from stepscope.model.message import joined, say, sentences
 from stepscope.model.subject import Subject
 from stepscope.model.units import counted
 
-_OF_THE_MACHINE = cpu_starvation.RULE.code  # so `any` leaves it out: a busy runner is no regression
-
 
 def forbidden_findings(subject: Subject, limit: Limit, summary: Answer) -> Iterator[Reading]:
     """`summary` is that of the subject's whole recording."""
     if subject.trace.input != TIMELINE.name:
         yield _of_other_input(limit, summary)
         return
-    covered = [code for code in rules() if limit.target == ANY and code != _OF_THE_MACHINE]
+    covered = [code for code, rule in rules().items() if limit.target == ANY and not rule.is_of_the_machine]
     forbidden = [each for each in summary.findings if each.code == limit.target or each.code in covered]
     if own := [each for each in forbidden if each.trace_id == subject.trace_id]:
         yield _breach(own)

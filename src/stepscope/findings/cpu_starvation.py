@@ -60,4 +60,5 @@ RULE = FindingRule(
     ),
     propose=propose,
     preconditions=(_why_not_timed,),
+    is_of_the_machine=True,
 )

@@ -32,4 +32,5 @@ RULE = FindingRule(
     preconditions=(partial(unmarked, Role.DATA_LOADING), preconditions.why_no_host_calls),
     is_sporadic=True,
     straggler_reason="data-loading",
+    least_steps=2,  # one slow batch is a stall, or a busy machine
 )

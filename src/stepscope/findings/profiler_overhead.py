@@ -7,12 +7,12 @@ from stepscope.model.kinds import Kind
 from stepscope.model.message import say
 from stepscope.replay.graph import Change
 
-LEAST_SHARE = 0.25  # of the step. Less is only taken out of the other savings.
+_LEAST_SHARE = 0.25  # of the step. Less is only taken out of the other savings.
 
 
 def propose(case: Case) -> Candidate | None:
     events, time = case.trace.events, case.rank.overhead
-    if (amount := case.per_step(time)) <= LEAST_SHARE * case.step_ns:
+    if (amount := case.per_step(time)) <= _LEAST_SHARE * case.step_ns:
         return None
     kind = events.kind[case.own(case.host.rows)]
     frames, operators = (int((kind == int(each)).sum()) // len(case.steps) for each in (Kind.PYTHON, Kind.OP))
@@ -39,4 +39,6 @@ RULE = FindingRule(
     advice=say("Take step times from a recording without --stacks (with_stack=False), and use this one for its lines."),
     propose=propose,
     preconditions=(preconditions.why_no_operators,),
+    is_recording_cost=True,
+    least_share=_LEAST_SHARE,
 )

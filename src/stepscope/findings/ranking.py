@@ -8,23 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from stepscope.findings import (
-    cold_start,
-    cpu_starvation,
     expert_imbalance,
     exposed_communication,
-    input_pipeline,
-    occasional_stall,
     pipeline_bubble,
-    profiler_overhead,
     sequence_imbalance,
     stage_imbalance,
     straggler,
 )
-from stepscope.findings.candidate import LEAST_SAVING, Candidate, are_slow
+from stepscope.findings.candidate import Candidate, are_slow
 from stepscope.findings.proposing import Proposals
 from stepscope.findings.registry import rules
 from stepscope.model.arrays import Floats, Mask
-from stepscope.model.finding import Finding, FindingRule
+from stepscope.model.finding import LEAST_SAVING, Finding, FindingRule
 from stepscope.model.message import say, sentences
 from stepscope.model.units import duration
 from stepscope.replay.balance import Balance
@@ -36,8 +31,6 @@ from stepscope.replay.stragglers import find_stragglers, lateness, victims_of
 
 _MOST_TITLES = 8
 _LEAST_WORK = 10  # kernels and copies, in a lone step or in inferred ones
-_OVERHEAD, _STALL = profiler_overhead.RULE.code, occasional_stall.RULE.code
-_STARVATION = cpu_starvation.RULE.code
 
 
 class Search(NamedTuple):
@@ -68,20 +61,21 @@ def findings(ranks: Ranks, proposed: Sequence[Proposals]) -> Search:
     fixes = [each.fix for each in stragglers]
     weighed += _imbalances(ranks, fixes, [each.cost.value for each in origins if each.reason == "long-stage"])
     judge = _Judge(ranks, proposed, fixes)
-    codes = sorted({code for each in proposed for code in each})
-    faults = [code for code in codes if code != _STARVATION]
-    for code in sorted(faults, key=lambda code: (code == _STALL, rules()[code].is_residual, code == _OVERHEAD)):
-        weighed += judge.weighed(code, {finding.code for _, finding in weighed})
+    proposing = [rules()[code] for code in sorted({code for each in proposed for code in each})]
+    faults = [rule for rule in proposing if not rule.is_of_the_machine]
+    for rule in sorted(faults, key=lambda rule: (rule.is_last_resort, rule.is_residual, rule.is_recording_cost)):
+        weighed += judge.weighed(rule, {finding.code for _, finding in weighed})
     pair = judge.together()
     weighed += [(finding.saving_ns or 0, finding) for finding in pair if weighed]
     weighed = pipeline_bubble.with_bubble(
         weighed, [rank.stage_times for rank in ranks.ranks], is_trusted=ranks.are_trusted
     )
     found = [finding for _, finding in sorted(weighed, key=lambda pair: -pair[0])] or pair
-    if found and found[0].code == cold_start.RULE.code:  # what is left is too little to predict from
+    if found and rules()[found[0].code].hides_the_rest:
         found = [replace(each, saving_ns=None, saving_low_ns=None, saving_high_ns=None) for each in found]
-    if _STARVATION in codes:  # it comes last, since the others are faults on any machine
-        found += [finding for _, finding in judge.weighed(_STARVATION, set())]
+    for rule in proposing:
+        if rule.is_of_the_machine:  # last, since the others are faults on any machine
+            found += [finding for _, finding in judge.weighed(rule, set())]
     return Search(found, judge.undecided, judge.is_fragment, ranks.ranks[0].serves)
 
 
@@ -114,7 +108,7 @@ def _imbalances(ranks: Ranks, fixes: list[Fix], long_stage_costs: list[float]) -
 
 
 class _Judge:
-    """Weighs one code after another, for the job without its stragglers, the profiler's overhead and starvation."""
+    """Weighs one rule after another, for the job without its stragglers, the profiler's overhead and starvation."""
 
     def __init__(self, ranks: Ranks, proposed: Sequence[Proposals], fixes: list[Fix]) -> None:
         self.ranks, self.proposed, self.fixes = ranks, proposed, fixes
@@ -125,10 +119,10 @@ class _Judge:
         self._too_small: list[tuple[float, str, _Trial]] = []
         self._host_fixes: list[Change] = []
 
-    def weighed(self, code: str, found: set[str]) -> list[tuple[float, Finding]]:
+    def weighed(self, rule: FindingRule, found: set[str]) -> list[tuple[float, Finding]]:
         """The finding, if any, with the time at stake, by which it is ranked even where no saving can be given."""
-        ranks, rule = self.ranks, rules()[code]
-        done = self.fixes if code == _OVERHEAD else [*self.fixes, *ranks.unstarved]
+        ranks, code = self.ranks, rule.code
+        done = self.fixes if rule.is_recording_cost else [*self.fixes, *ranks.unstarved]
         groups = _alike(self.proposed, code, {fix.index for fix in self.fixes})
         trials = [_trial(ranks, self.proposed, code, having, done) for having in groups]
         having, changes, saved = max(trials, key=lambda trial: trial.saved[0].mean() if trial.saved else 0)
@@ -141,16 +135,16 @@ class _Judge:
 
         counts = np.ones(len(self._measured), bool) if rule.is_sporadic else ~are_slow(self._measured)
         steps = ranks.typical(ranks.baseline(done))[counts]
-        saved = [each[counts] for each in self._after_host_fixes(code, changes, done, saved)]
+        saved = [each[counts] for each in self._after_host_fixes(rule, changes, done, saved)]
         most = max(saved, key=np.mean)
         is_for_absent_peers = change.transfer != 1 and ranks.share_lacking_peers * steps.mean() > most.mean() / 2
         is_for_absent_peers |= (
             change.transfer != 1 and not ranks.are_trusted and ranks.share_lacking_peers > LEAST_SAVING
         )
         judged = most if is_for_absent_peers else saved[0]
-        least = (profiler_overhead.LEAST_SHARE if code == _OVERHEAD else LEAST_SAVING) * float(steps.mean())
+        least = rule.least_share * float(steps.mean())
         if judged.mean() <= least or not self._leaves_room(change, having):
-            if not rule.is_sporadic and not is_for_absent_peers and code != _OVERHEAD:
+            if not rule.is_sporadic and not is_for_absent_peers and not rule.is_recording_cost:
                 self._too_small.append((float(judged.mean()), code, _Trial(having, changes, saved)))
             return []
         if not _is_usual(judged, least, rule):
@@ -162,11 +156,11 @@ class _Judge:
         else:
             candidate = exposed_communication.with_matched_calls(candidate, ranks.job, index)
             others = [
-                *self._if_overhead_differs(code, changes, saved[0], counts),
-                *self._if_starved(code, changes, counts),
+                *self._if_overhead_differs(rule, changes, saved[0], counts),
+                *self._if_starved(rule, changes, counts),
             ]
             saving = estimate(ranks, [*saved, *others])
-        if (change.host or change.without_waits) and code != _OVERHEAD:
+        if (change.host or change.without_waits) and not rule.is_recording_cost:
             self._host_fixes = _added(self._host_fixes, changes)
         return [(float(judged.mean()), _finding(ranks, index, code, candidate, saving, len(having) == 1))]
 
@@ -203,32 +197,36 @@ class _Judge:
             return True
         return any(self.ranks.ranks[index].workload.busy_share < 1 - LEAST_SAVING for index in having)
 
-    def _after_host_fixes(self, code: str, changes: list[Change], done: list[Fix], saved: list[Floats]) -> list[Floats]:
+    def _after_host_fixes(
+        self, rule: FindingRule, changes: list[Change], done: list[Fix], saved: list[Floats]
+    ) -> list[Floats]:
         """Launches, and the cost of recording the code that is to go, get only what the other fixes leave."""
-        if not self._host_fixes or not (rules()[code].is_residual or code == _OVERHEAD):
+        if not self._host_fixes or not (rule.is_residual or rule.is_recording_cost):
             return saved
         others, both = (
             savings(self.ranks, each, done) for each in (self._host_fixes, _added(self._host_fixes, changes))
         )
         return [np.minimum(alone, two - one) for alone, one, two in zip(saved, others, both, strict=True)]
 
-    def _if_overhead_differs(self, code: str, changes: list[Change], saved: Floats, counts: Mask) -> list[Floats]:
+    def _if_overhead_differs(
+        self, rule: FindingRule, changes: list[Change], saved: Floats, counts: Mask
+    ) -> list[Floats]:
         """The savings if recording cost less than is estimated, and if it cost more."""
-        if not self.ranks.without_overhead or (rules()[code].is_residual and self._host_fixes):
+        if not self.ranks.without_overhead or (rule.is_residual and self._host_fixes):
             return []
         overhead = saved
-        if code != _OVERHEAD:
-            [unprofiled] = self._if_starved(code, changes, counts) or [saved]
+        if not rule.is_recording_cost:
+            [unprofiled] = self._if_starved(rule, changes, counts) or [saved]
             overhead = savings(self.ranks, changes, self.fixes)[0][counts] - unprofiled
         return [saved + overhead * UNCERTAINTY, saved - overhead * UNCERTAINTY]
 
-    def _if_starved(self, code: str, changes: list[Change], counts: Mask) -> list[Floats]:
+    def _if_starved(self, rule: FindingRule, changes: list[Change], counts: Mask) -> list[Floats]:
         """The saving on a host that stays starved."""
         ranks = self.ranks
         if (
             ranks.unstarved is ranks.without_overhead
-            or code == _OVERHEAD
-            or (rules()[code].is_residual and self._host_fixes)
+            or rule.is_recording_cost
+            or (rule.is_residual and self._host_fixes)
         ):
             return []
         return [savings(ranks, changes, [*self.fixes, *ranks.without_overhead])[0][counts]]
@@ -271,9 +269,7 @@ def _is_usual(saving: Floats, least: float, rule: FindingRule) -> bool:
     """Whether the saving is more than one unlucky step. Noise among the steps only widens its range."""
     if np.median(saving) > least:
         return True
-    if rule.code == input_pipeline.RULE.code:  # one slow batch is a stall, or a busy machine
-        return int(np.count_nonzero(saving > least)) > 1
-    return rule.is_sporadic
+    return rule.is_sporadic and int(np.count_nonzero(saving > least)) >= rule.least_steps
 
 
 def _finding(
