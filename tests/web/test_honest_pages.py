@@ -130,6 +130,19 @@ def test_a_report_says_what_it_holds_and_what_was_not_read(served):
     assert header == f"attachment; filename*=UTF-8''{quote(CHINESE_RUN)}.html"
 
 
+def test_whatever_is_shared_names_the_files_that_its_runs_skipped(logs, served, tmp_path):
+    odd, deep = (stepscope.load(logs, run=name, worker=worker) for name, worker in (("odd", "cut*"), ("deep", None)))
+    odd.report(tmp_path / "odd.xlsx")
+    deep.diff(odd, output=tmp_path / "diff.html")
+    for text in (
+        str([*openpyxl.load_workbook(tmp_path / "odd.xlsx")["Contents"].values]),
+        (tmp_path / "diff.html").read_text(encoding="utf-8"),
+        served.get("api/view", page="diff", before="0:deep", after="0:odd").text,
+    ):
+        assert "all steps (1-40); skipped report.nsys-rep, trace.json." in text
+        assert text.count("; skipped ") == 1
+
+
 def test_the_notes_of_a_workbook_name_their_run(logs, tmp_path):
     stepscope.load(logs, run=["deep", CHINESE_RUN]).report(tmp_path / "book.xlsx")
     notes = [row[3] or "" for row in openpyxl.load_workbook(tmp_path / "book.xlsx")["Contents"].values]
@@ -144,6 +157,7 @@ def test_a_range_of_steps_is_chosen_and_a_query_outlives_it(page, served):
     visit(page, f"{served.url}sql?run={CHINESE_RUN}")
     editor = page.locator("textarea")
     editor.fill(query := "select count(*) as n from events where kind = 'kernel'")
+    expect(page.locator("[name=last_step]")).to_have_count(0)  # all steps are no range, so its end would be blank
     choose(page, page.locator("[name=steps]"), "2")
     choose(page, page.locator("[name=last_step]"), "2-5")
     choose(page, page.locator("[name=steps]"), "3-5")

@@ -79,6 +79,11 @@ class Catalog:
         """
         self._refresh(retry=True)
 
+    def _trace_set(self, members: list[TraceHandle], errors: list[FileError]) -> TraceSet:
+        skipped = tuple(file for file in self._seen if file.status == "skipped")
+        captures = captures_among(self._seen)
+        return TraceSet(self._roots, dict(enumerate(members)), errors, self._cache, captures=captures, skipped=skipped)
+
     def _refresh(self, *, retry: bool, confined: bool = False) -> None:
         with self._refreshing:
             self._require_open()
@@ -125,9 +130,7 @@ class Catalog:
             errors = [*self._errors, *(FileError(each.file.source.path, each.error) for each in entries if each.error)]
         if not members:
             raise UsageError(say("no trace is ready; call wait(), and see files() for the state of each"))
-        traces = TraceSet(
-            self._roots, dict(enumerate(members)), errors, self._cache, captures=captures_among(self._seen)
-        )
+        traces = self._trace_set(members, errors)
         return Run(traces.select(Selection.of(choices)))
 
     def close(self) -> None:
@@ -235,4 +238,4 @@ class ServedCatalog(Catalog):
         """The traces that are ready, which may be none."""
         with self._changed:
             members = [member for entry in self._entries.values() for member in entry.members]
-            return TraceSet(self._roots, dict(enumerate(members)), [], self._cache, captures=captures_among(self._seen))
+            return self._trace_set(members, [])

@@ -1,6 +1,7 @@
-"""Says which recordings, workers and steps a set of traces holds."""
+"""Says which recordings, workers and steps a set of traces holds, and which files beside them it skipped."""
 
 from collections.abc import Iterable
+from os.path import basename
 
 from stepscope.engine.selection import Ranges
 from stepscope.engine.trace_set import TraceSet
@@ -43,4 +44,7 @@ def _phrase(run: str, span: int, traces: TraceSet) -> str:
         parts.append(
             say("only steps {steps}", steps=steps) if traces.steps else say("all steps ({steps})", steps=steps)
         )
+    runs = {run, *(member.file.own_run for member in traces.members.values())}
+    if skipped := [basename(file.source.path) for file in traces.skipped if file.run in runs]:
+        parts.append(say("skipped {files}", files=listed(skipped, most=_MOST_NAMED)))
     return joined("; ", parts)

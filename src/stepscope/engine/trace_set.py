@@ -106,6 +106,7 @@ class TraceSet:
     # The function that ran while the files were being read, and those of its results that have not been used yet.
     precomputed: tuple[PerTraceFunction | None, dict[int, HeldResult]] = field(default_factory=lambda: (None, {}))
     aside: tuple[DiscoveredFile, ...] = ()  # chosen, but no workers of the job, and so left out
+    skipped: tuple[DiscoveredFile, ...] = ()  # could be taken for traces, but hold none that is read
     is_chosen: bool = False  # a selection has been applied
 
     @classmethod
@@ -135,6 +136,7 @@ class TraceSet:
         function = precompute if len(files) > 1 or executor else None
         keep: Keep = "nothing" if function or executor else keep_mode(len(files), cache)
         unread = cls(roots, {}, failures(discovery), cache, selection.steps, captures_among(discovery.files), executor)
+        unread = replace(unread, skipped=tuple(discovery.with_status("skipped")))
         sizes = Counter((file.run, file.span) for file in files)
         tasks = [unread._task(n, file, None, function, sizes[file.run, file.span]) for n, file in enumerate(files)]
         chosen = executor_for(tasks, executor) if keep == "nothing" else THREADS

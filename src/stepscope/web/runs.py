@@ -112,7 +112,7 @@ def _selectors(workspace: Workspace, recording: TraceSet, traces: TraceSet, quer
     if (ranges or steps) and not has_many:
         firsts, lasts = _step_choices([n for first, last in ranges for n in range(first, last + 1)], steps, context)
         selectors.append(("steps", t("Step"), firsts, steps))
-        selectors += [("last_step", t("to"), lasts, steps)] if len(firsts) > 2 else []
+        selectors += [("last_step", t("to"), lasts, steps)] if len(firsts) > 2 and lasts else []
     return context.render(
         "selectors.html",
         selectors=[(name, label, list(options.items()), chosen) for name, label, options, chosen in selectors],
@@ -129,8 +129,8 @@ def _step_choices(numbers: list[int], chosen: str, context: PageContext) -> tupl
     is_range = last > first
     firsts = everything | {f"{n}-{last}" if is_range and n < last else str(n): str(n) for n in numbers}
     lasts = {f"{first}-{n}" if n > first else str(n): str(n) for n in numbers if n >= first}
-    if chosen not in firsts or chosen not in lasts:  # all of them, or a choice that only an address can make
-        return firsts | ({chosen: chosen} if chosen else {}), {chosen: ""} | lasts
+    if chosen not in firsts or chosen not in lasts:  # all of them, or a choice that only an address can make: no range
+        return firsts | ({chosen: chosen} if chosen else {}), {}
     return firsts, lasts
 
 
