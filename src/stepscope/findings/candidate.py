@@ -16,7 +16,6 @@ from stepscope.findings.kernel_work import KernelWork
 from stepscope.findings.sampled import SampledLine, line_that_holds, samples_of
 from stepscope.knowledge.dimensions import Dimension
 from stepscope.model.arrays import Floats, Ids, Mask, Times
-from stepscope.model.finding import LEAST_SAVING
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say, sentences
@@ -29,6 +28,7 @@ from stepscope.replay.host_time import HostTime
 from stepscope.replay.predictions import Estimate
 from stepscope.replay.rank import Rank
 
+LEAST_SAVING = 0.1  # of the step; every job has something smaller
 _SLEEP_TOLERANCE = 0.3
 _MOST_EVENTS = 20
 _SLOW_FACTOR = 2

@@ -4,9 +4,9 @@ import numpy as np
 
 from stepscope.derive.startup import startup_of
 from stepscope.findings import preconditions
-from stepscope.findings.candidate import Candidate, Case
+from stepscope.findings.candidate import LEAST_SAVING, Candidate, Case
 from stepscope.knowledge.python_frames import called_name
-from stepscope.model.finding import LEAST_SAVING, FindingRule
+from stepscope.model.finding import FindingRule
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import Role
 from stepscope.model.message import say, sentences

@@ -8,13 +8,13 @@ import numpy as np
 from stepscope.derive.timed_steps import unprofiled_steps
 from stepscope.findings import preconditions
 from stepscope.findings.advice import advice_for
-from stepscope.findings.candidate import Candidate, Case
+from stepscope.findings.candidate import LEAST_SAVING, Candidate, Case
 from stepscope.findings.holders import Holders
 from stepscope.findings.sampled import SampledLine, line_that_holds
 from stepscope.findings.side_work import advice_on
 from stepscope.findings.slow_steps import ROLES, SlowSteps, slow_steps
 from stepscope.knowledge.host_activity import is_logging
-from stepscope.model.finding import LEAST_SAVING, FindingRule
+from stepscope.model.finding import FindingRule
 from stepscope.model.kinds import Role
 from stepscope.model.message import joined, say, sentences
 from stepscope.model.units import duration, percent

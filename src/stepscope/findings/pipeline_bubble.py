@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from stepscope.derive.stages import stages_of
 from stepscope.findings import preconditions
-from stepscope.model.finding import LEAST_SAVING, Finding, FindingRule
+from stepscope.findings.candidate import LEAST_SAVING
+from stepscope.model.finding import Finding, FindingRule
 from stepscope.model.message import say, sentences
 from stepscope.model.subject import Subject
 from stepscope.model.units import duration, percent

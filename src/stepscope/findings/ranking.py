@@ -15,11 +15,11 @@ from stepscope.findings import (
     stage_imbalance,
     straggler,
 )
-from stepscope.findings.candidate import Candidate, are_slow
+from stepscope.findings.candidate import LEAST_SAVING, Candidate, are_slow
 from stepscope.findings.proposing import Proposals
 from stepscope.findings.registry import rules
 from stepscope.model.arrays import Floats, Mask
-from stepscope.model.finding import LEAST_SAVING, Finding, FindingRule
+from stepscope.model.finding import Finding, FindingRule
 from stepscope.model.message import say, sentences
 from stepscope.model.units import duration
 from stepscope.replay.balance import Balance
@@ -142,7 +142,7 @@ class _Judge:
             change.transfer != 1 and not ranks.are_trusted and ranks.share_lacking_peers > LEAST_SAVING
         )
         judged = most if is_for_absent_peers else saved[0]
-        least = rule.least_share * float(steps.mean())
+        least = (rule.least_share or LEAST_SAVING) * float(steps.mean())
         if judged.mean() <= least or not self._leaves_room(change, having):
             if not rule.is_sporadic and not is_for_absent_peers and not rule.is_recording_cost:
                 self._too_small.append((float(judged.mean()), code, _Trial(having, changes, saved)))

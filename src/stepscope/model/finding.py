@@ -10,8 +10,6 @@ if TYPE_CHECKING:
     from stepscope.findings.candidate import Candidate, Case
     from stepscope.model.subject import Subject
 
-LEAST_SAVING = 0.1  # of the step; every job has something smaller
-
 
 @dataclass(frozen=True, kw_only=True)
 class FindingRule:
@@ -30,7 +28,7 @@ class FindingRule:
     is_recording_cost: bool = False  # the other savings are those of the job without it
     is_of_the_machine: bool = False  # no fault of the job: it comes last, and a budget's `any` leaves it out
     hides_the_rest: bool = False  # where it comes first, too little of the trace is left to predict any saving from
-    least_share: float = LEAST_SAVING  # of the step, that the fix must save
+    least_share: float | None = None  # of the step, that the fix must save, if that is not the usual tenth
     least_steps: int = 0  # in how many steps a sporadic one must save that much
     straggler_reason: str | None = None  # a straggler with this reason takes this finding's line and advice
 

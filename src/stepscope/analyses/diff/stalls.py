@@ -6,9 +6,8 @@ import numpy as np
 
 from stepscope.derive.idle_server import idle_time
 from stepscope.derive.side_work import side_work_of
-from stepscope.findings.candidate import are_slow
+from stepscope.findings.candidate import LEAST_SAVING, are_slow
 from stepscope.model.arrays import Ids
-from stepscope.model.finding import LEAST_SAVING
 from stepscope.model.intervals import partition
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import joined, listed, say, sentences
