@@ -131,6 +131,14 @@ def one(run, query):
     return row[0] if len(row) == 1 else row
 
 
+def picked(result, table, *columns):
+    return [tuple(row[column] for column in columns) for row in result.rows(table)]
+
+
+def finding_codes(run):
+    return [finding["code"] for finding in run.summary().findings]
+
+
 def damage(run):
     return {row["kind"]: row["count"] for row in run.summary().rows("damage")}
 

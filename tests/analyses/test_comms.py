@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from support import CORPUS, ROOT, annotation, cli, kernel, launch, load, marker, op, rows, training, write
+from support import CORPUS, ROOT, annotation, cli, kernel, launch, load, marker, op, picked, rows, training, write
 
 import stepscope
 from stepscope.knowledge.collectives import operation_of
@@ -48,7 +48,7 @@ class Job:
 
 
 def pick(result, table, *names):
-    return sorted(tuple(row[name] for name in names) for row in result.rows(table))
+    return sorted(picked(result, table, *names))
 
 
 def assert_adds_up(result):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import annotation, cli, event, frame, kernel, launch, load, marker, op, training, write
+from support import annotation, cli, event, frame, kernel, launch, load, marker, op, picked, training, write
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -14,10 +14,6 @@ from stepscope.render.screen import Screen
 
 H100 = [{"id": 0, "name": "NVIDIA H100 80GB HBM3", "computeMajor": 9, "computeMinor": 0}]
 WORK = {"compute": ("gemm", "kernel"), "communication": ("ncclDevKernel", "kernel"), "copy": ("Memcpy", "gpu_memcpy")}
-
-
-def picked(result, table, *columns):
-    return [tuple(row[column] for column in columns) for row in result.rows(table)]
 
 
 @given(st.lists(st.tuples(st.sampled_from(list(WORK)), st.integers(0, 59), st.integers(1, 30)), min_size=1, max_size=8))

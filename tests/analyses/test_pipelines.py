@@ -3,7 +3,7 @@ from dataclasses import replace
 from statistics import fmean
 
 import pytest
-from support import CORPUS, cli, load, training
+from support import CORPUS, cli, finding_codes, load, training
 from synthetic_pipelines import Job, save
 
 import stepscope
@@ -19,10 +19,6 @@ def _load(job, folder):
     return stepscope.load(save(job, folder), cache=False)
 
 
-def _codes(run):
-    return [finding["code"] for finding in run.summary().findings]
-
-
 @pytest.mark.parametrize("kind", JOBS)
 def test_a_balanced_pipeline_has_the_formulas_bubble_and_that_finding_alone(kind, tmp_path):
     job = JOBS[kind]
@@ -34,7 +30,7 @@ def test_a_balanced_pipeline_has_the_formulas_bubble_and_that_finding_alone(kind
         assert row["formula_share"] == pytest.approx(2 / (6 * job.chunks + 2))
         assert row["bubble_share"] == pytest.approx(row["formula_share"], abs=0.01)
         assert row["busy_ns"] == pytest.approx(180e6 / job.chunks, rel=0.01)
-    assert _codes(run) == ["pipeline-bubble"]
+    assert finding_codes(run) == ["pipeline-bubble"]
 
 
 @pytest.mark.parametrize(("ranks", "microbatches", "is_whole"), [(4, 4, True), (32, 256, False)])
@@ -70,7 +66,7 @@ def test_twice_the_microbatches_is_predicted_as_a_rerun_gives_it(job, keep, forw
 
 
 def test_many_microbatches_leave_no_finding(tmp_path):
-    assert _codes(_load(Job(size=2, microbatches=12), tmp_path)) == []
+    assert finding_codes(_load(Job(size=2, microbatches=12), tmp_path)) == []
 
 
 def test_with_a_stage_absent_the_bubble_has_no_saving_and_nothing_is_predicted(tmp_path):
@@ -104,7 +100,7 @@ def test_the_studys_last_stage_idles_least():
 
 
 def test_a_long_stage_comes_before_the_bubble(tmp_path):
-    assert _codes(_load(Job(size=4, microbatches=4, last_stage=1.6), tmp_path)) == [
+    assert finding_codes(_load(Job(size=4, microbatches=4, last_stage=1.6), tmp_path)) == [
         "stage-imbalance",
         "pipeline-bubble",
     ]
@@ -133,7 +129,7 @@ def test_stages_in_an_order_that_no_group_has_are_unknown(tmp_path):
     run = stepscope.load(tmp_path, cache=False)
     answer = run.parallelism()
     assert {row["stage"] for row in answer.rows("stages")} == {row["pp"] for row in answer.rows("ranks")} == {None}
-    assert "pipeline-bubble" not in _codes(run)
+    assert "pipeline-bubble" not in finding_codes(run)
 
 
 def test_a_balanced_pipelines_waits_are_put_down_to_its_bubble(tmp_path):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import cli, rows
+from support import cli, finding_codes, rows
 
 import stepscope
 from stepscope.capture.endings import described
@@ -65,7 +65,7 @@ def test_the_summary_leads_with_the_exception(record, arguments, when, whole_ste
 def test_shutdown_is_no_step(record):
     _, run = record(-1, 4)
     assert rows(run, "select step from steps") == [(2,), (3,)]
-    assert "exception" not in [each["code"] for each in run.summary().findings]
+    assert "exception" not in finding_codes(run)
 
 
 def test_a_loader_workers_line_is_named():

@@ -1,7 +1,7 @@
 """Which steps are judged: edge steps, shutdown, single iterations, and passes that must not be split."""
 
 import pytest
-from support import annotation, cli, event, frame, kernel, launch, load, marker, op, write
+from support import annotation, cli, event, finding_codes, frame, kernel, launch, load, marker, op, write
 
 from stepscope.knowledge.side_work import role_of_function, role_of_label
 
@@ -159,7 +159,7 @@ def test_one_pass_is_not_split():
 
 def test_unsure_steps_give_no_leak():
     def codes(events):
-        return [each["code"] for each in load(events).summary().findings]
+        return finding_codes(load(events))
 
     assert len(load(cells(6)).steps().rows("steps")) == 6
     assert "memory-growth" not in codes(cells(6))

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from support import CORPUS, annotation, kernel, launch, load, marker, op
+from support import CORPUS, annotation, finding_codes, kernel, launch, load, marker, op
 from synthetic_waits import WAITS, Loop, gloo_job
 
 import stepscope
@@ -40,7 +40,7 @@ def test_the_breakdown_the_path_and_the_findings_see_the_same_wait(how):
     assert run.path().rows("causes")[0]["cause"] == "compute"
     assert all("prepare" in each["title"] for each in run.summary().findings if each["code"] == "host-bound")
     if how != "mid-queue-spin":  # which keeps the device fed
-        assert "host-sync" in [each["code"] for each in run.summary().findings]
+        assert "host-sync" in finding_codes(run)
         assert run.whatif(without="syncs").rows("verdict")[0]["predicted_ns"] == pytest.approx(16e6, rel=0.05)
 
 

@@ -4,7 +4,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from support import annotation, cli, frame, kernel, launch, load, marker, op, write
+from support import annotation, cli, finding_codes, frame, kernel, launch, load, marker, op, write
 from synthetic_jobs import Program, save
 
 import stepscope
@@ -398,7 +398,7 @@ def test_copies_that_hold_only_the_device_are_found(direction, codes):
         events += [launch(2 * step + 1, step * 100 + 5, 4, "cudaMemcpyAsync"), launch(2 * step + 2, step * 100 + 55)]
         events.append(kernel(f"Memcpy {direction}", 15 + step * 10_002, 4000, 2 * step + 1, category="gpu_memcpy"))
         events.append(kernel("gemm", 4016 + step * 10_002, 6000, 2 * step + 2))
-    assert [each["code"] for each in load(events).summary().findings] == codes
+    assert finding_codes(load(events)) == codes
 
 
 def test_a_runtimes_own_copies_do_not_pin_the_replay():

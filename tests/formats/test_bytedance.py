@@ -7,7 +7,7 @@ from itertools import cycle
 
 import pytest
 from generate_timeline import Job, Simulation, write
-from support import CORPUS, cli, rows
+from support import CORPUS, cli, finding_codes, rows
 
 import stepscope
 
@@ -50,7 +50,7 @@ def test_microbatches_that_are_numbered_through_the_chunks(tmp_path):
     for arguments in (event["args"] for event in events if event["name"].endswith("compute")):
         arguments["mb_id"] = arguments["seq_id"]
     (path := tmp_path / "timeline.json").write_text(json.dumps(events))
-    assert "sequence-imbalance" in [each["code"] for each in stepscope.load(path, cache=False).summary().findings]
+    assert "sequence-imbalance" in finding_codes(stepscope.load(path, cache=False))
 
 
 def test_waiting_is_restored_and_an_export_replays_alike(tmp_path):

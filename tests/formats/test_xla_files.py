@@ -5,7 +5,7 @@ import random
 
 import pytest
 import synthetic_xla as xla
-from support import CORPUS, checks, cli, load, one, rows, write
+from support import CORPUS, checks, cli, finding_codes, load, one, rows, write
 from synthetic_xla import Event, Plane
 
 import stepscope
@@ -74,7 +74,7 @@ def test_hosts_with_several_devices_in_step_blame_nobody(tmp_path):
         write(tmp_path / f"plugins/profile/now/{host}.xplane.pb", xla.xplane(xla.tpu_job(began=began)))
     run = stepscope.load(tmp_path)
     assert {row["worker"]: row["exposed_ns"] for row in run.comms().rows("workers")} == {"a": 16e6, "b": 16e6}
-    assert "straggler" not in [finding["code"] for finding in run.summary().findings]
+    assert "straggler" not in finding_codes(run)
 
 
 @pytest.mark.parametrize("lost", [None, 1])
