@@ -7,6 +7,7 @@
 
 #include "event_parser.hpp"
 #include "mender.hpp"
+#include "piece.hpp"
 
 namespace stepscope {
 
@@ -22,12 +23,13 @@ public:
           parser_(records, timed_names) {}
 
     void feed(const char* bytes, size_t length);
+    void feed(Piece& piece);  // as feeding its text, but quicker
     void finish();
 
     bool has_event_list() const { return has_event_list_; }
     bool is_event_list_closed() const { return has_event_list_ && !in_events_; }
     // Past the list's end, faults are counted from it, and taken back if it proves to be no end.
-    bool is_batch_settled() const { return !is_event_list_closed(); }
+    bool is_batch_settled() const { return finished_ || !is_event_list_closed(); }
     bool is_bare_array() const { return is_bare_array_; }
     size_t event_count() const { return parser_.count(); }
     // Of the text that should have been events, how much could not be read.
@@ -57,13 +59,14 @@ private:
     bool skip_separators();
     void settle_commas(bool element_follows);
     void judge_gap();
-    void judge_event(const char* end, const Mender* mender);
+    void judge_keys(const Mender* mender);
     void judge_text(const char* end, const Mender* mender);
     bool is_known_seam(int64_t offset) const;
     bool skip_known_seam();
     bool skip_endless_unit();
     void note_unreadable(int64_t offset, int64_t length, bool held_events);
     void accept_event(const char* text, const char* text_end, const char* next, const Mender* mender = nullptr);
+    bool accept_parsed(Piece& piece, const Piece::Event& event, uint32_t skipped);
     void accept_header_field(std::string text, const char* next, const Mender* mender = nullptr);
     void open_events();
     bool close_events();

@@ -63,4 +63,5 @@ RULE = FindingRule(
     propose=propose,
     preconditions=(preconditions.why_no_host_calls,),
     is_sporadic=True,
+    hides_the_rest=True,
 )

@@ -177,4 +177,5 @@ RULE = FindingRule(
         preconditions.why_no_host_calls,
     ),
     is_sporadic=True,
+    is_last_resort=True,
 )

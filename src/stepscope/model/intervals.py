@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from stepscope.model.arrays import Ids, Mask, Times, ranges, sum_by
+from stepscope.model.arrays import Ids, Mask, Times, ranges, search, sum_by
 
 _ALWAYS = np.iinfo(np.int64)
 
@@ -44,8 +44,8 @@ class Intervals:
         return self & Intervals(np.append(_ALWAYS.min, other.end), np.append(other.start, _ALWAYS.max))
 
     def __and__(self, other: "Intervals") -> "Intervals":
-        first = np.searchsorted(other.end, self.start, "right")
-        count = (np.searchsorted(other.start, self.end) - first).clip(0)
+        first = search(other.end, self.start, "right")
+        count = (search(other.start, self.end) - first).clip(0)
         met = ranges(first, count)
         start = np.maximum(np.repeat(self.start, count), other.start[met])
         end = np.minimum(np.repeat(self.end, count), other.end[met])
@@ -66,14 +66,14 @@ class Intervals:
         return self.before(end) - self.before(start)
 
     def contains(self, times: Times) -> Mask:
-        return np.searchsorted(self.start, times, "right") > np.searchsorted(self.end, times, "right")
+        return search(self.start, times, "right") > search(self.end, times, "right")
 
     def before(self, times: Times) -> Times:
         """The length covered up to each time."""
         if not len(self.start):
             return np.zeros(len(times), np.int64)
         times = np.maximum(times, self.start[0])
-        last = np.searchsorted(self.start, times, "right") - 1
+        last = search(self.start, times, "right") - 1
         covered: Times = self._through[last] - np.maximum(self.end[last] - times, 0)
         return covered
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from stepscope import _native
-from stepscope.model.arrays import Array, Floats, Ids, Integers, Mask, present, ranges
+from stepscope.model.arrays import Array, Floats, Ids, Integers, Mask, present, ranges, take
 
 _MANY = 10_000
 _SHORTEST_HASH = 8
@@ -81,7 +81,7 @@ class Texts:
         used = present(column, len(self))
         classes = np.zeros(len(self), dtype)
         classes[used] = [classifier(text) for text in self.take(used)]
-        return classes[column]
+        return take(classes, column)
 
     def classify_by_words(self, column: Integers, classifier: Callable[[str], int], dtype: Any = np.uint8) -> Array:
         """For a classifier that reads no hash, and of a number of three or more digits only the length and first digit.
@@ -102,7 +102,7 @@ class Texts:
             unlike = present(alike[used], len(words))
             classes[unlike] = classifier(words.take(unlike))
             classes[used] = classes[alike[used]]
-        return classes[column]
+        return take(classes, column)
 
     @cached_property
     def _words(self) -> tuple["Texts", Ids]:
