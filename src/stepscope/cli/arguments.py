@@ -83,7 +83,8 @@ def build_parser(analyses: Iterable[str] = ANALYSES, *, others: bool = True) -> 
     """With `others`, it has the commands that are not analyses too."""
     parser = _Parser(
         prog="stepscope",
-        description="Opens profiler traces, and says why the step is slow. Start with `stepscope summary PATH`.",
+        description="Opens profiler traces, and says why the step is slow. Start with `stepscope summary PATH`; "
+        "to get a trace, run `stepscope record -- train.py`.",
         epilog=_EPILOG,
     )
     parser.add_argument("--version", action="version", version=f"stepscope {__version__}")

@@ -47,7 +47,7 @@ def _part_columns(description: str) -> ColumnSpecs:
 
 PHASES = Schema.of(
     "phases",
-    "Each phase over all chosen steps, with those that averages set aside.",
+    "Each phase over all chosen steps, also those that averages leave out.",
     phase=_PHASE,
     calls=("count", "How many stretches of it began in a step; unknown for `other`, which is the rest."),
     steps=("count", "The number of steps, counted once for each worker."),

@@ -33,7 +33,7 @@ def draw(screen: Screen, answer: Answer, top: int | None) -> None:
             screen.recording_title(row["run"], row["span"])
         if row["predicted_unprofiled_ns"] is not None:
             rest = say(
-                " a step, from {before}. The figures below hold the profiler's cost.",
+                " a step, from {before}. The figures below include the profiler's cost.",
                 before=duration(row["unprofiled_ns"]),
             )
             screen.paragraph(
