@@ -15,6 +15,7 @@ from stepscope.engine.registry import analyses_of
 from stepscope.model.inputs import TIMELINE
 
 ROOT = Path(__file__).resolve().parents[1]
+DEMO = ROOT / "examples/demo.pt.trace.json.gz"
 CORPUS = ROOT.parent / "shared" / "corpus"
 TIMELINE_ANALYSES = analyses_of(TIMELINE)
 T0 = 5_000_000_000  # microseconds, far from zero as real times are
@@ -128,6 +129,14 @@ def rows(run, query):
 def one(run, query):
     [row] = rows(run, query)
     return row[0] if len(row) == 1 else row
+
+
+def picked(result, table, *columns):
+    return [tuple(row[column] for column in columns) for row in result.rows(table)]
+
+
+def finding_codes(run):
+    return [finding["code"] for finding in run.summary().findings]
 
 
 def damage(run):
