@@ -25,8 +25,12 @@ import synthetic_gaudi as gaudi
 import synthetic_nsight as nsight
 from options import VARIANTS
 from renderers import HOSTILE
+from support import write
 
+import stepscope
 from stepscope.knowledge import watch_log as log_format
+from stepscope.model import export_fields
+from stepscope.model.kinds import Family, Kind, Role
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -74,6 +78,41 @@ def _job(makers, chance):
     return _spoiled_run(chance, chance.choice(makers)(chance))
 
 
+@cache
+def _exported(name):
+    with tempfile.TemporaryDirectory() as folder:
+        files = sound_runs()[name] if isinstance(name, str) else name(random.Random(1))
+        for path, data in files.items():
+            write(Path(folder, "run", path), data)
+        stepscope.load(Path(folder, "run"), cache=False).export(output := Path(folder, "t.json"))
+        return output.read_bytes().replace(folder.encode(), b"")
+
+
+def export(chance):
+    """Our export states what other readers work out, so an edited one can hold what no reader would give."""
+    dialects = [
+        "json pytorch ranks",
+        "json gaudi timeline",
+        "json jax tpu",
+        "json jax gpu",
+        "json ascend new",
+        "nsight",
+    ]
+    makers = [jobs.pipeline, jobs.serving, jobs.own_recording, jobs.collectives, jobs.bytedance]
+    document, how = json.loads(_exported(chance.choice([*dialects, *makers]))), chance.random()
+    for described in chance.choice([document[export_fields.TRACES], document[export_fields.TRACES][:1]]):
+        if how < 0.35:
+            for meaning in chance.choices(described["classes"], k=chance.choice([1, 2])):
+                place = chance.choice([0, 1, 1, 1, 2])
+                meaning[place] = chance.choice([*(Kind, Role, Family)[place]]).name
+        elif how < 0.7:
+            for key in chance.choices(["capture", "capture", "tracks", "devices", *described], k=3):
+                described[key] = mutations.of_same_type(chance, described[key])
+    if how > 0.6:
+        document["traceEvents"] = mutations.events(chance, document["traceEvents"])
+    return {"t.json": mutations.as_json(document)}
+
+
 def options(chance):
     """A sound job, and an absurd question about it: one of the options, or a part of the model's config."""
     variant = chance.choice([*VARIANTS, *["efficiency config", "ops config"] * 12])
@@ -82,7 +121,8 @@ def options(chance):
         given = {key: value for key, value in given.items() if chance.random() < 0.7}
         given["model_config"] = chance.choice(jobs.CONFIGS)
     for key in chance.choices([*given, *["model_config"] * 4 * ("model_config" in given)], k=chance.choice([1, 1, 3])):
-        given[key] = mutations.option(chance, given[key])
+        spoil = mutations.value if key == "model_config" and chance.random() < 0.3 else mutations.of_same_type
+        given[key] = new if type(new := spoil(chance, given[key])) is type(given[key]) else given[key]
     makers = jobs.OF_MODELS if name in ("efficiency", "ops") else (*jobs.OF_SEVERAL_RANKS, jobs.own_recording)
     return chance.choice(makers)(chance) | {ASKED: json.dumps([name, given]).encode()}
 
@@ -410,6 +450,7 @@ TARGETS = {
     "ranks": partial(_job, jobs.OF_SEVERAL_RANKS),
     "models": partial(_job, jobs.OF_MODELS),
     "recording": partial(_job, jobs.OF_ONE_PROCESS),
+    "export": export,
     "options": options,
     "names": names,
     "hostile": hostile,

@@ -121,6 +121,7 @@ _FAVOURITES = {
     "models": ["inference", "layers", "efficiency", "efficiency config", "ops config"],
     "recording": ["functions", "steps", "health", "idle", "whatif without"],
     "pickle": ["memory", "memory", "memory without", "diff sound"],
+    "export": list(ANALYSES),
     "hang": ["hang"],
     "watch": ["history", "history", "hang"],
 }

@@ -16,6 +16,7 @@ from synthetic_xla import varint
 
 _EDGES = [0, 1, 2, 255, 2**15, 2**24, 2**31, 2**32, 2**53, 2**62, 2**63, 2**64]
 _EDGES += [10**9, 10**12, 10**15, 39 * 10**14, 10**18 - 1, 39 * 10**17, 10**30, 10**400]
+_FARTHEST_US = 39 * 10**14
 _FRACTIONS = [0.0005, 0.5, 1e-320, 1e19, 1e308, math.inf, math.nan]
 _TEXTS = ["", " ", "\0", "\n", '"', "\\", "{", "{0}", "%s", "[", "]", "[]", "[[]]", "(", ")", ",", ";", "#", "=", ":"]
 _TEXTS += ["/", "..", "²", "٣", "İ", "数据", "😀", "\x1b[2J", "[/]", "<b>", "nan", "inf", "-", "0x", "1e999", "null"]
@@ -152,15 +153,19 @@ def records(chance, given, spoil=value):
     return rows
 
 
-def option(chance, old):
-    """Of the same type, as a command line would give it."""
-    if isinstance(old, dict):
-        return new if isinstance(new := value(chance, old), dict) else old
-    if isinstance(old, list):
-        return [option(chance, each) for each in old]
+def of_same_type(chance, old):
+    """With one part absurd, and still of a form that a check of types accepts."""
+    if isinstance(old, dict | list):
+        new = copy.copy(old)
+        for key in [chance.choice(list(old) if isinstance(old, dict) else range(len(old)))] if old else ():
+            new[key] = of_same_type(chance, old[key])
+        return new
+    if isinstance(old, bool | None):
+        return not old if isinstance(old, bool) else chance.choice([0, 1, 10**18, "a"])
     if isinstance(old, str):
         return text(chance, old)
-    return new if isinstance(new := number(chance, old), int | type(old)) else 0
+    new = number(chance, old)
+    return type(old)(new) if isinstance(new, int) and abs(new) < 2**70 else new if type(new) is type(old) else old
 
 
 def events(chance, given):
@@ -176,17 +181,25 @@ def events(chance, given):
         alike, later = [row for row in timed if row.get(key) == one.get(key)], [row for row in timed if row["ts"] > at]
         earlier, few = [row for row in timed if row["ts"] <= at], chance.sample(timed, len(timed) // 10)
         struck = chance.choice([[one], alike, alike, alike[1:], alike[::2], later, earlier, few, timed])
-        how, factor = chance.randrange(8), chance.choice([0, 0, 0.01, 0.5, 3, 100, 10**6])
+        how, factor = chance.randrange(9), chance.choice([0, 0, 0.01, 0.5, 3, 100, 10**6])
         shift = chance.choice([-1, 1]) * chance.choice([1, one["dur"], 10**4, 10**9, 10**12])
         if how < 2:
             gone = set(map(id, struck))
             rows = [row for row in rows if id(row) not in gone]
         elif how == 2:
             rows += [row | {"ts": row["ts"] + shift * bool(factor)} for row in struck]
-        for row in struck if how > 2 else ():
+        elif how == 3:
+            rows = far_apart(rows, struck, chance.choice([[], [other], earlier]))
+        for row in struck if how > 3 else ():
             changes = [{"dur": row["dur"] * factor}, {"ts": row["ts"] + shift}, {"ts": at, "dur": other["dur"]}]
-            row |= [*changes, {key: other.get(key)}, {"args": other.get("args") if factor else {}}][how - 3]
+            row |= [*changes, {key: other.get(key)}, {"args": other.get("args") if factor else {}}][how - 4]
     return rows
+
+
+def far_apart(rows, late, early):
+    """Some events near the latest time that is accepted, and some near the earliest."""
+    shifts = dict.fromkeys(map(id, early), -_FARTHEST_US) | dict.fromkeys(map(id, late), _FARTHEST_US)
+    return [row | {"ts": int(row["ts"]) + shifts[id(row)]} if id(row) in shifts else row for row in rows]
 
 
 def renamed(name, data, change):

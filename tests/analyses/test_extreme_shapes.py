@@ -4,6 +4,7 @@ import importlib.util
 import pickle
 import random
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from support import ROOT, TIMELINE_ANALYSES, annotation, cli, frame, kernel, lau
 import stepscope
 from stepscope.analyses.engines import compute as engines
 from stepscope.analyses.idle import compute as idle
+from stepscope.analyses.inference import replicas
+from stepscope.analyses.inference.worker import Worker
 from stepscope.analyses.kernels import compute as kernels
 from stepscope.analyses.merging import largest_first, totalled
 from stepscope.knowledge import generated_names, kernel_names, layer_names, operator_costs, pytorch_names, tensor_cores
@@ -372,3 +375,14 @@ def test_a_layout_reads_each_of_many_recordings_only_a_few_times(shape, tmp_path
         return sum(len(table) for table, *_ in calls)
 
     assert 0 < rows_read(6) <= 3.5 * rows_read(2)
+
+
+def test_each_of_many_replicas_is_compared_only_with_its_own_ranks(monkeypatch):
+    rows, asked = (
+        [{"mode": "decode", "requests": 1, "tokens": 1, "set_aside": None}],
+        spy(monkeypatch, replicas, "place"),
+    )
+    identities = (SimpleNamespace(trace_id=n, worker=f"dp{n // 2}_tp{n % 2}") for n in range(400))
+    found = replicas.replicas_of([Worker(each, rows, []) for each in identities])
+    assert [[worker.identity.trace_id for worker in each] for each in found] == [[n, n + 1] for n in range(0, 400, 2)]
+    assert len(asked) < 5 * 400

@@ -5,6 +5,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import mutations
 import numpy as np
 import pytest
 import seeds
@@ -13,14 +14,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import damage, event, kernel, kineto, launch, load, marker, op, training, write
 
+import stepscope
 from stepscope import _native
+from stepscope.findings.thresholds import are_slow
 from stepscope.flame import stack_tree
 from stepscope.knowledge.generated_names import stable_name
 from stepscope.knowledge.kernel_names import short_name
+from stepscope.knowledge.tensor_cores import has_matrix_units
 from stepscope.model.answer import Schema
 from stepscope.model.answer_arrow import to_arrow
 from stepscope.model.arguments import parse_json
 from stepscope.render.page.charts import Bar, bars
+from stepscope.replay import predictions
 from stepscope.sources import code
 
 
@@ -145,3 +150,28 @@ def test_a_depth_that_a_move_left_wrong_does_not_reach_folded_stacks(tmp_path):
     run._traces.members[0].trace.events.depth[2] = 5
     run.export(tmp_path / "t.folded")
     assert sorted((tmp_path / "t.folded").read_text().splitlines()) == ["a 4000", "a;b 4000", "a;b;c 1000"]
+
+
+@pytest.mark.parametrize("has_markers", [True, False])
+def test_events_at_both_ends_of_time_overflow_nothing(has_markers, tmp_path):
+    events = [each for each in training(4) if has_markers or not each["name"].startswith("ProfilerStep")]
+    work = [each for each in events if each["cat"] == "kernel"]
+    path = write(tmp_path / "t.json", mutations.far_apart(events, work[3:], events))
+    assert exercise(path, ["summary", "whatif scale"])
+
+
+def test_a_prediction_s_range_stays_within_64_bits(monkeypatch):
+    monkeypatch.setattr(predictions, "_bounds", lambda *_: (-1e20, 1e20))
+    rows = load(training(4)).whatif(scale={"*gemm*": 0.5}).rows("prediction")
+    assert {(row["predicted_low_ns"], row["predicted_high_ns"]) for row in rows} == {(0, 2**63 - 1)}
+
+
+def test_steps_of_any_length_are_compared_without_overflow():
+    assert are_slow(np.array([2**62 + 1, 2**62 + 2, 2**63 - 1])).tolist() == [False] * 3
+
+
+@pytest.mark.parametrize(("stated", "has_units"), [("10.3", True), ("7.0", True), ("6.1", False), ("x.0", False)])
+def test_an_edited_export_may_state_any_capability(stated, has_units, tmp_path):
+    [data] = seeds.json_runs()["our export"].values()
+    run = stepscope.load(write(tmp_path / "t.json", data.replace(b'"8.0"', f'"{stated}"'.encode())), cache=False)
+    assert has_matrix_units(run._traces.members[0].trace) is has_units

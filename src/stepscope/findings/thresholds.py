@@ -5,7 +5,7 @@ import numpy as np
 from stepscope.model.arrays import Floats, Mask, Times
 
 LEAST_SAVING = 0.1  # of the step; every job has something smaller
-_SLOW_FACTOR = 2
+_SLOW_FACTOR = 2.0  # not an integer, which could overflow
 
 
 def are_slow(steps: Times | Floats) -> Mask:

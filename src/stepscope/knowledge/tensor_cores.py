@@ -56,7 +56,7 @@ def has_matrix_units(trace: Trace) -> bool | None:
     """None if the trace does not tell. Old ones describe no device, but NVIDIA names kernels for their architecture."""
     if all(device.capability for device in trace.devices):
         return all(
-            float(device.capability or 0) >= 7 and not re.search(_LACKING, device.name or "")
+            re.match(r"[7-9]|[1-9][0-9]", device.capability or "") and not re.search(_LACKING, device.name or "")
             for device in trace.devices
         )
     names = trace.events.name[trace.events.work]

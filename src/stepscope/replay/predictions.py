@@ -18,6 +18,7 @@ _SIDE_EFFECTS = 0.035  # of the change
 _THROTTLING = 0.35
 _SATURATED = 0.9
 _LONE_STEP_NOISE = 0.03
+_LONGEST_NS = 2**63 - 1
 
 
 class Estimate(NamedTuple):
@@ -43,8 +44,9 @@ def predict(ranks: Ranks, changes: Sequence[Change], fixes: Sequence[Fix] = ()) 
     noise = np.hypot(np.sqrt(2) * _standard_error(after, _LONE_STEP_NOISE * after.mean()), _DRIFT * after.mean())
     means = [float(ranks.typical(each).mean()) for _, each in replays]
     low, high = _bounds(ranks, outcome, before, means, noise)
-    below, above = round(means[0] - low), round(high - means[0])
-    return Prediction(outcome, steps, [(each - below).clip(0) for each in steps], [each + above for each in steps])
+    below, above = (min(round(margin), _LONGEST_NS) for margin in (means[0] - low, high - means[0]))
+    highs = [np.minimum(each, _LONGEST_NS - above) + above for each in steps]
+    return Prediction(outcome, steps, [(each - below).clip(0) for each in steps], highs)
 
 
 def savings(ranks: Ranks, changes: Sequence[Change], done: Sequence[Fix]) -> list[Floats]:

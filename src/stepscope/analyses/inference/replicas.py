@@ -1,7 +1,7 @@
 """Which workers ran the same batches. Tensor and pipeline ranks do, so their tokens count once."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from stepscope.analyses.inference.worker import Worker
@@ -12,21 +12,22 @@ _EDGE_ITERATIONS = 2  # ranks start and stop recording at slightly different tim
 def replicas_of(workers: Sequence[Worker]) -> list[list[Worker]]:
     """Each replica's workers, starting with the one whose record is fullest."""
     replicas: list[list[Worker]] = []
+    joinable = defaultdict[int | None, list[list[Worker]]](list)  # by the place along `dp`
     batches = {id(each): Counter((r["mode"], r["requests"], r["tokens"]) for r in each.rows) for each in workers}
 
     def share_batches(one: Worker, other: Worker) -> bool:
-        if one.is_alone or other.is_alone or place(one, "dp") != place(other, "dp"):
-            return False
         if place(one, "dp") is not None and any(place(one, axis) != place(other, axis) for axis in ("tp", "pp")):
             return True
         shared, fewest = (batches[id(one)] & batches[id(other)]).total(), min(len(one.rows), len(other.rows))
         return shared >= max(fewest - _EDGE_ITERATIONS, 0.6 * fewest)
 
     for worker in sorted(workers, key=lambda each: -sum(row["set_aside"] != "partial" for row in each.rows)):
-        if replica := next((each for each in replicas if share_batches(each[0], worker)), None):
+        others = [] if worker.is_alone else joinable[place(worker, "dp")]
+        if replica := next((each for each in others if share_batches(each[0], worker)), None):
             replica.append(worker)
         else:
             replicas.append([worker])
+            others.append(replicas[-1])
     return sorted(replicas, key=lambda replica: replica[0].identity.trace_id)
 
 
