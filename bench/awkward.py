@@ -53,6 +53,7 @@ _QUERY = "select kind, name, count(*), sum(duration_ns), max(args) from events g
 _LEAST_SIZE = 1_500  # deeper than Python's stack
 _LEAST_SHARE = 0.05  # of the full size of the other inputs
 _CONFIG = {"n_embd": 768, "n_layer": 3, "n_head": 12, "vocab_size": 50257}
+_OF_MANY_RECORDINGS = ("runs-of-", "watch-attempts")  # more than one page holds
 _OF_TIMELINES = ("export", "repair", "check", "web-timeline", "web-flame")
 _SUPERLINEAR, _NOISE_SECONDS = 20, 0.5
 
@@ -158,6 +159,8 @@ def run(task: Task, trace: Path, timeout: int) -> Outcome:
             resource.setrlimit(resource.RLIMIT_CPU, (timeout, timeout + 1))
             signal.alarm(5 * timeout)
             os.environ["STEPSCOPE_CACHE_DIR"] = str(trace.with_name("cache"))
+            if trace.is_dir():  # only the larger size would pay for starting worker processes
+                os.environ["STEPSCOPE_CORES"] = "1"
             for number, name in ((1, "stdout"), (2, "stderr")):
                 os.dup2(os.open(out / name, os.O_WRONLY | os.O_CREAT), number)
             task(trace)
@@ -186,8 +189,10 @@ def measure_shape(shape: str, size: int, commands: list[str], timeout: int) -> d
             INPUTS[shape][1](trace, size)
         Path(f"{trace}.toml").write_text(_BUDGET)
         Path(f"{trace}.config").write_text(json.dumps(_CONFIG))
-        kind = discover(named_roots(trace), None).files[0].input
+        kind = next((each.input for each in discover(named_roots(trace), None).files if each.probe), TIMELINE)
         names = [name for name in dict.fromkeys(["cold", *commands]) if _takes(name, kind)]
+        if shape.startswith(_OF_MANY_RECORDINGS):
+            names = [name for name in names if name != "report-html"]
         return {name: run(COMMANDS[name], trace, timeout) for name in names}
 
 

@@ -31,6 +31,7 @@ import stepscope
 from stepscope.knowledge import watch_log as log_format
 from stepscope.model import export_fields
 from stepscope.model.kinds import Family, Kind, Role
+from stepscope.model.trace import Capture, Device, Track
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -101,14 +102,19 @@ def export(chance):
     makers = [jobs.pipeline, jobs.serving, jobs.own_recording, jobs.collectives, jobs.bytedance]
     document, how = json.loads(_exported(chance.choice([*dialects, *makers]))), chance.random()
     for described in chance.choice([document[export_fields.TRACES], document[export_fields.TRACES][:1]]):
-        if how < 0.35:
+        if how < 0.25:
             for meaning in chance.choices(described["classes"], k=chance.choice([1, 2])):
                 place = chance.choice([0, 1, 1, 1, 2])
                 meaning[place] = chance.choice([*(Kind, Role, Family)[place]]).name
-        elif how < 0.7:
+        elif how < 0.6:
+            mutations.restate(chance, described["capture"], Capture)
+            for key, kind in chance.sample([("tracks", Track), ("devices", Device)], chance.randrange(3)):
+                for each in described[key]:
+                    mutations.restate(chance, each, kind)
+        elif how < 0.8:
             for key in chance.choices(["capture", "capture", "tracks", "devices", *described], k=3):
                 described[key] = mutations.of_same_type(chance, described[key])
-    if how > 0.6:
+    if how > 0.75:
         document["traceEvents"] = mutations.events(chance, document["traceEvents"])
     return {"t.json": mutations.as_json(document)}
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import io
 import json
 import math
@@ -10,6 +11,8 @@ import re
 import sqlite3
 import struct
 import zipfile
+from types import NoneType, UnionType
+from typing import get_args
 
 from synthetic_gaudi import archive
 from synthetic_xla import varint
@@ -166,6 +169,16 @@ def of_same_type(chance, old):
         return text(chance, old)
     new = number(chance, old)
     return type(old)(new) if isinstance(new, int) and abs(new) < 2**70 else new if type(new) is type(old) else old
+
+
+def restate(chance, stated, kind):
+    """Gives some fields of a dataclass, as JSON, other values of their declared types."""
+    samples = {bool: [True, False], int: [0, 1, 2, -1, 10**18], float: [0.0, -1.0, 1e-300, 1e308], NoneType: [None]}
+    samples[str] = ["", "a", "graph", "id"]
+    for field in dataclasses.fields(kind):
+        options = get_args(field.type) if isinstance(field.type, UnionType) else [field.type]
+        if chance.random() < 0.2:
+            stated[field.name] = chance.choice(samples.get(option := chance.choice(options)) or [option()])
 
 
 def events(chance, given):

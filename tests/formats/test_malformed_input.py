@@ -1,5 +1,6 @@
 """What fuzzing has found, each as its whole kind."""
 
+import dataclasses
 import gc
 import json
 import time
@@ -24,6 +25,7 @@ from stepscope.knowledge.tensor_cores import has_matrix_units
 from stepscope.model.answer import Schema
 from stepscope.model.answer_arrow import to_arrow
 from stepscope.model.arguments import parse_json
+from stepscope.model.trace import Capture
 from stepscope.render.page.charts import Bar, bars
 from stepscope.replay import predictions
 from stepscope.sources import code
@@ -175,3 +177,11 @@ def test_an_edited_export_may_state_any_capability(stated, has_units, tmp_path):
     [data] = seeds.json_runs()["our export"].values()
     run = stepscope.load(write(tmp_path / "t.json", data.replace(b'"8.0"', f'"{stated}"'.encode())), cache=False)
     assert has_matrix_units(run._traces.members[0].trace) is has_units
+
+
+@pytest.mark.parametrize("flag", [each.name for each in dataclasses.fields(Capture) if each.type is bool])
+def test_no_fact_about_a_capture_rules_out_device_work(flag, tmp_path):
+    document = json.loads(seeds.json_runs()["our export"]["t.json"])
+    document["stepscope_traces"][0]["capture"][flag] ^= True
+    run = stepscope.load(write(tmp_path / "t.json", json.dumps(document).encode()), cache=False)
+    assert "sgemm" in repr(run.summary())

@@ -68,7 +68,7 @@ def verdict_of(breakdown: list[Row]) -> str:
             "For {share:.0%} of the time the device's activity was not recorded, so what limits it is unknown.",
             share=unrecorded,
         )
-    worst = max(("idle", "communication", "copy"), key=device.__getitem__)
+    worst = max(("idle", "communication", "copy"), key=lambda part: device.get(part, 0))
     if device[worst] < 0.1:
         return say(
             "The device computes {share:.0%} of the time, so its kernels set the step: `stepscope efficiency` shows "
