@@ -21,6 +21,7 @@ from installed_use import use_with_extras, use_without_extras
 
 ROOT = Path(__file__).resolve().parents[1]
 TEST_TOOLS = ["pytest", "hypothesis", "httpx", "pandas", "polars", "playwright", "moto[server]", "babel", "grimp"]
+_TORCHRUN = "from torch.distributed.run import main\nmain()\n"
 _NEEDS_TORCH = re.compile(r"^(import|from) torch\b", re.MULTILINE)
 
 
@@ -103,6 +104,9 @@ def check(work, options):
         raise SystemExit("the release has public names that are not pinned: run python tests/public_surface.py")
     if options.quick:
         return
+    if options.torch:  # its own torchrun would start ranks outside our environment
+        (launcher := pythons[0].with_name("torchrun")).write_text(f"#!{pythons[0]}\n{_TORCHRUN}", encoding="utf-8")
+        launcher.chmod(0o755)
     install(pythons[0], "--requirement", floors, *TEST_TOOLS)
     install(pythons[1], f"stepscope[{','.join(extras)}]", *TEST_TOOLS)
     if failed := [python.parents[1].name for python in pythons if not passes(python, clone, options.tests)]:

@@ -68,6 +68,14 @@ def test_a_prepared_job_gives_a_trace_and_goes_on(warm, tmp_path, how):
     assert len(stepscope.load(outcome.out.strip()).steps().rows("steps")) == 3
 
 
+def test_a_python_built_for_an_old_c_library_can_be_prepared():
+    program = (
+        "import os; vars(os).pop('memfd_create', None); from stepscope.capture import prepared; "
+        "prepared.announce('logs', print); assert prepared.recording_folder(os.getpid()) == 'logs'"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_a_job_that_takes_no_step_is_not_waited_for_for_ever(warm, tmp_path):
     (tmp_path / "pause").touch()
     with running(warm, tmp_path, "watch") as pid:

@@ -77,7 +77,8 @@ def test_everything_that_breaks_or_blanks_the_export(tmp_path):
     assert (names(document).count("aten::ones"), names(document).count('a "file"(1): <lambda>')) == (3, 3)
     assert [document[key] for key in ("quoted", 'k"ey', "escaped", "empty")] == ['a "b"', "v", {"a": 'x "y"'}, None]
     [arguments] = [event["args"] for event in document["traceEvents"] if event["name"] == "keywords"]
-    assert [arguments[key] for key in ("inf", "nan", "tab")] == [None, None, "a\tb"]
+    if torch.__version__ >= "2.5":  # which first writes keywords
+        assert [arguments[key] for key in ("inf", "nan", "tab")] == [None, None, "a\tb"]
     assert damage(stepscope.load(tmp_path)) == {}
 
 

@@ -9,7 +9,10 @@ from support import ROOT, cli, rows
 import stepscope
 from stepscope.capture import hangs
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
+needs_gloo_recorder = pytest.mark.skipif(
+    not hasattr(torch._C._distributed_c10d, "_dump_fr_trace"), reason="this torch has no flight recorder for Gloo"
+)
 
 PRELUDE = """
 import ctypes, glob, os, signal, sys, threading, time, torch
@@ -68,6 +71,7 @@ def test_a_job_that_goes_on_is_not_reported(watch, tmp_path, then):
     assert cli("hang", tmp_path / "watched", "--format", "json").json["tables"]["culprits"] == []
 
 
+@needs_gloo_recorder
 def test_a_rank_that_holds_the_lock_saves_its_stack_and_collectives(watch, tmp_path):
     program = """
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
@@ -87,6 +91,7 @@ train(1)
     assert left(tmp_path) == []
 
 
+@needs_gloo_recorder
 def test_four_real_ranks(warm, tmp_path):
     """The launcher, which takes no step, saves nothing."""
     (tmp_path / "launch.py").write_text(f"""

@@ -14,6 +14,7 @@ from stepscope.capture.relay import is_python_that_handles
 
 _NAME = "stepscope-record-on-signal"
 _MOST_BYTES = 4096
+_MFD_CLOEXEC = 1
 
 
 def request_signal() -> int:
@@ -21,10 +22,13 @@ def request_signal() -> int:
 
 
 def announce(folder: str, request: Callable[[int], None]) -> None:
-    if hasattr(os, "memfd_create"):
-        with suppress(OSError):
-            signal.signal(request_signal(), lambda number, _: request(number))
-            os.write(os.memfd_create(_NAME), os.fsencode(folder))
+    with suppress(ImportError, OSError, AttributeError):
+        import ctypes
+
+        # conda's builds of Python lack `os.memfd_create`, though the C library that they run on has it.
+        descriptor = ctypes.CDLL(None).memfd_create(_NAME.encode(), _MFD_CLOEXEC)
+        os.write(descriptor, os.fsencode(folder))
+        signal.signal(request_signal(), lambda number, _: request(number))
 
 
 def recording_folder(pid: int) -> str | None:
