@@ -13,9 +13,18 @@ class LimitError(Exception): ...
 
 class Scanner:
     def __init__(
-        self, rewrite: bool, timed_names: bool = False, literal_names: bool = False, known_seams: list[int] = ...
+        self,
+        rewrite: bool,
+        timed_names: bool = False,
+        literal_names: bool = False,
+        known_seams: list[int] = ...,
+        threads: int = 1,
+        piece_bytes: int = ...,
     ) -> None: ...
-    def feed(self, text: bytes, /) -> None: ...
+    def feed(self, text: bytes, /) -> None:
+        """With several threads, the last few pieces of the text are scanned only during a later call."""
+
+    def feed_file(self, descriptor: int, offset: int, size: int, /) -> None: ...
     def finish(self) -> dict[str, memoryview]:
         """Ends the scan and gives the tables that batches refer to. Only `take_*` may follow."""
 
@@ -74,9 +83,18 @@ def nest(
     depth: _Array,
     frame: _Array,
     self_time: _Array,
+    threads: int,
     /,
 ) -> int:
     """Fills the last five columns, and returns the number of slices that cross another."""
+
+def take(values: _Array, rows: _Array, taken: _Array, /) -> None: ...
+def mark(rows: _Array, marked: _Array, /) -> None: ...
+def search_sorted(ordered: _Array, wanted: _Array, right: bool, places: _Array, /) -> None: ...
+def find_timed(start: _Array, duration: _Array, rows: _Array, is_timed: _Array, /) -> None: ...
+def cover(start: _Array, duration: _Array, rows: _Array, /) -> tuple[memoryview, memoryview]: ...
+def keep_freed_memory() -> None:
+    """For the whole process and for good, so only for a command that ends soon."""
 
 def inherit(order: _Array, parent: _Array, values: _Array, /) -> None:
     """Replaces each negative value by that of the nearest ancestor that has one."""

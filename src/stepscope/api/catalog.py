@@ -12,8 +12,8 @@ from stepscope.engine.discovered_file import DiscoveredFile
 from stepscope.engine.discovery import Roots, discover, named_roots
 from stepscope.engine.loading import TraceHandle, keep_mode, load_handles
 from stepscope.engine.selection import Choices, Selection
-from stepscope.engine.threads import thread_count
 from stepscope.engine.trace_set import TraceSet, captures_among
+from stepscope.model.cores import core_count
 from stepscope.model.errors import FileError, UsageError
 from stepscope.model.inputs import TIMELINE, WATCH_LOG
 from stepscope.model.message import say
@@ -62,7 +62,7 @@ class Catalog:
         self._cache = Cache() if cache else None
         # Large and remote files have threads of their own, so that they never hold up the quick ones.
         self._pools = {
-            is_slow: ThreadPoolExecutor(max(thread_count(), 2), thread_name_prefix="stepscope-catalog")
+            is_slow: ThreadPoolExecutor(max(core_count(), 2), thread_name_prefix="stepscope-catalog")
             for is_slow in (False, True)
         }
         self._changed = threading.Condition()
@@ -78,6 +78,11 @@ class Catalog:
         A file caught half-written has changed by the time that it is whole, so it is read again.
         """
         self._refresh(retry=True)
+
+    def _trace_set(self, members: list[TraceHandle], errors: list[FileError]) -> TraceSet:
+        skipped = tuple(file for file in self._seen if file.status == "skipped")
+        captures = captures_among(self._seen)
+        return TraceSet(self._roots, dict(enumerate(members)), errors, self._cache, captures=captures, skipped=skipped)
 
     def _refresh(self, *, retry: bool, confined: bool = False) -> None:
         with self._refreshing:
@@ -125,9 +130,7 @@ class Catalog:
             errors = [*self._errors, *(FileError(each.file.source.path, each.error) for each in entries if each.error)]
         if not members:
             raise UsageError(say("no trace is ready; call wait(), and see files() for the state of each"))
-        traces = TraceSet(
-            self._roots, dict(enumerate(members)), errors, self._cache, captures=captures_among(self._seen)
-        )
+        traces = self._trace_set(members, errors)
         return Run(traces.select(Selection.of(choices)))
 
     def close(self) -> None:
@@ -235,4 +238,4 @@ class ServedCatalog(Catalog):
         """The traces that are ready, which may be none."""
         with self._changed:
             members = [member for entry in self._entries.values() for member in entry.members]
-            return TraceSet(self._roots, dict(enumerate(members)), [], self._cache, captures=captures_among(self._seen))
+            return self._trace_set(members, [])

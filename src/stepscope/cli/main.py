@@ -7,8 +7,9 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
@@ -21,11 +22,15 @@ _SIGNS_OF_NO_MEMORY = ("can't start new thread", "failed to map segment", "Out o
 
 def main(arguments: Sequence[str]) -> int:
     """Runs one command, and returns its exit status."""
+    return _reporting_failures(_execute, arguments)
+
+
+def _reporting_failures(execute: Callable[[Sequence[str]], int], arguments: Sequence[str]) -> int:
     from stepscope.model.errors import FileError, StepscopeError, cause_of
     from stepscope.model.message import say
 
     try:
-        status = _execute(arguments)
+        status = execute(arguments)
         sys.stdout.flush()
     except SystemExit as stop:
         return int(stop.code or 0)
@@ -42,7 +47,13 @@ def main(arguments: Sequence[str]) -> int:
     return status
 
 
-def _execute(arguments: Sequence[str]) -> int:
+def _execute_unless_cached(arguments: Sequence[str]) -> int:
+    from stepscope.cli.cached_answers import print_or_run
+
+    return print_or_run(arguments, partial(_execute, owns_process=True))
+
+
+def _execute(arguments: Sequence[str], *, owns_process: bool = False) -> int:
     from stepscope.cli.arguments import parse
 
     try:
@@ -50,7 +61,13 @@ def _execute(arguments: Sequence[str]) -> int:
     except SystemExit as stop:  # after help, which may yet fail to be written
         return int(stop.code or 0)
     # A command that prints no answer names a handler of its own.
-    return int(getattr(options, "_handler", _answer)(options))
+    if handler := getattr(options, "_handler", None):
+        return int(handler(options))
+    if owns_process:
+        from stepscope import _native
+
+        _native.keep_freed_memory()
+    return _answer(options)
 
 
 def _answer(options: "Namespace") -> int:
@@ -97,7 +114,7 @@ def run() -> NoReturn:
     from stepscope.cli import streams
 
     streams.take_over()
-    status = main(sys.argv[1:])
+    status = _reporting_failures(_execute_unless_cached, sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, SystemExit):
             stream.flush()

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from stepscope.model.columns import PIECE_ROWS, Encoded
 from stepscope.model.finding import Finding
+from stepscope.model.grouping import grouped_by
 
 # "ns", "bytes" and "count" are integers with a unit; "share" runs from 0 to 1; "id" is an integer that is a name.
 Unit = Literal["ns", "bytes", "count", "id", "share", "number", "text", "flag", "json"]
@@ -91,10 +93,21 @@ class Table:
         return Table(self.schema, {name: taken(column) for name, column in self.columns.items()})
 
     def where(self, **wanted: Any) -> list[dict[str, Any]]:
-        matching: Iterable[int] = range(len(self))
-        for key, value in wanted.items():
-            matching = [index for index in matching if self.columns[key][index] == value]
+        matching = self.rows_by(*wanted).get(tuple(wanted.values()), ()) if wanted else range(len(self))
         return [{key: column[index] for key, column in self.columns.items()} for index in matching]
+
+    def rows_by(self, *keys: str) -> Mapping[tuple[Any, ...], list[int]]:
+        """Row numbers by the values in those columns. It is kept, since layouts look up each rank's rows in turn."""
+        if keys not in self._indexes:
+            index: dict[tuple[Any, ...], list[int]] = {}
+            for row, values in enumerate(zip(*(self.columns[key] for key in keys), strict=True) if len(self) else ()):
+                index.setdefault(values, []).append(row)
+            self._indexes[keys] = index
+        return self._indexes[keys]
+
+    @cached_property
+    def _indexes(self) -> dict[tuple[str, ...], dict[tuple[Any, ...], list[int]]]:
+        return {}
 
 
 @dataclass(frozen=True)
@@ -116,10 +129,7 @@ class Answer:
 
 def grouped(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
     """The rows that agree in those columns, in order of first appearance."""
-    groups: dict[tuple[Any, ...], list[Row]] = {}
-    for row in rows:
-        groups.setdefault(tuple(row.get(key) for key in keys), []).append(row)
-    return list(groups.values())
+    return grouped_by(rows, lambda row: tuple(row.get(key) for key in keys))
 
 
 TRACE_ID: tuple[Unit, str] = ("id", "The trace, as in the `traces` table.")

@@ -24,7 +24,7 @@ from stepscope.model.message import say, term
 from stepscope.model.subject import Subject
 from stepscope.sources.memory_bound import streaming
 
-TABLES = (*tables.OF_TRACES, *tables.OF_SNAPSHOTS)
+TABLES = tables.ALL
 
 _PHASE_LABELS = [phase.label for phase in Phase]
 
