@@ -52,7 +52,8 @@ def scatter(rank):
 
 
 def pipeline(rank):
-    stage = pipelining.PipelineStage(torch.nn.Linear(4, 4), rank, 2, torch.device("cpu"), group=dist.new_group())
+    settings = {"group": dist.new_group()} | ({"input_args": torch.ones(2, 4)} if torch.__version__ < "2.6" else {})
+    stage = pipelining.PipelineStage(torch.nn.Linear(4, 4), rank, 2, torch.device("cpu"), **settings)
     schedule, x = pipelining.Schedule1F1B(stage, 3, torch.nn.functional.mse_loss), torch.ones(6, 4)
     return lambda _: schedule.step(target=x) if rank else schedule.step(x)
 

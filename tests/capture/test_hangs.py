@@ -5,14 +5,10 @@ import sys
 
 import pytest
 from support import ROOT, cli, rows
+from torch_features import needs_gloo_recorder
 
 import stepscope
 from stepscope.capture import hangs
-
-torch = pytest.importorskip("torch")
-needs_gloo_recorder = pytest.mark.skipif(
-    not hasattr(torch._C._distributed_c10d, "_dump_fr_trace"), reason="this torch has no flight recorder for Gloo"
-)
 
 PRELUDE = """
 import ctypes, glob, os, signal, sys, threading, time, torch

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from support import cli, one, rows
+from torch_features import needs_all_threads, needs_gloo_recorder
 
 import stepscope
 from stepscope.capture.relay import can_relay
@@ -71,7 +72,7 @@ def columns(table, *names):
     return [tuple(row[name] for name in names) for row in table]
 
 
-@pytest.mark.parametrize("is_old_torch", [False, True])
+@pytest.mark.parametrize("is_old_torch", [pytest.param(False, marks=needs_all_threads), True])
 def test_generate_is_recorded_in_whole_requests_with_its_token_counts(record, tmp_path, is_old_torch):
     program = GENERATOR + "from stepscope.capture.hooks.generate import listeners\n"
     program += f"listeners[0]._sees_all_threads = {not is_old_torch}\n"
@@ -100,6 +101,7 @@ def test_counts_that_are_given_count_iterations(record):
     assert columns(run.steps().rows("steps"), "step", "kv_length") == [(2, 22), (3, 23)]
 
 
+@needs_all_threads
 def test_requests_side_by_side_share_steps_but_not_modes(record):
     program = "threads = [threading.Thread(target=model.generate, args=(prompt.repeat(1, 10), 4)) for _ in range(2)]\n"
     run = record(GENERATOR + program + "[each.start() for each in threads]")
@@ -113,6 +115,7 @@ def test_a_job_that_trains_keeps_its_steps_though_it_generates(record):
     assert columns(record(GENERATOR + program).steps().rows("steps"), "mode") == [(None,)] * 3
 
 
+@needs_all_threads
 def test_each_signal_records_a_pool_of_threads_and_only_its_waiting_is_idle(record):
     program = "for count in (1, 2):\n    os.kill(os.getpid(), signal.SIGUSR1)\n"
     program += "    while len(glob.glob('traces/*.gz')) < count: ask(1)\n"
@@ -127,6 +130,7 @@ def test_each_signal_records_a_pool_of_threads_and_only_its_waiting_is_idle(reco
     assert all(row["trusted"] for row in summary.rows("replay"))
 
 
+@needs_all_threads
 def test_a_server_that_ends_keeps_what_its_threads_did(record):
     run = record(SERVER + "ask(4)", "--active", "50", "--stacks")
     assert one(run, "select count(*) from events where name = 'aten::addmm' and step is not null") == 2
@@ -152,6 +156,7 @@ def test_the_signal_kills_no_launcher_that_is_not_python(tmp_path):
     assert subprocess.run(command, cwd=tmp_path).returncode == 3
 
 
+@needs_all_threads
 def test_a_web_servers_own_time_is_not_blamed_but_its_handlers_is(record, tmp_path):
     (tmp_path / "uvicorn").mkdir()
     (tmp_path / "uvicorn/__init__.py").write_text(
@@ -164,6 +169,7 @@ def test_a_web_servers_own_time_is_not_blamed_but_its_handlers_is(record, tmp_pa
     assert (finding["source"]["line"], finding["saving_ns"] < 85e6) == (4, True)
 
 
+@needs_all_threads
 def test_whole_requests_after_the_recording_are_timed(record, tmp_path):
     program = GENERATOR + "import glob\nwhile not glob.glob('traces/*.gz'): model.generate(prompt, 3)\n"
     [step] = record(program + "for _ in range(12): model.generate(prompt, 3)").summary().rows("step_time")
@@ -171,6 +177,7 @@ def test_whole_requests_after_the_recording_are_timed(record, tmp_path):
     assert "median unprofiled" in cli("summary", tmp_path / "traces").out
 
 
+@needs_gloo_recorder
 def test_a_served_models_collectives_are_labelled(record, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     program = "import torch.distributed as dist\n"

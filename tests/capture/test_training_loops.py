@@ -50,7 +50,8 @@ for _ in range(6): backward()
         """
 import torch.distributed.pipelining as pipelining
 torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-stage = pipelining.PipelineStage(model, 0, 1, torch.device("cpu"))
+example = {"input_args": x.chunk(2)[0]} if torch.__version__ < "2.6" else {}
+stage = pipelining.PipelineStage(model, 0, 1, torch.device("cpu"), **example)
 schedule = pipelining.ScheduleGPipe(stage, 2, loss_fn=torch.nn.MSELoss())
 for _ in range(6): schedule.step(x, target=x)
 """,

@@ -3,6 +3,7 @@
 import json
 import math
 import mmap
+import os
 import resource
 import signal
 import sys
@@ -51,7 +52,7 @@ def main() -> None:
     try:
         reply = _answer(request)
     except (MemoryError, duckdb.OutOfMemoryException):
-        sys.exit(OUT_OF_MEMORY)
+        os._exit(OUT_OF_MEMORY)
     except QueryError as error:
         reply = {"mistake": to_json(error.cause), "span": error.span}
     except UsageError as error:
@@ -59,7 +60,8 @@ def main() -> None:
     except (duckdb.Error, pa.ArrowException, ValueError, OverflowError, RecursionError) as error:
         mistake = mistake_in(request["text"], error, request["columns"])
         reply = {"mistake": to_json(mistake.cause), "span": mistake.span}
-    sys.stdout.write(json.dumps(reply))
+    print(json.dumps(reply), flush=True)
+    os._exit(0)  # a thread of DuckDB's that frees a table while Python shuts down would abort the process
 
 
 def _set_limits(seconds: float, memory_bytes: int) -> None:

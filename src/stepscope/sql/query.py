@@ -22,6 +22,8 @@ from stepscope.sql.result import as_table, connect
 from stepscope.sql.tables import ALL_TABLES, holding, parts_of
 
 _BATCH_ROWS = 1 << 13
+# The name changed in DuckDB 1.5.
+_READER = "to_arrow_reader" if hasattr(duckdb.DuckDBPyRelation, "to_arrow_reader") else "fetch_arrow_reader"
 COLUMNS = {schema.name: [column.name for column in schema.columns] for schema in ALL_TABLES}
 
 
@@ -62,9 +64,7 @@ def _spooled(relation: duckdb.DuckDBPyRelation) -> pa.Table:
     """The rows, in a mapped file if they are many."""
     scratch = Scratch(cache_folder())
     spool, held = Spool(scratch), io.BytesIO()
-    batches = relation.arrow(_BATCH_ROWS)
-    if isinstance(batches, pa.Table):  # DuckDB before 1.4
-        return batches
+    batches = getattr(relation, _READER)(_BATCH_ROWS)
     with pa.ipc.new_stream(held, batches.schema) as writer:
         for batch in _checked(batches):
             writer.write_batch(batch)
