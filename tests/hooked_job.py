@@ -52,9 +52,11 @@ def scatter(rank):
 
 
 def pipeline(rank):
-    settings = {"group": dist.new_group()} | ({"input_args": torch.ones(2, 4)} if torch.__version__ < "2.6" else {})
+    is_old = torch.__version__ < "2.6"  # its stages need an example, and 2.4's 1F1B deadlocks on Gloo
+    settings = {"group": dist.new_group()} | ({"input_args": torch.ones(2, 4)} if is_old else {})
     stage = pipelining.PipelineStage(torch.nn.Linear(4, 4), rank, 2, torch.device("cpu"), **settings)
-    schedule, x = pipelining.Schedule1F1B(stage, 3, torch.nn.functional.mse_loss), torch.ones(6, 4)
+    schedule_type = pipelining.ScheduleGPipe if is_old else pipelining.Schedule1F1B
+    schedule, x = schedule_type(stage, 3, torch.nn.functional.mse_loss), torch.ones(6, 4)
     return lambda _: schedule.step(target=x) if rank else schedule.step(x)
 
 

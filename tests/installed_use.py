@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -76,7 +77,11 @@ class User:
         print("+", *(word.partition("\n")[0] or "..." for word in command), flush=True)
         done = subprocess.run(command, capture_output=True, timeout=_PATIENCE_S, **self._settings)
         said = done.stderr if status else done.stdout
-        is_clear = says in said and "Traceback" not in done.stderr and (not status or said.startswith("stepscope: "))
+        is_clear = (
+            says in said
+            and not re.search("Traceback|Warning", done.stderr)
+            and (not status or said.startswith("stepscope: "))
+        )
         problem = f"expected status {status} and {says!r}, but got {done.returncode}:\n{done.stdout}{done.stderr}"
         require(done.returncode == status and is_clear, problem)
         return said

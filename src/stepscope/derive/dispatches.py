@@ -86,7 +86,7 @@ def _combines(sent: Integers, received: Integers, step: Ids) -> Ids:
     combine = np.full(len(sent), -1)
     uneven = np.flatnonzero(sent != received)
     ratio = np.log(received[uneven].clip(1e-9)) - np.log(sent[uneven].clip(1e-9))
-    opens = ~np.isclose(ratio, np.append(np.nan, ratio[:-1]), atol=1e-9) | (np.diff(step[uneven], prepend=-2) != 0)
+    opens = ~np.isclose(ratio, np.append([np.nan], ratio[:-1]), atol=1e-9) | (np.diff(step[uneven], prepend=-2) != 0)
     first, ratio = uneven[opens], ratio[opens]
     is_mirrored = np.isclose(ratio[:-1], -ratio[1:], atol=1e-9) & (np.diff(step[first]) == 0)
     place = np.arange(len(is_mirrored))

@@ -38,7 +38,7 @@ def generate_iterations(trace: Trace) -> tuple[Ids, list[Batch]]:
     def last_in_pass(*names: str) -> Any:
         """Its time, or the start of a pass that has none."""
         times = events.start[calls(*names)]
-        return np.maximum(follow(times, np.searchsorted(times, np.append(start[1:], 2**63 - 1)) - 1), start)
+        return np.maximum(follow(times, np.searchsorted(times, np.append(start[1:], [2**63 - 1])) - 1), start)
 
     choices = np.searchsorted(start, events.start[calls("aten::argmax", "aten::multinomial")], "right")
     if np.bincount(choices, minlength=2)[1:].max() > _MOST_PICKS:
@@ -48,7 +48,7 @@ def generate_iterations(trace: Trace) -> tuple[Ids, list[Batch]]:
     checks = (checked > picked) & (last_in_pass("aten::__and__") > picked) & (last_in_pass("aten::cat") > picked)
     # Before each call's first pass, Transformers marks every row as unfinished with a tensor of ones.
     ones = events.start[calls("aten::ones")]
-    begins: Mask = np.searchsorted(ones, start) > np.searchsorted(ones, np.append(-(2**63), checked[:-1]))
+    begins: Mask = np.searchsorted(ones, start) > np.searchsorted(ones, np.append([-(2**63)], checked[:-1]))
     is_transformers = checks[:-1].mean() > 0.5
     sizes: list[_Size | None] = trace.arguments.described(trace.cells(rows, "shapes"), _size_of_indices)
     continues = [_continues(before, size) for before, size in zip([None, *sizes], sizes, strict=False)]

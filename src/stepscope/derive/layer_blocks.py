@@ -17,7 +17,7 @@ def divide(kernels: Kernels, mixers: Mixers) -> tuple[Ids, Codes]:
     """For each kernel, the mixer whose layer it is in or -1, and its block."""
     size, backward = len(kernels.cue), mixers.is_backward
     closes = np.append(mixers.opens[1:], True)
-    following = np.append(mixers.first[1:], size)
+    following = np.append(mixers.first[1:], [size])
     limit = np.where(
         closes, np.minimum(kernels.with_cue(Cue.SAMPLING, Cue.EDGE).after(mixers.last), following), following
     )
@@ -34,8 +34,8 @@ def divide(kernels: Kernels, mixers: Mixers) -> tuple[Ids, Codes]:
     end = np.where(is_pair & ~backward & ~turns, kernels.norms.after(feed_end) + 1, feed_end)
     end = np.where(backward, np.minimum(kernels.norms.after(mixer_end) + 1, kernels.matmuls.after(mixer_end)), end)
     end = np.clip(end, mixer_end, limit)
-    begin, mixer_begin = np.append(0, end[:-1]), np.append(0, feed_end[:-1])
-    floor = np.append(0, np.maximum(end, feed_end)[:-1])
+    begin, mixer_begin = np.append([0], end[:-1]), np.append([0], feed_end[:-1])
+    floor = np.append([0], np.maximum(end, feed_end)[:-1])
     for column in (begin, mixer_begin):
         column[mixers.opens] = _first_begin(kernels, mixers, column, floor)[mixers.opens]
     mixer_begin = np.maximum(mixer_begin, begin)
@@ -47,7 +47,7 @@ def divide(kernels: Kernels, mixers: Mixers) -> tuple[Ids, Codes]:
         _fill(block, low, high, np.where(routes.count(low, high) > 0, Block.MOE, Block.MLP))
     _fill(block, mixer_begin, mixer_end, np.where(mixers.is_linear, Block.LINEAR_ATTENTION, Block.ATTENTION))
     is_head = closes & ~backward & ~np.append((backward | mixers.is_recomputed)[1:], False)
-    _mark_sampling(kernels, block, end[is_head], np.append(begin[1:], size)[is_head])
+    _mark_sampling(kernels, block, end[is_head], np.append(begin[1:], [size])[is_head])
     between = np.concatenate([mixer_end, feed_end, begin])
     between = between[between < size]
     block[between[kernels.cue[between] == int(Cue.REDUCTION)]] = Block.NORM

@@ -98,11 +98,11 @@ def find_mixers(kernels: Kernels) -> Mixers | None:
     is_bare = _bare(kernels, first, last, ~opens[1:] & ~is_linear[:-1] & ~is_linear[1:] & ~np.diff(is_recomputed))
     counts = ~is_bare & ~is_recomputed
 
-    length = np.append(0, first[1:] - last[:-1]) * ~opens
+    length = np.append([0], first[1:] - last[:-1]) * ~opens
     is_double = length > 1.6 * (np.bincount(of_pass, length) / np.maximum(np.bincount(of_pass) - 1, 1))[of_pass]
     sizes, mended = (np.bincount(of_pass, each).astype(np.int64) for each in (counts, counts + 1 * is_double))
     elapsed = np.cumsum(kernels.duration)
-    times = np.bincount(of_pass, (elapsed[last] - elapsed[np.append(0, last[:-1])] + 1) * ~opens)
+    times = np.bincount(of_pass, (elapsed[last] - elapsed[np.append([0], last[:-1])] + 1) * ~opens)
     depth = _depth(sizes, mended, times, is_training=bool(is_backward.any()))
     if depth < 2:
         return None
@@ -170,7 +170,7 @@ def _pass_starts(kernels: Kernels, first: Ids, last: Ids) -> Mask:
     if not opens[1:].any():  # a pass can be several graphs, so this is a last resort
         opens[2:-1] |= ~same_graph[1:-1] & same_graph[:-2] & same_graph[2:]
     length = first[1:] - last[:-1]
-    is_long = length > np.maximum(np.append(length[1:], 0), np.append(0, length[:-1]))
+    is_long = length > np.maximum(np.append(length[1:], [0]), np.append([0], length[:-1]))
     opens[1:] |= is_long & ~same_graph & (_strangers(kernels, first)[1:count] >= 3)
     return opens
 

@@ -78,7 +78,7 @@ def _place_in_pipeline(trace: Trace, event: Ids, call: Ids, is_send: Mask) -> tu
     done = np.where(trace.track_device[events.track[event]] < 0, events.end(event), events.end(call))
     sent, received = np.sort(posted[is_send]), np.sort(done[~is_send])
     since = np.where(is_send, follow(received, np.searchsorted(received, posted) - 1, UNKNOWN), done)
-    until = np.where(is_send, posted, np.append(sent, np.iinfo(np.int64).max)[np.searchsorted(sent, done)])
+    until = np.where(is_send, posted, np.append(sent, [np.iinfo(np.int64).max])[np.searchsorted(sent, done)])
     is_backward = np.searchsorted(backward, until) > np.searchsorted(backward, since)
 
     def code(name: str) -> int:

@@ -102,7 +102,7 @@ def _with_side_work(
     stretch[begin >= follow(end, stretch, UNKNOWN)] = -1
     stretch[side.evaluation.contains(begin)], stretch[side.checkpoint.contains(begin)] = len(start), len(start) + 1
     opens = np.flatnonzero(np.diff(stretch, prepend=-2) != 0)
-    begin, finish, stretch = edges[opens], edges[np.append(opens[1:], len(edges) - 1)], stretch[opens]
+    begin, finish, stretch = edges[opens], edges[np.append(opens[1:], [len(edges) - 1])], stretch[opens]
     begin, finish, stretch = begin[stretch >= 0], finish[stretch >= 0], stretch[stretch >= 0]
     first, last = host_windows(trace)
     step = np.searchsorted(first, begin, "right") - 1
@@ -223,6 +223,6 @@ def _widen_to_modules(start: Times, end: Times, held: Ids, modules: Intervals) -
     """A module's own Python, before its first operator and after its last, is part of the forward pass too."""
     module = np.searchsorted(modules.start, start[held], "right") - 1
     before = np.concatenate([[UNKNOWN], np.maximum.accumulate(end)[:-1]])
-    after = np.append(start[1:], np.iinfo(np.int64).max)
+    after = np.append(start[1:], [np.iinfo(np.int64).max])
     start[held] = np.clip(before[held], modules.start[module], start[held])
     end[held] = np.maximum(end[held], np.minimum(modules.end[module], after[held]))

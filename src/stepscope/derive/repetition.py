@@ -200,7 +200,7 @@ def _periods(sequence: _Sequence, least_alike: float) -> Iterator[tuple[int, Arr
             reach = min(int(cuts[0]), len(period) - 1)
             fits = name[cuts[0] - reach : cuts[0]][::-1] == period[::-1][:reach]
             cuts = cuts - (reach if fits.all() else int(fits.argmin()))
-            cuts = np.append(cuts, min(cuts[-1] + len(period), len(name)))
+            cuts = np.append(cuts, [min(cuts[-1] + len(period), len(name))])
             alike = sequence.alike(cuts)
             left_over = np.count_nonzero(~sequence.is_setup) - np.count_nonzero(~sequence.is_setup[cuts[0] : cuts[-1]])
             if (

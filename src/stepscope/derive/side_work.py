@@ -88,7 +88,7 @@ def _passes_without_backward(calls: _Calls) -> Intervals:
     opens[1:] |= calls.trains[:-1] | (np.diff(calls.step) != 0)
     opens[0] = True
     batch, first = np.cumsum(opens) - 1, np.flatnonzero(opens)
-    last = np.append(first[1:], len(opens)) - 1
+    last = np.append(first[1:], [len(opens)]) - 1
     size = np.bincount(batch[in_model], minlength=len(first)) / (len(own) / calls.passes)
     examples = in_model[group_numbers(batch[in_model], calls.name[in_model])[1]]
     variety = np.bincount(batch[examples], minlength=len(first)) / len(names)

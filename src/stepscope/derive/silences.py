@@ -83,7 +83,7 @@ def _long_gaps(start: Times, end: Times) -> tuple[Times, Times]:
     """Between neighbours among all these times. Each lies in a long gap between starts, so few ends need sorting."""
     if not len(start):
         return start, end
-    last = np.append(np.flatnonzero(np.diff(start) >= SHORTEST_NS), len(start) - 1)  # the last start before each gap
+    last = np.append(np.flatnonzero(np.diff(start) >= SHORTEST_NS), [len(start) - 1])  # the last start before each gap
     reaches_gap = end > np.repeat(start[last], np.diff(last, prepend=-1))
     edges = np.sort(np.concatenate([start[last], start[last[:-1] + 1], end[reaches_gap]]))
     long = np.flatnonzero(np.diff(edges) >= SHORTEST_NS)

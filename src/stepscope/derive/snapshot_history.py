@@ -323,7 +323,7 @@ class History:
         """At each position. None if the history lacks its segments' events, or does not lie in its segments."""
         grows = is_any(self.action, Action.SEGMENT_ALLOC, Action.SEGMENT_MAP)
         shrinks = is_any(self.action, Action.SEGMENT_FREE, Action.SEGMENT_UNMAP)
-        change = np.append(0, np.cumsum(self.events["size_bytes"] * (grows.astype(np.int8) - shrinks)))
+        change = np.append([0], np.cumsum(self.events["size_bytes"] * (grows.astype(np.int8) - shrinks)))
         reserved: Integers = change - change[-1] + self._segments["size_bytes"].sum()
         is_sound = (reserved >= self.allocated).all() and (
             self.has_pages or self.blocks.is_placed.sum() >= 0.99 * len(self.blocks.size)
@@ -334,7 +334,7 @@ class History:
     def times(self) -> Integers:
         """At each position; UNKNOWN if the events have none. They never go back."""
         time = np.maximum.accumulate(self.events["time_ns"])
-        return np.append(time[:1] if self.count else UNKNOWN, time)
+        return np.append(time[:1] if self.count else [UNKNOWN], time)
 
     @property
     def has_history(self) -> bool:

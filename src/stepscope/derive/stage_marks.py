@@ -66,7 +66,7 @@ def _marked(trace: Trace, traffic: Traffic | None) -> StageMarks | None:
         return None
     rows = rows[sources == source]
     rows = rows[np.lexsort((-events.duration[rows], events.start[rows]))]
-    rows = rows[events.start[rows] >= np.maximum.accumulate(np.append(UNKNOWN, events.end(rows)[:-1] - 1_000))]
+    rows = rows[events.start[rows] >= np.maximum.accumulate(np.append([UNKNOWN], events.end(rows)[:-1] - 1_000))]
     names, inverse = np.unique(events.name[rows], return_inverse=True)
     _, direction, stage, microbatch = np.array([parsed(name) for name in trace.names.take(names)], np.int64)[inverse].T
     start, end = events.start[rows], events.end(rows)

@@ -29,7 +29,7 @@ class Traffic:
         return follow(self.edges, np.searchsorted(self.edges, times, "right") - 1, UNKNOWN)
 
     def next_edge(self, times: Times) -> Times:
-        following: Times = np.append(self.edges, np.iinfo(np.int64).max)[np.searchsorted(self.edges, times)]
+        following: Times = np.append(self.edges, [np.iinfo(np.int64).max])[np.searchsorted(self.edges, times)]
         return following
 
 

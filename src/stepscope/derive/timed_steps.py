@@ -86,7 +86,7 @@ def timed_steps(trace: Trace) -> TimedSteps:
     on = on[np.argsort(on.number)]
     place = np.where(np.isin(steps.number, on.number), np.searchsorted(on.number, steps.number), -1)
     length = (steps.end - steps.start).astype(float)
-    clocked, *parts = (np.append(each, np.nan)[place] for each in (on.length, on.cpu, on.queued, on.throttled))
+    clocked, *parts = (np.append(each, [np.nan])[place] for each in (on.length, on.cpu, on.queued, on.throttled))
     profiled = StepClocks(steps.number.astype(float), length, *(np.minimum(each, length) for each in parts))
 
     # The host may run ahead of a device, so there only the device's clock tells how long a step takes.

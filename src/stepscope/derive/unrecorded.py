@@ -51,7 +51,7 @@ def _behind_missing_work(trace: Trace, stream: Stream, lost: Integers) -> Interv
     is_known = launched != UNKNOWN
     is_early = ~np.logical_or.accumulate(is_known & (start < launched + _PROMPT_NS))
     # Work without a launch was queued no later than the first work after it that has one.
-    ready = np.maximum(np.where(is_known, launched, stream.issued), np.append(UNKNOWN, stream.done[:-1]))
+    ready = np.maximum(np.where(is_known, launched, stream.issued), np.append([UNKNOWN], stream.done[:-1]))
     follows_loss = np.diff(np.searchsorted(lost, stream.issued), prepend=0) > 0
     # A device clock that runs ahead delays every start alike.
     least_delay = max(int((start - launched)[is_known].min(initial=_SHORTEST_NS)), 0)

@@ -103,7 +103,7 @@ class KernelWork:
     @cached_property
     def amounts(self) -> Amounts:
         costs, call = self._costed
-        call_ns = np.append(np.maximum(costs.time, 1), np.nan)[call]
+        call_ns = np.append(np.maximum(costs.time, 1), [np.nan])[call]
         whole = np.array([*((each.flops, each.moved_bytes) for each in costs.distinct), (None, None)], float)[self.cost]
         flops, moved_bytes = whole.T * self.duration / call_ns
         return Amounts(flops, moved_bytes)

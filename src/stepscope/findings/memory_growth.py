@@ -25,7 +25,7 @@ def propose(case: Case) -> Candidate | None:
     for device in np.unique(memory.device[known])[::-1].tolist():
         rows = np.flatnonzero(known & (memory.device == device))
         rows = rows[np.argsort(memory.start[rows], kind="stable")]
-        level = np.append(0, np.cumsum(memory.size[rows]))
+        level = np.append([0], np.cumsum(memory.size[rows]))
         first, last = (np.searchsorted(memory.start[rows], edge[whole]) for edge in (steps.host_start, steps.host_end))
         growth = level[last] - level[first]
         # Gradients that accumulate, or a cache that fills, stop growing; a leak is there in every step.

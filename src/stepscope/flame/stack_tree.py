@@ -66,7 +66,11 @@ def events_of_side(subject: Subject, side: str) -> Mask:
 def tree_of_events(trace: Trace, counts: Mask, labels: FrameLabels, *, with_frames: bool = True) -> StackTree:
     """One node per event, and a last one for the work that has neither launch nor operator."""
     events, count = trace.events, len(trace.events)
-    parent, depth, value = np.append(events.parent, -1), np.append(events.depth, 0), np.append(events.self_time, 0)
+    parent, depth, value = (
+        np.append(events.parent, [-1]),
+        np.append(events.depth, [0]),
+        np.append(events.self_time, [0]),
+    )
     if with_frames:
         _nest_python_frames(trace, parent, depth, value)
     work = events.work
@@ -76,7 +80,7 @@ def tree_of_events(trace: Trace, counts: Mask, labels: FrameLabels, *, with_fram
     if (depth != follow(depth, parent) + 1).any():
         depth = _depths(parent)
     value = np.where(np.append(counts, False), np.maximum(value, 0), 0)
-    return StackTree(parent, depth, np.append(labels.of_events(trace), 0), value)
+    return StackTree(parent, depth, np.append(labels.of_events(trace), [0]), value)
 
 
 def _depths(parent: Ids) -> Integers:

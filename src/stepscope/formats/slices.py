@@ -20,7 +20,7 @@ def outermost(events: Events, rows: Ids) -> Ids:
 def outermost_by_lane(events: Events, rows: Ids, lane: Ids) -> Ids:
     order = in_order(events, rows, lane)
     parts = split_by(rows := rows[order], lane[order])
-    reached = [np.append(UNKNOWN, np.maximum.accumulate(events.end(part)))[:-1] for part in parts]
+    reached = [np.append([UNKNOWN], np.maximum.accumulate(events.end(part)))[:-1] for part in parts]
     return rows[events.start[rows] >= np.concatenate(reached)]
 
 

@@ -41,7 +41,7 @@ class Intervals:
         return self.union_of(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))
 
     def __sub__(self, other: "Intervals") -> "Intervals":
-        return self & Intervals(np.append(_ALWAYS.min, other.end), np.append(other.start, _ALWAYS.max))
+        return self & Intervals(np.append([_ALWAYS.min], other.end), np.append(other.start, [_ALWAYS.max]))
 
     def __and__(self, other: "Intervals") -> "Intervals":
         first = search(other.end, self.start, "right")

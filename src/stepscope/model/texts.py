@@ -39,7 +39,7 @@ class Texts:
         """A pool of these texts alone. The ids must ascend."""
         lengths, is_kept = np.diff(self.offsets), np.zeros(len(self), bool)
         is_kept[indices] = True
-        return Texts(np.append(0, np.cumsum(lengths[indices])), self.data[np.repeat(is_kept, lengths)])
+        return Texts(np.append([0], np.cumsum(lengths[indices])), self.data[np.repeat(is_kept, lengths)])
 
     def first_equal(self, indices: Ids) -> Ids:
         """For each of these texts, the place in `indices` of the first that is the same."""

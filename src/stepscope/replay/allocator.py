@@ -100,7 +100,7 @@ def _add_releases(history: History, events: Script, is_changed: bool, knows_limi
 def _were_forced(history: History, releases: Ids) -> Mask:
     """A release that made room for a request has that request's stack. One by `empty_cache()` has its own."""
     requests = np.flatnonzero(is_any(history.action, Action.ALLOC, Action.OOM))
-    following = np.append(requests, -1)[np.searchsorted(requests, releases)]
+    following = np.append(requests, [-1])[np.searchsorted(requests, releases)]
     stack = history.events["stack_id"]
     forced: Mask = stack[releases] == follow(stack, following)
     return forced

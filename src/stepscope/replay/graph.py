@@ -108,7 +108,7 @@ class Graph:
         """What a change of the host's time takes off each of `relays`."""
         _, start, end = self.relays
         moments = distinct(np.append(start, end))
-        saved = np.append(0, np.cumsum(np.diff(moments) - _host_time(moments, change.host)))
+        saved = np.append([0], np.cumsum(np.diff(moments) - _host_time(moments, change.host)))
         savings: Times = saved[np.searchsorted(moments, end)] - saved[np.searchsorted(moments, start)]
         return savings
 
@@ -139,7 +139,7 @@ class _Builder:
         self.starts = len(self.moments) + np.arange(len(queues))
         self.ends = self.starts + len(queues)
         self.step_nodes = len(self.moments) + 2 * len(queues) + np.arange(len(steps) + 1)
-        self.host_step_nodes = self._node_at(np.append(begin, host_end))
+        self.host_step_nodes = self._node_at(np.append([begin], host_end))
 
     def graph(self, rank: int | None) -> Graph:
         trace, steps, queues, latencies, done = self.trace, self.steps, self.queues, self.latencies, self._work_ends()
@@ -241,4 +241,4 @@ def _host_time(moments: Times, layers: tuple[tuple[Intervals, float | Floats], .
         if isinstance(factor, np.ndarray):
             factor = factor[np.searchsorted(intervals.start, edges[:-1][inside], "right") - 1]
         length[inside] *= factor
-    return np.diff(np.append(0, np.cumsum(length)).round().astype(np.int64)[np.searchsorted(edges, moments)])
+    return np.diff(np.append([0], np.cumsum(length)).round().astype(np.int64)[np.searchsorted(edges, moments)])

@@ -202,6 +202,6 @@ class Job:
         begin, end = outcome.time[[first_node, last_node]]
         edges = np.asarray(_native.trace_back(self.source, outcome.last_edge, outcome.time, last_node, begin))
         starts = np.minimum.accumulate(outcome.time[self.source[edges]]).clip(begin, end)[::-1]
-        edges, starts = np.append(-1, edges[::-1]), np.append(begin, starts)
+        edges, starts = np.append([-1], edges[::-1]), np.append(begin, starts)
         ends = np.append(starts[1:], end)
         return edges[ends > starts], starts[ends > starts], ends[ends > starts]

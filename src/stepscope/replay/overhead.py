@@ -47,7 +47,7 @@ def measured_overhead(
     room = _FRAME_SHARE * np.diff(start)
     ordered = np.sort(room)
     each = np.interp(
-        total, np.append(0, ordered.cumsum() + ordered * np.arange(len(room))[::-1]), np.append(0, ordered)
+        total, np.append([0], ordered.cumsum() + ordered * np.arange(len(room))[::-1]), np.append([0], ordered)
     )
     return _as_intervals(start, np.minimum(room, min(each, _MOST_TIMES * total / len(room))))
 

@@ -242,7 +242,7 @@ def _waits(subject: Subject) -> Columns:
 
 def _shares_of(stopped: Intervals, waits: Waits) -> Integers:
     """Splits the time among waits that are in order of start. Each instant goes to the first that holds it."""
-    taken_until = np.append(UNKNOWN, np.maximum.accumulate(waits.end))[:-1]
+    taken_until = np.append([UNKNOWN], np.maximum.accumulate(waits.end))[:-1]
     return stopped.within(np.clip(taken_until, waits.begin, waits.end), waits.end)
 
 

@@ -70,7 +70,7 @@ def standing_for(index: SliceIndex, number: int) -> Ids:
     is_call = number < len(events) and (
         events.role[number] == Role.COMMUNICATION or events.kind[number] == Kind.RUNTIME
     )
-    return np.append(_launched(index, number), number) if is_call else np.array([number])
+    return np.append(_launched(index, number), [number]) if is_call else np.array([number])
 
 
 def _communicates(trace: Trace, rows: Ids) -> bool:

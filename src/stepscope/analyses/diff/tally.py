@@ -65,7 +65,7 @@ class Tally:
         """A row for each of these names, in a tally that has one column of keys. An absent name has zeros."""
         row = np.full(max(self.name.max(initial=0), names.max(initial=0)) + 1, len(self))
         row[self.name] = np.arange(len(self))
-        return Tally((names,), *(np.append(each, 0.0)[row[names]] for each in self._amounts))
+        return Tally((names,), *(np.append(each, [0.0])[row[names]] for each in self._amounts))
 
 
 def mean_of(tallies: Sequence[Tally], weights: Sequence[float]) -> Tally:

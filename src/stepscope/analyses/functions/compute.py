@@ -107,7 +107,7 @@ def _is_outermost(trace: Trace, rows: Ids, group: Integers) -> Mask:
     if len(rows):
         track, start = events.track[rows], events.start[rows]
         order = np.lexsort((events.depth[rows], start, track, group))
-        run = np.cumsum(np.append(0, (np.diff(group[order]) != 0) | (np.diff(track[order]) != 0)))
+        run = np.cumsum(np.append([0], (np.diff(group[order]) != 0) | (np.diff(track[order]) != 0)))
         # By ranks, so that adding the run's number to keep runs apart cannot overflow.
         ends: Times = np.unique(events.end(rows)[order], return_inverse=True)[1] + run * len(rows)
         is_outermost[order[1:]] = ends[1:] > np.maximum.accumulate(ends)[:-1]

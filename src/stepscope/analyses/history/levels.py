@@ -88,7 +88,7 @@ def _fitted(values: Floats, noise: float) -> tuple[Floats, list[_Move]]:
     """The pieces with the least squared error plus penalty, by dynamic programming."""
     count, penalty = len(values), _PENALTY * noise**2 * np.log(len(values))
     values = values - (centre := values.mean())
-    sums, squares, moments = (np.append(0, each.cumsum()) for each in (values, values**2, values * np.arange(count)))
+    sums, squares, moments = (np.append([0], each.cumsum()) for each in (values, values**2, values * np.arange(count)))
     best, starts, slopes = np.zeros(count + 1), np.zeros(count + 1, int), np.zeros(count + 1)
     for end in range(1, count + 1):
         first = np.arange(end)

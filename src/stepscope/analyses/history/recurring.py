@@ -33,7 +33,7 @@ def _turns(log: Log, is_slow: Mask, period: int) -> tuple[Mask, Mask] | None:
     """The stretch in which slow steps keep this period, and the steps anywhere that are in phase with them."""
     phase = log.step % period
     own = np.flatnonzero(phase == np.bincount(phase, is_slow).argmax())
-    score = np.append(0, np.cumsum(is_slow[own] - 0.5))
+    score = np.append([0], np.cumsum(is_slow[own] - 0.5))
     last = int((score - np.minimum.accumulate(score)).argmax())
     first = last - int(score[last::-1].argmin())
     if last - first < _FEWEST_TIMES:

@@ -72,7 +72,7 @@ def curve_columns(steps: Columns) -> dict[str, list[int | None]]:
         return {}
     edges = np.linspace(0, count, min(count, _CURVE_POINTS) + 1).astype(np.int64)
     firsts, is_own = edges[:-1], ~steps["profiled"] & ~steps["is_first"]
-    own_edges = np.append(0, np.cumsum(is_own))[edges]
+    own_edges = np.append([0], np.cumsum(is_own))[edges]
     has_own, own = np.diff(own_edges) > 0, steps["duration_ns"][is_own]
     times = {name: np.full(len(firsts), UNKNOWN) for name in ("median_ns", "max_ns")}
     if len(own):

@@ -97,7 +97,7 @@ def _add_gaps(trace: Trace, found: Iterations, rows: list[Row]) -> None:
     is_pause = found.of_mode("prefill")[1:] & (gaps > shortest_pause)
     waits = idle_time(trace) & Intervals.union_of(low[may_wait], high[may_wait])
     waits |= Intervals.union_of(low[is_pause], high[is_pause]) - busy
-    waited: Times = np.append(0, waits.within(low, high))
+    waited: Times = np.append([0], waits.within(low, high))
     if last[-1] != UNKNOWN and found.end[-1] - last.max() > shortest_pause:  # the recording went on
         waits |= Intervals(last.max(keepdims=True), found.end[-1:]) - busy
     for row, inside, before in zip(rows, waits.within(found.start, found.end).tolist(), waited.tolist(), strict=True):

@@ -124,7 +124,7 @@ def _needed_by(trace: Trace, calls: Ids) -> Times:
     in_backward = follow(nearest(events, events.with_role(Role.BACKWARD)), calls) >= 0
     updates = events.timed(events.with_role(Role.OPTIMIZER))
     updates = np.sort(events.start[updates[driving_tracks(trace)[events.track[updates]]]])
-    return np.where(in_backward, np.append(updates, _NEVER)[np.searchsorted(updates, events.start[calls])], _NEVER)
+    return np.where(in_backward, np.append(updates, [_NEVER])[np.searchsorted(updates, events.start[calls])], _NEVER)
 
 
 def _overrun_silences(silences: Silences, is_free: Mask, issued: Times, done: Times, needed_by: Times) -> Ids:

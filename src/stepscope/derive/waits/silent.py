@@ -137,5 +137,5 @@ def _precedes_a_sync(trace: Trace, times: Times) -> Mask:
     events = trace.events
     syncs = np.sort(events.start[events.timed(events.with_role(Role.WAIT))])
     launches = np.sort(events.start[events.timed(events.with_role(Role.LAUNCH))]) if len(syncs) else syncs
-    next_sync, next_launch = (np.append(each, _NEVER)[np.searchsorted(each, times)] for each in (syncs, launches))
+    next_sync, next_launch = (np.append(each, [_NEVER])[np.searchsorted(each, times)] for each in (syncs, launches))
     return (next_sync < next_launch) & (next_sync < times + 10 * SHORTEST_NS)

@@ -132,7 +132,7 @@ def timeline_of(draft: JsonDraft) -> Timeline | None:
     start = np.minimum(events.start[rows], end)
     # The steps are samples from a long run, which the file spaces out for the eye.
     first, last = -max_by(step, -start, len(numbers)), max_by(step, end, len(numbers))
-    edges = np.append(0, np.cumsum(last - first))
+    edges = np.append([0], np.cumsum(last - first))
     start, end = (each + (edges[:-1] - first)[step] for each in (start, end))
     op = draft.names.classify(events.name[rows], lambda name: _OPS.get(name, Op.RANGE), np.int64)
     chunk, sequence = (

@@ -113,7 +113,7 @@ def _crossing_ranges(ranges: Batch, track: Ids, start: Times, duration: Times) -
 
 def _sums_within(time: Times, rows: Ids, start: Times, end: Times) -> Array:
     order = np.argsort(time, kind="stable")
-    totals = np.append(0, np.cumsum((rows[order] + 1) ** 2))
+    totals = np.append([0], np.cumsum((rows[order] + 1) ** 2))
     sums: Array = totals[np.searchsorted(time[order], end)] - totals[np.searchsorted(time[order], start)]
     return sums
 

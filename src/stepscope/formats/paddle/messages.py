@@ -94,7 +94,7 @@ class ProfileMessages:
         tag_and_length = re.compile(rb"\x1a[\x80-\xff]{0,9}[\x00-\x7f]")
         if self.cut_at is None or not (opening := tag_and_length.match(data, self.cut_at)):
             return threads
-        start, end = np.append(threads.start, opening.end()), np.append(threads.end, len(data))
+        start, end = np.append(threads.start, [opening.end()]), np.append(threads.end, [len(data)])
         threads = MessageColumns(file.data, start, end, np.zeros(len(start), np.int32), {})
         self.cut_at, self.lost_events = next(iter(threads[-1:].faults.tolist()), len(data)), True
         return threads

@@ -106,7 +106,7 @@ def _is_container(editor: Editor, rows: Ids, lane: Array, is_control_flow: Array
     order = order[in_order(events, rows[order], lane[order])]
     for part in split_by(order, lane[order]):
         start, duration = events.start[rows[part]], events.duration[rows[part]]
-        running, after = np.append(0, np.cumsum(duration)), np.arange(len(part)) + 1
+        running, after = np.append([0], np.cumsum(duration)), np.arange(len(part)) + 1
         inside = running[np.maximum(np.searchsorted(start, start + duration - ROUNDING_NS), after)] - running[after]
         next_fits = np.append((start + duration)[1:] <= (start + duration)[:-1] + ROUNDING_NS, False)[: len(part)]
         holds[part] = np.where(is_control_flow[part], inside > 0, any_name & next_fits & (2 * inside > duration))

@@ -190,7 +190,7 @@ def curve(
     chart.x_ticks = time_ticks(length, first)
     for colour, (word, x, y) in drawn.items():
         firsts = np.flatnonzero(np.diff(np.searchsorted(edges, x, "right"), prepend=-1))
-        before, after = y[np.maximum(firsts - 1, 0)], y[np.append(firsts[1:], len(y)) - 1]
+        before, after = y[np.maximum(firsts - 1, 0)], y[np.append(firsts[1:], [len(y)]) - 1]
         levels = np.stack([before, np.minimum.reduceat(y, firsts), np.maximum.reduceat(y, firsts), after], 1)
         points = [*zip(np.repeat(x[firsts], 4), levels.ravel(), strict=True), (1, y[-1])]
         texts = [f"{1000 * at:.1f},{1000 * (zero - level / height):.1f}" for at, level in points]
