@@ -20,6 +20,7 @@ from torch.distributed import pipelining
 import stepscope
 
 LATE_S = 0.05
+IS_OLD = torch.__version__ < "2.6"
 
 
 def record(name, step):
@@ -52,10 +53,10 @@ def scatter(rank):
 
 
 def pipeline(rank):
-    is_old = torch.__version__ < "2.6"  # its stages need an example, and 2.4's 1F1B deadlocks on Gloo
-    settings = {"group": dist.new_group()} | ({"input_args": torch.ones(2, 4)} if is_old else {})
+    # An old torch's stages need an example, and 2.4's 1F1B deadlocks on Gloo.
+    settings = {"group": dist.new_group()} | ({"input_args": torch.ones(2, 4)} if IS_OLD else {})
     stage = pipelining.PipelineStage(torch.nn.Linear(4, 4), rank, 2, torch.device("cpu"), **settings)
-    schedule_type = pipelining.ScheduleGPipe if is_old else pipelining.Schedule1F1B
+    schedule_type = pipelining.ScheduleGPipe if IS_OLD else pipelining.Schedule1F1B
     schedule, x = schedule_type(stage, 3, torch.nn.functional.mse_loss), torch.ones(6, 4)
     return lambda _: schedule.step(target=x) if rank else schedule.step(x)
 
@@ -72,7 +73,9 @@ def compiled_collectives(rank):
         # One rank first compiles before the hooks are there, and the other while they are.
         (compiled if number >= 2 * rank else exchange)(torch.ones(4))
         if number >= 2 * rank:
-            counts.add((counters["frames"]["total"], counters["graph_break"].total()))
+            compilations = sum(torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER.values())
+            # An old dynamo looks once at each function that a hook calls, and leaves it.
+            counts.add((compilations if IS_OLD else counters["frames"]["total"], counters["graph_break"].total()))
             assert len(counts) == 1, counts
 
     return step

@@ -12,3 +12,6 @@ needs_gloo_recorder = pytest.mark.skipif(
 needs_all_threads = pytest.mark.skipif(
     torch.__version__ < "2.9" and not _can_record_all_threads(torch), reason="this torch records only one thread"
 )
+needs_dynamos_records = pytest.mark.skipif(
+    torch.__version__ < "2.5", reason="this torch does not say where and why it compiled"
+)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import annotation, cli, load, marker, op, rows
+from torch_features import needs_dynamos_records, needs_gloo_recorder
 
 import stepscope
 from stepscope.capture import accelerators
@@ -35,12 +36,14 @@ def finding(run, code):
     return next(row for row in run.summary().findings if row["code"] == code)
 
 
+@needs_gloo_recorder
 def test_collectives_of_two_groups_match_by_sequence(recorded):
     matched = stepscope.load(recorded / "groups").comms().rows("collectives")
     found = sorted((row["group"], row["size_bytes"], row["matched_by"]) for row in matched)
     assert found == [("1 [0,1]", 40, "sequence")] * 2 + [("2 [0,1]", 80, "sequence")] * 2
 
 
+@needs_gloo_recorder
 def test_gloos_reduce_scatter_is_no_all_reduce(recorded):
     found = [
         (row["operation"], row["size_bytes"])
@@ -50,11 +53,13 @@ def test_gloos_reduce_scatter_is_no_all_reduce(recorded):
     assert sorted(found) == [("all-reduce", 12)] * 2 + [("reduce-scatter", 32)] * 2
 
 
+@needs_gloo_recorder
 def test_an_all_to_all_has_its_rows(recorded):
     query = "select distinct args->>'In rows', args->>'Out rows' from events where name = 'gloo:all_to_all' order by 2"
     assert rows(stepscope.load(recorded / "scatter"), query) == [("4", "2"), ("4", "6")]
 
 
+@needs_gloo_recorder
 def test_a_marked_wait_is_certain_and_leaves_out_the_work_before_it(recorded):
     for subject in stepscope.load(recorded / "groups")._traces.subjects():
         trace, waits = subject.trace, waits_of(subject.trace).rows
@@ -86,12 +91,14 @@ def line_of(text):
     return next(number for number, line in enumerate(JOB.read_text().splitlines(), 1) if text in line)
 
 
+@needs_dynamos_records
 def test_a_graph_break_from_before_the_profile_has_its_line_and_reason(recorded, monkeypatch):
     monkeypatch.setattr(graph_break, "_LEAST_COST", 0)
     found = finding(stepscope.load(recorded / "break"), "graph-break")
     assert (found["source"]["line"], "Data-dependent branching" in found["evidence"]) == (line_of("# the break"), True)
 
 
+@needs_dynamos_records
 def test_a_recompilation_has_its_function_and_guard(recorded):
     found = finding(stepscope.load(recorded / "shapes"), "recompilation")
     assert found["source"]["file"].endswith("hooked_job.py")

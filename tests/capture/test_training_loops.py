@@ -53,7 +53,7 @@ torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore()
 example = {"input_args": x.chunk(2)[0]} if torch.__version__ < "2.6" else {}
 stage = pipelining.PipelineStage(model, 0, 1, torch.device("cpu"), **example)
 schedule = pipelining.ScheduleGPipe(stage, 2, loss_fn=torch.nn.MSELoss())
-for _ in range(6): schedule.step(x, target=x)
+for _ in range(8): schedule.step(x, target=x)
 """,
         [(2, 0)] * 3,
     ),

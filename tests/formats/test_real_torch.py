@@ -16,7 +16,11 @@ def test_names_and_metadata_that_break_the_export(tmp_path, python_exporter):
         profiler.add_metadata_json("empty", "")
         with record_function('load "x.bin"'):
             eval(compile("(lambda: torch.ones(8).sum())()", '{"k": "v"}', "eval"))
-    profiler.export_chrome_trace(str(path := tmp_path / "t.json"), use_python_export=python_exporter)
+    if python_exporter and torch.__version__ < "2.13":
+        pytest.skip("this torch has no Python exporter")
+    profiler.export_chrome_trace(
+        str(path := tmp_path / "t.json"), **{"use_python_export": True} if python_exporter else {}
+    )
     run = stepscope.load(path)
     assert rows(run, "select name from events where kind = 'annotation'") == [('load "x.bin"',)]
     assert rows(run, 'select 1 from events where name = \'{"k": "v"}(1): <lambda>\'')

@@ -56,6 +56,7 @@ class ProcessGroupHooks(Hooks):
         self._pending: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._numbers = itertools.count()
         self._since_ns = time.time_ns()
+        uncompiled(self._torch, _first_tensor)  # an older torch skips no callees, and compiles any that holds a tensor
 
     def step(self, is_profiled: bool, will_record: bool) -> None:
         if will_record and not self._is_enabled():
