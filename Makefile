@@ -51,6 +51,7 @@ ifndef TRACE
 	$(BIN)/python bench/predictions.py
 	$(BIN)/python bench/gates.py
 	$(BIN)/python bench/gate_statistics.py
+	$(BIN)/python bench/cores.py
 	$(BIN)/python bench/large.py
 	$(BIN)/python bench/snapshots.py
 	$(BIN)/python bench/ranks.py --peers .venv-peers/bin/python

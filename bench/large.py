@@ -15,7 +15,7 @@ from generate_long import write_long_trace
 from generate_long_job import write_long_job
 from generate_serving import write_serving_trace
 from isal import igzip
-from measure import STEPSCOPE, WORK, Cost, measure, status_bytes, watching
+from measure import STEPSCOPE, WORK, Cost, measure, read_through, status_bytes, watching
 
 from stepscope.engine.registry import OTHER_COMMANDS, analyses_of
 from stepscope.model.inputs import TIMELINE
@@ -92,9 +92,7 @@ def cold(name: str, trace: Path) -> Cost:
     costs = []
     for _ in range(3):
         for path in files(trace):
-            with path.open("rb", buffering=0) as file:
-                while file.read(1 << 24):
-                    pass
+            read_through(path)
         costs.append(run(name, trace, None))
     return sorted(costs, key=lambda cost: cost.cpu_seconds)[1]
 

@@ -99,6 +99,13 @@ def measure(
         return Cost(seconds, peak, None, usage.ru_utime + usage.ru_stime, max(samples), output)
 
 
+def read_through(path: Path) -> None:
+    """Brings a file into the system's cache, so that the disk is not what gets timed."""
+    with path.open("rb", buffering=0) as file:
+        while file.read(1 << 24):
+            pass
+
+
 def json_load(path: Path) -> Cost:
     return measure([sys.executable, "-c", _JSON_LOAD, path], times_itself=True)
 
