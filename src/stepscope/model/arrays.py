@@ -148,6 +148,14 @@ def group_numbers(*keys: Array) -> tuple[Array, Array]:
     return numbers, order[opens]
 
 
+def numbers_in_order(*keys: Array) -> tuple[Array, Array]:
+    """As `group_numbers`, but numbered in order of first appearance."""
+    group, firsts = group_numbers(*keys)
+    is_first = np.zeros(len(group), bool)
+    is_first[firsts] = True
+    return (np.cumsum(is_first) - 1)[firsts[group]], np.flatnonzero(is_first)
+
+
 def earlier_equals(keys: Array) -> Array:
     """For each row, how many rows before it have the same key."""
     order, count = np.argsort(keys, kind="stable"), np.empty(len(keys), np.int64)
