@@ -1,4 +1,4 @@
-"""A cold `summary` of 3 GB on one core and on more, beside what `json.load` would take: ten times its time on 300 MB."""
+"""A cold `summary` of 3 GB on one core and on more, beside ten times what `json.load` takes on 300 MB."""
 
 import argparse
 import os
