@@ -63,6 +63,7 @@ def commands(trace: Path, out: Path) -> dict[str, Arguments]:
         "sql, group by": ["select name, sum(duration_ns) from events group by name"],
         "sql, args": ["select name, max(args->>'External id') from events group by name"],
         "sql, every column": ["select sum(hash(t)) from (select * from events) t"],
+        "sql, sorted": ["select * from events order by duration_ns", "--top", "10"],
         "sql, every row": ["select * from events", "--format", "csv"],
         **{f"sql, {name}": [f"select count(*) from {name}"] for name in ("flows", *(each.name for each in DERIVED))},
         "check": ["--budget", budget],
@@ -112,7 +113,7 @@ def serve(trace: Path, cache: Path | None, pages: list[str]) -> Cost:
     with server(trace, cache) as (url, pid), watching(pid) as samples:
         client = Client(url).open()
         for page in pages:
-            client.get("view", page=page)
+            client.get("flame") if page == "flame" else client.get("view", page=page)
         client.get("timeline/activity", trace=client.trace, bucket=client.length // 800, buckets=800, **{"from": 0})
         _, errors = client.browse(4 * ZOOMS)
         failure = f"{errors} requests failed" if errors else None
@@ -133,7 +134,7 @@ def memory(trace: Path, is_chosen: Callable[[str], bool], is_thorough: bool) -> 
     with folder() as cache:
         cases: dict[str, Callable[[], Cost]] = {"summary, cold": partial(run, "summary", trace, cache)}
         cases |= {name: partial(run, name, trace, cache) for name in names() if is_thorough or name not in EVERY_ROW}
-        cases["serve, every page"] = partial(serve, trace, cache, analyses_of(TIMELINE))
+        cases["serve, every page"] = partial(serve, trace, cache, [*analyses_of(TIMELINE), "flame"])
         cases["serve, cold"] = partial(serve, trace, None, ["summary"])
         if is_thorough:
             cases["summary, --no-cache"] = partial(run, "summary", trace, None, "--no-cache")

@@ -92,3 +92,11 @@ def test_deep_stacks_are_cut_and_stay_apart():
         *frames, rest = row["stack"].split("; ")
         assert frames == [f"a.py({depth}): f" for depth in range(299, 171, -1)]
         assert rest.startswith("... 173 more (")
+
+
+def test_a_query_is_held_to_the_bound_unless_it_cannot_spill(monkeypatch):
+    monkeypatch.setenv("STEPSCOPE_MEMORY_BYTES", "128M")
+    run, limit = load(training()), "current_setting('memory_limit') = '128.0 MiB' as is_held"
+    assert run.sql(f"select {limit}").rows() == [{"is_held": True}]
+    unspillable = f"select len(list(repeat('a', 10000) || i)) as n, {limit} from range(20000) t(i)"
+    assert run.sql(unspillable).rows() == [{"n": 20000, "is_held": False}]

@@ -22,6 +22,7 @@ from stepscope.model.errors import UsageError, cause_of
 from stepscope.model.message import from_json, say
 from stepscope.model.subject import Subject
 from stepscope.sources.cache_paths import cache_folder
+from stepscope.sources.memory_bound import within_memory
 from stepscope.sources.scratch import Scratch
 from stepscope.sql.mistakes import QueryError
 from stepscope.sql.process import OUT_OF_MEMORY
@@ -98,7 +99,8 @@ class _TableFiles:
                 self._traces = [weakref.ref(subject.trace.events.start) for subject in subjects]
             key = (schema.name, needs_rows, with_arguments)
             if key not in self._files:
-                self._files[key] = _written(table_of(schema, subjects if needs_rows else [], with_arguments))
+                with within_memory(cache_folder()):
+                    self._files[key] = _written(table_of(schema, subjects if needs_rows else [], with_arguments))
             return os.dup(self._files[key].fileno())
 
 

@@ -11,10 +11,11 @@ import pyarrow as pa
 
 from stepscope.model.answer import Answer, Schema
 from stepscope.model.answer_arrow import to_arrow
+from stepscope.model.cores import core_count
 from stepscope.model.subject import Subject
 from stepscope.sources.cache_paths import cache_folder
 from stepscope.sources.memory_bound import streaming
-from stepscope.sources.scratch import Scratch, Spool
+from stepscope.sources.scratch import Scratch, Spool, memory_bytes
 from stepscope.sources.temporary import temporary_path
 from stepscope.sql.derived import DERIVED
 from stepscope.sql.mistakes import mistake_in
@@ -22,23 +23,40 @@ from stepscope.sql.result import as_table, connect
 from stepscope.sql.tables import ALL_TABLES, holding, parts_of
 
 _BATCH_ROWS = 1 << 13
+_BYTES_PER_THREAD = 128 << 20  # the least that DuckDB advises
 COLUMNS = {schema.name: [column.name for column in schema.columns] for schema in ALL_TABLES}
 
 
 def query(subjects: Sequence[Subject], text: str) -> Answer:
     schemas, with_arguments = needs_of(text)
-    with (
-        streaming() if with_arguments else nullcontext(),
-        temporary_path(cache_folder()) as spill,
-        connect(temp_directory=spill) as connection,
-    ):
-        for schema, needs_rows in schemas.items():
-            connection.register(schema.name, table_of(schema, subjects if needs_rows else [], with_arguments))
+    with streaming() if with_arguments else nullcontext():
+        tables = {
+            schema.name: table_of(schema, subjects if needs_rows else [], with_arguments)
+            for schema, needs_rows in schemas.items()
+        }
         try:
-            result = _result_of(connection, text)
+            result = _within_bound(tables, text)
         except duckdb.Error as error:
             raise mistake_in(text, error, COLUMNS) from None
     return Answer([as_table(result)])
+
+
+def _within_bound(tables: dict[str, pa.Table], text: str) -> pa.Table:
+    """DuckDB sorts, joins and groups on disk past its limit. What it cannot spill, such as a list, runs without one."""
+    limit = max(memory_bytes(), _BYTES_PER_THREAD)
+    try:
+        return _run(tables, text, memory_limit=f"{limit}B", threads=str(min(core_count(), limit // _BYTES_PER_THREAD)))
+    except duckdb.Error as error:
+        if "Out of Memory" not in str(error)[:100]:
+            raise
+    return _run(tables, text)
+
+
+def _run(tables: dict[str, pa.Table], text: str, **settings: str) -> pa.Table:
+    with temporary_path(cache_folder()) as spill, connect(temp_directory=spill, **settings) as connection:
+        for name, table in tables.items():
+            connection.register(name, table)
+        return _result_of(connection, text)
 
 
 def _result_of(connection: duckdb.DuckDBPyConnection, text: str) -> pa.Table:
