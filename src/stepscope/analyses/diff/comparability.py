@@ -91,7 +91,8 @@ def _shapes(before: StepView, after: StepView, texts: Texts) -> Row:
     shares, examples = [], []
     for work, other in ((before.work, after.work), (after.work, before.work)):
         shared = work.take((work.keys[2] != 0) & np.isin(work.keys[1], other.keys[1]))
-        own = shared.take(~np.isin(*(each.keys[1] << 32 | each.keys[2] for each in (shared, other))))
+        ours, theirs = (each.keys[1] << 32 | each.keys[2] for each in (shared, other))
+        own = shared.take(~np.isin(ours, theirs))
         shares.append(1 - own.time.sum() / (shared.time.sum() or 1))
         examples.append(own)
     if max(shares) >= _SAME_SHAPES_SHARE:
