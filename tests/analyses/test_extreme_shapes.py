@@ -7,6 +7,7 @@ import re
 
 import numpy as np
 import pytest
+from awkward_inputs import INPUTS
 from support import ROOT, TIMELINE_ANALYSES, annotation, cli, frame, kernel, launch, load, marker, op, write
 
 import stepscope
@@ -15,7 +16,7 @@ from stepscope.analyses.idle import compute as idle
 from stepscope.analyses.kernels import compute as kernels
 from stepscope.analyses.merging import largest_first, totalled
 from stepscope.knowledge import generated_names, kernel_names, layer_names, operator_costs, pytorch_names, tensor_cores
-from stepscope.model.answer import Schema
+from stepscope.model.answer import Schema, Table
 from stepscope.model.arrays import distinct
 from stepscope.model.columns import computed
 from stepscope.model.intervals import Intervals
@@ -337,3 +338,37 @@ def test_each_of_many_kinds_of_call_gets_its_own_latency(monkeypatch):
     [(_, _, latencies)] = found
     assert latencies.launch.tolist() == [(kind % 50 + 2) * US for kind in range(count)] * 4
     assert len(medians) < count / 10
+
+
+def test_looking_up_the_rows_of_each_of_many_ranks_reads_a_column_once():
+    class Counted(list):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return super().__iter__()
+
+        def __getitem__(self, index):
+            self.passes += 1 / len(self)
+            return super().__getitem__(index)
+
+    ranks = Counted([*range(300), None] * 2)
+    table = Schema.of("t", "", rank=("id", ""), turn=("id", "")).filled({"rank": ranks, "turn": range(602)})
+    for place, rank in enumerate([*range(300), None]):
+        assert table.where(rank=rank) == [{"rank": rank, "turn": turn} for turn in (place, place + 301)]
+    assert ranks.passes < 3
+    assert (table.where(rank=1, turn=302), table.where(rank=-1)) == ([{"rank": 1, "turn": 302}], [])
+
+
+@pytest.mark.parametrize("shape", ["watch-attempts", "runs-of-dumps", "runs-of-snapshots"])
+def test_a_layout_reads_each_of_many_recordings_only_a_few_times(shape, tmp_path, monkeypatch):
+    def rows_read(count):
+        INPUTS[shape][1](folder := tmp_path / str(count), count)
+        run = stepscope.load(folder, cache=False)
+        result = run.analyse(next(iter(run._traces.inputs)).command)
+        with monkeypatch.context() as patch:
+            calls = spy(patch, Table, "rows")
+            repr(result)
+        return sum(len(table) for table, *_ in calls)
+
+    assert 0 < rows_read(6) <= 3.5 * rows_read(2)
