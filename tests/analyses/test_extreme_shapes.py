@@ -15,7 +15,16 @@ from stepscope.analyses.engines import compute as engines
 from stepscope.analyses.idle import compute as idle
 from stepscope.analyses.kernels import compute as kernels
 from stepscope.analyses.merging import largest_first, totalled
-from stepscope.knowledge import generated_names, kernel_names, layer_names, operator_costs, pytorch_names, tensor_cores
+from stepscope.knowledge import (
+    fusions,
+    generated_names,
+    kernel_names,
+    layer_names,
+    operator_costs,
+    pytorch_names,
+    rule_search,
+    tensor_cores,
+)
 from stepscope.model.answer import Schema, Table
 from stepscope.model.arrays import distinct
 from stepscope.model.columns import computed
@@ -117,6 +126,22 @@ def test_many_names_get_the_verdicts_that_each_would_alone(monkeypatch):
     assert kernel_names.families_of(names) == families
     assert tensor_cores.tensor_core_verdicts(Texts.of(names), np.arange(len(names))).tolist() == verdicts
     assert (len(set(families)), len(set(verdicts)), alone) == (len(Family) - 1, 3, ([], []))
+
+
+@pytest.mark.parametrize(
+    ("classifier", "signs"), [(fusions.step_of, fusions.STEP_SIGNS), (tensor_cores.uses_tf32, tensor_cores.TF32_SIGNS)]
+)
+def test_screening_by_signs_loses_no_class(classifier, signs):
+    rules = [*(rule for _, rule in (*fusions._LIBRARY_STEPS, *fusions._EAGER_STEPS)), tensor_cores._WITH]
+    words = [
+        *sorted(set(re.findall(r"[a-z0-9_]{2,}", " ".join(rules)))),
+        *["AT::native", "TF32", "xf32", "_s_mx_", "é"] * 5,
+    ]
+    choose = random.Random(0)
+    names = ["".join(choose.choices(words, k=choose.randint(1, 3))) for _ in range(MANY // 2)]
+    found = rule_search.screened(classifier, signs, names)
+    assert found == [*map(classifier, names)]
+    assert 0 < found.count(0) < len(names)
 
 
 def test_many_names_get_the_cues_that_each_would_alone():

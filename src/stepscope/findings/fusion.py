@@ -9,7 +9,7 @@ from stepscope.findings.advice import advice_for, settings_of
 from stepscope.findings.candidate import Candidate, Case
 from stepscope.findings.kernel_work import KernelWork
 from stepscope.findings.unfused_attention import unfused_attention
-from stepscope.knowledge.fusions import ALL_REDUCE, STEPS, Form, form_of, step_of
+from stepscope.knowledge.fusions import ALL_REDUCE, STEP_SIGNS, STEPS, Form, form_of, step_of
 from stepscope.knowledge.job_settings import Optimizer
 from stepscope.model.arrays import Codes, Floats, Ids, Mask, group_numbers, is_any, max_by, sequence_keys, sum_by
 from stepscope.model.finding import FindingRule
@@ -46,7 +46,7 @@ def propose(case: Case) -> Candidate | None:
     is_light = work.is_kernel & ~work.is_matrix_work
     if not case.matters(work.per_step(work.duration, is_light & ~work.of(Family.COMMUNICATION))):
         return None
-    steps = work.named(step_of, is_light)
+    steps = work.named(step_of, is_light, STEP_SIGNS)
     in_optimizer = _in_optimizer(case) & is_light
     is_unfused = in_optimizer & ((steps > 0) | work.of(Family.OPTIMIZER))
     is_unfused &= settings_of(case.trace).optimizer is Optimizer.FUSABLE

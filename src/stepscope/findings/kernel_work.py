@@ -1,7 +1,7 @@
 """One rank's device work, with the FLOPs and bytes of each piece and the time that a good kernel would take."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from stepscope.derive.costs import Cost, Costs, costs_of_work
 from stepscope.knowledge.device_peaks import Peaks, peak_for, peaks_of
 from stepscope.knowledge.kernel_names import short_name
+from stepscope.knowledge.rule_search import screened
 from stepscope.model.arrays import Codes, Floats, Ids, Mask, follow, group_numbers, ids, is_any
 from stepscope.model.intervals import Intervals
 from stepscope.model.kinds import FIRST_WORK_KIND, Family, Kind, Role
@@ -49,10 +50,10 @@ class KernelWork:
     def of(self, *families: Family) -> Mask:
         return is_any(self.family, *map(int, families))
 
-    def named(self, classifier: Callable[[str], int], among: Mask) -> Codes:
-        """`classifier` of the names of those kernels, and 0 for the others."""
+    def named(self, classifier: Callable[[str], int], among: Mask, signs: Sequence[str] = ()) -> Codes:
+        """`classifier` of the names of those kernels, and 0 for the others. `signs` are as `screened` takes them."""
         found = np.zeros(len(among), np.uint8)
-        found[among] = self.trace.names.classify_by_words(self.name[among], classifier)
+        found[among] = self.trace.names.classify_together(self.name[among], partial(screened, classifier, signs))
         return found
 
     def launched_by(self, is_wanted: Callable[[str], bool]) -> Mask:

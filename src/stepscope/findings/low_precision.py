@@ -8,7 +8,7 @@ from stepscope.findings.candidate import Candidate, Case
 from stepscope.findings.kernel_work import BANDWIDTH_REACH, OTHER_REACH, PRODUCT_REACH
 from stepscope.findings.unfused_attention import unfused_attention
 from stepscope.knowledge.device_peaks import precision_of
-from stepscope.knowledge.tensor_cores import could_use_tensor_cores, has_matrix_units
+from stepscope.knowledge.tensor_cores import TF32_SIGNS, could_use_tensor_cores, has_matrix_units
 from stepscope.model.finding import FindingRule
 from stepscope.model.kinds import Family
 from stepscope.model.message import say, sentences
@@ -22,7 +22,7 @@ def propose(case: Case) -> Candidate | None:
     is_product = work.of(Family.MATMUL, Family.CONVOLUTION)
     is_plain = is_product.copy()
     is_plain[is_plain] = could_use_tensor_cores(trace, work.event[is_plain])
-    in_tf32 = work.named(lambda name: precision_of(None, name) == "tf32", is_product & ~is_plain) > 0
+    in_tf32 = work.named(lambda name: precision_of(None, name) == "tf32", is_product & ~is_plain, TF32_SIGNS) > 0
     is_wide = is_plain | in_tf32
     if not case.matters(amount := work.per_step(work.duration, is_wide)):
         return None

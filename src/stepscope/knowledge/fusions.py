@@ -45,6 +45,7 @@ _EAGER_STEPS = (
     (OTHER, r"elementwise"),
 )
 STEPS = ("", *(step for step, _ in (*_LIBRARY_STEPS, *_EAGER_STEPS) if step))
+STEP_SIGNS = (_EAGER, *(rule for step, rule in _LIBRARY_STEPS if step))  # a name with none of them has no step
 
 
 def step_of(kernel: str) -> int:

@@ -18,6 +18,7 @@ _WITH = (
     r"|^cijk_\w*_mi\d+x|mfma|xdl|^igemm_\w+_gtcx"
 )
 _RULES = ((r"simt|ffma", False), (_WITH, True), (_WITHOUT, False))
+TF32_SIGNS = (_WITH, r"_s_mx_|[xt]f32")  # `uses_tf32` needs one of them
 _NEWER_ARCHITECTURE = r"(volta|turing|ampere|hopper|sm[789]\d|sm1\d\d)_"
 # These share a capability with devices that have matrix units.
 _LACKING = r"GTX 16\d0|\bT([456]|1[02]|20)00\b|\bMX[45]50|\bMI(25|50|60)\b|Radeon VII|RX (Vega|[56]\d00)"
