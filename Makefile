@@ -36,6 +36,7 @@ ifndef TRACE
 	$(BIN)/python bench/paddle_twins.py
 	$(BIN)/python bench/views.py
 	$(BIN)/python bench/awkward.py
+	$(BIN)/python bench/names.py
 	$(BIN)/python bench/timeline.py
 	$(BIN)/python bench/replay.py
 	$(BIN)/python bench/planted.py
