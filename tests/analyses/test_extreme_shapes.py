@@ -18,6 +18,7 @@ from stepscope.analyses.inference import replicas
 from stepscope.analyses.inference.worker import Worker
 from stepscope.analyses.kernels import compute as kernels
 from stepscope.analyses.merging import largest_first, totalled
+from stepscope.formats.pytorch import kineto
 from stepscope.knowledge import (
     fusions,
     generated_names,
@@ -32,7 +33,7 @@ from stepscope.model.answer import Schema, Table
 from stepscope.model.arrays import distinct
 from stepscope.model.columns import computed
 from stepscope.model.intervals import Intervals
-from stepscope.model.kinds import Family
+from stepscope.model.kinds import Family, Kind
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Events
 from stepscope.render import screen
@@ -87,6 +88,7 @@ def test_many_kernel_names_are_classified_by_their_words_and_shortened_only_if_s
 
 def test_many_operator_names_keep_their_roles_and_totals(tmp_path, monkeypatch):
     asked = spy(monkeypatch, pytorch_names, "role_of_operator")
+    monkeypatch.setitem(kineto._ROLE_OF_NAME, Kind.OP, pytorch_names.role_of_operator)
     run = loaded(tmp_path, "operator-names", MANY)
     assert 0 < len(asked) < MANY / 10
     totals = {row["name"]: row["host_total_ns"] for row in run.ops().rows() if row["name"] != "aten::mm"}
