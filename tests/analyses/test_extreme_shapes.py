@@ -4,6 +4,7 @@ import importlib.util
 import pickle
 import random
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,14 +14,26 @@ from support import ROOT, TIMELINE_ANALYSES, annotation, cli, frame, kernel, lau
 import stepscope
 from stepscope.analyses.engines import compute as engines
 from stepscope.analyses.idle import compute as idle
+from stepscope.analyses.inference import replicas
+from stepscope.analyses.inference.worker import Worker
 from stepscope.analyses.kernels import compute as kernels
 from stepscope.analyses.merging import largest_first, totalled
-from stepscope.knowledge import generated_names, kernel_names, layer_names, operator_costs, pytorch_names, tensor_cores
+from stepscope.formats.pytorch import kineto
+from stepscope.knowledge import (
+    fusions,
+    generated_names,
+    kernel_names,
+    layer_names,
+    operator_costs,
+    pytorch_names,
+    rule_search,
+    tensor_cores,
+)
 from stepscope.model.answer import Schema, Table
 from stepscope.model.arrays import distinct
 from stepscope.model.columns import computed
 from stepscope.model.intervals import Intervals
-from stepscope.model.kinds import Family
+from stepscope.model.kinds import Family, Kind
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Events
 from stepscope.render import screen
@@ -75,6 +88,7 @@ def test_many_kernel_names_are_classified_by_their_words_and_shortened_only_if_s
 
 def test_many_operator_names_keep_their_roles_and_totals(tmp_path, monkeypatch):
     asked = spy(monkeypatch, pytorch_names, "role_of_operator")
+    monkeypatch.setitem(kineto._ROLE_OF_NAME, Kind.OP, pytorch_names.role_of_operator)
     run = loaded(tmp_path, "operator-names", MANY)
     assert 0 < len(asked) < MANY / 10
     totals = {row["name"]: row["host_total_ns"] for row in run.ops().rows() if row["name"] != "aten::mm"}
@@ -117,6 +131,22 @@ def test_many_names_get_the_verdicts_that_each_would_alone(monkeypatch):
     assert kernel_names.families_of(names) == families
     assert tensor_cores.tensor_core_verdicts(Texts.of(names), np.arange(len(names))).tolist() == verdicts
     assert (len(set(families)), len(set(verdicts)), alone) == (len(Family) - 1, 3, ([], []))
+
+
+@pytest.mark.parametrize(
+    ("classifier", "signs"), [(fusions.step_of, fusions.STEP_SIGNS), (tensor_cores.uses_tf32, tensor_cores.TF32_SIGNS)]
+)
+def test_screening_by_signs_loses_no_class(classifier, signs):
+    rules = [*(rule for _, rule in (*fusions._LIBRARY_STEPS, *fusions._EAGER_STEPS)), tensor_cores._WITH]
+    words = [
+        *sorted(set(re.findall(r"[a-z0-9_]{2,}", " ".join(rules)))),
+        *["AT::native", "TF32", "xf32", "_s_mx_", "é"] * 5,
+    ]
+    choose = random.Random(0)
+    names = ["".join(choose.choices(words, k=choose.randint(1, 3))) for _ in range(MANY // 2)]
+    found = rule_search.screened(classifier, signs, names)
+    assert found == [*map(classifier, names)]
+    assert 0 < found.count(0) < len(names)
 
 
 def test_many_names_get_the_cues_that_each_would_alone():
@@ -372,3 +402,14 @@ def test_a_layout_reads_each_of_many_recordings_only_a_few_times(shape, tmp_path
         return sum(len(table) for table, *_ in calls)
 
     assert 0 < rows_read(6) <= 3.5 * rows_read(2)
+
+
+def test_each_of_many_replicas_is_compared_only_with_its_own_ranks(monkeypatch):
+    rows, asked = (
+        [{"mode": "decode", "requests": 1, "tokens": 1, "set_aside": None}],
+        spy(monkeypatch, replicas, "place"),
+    )
+    identities = (SimpleNamespace(trace_id=n, worker=f"dp{n // 2}_tp{n % 2}") for n in range(400))
+    found = replicas.replicas_of([Worker(each, rows, []) for each in identities])
+    assert [[worker.identity.trace_id for worker in each] for each in found] == [[n, n + 1] for n in range(0, 400, 2)]
+    assert len(asked) < 5 * 400

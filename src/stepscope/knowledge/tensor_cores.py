@@ -18,6 +18,7 @@ _WITH = (
     r"|^cijk_\w*_mi\d+x|mfma|xdl|^igemm_\w+_gtcx"
 )
 _RULES = ((r"simt|ffma", False), (_WITH, True), (_WITHOUT, False))
+TF32_SIGNS = (_WITH, r"_s_mx_|[xt]f32")  # `uses_tf32` needs one of them
 _NEWER_ARCHITECTURE = r"(volta|turing|ampere|hopper|sm[789]\d|sm1\d\d)_"
 # These share a capability with devices that have matrix units.
 _LACKING = r"GTX 16\d0|\bT([456]|1[02]|20)00\b|\bMX[45]50|\bMI(25|50|60)\b|Radeon VII|RX (Vega|[56]\d00)"
@@ -56,7 +57,7 @@ def has_matrix_units(trace: Trace) -> bool | None:
     """None if the trace does not tell. Old ones describe no device, but NVIDIA names kernels for their architecture."""
     if all(device.capability for device in trace.devices):
         return all(
-            float(device.capability or 0) >= 7 and not re.search(_LACKING, device.name or "")
+            re.match(r"[7-9]|[1-9][0-9]", device.capability or "") and not re.search(_LACKING, device.name or "")
             for device in trace.devices
         )
     names = trace.events.name[trace.events.work]
