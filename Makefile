@@ -36,6 +36,7 @@ ifndef TRACE
 	$(BIN)/python bench/paddle_twins.py
 	$(BIN)/python bench/views.py
 	$(BIN)/python bench/awkward.py
+	$(BIN)/python bench/names.py
 	$(BIN)/python bench/timeline.py
 	$(BIN)/python bench/replay.py
 	$(BIN)/python bench/planted.py
@@ -51,6 +52,7 @@ ifndef TRACE
 	$(BIN)/python bench/predictions.py
 	$(BIN)/python bench/gates.py
 	$(BIN)/python bench/gate_statistics.py
+	$(BIN)/python bench/cores.py
 	$(BIN)/python bench/large.py
 	$(BIN)/python bench/snapshots.py
 	$(BIN)/python bench/ranks.py --peers .venv-peers/bin/python
