@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import itertools
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +26,7 @@ from stepscope.knowledge.tensor_cores import has_matrix_units
 from stepscope.model.answer import Schema
 from stepscope.model.answer_arrow import to_arrow
 from stepscope.model.arguments import parse_json
-from stepscope.model.trace import Capture
+from stepscope.model.trace import Capture, Device
 from stepscope.render.page.charts import Bar, bars
 from stepscope.replay import predictions
 from stepscope.sources import code
@@ -185,3 +186,13 @@ def test_no_fact_about_a_capture_rules_out_device_work(flag, tmp_path):
     document["stepscope_traces"][0]["capture"][flag] ^= True
     run = stepscope.load(write(tmp_path / "t.json", json.dumps(document).encode()), cache=False)
     assert "sgemm" in repr(run.summary())
+
+
+@pytest.mark.parametrize("absurd", [0.0, -1.0, 1e-320, 1e308, float("nan")])
+def test_an_absurd_peak_is_refused_as_an_option_and_unknown_in_a_file(absurd):
+    run = load(training())
+    for analysis, option in itertools.product([run.ops, run.efficiency], ["peak_tflops", "peak_gbps"]):
+        with pytest.raises(stepscope.StepscopeError, match="must be above 0"):
+            analysis(**{option: absurd})
+    device = Device(0, peak_tflops=absurd, peak_gbps=900.0)
+    assert (device.peak_tflops, device.peak_gbps) == (None, 900)

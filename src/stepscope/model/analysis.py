@@ -68,6 +68,12 @@ MODEL_CONFIG = Option(
 )
 
 
+def check_range(**options: float | None) -> None:
+    for name, value in options.items():
+        if value is not None and not 1e-9 <= value <= 1e9:
+            raise UsageError(say("--{flag} must be above 0, and at most 10^9", flag=name.replace("_", "-")))
+
+
 def _count(name: str, description: str, label: str) -> Option:
     return Option(name, description, int, metavar="N", label=label)
 

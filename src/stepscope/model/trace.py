@@ -192,6 +192,10 @@ class Device:
     peak_gbps: float | None = None
     sampled_bytes: int | None = None  # the most memory that the process held, from a file that only samples it
 
+    def __post_init__(self) -> None:
+        peaks = (peak if peak and 1e-9 <= peak <= 1e9 else None for peak in (self.peak_tflops, self.peak_gbps))
+        self.peak_tflops, self.peak_gbps = peaks
+
 
 @dataclass
 class Caveat:

@@ -7,12 +7,13 @@ import numpy as np
 
 from stepscope.analyses.efficiency.calls import Limits
 from stepscope.analyses.efficiency.device import ENOUGH, DeviceWork
-from stepscope.analyses.efficiency.passes import Sizes, check_range
+from stepscope.analyses.efficiency.passes import Sizes
 from stepscope.analyses.efficiency.pooling import Part, merge
 from stepscope.analyses.efficiency.serving import decode_rows, mode_rows
 from stepscope.analyses.efficiency.tables import DECODE, EFFICIENCY, MODES, TABLES
 from stepscope.derive.graphs import replayed_work
 from stepscope.knowledge.device_peaks import peaks_note
+from stepscope.model.analysis import check_range
 from stepscope.model.answer import Answer, Row
 from stepscope.model.message import say
 from stepscope.model.subject import Subject

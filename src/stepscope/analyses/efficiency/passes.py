@@ -8,6 +8,7 @@ from stepscope.derive.iterations import batches_of, iterations_of
 from stepscope.knowledge.model_config import ModelConfig
 from stepscope.knowledge.model_costs import Batches
 from stepscope.knowledge.serving_marks import Batch, padded_batch
+from stepscope.model.analysis import check_range
 from stepscope.model.arrays import Ids, Mask, Times
 from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Role
@@ -35,12 +36,6 @@ class Sizes(NamedTuple):
         if self.batch_size and bool(self.sequence_length) == bool(self.kv_length):
             raise UsageError(say("--batch-size needs one of --sequence-length, and --kv-length for decoding"))
         return self
-
-
-def check_range(**options: float | None) -> None:
-    for name, value in options.items():
-        if value is not None and not 1e-9 <= value <= 1e9:
-            raise UsageError(say("--{flag} must be above 0, and at most 10^9", flag=name.replace("_", "-")))
 
 
 class Passes(NamedTuple):

@@ -11,9 +11,9 @@ from stepscope.analyses.operator_totals import UNATTRIBUTED, OperatorCalls, call
 from stepscope.analyses.ops import roofline
 from stepscope.derive.nesting import subtree_sums
 from stepscope.derive.stacks import frame_paths, stack_texts
+from stepscope.model.analysis import check_range
 from stepscope.model.answer import Answer, Schema, Table
 from stepscope.model.arrays import follow, group_numbers, sum_by
-from stepscope.model.errors import UsageError
 from stepscope.model.kinds import Kind, Role
 from stepscope.model.message import say
 from stepscope.model.subject import Subject
@@ -54,8 +54,7 @@ def per_trace(
     peak_gbps: float | None = None,
     **sizes: Any,
 ) -> Answer:
-    if any(peak is not None and not 0 < peak < float("inf") for peak in (peak_tflops, peak_gbps)):
-        raise UsageError(say("a peak must be a number above 0"))
+    check_range(peak_tflops=peak_tflops, peak_gbps=peak_gbps)
     operator_calls = list(calls_of(subject))
     rates, notes = roofline.per_trace(subject, operator_calls, peak_tflops, peak_gbps, sizes)
     table = operator_table(subject, operator_calls, by)

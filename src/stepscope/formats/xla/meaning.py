@@ -115,7 +115,7 @@ def _devices(editor: Editor, profile: XplaneMetadata, work: devices.DeviceWork) 
         kind = f"{stats.get('device_vendor', '')} {plane.partition('/device:')[2].partition(':')[0]}".strip()
         major, minor = (as_integer(stats.get(f"compute_cap_{part}")) for part in ("major", "minor"))
         peaks = (stats.get(f"peak_{what}_per_second") for what in ("teraflops", "hbm_bw_gigabytes"))
-        tflops, gbps = (peak if isinstance(peak, float) and peak > 0 else None for peak in peaks)
+        tflops, gbps = (peak if isinstance(peak, float) else None for peak in peaks)
         described.append(
             Device(
                 number,
