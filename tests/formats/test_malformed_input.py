@@ -196,3 +196,11 @@ def test_an_absurd_peak_is_refused_as_an_option_and_unknown_in_a_file(absurd):
             analysis(**{option: absurd})
     device = Device(0, peak_tflops=absurd, peak_gbps=900.0)
     assert (device.peak_tflops, device.peak_gbps) == (None, 900)
+
+
+def test_a_kernel_of_no_family_is_shown(tmp_path):
+    document = json.loads(seeds.json_runs()["our export"]["t.json"])
+    for meaning in document["stepscope_traces"][0]["classes"]:
+        meaning[2] = "NONE"
+    path = write(tmp_path / "t.json", json.dumps(document).encode())
+    assert exercise(path, ["summary", "kernels", "kernels family", "efficiency peaks", "diff sound"])

@@ -275,7 +275,7 @@ def _draw_kernels(screen: Screen, answer: Answer, top: int | None) -> None:
         grid: list[list[str]] = [[say("Top kernels, in total"), say("family"), say("calls"), say("time"), say("share")]]
         for row in rows:
             figures = [f"{row['calls']:,}", duration(row["total_ns"]), percent(row["share"])]
-            grid.append([row["short_name"], row["family"] and term(row["family"]), *figures])
+            grid.append([row["short_name"], term(row["family"]) if row["family"] else "", *figures])
         screen.line()
         screen.grid(grid, [False, False, True, True, True])
 
