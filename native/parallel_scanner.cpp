@@ -9,7 +9,7 @@
 namespace stepscope {
 namespace {
 
-constexpr size_t kPiecesPerThread = 24;  // enough to go on with while the caller writes columns to disk
+constexpr size_t kJobsPerWorker = 32;  // enough to go on with while the caller writes columns to disk
 
 }  // namespace
 
@@ -20,9 +20,7 @@ ParallelScanner::ParallelScanner(bool rewrite, bool timed_names, bool literal_na
       literal_names_(literal_names),
       piece_bytes_(std::clamp<size_t>(piece_bytes, 1, kMaxUnitBytes)),
       threads_(std::clamp<size_t>(threads, 1, kMostThreads)),
-      workers_(1) {
-    workers_.front().is_caller = true;
-}
+      own_piece_(timed_names, literal_names) {}
 
 ParallelScanner::~ParallelScanner() { stop(); }
 
@@ -50,53 +48,49 @@ void ParallelScanner::finish() {
 void ParallelScanner::queue(const char* bytes, int64_t offset, size_t length) {
     if (is_stopped_) throw std::invalid_argument("the scan has finished");
     for (size_t at = 0; at < length; at += piece_bytes_) {
-        while (jobs_.size() >= kPiecesPerThread * threads_) scan_oldest();
-        if (workers_.size() < threads_) add_worker();
-        const std::lock_guard lock(mutex_);
-        jobs_.push_back({bytes ? bytes + at : nullptr, offset + static_cast<int64_t>(at), std::min(length - at, piece_bytes_)});
-        waiting_bytes_ += jobs_.back().length;
-        if (started_jobs_ + 1 < jobs_.size()) continue;  // then nobody waits for a job
-        for (Worker& worker : workers_) worker.can_work.notify_one();
+        if (workers_.size() + 1 < threads_) add_worker();
+        const size_t size = std::min(length - at, piece_bytes_);
+        waiting_bytes_ += size;
+        {
+            const std::lock_guard lock(mutex_);
+            unstarted_.push_back(&jobs_.emplace_back(Job{bytes ? bytes + at : nullptr, offset + static_cast<int64_t>(at), size}));
+        }
+        job_queued_.notify_one();
+        while (jobs_.size() > kJobsPerWorker * workers_.size()) scan_oldest();
     }
 }
 
 void ParallelScanner::add_worker() {
     Worker& worker = workers_.emplace_back();
     try {
-        worker.thread = std::thread([this, &worker] {
-            for (std::unique_lock lock(mutex_);; do_next_job(worker, lock)) {
-                worker.can_work.wait(lock, [&] { return is_stopped_ || can_start(worker); });
-                if (is_stopped_) return;
-            }
-        });
+        worker.thread = std::thread([this, &worker] { work(worker); });
     } catch (const std::system_error&) {  // a limit on threads or on memory
         workers_.pop_back();
-        threads_ = workers_.size();
+        threads_ = workers_.size() + 1;
     }
 }
 
-bool ParallelScanner::can_start(const Worker& worker) const {
-    return started_jobs_ < jobs_.size() && (!worker.unused.empty() || worker.pieces.size() < kPiecesPerThread);
-}
-
-void ParallelScanner::do_next_job(Worker& worker, std::unique_lock<std::mutex>& lock) {
-    Job& job = jobs_[started_jobs_++];
-    try {
-        if (worker.unused.empty()) worker.unused.push_back(&worker.pieces.emplace_back(timed_names_, literal_names_));
+// A worker takes the newest job. The scanner reads those that are left by itself, which is cheaper than taking over.
+void ParallelScanner::work(Worker& worker) {
+    for (std::unique_lock lock(mutex_);;) {
+        job_queued_.wait(lock, [&] { return is_stopped_ || !unstarted_.empty(); });
+        if (is_stopped_) return;
+        Job& job = *unstarted_.back();
+        unstarted_.pop_back();
         job.worker = &worker;
-        job.piece = worker.unused.back();
-        worker.unused.pop_back();
-        // The oldest piece, in the caller's own hands, is as well scanned as it stands.
-        const bool is_ahead = !worker.is_caller || started_jobs_ > 1;
+        if (!worker.unused.empty()) job.piece.splice(job.piece.end(), worker.unused, worker.unused.begin());
         lock.unlock();
-        load(job, *job.piece);
-        if (is_ahead) job.piece->parse();
-    } catch (...) {
-        job.failure = std::current_exception();
+        try {
+            if (job.piece.empty()) job.piece.emplace_back(timed_names_, literal_names_);
+            load(job, job.piece.front());
+            job.piece.front().parse();
+        } catch (...) {
+            job.failure = std::current_exception();
+        }
+        lock.lock();
+        job.is_done = true;
+        job_done_.notify_one();
     }
-    if (!lock) lock.lock();
-    job.is_done = true;
-    job_done_.notify_one();
 }
 
 void ParallelScanner::load(const Job& job, Piece& piece) const {
@@ -111,29 +105,38 @@ void ParallelScanner::load(const Job& job, Piece& piece) const {
 }
 
 void ParallelScanner::scan_oldest() {
+    Job& job = jobs_.front();
     std::unique_lock lock(mutex_);
-    while (!jobs_.front().is_done) can_start(workers_.front()) ? do_next_job(workers_.front(), lock) : job_done_.wait(lock);
-    const Job job = jobs_.front();
+    if (job.worker) {
+        job_done_.wait(lock, [&] { return job.is_done; });
+    } else {
+        unstarted_.pop_front();
+    }
     lock.unlock();
-    if (job.failure) std::rethrow_exception(job.failure);
-    Scanner::feed(*job.piece);
-    lock.lock();
+    Job taken = std::move(job);
     jobs_.pop_front();
-    --started_jobs_;
-    waiting_bytes_ -= job.length;
-    job.worker->unused.push_back(job.piece);
-    job.worker->can_work.notify_one();
+    waiting_bytes_ -= taken.length;
+    if (taken.failure) std::rethrow_exception(taken.failure);
+    if (taken.worker) {
+        Scanner::feed(taken.piece.front());
+        lock.lock();
+        taken.worker->unused.splice(taken.worker->unused.begin(), taken.piece);
+    } else if (taken.bytes) {
+        Scanner::feed(taken.bytes, taken.length);
+    } else {
+        load(taken, own_piece_);
+        Scanner::feed(own_piece_);
+    }
 }
 
 void ParallelScanner::stop() {
     {
         const std::lock_guard lock(mutex_);
         is_stopped_ = true;
-        for (Worker& worker : workers_) worker.can_work.notify_one();
     }
-    for (Worker& worker : workers_) {
-        if (worker.thread.joinable()) worker.thread.join();
-    }
+    job_queued_.notify_all();
+    for (Worker& worker : workers_) worker.thread.join();
+    jobs_.clear();
     workers_.clear();
     if (descriptor_ >= 0) close(std::exchange(descriptor_, -1));
 }

@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <deque>
 #include <exception>
+#include <list>
 #include <mutex>
 #include <thread>
 
@@ -28,13 +29,9 @@ public:
     size_t waiting_bytes() const { return waiting_bytes_; }
 
 private:
-    // A thread's pieces are its own, since memory that two cores write in turn is slow.
     struct Worker {
-        std::deque<Piece> pieces;
-        std::vector<Piece*> unused;
-        std::condition_variable can_work;
+        std::list<Piece> unused;  // a thread keeps to its own, since memory that two cores write in turn is slow
         std::thread thread;
-        bool is_caller = false;
     };
 
     struct Job {
@@ -42,15 +39,14 @@ private:
         int64_t offset;
         size_t length;
         Worker* worker = nullptr;
-        Piece* piece = nullptr;
+        std::list<Piece> piece{};  // one, lent by the worker
         std::exception_ptr failure{};
         bool is_done = false;
     };
 
     void queue(const char* bytes, int64_t offset, size_t length);
     void add_worker();
-    bool can_start(const Worker& worker) const;
-    void do_next_job(Worker& worker, std::unique_lock<std::mutex>& lock);
+    void work(Worker& worker);
     void load(const Job& job, Piece& piece) const;
     void scan_oldest();
     void stop();
@@ -58,14 +54,15 @@ private:
     const bool timed_names_, literal_names_;
     const size_t piece_bytes_;
     size_t threads_;
+    Piece own_piece_;
     int descriptor_ = -1;
     size_t waiting_bytes_ = 0;
-    std::deque<Worker> workers_;  // the first is the caller
-
-    std::mutex mutex_;  // guards what follows, and each worker's pieces
-    std::condition_variable job_done_;
+    std::deque<Worker> workers_;
     std::deque<Job> jobs_;
-    size_t started_jobs_ = 0;
+
+    std::mutex mutex_;  // guards what follows, `unused`, and a job's `worker` and `is_done`
+    std::condition_variable job_queued_, job_done_;
+    std::deque<Job*> unstarted_;
     bool is_stopped_ = false;
 };
 

@@ -16,8 +16,9 @@ _B = TypeVar("_B")
 _C = TypeVar("_C")
 
 LEAST_SHARED_ROWS = 100_000  # with fewer, most of the time goes to Python, which threads cannot share
+_MOST_THREADS = 4  # for one call; more would wait for the GIL
 
-_counting = threading.Lock()
+_changes = threading.Condition()
 _other_threads = 0  # how many are at work besides the first
 
 
@@ -50,8 +51,9 @@ def occupying(cores: int) -> Iterator[None]:
 
 def _occupy(cores: int) -> None:
     global _other_threads
-    with _counting:
+    with _changes:
         _other_threads += cores
+        _changes.notify_all()
 
 
 @overload
@@ -65,44 +67,48 @@ def side_by_side(*tasks: Callable[[], Any], rows: int) -> tuple[Any, ...]:
     return tuple(on_spare_cores(lambda task: task(), tasks, rows))
 
 
-def on_spare_cores(work: Callable[[_A], _B], items: Sequence[_A], rows: int, most_threads: int = 4) -> list[_B]:
+def on_spare_cores(work: Callable[[_A], _B], items: Sequence[_A], rows: int) -> list[_B]:
     """As `map`, with the help of any core that is or becomes spare. It raises what `map` would have raised first."""
     if rows < LEAST_SHARED_ROWS or len(items) < 2:
         return [*map(work, items)]
     waiting, results, failures = deque(enumerate(items)), dict[int, _B](), dict[int, BaseException]()
-    helpers: list[threading.Thread] = []
 
-    def take_turns(after_taking: Callable[[], None]) -> None:
-        while not failures:
-            try:
+    def take_turns() -> None:
+        while True:
+            with _changes:
+                if failures or not waiting:
+                    return
                 index, item = waiting.popleft()
-            except IndexError:
-                return
             try:
-                after_taking()
                 results[index] = work(item)
             except BaseException as error:
                 failures[index] = error
 
     def assist() -> None:
-        take_turns(lambda: None)
-        _occupy(-1)
-
-    def start_helpers() -> None:
-        for _ in range(min(most_threads - 1 - len(helpers), len(waiting), spare_cores())):
+        with _changes:
+            _changes.wait_for(lambda: failures or not waiting or spare_cores())
             _occupy(1)
-            helper = threading.Thread(target=copy_context().run, args=(assist,), name="stepscope-share", daemon=True)
-            with suppress(RuntimeError):  # no more threads can start, so this one does the rest
-                helper.start()
-                helpers.append(helper)
-                continue
+        try:
+            take_turns()
+        finally:
             _occupy(-1)
 
-    take_turns(start_helpers)
-    if all(isinstance(error, Exception) for error in failures.values()):  # Ctrl-C waits for nobody
+    helpers = []
+    try:
+        with suppress(RuntimeError):  # no more threads can start, so there is less help
+            for _ in range(min(_MOST_THREADS, len(items), core_count()) - 1):
+                helper = threading.Thread(None, copy_context().run, "stepscope-share", (assist,), daemon=True)
+                helper.start()
+                helpers.append(helper)
+        take_turns()
+    finally:
+        with _changes:
+            waiting.clear()
+            _changes.notify_all()
+    if all(isinstance(error, Exception) for error in [*failures.values()]):  # Ctrl-C waits for nobody
         with occupying(-1):
             for helper in helpers:
                 helper.join()
     if failures:
-        raise failures[min(failures, key=lambda index: (isinstance(failures[index], Exception), index))]
+        raise failures[min([*failures], key=lambda index: (isinstance(failures[index], Exception), index))]
     return [results[index] for index in range(len(items))]

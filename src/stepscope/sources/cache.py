@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, BinaryIO
 
 from stepscope import _native
+from stepscope.model.cores import occupying
 from stepscope.model.trace import Trace
 from stepscope.sources import plugins
 from stepscope.sources.atomic import replacing
@@ -69,7 +70,8 @@ class Cache:
         if self._writers is None:
             self.put(identity, fingerprint, traces)
         else:
-            self._writers.append(writer := threading.Thread(target=self.put, args=(identity, fingerprint, traces)))
+            put = occupying(1)(self.put)
+            self._writers.append(writer := threading.Thread(target=put, args=(identity, fingerprint, traces)))
             writer.start()
 
     def flush(self) -> None:

@@ -1,8 +1,9 @@
 """What was profiled, whether to trust it, how long a step takes, and where that time goes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,7 +39,7 @@ from stepscope.findings.exception import Raised, first_raised, raised_in
 from stepscope.findings.proposing import Proposals, proposals
 from stepscope.findings.ranking import Search, findings
 from stepscope.model.answer import TRACE_ID, Answer, Row, Schema, Table
-from stepscope.model.cores import side_by_side
+from stepscope.model.cores import on_spare_cores, side_by_side
 from stepscope.model.finding import Finding
 from stepscope.model.intervals import partition
 from stepscope.model.message import say
@@ -134,19 +135,19 @@ class _SummaryPart:
 
 
 def per_trace(subject: Subject, *, source_root: str | None = None) -> _SummaryPart:
-    def diagnose() -> tuple[Table, list[tuple[Rank, Proposals, list[str]]]]:
-        breakdown, sample = _breakdown(subject), sampled_rank(subject)
-        cases = [Case(subject, *sample, source_root, subject.typical_steps)] if sample else []
-        return breakdown, [(case.rank, *proposals(case)) for case in cases]
+    def diagnose() -> list[tuple[Rank, Proposals, list[str]]]:
+        sample = sampled_rank(subject)
+        return [(sample[0], *proposals(Case(subject, *sample, source_root, subject.typical_steps)))] if sample else []
 
-    def totals() -> tuple[list[Table], Table]:
-        tables = [_devices(subject), _step_time(subject), _operators(subject)]
-        tables += [check_table(subject), damage_table(subject), trace_table(subject)]
-        return [*tables, _modes(subject), requests_table(subject)], kernels.kernel_sums(subject, with_details=False)
-
-    (breakdown, replayed), (tables, kernel_sums) = side_by_side(diagnose, totals, rows=len(subject.trace.events))
+    rows = len(subject.trace.events)
+    makers: list[Callable[[Subject], Table]]
+    makers = [_devices, _operators, partial(kernels.kernel_sums, with_details=False), _breakdown, _step_time]
+    makers += [check_table, damage_table, trace_table, _modes, requests_table]
+    replayed, (devices, operators, kernel_sums, *others) = side_by_side(
+        diagnose, lambda: on_spare_cores(lambda make: make(subject), makers, rows), rows=rows
+    )
     return _SummaryPart(
-        Answer([*tables, breakdown]),
+        Answer([devices, operators, *others]),
         kernel_sums,
         replayed,
         idle_share_of(subject),
