@@ -214,6 +214,11 @@ def test_many_hashed_names_are_made_stable_as_each_would_be():
     assert stable_names(names) == [*map(generated_names.stable_name, names)]
 
 
+@pytest.mark.parametrize("types", ["bf16bf16", "f32f32f32", "f16f16f32", "bf16bf16f32", "f64f64f64"])
+def test_a_list_of_types_is_no_hash(types):
+    assert generated_names.stable_name(f"gemm_{types}_tn_{types}0") == f"gemm_{types}_tn_*"
+
+
 def test_names_that_differ_only_in_a_hash_are_classified_once():
     names, asked = [f"{('relu', 'gemm')[n % 2]}_{n:07x}a1_kernel" for n in range(MANY)], []
     found = Texts.of(names).classify_by_words(np.arange(MANY), lambda name: asked.append(name) or "gemm" in name, bool)

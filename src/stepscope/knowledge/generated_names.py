@@ -24,7 +24,11 @@ _RULES = [
         (r"(Call CompiledFxGraph|Torch-Compiled Region|CompiledFunction(?:Backward)?)\b:? ?[\w/]*", r"\1"),
         (r"(\{lambda\([^{}]{0,200}\))#\d+\}", r"\1}"),
         (r" at 0x[0-9a-f]+", ""),
-        (r"(?<![0-9A-Za-z])(?:0x)?(?=[0-9a-f]*\d)(?=[0-9a-f]*[a-f])[0-9a-f]{8,}(?![0-9A-Za-z])", "*"),  # a hash
+        (  # a hash, which a list of types such as bf16bf16 is not
+            r"(?<![0-9A-Za-z])(?!(?:b?f(?:16|32|64))++(?![0-9a-f]))"
+            r"(?:0x)?(?=[0-9a-f]*\d)(?=[0-9a-f]*[a-f])[0-9a-f]{8,}(?![0-9A-Za-z])",
+            "*",
+        ),
     )
 ]
 # What each rule needs in order to match. Looking for these is several times as quick as trying the rules.
