@@ -187,6 +187,8 @@ def test_flops(given, flops):
     ],
 )
 def test_rules_fit_torchs_own_schemas(name, arguments, flops):
+    if torch.__version__ < "2.13" and ("cudnn_attention" in name or not hasattr(torch.ops.aten, name)):
+        pytest.skip("this torch lacks the operator, or has an earlier form whose cost is unknown")
     schema = getattr(torch.ops.aten, name).default._schema
     assert work_of(call(f"aten::{name}", *(arguments.get(each.name) for each in schema.arguments))).flops == flops
 
