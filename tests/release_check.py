@@ -99,6 +99,7 @@ def check(work, options):
     pythons = [environment(base, work / "oldest", *flags), environment(options.newest, work / "newest")]
     require_usable(pythons[0], clone, build(clone, work), extras, "--constraint", floors)
     require_usable(pythons[1], clone, f"git+{clone.as_uri()}", extras)
+    install(pythons[1], "pytest")  # which `stepscope.testing` imports
     run(pythons[1], "tests/public_surface.py", cwd=clone)
     if run("git", "diff", cwd=clone, capture_output=True).stdout:
         raise SystemExit("the release has public names that are not pinned: run python tests/public_surface.py")

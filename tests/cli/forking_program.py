@@ -21,9 +21,9 @@ def run_program(arguments, environment, folder, streams, mark, prelude):
     exec(prelude, names)
     execute, marker = main._execute, os.open(mark, os.O_WRONLY)
 
-    def marked(arguments):
+    def marked(arguments, **settings):
         os.write(marker, b"executed")
-        status = execute(arguments)
+        status = execute(arguments, **settings)
         names["meanwhile"]()
         return status
 
