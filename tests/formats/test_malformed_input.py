@@ -1,6 +1,8 @@
 """What fuzzing has found, each as its whole kind."""
 
+import dataclasses
 import gc
+import itertools
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +26,7 @@ from stepscope.knowledge.tensor_cores import has_matrix_units
 from stepscope.model.answer import Schema
 from stepscope.model.answer_arrow import to_arrow
 from stepscope.model.arguments import parse_json
+from stepscope.model.trace import Capture, Device
 from stepscope.render.page.charts import Bar, bars
 from stepscope.replay import predictions
 from stepscope.sources import code
@@ -175,3 +178,21 @@ def test_an_edited_export_may_state_any_capability(stated, has_units, tmp_path):
     [data] = seeds.json_runs()["our export"].values()
     run = stepscope.load(write(tmp_path / "t.json", data.replace(b'"8.0"', f'"{stated}"'.encode())), cache=False)
     assert has_matrix_units(run._traces.members[0].trace) is has_units
+
+
+@pytest.mark.parametrize("flag", [each.name for each in dataclasses.fields(Capture) if each.type is bool])
+def test_no_fact_about_a_capture_rules_out_device_work(flag, tmp_path):
+    document = json.loads(seeds.json_runs()["our export"]["t.json"])
+    document["stepscope_traces"][0]["capture"][flag] ^= True
+    run = stepscope.load(write(tmp_path / "t.json", json.dumps(document).encode()), cache=False)
+    assert "sgemm" in repr(run.summary())
+
+
+@pytest.mark.parametrize("absurd", [0.0, -1.0, 1e-320, 1e308, float("nan")])
+def test_an_absurd_peak_is_refused_as_an_option_and_unknown_in_a_file(absurd):
+    run = load(training())
+    for analysis, option in itertools.product([run.ops, run.efficiency], ["peak_tflops", "peak_gbps"]):
+        with pytest.raises(stepscope.StepscopeError, match="must be above 0"):
+            analysis(**{option: absurd})
+    device = Device(0, peak_tflops=absurd, peak_gbps=900.0)
+    assert (device.peak_tflops, device.peak_gbps) == (None, 900)
