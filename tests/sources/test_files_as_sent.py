@@ -9,16 +9,18 @@ import lzma
 import os
 import re
 import threading
-import traceback
+import weakref
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import synthetic_gaudi
+from bombs import bomb
 from support import cli, kineto, op, training, write
 
 import stepscope
 from stepscope.cli.main import main
+from stepscope.formats.chrome import scan
 from stepscope.model.errors import FileError
 from stepscope.sources import atomic, source
 from stepscope.sources.listing import open_source
@@ -203,10 +205,14 @@ def test_a_failed_download_says_why(server, path, cause):
         stepscope.load(f"{server.url}/{path}")
 
 
-def test_a_refused_file_does_not_keep_what_was_read_of_it(trace):
-    write(trace.with_name("deep.pt.trace.json"), b'{"traceEvents": [{"args": ' + b"[" * 2000)
+@pytest.mark.parametrize("cause", ["past a limit", "expands more than"])
+def test_a_refused_file_does_not_keep_what_was_read_of_it(trace, monkeypatch, cause):
+    alive, read = weakref.WeakSet(), scan._scan
+    monkeypatch.setattr(scan, "_scan", lambda content, *more: alive.add(content) or read(content, *more))
+    content = b'{"traceEvents": [{"args": ' + b"[" * 2000 if cause == "past a limit" else bomb("tiny-events.json.zst")
+    write(trace.with_name("refused.pt.trace.json"), content)
     [error] = stepscope.load(trace.parent)._traces.errors
-    assert not any("scanner" in frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__))
+    assert (cause in str(error), len(alive)) == (True, 0)
 
 
 def test_a_typed_model_config_that_is_not_json_gets_the_line(trace):

@@ -116,7 +116,7 @@ def load_handles(file: DiscoveredFile, cache: Cache | None, progress: Progress |
             from traceback import clear_frames
 
             clear_frames(error.__traceback__)  # the error is kept, and they hold all that was read of the file
-            errors.append(error)
+            errors.append(error.with_traceback(None))  # a cleared frame still holds its closure
             continue
         # What a file's name says of a rank cannot be true of several processes.
         named_rank = each.rank if len(traces) == 1 else (None, None)
