@@ -170,10 +170,17 @@ void keep_freed_memory() {
 #endif
 }
 
+void return_freed_memory() {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+}
+
 }  // namespace
 
 void bind_spilling(nb::module_& module) {
     module.def("keep_freed_memory", keep_freed_memory);
+    module.def("return_freed_memory", return_freed_memory, WithoutGil());
     module.def("spilling_allocator", spilling_allocator);
     module.def("use_allocator", use_allocator);
     module.def("release_spilled_pages", release_spilled_pages);

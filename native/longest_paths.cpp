@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "lexer.hpp"
@@ -9,18 +10,16 @@
 namespace stepscope {
 
 void longest_paths(In<int32_t> source, In<int32_t> target, In<int64_t> weight, In<int64_t> recorded, Out<int64_t> time,
-                   Out<int32_t> last_edge) {
-    const size_t edge_count = common_size(source, target, weight), node_count = common_size(recorded, time, last_edge);
-    std::vector<int32_t> first_out(node_count + 2), outgoing(edge_count), waiting_for(node_count);
-    for (size_t edge = 0; edge < edge_count; ++edge) {
+                   Out<int32_t> last_edge, Out<int32_t> first_out, Out<int32_t> waiting_for, Out<int32_t> next_out) {
+    const size_t edge_count = common_size(source, target, weight, next_out);
+    const size_t node_count = common_size(recorded, time, last_edge, first_out, waiting_for);
+    for (size_t node = 0; node < node_count; ++node) first_out[node] = -1, waiting_for[node] = 0;
+    // Each node's edges form a list, in their own order.
+    for (size_t edge = edge_count; edge--;) {
         checked(std::max<size_t>(source[edge], target[edge]), node_count);
         if (weight[edge] == kNoTime) continue;
-        ++first_out[source[edge] + 2];
+        next_out[edge] = std::exchange(first_out[source[edge]], static_cast<int32_t>(edge));
         ++waiting_for[target[edge]];
-    }
-    std::partial_sum(first_out.begin(), first_out.end(), first_out.begin());
-    for (size_t edge = 0; edge < edge_count; ++edge) {
-        if (weight[edge] != kNoTime) outgoing[first_out[source[edge] + 1]++] = static_cast<int32_t>(edge);
     }
 
     std::vector<int32_t> ready, by_recorded_time;
@@ -43,8 +42,8 @@ void longest_paths(In<int32_t> source, In<int32_t> target, In<int64_t> weight, I
         const int32_t node = ready.back();
         ready.pop_back();
         if (time[node] == kNoTime) time[node] = recorded[node];
-        for (int32_t at = first_out[node]; at < first_out[node + 1]; ++at) {
-            const int32_t edge = outgoing[at], next = target[edge];
+        for (int32_t edge = first_out[node]; edge >= 0; edge = next_out[edge]) {
+            const int32_t next = target[edge];
             if (waiting_for[next] == 0) continue;  // it was forced
             int64_t arrival;
             if (__builtin_add_overflow(time[node], weight[edge], &arrival)) arrival = INT64_MAX;

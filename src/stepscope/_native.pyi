@@ -106,9 +106,12 @@ def pair_up(group: _Array, opens: _Array, first_in_first_out: bool, partner: _Ar
     """Matches openers with closers within each run of equal `group`; -1 where there is none."""
 
 def longest_paths(
-    source: _Array, target: _Array, weight: _Array, recorded: _Array, time: _Array, last_edge: _Array, /
+    source: _Array, target: _Array, weight: _Array, recorded: _Array, time: _Array, last_edge: _Array, /, *room: _Array
 ) -> None:
-    """Raises each node's `time` to the longest path into it, and notes that path's last edge, or -1."""
+    """Raises each node's `time` to the longest path into it, and notes that path's last edge, or -1.
+
+    `room` is three int32 columns to work in: two by node, and one by edge.
+    """
 
 def trace_back(source: _Array, last_edge: _Array, time: _Array, node: int, until: int, /) -> memoryview:
     """The edges of the longest path into `node`, last first, as far back as the time `until`."""
@@ -222,3 +225,5 @@ def use_allocator(numpy_api: object, allocator: object, /) -> object:
     """For the arrays that this thread makes from now on. Returns the one that it had."""
 
 def release_spilled_pages() -> None: ...
+def return_freed_memory() -> None:
+    """Gives the gaps in the heap back to the system."""

@@ -21,7 +21,7 @@ CALLS = {
     "inherit": ["*i 0 1", "*i -1 0", "i 7 -1"],
     "add_to_ancestors": ["*i 0 1", "*i -1 0", "l 1 1"],
     "pair_up": ["l 0 0", "b 1 0", True, "l 0 0"],
-    "longest_paths": ["*i 0", "*i 1", "l 3", "l 0 1", "l 0 0", "i 0 0"],
+    "longest_paths": ["*i 0", "*i 1", "l 3", "l 0 1", "l 0 0", "i 0 0", "i 0 0", "i 0 0", "i 0"],
     "trace_back": ["*i 0", "*i -1 0", "l 0 3", 1, 0],
     "add_by": ["*l 0", "l 1", "l 0"],
     "raise_by": ["*l 0", "l 1", "l 0"],

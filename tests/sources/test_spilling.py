@@ -6,6 +6,7 @@ import re
 import sys
 import time
 
+import large
 import numpy as np
 import pytest
 from generate_dense import write_dense_trace
@@ -14,6 +15,8 @@ from support import TIMELINE_ANALYSES, cli
 
 import stepscope
 from stepscope.analyses.memory import compute as memory
+from stepscope.cli.arguments import parse
+from stepscope.engine.registry import OTHER_COMMANDS
 from stepscope.formats.chrome import head_start
 from stepscope.model import arrays
 from stepscope.sources import content, memory_bound, scratch, trace_file
@@ -147,3 +150,8 @@ def test_mapped_pages_are_dropped_as_they_add_up(tmp_path, monkeypatch):
         else:
             pytest.fail("they stayed resident")
     assert (column.min(), column.max(), array.min(), array.max()) == (7, 7, 8, 8)
+
+
+def test_the_benchmark_of_large_traces_runs_every_command_that_reads_them(tmp_path):
+    cases = large.commands(tmp_path / "trace.json", tmp_path).values()
+    assert {parse([*map(str, case)]).command for case in cases} == {*TIMELINE_ANALYSES, *OTHER_COMMANDS}

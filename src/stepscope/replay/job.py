@@ -13,6 +13,7 @@ from stepscope.model.arrays import UNKNOWN, Ids, Mask, Times, follow, group_numb
 from stepscope.replay.clocks import align, shared_moments
 from stepscope.replay.graph import Change, Graph, Link
 from stepscope.replay.joins import CollectiveJoins, JobCalls, MessageJoins, join_collectives, join_messages
+from stepscope.replay.longest_paths import longest_paths
 
 
 @dataclass(frozen=True)
@@ -152,9 +153,9 @@ class Job:
         weight[calls.edge[rows]] = whole + (transfer * (factor[rows] - 1)).round()
 
     def simulate(self, weight: Times, start: Start | None = None) -> Outcome:
-        time, last_edge = np.full(len(self.recorded), UNKNOWN), np.empty(len(self.recorded), np.int32)
+        time = np.full(len(self.recorded), UNKNOWN)
         recorded = self.recorded if start is None else self._started(start, time)
-        _native.longest_paths(self.source, self.target, weight, recorded, time, last_edge)
+        last_edge = longest_paths(self.source, self.target, weight, recorded, time)
         return Outcome(
             [np.diff(time[self.step_nodes(rank)]) for rank in range(len(self.graphs))], time, weight, last_edge
         )

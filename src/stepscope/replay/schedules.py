@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stepscope import _native
 from stepscope.knowledge.stage_names import Pass
 from stepscope.model.arrays import UNKNOWN, Floats, Integers
+from stepscope.replay.longest_paths import longest_paths
 
 GPIPE, ONE_F_ONE_B, INTERLEAVED, LOOPED, FORWARD_ONLY = "gpipe", "1f1b", "interleaved-1f1b", "looped", "forward-only"
 ZERO_BUBBLE = "zero-bubble"  # it is recognised, and not simulated
@@ -73,7 +73,6 @@ class Schedule:
         source, target = (np.append(node[:, each], routes[:, each]) for each in (slice(-1), slice(1, None)))
         is_message = source // node.shape[1] != target // node.shape[1]
         weight = length[source] + round(latency) * is_message
-        start, last_edge = np.full(node.size, UNKNOWN), np.empty(node.size, np.int32)
-        zero = np.zeros(node.size, np.int64)
-        _native.longest_paths(source.astype(np.int32), target.astype(np.int32), weight, zero, start, last_edge)
+        start, zero = np.full(node.size, UNKNOWN), np.zeros(node.size, np.int64)
+        longest_paths(source.astype(np.int32), target.astype(np.int32), weight, zero, start)
         return float((start + length).max())

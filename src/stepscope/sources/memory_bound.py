@@ -92,18 +92,23 @@ class _PageWatcher:
             pause = max(_WATCH_SECONDS, _PAUSE_PER_RELEASE * (time.thread_time() - began))
 
     def _release_past(self, limit: int) -> None:
-        if _mapped_bytes() - self._others > limit:
+        anonymous, mapped = _resident_bytes()
+        if mapped - self._others > limit:
             release_all_pages()
             _native.release_spilled_pages()
-            self._others = _mapped_bytes()
+            self._others = _resident_bytes()[1]
+            if anonymous > 2.5 * limit:  # well past the bound on arrays
+                _native.return_freed_memory()
 
 
-def _mapped_bytes() -> int:
+def _resident_bytes() -> tuple[int, int]:
+    """Anonymous, and of mapped files."""
     try:
         with open("/proc/self/statm", "rb", buffering=0) as file:
-            return int(file.read(200).split()[2]) * mmap.PAGESIZE
+            resident, mapped = (int(pages) * mmap.PAGESIZE for pages in file.read(200).split()[1:3])
     except (OSError, MemoryError):
-        return 0
+        return 0, 0
+    return resident - mapped, mapped
 
 
 _watcher = _PageWatcher()
