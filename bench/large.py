@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from functools import partial
@@ -34,7 +35,8 @@ Arguments = list[str | Path]
 def generated(shape: str, gigabytes: float) -> Path:
     path = WORK / f"{shape}-{gigabytes:g}{'.json' * (shape != 'job')}"
     if not path.exists():
-        SHAPES[shape](draft := path.with_name(f"{path.name}.draft"), gigabytes * 1e9)
+        with ProcessPoolExecutor(1) as pool:  # a child's peak memory starts at its parent's
+            pool.submit(SHAPES[shape], draft := path.with_name(f"{path.name}.draft"), gigabytes * 1e9).result()
         draft.rename(path)
     return path
 
