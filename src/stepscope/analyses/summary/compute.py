@@ -143,9 +143,10 @@ def per_trace(subject: Subject, *, source_root: str | None = None) -> _SummaryPa
     makers: list[Callable[[Subject], Table]]
     makers = [_devices, _operators, partial(kernels.kernel_sums, with_details=False), _breakdown, _step_time]
     makers += [check_table, damage_table, trace_table, _modes, requests_table]
-    replayed, (devices, operators, kernel_sums, *others) = side_by_side(
+    replayed, tables = side_by_side(
         diagnose, lambda: on_spare_cores(lambda make: make(subject), makers, rows), rows=rows
     )
+    devices, operators, kernel_sums, *others = tables
     return _SummaryPart(
         Answer([devices, operators, *others]),
         kernel_sums,
