@@ -38,6 +38,8 @@ def query(subjects: Sequence[Subject], text: str) -> Answer:
         }
         try:
             result = _within_bound(tables, text)
+        except duckdb.OutOfMemoryException as error:
+            raise MemoryError from error
         except duckdb.Error as error:
             raise mistake_in(text, error, COLUMNS) from None
     return Answer([as_table(result)])
