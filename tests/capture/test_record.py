@@ -68,6 +68,7 @@ def record_cold(tmp_path):
 
 
 def test_training_with_two_optimizers(record_cold, tmp_path):
+    pytest.importorskip("torch")
     done = record_cold("--", "job.py", "train", "--wait", "a b")
     assert done.returncode == 7
     assert "arguments ['--wait', 'a b'] None" in done.stdout
@@ -97,6 +98,7 @@ def test_each_signal_records_a_few_steps(record, tmp_path):
 
 
 def test_two_gloo_ranks_under_torchrun_are_matched(record_cold, tmp_path):
+    pytest.importorskip("torch")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launcher = ["torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]

@@ -189,10 +189,10 @@ def test_a_job_goes_on_past_a_full_disk_and_so_does_its_log(watch, folder):
 import resource
 from stepscope.capture import watching
 train(5); wait_for(lambda: logged() == 5)
-resource.setrlimit(resource.RLIMIT_FSIZE, (1024 + 112 * 5 + 50, -1))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1024 + 112 * 5 + 50, resource.RLIM_INFINITY))
 train(5); wait_for(lambda: not watching._hooks.job._records and os.fstat(2).st_size)
 time.sleep(0.3)
-resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
 train(5)
 """
     )

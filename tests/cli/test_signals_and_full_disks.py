@@ -122,7 +122,7 @@ MOMENTS = {
     ),
     "a copy of a database": ("import sqlite3; sqlite3.connect = stay", ["summary", "job.sqlite.gz"]),
     "a query that has spilled": (
-        "import stepscope.sql.query as m; m.connect = lambda temp_directory: stay(os.mkdir(temp_directory))",
+        "import stepscope.sql.query as m; m.connect = lambda temp_directory, **_: stay(os.mkdir(temp_directory))",
         ["sql", "t.json", "select 1", "--no-cache"],
     ),
 }
@@ -347,7 +347,7 @@ import resource, json
 from support import cli
 outcomes = []
 for arguments in json.loads(sys.argv[1]):
-    resource.setrlimit(resource.RLIMIT_FSIZE, (40, -1))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (40, resource.RLIM_INFINITY))
     outcomes.append(cli(*arguments))
 print(*((each.status, each.err) for each in outcomes), sep="\\n")
 """
