@@ -1,6 +1,7 @@
 """One file on several cores: the results are those of one core, wherever its pieces end."""
 
 import gzip
+import itertools
 import json
 import os
 import random
@@ -145,6 +146,45 @@ def test_work_is_done_where_no_thread_can_start(monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert cores.on_spare_cores(np.square, range(4), 1) == [0, 1, 4, 9]
     assert cores.spare_cores() == 2
+
+
+@pytest.mark.parametrize("allowed", [0, 1, 2])
+@pytest.mark.parametrize("name", ["0.json", "1.json.gz", "."])
+def test_a_cap_on_threads_changes_no_answer(name, allowed, tmp_path, monkeypatch):
+    def start_within_cap(thread):
+        if next(starts) >= allowed:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    text = kineto(EVENTS) + b" " * (1 << 20)  # large enough to be read ahead
+    write(tmp_path / "logs/0.json", text)
+    write(tmp_path / "logs/1.json.gz", gzip.compress(text))
+    expected = cli("steps", tmp_path / "logs" / name, "--no-cache")
+    start, starts = threading.Thread.start, itertools.count()
+    monkeypatch.setenv("STEPSCOPE_CORES", "3")
+    monkeypatch.setattr(threading.Thread, "start", start_within_cap)
+    outcome = cli("steps", tmp_path / "logs" / name)
+    assert (outcome.status, outcome.out, outcome.err) == (0, expected.out, expected.err)
+
+
+@pytest.mark.parametrize("interrupted", [0, 1])
+@pytest.mark.parametrize("files", [1, 2])
+def test_ctrl_c_while_a_thread_starts_leaves_none_behind(files, interrupted, tmp_path, monkeypatch):
+    def start_and_interrupt(thread):
+        start(thread)
+        started.append(thread)
+        if threading.current_thread() is threading.main_thread() and next(starts) == interrupted:
+            raise KeyboardInterrupt
+
+    paths = [write(tmp_path / f"{number}.json", EVENTS) for number in range(files)]
+    start, starts, started = threading.Thread.start, itertools.count(), []
+    monkeypatch.setenv("STEPSCOPE_CORES", "3")
+    monkeypatch.setattr(threading.Thread, "start", start_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        stepscope.load(paths, cache=False).summary()
+    for thread in started:
+        thread.join(10)
+    assert not [thread.name for thread in started if thread.is_alive()]
 
 
 @pytest.mark.parametrize("value", ["0", "-1", "two", "²", "9" * 5000])

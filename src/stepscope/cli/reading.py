@@ -2,7 +2,6 @@
 
 import os
 import re
-import threading
 from argparse import Namespace
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from stepscope.cli.progress import ReadProgress
 from stepscope.engine.executor import Executor
 from stepscope.engine.selection import Choices, Selection
 from stepscope.engine.trace_set import TraceSet
+from stepscope.model.cores import start_thread
 from stepscope.sources.cache import Cache
 
 _LONG_READ_BYTES = 1 << 20
@@ -48,7 +48,7 @@ class Reader:
 
         def start_progress(total_bytes: int) -> ReadProgress:
             if needs and total_bytes > _LONG_READ_BYTES:
-                threading.Thread(target=lambda: [import_module(name) for name in needs], daemon=True).start()
+                start_thread(lambda: [import_module(name) for name in needs], "stepscope-import")
             return self.progress.start(total_bytes)
 
         roots = roots_of(paths or self.options.paths)

@@ -4,8 +4,9 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import copy_context
+from functools import partial
 from typing import Any, TypeVar, overload
 
 from stepscope.model.errors import UsageError
@@ -37,6 +38,16 @@ def spare_cores() -> int:
 def threads_for(rows: int) -> int:
     """How many a native loop over so many rows may use."""
     return 1 + spare_cores() if rows >= LEAST_SHARED_ROWS else 1
+
+
+def start_thread(work: Callable[[], object], name: str, *, daemon: bool = True) -> threading.Thread | None:
+    """None at a cap on threads or memory. A scan takes as many as it can get, so any caller may have to do without."""
+    thread = threading.Thread(target=work, name=name, daemon=daemon)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread
 
 
 @contextmanager
@@ -95,10 +106,8 @@ def on_spare_cores(work: Callable[[_A], _B], items: Sequence[_A], rows: int) -> 
 
     helpers = []
     try:
-        with suppress(RuntimeError):  # no more threads can start, so there is less help
-            for _ in range(min(_MOST_THREADS, len(items), core_count()) - 1):
-                helper = threading.Thread(None, copy_context().run, "stepscope-share", (assist,), daemon=True)
-                helper.start()
+        for _ in range(min(_MOST_THREADS, len(items), core_count()) - 1):
+            if helper := start_thread(partial(copy_context().run, assist), "stepscope-share"):
                 helpers.append(helper)
         take_turns()
     finally:

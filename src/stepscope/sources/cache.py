@@ -7,11 +7,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, BinaryIO
 
 from stepscope import _native
-from stepscope.model.cores import occupying
+from stepscope.model.cores import occupying, start_thread
 from stepscope.model.trace import Trace
 from stepscope.sources import plugins
 from stepscope.sources.atomic import replacing
@@ -67,12 +67,11 @@ class Cache:
                 self._evict()
 
     def put_in_background(self, identity: str, fingerprint: str, traces: list[Trace]) -> None:
-        if self._writers is None:
-            self.put(identity, fingerprint, traces)
+        put = partial(self.put, identity, fingerprint, traces)
+        if self._writers is not None and (writer := start_thread(occupying(1)(put), "stepscope-cache", daemon=False)):
+            self._writers.append(writer)
         else:
-            put = occupying(1)(self.put)
-            self._writers.append(writer := threading.Thread(target=put, args=(identity, fingerprint, traces)))
-            writer.start()
+            put()
 
     def flush(self) -> None:
         for writer in self._writers or ():

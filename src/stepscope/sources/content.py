@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 
+from stepscope.model.cores import start_thread
 from stepscope.model.errors import FileError
 from stepscope.model.message import say
 from stepscope.sources import limits
@@ -148,8 +149,11 @@ class Content:
             except BaseException as error:
                 ready.put(error)
 
-        threading.Thread(target=produce, name="stepscope-read", daemon=True).start()
         try:
+            if not start_thread(produce, "stepscope-read"):
+                with closing(self.chunks()) as chunks:
+                    yield from filter(None, chunks)
+                return
             while item := ready.get():
                 if isinstance(item, BaseException):
                     raise item

@@ -12,11 +12,13 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from stepscope import _native
+from stepscope.model.cores import start_thread
 from stepscope.sources.limits import SPARED_DISK_BYTES
 from stepscope.sources.mapping import release_all_pages
 from stepscope.sources.scratch import memory_bytes
@@ -62,26 +64,29 @@ class _PageWatcher:
     def reset(self) -> None:
         self._lock = threading.Lock()
         self._limits: list[int] = []
+        self._thread: threading.Thread | None = None
+        self._is_over = threading.Event()
         self._others = 0  # the mapped bytes that are not ours, such as libraries
 
     @contextmanager
     def holding_to(self, limit: int) -> Iterator[None]:
         with self._lock:
             if not (limits := self._limits):
-                self._is_over = threading.Event()
-                self._thread = threading.Thread(None, self._watch, "stepscope-pages", (self._is_over,), daemon=True)
-                self._thread.start()
+                self._thread, self._is_over = None, threading.Event()
             limits.append(limit)
-            thread, is_over = self._thread, self._is_over
+            is_over = self._is_over
         try:
+            with self._lock:  # within `try`, since Ctrl-C may land while the thread starts
+                self._thread = self._thread or start_thread(partial(self._watch, is_over), "stepscope-pages")
             yield
         finally:
             with self._lock:
                 limits.remove(limit)
-                is_last = not limits
+                is_last, thread = not limits, self._thread
             if is_last:
                 is_over.set()
-                thread.join()
+                if thread:
+                    thread.join()
                 self._release_past(limit)
 
     def _watch(self, is_over: threading.Event) -> None:

@@ -1,10 +1,10 @@
 """Scans a file on another core while the rest of the program is still being imported."""
 
-import threading
 from contextlib import suppress
 
 from stepscope.formats.chrome.feeding import Feeder
 from stepscope.formats.chrome.opening import looks_like_trace
+from stepscope.model.cores import start_thread
 from stepscope.model.errors import StepscopeError
 from stepscope.sources.content import Content
 from stepscope.sources.source import Source
@@ -17,8 +17,7 @@ class HeadStart:
     def __init__(self, content: Content) -> None:
         self.feeder = Feeder(content)
         self._is_claimed = self._failed = False
-        self._thread = threading.Thread(target=self._feed, name="stepscope-scan", daemon=True)
-        self._thread.start()
+        self._thread = start_thread(self._feed, "stepscope-scan")
 
     def _feed(self) -> None:
         try:
@@ -31,7 +30,8 @@ class HeadStart:
     def stop(self) -> bool:
         """Returns whether the scan can be carried on."""
         self._is_claimed = True
-        self._thread.join()
+        if self._thread:
+            self._thread.join()
         return not self._failed
 
 
