@@ -1,6 +1,7 @@
 """Worker processes: how they fail, and what they leave alone."""
 
 import errno
+import itertools
 import os
 import signal
 import subprocess
@@ -67,6 +68,21 @@ def test_without_semaphores_threads_do_the_work(monkeypatch):
 
     monkeypatch.setattr(process_executor, "ProcessPoolExecutor", refuse)
     assert results(abs, -1, -2) == [1, 2]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("allowed", [0, 1])
+def test_work_is_done_where_the_pools_threads_cannot_start(allowed, monkeypatch):
+    def start_within_cap(thread):
+        if next(starts) >= allowed:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    start, starts = threading.Thread.start, itertools.count()
+    monkeypatch.setenv("STEPSCOPE_CORES", "1")
+    monkeypatch.setattr(threading.Thread, "start", start_within_cap)
+    assert results(abs, -1, -2) == [1, 2]
+    assert not psutil.wait_procs(workers(), 30)[1]
 
 
 def test_workers_run_neither_the_script_nor_files_in_the_working_directory(tmp_path):

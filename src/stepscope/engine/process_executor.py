@@ -4,12 +4,12 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, Pipe
 from typing import TypeVar
 
-from loky.process_executor import ProcessPoolExecutor, TerminatedWorkerError
+from loky.process_executor import BrokenProcessPool, ProcessPoolExecutor, TerminatedWorkerError
 
 from stepscope.engine import threads
 from stepscope.engine.executor import LocalExecutor
@@ -44,7 +44,7 @@ class ProcessExecutor(LocalExecutor):
                 with _starting_children():
                     pool = ProcessPoolExecutor(cores, initializer=_watch_parent, initargs=[child_end])
                     results = pool.map(work, tasks)
-            except (OSError, NotImplementedError):  # no semaphores, as without /dev/shm, or no more processes
+            except (OSError, RuntimeError):  # no semaphores, as without /dev/shm, or no more processes or threads
                 results = threads.in_parallel(work, tasks)
             yield from results
         except TerminatedWorkerError as error:
@@ -52,9 +52,15 @@ class ProcessExecutor(LocalExecutor):
                 raise StepscopeError(say("a worker process was killed, perhaps for lack of memory")) from None
             codes = str(error).partition("{")[2].partition("}")[0] or say("no exit code")
             raise StepscopeError(say("a worker process ended unexpectedly: {codes}", codes=codes)) from None
+        except BrokenProcessPool as error:
+            if "can't start new thread" not in str(error.__cause__):
+                raise
+            # loky starts its last thread with the first task, so no result has been given yet.
+            yield from threads.in_parallel(work, tasks)
         finally:
             if pool:
-                pool.shutdown(kill_workers=True)
+                with suppress(RuntimeError):  # its thread never started; closing the pipe ends its workers
+                    pool.shutdown(kill_workers=True)
             parent_end.close()
 
 
