@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import resource
 import threading
 import time
 
@@ -185,6 +186,14 @@ def test_ctrl_c_while_a_thread_starts_leaves_none_behind(files, interrupted, tmp
     for thread in started:
         thread.join(10)
     assert not [thread.name for thread in started if thread.is_alive()]
+
+
+@pytest.mark.parametrize(("cap", "count"), [(resource.RLIM_INFINITY, 64), (1 << 40, 64), (1 << 30, 4), (200 << 20, 1)])
+def test_threads_leave_most_of_a_capped_address_space_to_the_trace(cap, count, monkeypatch):
+    monkeypatch.delenv("STEPSCOPE_CORES", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (cap, resource.RLIM_INFINITY))
+    assert cores.core_count() == count
 
 
 @pytest.mark.parametrize("value", ["0", "-1", "two", "²", "9" * 5000])

@@ -1,6 +1,7 @@
 """Shares the machine's cores among threads, for work that releases the GIL: scanning, inflating and NumPy do."""
 
 import os
+import resource
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ _C = TypeVar("_C")
 
 LEAST_SHARED_ROWS = 100_000  # with fewer, most of the time goes to Python, which threads cannot share
 _MOST_THREADS = 4  # for one call; more would wait for the GIL
+_ADDRESS_BYTES_PER_CORE = 256 << 20  # under `ulimit -v`, which counts the stack and heap that each thread reserves
 
 _changes = threading.Condition()
 _other_threads = 0  # how many are at work besides the first
@@ -28,7 +30,9 @@ def core_count() -> int:
         if not (text.isascii() and text.isdigit() and len(text) < 5 and int(text)):
             raise UsageError(say("STEPSCOPE_CORES must be a number such as 4, not {text!r}", text=text))
         return int(text)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cap = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return count if cap == resource.RLIM_INFINITY else min(count, max(cap // _ADDRESS_BYTES_PER_CORE, 1))
 
 
 def spare_cores() -> int:
