@@ -102,6 +102,23 @@ def test_overwriting_keeps_permissions(trace, tmp_path, monkeypatch, words, has_
         assert (output.stat().st_mode & 0o777, output.read_bytes() != b"old") == (mode, True)
 
 
+@pytest.mark.parametrize("words", ["export -o a.json", "repair -o a.json", "report -o a.html", "check --junit a.xml"])
+def test_an_output_follows_a_link_and_replaces_no_pipe(trace, tmp_path, words):
+    command, flag, name = words.split()
+    budget = ["--budget", write(tmp_path / "b.toml", b'version = 1\n[step_time]\nmax = "9 s"')] * (command == "check")
+    (link := tmp_path / name).symlink_to(target := write(tmp_path / "elsewhere" / name, b"old"))
+    assert cli(command, trace, flag, link, *budget).status == 0
+    assert (link.is_symlink(), target.read_bytes() != b"old") == (True, True)
+    os.mkfifo(pipe := tmp_path / f"pipe-{name}")
+    assert "not a regular file" in cli(command, trace, flag, pipe, *budget).err
+    assert pipe.is_fifo()
+
+
+def test_one_long_value_pads_no_other_row(trace):
+    lines = cli("sql", trace, "select repeat('x', if(id = 0, 50000, 1)), id from events").out.splitlines()
+    assert [len(line) > 2000 for line in lines].count(True) == 1 < len(lines) - 5
+
+
 def test_a_full_temporary_folder_is_named_and_the_output_is_not(trace, tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -21,7 +21,7 @@ from stepscope.model.inputs import INPUTS
 from stepscope.model.message import say
 from stepscope.model.subject import Subject
 from stepscope.render.messages import in_language, localised
-from stepscope.sources.atomic import replacing
+from stepscope.sources.atomic import replacing_output
 
 _MEASURES: dict[str, Callable[[Subject, Limit], Iterator[Reading]]] = {
     "step_time": times.step_time,
@@ -65,7 +65,7 @@ def _write(path: str | None, report: bytes) -> None:
         return
     with file_errors(path, writing=True):
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        with replacing(path) as file:
+        with replacing_output(path) as file:
             file.write(report)
 
 

@@ -12,7 +12,7 @@ from stepscope.model.errors import FileError, UsageError, file_errors
 from stepscope.model.inputs import TIMELINE
 from stepscope.model.kinds import Kind
 from stepscope.model.message import say
-from stepscope.sources.atomic import new_folder, replacing, replacing_together
+from stepscope.sources.atomic import new_folder, replacing_output, replacing_together
 from stepscope.sources.compression import writer_for
 
 FILES = Schema.of(
@@ -128,7 +128,7 @@ def _write_text(traces: TraceSet, parts: list[TracePart], output: str, form: str
     _check_targets(traces, [output])
     if output.endswith(("/", os.sep)):
         raise UsageError(say("{output}: only Parquet is written to a directory; name a file", output=output))
-    with replacing(os.path.realpath(output)) as file, writer_for(output, file) as write:
+    with replacing_output(output) as file, writer_for(output, file) as write:
         return chrome.write(parts, write) if form == "chrome" else folded.write(parts, write, time)
 
 

@@ -16,7 +16,7 @@ from stepscope.model.errors import FileError, PluginError, UsageError, file_erro
 from stepscope.model.message import say
 from stepscope.render import messages
 from stepscope.sources import plugins
-from stepscope.sources.atomic import replacing
+from stepscope.sources.atomic import replacing_output
 
 _FORMS = {".html": "html", ".htm": "html", ".xlsx": "xlsx"}
 _MOST_RECORDINGS = 32
@@ -77,7 +77,7 @@ def _writing(output: str, *inputs: TraceSet) -> Iterator[BinaryIO]:
         raise UsageError(
             say("{output}: the output is an input, which stepscope never changes; name another file", output=output)
         )
-    with file_errors(output, writing=True), replacing(output) as file:
+    with file_errors(output, writing=True), replacing_output(output) as file:
         yield file
 
 

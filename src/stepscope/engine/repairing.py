@@ -1,19 +1,18 @@
 """Rewrites a damaged JSON trace as strictly valid JSON."""
 
-import os
 from contextlib import ExitStack
 
 from stepscope.formats.chrome.scan import Scan, Sink, scan
 from stepscope.model.errors import FileError, file_errors
 from stepscope.model.message import say
-from stepscope.sources.atomic import replacing
+from stepscope.sources.atomic import replacing_output
 from stepscope.sources.compression import writer_for
 from stepscope.sources.content import Content
 from stepscope.sources.scratch import Scratch
 
 
 def write_repaired(content: Content, output: str, *, refuse_cut: bool = False) -> Scan:
-    with file_errors(output, writing=True), replacing(os.path.realpath(output)) as file, ExitStack() as writer:
+    with file_errors(output, writing=True), replacing_output(output) as file, ExitStack() as writer:
 
         def start() -> Sink:
             """Called for each scan. A second one replaces what the first wrote."""

@@ -24,6 +24,7 @@ from stepscope.render.messages import heading, in_language, shown, translate
 
 _WIDTH_WITHOUT_TERMINAL = 120
 _NARROWEST_TEXT = 12
+_WIDEST_PADDING = 1000  # a longer value shifts its own row, or one would make every row as long
 _LATER_ROWS = 8  # of each table after the first
 _LONE_TABLE_ROWS = 40
 LEVEL_STYLES = {"warning": "bold yellow", "note": "cyan", "missing": "dim"}
@@ -117,6 +118,7 @@ class Screen:
                 yield [self._plain_cells(table.columns[column.name][rows], column) for column in columns]
 
         widths = [*map(max, zip(*([*map(_widest, piece)] for piece in pieces()), strict=True))]
+        widths = [min(width, _WIDEST_PADDING) for width in widths]
         for piece in pieces():
             aligned = map(_aligned, piece, widths, map(is_numeric, columns))
             self.file.write("\n".join(map(str.rstrip, map("  ".join, zip(*aligned, strict=True)))) + "\n")

@@ -3,10 +3,12 @@
 import mmap
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
 from stepscope import _native
+from stepscope.model.errors import FileError
+from stepscope.model.message import say
 from stepscope.sources.temporary import temporary_name, temporary_path
 
 _SYNCED_AT_ONCE = 32 << 20
@@ -17,6 +19,13 @@ def replacing(path: str, *, durable: bool = True, mode: int = 0o666) -> Iterator
     """A file that takes the name `path` only if the block succeeds."""
     with replacing_together([path], durable=durable, mode=mode) as [file]:
         yield file
+
+
+def replacing_output(path: str) -> AbstractContextManager[BinaryIO]:
+    """For a path that a user named: a link is followed, and a device or a pipe is never replaced."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise FileError(path, say("it exists, and is not a regular file"))
+    return replacing(os.path.realpath(path))
 
 
 @contextmanager
