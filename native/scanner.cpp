@@ -277,7 +277,7 @@ void Scanner::accept_header_field(std::string text, const char* next, const Mend
     settle_commas(true);
     if (mender) note(mender->faults);
     judge_text(next, mender);
-    if (!has_event_list_ && holds_stray_events(text, records.fault_kind.size() > 0)) field_with_events_ = offset_of(p_);
+    if (!has_event_list_ && holds_stray_events(text, has_faults_)) field_with_events_ = offset_of(p_);
     header_bytes_ += text.size() + sizeof text;
     if (header_bytes_ > 2 * kMaxUnitBytes) throw LimitError("the fields beside its events exceed 256 MiB");
     if (!has_event_list_) write_element(text);
@@ -503,6 +503,7 @@ bool Scanner::must_wait(const Window& window) {
 }
 
 void Scanner::note(FaultKind kind, int64_t offset, int64_t length) {
+    has_faults_ = true;
     records.fault_kind.push(static_cast<uint8_t>(kind));
     records.fault_offset.push(offset);
     records.fault_length.push(length);

@@ -99,6 +99,7 @@ private:
     bool needs_comma_ = false;
     bool wrote_element_ = false;
     bool cut_noted_ = false;
+    bool has_faults_ = false;  // even if they have been taken from `records`
     int64_t commas_ = 0;
     int64_t last_comma_ = 0;
     int64_t lost_since_ = 0;

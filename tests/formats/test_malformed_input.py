@@ -37,6 +37,19 @@ def allocation(at, size, **totals):
     return event("cpu_instant_event", "[memory]", at, 0, **fields) | {"ph": "i"}
 
 
+@pytest.mark.parametrize("damage", [b'"a\xff": 1,', b'"a": nan,', b'"a": 1,,'])
+def test_events_under_a_damaged_key_are_found_whether_or_not_faults_spill(damage):
+    text = b"{" + damage + b' "b": 1, "tra}eEvents": [{"ph": "i", "ts": 1}], "c": 1}'
+    for spills in (False, True):
+        scanner = _native.Scanner(False)
+        for at in range(len(text)):
+            scanner.feed(text[at : at + 1])
+            if spills and scanner.batch_bytes:
+                scanner.take_batch()
+        scanner.finish()
+        assert scanner.seams == [text.index(b'"tra}')]
+
+
 @pytest.mark.parametrize("false_end", [b'], "k": nan, "j": ', b"]\n} x ", b'],, "k": 1, '])
 def test_faults_after_a_false_end_of_the_list_do_not_depend_on_spills(false_end):
     text = kineto([op("a\1", 0, 1), op("NEXT", 1, 1), op("c", 2, 1)]).replace(b"\\u0001", b"\1")
