@@ -11,7 +11,7 @@ import mutations
 import numpy as np
 import pytest
 import seeds
-from exercise import exercise
+from exercise import exercise, write_case
 from hypothesis import given
 from hypothesis import strategies as st
 from support import damage, event, kernel, kineto, launch, load, marker, op, training, write
@@ -217,3 +217,11 @@ def test_a_kernel_of_no_family_is_shown(tmp_path):
         meaning[2] = "NONE"
     path = write(tmp_path / "t.json", json.dumps(document).encode())
     assert exercise(path, ["summary", "kernels", "kernels family", "efficiency peaks", "diff sound"])
+
+
+def test_no_rank_is_a_straggler_in_steps_of_no_length(tmp_path):
+    write_case("export", 19104585, tmp_path)  # a pipeline whose steps have all been moved to one instant
+    summary = stepscope.load(tmp_path, cache=False).summary()
+    assert {row["median_ns"] for row in summary.rows("step_time")} == {0}
+    assert not summary.findings
+    assert exercise(tmp_path, ["stragglers", "parallelism"])

@@ -120,7 +120,7 @@ def find_stragglers(ranks: Ranks, late: Lateness) -> list[Straggler]:
     A rank that is late only through waiting for another spends no more than its peers, so fixing it gains nothing.
     """
     least, net = _LEAST_COST * float(ranks.typical(ranks.job.unchanged.steps).mean()), late.caused_ns - late.waited_ns
-    if not ranks.job.is_joined.any():
+    if least <= 0 or not ranks.job.is_joined.any():  # beside steps of no length, no saving at all would count
         return []
     position = positions_of(ranks)
     excess = _excess_over_peers(ranks, position)
@@ -172,6 +172,8 @@ def _in_longest_stage(
     """The stage itself; or most of its ranks, if some keep pace with the other stages."""
     own = np.array([sum(each[rank.typical].mean() for each in rank.workload.times.values()) for rank in ranks.ranks])
     left = np.array(_without(list(range(len(own))), found), np.int64)
+    if not len(left):
+        return []
     loads = np.bincount(position[left], own[left]) / np.bincount(position[left]).clip(1)
     members, others = left[position[left] == loads.argmax()], left[position[left] != loads.argmax()]
     if not len(others):
