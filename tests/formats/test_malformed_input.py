@@ -20,16 +20,19 @@ import stepscope
 from stepscope import _native
 from stepscope.findings.thresholds import are_slow
 from stepscope.flame import stack_tree
+from stepscope.formats.builder import Builder
 from stepscope.knowledge.generated_names import stable_name
 from stepscope.knowledge.kernel_names import short_name
 from stepscope.knowledge.tensor_cores import has_matrix_units
 from stepscope.model.answer import Schema
 from stepscope.model.answer_arrow import to_arrow
 from stepscope.model.arguments import parse_json
-from stepscope.model.trace import Capture, Device
+from stepscope.model.kinds import Kind
+from stepscope.model.trace import Capture, Device, Track
 from stepscope.render.page.charts import Bar, bars
 from stepscope.replay import predictions
 from stepscope.sources import code
+from stepscope.sources.scratch import Scratch
 
 
 def allocation(at, size, **totals):
@@ -225,3 +228,13 @@ def test_no_rank_is_a_straggler_in_steps_of_no_length(tmp_path):
     assert {row["median_ns"] for row in summary.rows("step_time")} == {0}
     assert not summary.findings
     assert exercise(tmp_path, ["stragglers", "parallelism"])
+
+
+@pytest.mark.parametrize("kind", [Kind.KERNEL, Kind.COPY, Kind.MEMSET])
+def test_what_a_reader_leaves_on_a_host_thread_is_no_device_work(kind):
+    builder = Builder(Scratch())
+    for track in (Track("1", "1"), Track("0", "7", device=0)):
+        builder.add_events(np.array([5]), duration=1, track=builder.add_track(track), name=0, kind=kind)
+    assert len((draft := builder.draft()).events.work) == 2
+    trace = draft.finish(Capture("acme", "Acme"), [])
+    assert (trace.events.kind.tolist(), [*trace.work_by_device]) == ([Kind.OTHER, kind], [0])

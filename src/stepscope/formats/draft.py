@@ -10,7 +10,7 @@ from stepscope.model.arguments import Arguments, as_integer
 from stepscope.model.arrays import UNKNOWN, Array, Ids, Mask, Times, group_numbers, is_any, pieces, present, take
 from stepscope.model.cores import on_spare_cores
 from stepscope.model.damage import Damage, Faults
-from stepscope.model.kinds import Kind
+from stepscope.model.kinds import FIRST_WORK_KIND, Kind
 from stepscope.model.texts import Texts
 from stepscope.model.trace import Capture, Device, Events, Marks, Memory, Trace, Track
 from stepscope.sources.scratch import Scratch
@@ -106,6 +106,7 @@ class Draft:
         """Builds the trace. `base_ns` is the wall clock at the file's time 0, and `devices` are those it describes."""
         self._forget_impossible_times()
         self._forget_impossible_sizes()
+        self._forget_work_on_the_host()
         first = _earliest(self.events.start, self.events.start != UNKNOWN)
         if first is not None and (first >= _EPOCH_TIMES_FROM or base_ns is not None):
             capture.origin_ns = first if first >= _EPOCH_TIMES_FROM else first + (base_ns or 0)
@@ -158,6 +159,14 @@ class Draft:
         self.add_faults(Damage.IMPOSSIBLE_START, events.offset[bad_start])
         self.add_faults(Damage.IMPOSSIBLE_DURATION, events.offset[bad_duration])
         events.duration[events.duration < -1] = -1
+
+    def _forget_work_on_the_host(self) -> None:
+        """Analyses take all kernels and copies to be on a device. One on a host's thread is only a slice."""
+        events = self.events
+        on_host = self.on_tracks(lambda track: track.device is None) & (events.kind >= int(FIRST_WORK_KIND))
+        if on_host.any():
+            events.kind[on_host] = Kind.OTHER
+            vars(events).pop("work", None)  # which a reader may have cached
 
     def _forget_impossible_sizes(self) -> None:
         for name in ("size", "allocated", "reserved"):

@@ -20,7 +20,7 @@ from stepscope.sources.limits import size_setting
 from stepscope.sources.temporary import remove_if_stale
 from stepscope.sources.trace_file import map_traces, write_traces
 
-_VERSION = 22
+_VERSION = 23
 _DEFAULT_BYTES = 20 << 30
 _KEPT_SHARE = 0.9  # of a full cache, so that the next entries fit
 _RECOUNT_AFTER_S = 5  # other processes write to it too
