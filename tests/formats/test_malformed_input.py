@@ -235,6 +235,7 @@ def test_what_a_reader_leaves_on_a_host_thread_is_no_device_work(kind):
     builder = Builder(Scratch())
     for track in (Track("1", "1"), Track("0", "7", device=0)):
         builder.add_events(np.array([5]), duration=1, track=builder.add_track(track), name=0, kind=kind)
-    assert len((draft := builder.draft()).events.work) == 2
+    draft = builder.draft()
+    assert len(draft.events.work) == 2
     trace = draft.finish(Capture("acme", "Acme"), [])
     assert (trace.events.kind.tolist(), [*trace.work_by_device]) == ([Kind.OTHER, kind], [0])
