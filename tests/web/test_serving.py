@@ -176,7 +176,9 @@ def test_bad_flags_are_refused(tmp_path, flags):
 
 def test_the_command_serves_until_interrupted(tmp_path):
     write(tmp_path / "t.json", support.training())
-    command = [sys.executable, "-m", "stepscope", "serve", tmp_path, "--port", "0", "--lang", "zh"]
+    # A suite that a shell started with & hands down an ignored SIGINT.
+    program = "import signal; signal.signal(2, signal.default_int_handler); from stepscope.cli.main import run; run()"
+    command = [sys.executable, "-c", program, "serve", tmp_path, "--port", "0", "--lang", "zh"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+/", process.stdout.readline())[0]
