@@ -281,7 +281,8 @@ def test_both_pages_fit_a_phone(page, served, language):
         assert page.evaluate(outside, ".tl :is(button, input, canvas, table, dl)") == []
         assert page.locator(".tl-canvas").bounding_box()["width"] > 240
         page.goto(f"{served.url}flame?run=job&search=level&lang={language}")
-        page.locator(".flame[data-drawn] canvas").click(position={"x": 5, "y": 110})
+        expect(page.locator(".flame-crumbs [aria-current]")).to_be_attached()  # once the graph has loaded
+        page.locator(".flame canvas").click(position={"x": 5, "y": 110})
         expect(page.locator(".flame-links a")).to_have_count(2)
         assert page.evaluate(outside, ".flame :is(button, input, canvas, a)") == []
     finally:
